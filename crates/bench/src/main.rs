@@ -1,0 +1,50 @@
+//! Measures annal beside its peers, in one run on one disk, and prints Markdown tables.
+//!
+//! It drives the built program from outside, as a user would. Timed tests were rejected: a figure means something only
+//! beside a peer's from the same minute.
+
+mod shell;
+mod systems;
+mod table;
+mod workloads;
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+#[derive(Parser)]
+#[command(about)]
+pub struct Options {
+    #[command(subcommand)]
+    suite: Suite,
+    /// A source tree to work with
+    #[arg(long, global = true, default_value = "/usr/include")]
+    pub tree: PathBuf,
+    /// A folder on the disk to measure
+    #[arg(long, global = true, default_value = "/var/tmp")]
+    pub scratch: PathBuf,
+    /// Each figure is the median of this many
+    #[arg(long, global = true, default_value_t = 5)]
+    pub rounds: usize,
+    /// Only the systems whose names start with one of these
+    #[arg(long, global = true, value_delimiter = ',')]
+    pub systems: Vec<String>,
+    /// Only the workloads whose names contain one of these
+    #[arg(long, global = true, value_delimiter = ',')]
+    pub only: Vec<String>,
+}
+
+#[derive(Subcommand)]
+enum Suite {
+    /// Everyday work, beside gocryptfs, securefs and the bare disk
+    Peers,
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    match options.suite {
+        Suite::Peers => workloads::run(&options),
+    }
+}

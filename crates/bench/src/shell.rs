@@ -1,0 +1,26 @@
+//! Running programs, and timing work.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use crate::Result;
+
+/// Runs a script in `folder`, with `arguments` as `$1` and on, and returns what it printed.
+pub fn sh(folder: &Path, script: &str, arguments: &[&Path]) -> Result<String> {
+    let program = std::env::current_exe()?.with_file_name("annal");
+    let mut command = Command::new("bash");
+    command.args(["-euo", "pipefail", "-c", script, "bench"]).args(arguments).current_dir(folder);
+    command.env("ANNAL", program).env("ANNAL_PASSPHRASE", "benchmark").env("LC_ALL", "C").stdin(Stdio::null());
+    let done = command.output()?;
+    if !done.status.success() {
+        return Err(format!("`{script}` failed: {}", String::from_utf8_lossy(&done.stderr)).into());
+    }
+    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+}
+
+pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {
+    let start = Instant::now();
+    work()?;
+    Ok(start.elapsed().as_secs_f64())
+}

@@ -1,0 +1,131 @@
+//! The file systems that are compared, each with its default settings.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tempfile::TempDir;
+
+use crate::Result;
+use crate::shell::sh;
+
+/// Scripts that run in a folder which holds `store`, `mnt` and `pass`.
+#[derive(Clone)]
+pub struct System {
+    pub name: &'static str,
+    pub create: String,
+    pub mount: String,
+    pub unmount: &'static str,
+}
+
+impl System {
+    /// `stores` are the arguments of `init`, and the first of them is mounted.
+    pub fn annal(name: &'static str, stores: &str) -> Self {
+        let first = stores.split(' ').next().unwrap_or_default();
+        Self {
+            name,
+            create: format!("ANNAL_STATE_DIR=state $ANNAL init {stores}"),
+            mount: format!("ANNAL_STATE_DIR=state $ANNAL mount {first} mnt"),
+            unmount: "$ANNAL unmount mnt",
+        }
+    }
+
+    pub fn peers() -> [Self; 3] {
+        let system = |name, create: &str, mount: &str, unmount| Self {
+            name,
+            create: create.into(),
+            mount: mount.into(),
+            unmount,
+        };
+        let unmount = "fusermount3 -u mnt";
+        [
+            system("disk", "rmdir mnt; ln -s store mnt", "", ""),
+            system(
+                "gocryptfs",
+                "gocryptfs -q -init -passfile pass store",
+                "gocryptfs -q -nosyslog -passfile pass store mnt &>log",
+                unmount,
+            ),
+            system(
+                "securefs",
+                "securefs create --pass benchmark store",
+                "securefs mount -b --log log --pass benchmark $PWD/store $PWD/mnt &>/dev/null; timeout 20 sh -c 'until mountpoint -q mnt; do sleep 0.05; done'",
+                unmount,
+            ),
+        ]
+    }
+}
+
+/// A new volume of one system, mounted.
+pub struct Instance {
+    pub system: System,
+    pub home: TempDir,
+    pub peak_bytes: u64,
+}
+
+impl Instance {
+    pub fn new(system: &System, scratch: &Path) -> Result<Self> {
+        let instance =
+            Self { system: system.clone(), home: TempDir::with_prefix_in("annal-bench-", scratch)?, peak_bytes: 0 };
+        for script in ["mkdir store mnt; echo benchmark >pass", &system.create, &system.mount] {
+            instance.sh(script)?;
+        }
+        Ok(instance)
+    }
+
+    pub fn sh(&self, script: &str) -> Result<String> {
+        sh(self.home.path(), script, &[])
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.home.path().join("mnt")
+    }
+
+    /// Returns once what was written is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        // The peers keep nothing of their own, and not all of them take an `fsync` of a folder.
+        if self.is_annal() {
+            File::open(self.root())?.sync_all()?;
+        }
+        Ok(rustix::fs::syncfs(File::open(self.home.path())?)?)
+    }
+
+    fn is_annal(&self) -> bool {
+        self.system.unmount.contains("ANNAL")
+    }
+
+    /// Notes the most memory that annal's daemon has had so far.
+    pub fn measure_memory(&mut self) -> Result<()> {
+        if self.is_annal() {
+            let pid =
+                serde_json::from_str::<serde_json::Value>(&self.sh("$ANNAL status mnt --json")?)?["pid"].to_string();
+            let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+            let kib = status
+                .lines()
+                .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
+            self.peak_bytes = self.peak_bytes.max(kib.ok_or("the kernel reports no peak")? << 10);
+        }
+        Ok(())
+    }
+
+    pub fn unmount(&mut self) -> Result<()> {
+        self.measure_memory()?;
+        self.sh(self.system.unmount)?;
+        // securefs holds its lock for a moment after the unmount.
+        std::thread::sleep(Duration::from_millis(if self.is_annal() { 0 } else { 200 }));
+        Ok(())
+    }
+
+    /// Empties the kernel's cache of the mount, but not of the disk below it.
+    pub fn remount(&mut self) -> Result<()> {
+        self.unmount()?;
+        self.sh(&self.system.mount)?;
+        self.sync()
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        let _ = self.sh(self.system.unmount);
+    }
+}

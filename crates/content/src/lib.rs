@@ -1,0 +1,76 @@
+//! File content as deduplicated chunks in packs.
+//!
+//! Written bytes go to the end of a *stream*, and a file points at a range of one. That range is known at once, so a
+//! write is a finished transaction while workers still cut, name, compress and seal its bytes. Pointing files straight
+//! at chunks was rejected: their rows, and the history of those rows, would have to be patched behind the reply.
+
+mod chunker;
+mod intake;
+mod pack;
+mod packer;
+mod read;
+mod rows;
+mod verify;
+
+use std::sync::Arc;
+
+use annal_index::Tree;
+use annal_log::{Log, Result};
+use annal_seal::Secret;
+use parking_lot::{Condvar, Mutex};
+
+pub use intake::Ticket;
+pub use packer::Cut;
+pub use rows::{PackId, PackRow, StreamId};
+
+/// The tables that content is kept in.
+pub struct Tables {
+    /// From a range of a stream to its chunks. Keys end in 8 bytes that filters must leave out.
+    pub streams: Arc<Tree>,
+    /// From a chunk's name to its place in a pack.
+    pub places: Arc<Tree>,
+    /// From a pack to its object.
+    pub packs: Arc<Tree>,
+}
+
+/// How much memory content may take.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub pack_bytes: usize,
+    /// For bytes on their way to the stores, apart from the open pack.
+    pub writing_bytes: usize,
+    pub cache_bytes: usize,
+}
+
+pub struct Content {
+    log: Arc<Log>,
+    tables: Tables,
+    budget: Budget,
+    max_workers: usize,
+    naming_key: Secret,
+    cutter: chunker::Cutter,
+    intake: Mutex<intake::Intake>,
+    /// Signalled, with `intake`, when a job or the writing of a pack ends.
+    progress: Condvar,
+    packer: Mutex<packer::Packer>,
+    pack_written: Condvar,
+    caches: read::Caches,
+}
+
+impl Content {
+    pub fn new(log: Arc<Log>, tables: Tables, budget: Budget) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            naming_key: log.keys().naming_key("annal 1 chunk names"),
+            cutter: chunker::Cutter::new(log.settings().chunking, &log.keys().naming_key("annal 1 chunk boundaries"))?,
+            max_workers: std::thread::available_parallelism().map_or(1, usize::from),
+            intake: Mutex::default(),
+            progress: Condvar::new(),
+            packer: Mutex::default(),
+            pack_written: Condvar::new(),
+            caches: read::Caches::new(budget.cache_bytes),
+            log,
+            tables,
+            budget,
+        }))
+    }
+}

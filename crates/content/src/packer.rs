@@ -1,0 +1,228 @@
+//! Filling packs, and getting them into the stores.
+//!
+//! A flush does not wait for the open pack to fill. If little of it is new, those sealed bytes ride in the journal, from
+//! which recovery puts the pack together again. Their places are the same either way.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use annal_log::codec::{decode, encode};
+use annal_log::{Error, Result, Shelf};
+use annal_seal::{Header, Kind, Segment};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::pack::{self, Listing};
+use crate::rows::{ChunkName, Coding, PackId, PackRow, Place, TOTAL_KEY};
+use crate::{Content, Ticket};
+
+/// More than this is cheaper to write once, as a small pack, than twice.
+const RIDE_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+pub(crate) struct Packer {
+    pack_count: u32,
+    open: Option<OpenPack>,
+    /// Not yet in the stores.
+    closed: BTreeMap<PackId, ClosedPack>,
+    /// Parts of packs from the journal, while it is being replayed.
+    recovered: BTreeMap<PackId, (Vec<u8>, Listing)>,
+}
+
+struct OpenPack {
+    id: PackId,
+    segment: Arc<Segment>,
+    bytes: Vec<u8>,
+    listing: Listing,
+    /// How many of the bytes and of the listing's entries have ridden in the journal.
+    journaled: (usize, usize),
+}
+
+struct ClosedPack {
+    segment: Arc<Segment>,
+    bytes: Bytes,
+    writing: bool,
+}
+
+/// A part of a pack that rides in the journal.
+#[derive(Serialize, Deserialize)]
+struct Ride<'a> {
+    pack: PackId,
+    offset: u32,
+    #[serde(with = "serde_bytes")]
+    bytes: &'a [u8],
+    listing: Listing,
+}
+
+/// Content's share of a flush.
+pub struct Cut {
+    pub streams: Vec<u8>,
+    pub places: Vec<u8>,
+    /// Give it to [`Content::replay_ride`] when the journal is read back.
+    pub ride: Vec<u8>,
+    /// Must be in the stores before the rest is in the journal.
+    awaited: Vec<PackId>,
+}
+
+impl Packer {
+    /// Runs `read` on a pack that is still in memory.
+    pub fn with_pack<T>(&self, id: PackId, read: impl FnOnce(&Segment, &[u8]) -> T) -> Option<T> {
+        match &self.open {
+            Some(open) if open.id == id => Some(read(&open.segment, &open.bytes)),
+            _ => self.closed.get(&id).map(|closed| read(&closed.segment, &closed.bytes)),
+        }
+    }
+}
+
+impl Content {
+    pub(crate) fn pack_chunk(self: &Arc<Self>, name: ChunkName, coding: Coding, coded: &[u8]) {
+        let mut guard = self.packer.lock();
+        let packer = &mut *guard;
+        let open = packer.open.get_or_insert_with(|| {
+            packer.pack_count += 1;
+            let segment = Arc::new(self.log.keys().begin(Kind::Pack));
+            // Memory that is never touched costs nothing, and growing would copy.
+            let mut bytes = Vec::with_capacity(self.budget.pack_bytes + self.budget.pack_bytes / 16);
+            bytes.extend(segment.header().as_bytes());
+            let id = PackId { epoch: self.log.epoch(), number: packer.pack_count };
+            OpenPack { id, segment, bytes, listing: Vec::new(), journaled: (0, 0) }
+        });
+        let place = Place {
+            pack: open.id,
+            offset: open.bytes.len() as u32,
+            coded_bytes: coded.len() as u32,
+            coding,
+            damaged: false,
+        };
+        place.seal(&open.segment, coded, &mut open.bytes);
+        open.listing.push((name, place));
+        self.tables.places.put(&name, Some(encode(&place).into()));
+        if open.bytes.len() + open.listing.len() * size_of::<(ChunkName, Place)>() >= self.budget.pack_bytes {
+            let (id, content) = (self.close_open(packer).expect("it is open"), self.clone());
+            drop(guard);
+            // A failure is kept in the intake, and the next flush tries again.
+            self.log.env().spawn(move || _ = content.write_pack(id));
+        }
+    }
+
+    fn close_open(&self, packer: &mut Packer) -> Option<PackId> {
+        let open = packer.open.take()?;
+        self.close(packer, open.id, open.segment, open.bytes, &open.listing);
+        Some(open.id)
+    }
+
+    fn close(&self, packer: &mut Packer, id: PackId, segment: Arc<Segment>, bytes: Vec<u8>, listing: &Listing) {
+        let bytes = pack::finish(self.log.keys(), bytes, listing);
+        self.intake.lock().closed_bytes += bytes.len();
+        packer.closed.insert(id, ClosedPack { segment, bytes, writing: false });
+    }
+
+    /// Returns once the pack is in the stores, whoever put it there.
+    fn write_pack(&self, id: PackId) -> Result<()> {
+        let mut packer = self.packer.lock();
+        self.pack_written.wait_while(&mut packer, |packer| packer.closed.get(&id).is_some_and(|pack| pack.writing));
+        let Some(pack) = packer.closed.get_mut(&id) else { return Ok(()) };
+        pack.writing = true;
+        let (bytes, header) = (pack.bytes.clone(), pack.segment.header());
+        drop(packer);
+
+        let spread = self.log.put_object(Shelf::Pack, &bytes); // A crash here leaves a pack that nothing names.
+
+        let mut packer = self.packer.lock();
+        let result = spread.and_then(|spread| {
+            let total = self.stored_bytes()? + spread.stored_bytes();
+            self.tables.packs.put(&id.key(), Some(encode(&PackRow { id, spread, header }).into()));
+            self.tables.packs.put(TOTAL_KEY, Some(encode(&total).into()));
+            Ok(())
+        });
+        let mut intake = self.intake.lock();
+        match result {
+            Ok(()) => intake.closed_bytes -= packer.closed.remove(&id).map_or(0, |pack| pack.bytes.len()),
+            Err(_) => packer.closed.get_mut(&id).expect("only its writer removes it").writing = false,
+        }
+        let stuck = packer.closed.values().any(|pack| !pack.writing);
+        intake.failure = result.clone().err().or(intake.failure.take()).filter(|_| stuck);
+        self.pack_written.notify_all();
+        self.progress.notify_all();
+        result
+    }
+
+    /// The space that packs take in all stores together.
+    pub fn stored_bytes(&self) -> Result<u64> {
+        self.tables.packs.get(TOTAL_KEY)?.map_or(Ok(0), |total| decode(&total))
+    }
+
+    /// The bytes of the open pack, and how many of them are not in the journal either.
+    pub fn open_pack_bytes(&self) -> (usize, usize) {
+        self.packer.lock().open.as_ref().map_or((0, 0), |open| (open.bytes.len(), open.bytes.len() - open.journaled.0))
+    }
+
+    /// Takes what the journal needs for everything that `ticket` stands for. With `freeze`, for a checkpoint, nothing
+    /// rides, so that no earlier record is needed afterwards.
+    pub fn cut(self: &Arc<Self>, ticket: Ticket, freeze: bool) -> Cut {
+        self.redeem(ticket);
+        let streams = self.tables.streams.cut(freeze);
+        let mut packer = self.packer.lock();
+        let places = self.tables.places.cut(freeze);
+        let mut ride = Vec::new();
+        match &mut packer.open {
+            Some(open) if !freeze && open.bytes.len() - open.journaled.0 <= RIDE_BYTES => {
+                let (offset, entry) = std::mem::replace(&mut open.journaled, (open.bytes.len(), open.listing.len()));
+                if offset < open.bytes.len() {
+                    let (bytes, listing) = (&open.bytes[offset..], open.listing[entry..].to_vec());
+                    ride = annal_log::codec::encode_onto(
+                        &Ride { pack: open.id, offset: offset as u32, bytes, listing },
+                        Vec::with_capacity(bytes.len() + 256),
+                    );
+                }
+            }
+            _ => _ = self.close_open(&mut packer),
+        }
+        Cut { streams, places, ride, awaited: packer.closed.keys().copied().collect() }
+    }
+
+    /// Stores the packs that `cut` needs, and takes the changes to the packs table. It can be tried again.
+    pub fn complete(&self, cut: &Cut, freeze: bool) -> Result<Vec<u8>> {
+        // The newest is the one that nobody is writing yet.
+        cut.awaited.iter().rev().try_for_each(|id| self.write_pack(*id))?;
+        let _both_rows_or_neither = self.packer.lock();
+        Ok(self.tables.packs.cut(freeze))
+    }
+
+    /// Call it after the tables have taken the rest of the same record.
+    pub fn replay_ride(&self, ride: &[u8]) -> Result<()> {
+        let ride: Ride = decode(ride)?;
+        let mut packer = self.packer.lock();
+        if !packer.recovered.contains_key(&ride.pack) {
+            self.drop_stored(&mut packer)?;
+        }
+        let (bytes, listing) = packer.recovered.entry(ride.pack).or_default();
+        if bytes.len() != ride.offset as usize {
+            return Err(Error::Damaged("the journal skips a part of a pack".into()));
+        }
+        bytes.extend(ride.bytes);
+        listing.extend(ride.listing);
+        Ok(())
+    }
+
+    /// Closes the packs that only the journal holds. They are never added to, since that could repeat a nonce.
+    pub fn end_replay(&self) -> Result<()> {
+        let mut packer = self.packer.lock();
+        self.drop_stored(&mut packer)?;
+        for (id, (bytes, listing)) in std::mem::take(&mut packer.recovered) {
+            let segment = Header::parse(&bytes, Kind::Pack).and_then(|header| self.log.keys().reopen(header));
+            let segment = segment.map_err(|error| Error::Damaged(format!("a pack in the journal: {error}")))?;
+            self.close(&mut packer, id, Arc::new(segment), bytes, &listing);
+        }
+        Ok(())
+    }
+
+    fn drop_stored(&self, packer: &mut Packer) -> Result<()> {
+        for id in packer.recovered.keys().copied().collect::<Vec<_>>() {
+            if self.tables.packs.get(&id.key())?.is_some() {
+                packer.recovered.remove(&id);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,166 @@
+//! From a range of a stream to its bytes.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use annal_log::codec::{decode, encode};
+use annal_log::{Error, Result};
+use annal_seal::Segment;
+use bytes::Bytes;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+
+use crate::Content;
+use crate::rows::{ChunkName, ChunkRef, Coding, PackId, PackRow, Place, StreamId};
+
+pub(crate) struct Caches {
+    packs: Cache<PackId, Arc<(PackRow, Segment)>>,
+    /// Compressed chunks of which only a part was asked for. The kernel caches the rest.
+    chunks: Cache<ChunkName, Bytes, ByLength>,
+}
+
+#[derive(Clone)]
+struct ByLength;
+
+impl Weighter<ChunkName, Bytes> for ByLength {
+    fn weight(&self, _: &ChunkName, chunk: &Bytes) -> u64 {
+        chunk.len() as u64 + 128
+    }
+}
+
+impl Caches {
+    pub fn new(bytes: usize) -> Self {
+        Self { packs: Cache::new(512), chunks: Cache::with_weighter(bytes / (64 << 10) + 1, bytes as u64, ByLength) }
+    }
+}
+
+thread_local! {
+    static SEALED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static ZSTD: RefCell<(zstd::bulk::Decompressor<'static>, Vec<u8>)> = RefCell::default();
+}
+
+/// The first `size` bytes of a buffer that is reused, and so is zeroed only once.
+fn room(buffer: &mut Vec<u8>, size: usize) -> &mut [u8] {
+    if buffer.len() < size {
+        buffer.resize(size, 0);
+    }
+    &mut buffer[..size]
+}
+
+impl Content {
+    /// Fills `out` with the bytes that were appended, or fails.
+    pub fn read(&self, stream: StreamId, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
+        while !out.is_empty() {
+            let mut size =
+                if stream.epoch == self.log.epoch() { self.intake.lock().read(stream, offset, out) } else { 0 };
+            if size == 0 {
+                self.visit_row(stream, offset..offset + out.len() as u64, |chunk, part| {
+                    let into = &mut out[size..size + part.len()];
+                    size += part.len();
+                    self.read_chunk(chunk, part.start, into)
+                })?;
+            }
+            offset += size as u64;
+            out = &mut out[size..];
+        }
+        Ok(())
+    }
+
+    /// Visits the chunks of the row that holds `range.start`, each with its part that is in the range. Returns where
+    /// the row ends.
+    pub(crate) fn visit_row(
+        &self,
+        stream: StreamId,
+        range: Range<u64>,
+        mut visit: impl FnMut(ChunkRef, Range<usize>) -> Result<()>,
+    ) -> Result<u64> {
+        let missing = || Error::Damaged("a file refers to content that is not listed".into());
+        let mut rows = self.tables.streams.scan_prefix(&stream.key(range.start + 1), StreamId::KEY_BYTES);
+        let row = rows.next().ok_or_else(missing)??;
+        let end = u64::from_be_bytes(*row.key.last_chunk().ok_or_else(missing)?);
+        let chunks = ChunkRef::parse(&row.value);
+        let start = end.checked_sub(chunks.clone().map(|chunk| u64::from(chunk.bytes)).sum());
+        let mut at = start.filter(|start| *start <= range.start).ok_or_else(missing)?;
+        for chunk in chunks {
+            let (from, to) = (range.start.max(at), range.end.min(at + u64::from(chunk.bytes)));
+            if from < to {
+                visit(chunk, (from - at) as usize..(to - at) as usize)?;
+            }
+            at += u64::from(chunk.bytes);
+        }
+        Ok(end)
+    }
+
+    pub(crate) fn place(&self, name: &ChunkName) -> Result<Place> {
+        decode(&self.tables.places.get(name)?.ok_or_else(|| Error::Damaged("a chunk has no place".into()))?)
+    }
+
+    pub(crate) fn read_chunk(&self, chunk: ChunkRef, start: usize, out: &mut [u8]) -> Result<()> {
+        let whole = out.len() == chunk.bytes as usize;
+        if !whole && let Some(cached) = self.caches.chunks.get(&chunk.name) {
+            out.copy_from_slice(&cached[start..start + out.len()]);
+            return Ok(());
+        }
+        let place = self.place(&chunk.name)?;
+        let result = match place.coding {
+            Coding::Plain => self.read_coded(&place, start, out),
+            Coding::Zstd if whole => self.unpack(&place, out),
+            Coding::Zstd => {
+                let mut plain = vec![0; chunk.bytes as usize];
+                self.unpack(&place, &mut plain).map(|()| {
+                    out.copy_from_slice(&plain[start..start + out.len()]);
+                    self.caches.chunks.insert(chunk.name, plain.into());
+                })
+            }
+        };
+        if matches!(result, Err(Error::Damaged(_))) && !place.damaged && self.log.is_writable() {
+            let _no_new_place = self.packer.lock();
+            if self.place(&chunk.name) == Ok(place) {
+                self.tables.places.put(&chunk.name, Some(encode(&Place { damaged: true, ..place }).into()));
+            }
+        }
+        result
+    }
+
+    fn unpack(&self, place: &Place, out: &mut [u8]) -> Result<()> {
+        ZSTD.with_borrow_mut(|(zstd, coded)| {
+            let coded = room(coded, place.coded_bytes as usize);
+            self.read_coded(place, 0, coded)?;
+            let whole = zstd.decompress_to_buffer(coded, out).is_ok_and(|size| size == out.len());
+            whole.then_some(()).ok_or_else(|| Error::Damaged("a chunk does not decompress".into()))
+        })
+    }
+
+    fn read_coded(&self, place: &Place, start: usize, out: &mut [u8]) -> Result<()> {
+        let frames = place.frames(&(start..start + out.len()));
+        let mut open = |segment: &Segment, sealed: &[u8]| place.open(segment, sealed, start, out);
+        let pack = match self.caches.packs.get(&place.pack) {
+            Some(pack) => pack,
+            None => {
+                let from_memory = |segment: &Segment, pack: &[u8]| {
+                    pack.get(frames.clone()).is_some_and(|sealed| open(segment, sealed))
+                };
+                if let Some(opened) = self.packer.lock().with_pack(place.pack, from_memory) {
+                    return opened.then_some(()).ok_or_else(|| Error::Damaged("a pack in memory is damaged".into()));
+                }
+                self.stored_pack(place.pack)?
+            }
+        };
+        SEALED.with_borrow_mut(|sealed| {
+            self.log.read_object(&pack.0.spread, frames.start, room(sealed, frames.len()), &mut |sealed| {
+                open(&pack.1, sealed)
+            })
+        })
+    }
+
+    pub(crate) fn stored_pack(&self, id: PackId) -> Result<Arc<(PackRow, Segment)>> {
+        self.caches.packs.get_or_insert_with(&id, || {
+            let row = self.tables.packs.get(&id.key())?.ok_or_else(|| Error::Damaged("a pack is not listed".into()))?;
+            let row: PackRow = decode(&row)?;
+            let segment = self.log.keys().reopen(row.header);
+            let segment = segment.map_err(|error| Error::Damaged(format!("{}: {error}", row.spread.id.name())))?;
+            Ok(Arc::new((row, segment)))
+        })
+    }
+}

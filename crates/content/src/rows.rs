@@ -1,0 +1,93 @@
+//! The keys and values of the three content tables.
+
+use annal_index::Key;
+use annal_log::Spread;
+use annal_seal::Header;
+use serde::{Deserialize, Serialize};
+
+/// A keyed hash of a chunk's bytes.
+pub(crate) type ChunkName = [u8; 32];
+
+/// Never reused: a writer numbers its streams within its own epoch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct StreamId {
+    pub(crate) epoch: u32,
+    pub(crate) number: u64,
+}
+
+impl StreamId {
+    pub(crate) const KEY_BYTES: usize = 12;
+
+    /// Rows are keyed by where they end, so that the first key after an offset is the row that holds it.
+    pub(crate) fn key(self, end: u64) -> Key {
+        let mut key = Key::from_slice(&self.epoch.to_be_bytes());
+        key.extend_from_slice(&self.number.to_be_bytes());
+        key.extend_from_slice(&end.to_be_bytes());
+        key
+    }
+}
+
+/// One chunk of a stream.
+#[derive(Clone, Copy)]
+pub(crate) struct ChunkRef {
+    pub name: ChunkName,
+    pub bytes: u32,
+}
+
+impl ChunkRef {
+    const ROW_BYTES: usize = 36;
+
+    pub fn put(&self, row: &mut Vec<u8>) {
+        row.extend(self.name);
+        row.extend(self.bytes.to_le_bytes());
+    }
+
+    pub fn parse(row: &[u8]) -> impl Iterator<Item = Self> + Clone {
+        row.as_chunks::<{ Self::ROW_BYTES }>().0.iter().map(|entry| Self {
+            name: *entry.first_chunk().expect("an entry holds a name"),
+            bytes: u32::from_le_bytes(*entry.last_chunk().expect("an entry holds a length")),
+        })
+    }
+}
+
+/// Names a pack's sealed bytes. The object that holds them can be replaced without touching any place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct PackId {
+    pub(crate) epoch: u32,
+    pub(crate) number: u32,
+}
+
+impl PackId {
+    pub(crate) const TABLE: u8 = b'p';
+
+    pub(crate) fn key(self) -> Vec<u8> {
+        [&[Self::TABLE][..], &self.epoch.to_be_bytes(), &self.number.to_be_bytes()].concat()
+    }
+}
+
+/// The row of the packs table that holds the space taken by all packs.
+pub(crate) const TOTAL_KEY: &[u8] = b"t";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PackRow {
+    pub id: PackId,
+    pub spread: Spread,
+    pub(crate) header: Header,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Coding {
+    Plain,
+    Zstd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Place {
+    pub pack: PackId,
+    pub offset: u32,
+    /// After compression, before sealing.
+    pub coded_bytes: u32,
+    pub coding: Coding,
+    /// A read found it past repair, so new data with the same name is stored again, which heals the old files too.
+    pub damaged: bool,
+}

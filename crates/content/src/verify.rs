@@ -1,0 +1,55 @@
+//! Checking packs, and the chunks that files refer to.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use annal_log::Result;
+use annal_log::codec::decode;
+
+use crate::rows::{ChunkName, Coding, PackId, PackRow, Place, StreamId};
+use crate::{Content, pack};
+
+impl Content {
+    /// The packs in the stores.
+    pub fn packs(&self) -> impl Iterator<Item = Result<PackRow>> + use<> {
+        self.tables.packs.sweep(&[PackId::TABLE]).map(|row| decode(&row?.value))
+    }
+
+    /// Whether every byte of `object` is as it was sealed, and every chunk has the content that its name says.
+    pub fn is_authentic(&self, row: &PackRow, object: &[u8]) -> bool {
+        let keys = self.log.keys();
+        let (Ok(segment), Some(listing)) = (keys.reopen(row.header), pack::listing(keys, object)) else { return false };
+        let (mut zstd, max_bytes) =
+            (zstd::bulk::Decompressor::default(), self.log.settings().chunking.max_bytes as usize);
+        let is_sound = |(name, place): &(ChunkName, Place)| {
+            let mut coded = vec![0; place.coded_bytes as usize];
+            let frames = object.get(place.frames(&(0..coded.len())));
+            frames.is_some_and(|frames| place.open(&segment, frames, 0, &mut coded))
+                && match place.coding {
+                    Coding::Plain => self.naming_key.hash(&coded) == *name,
+                    Coding::Zstd => {
+                        zstd.decompress(&coded, max_bytes).is_ok_and(|plain| self.naming_key.hash(&plain) == *name)
+                    }
+                }
+        };
+        object.starts_with(row.header.as_bytes()) && listing.iter().all(is_sound)
+    }
+
+    /// Checks that a range of a stream leads to stored chunks, and reads those that are in `doubtful` packs.
+    pub fn verify_range(&self, stream: StreamId, mut range: Range<u64>, doubtful: &HashSet<PackId>) -> Result<()> {
+        let mut byte = [0];
+        // What is still in memory has no rows yet, and is the stream's end.
+        while !range.is_empty() && self.intake.lock().read(stream, range.start, &mut byte) == 0 {
+            range.start = self.visit_row(stream, range.clone(), |chunk, part| {
+                let place = self.place(&chunk.name)?;
+                if doubtful.contains(&place.pack) {
+                    self.read_chunk(chunk, part.start, &mut vec![0; part.len()])?;
+                } else if self.packer.lock().with_pack(place.pack, |_, _| ()).is_none() {
+                    self.stored_pack(place.pack)?;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! The clock, randomness and threads.
+//!
+//! Every layer takes these from an [`Env`] and never from the operating system, so a test can run the real code on
+//! one thread and replay it from a seed. An async runtime was rejected: the hot path is a blocking kernel request.
+
+mod pool;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+/// Nanoseconds since 1970, by a clock that may be wrong or jump.
+pub type WallNanos = i64;
+
+/// A source of time.
+pub trait Clock: Send + Sync {
+    /// The time of day. It names moments and never orders them.
+    fn wall(&self) -> WallNanos;
+    /// Time since some fixed point. It never goes back.
+    fn steady(&self) -> Duration;
+}
+
+/// A source of random bytes, good enough for keys.
+pub trait Random: Send + Sync {
+    fn fill(&self, bytes: &mut [u8]);
+}
+
+/// What the code may ask of the machine, apart from storage.
+#[derive(Clone)]
+pub struct Env {
+    clock: Arc<dyn Clock>,
+    random: Arc<dyn Random>,
+    pool: Option<Arc<pool::Pool>>,
+}
+
+impl Env {
+    /// The real machine.
+    pub fn system() -> Self {
+        Self {
+            clock: Arc::new(SystemClock(Instant::now())),
+            random: Arc::new(SystemRandom),
+            pool: Some(Arc::default()),
+        }
+    }
+
+    /// A machine without threads: spawned work runs at once, on the caller's stack.
+    pub fn single_threaded(clock: Arc<dyn Clock>, random: Arc<dyn Random>) -> Self {
+        Self { clock, random, pool: None }
+    }
+
+    pub fn wall(&self) -> WallNanos {
+        self.clock.wall()
+    }
+
+    pub fn steady(&self) -> Duration {
+        self.clock.steady()
+    }
+
+    pub fn random<const N: usize>(&self) -> [u8; N] {
+        let mut bytes = [0; N];
+        self.random.fill(&mut bytes);
+        bytes
+    }
+
+    pub fn has_threads(&self) -> bool {
+        self.pool.is_some()
+    }
+
+    /// Starts `work` without queueing it. Callers bound how much they have running, and hold no lock that it takes.
+    pub fn spawn(&self, work: impl FnOnce() + Send + 'static) {
+        match &self.pool {
+            Some(pool) => pool.spawn(Box::new(work)),
+            None => work(),
+        }
+    }
+}
+
+struct SystemClock(Instant);
+
+impl Clock for SystemClock {
+    fn wall(&self) -> WallNanos {
+        SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos().try_into().unwrap_or(i64::MAX))
+    }
+
+    fn steady(&self) -> Duration {
+        self.0.elapsed()
+    }
+}
+
+struct SystemRandom;
+
+impl Random for SystemRandom {
+    fn fill(&self, bytes: &mut [u8]) {
+        aws_lc_rs::rand::fill(bytes).expect("the system has a source of randomness");
+    }
+}

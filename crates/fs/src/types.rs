@@ -1,0 +1,205 @@
+//! What passes through the interface.
+
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+
+/// A file, folder or other node. It doubles as the inode number, so no two share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct NodeId(pub u64);
+
+impl NodeId {
+    pub const ROOT: Self = Self(1);
+}
+
+/// On whose behalf a call is made.
+#[derive(Clone, Debug)]
+pub struct Caller {
+    pub uid: u32,
+    pub gid: u32,
+    pid: u32,
+    groups: OnceLock<Vec<u32>>,
+}
+
+impl Caller {
+    pub fn new(uid: u32, gid: u32, groups: Vec<u32>) -> Self {
+        Self { uid, gid, pid: 0, groups: groups.into() }
+    }
+
+    /// A process of this machine. Its other groups are looked up only if they matter.
+    pub fn process(uid: u32, gid: u32, pid: u32) -> Self {
+        Self { uid, gid, pid, groups: OnceLock::new() }
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.uid == 0
+    }
+
+    pub fn is_in(&self, group: u32) -> bool {
+        let of_process = || {
+            let status = std::fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+            let status = String::from_utf8_lossy(&status);
+            let groups = status.lines().find_map(|line| line.strip_prefix("Groups:")).unwrap_or_default();
+            groups.split_whitespace().filter_map(|group| group.parse().ok()).collect()
+        };
+        self.gid == group || self.groups.get_or_init(of_process).contains(&group)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    File,
+    Folder,
+    Symlink,
+    Fifo,
+    Socket,
+    CharacterDevice,
+    BlockDevice,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Time {
+    pub seconds: i64,
+    pub nanos: u32,
+}
+
+impl Time {
+    pub fn from_nanos(nanos: i64) -> Self {
+        Self { seconds: nanos.div_euclid(1_000_000_000), nanos: nanos.rem_euclid(1_000_000_000) as u32 }
+    }
+
+    pub fn as_nanos(self) -> i128 {
+        i128::from(self.seconds) * 1_000_000_000 + i128::from(self.nanos)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attributes {
+    pub node: NodeId,
+    pub kind: Kind,
+    /// Permissions, with the setuid, setgid and sticky bits.
+    pub mode: u16,
+    pub links: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub device: u32,
+    pub size: u64,
+    /// The bytes that are not holes.
+    pub allocated: u64,
+    pub accessed: Time,
+    pub modified: Time,
+    pub changed: Time,
+    pub born: Time,
+    /// Whether these stay true until they are changed through the interface or reported [`Stale`].
+    pub cacheable: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    pub found: Option<Attributes>,
+    /// Whether the name will go on meaning the same, for every caller.
+    pub cacheable: bool,
+}
+
+pub struct Listed<'a> {
+    pub name: &'a [u8],
+    /// Where to go on after this entry.
+    pub cookie: u64,
+    pub node: NodeId,
+    pub kind: Kind,
+    /// If it is given and the entry is accepted, it counts as a lookup.
+    pub lookup: Option<Lookup>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NewNode<'a> {
+    pub kind: Kind,
+    pub mode: u16,
+    /// Applied unless the folder has a default ACL.
+    pub umask: u16,
+    pub device: u32,
+    /// For a symbolic link.
+    pub target: &'a [u8],
+}
+
+impl NewNode<'_> {
+    pub fn new(kind: Kind, mode: u16) -> Self {
+        Self { kind, mode, umask: 0, device: 0, target: &[] }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AttributeChange {
+    pub mode: Option<u16>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub accessed: Option<SetTime>,
+    pub modified: Option<SetTime>,
+    /// A truncation by name is a save. One through an open file is part of the save that its close makes.
+    pub through_open_file: bool,
+    pub drop_privileges: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum SetTime {
+    Now,
+    To(Time),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rename {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Open {
+    pub writing: bool,
+    pub truncate: bool,
+    /// Whether truncating clears setuid and setgid.
+    pub drop_privileges: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Write {
+    /// The bytes were put in a shared mapping at some earlier time.
+    pub from_mapping: bool,
+    pub drop_privileges: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Allocate {
+    /// Makes the range a hole.
+    pub zero: bool,
+    pub keep_size: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Seek {
+    Data,
+    Hole,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Xattr<'a> {
+    Set(&'a [u8]),
+    Create(&'a [u8]),
+    Replace(&'a [u8]),
+    Remove,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub used_bytes: u64,
+    pub free_bytes: u64,
+    pub nodes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stale {
+    Name(NodeId, Vec<u8>),
+    /// Its attributes and its content or listing.
+    Node(NodeId),
+}

@@ -1,0 +1,112 @@
+//! Which of the threads listen to the kernel.
+//!
+//! When several wait on the device, the kernel wakes them in turn, so each request starts on a cold core after a
+//! sleep. Here one thread serves everything while it keeps up, and the others are parked. One of them steps in when the
+//! listener is stuck or says that it is about to be.
+
+use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+pub(crate) const THREADS: usize = 16;
+/// How long a request may keep others waiting before another thread listens.
+const STUCK_AFTER: Duration = Duration::from_millis(2);
+/// After this many looks that find nothing happening, every thread listens, so that an idle mount needs no timer.
+const LOOKS_BEFORE_IDLE: u32 = 25;
+/// A program's next request usually comes sooner than a thread could sleep and wake.
+const SPIN: Duration = Duration::from_micros(60);
+/// For this many requests after one from another process, several are taken to be at work.
+const CROWDED_REQUESTS: u64 = 64;
+
+#[derive(Default)]
+pub(crate) struct Crew {
+    device: OnceLock<OwnedFd>,
+    state: Mutex<State>,
+    wanted: Condvar,
+    lookout_wanted: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Threads that are serving a request or are parked. The rest are listening.
+    occupied: usize,
+    requests: u64,
+    /// Whether one of the parked threads is keeping time.
+    has_lookout: bool,
+    idle: bool,
+    last_process: u32,
+    crowded_until: u64,
+}
+
+/// Held while a request is served. Drop it after the reply.
+pub(crate) struct Turn<'a>(&'a Crew);
+
+impl Crew {
+    pub fn watch(&self, device: OwnedFd) {
+        let _ = self.device.set(device);
+    }
+
+    pub fn serve(&self, process: u32) -> Turn<'_> {
+        let mut state = self.state.lock();
+        state.occupied += 1;
+        state.requests += 1;
+        state.idle = false;
+        if process != 0 && std::mem::replace(&mut state.last_process, process) != process {
+            state.crowded_until = state.requests + CROWDED_REQUESTS;
+        }
+        Turn(self)
+    }
+
+    fn has_request(&self) -> bool {
+        let ready = |device| poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
+        self.device.get().is_none_or(ready)
+    }
+
+    fn park(&self, state: &mut MutexGuard<State>) {
+        self.wanted.wait_while(state, |state| state.has_lookout && !state.idle);
+        state.has_lookout = true;
+        let mut quiet_looks = 0;
+        while !state.idle {
+            let requests = state.requests;
+            let called = !self.lookout_wanted.wait_for(state, STUCK_AFTER).timed_out();
+            quiet_looks = if state.requests == requests { quiet_looks + 1 } else { 0 };
+            if state.occupied == THREADS && (called || quiet_looks > 0) {
+                break;
+            }
+            state.idle = quiet_looks >= LOOKS_BEFORE_IDLE;
+        }
+        state.has_lookout = false;
+        self.wanted.notify_one();
+    }
+}
+
+impl Turn<'_> {
+    /// Says that this request will take a while, so that another thread listens if anyone would have to wait.
+    pub fn will_be_slow(&self) {
+        let state = self.0.state.lock();
+        let (alone, crowded) = (state.occupied == THREADS, state.requests < state.crowded_until);
+        drop(state);
+        if alone && (crowded || self.0.has_request()) {
+            self.0.lookout_wanted.notify_one();
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        let parks = state.occupied < THREADS;
+        if parks {
+            self.0.park(&mut state);
+        }
+        state.occupied -= 1;
+        drop(state);
+        let start = Instant::now();
+        while !parks && !self.0.has_request() && start.elapsed() < SPIN {
+            std::thread::yield_now();
+        }
+    }
+}

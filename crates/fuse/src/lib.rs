@@ -1,0 +1,100 @@
+//! The FUSE front end. It translates, and decides only how long the kernel may cache each answer.
+//!
+//! The kernel's round trip is the main cost, so everything that can be cached is, and locks are left to the kernel. Its
+//! write-back cache was rejected: it reorders writes and renames, and a crash could then leave a state that never was.
+
+mod convert;
+mod crew;
+mod requests;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, mpsc};
+
+use annal_fs::{FileSystem, Stale};
+use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
+use rustix::mount::UnmountFlags;
+
+/// The file system type that a mount has in `/proc/self/mountinfo`.
+pub const TYPE: &str = "fuse.annal";
+/// Batches of stale names that may wait for the kernel before whoever reports them has to.
+const STALE_QUEUE: usize = 1 << 16;
+
+pub struct Options {
+    /// Shown by `df` and `mount`.
+    pub source: String,
+    pub read_only: bool,
+    pub allow_other: bool,
+}
+
+/// Mounts `files`, and calls `ended` once the kernel has let go of the mount.
+pub fn mount(
+    files: Arc<dyn FileSystem>,
+    at: &Path,
+    options: Options,
+    ended: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
+    let mut config = Config::default();
+    config.mount_options = vec![
+        MountOption::FSName(options.source),
+        // `Subtype` does not reach the kernel when root mounts.
+        MountOption::CUSTOM("subtype=annal".into()),
+        MountOption::DefaultPermissions,
+        MountOption::NoAtime,
+        if options.read_only { MountOption::RO } else { MountOption::RW },
+    ];
+    config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
+    config.n_threads = Some(crew::THREADS);
+    let crew = Arc::new(crew::Crew::default());
+    let session = Session::new(requests::Adapter { files: files.clone(), crew: crew.clone() }, at, &config)?;
+    crew.watch(session.as_fd().try_clone_to_owned()?);
+
+    // The kernel holds locks while it waits for a reply, so it is told of changes from a thread that serves no request.
+    let (notifier, (sender, stale)) = (session.notifier(), mpsc::sync_channel(STALE_QUEUE));
+    files.observe(Box::new(move |change| _ = sender.try_send(change)));
+    std::thread::Builder::new()
+        .name("annal-notify".into())
+        .spawn(move || stale.iter().for_each(|change| notify(&notifier, change)))?;
+    std::thread::Builder::new().name("annal-session".into()).spawn(move || {
+        if let Err(error) = session.run() {
+            tracing::error!("the connection to the kernel failed: {error}");
+        }
+        ended();
+    })?;
+    Ok(())
+}
+
+/// An error only means that the kernel had nothing cached.
+fn notify(kernel: &Notifier, change: Stale) {
+    let _ = match change {
+        Stale::Name(folder, name) => kernel.inval_entry(INodeNo(folder.0), std::ffi::OsStr::from_bytes(&name)),
+        Stale::Node(node) => kernel.inval_inode(INodeNo(node.0), 0, 0),
+    };
+}
+
+/// Takes a mount away. Unless it is `lazy`, this fails while the mount is in use.
+pub fn unmount(at: &Path, lazy: bool) -> io::Result<()> {
+    match rustix::mount::unmount(
+        at,
+        UnmountFlags::NOFOLLOW | if lazy { UnmountFlags::DETACH } else { UnmountFlags::empty() },
+    ) {
+        Err(rustix::io::Errno::PERM) => {}
+        result => return Ok(result?),
+    }
+    let mut helper = Command::new("fusermount3");
+    let done = helper
+        .arg(if lazy { "-uz" } else { "-u" })
+        .arg("--")
+        .arg(at)
+        .env("LC_ALL", "C")
+        .stdin(Stdio::null())
+        .output()?;
+    match String::from_utf8_lossy(&done.stderr).trim() {
+        _ if done.status.success() => Ok(()),
+        said if said.ends_with("busy") => Err(io::ErrorKind::ResourceBusy.into()),
+        said => Err(io::Error::other(said)),
+    }
+}

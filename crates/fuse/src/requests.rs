@@ -1,0 +1,536 @@
+//! Each kernel request as a call of the interface.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use annal_fs::{
+    Allocate, AttributeChange, Attributes, FileSystem, Kind, Listed, NewNode, Open, Rename, Result, Seek, Write, Xattr,
+};
+use fuser::{
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
+    ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxAttr,
+    StatxMask, TimeOrNow, WriteFlags,
+};
+
+use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, lifetime, node, set_time};
+use crate::crew::Crew;
+
+const MAX_WRITE_BYTES: u32 = 1 << 20;
+/// A reply counts copied bytes in 32 bits.
+const MAX_COPY_BYTES: u64 = 1 << 31;
+const BLOCK_BYTES: u32 = 4096;
+/// A handle says only whether its file was opened for writing.
+const WRITING: FileHandle = FileHandle(1);
+const READING: FileHandle = FileHandle(0);
+/// Node numbers are not reused while the kernel knows them.
+const GENERATION: Generation = Generation(0);
+
+pub(crate) struct Adapter {
+    pub files: Arc<dyn FileSystem>,
+    pub crew: Arc<Crew>,
+}
+
+/// Takes a turn, runs the call, and sends its error or hands its value to the reply.
+macro_rules! answer {
+    ($self:ident, $request:ident, $reply:ident, $call:expr, |$value:pat_param| $send:expr) => {{
+        let _turn = $self.crew.serve($request.pid());
+        answer!($reply, $call, |$value| $send)
+    }};
+    ($reply:ident, $call:expr, |$value:pat_param| $send:expr) => {
+        match $call {
+            Ok($value) => $send,
+            Err(error) => $reply.error(errno(error)),
+        }
+    };
+}
+
+fn send_entry(reply: ReplyEntry, made: &Attributes) {
+    reply.entry(&lifetime(true), &attributes(made), GENERATION);
+}
+
+fn send_sized(reply: ReplyXattr, room: u32, value: &[u8]) {
+    match room {
+        0 => reply.size(value.len() as u32),
+        room if value.len() > room as usize => reply.error(Errno::ERANGE),
+        _ => reply.data(value),
+    }
+}
+
+fn new_node(kind: Kind, mode: u32, umask: u32) -> NewNode<'static> {
+    NewNode { umask: (umask & 0o777) as u16, ..NewNode::new(kind, (mode & 0o7777) as u16) }
+}
+
+/// Closing needs no request of its own: writes have already arrived, and the last close is a release.
+fn file_flags(keep_cache: bool) -> FopenFlags {
+    FopenFlags::FOPEN_NOFLUSH | if keep_cache { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() }
+}
+
+impl Adapter {
+    fn create_open(&self, request: &Request, parent: INodeNo, name: Option<&OsStr>, new: NewNode, reply: ReplyCreate) {
+        let create = || self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new);
+        answer!(self, request, reply, create(), |made| reply.created(
+            &lifetime(true),
+            &attributes(&made),
+            GENERATION,
+            WRITING,
+            file_flags(true)
+        ));
+    }
+
+    fn make(&self, request: &Request, parent: INodeNo, name: &OsStr, new: NewNode, reply: ReplyEntry) {
+        answer!(self, request, reply, self.files.make(&caller(request), node(parent), name.as_bytes(), &new), |made| {
+            send_entry(reply, &made)
+        });
+    }
+
+    fn simply(&self, request: &Request, reply: ReplyEmpty, call: impl FnOnce() -> Result<()>) {
+        answer!(self, request, reply, call(), |()| reply.ok());
+    }
+
+    fn sync(&self, request: &Request, reply: ReplyEmpty) {
+        let turn = self.crew.serve(request.pid());
+        turn.will_be_slow();
+        answer!(reply, self.files.sync(), |()| reply.ok());
+    }
+
+    /// Entries that were accepted before an error have been counted as lookups, so they must be sent.
+    fn list(
+        &self,
+        request: &Request,
+        folder: INodeNo,
+        cookie: u64,
+        mut is_full: impl FnMut(Listed) -> bool,
+    ) -> Result<()> {
+        let mut any = false;
+        let listed = self.files.list(&caller(request), node(folder), cookie, &mut |entry| {
+            let accepted = !is_full(entry);
+            any |= accepted;
+            accepted
+        });
+        if any { Ok(()) } else { listed }
+    }
+}
+
+impl fuser::Filesystem for Adapter {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
+            | InitFlags::FUSE_DONT_MASK
+            | InitFlags::FUSE_POSIX_ACL
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
+            | InitFlags::FUSE_DO_READDIRPLUS
+            | InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_ASYNC_DIO
+            | InitFlags::FUSE_CACHE_SYMLINKS;
+        config.add_capabilities(wanted & config.capabilities()).map_err(|_| io::ErrorKind::Unsupported)?;
+        let _ = config.set_max_write(MAX_WRITE_BYTES);
+        let _ = config.set_max_background(64);
+        Ok(())
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        answer!(self, request, reply, self.files.lookup(&caller(request), node(parent), name.as_bytes()), |lookup| {
+            // Node 0 is an absence that the kernel may remember.
+            let found = lookup.found.as_ref().map_or(bare(0, Kind::File), attributes);
+            let attributes_last = lifetime(lookup.found.is_some_and(|found| found.cacheable));
+            reply.entry_with_ttls(&attributes_last, &lifetime(lookup.cacheable), &found, GENERATION);
+        });
+    }
+
+    fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
+        self.files.forget(node(ino), lookups);
+    }
+
+    fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        answer!(self, request, reply, self.files.attributes(node(ino)), |found| reply
+            .attr(&lifetime(found.cacheable), &attributes(&found)));
+    }
+
+    fn statx(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, _: u32, _: StatxMask, reply: ReplyStatx) {
+        answer!(self, request, reply, self.files.attributes(node(ino)), |found| {
+            let basic = attributes(&found);
+            reply.statx(&lifetime(found.cacheable), &StatxAttr { btime: Some(basic.crtime), ..basic.into() });
+        });
+    }
+
+    fn setattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        accessed: Option<TimeOrNow>,
+        modified: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        drop_privileges: bool,
+        reply: ReplyAttr,
+    ) {
+        let change = AttributeChange {
+            mode: mode.map(|mode| (mode & 0o7777) as u16),
+            uid,
+            gid,
+            size,
+            accessed: accessed.map(set_time),
+            modified: modified.map(set_time),
+            through_open_file: handle.is_some(),
+            drop_privileges,
+        };
+        let set = || self.files.set_attributes(&caller(request), node(ino), &change);
+        answer!(self, request, reply, set(), |now| reply.attr(&lifetime(now.cacheable), &attributes(&now)));
+    }
+
+    fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
+        answer!(self, request, reply, self.files.read_link(node(ino)), |target| reply.data(&target));
+    }
+
+    fn mknod(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        device: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, parent, name, NewNode { device, ..new_node(kind_of_mode(mode), mode, umask) }, reply);
+    }
+
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, parent, name, new_node(Kind::Folder, mode, umask), reply);
+    }
+
+    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        self.make(
+            request,
+            parent,
+            name,
+            NewNode { target: target.as_os_str().as_bytes(), ..NewNode::new(Kind::Symlink, 0o777) },
+            reply,
+        );
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        _: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        self.create_open(request, parent, Some(name), new_node(Kind::File, mode, umask), reply);
+    }
+
+    fn tmpfile(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        mode: u32,
+        umask: u32,
+        _: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        self.create_open(request, parent, None, new_node(Kind::File, mode, umask), reply);
+    }
+
+    fn link(&self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let link = || self.files.link(&caller(request), node(ino), node(parent), name.as_bytes());
+        answer!(self, request, reply, link(), |linked| send_entry(reply, &linked));
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.simply(request, reply, || self.files.unlink(&caller(request), node(parent), name.as_bytes()));
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.simply(request, reply, || self.files.remove_folder(&caller(request), node(parent), name.as_bytes()));
+    }
+
+    fn rename(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let how = match flags.bits() {
+            0 => Ok(Rename::Replace),
+            libc::RENAME_NOREPLACE => Ok(Rename::NoReplace),
+            libc::RENAME_EXCHANGE => Ok(Rename::Exchange),
+            _ => Err(annal_fs::Errno::INVAL),
+        };
+        let (from, to) = ((node(parent), name.as_bytes()), (node(new_parent), new_name.as_bytes()));
+        self.simply(request, reply, || self.files.rename(&caller(request), from, to, how?));
+    }
+
+    fn open(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        OpenFlags(flags): OpenFlags,
+        drop_privileges: bool,
+        reply: ReplyOpen,
+    ) {
+        let how = Open {
+            writing: flags & libc::O_ACCMODE != libc::O_RDONLY,
+            truncate: flags & libc::O_TRUNC != 0,
+            drop_privileges,
+        };
+        let handle = if how.writing { WRITING } else { READING };
+        answer!(self, request, reply, self.files.open(&caller(request), node(ino), how), |keep| reply
+            .opened(handle, file_flags(keep)));
+    }
+
+    fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        answer!(self, request, reply, self.files.open(&caller(request), node(ino), Open::default()), |keep| {
+            reply.opened(
+                READING,
+                if keep { FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() },
+            );
+        });
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        let _turn = self.crew.serve(0);
+        self.files.release(node(ino), handle == WRITING);
+        reply.ok();
+    }
+
+    fn releasedir(&self, request: &Request, ino: INodeNo, handle: FileHandle, flags: OpenFlags, reply: ReplyEmpty) {
+        self.release(request, ino, handle, flags, None, false, reply);
+    }
+
+    fn read(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        let turn = self.crew.serve(request.pid());
+        if size > 32 << 10 {
+            turn.will_be_slow();
+        }
+        BUFFER.with_borrow_mut(|buffer| {
+            buffer.resize(buffer.len().max(size as usize), 0);
+            answer!(reply, self.files.read(node(ino), offset, &mut buffer[..size as usize]), |read| reply
+                .data(&buffer[..read]));
+        });
+    }
+
+    fn write(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        bytes: &[u8],
+        flags: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let how = Write {
+            from_mapping: flags.contains(WriteFlags::FUSE_WRITE_CACHE),
+            drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
+        };
+        answer!(self, request, reply, self.files.write(&caller(request), node(ino), offset, bytes, how), |()| reply
+            .written(bytes.len() as u32));
+    }
+
+    fn fsync(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.sync(request, reply);
+    }
+
+    fn fsyncdir(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.sync(request, reply);
+    }
+
+    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
+        self.sync(request, reply);
+    }
+
+    fn readdir(&self, request: &Request, ino: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory) {
+        let add = |entry: Listed| {
+            let is_full =
+                reply.add(INodeNo(entry.node.0), entry.cookie, file_type(entry.kind), OsStr::from_bytes(entry.name));
+            entry.lookup.filter(|_| !is_full).inspect(|_| self.files.forget(entry.node, 1));
+            is_full
+        };
+        answer!(self, request, reply, self.list(request, ino, cookie, add), |()| reply.ok());
+    }
+
+    fn readdirplus(&self, request: &Request, ino: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectoryPlus) {
+        let add = |entry: Listed| {
+            let found = entry.lookup.and_then(|lookup| lookup.found);
+            // The kernel lists an entry that claims to be the root, and then declines to cache it.
+            let unknown =
+                bare(if matches!(entry.name, b"." | b"..") { entry.node.0 } else { INodeNo::ROOT.0 }, entry.kind);
+            let shown = found.as_ref().map_or(unknown, attributes);
+            let lasts =
+                [found.is_some_and(|found| found.cacheable), entry.lookup.is_some_and(|lookup| lookup.cacheable)]
+                    .map(lifetime);
+            reply.add_with_ttls(
+                shown.ino,
+                entry.cookie,
+                OsStr::from_bytes(entry.name),
+                &lasts[0],
+                &lasts[1],
+                &shown,
+                GENERATION,
+            )
+        };
+        answer!(self, request, reply, self.list(request, ino, cookie, add), |()| reply.ok());
+    }
+
+    fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let _turn = self.crew.serve(request.pid());
+        let usage = self.files.usage();
+        let (used, free) = (usage.used_bytes.div_ceil(BLOCK_BYTES.into()), usage.free_bytes / u64::from(BLOCK_BYTES));
+        // Inodes are limited only by space, of which each takes about half a KiB.
+        let free_nodes = usage.free_bytes / 512;
+        reply.statfs(
+            used + free,
+            free,
+            free,
+            usage.nodes + free_nodes,
+            free_nodes,
+            BLOCK_BYTES,
+            annal_fs::MAX_NAME_BYTES as u32,
+            BLOCK_BYTES,
+        );
+    }
+
+    fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        answer!(self, request, reply, self.files.get_xattr(&caller(request), node(ino), name.as_bytes()), |value| {
+            send_sized(reply, room, &value)
+        });
+    }
+
+    fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
+        answer!(self, request, reply, self.files.list_xattrs(node(ino)), |names| {
+            let shown = names.into_iter().filter(|name| request.uid() == Some(0) || !name.starts_with(b"trusted."));
+            send_sized(reply, room, &shown.flat_map(|name| name.into_iter().chain([0])).collect::<Vec<u8>>());
+        });
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let change = match flags {
+            libc::XATTR_CREATE => Xattr::Create(value),
+            libc::XATTR_REPLACE => Xattr::Replace(value),
+            _ => Xattr::Set(value),
+        };
+        self.simply(request, reply, || self.files.set_xattr(&caller(request), node(ino), name.as_bytes(), change));
+    }
+
+    fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        self.simply(request, reply, || {
+            self.files.set_xattr(&caller(request), node(ino), name.as_bytes(), Xattr::Remove)
+        });
+    }
+
+    fn fallocate(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        bytes: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let keep_size = mode & libc::FALLOC_FL_KEEP_SIZE != 0;
+        let zero = match mode & !libc::FALLOC_FL_KEEP_SIZE {
+            0 => Ok(false),
+            libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE => Ok(true),
+            _ => Err(annal_fs::Errno::OPNOTSUPP),
+        };
+        self.simply(request, reply, || {
+            self.files.allocate(&caller(request), node(ino), offset, bytes, Allocate { zero: zero?, keep_size })
+        });
+    }
+
+    fn lseek(&self, request: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+        let to = if whence == libc::SEEK_DATA { Seek::Data } else { Seek::Hole };
+        answer!(self, request, reply, self.files.seek(node(ino), offset as u64, to), |found| reply
+            .offset(found as i64));
+    }
+
+    fn copy_file_range(
+        &self,
+        request: &Request,
+        source: INodeNo,
+        _: FileHandle,
+        source_offset: u64,
+        target: INodeNo,
+        _: FileHandle,
+        target_offset: u64,
+        bytes: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let (from, to) = ((node(source), source_offset), (node(target), target_offset));
+        answer!(
+            self,
+            request,
+            reply,
+            self.files.copy(&caller(request), from, to, bytes.min(MAX_COPY_BYTES)),
+            |copied| reply.written(copied as u32)
+        );
+    }
+}

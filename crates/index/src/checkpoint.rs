@@ -1,0 +1,87 @@
+//! Writing frozen rows to runs, and recording the runs in the journal.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use annal_log::Result;
+use annal_log::codec::encode;
+
+use crate::run::{Level, LevelWriter};
+use crate::scan::Merged;
+use crate::tree::{END, Tree, Version};
+use crate::{Index, Manifest};
+
+impl Index {
+    /// Writes what every tree froze at `cut`. After an error, call it again with the same `cut` while
+    /// [`Self::is_frozen`]. Writers go on meanwhile.
+    pub fn checkpoint(&self, cut: u64) -> Result<()> {
+        let mut levels = Vec::new();
+        let written = self.trees.iter().try_for_each(|tree| write_frozen(tree).map(|level| levels.push(level)));
+        if let Err(error) = written.and_then(|()| self.shelf.log.sync()) {
+            levels.iter().flatten().for_each(|run| self.shelf.delete(run));
+            return Err(error);
+        }
+        // A crash here leaves runs that nothing names, and a journal that still holds their rows.
+        self.commit(Some(cut), |number, version| {
+            version.frozen = None;
+            version.levels.splice(..0, Some(levels[number].clone()).filter(|level| !level.is_empty()));
+        })
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.trees.iter().any(|tree| tree.version().frozen.is_some())
+    }
+
+    /// The checkpoint as it stands.
+    pub fn manifest(&self) -> Vec<u8> {
+        let runs = |level: &Level| level.iter().map(|run| run.info.clone()).collect();
+        let manifest: Manifest =
+            self.trees.iter().map(|tree| tree.version().levels.iter().map(runs).collect()).collect();
+        encode(&manifest)
+    }
+
+    /// Changes the levels, and records the result. Memory changes even if the flush fails, because the record stays
+    /// queued and every later manifest must build on it.
+    pub(crate) fn commit(&self, cut: Option<u64>, change: impl Fn(usize, &mut Version)) -> Result<()> {
+        let mut retired = self.retired.lock();
+        let before = self.runs();
+        for (number, tree) in self.trees.iter().enumerate() {
+            tree.change(|version| change(number, version));
+            if tree.version().levels.iter().flatten().all(|run| run.info.tombstones == 0) {
+                tree.wasted_steps.store(0, Ordering::Relaxed);
+            }
+        }
+        let after: std::collections::HashSet<_> = self.objects().iter().map(|spread| spread.id).collect();
+        self.shelf.log.append_checkpoint(self.manifest(), cut)?;
+        retired.extend(before.into_iter().filter(|run| !after.contains(&run.info.spread.id)));
+        drop(retired);
+        self.delete_retired()
+    }
+
+    pub fn has_retired(&self) -> bool {
+        self.retired.try_lock().is_some_and(|retired| !retired.is_empty())
+    }
+
+    /// Deletes the replaced runs that no scan is still reading.
+    pub fn delete_retired(&self) -> Result<()> {
+        let mut retired = self.retired.lock();
+        self.shelf.log.sync_and_trim()?; // From here on, no writer will look for them.
+        retired.extract_if(.., |run| Arc::strong_count(run) == 1).for_each(|run| self.shelf.delete(&run));
+        Ok(())
+    }
+}
+
+fn write_frozen(tree: &Tree) -> Result<Level> {
+    let mut rows = Merged::new(tree.shelf.clone(), &[], END, None, false);
+    let version = tree.version();
+    rows.add_memtable(version.frozen.clone().expect("every tree was frozen"));
+    let is_oldest = version.levels.is_empty();
+    drop(version);
+    let mut writer = LevelWriter::new(&tree.shelf, tree.suffix_bytes);
+    while let Some((key, value)) = rows.next()? {
+        if value.is_some() || !is_oldest {
+            writer.add(key, value.as_deref())?;
+        }
+    }
+    writer.finish()
+}

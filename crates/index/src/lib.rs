@@ -1,0 +1,127 @@
+//! Ordered tables whose sorted runs are the checkpoint.
+//!
+//! A [`Tree`] is a log-structured merge tree. Its newest rows are in memory and in the journal. The rest are in sealed
+//! runs, which the stores hold and the state directory mirrors, so a new machine has nothing to rebuild. An embedded
+//! engine was rejected: the checkpoint needs sorted runs anyway, and every row would be sealed and written twice.
+
+mod block;
+mod checkpoint;
+mod filter;
+mod memtable;
+mod merge;
+mod run;
+mod scan;
+mod shelf;
+mod tree;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use annal_log::{Log, Result, Spread, codec};
+use annal_store::Store;
+use parking_lot::Mutex;
+
+pub use scan::{Row, Scan, after_prefix};
+pub use tree::Tree;
+
+use run::{Level, Run, RunInfo};
+
+/// Most keys fit without an allocation.
+pub type Key = smallvec::SmallVec<[u8; 40]>;
+
+/// For each tree its levels, newest first, and for each level its runs in key order.
+type Manifest = Vec<Vec<Vec<RunInfo>>>;
+
+/// A set of trees that are checkpointed together.
+pub struct Index {
+    trees: Vec<Arc<Tree>>,
+    shelf: Arc<shelf::RunShelf>,
+    /// Held while the levels change. Holds the runs that a merge has replaced, until they can be deleted.
+    retired: Mutex<Vec<Arc<Run>>>,
+    merging: Mutex<()>,
+    stop_merging: AtomicBool,
+}
+
+impl Index {
+    /// Makes one tree for each of `suffixes`, which is how many bytes at the end of a key its filters leave out.
+    pub fn open(
+        log: Arc<Log>,
+        mirror: Arc<dyn Store>,
+        manifest: &[u8],
+        suffixes: &[usize],
+        cache_bytes: usize,
+    ) -> Result<Self> {
+        let shelf = Arc::new(shelf::RunShelf::new(log, mirror, cache_bytes));
+        let trees = suffixes.iter().map(|suffix| Arc::new(Tree::new(shelf.clone(), *suffix))).collect();
+        let index =
+            Self { trees, shelf, retired: Mutex::default(), merging: Mutex::default(), stop_merging: false.into() };
+        index.load(manifest)?;
+        Ok(index)
+    }
+
+    fn load(&self, manifest: &[u8]) -> Result<()> {
+        let manifest: Manifest = if manifest.is_empty() { Vec::new() } else { codec::decode(manifest)? };
+        if manifest.len() > self.trees.len() {
+            return Err(annal_log::Error::Unsupported(format!("{} trees", manifest.len())));
+        }
+        for (tree, levels) in self.trees.iter().zip(manifest) {
+            let level =
+                |runs: Vec<RunInfo>| runs.into_iter().map(|info| self.shelf.open(info)).collect::<Result<Level>>();
+            let levels = levels.into_iter().map(level).collect::<Result<_>>()?;
+            tree.change(|version| version.levels = levels);
+        }
+        Ok(())
+    }
+
+    pub fn tree(&self, number: usize) -> &Arc<Tree> {
+        &self.trees[number]
+    }
+
+    /// The memory taken by rows that no checkpoint has begun to write.
+    pub fn fresh_bytes(&self) -> usize {
+        self.trees.iter().map(|tree| tree.fresh_bytes()).sum()
+    }
+
+    /// The objects of the current checkpoint.
+    pub fn objects(&self) -> Vec<Spread> {
+        self.hold_runs().objects()
+    }
+
+    /// Makes the state directory hold exactly the current runs, if anything suggests that it does not.
+    pub fn refresh_mirror(&self) {
+        if let Some(_no_merge) = self.merging.try_lock() {
+            self.shelf.refresh_mirror(|| self.runs(), &self.stop_merging);
+        }
+    }
+
+    pub fn hold_runs(&self) -> HeldRuns {
+        HeldRuns { shelf: self.shelf.clone(), runs: self.runs() }
+    }
+
+    pub fn mirror_is_stale(&self) -> bool {
+        self.shelf.mirror_is_stale()
+    }
+
+    fn runs(&self) -> Vec<Arc<Run>> {
+        self.trees.iter().flat_map(|tree| tree.version().levels.concat()).collect()
+    }
+}
+
+/// The runs of one checkpoint. None is deleted while this is held.
+pub struct HeldRuns {
+    shelf: Arc<shelf::RunShelf>,
+    runs: Vec<Arc<Run>>,
+}
+
+impl HeldRuns {
+    pub fn objects(&self) -> Vec<Spread> {
+        self.runs.iter().map(|run| run.info.spread.clone()).collect()
+    }
+
+    /// An authentic copy of a run: `stored` if it is one, or else the state directory's.
+    pub fn authentic(&self, spread: &Spread, stored: &bytes::Bytes) -> Option<bytes::Bytes> {
+        let run = self.runs.iter().find(|run| run.info.spread.id == spread.id)?;
+        let mirrored = || self.shelf.mirrored(run).filter(|bytes| run.is_authentic(bytes));
+        if run.is_authentic(stored) { Some(stored.clone()) } else { mirrored() }
+    }
+}

@@ -1,0 +1,145 @@
+//! Merging levels, so that their number grows with the logarithm of the rows and tombstones go away.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use annal_log::Result;
+
+use crate::Index;
+use crate::run::{Level, LevelWriter, Run};
+use crate::scan::Merged;
+use crate::tree::{END, Tree, Version};
+
+/// Levels are merged once this many of like size have gathered.
+const FAN_IN: usize = 3;
+/// Levels below this size count as alike, and runs below it are rewritten with their neighbours.
+const SMALL_ROWS: u64 = 8192;
+
+fn rows(level: &[Arc<Run>]) -> u64 {
+    level.iter().map(|run| u64::from(run.info.rows)).sum()
+}
+
+impl Tree {
+    /// Whether scans have spent more on tombstones than removing them would cost.
+    fn is_cluttered(&self) -> bool {
+        let total: u64 = self.version().levels.iter().map(|level| rows(level)).sum();
+        self.wasted_steps.load(Ordering::Relaxed) > 4 * SMALL_ROWS + total / 4
+    }
+
+    fn levels_to_merge(&self, version: &Version) -> Option<Range<usize>> {
+        let levels = &version.levels;
+        let sizes: Vec<u64> = levels.iter().map(|level| rows(level)).collect();
+        let tombstones: u64 = levels.iter().flatten().map(|run| u64::from(run.info.tombstones)).sum();
+        if tombstones > SMALL_ROWS.max(sizes.iter().sum::<u64>() / 4) || (tombstones > 0 && self.is_cluttered()) {
+            return Some(0..levels.len());
+        }
+        (0..sizes.len()).find_map(|start| {
+            let mut newer = sizes[start];
+            let alike = |size: &&u64| {
+                let alike = **size <= (newer + newer / 2).max(SMALL_ROWS);
+                newer += **size;
+                alike
+            };
+            let count = 1 + sizes[start + 1..].iter().take_while(alike).count();
+            (count >= FAN_IN).then_some(start..start + count)
+        })
+    }
+}
+
+impl Index {
+    pub fn wants_merge(&self) -> bool {
+        self.trees.iter().any(|tree| tree.levels_to_merge(&tree.version()).is_some())
+    }
+
+    /// Whether tombstones in memory are slowing scans, so that a checkpoint would pay.
+    pub fn wants_checkpoint(&self) -> bool {
+        self.trees.iter().any(|tree| tree.is_cluttered() && !tree.version().active.is_empty())
+    }
+
+    /// Does every merge that is due and has at most `max_rows`.
+    pub fn merge(&self, max_rows: u64) -> Result<()> {
+        let _one_at_a_time = self.merging.lock();
+        for (number, tree) in self.trees.iter().enumerate() {
+            while let Some(inputs) = due(tree, max_rows) {
+                let Some(output) = self.write_merged(tree, &inputs)? else { return Ok(()) };
+                let Inputs { levels, older } = inputs;
+                let count = levels.len();
+                drop(levels);
+                // Checkpoints add levels at the front only, so positions counted from the back have not moved.
+                self.commit(None, |changed, version| {
+                    if changed == number {
+                        let end = version.levels.len() - older;
+                        version.levels.splice(end - count..end, Some(output.clone()).filter(|level| !level.is_empty()));
+                    }
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes merges give up soon, or lets them run again.
+    pub fn interrupt_merges(&self, interrupt: bool) {
+        self.stop_merging.store(interrupt, Ordering::Relaxed);
+    }
+
+    pub fn await_merge(&self) {
+        drop(self.merging.lock());
+    }
+
+    /// `None` if it was interrupted.
+    fn write_merged(&self, tree: &Tree, inputs: &Inputs) -> Result<Option<Level>> {
+        let mut writer = LevelWriter::new(&self.shelf, tree.suffix_bytes);
+        let mut from = Vec::new();
+        for kept in reusable(inputs).into_iter().map(Some).chain([None]) {
+            let to = kept.map_or(END, |run| &run.info.first);
+            let mut entries = Merged::new(self.shelf.clone(), &from, to, None, false);
+            inputs.levels.iter().for_each(|level| entries.add_level(level));
+            while let Some((key, value)) = entries.next()? {
+                if self.stop_merging.load(Ordering::Relaxed) {
+                    return Ok(None);
+                }
+                if value.is_some() || inputs.older > 0 {
+                    writer.add(key, value.as_deref())?;
+                }
+            }
+            if let Some(run) = kept {
+                writer.keep(run.clone())?;
+                from = [&run.info.last[..], &[0]].concat();
+            }
+        }
+        self.shelf.log.sync()?;
+        writer.finish().map(Some)
+    }
+}
+
+struct Inputs {
+    levels: Vec<Level>,
+    /// How many levels are older than these.
+    older: usize,
+}
+
+fn due(tree: &Tree, max_rows: u64) -> Option<Inputs> {
+    let version = tree.version();
+    let range = tree.levels_to_merge(&version)?;
+    let levels = version.levels[range.clone()].to_vec();
+    let inputs = Inputs { levels, older: version.levels.len() - range.end };
+    (inputs.levels.iter().map(|level| rows(level)).sum::<u64>() <= max_rows).then_some(inputs)
+}
+
+/// The runs that overlap no other input and would come out of the merge unchanged, in key order.
+fn reusable(inputs: &Inputs) -> Vec<&Arc<Run>> {
+    let mut runs: Vec<&Arc<Run>> = inputs.levels.iter().flatten().collect();
+    runs.sort_by(|a, b| a.info.first.cmp(&b.info.first));
+    let mut reach: &[u8] = &[];
+    let mut kept = Vec::new();
+    for (position, run) in runs.iter().enumerate() {
+        let alone =
+            reach < &run.info.first[..] && runs.get(position + 1).is_none_or(|next| run.info.last < next.info.first);
+        if alone && u64::from(run.info.rows) >= SMALL_ROWS && (inputs.older > 0 || run.info.tombstones == 0) {
+            kept.push(*run);
+        }
+        reach = reach.max(&run.info.last[..]);
+    }
+    kept
+}

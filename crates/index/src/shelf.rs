@@ -1,0 +1,129 @@
+//! Where runs are read from: memory, then the mirror in the state directory, then the stores.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use annal_log::{Error, Log, ObjectId, Result, Shelf, Spread};
+use annal_seal::TAG_BYTES;
+use annal_store::Store;
+use bytes::Bytes;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+
+use crate::block::Block;
+use crate::run::{Run, RunInfo, Summary, unpack_block};
+
+pub(crate) struct RunShelf {
+    pub log: Arc<Log>,
+    /// Sealed like the originals, so a damaged or stale copy fails to open and costs only time.
+    mirror: Arc<dyn Store>,
+    mirror_is_stale: AtomicBool,
+    /// Apart from the blocks, so that no scan can push out what every lookup needs.
+    summaries: Cache<[u8; 8], Arc<Summary>, ByBytes>,
+    blocks: Cache<([u8; 8], u32), Arc<Block>, ByBytes>,
+}
+
+#[derive(Clone)]
+struct ByBytes;
+
+impl<K> Weighter<K, Arc<Summary>> for ByBytes {
+    fn weight(&self, _: &K, summary: &Arc<Summary>) -> u64 {
+        summary.weight() as u64
+    }
+}
+
+impl<K> Weighter<K, Arc<Block>> for ByBytes {
+    fn weight(&self, _: &K, block: &Arc<Block>) -> u64 {
+        block.weight() as u64
+    }
+}
+
+impl RunShelf {
+    pub fn new(log: Arc<Log>, mirror: Arc<dyn Store>, cache_bytes: usize) -> Self {
+        let (summary_bytes, block_bytes) = (cache_bytes / 3, cache_bytes / 3 * 2);
+        Self {
+            log,
+            mirror,
+            mirror_is_stale: true.into(),
+            summaries: Cache::with_weighter(32, summary_bytes as u64, ByBytes),
+            blocks: Cache::with_weighter(block_bytes / 5000 + 1, block_bytes as u64, ByBytes),
+        }
+    }
+
+    pub fn open(&self, info: RunInfo) -> Result<Arc<Run>> {
+        let segment = self.log.keys().reopen(info.header);
+        let segment = segment.map_err(|error| Error::Damaged(format!("{}: {error}", info.spread.id.name())))?;
+        Ok(Arc::new(Run { info, segment }))
+    }
+
+    pub fn store(&self, object: &Bytes) -> Result<Spread> {
+        let spread = self.log.put_object(Shelf::Run, object)?;
+        let _ = self.mirror.put(&spread.id.name(), &[object]);
+        Ok(spread)
+    }
+
+    pub fn delete(&self, run: &Run) {
+        self.summaries.remove(&run.info.spread.id.random);
+        self.log.delete_object(run.info.spread.id);
+        let _ = self.mirror.delete(&run.info.spread.id.name());
+    }
+
+    pub fn summary(&self, run: &Run) -> Result<Arc<Summary>> {
+        let info = &run.info;
+        self.summaries.get_or_insert_with(&info.spread.id.random, || {
+            let size = info.spread.bytes.saturating_sub(info.summary_offset);
+            Ok(Arc::new(Summary::parse(&self.frame(run, info.summary_offset, size)?)?))
+        })
+    }
+
+    pub fn block(&self, run: &Run, (offset, size): (u32, u32), remember: bool) -> Result<Arc<Block>> {
+        let key = (run.info.spread.id.random, offset);
+        let load = || Ok(Arc::new(unpack_block(self.frame(run, offset, size)?)?));
+        if remember { self.blocks.get_or_insert_with(&key, load) } else { self.blocks.peek(&key).map_or_else(load, Ok) }
+    }
+
+    fn frame(&self, run: &Run, offset: u32, size: u32) -> Result<Vec<u8>> {
+        let (mut sealed, mut plain) = (vec![0; size as usize], vec![0; (size as usize).saturating_sub(TAG_BYTES)]);
+        let mut open = |sealed: &[u8]| run.segment.open_into(offset.into(), sealed, &mut plain).is_ok();
+        let name = run.info.spread.id.name();
+        let found = self.mirror.read_at(&name, offset.into(), &mut sealed);
+        if found.is_err() || !open(&sealed) {
+            if found != Err(annal_store::Error::NotFound) && self.mirror.delete(&name).is_ok() {
+                self.mirror_is_stale.store(true, Ordering::Relaxed);
+            }
+            self.log.read_object(&run.info.spread, offset as usize, &mut sealed, &mut open)?;
+        }
+        Ok(plain)
+    }
+
+    pub fn mirrored(&self, run: &Run) -> Option<Bytes> {
+        self.mirror.get(&run.info.spread.id.name()).ok().map(Bytes::from)
+    }
+
+    pub fn mirror_is_stale(&self) -> bool {
+        self.mirror_is_stale.load(Ordering::Relaxed)
+    }
+
+    pub fn refresh_mirror(&self, runs: impl Fn() -> Vec<Arc<Run>>, stop: &AtomicBool) {
+        if !self.mirror_is_stale.swap(false, Ordering::Relaxed) {
+            return;
+        }
+        let Ok(listed) = self.mirror.list("run") else { return };
+        let held: HashSet<ObjectId> = listed.iter().filter_map(|object| ObjectId::parse(&object.name)).collect();
+        let runs = runs();
+        let wanted: HashSet<ObjectId> = runs.iter().map(|run| run.info.spread.id).collect();
+        // A run of this epoch may belong to a checkpoint that is being written.
+        for id in held.difference(&wanted).filter(|id| id.epoch != self.log.epoch()) {
+            let _ = self.mirror.delete(&id.name());
+        }
+        for run in runs.iter().filter(|run| !held.contains(&run.info.spread.id) && !stop.load(Ordering::Relaxed)) {
+            let mut object = vec![0; run.info.spread.bytes as usize];
+            if self.log.read_object(&run.info.spread, 0, &mut object, &mut |bytes| run.is_authentic(bytes)).is_ok()
+                && let Err(cause) = self.mirror.put(&run.info.spread.id.name(), &[&object])
+            {
+                return tracing::warn!("the index is read from the stores, as the state directory failed: {cause}");
+            }
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! Writing the journal. Each store has a lane of its own, so a flush waits for the quickest stores that are enough.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::codec::encode;
+use crate::fence::Fence;
+use crate::marker::Marker;
+use crate::members::{Member, Members, PATIENCE};
+use crate::record::{Hash, Head, Record, object_name, parse_object_name};
+use crate::recover::{Chain, Checkpoint, Term, note_term};
+use crate::{Error, Log, Result};
+
+/// An object that has grown past this is not appended to, so that it can be read in one piece.
+const OBJECT_BYTES: u64 = 16 << 20;
+/// How far a slow store may trail before it is left to catch up later.
+const LANE_BYTES: usize = 32 << 20;
+
+pub(crate) struct Journal {
+    /// The newest record, which may still be in `unsent`.
+    head: Head,
+    hash: Hash,
+    terms: Vec<Term>,
+    /// Sealed but not yet acknowledged. A failed flush leaves its record here, and the same bytes are sent again.
+    unsent: VecDeque<Outgoing>,
+    start_object: bool,
+    /// The cut of a checkpoint whose earlier records are still in the stores.
+    untrimmed: Option<u64>,
+    /// The newest acknowledged record with changes in it, if the state directory has not been told.
+    unmarked: Option<Marker>,
+    progress: Arc<(Mutex<()>, Condvar)>,
+}
+
+#[derive(Clone)]
+struct Outgoing {
+    record: Arc<Record>,
+    starts_object: bool,
+}
+
+/// One store's part of the journal.
+#[derive(Default)]
+pub(crate) struct Lane {
+    waiting: Vec<Outgoing>,
+    busy: bool,
+    /// The object being appended to, and its length.
+    object: Option<(String, u64)>,
+    queued: u64,
+    written: u64,
+}
+
+impl Lane {
+    pub fn is_busy(&self) -> bool {
+        self.busy
+    }
+}
+
+impl Journal {
+    pub fn after(head: Head, hash: Hash, terms: Vec<Term>) -> Self {
+        Self {
+            head,
+            hash,
+            terms,
+            unsent: VecDeque::new(),
+            start_object: true,
+            untrimmed: None,
+            unmarked: None,
+            progress: Arc::default(),
+        }
+    }
+
+    /// Gives the slower stores time to write the newest record too.
+    pub fn await_every_store(&self, members: &Members) {
+        await_record(members, self, self.head.number, |up| up);
+    }
+}
+
+impl Log {
+    /// Adds a record of changes. It is durable once [`Self::sync`] has succeeded, now or later.
+    pub fn append(&self, body: &[u8]) -> Result<()> {
+        self.push(&mut self.journal.lock(), body, None)
+    }
+
+    /// Marks the point that the next checkpoint will cover everything before.
+    pub fn cut(&self) -> u64 {
+        let mut journal = self.journal.lock();
+        journal.start_object = true;
+        journal.head.number + 1
+    }
+
+    /// Adds a record that makes `manifest` the checkpoint. With a `cut`, it stands for all changes before that.
+    /// Without, it stands for the same changes as the last one. Like any record, it cannot be taken back.
+    pub fn append_checkpoint(&self, manifest: Vec<u8>, cut: Option<u64>) -> Result<()> {
+        let mut journal = self.journal.lock();
+        let base = cut.unwrap_or(journal.head.base);
+        let body = encode(&Checkpoint { terms: journal.terms.clone(), manifest });
+        self.push(&mut journal, &body, Some(base))?;
+        journal.untrimmed = cut.or(journal.untrimmed);
+        Ok(())
+    }
+
+    /// Syncs, and deletes the records that a checkpoint has made needless, for this writer and every later one.
+    pub fn sync_and_trim(&self) -> Result<()> {
+        let mut journal = self.journal.lock();
+        self.send_all(&mut journal)?;
+        let Some(cut) = journal.untrimmed.take() else { return Ok(()) };
+        drop(journal);
+        let (members, keep_from) = (self.members(), (self.epoch(), cut));
+        members.on_each(members.up(), members.quorum(), move |member| {
+            let needless = |name: &str| parse_object_name(name).is_some_and(|position| position < keep_from);
+            let listed = member.store.list("journal").map_err(|cause| member.error(cause))?;
+            let mut names = listed.iter().map(|object| &object.name).filter(|name| needless(name));
+            names.try_for_each(|name| member.store.delete(name)).map_err(|cause| member.error(cause))
+        });
+        Ok(())
+    }
+
+    /// Returns once every appended record is acknowledged.
+    pub fn sync(&self) -> Result<()> {
+        self.send_all(&mut self.journal.lock())
+    }
+
+    /// Tells the state directory how far the journal has come.
+    pub fn mark(&self) {
+        let marker = self.journal.lock().unmarked.take();
+        marker.inspect(|marker| marker.save(&*self.state));
+    }
+
+    /// Ends this writer's epoch. If `manifest` is given it must stand for every change so far. It is recorded once
+    /// more, so that either of the last two records is enough to open the volume.
+    pub fn close(&self, manifest: Option<Vec<u8>>) -> Result<()> {
+        let Ok(fence) = self.writer().cloned() else { return Ok(()) };
+        match manifest {
+            Some(manifest) => {
+                let itself = self.journal.lock().head.number + 1;
+                self.append_checkpoint(manifest, Some(itself))?;
+            }
+            None => self.append(&[])?,
+        }
+        let mut journal = self.journal.lock();
+        self.send_all(&mut journal)?;
+        let members = self.members();
+        journal.await_every_store(&members);
+        self.closed.store(true, Ordering::Relaxed);
+        drop(journal);
+        self.mark();
+        members.on_each(members.up(), members.quorum(), move |member| fence.lower(member));
+        members.all.iter().for_each(|member| member.unlock());
+        Ok(())
+    }
+
+    /// Takes over the chain that an earlier writer left. Its records may be on too few stores, or not synced, so they
+    /// are copied before this epoch's first record makes them final.
+    pub(crate) fn adopt(&self, chain: &Chain) -> Result<()> {
+        let (fence, members) = (self.writer()?, self.members());
+        let mut lacking = Vec::new();
+        for (member, holding) in &chain.holdings {
+            let lacks =
+                |record: &&Record| !holding.records.contains(&record.hash) || holding.unsure.contains(&record.hash);
+            lacking.push((member, chain.records.iter().filter(lacks).collect::<Vec<_>>()));
+        }
+        for (member, records) in lacking {
+            let mut size = 0;
+            let same_object = |before: &&Record, _: &&Record| {
+                size = if size < OBJECT_BYTES { size + before.bytes.len() as u64 } else { 0 };
+                size > 0
+            };
+            for batch in records.chunk_by(same_object) {
+                let parts: Vec<&[u8]> = batch.iter().map(|record| &record.bytes[..]).collect();
+                if let Err(cause) = member.store.put(&object_name(fence.epoch, batch[0].head.number), &parts) {
+                    member.set_away(member.error(cause));
+                    break;
+                }
+            }
+        }
+        // No store may rejoin here: one that did would count towards the quorum without holding the chain.
+        let mut journal = self.journal.lock();
+        self.push(&mut journal, &[], None)?;
+        send(&members, fence, &journal, &journal.unsent[0])?;
+        journal.unsent.clear();
+        Ok(())
+    }
+
+    fn push(&self, journal: &mut Journal, body: &[u8], checkpoint_base: Option<u64>) -> Result<()> {
+        let (fence, last) = (self.writer()?, journal.head);
+        let (number, label) = (last.number + 1, self.label.read().private.number);
+        let changes = (checkpoint_base.is_none() && !body.is_empty()) || label != last.label;
+        let head = Head {
+            epoch: fence.epoch,
+            writer: fence.writer,
+            number,
+            checkpoint: if checkpoint_base.is_some() { number } else { last.checkpoint },
+            base: checkpoint_base.unwrap_or(last.base),
+            label,
+            changed: if changes { number } else { last.changed },
+            previous: journal.hash,
+        };
+        let record = Arc::new(Record::seal(&self.keys, head, body));
+        (journal.head, journal.hash) = (head, record.hash);
+        note_term(&mut journal.terms, &head);
+        let starts_object = std::mem::take(&mut journal.start_object);
+        journal.unsent.push_back(Outgoing { record, starts_object });
+        Ok(())
+    }
+
+    fn send_all(&self, journal: &mut Journal) -> Result<()> {
+        while let Some(next) = journal.unsent.front() {
+            send(&*self.members_with_quorum()?, self.writer()?, journal, next)?;
+            if next.record.head.changed == next.record.head.number {
+                journal.unmarked = Marker::at(&journal.terms, next.record.head.number);
+            }
+            journal.unsent.pop_front();
+        }
+        Ok(())
+    }
+}
+
+/// Sends one record and waits for a quorum, or for more stores than may be lost if that is more and they are up.
+fn send(members: &Members, fence: &Arc<Fence>, journal: &Journal, outgoing: &Outgoing) -> Result<()> {
+    let number = outgoing.record.head.number;
+    for member in members.up() {
+        let mut lane = member.lane.lock();
+        if lane.queued >= number {
+            continue;
+        }
+        if lane.waiting.iter().map(|waiting| waiting.record.bytes.len()).sum::<usize>() > LANE_BYTES {
+            drop(lane);
+            member.set_too_slow();
+            continue;
+        }
+        lane.waiting.push(outgoing.clone());
+        lane.queued = number;
+        if !std::mem::replace(&mut lane.busy, true) {
+            drop(lane);
+            let (fence, progress) = (fence.clone(), journal.progress.clone());
+            let work = move || drain(&member, &fence, &progress);
+            if members.all.len() == 1 { work() } else { members.env.spawn(work) }
+        }
+    }
+    let survivors = members.all.len() - members.need + 1;
+    let written = await_record(members, journal, number, |up| survivors.min(up));
+    match () {
+        () if fence.is_over() => Err(Error::Replaced),
+        () if written < members.quorum() => Err(members.shortage(members.quorum(), written)),
+        () => Ok(()),
+    }
+}
+
+/// Waits for a quorum, and then for a while for `wanted(stores that are up)`. Returns how many hold the record.
+fn await_record(members: &Members, journal: &Journal, number: u64, wanted: impl Fn(usize) -> usize) -> usize {
+    let count = |test: &dyn Fn(&Lane) -> bool| members.all.iter().filter(|member| test(&member.lane.lock())).count();
+    let written = || count(&|lane| lane.written >= number);
+    let possible = || count(&|lane| lane.queued >= number);
+    let (lock, progress) = &*journal.progress;
+    let mut guard = lock.lock();
+    progress.wait_while(&mut guard, |()| written() < members.quorum() && possible() >= members.quorum());
+    if written() >= members.quorum()
+        && progress.wait_while_for(&mut guard, |()| written() < wanted(possible()), PATIENCE).timed_out()
+    {
+        let late = members.up().into_iter().filter(|member| member.lane.lock().written < number);
+        late.for_each(|member| member.set_too_slow());
+    }
+    written()
+}
+
+fn drain(member: &Member, fence: &Fence, progress: &(Mutex<()>, Condvar)) {
+    let mut more = true;
+    while more {
+        let mut lane = member.lane.lock();
+        let count = 1 + lane.waiting[1..].iter().take_while(|next| !next.starts_object).count();
+        let batch: Vec<Outgoing> = lane.waiting.drain(..count).collect();
+        let follows = !batch[0].starts_object && batch[0].record.head.number == lane.written + 1;
+        let object =
+            lane.object.take().filter(|(_, size)| follows && *size < OBJECT_BYTES && member.store.can_append());
+        drop(lane);
+
+        let result = write(member, fence, object, &batch).map_err(|error| member.set_away(error));
+
+        let mut lane = member.lane.lock();
+        match result {
+            Ok(object) => (lane.object, lane.written) = (Some(object), batch[count - 1].record.head.number),
+            // The object is abandoned, because the state of its end is unknown.
+            Err(()) => (lane.waiting, lane.queued) = (Vec::new(), lane.written),
+        }
+        lane.busy = !lane.waiting.is_empty();
+        more = lane.busy;
+        drop(lane);
+        let _waiter_is_parked = progress.0.lock();
+        progress.1.notify_all();
+    }
+}
+
+fn write(member: &Member, fence: &Fence, object: Option<(String, u64)>, batch: &[Outgoing]) -> Result<(String, u64)> {
+    let parts: Vec<&[u8]> = batch.iter().map(|outgoing| &outgoing.record.bytes[..]).collect();
+    let (name, size) = object.unwrap_or_else(|| (object_name(fence.epoch, batch[0].record.head.number), 0));
+    let result = if size == 0 { member.store.put(&name, &parts) } else { member.store.append(&name, size, &parts) };
+    // The fence is read even after a failure, which a later writer's tidying may have caused.
+    let confirmed = fence.confirm(member);
+    result.map_err(|cause| member.error(cause)).and(confirmed)?;
+    Ok((name, size + parts.iter().map(|part| part.len() as u64).sum::<u64>()))
+}

@@ -1,0 +1,202 @@
+//! The label: a volume's key slots, settings and list of stores. Every store holds it twice, since without it nothing
+//! else can be read. Its identities are in its name, so a store is recognised even when both copies are damaged.
+
+use annal_seal::{Header, Keyring, Kind, OpenSlot, Secret, Slot, VolumeId};
+use annal_store::Store;
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::codec::{decode, encode};
+use crate::{Error, Result};
+
+const COPIES: [char; 2] = ['a', 'b'];
+const CHECKSUM_BYTES: usize = 32;
+
+pub(crate) type StoreId = u64;
+
+/// Choices that are fixed when a volume is made.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    pub chunking: Chunking,
+}
+
+/// FastCDC's parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Chunking {
+    pub min_bytes: u32,
+    pub average_bytes: u32,
+    pub max_bytes: u32,
+}
+
+impl Default for Chunking {
+    fn default() -> Self {
+        Self { min_bytes: 32 << 10, average_bytes: 64 << 10, max_bytes: 256 << 10 }
+    }
+}
+
+/// What a program that does not know a feature may do with the volume.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Unaware {
+    MayIgnore,
+    MayRead,
+    MustRefuse,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Public {
+    /// This version knows none.
+    pub features: Vec<(String, Unaware)>,
+    pub slots: Vec<Slot>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Private {
+    /// Grows with every change. The high half is the epoch of the writer that made it.
+    pub number: u64,
+    pub generations: Vec<Secret>,
+    /// In the order of [`Public::slots`].
+    pub slot_names: Vec<String>,
+    pub settings: Settings,
+    pub need: u8,
+    pub seats: Vec<Seat>,
+}
+
+/// A place in the list of stores. Objects record seats, so a replaced store inherits its predecessor's shards.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub number: u16,
+    pub store: StoreId,
+    pub location: String,
+}
+
+#[derive(Clone)]
+pub(crate) struct Label {
+    pub public: Public,
+    pub private: Private,
+}
+
+/// What the name of a label says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Name {
+    pub volume: VolumeId,
+    pub store: StoreId,
+    pub number: u64,
+}
+
+impl Name {
+    fn object(&self, copy: char) -> String {
+        format!("label/{}-{:016x}-{:016x}-{copy}", self.volume, self.store, self.number)
+    }
+
+    fn parse(object: &str) -> Option<Self> {
+        let mut fields = object.strip_prefix("label/")?.split('-').map(|field| u128::from_str_radix(field, 16).ok());
+        let volume = VolumeId(fields.next()??.to_be_bytes());
+        Some(Self { volume, store: fields.next()??.try_into().ok()?, number: fields.next()??.try_into().ok()? })
+    }
+
+    /// The newest label in a store.
+    pub fn find(store: &dyn Store) -> Result<Self> {
+        let listed = store.list("label");
+        let newest =
+            listed.iter().flatten().filter_map(|object| Self::parse(&object.name)).max_by_key(|name| name.number);
+        newest.ok_or_else(|| match (store.contents(), listed) {
+            (Err(cause), _) => Error::store(store, cause),
+            (Ok(_), Err(cause)) if cause != annal_store::Error::Gone => Error::store(store, cause),
+            (Ok(contents), _) => Error::NotAVolume { location: store.location().to_owned(), contents },
+        })
+    }
+}
+
+/// A label as stored, not yet authenticated.
+pub(crate) struct Sealed {
+    name: Name,
+    header: Header,
+    pub public: Public,
+    public_hash: [u8; 32],
+    frame: Vec<u8>,
+}
+
+impl Sealed {
+    /// Reads the first copy that is whole.
+    pub fn read(store: &dyn Store, name: Name) -> Result<Self> {
+        Self::read_copy(store, name, COPIES[0])
+            .or_else(|first| Self::read_copy(store, name, COPIES[1]).map_err(|_| first))
+    }
+
+    /// What is wrong with either copy.
+    pub fn faults(store: &dyn Store, name: Name) -> impl Iterator<Item = (String, Error)> {
+        COPIES.into_iter().filter_map(move |copy| Some((name.object(copy), Self::read_copy(store, name, copy).err()?)))
+    }
+
+    fn read_copy(store: &dyn Store, name: Name, copy: char) -> Result<Self> {
+        let bytes = store.get(&name.object(copy)).map_err(|cause| Error::store(store, cause))?;
+        let damaged = || Error::Damaged(format!("the label of {} is damaged", store.location()));
+        // The checksum tells damage from a wrong passphrase and from a newer format.
+        let (bytes, _) = bytes
+            .split_last_chunk::<CHECKSUM_BYTES>()
+            .filter(|(bytes, sum)| blake3::hash(bytes) == **sum)
+            .ok_or_else(damaged)?;
+        let header = Header::parse(bytes, Kind::Label).map_err(|error| match error {
+            annal_seal::Error::Version(version) => Error::Unsupported(format!("format version {version}")),
+            _ => damaged(),
+        })?;
+        let (public, frame): (Vec<u8>, Vec<u8>) = decode(&bytes[annal_seal::HEADER_BYTES..])?;
+        Ok(Self { name, header, public: decode(&public)?, public_hash: blake3::hash(&public).into(), frame })
+    }
+
+    pub fn try_passphrase(&self, passphrase: &[u8]) -> Result<OpenSlot> {
+        let slots = self.public.slots.iter().take(MAX_SLOTS);
+        slots.filter_map(|slot| slot.open(self.name.volume, passphrase)).next().ok_or(Error::WrongPassphrase)
+    }
+
+    pub fn open(&self, slot: &OpenSlot) -> Result<Label> {
+        let key = self.public.slots.iter().find_map(|listed| slot.unwrap_key(listed)).ok_or(Error::WrongPassphrase)?;
+        let forged = || Error::Damaged("the volume's label does not pass authentication".into());
+        let plain = Zeroizing::new(key.segment(self.header).open(0, &self.frame).map_err(|_| forged())?);
+        let (public_hash, store, private): ([u8; 32], StoreId, Private) = decode(&plain)?;
+        let named = Name { volume: self.header.volume(), store, number: private.number };
+        let pinned = private.generations.first().is_some_and(|first| slot.pins(first));
+        if !pinned || public_hash != self.public_hash || named != self.name {
+            return Err(forged());
+        }
+        Ok(Label { public: self.public.clone(), private })
+    }
+}
+
+pub(crate) const MAX_SLOTS: usize = 32;
+
+impl Public {
+    /// Refuses by name a feature that forbids this use.
+    pub fn check_features(&self, writing: bool) -> Result<()> {
+        let forbids = |unaware| unaware == Unaware::MustRefuse || (writing && unaware == Unaware::MayRead);
+        match self.features.iter().find(|(_, unaware)| forbids(*unaware)) {
+            Some((name, Unaware::MayRead)) => Err(Error::Unsupported(format!("the feature {name:?} for writing"))),
+            Some((name, _)) => Err(Error::Unsupported(format!("the feature {name:?}"))),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Label {
+    /// Writes both copies, and then removes older labels.
+    pub fn write(&self, keys: &Keyring, store: &dyn Store, id: StoreId) -> annal_store::Result<()> {
+        let name = Name { volume: keys.volume(), store: id, number: self.private.number };
+        let public = encode(&self.public);
+        let plain = Zeroizing::new(encode(&(blake3::hash(&public).as_bytes(), id, &self.private)));
+        let generation = self.private.generations.len() - 1;
+        let header = keys.fresh_header(Kind::Label, generation as u32);
+        let mut frame = Vec::new();
+        self.private.generations[generation].segment(header).seal(&plain, &mut frame);
+        let mut bytes = [header.as_bytes(), &encode(&(public, frame))].concat();
+        bytes.extend(*blake3::hash(&bytes).as_bytes());
+        for copy in COPIES {
+            store.put(&name.object(copy), &[&bytes])?;
+        }
+        for object in store.list("label")? {
+            if Name::parse(&object.name).is_some_and(|old| old.number < name.number) {
+                store.delete(&object.name)?;
+            }
+        }
+        Ok(())
+    }
+}

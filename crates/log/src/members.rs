@@ -1,0 +1,209 @@
+//! The stores of an open volume: which are answering, and how many must agree.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_env::Env;
+use annal_store::{Lock, Space, Store};
+use parking_lot::{Condvar, Mutex};
+
+use crate::journal::Lane;
+use crate::label::Seat;
+use crate::{Error, Result};
+
+/// How long a store may keep the others waiting, once they are enough, before work goes on without it.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
+
+pub(crate) struct Member {
+    pub seat: Seat,
+    pub store: Arc<dyn Store>,
+    pub health: Mutex<Health>,
+    pub lane: Mutex<Lane>,
+    lock: Mutex<Option<Box<dyn Send + Sync>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Health {
+    /// Why nothing is being written to it.
+    pub away: Option<Error>,
+    /// Whether it may lack something that was written while it was away.
+    pub behind: bool,
+    /// Calls that have not returned. A store that hangs gets no more.
+    pub calls: usize,
+    pub errors: u64,
+    pub last_error: Option<String>,
+    pub space: Option<Space>,
+}
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct StoreStatus {
+    pub location: String,
+    pub answering: bool,
+    pub behind: bool,
+    pub errors: u64,
+    pub last_error: Option<String>,
+}
+
+impl Member {
+    pub fn new(seat: Seat, store: Arc<dyn Store>) -> Arc<Self> {
+        Arc::new(Self { seat, store, health: Mutex::default(), lane: Mutex::default(), lock: Mutex::default() })
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.health.lock().away.is_none()
+    }
+
+    pub fn error(&self, cause: annal_store::Error) -> Error {
+        Error::store(&*self.store, cause)
+    }
+
+    pub fn count_error(&self, error: &Error) {
+        let mut health = self.health.lock();
+        health.errors += 1;
+        let text = error.to_string();
+        if health.last_error.as_ref() != Some(&text) {
+            tracing::warn!("{text}");
+        }
+        health.last_error = Some(text);
+    }
+
+    pub fn set_away(&self, error: Error) {
+        self.count_error(&error);
+        let mut health = self.health.lock();
+        (health.away, health.behind) = (Some(error), true);
+    }
+
+    pub fn set_too_slow(&self) {
+        self.set_away(self.error(annal_store::Error::Failed("it does not answer in time".into())));
+    }
+
+    /// Whether the lock is ours; `None` if the store has none.
+    pub fn try_lock(&self) -> Result<Option<bool>> {
+        if self.lock.lock().is_some() {
+            return Ok(Some(true));
+        }
+        Ok(match self.store.lock().map_err(|cause| self.error(cause))? {
+            Lock::Held(guard) => Some(self.lock.lock().replace(guard).is_none()),
+            Lock::Busy => Some(false),
+            Lock::Unsupported => None,
+        })
+    }
+
+    pub fn unlock(&self) {
+        self.lock.lock().take();
+    }
+
+    pub fn status(&self) -> StoreStatus {
+        let health = self.health.lock();
+        StoreStatus {
+            location: self.store.location().to_owned(),
+            answering: health.away.is_none(),
+            behind: health.behind,
+            errors: health.errors,
+            last_error: health.last_error.clone(),
+        }
+    }
+}
+
+pub(crate) struct Members {
+    pub env: Env,
+    pub all: Vec<Arc<Member>>,
+    pub need: usize,
+}
+
+impl Members {
+    /// Any two sets of this size share a store, and each can rebuild the volume.
+    pub fn quorum(&self) -> usize {
+        (self.all.len() / 2 + 1).max(self.need)
+    }
+
+    pub fn up(&self) -> Vec<Arc<Member>> {
+        self.all.iter().filter(|member| member.is_up()).cloned().collect()
+    }
+
+    pub fn seated(&self, seat: u16) -> Option<&Arc<Member>> {
+        self.all.iter().find(|member| member.seat.number == seat)
+    }
+
+    /// Runs `call` on every store that is up, and fails unless a quorum succeeds.
+    pub fn on_quorum<T: Send + 'static>(
+        &self,
+        call: impl Fn(&Member) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<(Arc<Member>, T)>> {
+        let answers = self.on_each(self.up(), self.quorum(), call);
+        if answers.len() < self.quorum() { Err(self.shortage(self.quorum(), answers.len())) } else { Ok(answers) }
+    }
+
+    /// Runs `call` on the given stores at once, and returns the successes. A store that fails is set away, as is one
+    /// that is still working well after `enough` others have succeeded.
+    pub fn on_each<T: Send + 'static>(
+        &self,
+        asked: Vec<Arc<Member>>,
+        enough: usize,
+        call: impl Fn(&Member) -> Result<T> + Send + Sync + 'static,
+    ) -> Vec<(Arc<Member>, T)> {
+        let started = self.env.steady();
+        let answers: Vec<Option<Option<T>>> = asked.iter().map(|_| None).collect();
+        let shared = Arc::new((Mutex::new(answers), Condvar::new(), call));
+        for (index, member) in asked.iter().cloned().enumerate() {
+            let shared = shared.clone();
+            member.health.lock().calls += 1;
+            let work = move || {
+                let answer = shared.2(&member).map_err(|error| member.set_away(error)).ok();
+                member.health.lock().calls -= 1;
+                if let Some(slot) = shared.0.lock().get_mut(index) {
+                    *slot = Some(answer);
+                }
+                shared.1.notify_one();
+            };
+            if self.all.len() == 1 { work() } else { self.env.spawn(work) }
+        }
+        let mut answers = shared.0.lock();
+        let open = |answers: &[Option<Option<T>>]| answers.iter().any(Option::is_none);
+        shared
+            .1
+            .wait_while(&mut answers, |answers| open(answers) && answers.iter().flatten().flatten().count() < enough);
+        // A link that is slow for every store is not the fault of the last one to finish.
+        let patience = PATIENCE + (self.env.steady() - started);
+        shared.1.wait_while_for(&mut answers, |answers| open(answers), patience);
+        let answers = std::mem::take(&mut *answers);
+        let mut successes = Vec::new();
+        for (member, answer) in asked.into_iter().zip(answers) {
+            match answer {
+                Some(Some(value)) => successes.push((member, value)),
+                Some(None) => {}
+                None => member.set_too_slow(),
+            }
+        }
+        successes
+    }
+
+    /// The error for too few answers: the one cause that explains it, or else all of them.
+    pub fn shortage(&self, needed: usize, answered: usize) -> Error {
+        let causes: Vec<Error> = self.all.iter().filter_map(|member| member.health.lock().away.clone()).collect();
+        let decisive = |error: &&Error| self.all.len() == 1 || error.is_full() || **error == Error::Replaced;
+        causes.iter().find(decisive).cloned().unwrap_or_else(|| {
+            let causes = causes.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
+            Error::TooFewStores { needed, answered, causes }
+        })
+    }
+
+    pub fn measure_space(&self) {
+        let idle = self.all.iter().filter(|member| member.health.lock().calls == 0).cloned().collect();
+        self.on_each(idle, 1, |member| {
+            if let Ok(space) = member.store.space() {
+                member.health.lock().space = space;
+            }
+            Ok(())
+        });
+    }
+
+    /// Every store takes an equal share, so the smallest decides.
+    pub fn space(&self) -> Option<Space> {
+        let spaces: Vec<Space> = self.all.iter().filter_map(|member| member.health.lock().space).collect();
+        Some(Space {
+            total_bytes: spaces.iter().map(|space| space.total_bytes).min()? * self.need as u64,
+            free_bytes: spaces.iter().map(|space| space.free_bytes).min()? * self.need as u64,
+        })
+    }
+}

@@ -1,0 +1,172 @@
+//! How an object is cut into shards, any `need` of which rebuild it.
+//!
+//! The first `need` shards are the object itself, in consecutive pieces, so a healthy read is one ranged read that
+//! decodes nothing. Checksums sit in a table ahead of the data, and are read only to find which shard is wrong.
+
+use std::ops::Range;
+
+use annal_seal::{HEADER_BYTES, Header, Kind, VolumeId};
+use bytes::Bytes;
+use reed_solomon_simd::{ReedSolomonDecoder, ReedSolomonEncoder};
+use serde::{Deserialize, Serialize};
+
+/// The unit of checksums and of repair.
+pub(crate) const BLOCK_BYTES: usize = 64 << 10;
+/// The code works on columns of this width, so any range that is aligned to it can be decoded alone.
+pub(crate) const COLUMN_BYTES: usize = 64;
+const TABLE_OFFSET: usize = HEADER_BYTES + 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Shelf {
+    Pack,
+    Run,
+}
+
+impl Shelf {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Pack => "pack",
+            Self::Run => "run",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ObjectId {
+    pub shelf: Shelf,
+    /// The epoch that wrote it. A writer never removes a stray object of its own epoch or a later one.
+    pub epoch: u32,
+    pub random: [u8; 8],
+}
+
+impl ObjectId {
+    /// The name of its shard, in every store that has one.
+    pub fn name(&self) -> String {
+        format!("{}/{:08x}-{:016x}", self.shelf.name(), self.epoch, u64::from_be_bytes(self.random))
+    }
+
+    pub fn parse(name: &str) -> Option<Self> {
+        let (shelf, rest) = name.split_once('/')?;
+        let shelf = [Shelf::Pack, Shelf::Run].into_iter().find(|known| known.name() == shelf)?;
+        let (epoch, random) = rest.split_once('-')?;
+        let random = u64::from_str_radix(random, 16).ok()?.to_be_bytes();
+        Some(Self { shelf, epoch: u32::from_str_radix(epoch, 16).ok()?, random })
+    }
+}
+
+/// Where an object is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spread {
+    pub id: ObjectId,
+    pub bytes: u32,
+    pub(crate) need: u8,
+    /// Shard `i` belongs in the store that has seat `seats[i]`.
+    pub(crate) seats: Vec<u16>,
+}
+
+impl Spread {
+    /// The length of each shard's data.
+    pub(crate) fn shard_bytes(&self) -> usize {
+        match self.need {
+            0 | 1 => self.bytes as usize,
+            need => (self.bytes as usize).div_ceil(need.into()).next_multiple_of(COLUMN_BYTES),
+        }
+    }
+
+    pub(crate) fn blocks(&self) -> usize {
+        self.shard_bytes().div_ceil(BLOCK_BYTES)
+    }
+
+    pub(crate) fn block_range(&self, block: usize) -> Range<usize> {
+        block * BLOCK_BYTES..((block + 1) * BLOCK_BYTES).min(self.shard_bytes())
+    }
+
+    pub(crate) fn checksum_offset(&self, block: usize) -> usize {
+        TABLE_OFFSET + 4 * block
+    }
+
+    pub(crate) fn data_offset(&self) -> usize {
+        self.checksum_offset(self.blocks())
+    }
+
+    /// The space that it takes in all stores together.
+    pub fn stored_bytes(&self) -> u64 {
+        ((self.data_offset() + self.shard_bytes()) * self.seats.len()) as u64
+    }
+
+    /// Covers the block's place too, so a block that was written to the wrong one fails.
+    pub(crate) fn checksum(&self, index: usize, block: usize, data: &[u8]) -> [u8; 4] {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(&self.id.random);
+        hasher.update(&[index as u8]);
+        hasher.update(&(block as u32).to_le_bytes());
+        hasher.update(data);
+        hasher.finalize().to_le_bytes()
+    }
+
+    /// What a shard starts with, up to its checksums.
+    pub(crate) fn preamble(&self, volume: VolumeId, index: usize) -> Vec<u8> {
+        let mut salt = [0; 24];
+        salt[..8].copy_from_slice(&self.id.random);
+        let shape = [self.need, self.seats.len() as u8, index as u8, 0];
+        [Header::new(Kind::Shard, volume, 0, salt).as_bytes(), &self.bytes.to_le_bytes(), &shape].concat()
+    }
+
+    /// All that a shard holds before its data.
+    pub(crate) fn front(&self, volume: VolumeId, index: usize, data: &[u8]) -> Vec<u8> {
+        let mut front = self.preamble(volume, index);
+        front.extend(data.chunks(BLOCK_BYTES).enumerate().flat_map(|(block, data)| self.checksum(index, block, data)));
+        front
+    }
+
+    /// The data of every shard.
+    pub(crate) fn encode(&self, object: &Bytes) -> Vec<Bytes> {
+        let (need, size) = (usize::from(self.need), self.shard_bytes());
+        if need == 1 {
+            return vec![object.clone(); self.seats.len()];
+        }
+        let piece = |index: usize| {
+            let piece = object.slice((index * size).min(object.len())..((index + 1) * size).min(object.len()));
+            if piece.len() == size { piece } else { [&piece[..], &vec![0; size - piece.len()]].concat().into() }
+        };
+        let mut shards: Vec<Bytes> = (0..need).map(piece).collect();
+        let spare = self.seats.len() - need;
+        if spare == 0 {
+            return shards;
+        }
+        let mut parity: Vec<Vec<u8>> = (0..spare).map(|_| Vec::with_capacity(size)).collect();
+        let mut encode = || {
+            // A block at a time, so that the work stays in the processor's cache.
+            let mut encoder = ReedSolomonEncoder::new(need, spare, BLOCK_BYTES)?;
+            for range in (0..self.blocks()).map(|block| self.block_range(block)) {
+                encoder.reset(need, spare, range.len())?;
+                shards.iter().try_for_each(|shard| encoder.add_original_shard(&shard[range.clone()]))?;
+                parity.iter_mut().zip(encoder.encode()?.recovery_iter()).for_each(|(shard, part)| shard.extend(part));
+            }
+            Ok::<_, reed_solomon_simd::Error>(())
+        };
+        encode().expect("the shards have a legal count and size");
+        shards.extend(parity.into_iter().map(Bytes::from));
+        shards
+    }
+
+    /// Rebuilds a range of data shard `wanted` from the same range of `need` other shards.
+    pub(crate) fn decode(&self, wanted: usize, others: &[(usize, &[u8])], out: &mut [u8]) {
+        let need = usize::from(self.need);
+        if need == 1 {
+            return out.copy_from_slice(others[0].1);
+        }
+        let mut decode = || {
+            let mut decoder = ReedSolomonDecoder::new(need, self.seats.len() - need, out.len())?;
+            for &(index, data) in others {
+                match index.checked_sub(need) {
+                    None => decoder.add_original_shard(index, data)?,
+                    Some(parity) => decoder.add_recovery_shard(parity, data)?,
+                }
+            }
+            out.copy_from_slice(decoder.decode()?.restored_original(wanted).expect("it was not among the others"));
+            Ok::<_, reed_solomon_simd::Error>(())
+        };
+        decode().expect("the shards have a legal count and size");
+    }
+}

@@ -1,0 +1,147 @@
+//! Key slots: a key pair whose private half is sealed by a passphrase.
+//!
+//! The volume key is wrapped for the public half, so a new generation can be given to every slot without knowing any
+//! passphrase. Since anyone can wrap a key for a public key, the private half also pins the volume's first key.
+
+use annal_env::Env;
+use argon2::{Algorithm, Argon2, Params, Version};
+use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
+use serde::{Deserialize, Serialize};
+use zeroize::Zeroizing;
+
+use crate::{Header, Kind, Secret, Segment, VolumeId};
+
+/// The work that Argon2id does for each guess at a passphrase.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cost {
+    pub memory_kib: u32,
+    pub passes: u32,
+}
+
+impl Cost {
+    pub const DEFAULT: Self = Self { memory_kib: 64 << 10, passes: 3 };
+    /// For secrets that are too random to guess.
+    pub const LEAST: Self = Self { memory_kib: 8, passes: 1 };
+    /// A store could otherwise make opening take any time and memory.
+    const MOST: Self = Self { memory_kib: 1 << 20, passes: 16 };
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slot {
+    cost: Cost,
+    salt: [u8; 24],
+    public: [u8; 32],
+    sealed_private: Vec<u8>,
+    ephemeral_public: [u8; 32],
+    wrapped_key: Vec<u8>,
+}
+
+/// The private half of a slot.
+#[derive(Clone)]
+pub struct OpenSlot {
+    volume: VolumeId,
+    private: Secret,
+    pin: [u8; 32],
+}
+
+impl Slot {
+    /// `generations` are the volume's keys, oldest first.
+    pub fn new(volume: VolumeId, generations: &[Secret], passphrase: &[u8], cost: Cost, env: &Env) -> Self {
+        let (private, salt) = (Secret::random(env), env.random());
+        let mut sealed_private = Vec::new();
+        let plain = Zeroizing::new([private.0, pin(&generations[0])].concat());
+        stretch(volume, passphrase, cost, salt).expect("a legal cost").seal(&plain, &mut sealed_private);
+        let public = public_key(&private);
+        let mut slot = Self { cost, salt, public, sealed_private, ephemeral_public: [0; 32], wrapped_key: Vec::new() };
+        slot.wrap(volume, &generations[generations.len() - 1], env);
+        slot
+    }
+
+    /// Gives the slot a new volume key.
+    pub fn wrap(&mut self, volume: VolumeId, key: &Secret, env: &Env) {
+        let ephemeral = Secret::random(env);
+        self.ephemeral_public = public_key(&ephemeral);
+        let wrapper = self.wrapper(volume, &ephemeral, &self.public).expect("an authenticated public key");
+        self.wrapped_key.clear();
+        wrapper.seal(&key.0, &mut self.wrapped_key);
+    }
+
+    pub fn open(&self, volume: VolumeId, passphrase: &[u8]) -> Option<OpenSlot> {
+        let plain =
+            Zeroizing::new(stretch(volume, passphrase, self.cost, self.salt)?.open(0, &self.sealed_private).ok()?);
+        let (private, pin) = plain.split_first_chunk()?;
+        Some(OpenSlot { volume, private: Secret(*private), pin: pin.try_into().ok()? })
+    }
+
+    fn wrapper(&self, volume: VolumeId, private: &Secret, peer: &[u8; 32]) -> Option<Segment> {
+        let derive = |shared: &[u8]| {
+            let material = Zeroizing::new([shared, &self.ephemeral_public, &self.public].concat());
+            Ok(Secret(blake3::derive_key("annal 1 key wrap", &material)))
+        };
+        let key = agreement::agree(&private_key(private), UnparsedPublicKey::new(&X25519, peer), (), derive).ok()?;
+        Some(key.segment(Header::new(Kind::Label, volume, 0, self.salt)))
+    }
+}
+
+impl OpenSlot {
+    /// The volume key in `slot`, if that slot is this one. Trust it only once [`Self::pins`] agrees.
+    pub fn unwrap_key(&self, slot: &Slot) -> Option<Secret> {
+        let wrapper = slot.wrapper(self.volume, &self.private, &slot.ephemeral_public)?;
+        let mut key = Secret([0; 32]);
+        wrapper.open_into(0, &slot.wrapped_key, &mut key.0).ok().map(|()| key)
+    }
+
+    /// Whether `first_generation` is the first key of the volume that this slot was made for.
+    pub fn pins(&self, first_generation: &Secret) -> bool {
+        blake3::Hash::from(self.pin) == pin(first_generation)
+    }
+}
+
+fn pin(first_generation: &Secret) -> [u8; 32] {
+    first_generation.derive("annal 1 pin").0
+}
+
+fn stretch(volume: VolumeId, passphrase: &[u8], cost: Cost, salt: [u8; 24]) -> Option<Segment> {
+    if cost.memory_kib > Cost::MOST.memory_kib || cost.passes > Cost::MOST.passes {
+        return None;
+    }
+    let argon =
+        Argon2::new(Algorithm::Argon2id, Version::V0x13, Params::new(cost.memory_kib, cost.passes, 1, None).ok()?);
+    let mut key = Secret([0; 32]);
+    argon.hash_password_into(passphrase, &salt, &mut key.0).ok()?;
+    Some(key.segment(Header::new(Kind::Label, volume, 0, salt)))
+}
+
+fn private_key(secret: &Secret) -> PrivateKey {
+    PrivateKey::from_private_key(&X25519, &secret.0).expect("any 32 bytes are an X25519 key")
+}
+
+fn public_key(secret: &Secret) -> [u8; 32] {
+    private_key(secret).compute_public_key().expect("a public key").as_ref().try_into().expect("32 bytes")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_takes_new_keys_without_its_passphrase_and_pins_the_first() {
+        let (env, volume) = (Env::system(), VolumeId([7; 16]));
+        let (first, second) = (Secret([1; 32]), Secret([2; 32]));
+        let mut slot = Slot::new(volume, std::slice::from_ref(&first), b"right", Cost::LEAST, &env);
+        assert!(slot.open(volume, b"wrong").is_none());
+        assert!(slot.open(VolumeId([8; 16]), b"right").is_none());
+        slot.wrap(volume, &second, &env);
+        let open = slot.open(volume, b"right").unwrap();
+        assert_eq!(open.unwrap_key(&slot).unwrap().0, second.0);
+        assert!(open.pins(&first) && !open.pins(&second));
+    }
+
+    #[test]
+    fn an_absurd_cost_is_not_attempted() {
+        let (env, volume) = (Env::system(), VolumeId([7; 16]));
+        let mut slot = Slot::new(volume, &[Secret([1; 32])], b"right", Cost::LEAST, &env);
+        slot.cost.memory_kib = u32::MAX;
+        assert!(slot.open(volume, b"right").is_none());
+    }
+}

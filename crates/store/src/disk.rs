@@ -1,0 +1,138 @@
+//! The system calls under a folder store, as an interface, so that a simulated disk can lose what was not synced.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustix::fs::{CWD, FallocateFlags, RenameFlags};
+use rustix::io::Errno;
+
+use crate::{Lock, Space};
+
+/// A tree of files. Paths are relative to its root, which is the empty path.
+pub trait Disk: Send + Sync {
+    /// Makes a folder and its parents, if they are missing.
+    fn make_folder(&self, path: &str) -> io::Result<()>;
+    /// Makes the names in a folder durable.
+    fn sync_folder(&self, path: &str) -> io::Result<()>;
+    /// Names and lengths.
+    fn list(&self, path: &str) -> io::Result<Vec<(String, u64)>>;
+    fn exists(&self, path: &str) -> io::Result<bool>;
+    fn open(&self, path: &str, access: Access) -> io::Result<Arc<dyn File>>;
+    fn rename(&self, from: &str, to: &str, replace: bool) -> io::Result<()>;
+    fn remove(&self, path: &str) -> io::Result<()>;
+    fn space(&self) -> io::Result<Space>;
+    fn lock(&self) -> io::Result<Lock>;
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    CreateNew,
+}
+
+pub trait File: Send + Sync {
+    fn size(&self) -> io::Result<u64>;
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Takes space from the disk without writing to it.
+    fn allocate(&self, bytes: u64) -> io::Result<()>;
+    /// Makes the content and length durable, but not the name.
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// A folder of this machine, given as its path.
+impl Disk for PathBuf {
+    fn make_folder(&self, path: &str) -> io::Result<()> {
+        let path = self.join(path);
+        let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        path.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+    }
+
+    fn sync_folder(&self, path: &str) -> io::Result<()> {
+        sync_folder(&self.join(path))
+    }
+
+    fn list(&self, path: &str) -> io::Result<Vec<(String, u64)>> {
+        let mut found = Vec::new();
+        for entry in fs::read_dir(self.join(path))? {
+            let entry = entry?;
+            match entry.metadata() {
+                Ok(metadata) => found.push((entry.file_name().to_string_lossy().into_owned(), metadata.len())),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(found)
+    }
+
+    fn exists(&self, path: &str) -> io::Result<bool> {
+        self.join(path).try_exists()
+    }
+
+    fn open(&self, path: &str, access: Access) -> io::Result<Arc<dyn File>> {
+        let mut options = fs::File::options();
+        options.read(true).write(access != Access::Read).create_new(access == Access::CreateNew).mode(0o600);
+        Ok(Arc::new(options.open(self.join(path))?))
+    }
+
+    fn rename(&self, from: &str, to: &str, replace: bool) -> io::Result<()> {
+        let (from, to) = (self.join(from), self.join(to));
+        if replace {
+            return fs::rename(from, to);
+        }
+        match rustix::fs::renameat_with(CWD, &from, CWD, &to, RenameFlags::NOREPLACE) {
+            // NFS has no such flag, but its links are exclusive.
+            Err(Errno::INVAL | Errno::NOSYS) => fs::hard_link(&from, to).and_then(|()| fs::remove_file(from)),
+            result => Ok(result?),
+        }
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        fs::remove_file(self.join(path))
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        let stat = rustix::fs::statvfs(self)?;
+        Ok(Space { total_bytes: stat.f_blocks * stat.f_frsize, free_bytes: stat.f_bavail * stat.f_frsize })
+    }
+
+    fn lock(&self) -> io::Result<Lock> {
+        let folder = fs::File::open(self)?;
+        Ok(match folder.try_lock() {
+            Ok(()) => Lock::Held(Box::new(folder)),
+            Err(fs::TryLockError::WouldBlock) => Lock::Busy,
+            Err(fs::TryLockError::Error(_)) => Lock::Unsupported,
+        })
+    }
+}
+
+fn sync_folder(path: &Path) -> io::Result<()> {
+    fs::File::open(path)?.sync_all()
+}
+
+impl File for fs::File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(buffer, offset)
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn allocate(&self, bytes: u64) -> io::Result<()> {
+        Ok(rustix::fs::fallocate(self, FallocateFlags::empty(), 0, bytes)?)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

@@ -1,0 +1,246 @@
+//! A store that is a folder: one subfolder for each shelf, and one file for each object.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+
+use crate::disk::{Access, Disk, File};
+use crate::{Contents, Error, Listed, Lock, Result, SHELVES, Space, Store};
+
+/// Objects are written here and then renamed, so a name on a shelf always leads to a whole object.
+const STAGING: &str = "staging";
+/// Space that is given back when the disk fills, so that the volume can still be mounted and cleaned up.
+const RESERVE: &str = "reserve";
+const RESERVE_BYTES: u64 = 16 << 20;
+const OPEN_FILES: usize = 64;
+
+pub struct Folder {
+    location: String,
+    disk: Arc<dyn Disk>,
+    durable: bool,
+    readers: Cache<String, Arc<dyn File>>,
+    appender: Mutex<Option<(String, Arc<dyn File>)>>,
+    staged_count: AtomicU64,
+}
+
+impl Folder {
+    pub fn new(path: &Path) -> Self {
+        Self::on_disk(&path.to_string_lossy(), Arc::new(path.to_owned()))
+    }
+
+    pub fn on_disk(location: &str, disk: Arc<dyn Disk>) -> Self {
+        Self {
+            location: location.to_owned(),
+            disk,
+            durable: true,
+            readers: Cache::new(OPEN_FILES),
+            appender: Mutex::default(),
+            staged_count: AtomicU64::new(0),
+        }
+    }
+
+    /// For copies that can be fetched again: nothing is synced, so a crash may leave an object damaged.
+    pub fn disposable(self) -> Self {
+        Self { durable: false, ..self }
+    }
+
+    fn write_object(&self, name: &str, parts: &[&[u8]], replace: bool) -> Result<()> {
+        let mut result = self.stage_and_rename(name, parts, replace);
+        if result.as_ref().is_err_and(is_full) && self.disk.remove(RESERVE).is_ok() {
+            result = self.stage_and_rename(name, parts, replace);
+        }
+        self.forget_handles(name);
+        result.map_err(|error| match error.kind() {
+            ErrorKind::NotFound => Error::Gone,
+            _ => error.into(),
+        })
+    }
+
+    fn stage_and_rename(&self, name: &str, parts: &[&[u8]], replace: bool) -> io::Result<()> {
+        let (staged, file) = loop {
+            let count = self.staged_count.fetch_add(1, Ordering::Relaxed);
+            let staged = format!("{STAGING}/{}-{count}", std::process::id());
+            match self.disk.open(&staged, Access::CreateNew) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                file => break (staged, file?),
+            }
+        };
+        // A crash before the rename leaves only a staged file, which the next holder of the lock removes.
+        if let Err(error) = self.write(&*file, 0, parts).and_then(|()| self.disk.rename(&staged, name, replace)) {
+            let _ = self.disk.remove(&staged);
+            return Err(error);
+        }
+        if self.durable { self.disk.sync_folder(shelf_of(name)) } else { Ok(()) }
+    }
+
+    fn write(&self, file: &dyn File, mut offset: u64, parts: &[&[u8]]) -> io::Result<()> {
+        for part in parts {
+            file.write_at(offset, part)?;
+            offset += part.len() as u64;
+        }
+        if self.durable { file.sync() } else { Ok(()) }
+    }
+
+    fn forget_handles(&self, name: &str) {
+        self.readers.remove(name);
+        if name.starts_with("journal/") {
+            self.appender.lock().take_if(|(open, _)| open == name);
+        }
+    }
+
+    /// Tells a missing object from a missing store.
+    fn explain(&self, name: &str, error: io::Error) -> Error {
+        match error.kind() {
+            ErrorKind::NotFound if !self.disk.exists(shelf_of(name)).unwrap_or(false) => Error::Gone,
+            _ => error.into(),
+        }
+    }
+
+    /// Best effort: a disk without room for a reserve, or without `fallocate`, still works.
+    fn keep_reserve(&self, space: Space) {
+        if self.durable
+            && space.free_bytes > 4 * RESERVE_BYTES
+            && self.disk.exists(STAGING).unwrap_or(false)
+            && let Ok(file) = self.disk.open(RESERVE, Access::CreateNew)
+        {
+            let _ = file.allocate(RESERVE_BYTES);
+        }
+    }
+}
+
+impl Store for Folder {
+    fn location(&self) -> &str {
+        &self.location
+    }
+
+    fn contents(&self) -> Result<Contents> {
+        match self.disk.list("") {
+            Ok(names) if names.iter().all(|(name, _)| name == "lost+found") => Ok(Contents::Empty),
+            Ok(_) => Ok(Contents::Something),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Contents::Missing),
+            Err(error) if error.kind() == ErrorKind::NotADirectory => Ok(Contents::Something),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn prepare(&self) -> Result<()> {
+        for folder in SHELVES.into_iter().chain([STAGING]) {
+            self.disk.make_folder(folder)?;
+        }
+        Ok(())
+    }
+
+    fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()> {
+        self.write_object(name, parts, true)
+    }
+
+    fn create(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        self.write_object(name, &[bytes], false)
+    }
+
+    fn can_append(&self) -> bool {
+        true
+    }
+
+    fn append(&self, name: &str, offset: u64, parts: &[&[u8]]) -> Result<()> {
+        let held = self.appender.lock().take().filter(|(open, _)| open == name);
+        let (name, file) = match held {
+            Some(held) => held,
+            None => (name.to_owned(), self.disk.open(name, Access::Write).map_err(|error| self.explain(name, error))?),
+        };
+        self.write(&*file, offset, parts)?;
+        // An open file takes writes even after it was deleted, and those would be lost.
+        if !self.exists(&name)? {
+            return Err(Error::NotFound);
+        }
+        *self.appender.lock() = Some((name, file));
+        Ok(())
+    }
+
+    fn get(&self, name: &str) -> Result<Vec<u8>> {
+        let file = self.disk.open(name, Access::Read).map_err(|error| self.explain(name, error))?;
+        let size = file.size()?;
+        if size > crate::MAX_OBJECT_BYTES {
+            return Err(Error::Failed(format!("{name} is larger than any object that annal writes")));
+        }
+        let mut bytes = vec![0; size as usize];
+        file.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let file = self.readers.get_or_insert_with(name, || self.disk.open(name, Access::Read));
+        file.and_then(|file| file.read_at(offset, buffer)).map_err(|error| {
+            self.readers.remove(name);
+            self.explain(name, error)
+        })
+    }
+
+    fn exists(&self, name: &str) -> Result<bool> {
+        match self.disk.exists(name)? {
+            false if !self.disk.exists(shelf_of(name))? => Err(Error::Gone),
+            exists => Ok(exists),
+        }
+    }
+
+    fn list(&self, shelf: &str) -> Result<Vec<Listed>> {
+        let names = self.disk.list(shelf).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::NotADirectory => Error::Gone,
+            _ => error.into(),
+        })?;
+        let mut listed: Vec<_> =
+            names.into_iter().map(|(name, bytes)| Listed { name: format!("{shelf}/{name}"), bytes }).collect();
+        listed.sort();
+        Ok(listed)
+    }
+
+    fn delete(&self, name: &str) -> Result<()> {
+        let result = self.disk.remove(name).map_err(|error| self.explain(name, error));
+        self.forget_handles(name);
+        result.or_else(|error| if error == Error::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    fn space(&self) -> Result<Option<Space>> {
+        Ok(Some(self.disk.space()?))
+    }
+
+    fn lock(&self) -> Result<Lock> {
+        Ok(self.disk.lock()?)
+    }
+
+    fn tidy(&self) -> Result<()> {
+        // Some tools that copy a store leave out its empty folders.
+        if self.disk.exists("label")? {
+            self.prepare()?;
+        }
+        for (name, _) in self.disk.list(STAGING)? {
+            let _ = self.disk.remove(&format!("{STAGING}/{name}"));
+        }
+        self.keep_reserve(self.disk.space()?);
+        Ok(())
+    }
+}
+
+fn shelf_of(name: &str) -> &str {
+    name.split('/').next().unwrap_or(name)
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            _ if is_full(&error) => Self::Full,
+            ErrorKind::NotFound => Self::NotFound,
+            ErrorKind::AlreadyExists => Self::Exists,
+            ErrorKind::UnexpectedEof => Self::Short,
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Places that hold named objects and may fail.
+//!
+//! A store knows no keys and no other store. Names have the form `shelf/name`, where the shelf is one of [`SHELVES`].
+//! `object_store`'s local backend was rejected for folders because it cannot append and does not sync.
+
+pub mod disk;
+mod folder;
+
+pub use folder::Folder;
+
+/// The first part of every object's name.
+pub const SHELVES: [&str; 5] = ["label", "fence", "journal", "pack", "run"];
+
+/// No object is larger, so a reader may refuse to load one that is.
+pub const MAX_OBJECT_BYTES: u64 = 1 << 30;
+
+/// Why a store did not do what was asked. After any error but the first two, a write may or may not have landed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the object does not exist")]
+    NotFound,
+    #[error("the object already exists")]
+    Exists,
+    #[error("the object is shorter than it should be")]
+    Short,
+    #[error("it is missing or empty")]
+    Gone,
+    #[error("no space is left")]
+    Full,
+    #[error("{0}")]
+    Failed(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What is at a store's location, whoever put it there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contents {
+    Missing,
+    Empty,
+    Something,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listed {
+    /// With its shelf.
+    pub name: String,
+    pub bytes: u64,
+}
+
+/// The result of asking for a store's lock.
+pub enum Lock {
+    /// Ours until this is dropped or the process dies.
+    Held(Box<dyn Send + Sync>),
+    Busy,
+    Unsupported,
+}
+
+/// A place for objects. A write that returns `Ok` survives a power cut.
+pub trait Store: Send + Sync {
+    /// How a user would name this store.
+    fn location(&self) -> &str;
+
+    fn contents(&self) -> Result<Contents>;
+
+    /// Makes the location ready to hold objects. Nothing else creates it, so that the empty folder left by an
+    /// unplugged disk is never written to.
+    fn prepare(&self) -> Result<()>;
+
+    /// Writes an object, whole or not at all, in place of any other of that name.
+    fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()>;
+
+    /// Like `put`, but fails with [`Error::Exists`] if the name is taken, also in a race.
+    fn create(&self, name: &str, bytes: &[u8]) -> Result<()>;
+
+    fn can_append(&self) -> bool;
+
+    /// Extends an object that is `offset` bytes long. A crash may leave any part of the new bytes. After an error
+    /// the object must not be appended to again: a later sync could succeed without writing what this one lost.
+    fn append(&self, name: &str, offset: u64, parts: &[&[u8]]) -> Result<()>;
+
+    fn get(&self, name: &str) -> Result<Vec<u8>>;
+
+    /// Fills the whole buffer.
+    fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()>;
+
+    /// An error, and not `false`, when the store itself is gone.
+    fn exists(&self, name: &str) -> Result<bool>;
+
+    /// Every object on a shelf, sorted by name, or an error: never a part.
+    fn list(&self, shelf: &str) -> Result<Vec<Listed>>;
+
+    /// Succeeds if the object is already gone. A crash may bring it back.
+    fn delete(&self, name: &str) -> Result<()>;
+
+    /// `None` if the store has no limit that it can tell.
+    fn space(&self) -> Result<Option<Space>>;
+
+    /// Tries for a lock that the system releases when its holder dies.
+    fn lock(&self) -> Result<Lock>;
+
+    /// Clears away what earlier writers left half done. Only a new writer calls this, on a store that it knows.
+    fn tidy(&self) -> Result<()>;
+}

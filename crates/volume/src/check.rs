@@ -1,0 +1,221 @@
+//! Reading and verifying everything, while the volume is in use.
+
+use std::collections::{BTreeSet, HashSet};
+
+use annal_content::PackId;
+use annal_log::codec::decode;
+use annal_log::{Fault, Inspection, Spread};
+use bytes::Bytes;
+
+use crate::present::Reading;
+use crate::rows::{Body, BranchId, Entry, Extent, Ino, Inode, NOW, RowKey, Table, View, split_born};
+use crate::{Error, Result, Volume};
+
+/// A report names no more files than this.
+const MAX_NAMED: usize = 10_000;
+
+#[derive(Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct Report {
+    pub objects: u64,
+    pub bytes: u64,
+    /// What the stores lack, each with whether it has been put right.
+    pub faults: Vec<(Fault, bool)>,
+    /// What cannot be read.
+    pub damage: Vec<Damage>,
+    /// Why not everything could be checked or named.
+    pub incomplete: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Damage {
+    /// From the volume's root.
+    pub path: Vec<u8>,
+    /// Whether the file as it is now is affected.
+    pub present: bool,
+    pub versions: Vec<u64>,
+}
+
+impl Report {
+    pub fn is_whole(&self) -> bool {
+        self.faults.iter().all(|(_, mended)| *mended) && self.damage.is_empty() && self.incomplete.is_none()
+    }
+}
+
+struct Checker<'a> {
+    volume: &'a Volume,
+    repair: bool,
+    report: Report,
+    doubtful_packs: HashSet<PackId>,
+    doubtful_files: BTreeSet<(BranchId, Ino)>,
+}
+
+impl Volume {
+    /// `progress` gets the bytes that have been read and the bytes in all, and returns whether to go on.
+    pub fn check(&self, repair: bool, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<Report> {
+        let log = &self.engine.log;
+        if repair {
+            log.require_writable()?;
+        }
+        log.recall_stores();
+        let unsynced = self.sync().err();
+        let mut checker = Checker {
+            volume: self,
+            repair,
+            report: Report::default(),
+            doubtful_packs: HashSet::new(),
+            doubtful_files: BTreeSet::new(),
+        };
+        checker.check_journal()?;
+        // Damage to the index ends a scan, and must not be taken for the end of the rows.
+        let scanned = checker.check_objects(progress).and_then(|()| checker.check_rows());
+        let named = checker.name_damage();
+        checker.report.incomplete = unsynced.or(scanned.and(named).err()).map(|error| error.to_string());
+        Ok(checker.report)
+    }
+}
+
+impl Checker<'_> {
+    fn check_journal(&mut self) -> Result<()> {
+        let engine = &self.volume.engine;
+        let faults = engine.log.inspect_journal()?;
+        let mut left = faults.clone();
+        if self.repair && !faults.is_empty() {
+            // A checkpoint makes the old records needless, which is simpler than copying them.
+            engine.log.rewrite_labels();
+            engine.checkpoint_all(self.volume)?;
+            left = engine.log.inspect_journal()?;
+        }
+        let mended = |fault: &Fault| {
+            left.iter().all(|still| (&still.location, &still.object) != (&fault.location, &fault.object))
+        };
+        self.report.faults.extend(faults.iter().map(|fault| (fault.clone(), mended(fault))));
+        Ok(())
+    }
+
+    fn check_objects(&mut self, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<()> {
+        let engine = &self.volume.engine;
+        let total = engine.status().stored_bytes;
+        let held = engine.index.hold_runs();
+        for run in held.objects() {
+            let inspection = engine.log.inspect(&run);
+            self.note(&run, held.authentic(&run, &inspection.bytes), inspection)?;
+        }
+        drop(held);
+        for pack in engine.content.packs() {
+            let pack = pack?;
+            let inspection = engine.log.inspect(&pack.spread);
+            let authentic = engine.content.is_authentic(&pack, &inspection.bytes).then(|| inspection.bytes.clone());
+            if authentic.is_none() {
+                self.doubtful_packs.insert(pack.id);
+            }
+            self.note(&pack.spread, authentic, inspection)?;
+            if !progress(self.report.bytes, total) {
+                return Err(annal_fs::Errno::INTR.into());
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, spread: &Spread, authentic: Option<Bytes>, mut inspection: Inspection) -> Result<()> {
+        let log = &self.volume.engine.log;
+        if authentic.as_ref() != Some(&inspection.bytes) && inspection.faults.is_empty() {
+            log.blame_all(spread, &mut inspection);
+        }
+        let mended = match authentic.filter(|_| self.repair && !inspection.faults.is_empty()) {
+            Some(object) => log.mend(spread, &object, &inspection)?,
+            None => false,
+        };
+        self.report.faults.extend(inspection.faults.into_iter().map(|fault| (fault, mended)));
+        self.report.objects += 1;
+        self.report.bytes += spread.stored_bytes();
+        Ok(())
+    }
+
+    /// Follows every row, present and past, to what it refers to.
+    fn check_rows(&mut self) -> Result<()> {
+        let tables = &self.volume.tables;
+        for (is_present, tree) in [(true, &tables.present), (false, &tables.history)] {
+            for row in tree.sweep(&[]) {
+                let row = row?;
+                let key = RowKey(row.key);
+                if ![Table::Inode, Table::Extent, Table::Entry].iter().any(|table| key.is_in(*table)) {
+                    continue;
+                }
+                let (_, payload) = split_born(&row.value)?;
+                if payload.is_empty() {
+                    continue;
+                }
+                if key.is_in(Table::Entry) {
+                    let ino = decode::<Entry>(&payload)?.ino;
+                    if is_present && self.volume.present_of(key.branch())?.last_inode(ino)?.is_none() {
+                        return Err(crate::error::damaged("a folder names an inode that does not exist"));
+                    }
+                    continue;
+                }
+                let extent = match key.is_in(Table::Inode).then(|| decode::<Inode>(&payload)).transpose()? {
+                    Some(Inode { body: Body::Single(extent), .. }) => extent,
+                    Some(_) => continue,
+                    None => decode(&payload)?,
+                };
+                if !self.is_readable(extent)? && self.doubtful_files.len() < MAX_NAMED {
+                    self.doubtful_files.insert((key.branch(), key.number_at(0)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn is_readable(&self, Extent { stream, offset, bytes }: Extent) -> Result<bool> {
+        match self.volume.engine.content.verify_range(stream, offset..offset + bytes, &self.doubtful_packs) {
+            Ok(()) => Ok(true),
+            Err(annal_log::Error::Damaged(_)) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn is_affected(&self, view: &View, ino: Ino) -> Result<bool> {
+        let mut offset = 0;
+        loop {
+            let at_rest = self.volume.state.lock();
+            let reading = match Reading::plan(view, ino, offset, u64::MAX, 1024) {
+                Err(Error::Refused(_)) => return Ok(false),
+                reading => reading?,
+            };
+            drop(at_rest);
+            for placed in &reading.extents {
+                if !self.is_readable(placed.extent)? {
+                    return Ok(true);
+                }
+            }
+            offset += reading.bytes;
+            if reading.bytes == 0 {
+                return Ok(false);
+            }
+        }
+    }
+
+    fn name_damage(&mut self) -> Result<()> {
+        for (branch, ino) in std::mem::take(&mut self.doubtful_files) {
+            let view = self.volume.present_of(branch)?;
+            let path = view.path_of(ino)?;
+            let mut damage = Damage { present: self.is_affected(&view.at(NOW), ino)?, versions: Vec::new(), path };
+            for (number, version) in (1..).zip(&view.lineage(&damage.path)?.versions) {
+                if version.save.ino == ino && self.is_affected(&view.at(version.save.at), ino)? {
+                    damage.versions.push(number);
+                }
+            }
+            match self.report.damage.iter_mut().find(|known| known.path == damage.path) {
+                Some(known) => {
+                    known.present |= damage.present;
+                    known.versions.extend(damage.versions);
+                }
+                None => self.report.damage.push(damage),
+            }
+        }
+        if self.report.damage.len() < MAX_NAMED {
+            Ok(())
+        } else {
+            Err(crate::error::damaged("more files are damaged than are named"))
+        }
+    }
+}

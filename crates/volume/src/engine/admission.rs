@@ -1,0 +1,79 @@
+//! Deciding, before a change is made, that there is memory and space for it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use annal_fs::Errno;
+
+use super::{Engine, Source};
+use crate::Result;
+
+/// Kept free for the journal, checkpoints and deletions.
+const MARGIN_BYTES: u64 = 16 << 20;
+/// About what the rows of one transaction take.
+const TRANSACTION_BYTES: u64 = 512;
+/// Reported for stores that have no limit.
+const UNLIMITED_BYTES: u64 = 1 << 50;
+
+/// What a change asks of the stores.
+#[derive(Clone, Copy)]
+pub(crate) enum Need {
+    /// It must work on a full disk, because it is how one is emptied.
+    Nothing,
+    Rows,
+    Content(usize),
+}
+
+impl Engine {
+    /// Waits for memory, and reserves space. Call it with no lock held.
+    pub fn admit<S: Source>(self: &Arc<Self>, source: &Arc<S>, need: Need) -> Result<()> {
+        self.log.require_writable()?;
+        let fresh = self.index.fresh_bytes();
+        if fresh > self.fresh_budget_bytes {
+            self.checkpoint(&**source, |_| self.index.fresh_bytes() > self.fresh_budget_bytes)?;
+        } else if fresh > self.fresh_budget_bytes / 4 * 3 {
+            self.start_checkpoint(source.clone());
+        }
+        let bytes = match need {
+            Need::Nothing => return Ok(()),
+            Need::Rows => TRANSACTION_BYTES,
+            Need::Content(bytes) => TRANSACTION_BYTES + self.content.wait_for_room().map(|()| bytes as u64)?,
+        };
+        if self.credit_bytes.fetch_sub(bytes as i64, Ordering::Relaxed) >= bytes as i64 {
+            return Ok(());
+        }
+        // What was written may have shrunk on its way, and a checkpoint frees the journal.
+        let fits = || self.renew_credit() >= 2 * bytes;
+        let fits = fits() || (self.sync(&**source).is_ok() && fits()) || {
+            self.checkpoint(&**source, |flusher| flusher.journal_bytes > 1 << 20).is_ok() && fits()
+        };
+        if !fits {
+            self.credit_bytes.store(0, Ordering::Relaxed);
+        }
+        if fits { Ok(()) } else { Err(Errno::NOSPC.into()) }
+    }
+
+    /// Measures the stores, and returns their free space.
+    pub(super) fn renew_credit(&self) -> u64 {
+        self.log.measure_space();
+        let free = self.free_bytes();
+        // Content that rides in the journal is for a while in every store as well as in its pack.
+        self.credit_bytes.store((free / (self.log.need() as u64 + 1)) as i64, Ordering::Relaxed);
+        free
+    }
+
+    /// What can still be written, as last measured.
+    pub fn free_bytes(&self) -> u64 {
+        let promised = self.content.writing_bytes() + self.content.open_pack_bytes().0 + self.index.fresh_bytes() / 2;
+        // A merge needs room for a second copy of the index.
+        let kept = MARGIN_BYTES * self.log.need() as u64
+            + self.index.objects().iter().map(|run| u64::from(run.bytes)).sum::<u64>();
+        self.log.space().map_or(UNLIMITED_BYTES, |space| space.free_bytes.saturating_sub(promised as u64 + kept))
+    }
+
+    /// What is stored, before redundancy.
+    pub fn used_bytes(&self) -> u64 {
+        let stored = self.stored_bytes.load(Ordering::Relaxed);
+        stored / self.log.stores().len() as u64 * self.log.need() as u64 + self.content.writing_bytes() as u64
+    }
+}

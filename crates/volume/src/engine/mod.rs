@@ -1,0 +1,161 @@
+//! Making rows and content durable. Nothing here knows what the rows mean.
+
+mod admission;
+mod flush;
+mod upkeep;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+
+use annal_content::{Budget, Content, Tables};
+use annal_index::Index;
+use annal_log::{Log, Recovered, Result, StoreStatus};
+use parking_lot::Mutex;
+
+pub(crate) use admission::Need;
+
+use crate::Resources;
+
+pub(crate) const PRESENT: usize = 0;
+pub(crate) const HISTORY: usize = 1;
+const STREAMS: usize = 2;
+const PLACES: usize = 3;
+const PACKS: usize = 4;
+/// For each tree, how many bytes at the end of its keys are a position that lookups do not know exactly.
+const SUFFIXES: [usize; 5] = [0, 8, 8, 0, 0];
+
+/// The owner of the present and history trees.
+pub(crate) trait Source: Send + Sync + 'static {
+    /// Runs `cut` between two transactions.
+    fn at_rest(&self, cut: &mut dyn FnMut());
+}
+
+pub(crate) struct Engine {
+    pub log: Arc<Log>,
+    pub index: Index,
+    pub content: Arc<Content>,
+    flusher: Mutex<flush::Flusher>,
+    /// How many transactions have been applied, and how many of them are durable.
+    applied: AtomicU64,
+    durable: AtomicU64,
+    /// Held for the whole of a checkpoint.
+    checkpointing: Mutex<()>,
+    chores: upkeep::Chores,
+    /// For rows that no checkpoint has begun to write. As much again may be frozen.
+    fresh_budget_bytes: usize,
+    /// Bytes that may be written before the stores' free space is measured again.
+    credit_bytes: AtomicI64,
+    /// The space taken in all stores, as of the last flush.
+    stored_bytes: AtomicU64,
+    /// Why the last flush or checkpoint failed.
+    failure: Mutex<Option<annal_log::Error>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Health {
+    Ok,
+    /// Everything works, with less redundancy than was asked for, or a flush is failing.
+    Degraded,
+    ReadOnly,
+}
+
+impl std::fmt::Display for Health {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        serde::Serialize::serialize(self, out)
+    }
+}
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Status {
+    pub health: Health,
+    /// Why the health is not good.
+    pub problem: Option<String>,
+    /// Written, and not yet durable.
+    pub pending_bytes: u64,
+    pub stored_bytes: u64,
+    pub need: usize,
+    pub stores: Vec<StoreStatus>,
+}
+
+impl Engine {
+    pub fn open(log: Arc<Log>, recovered: Recovered, resources: Resources) -> Result<Arc<Self>> {
+        // The shares add up to three quarters. The rest is for records in flight, threads and the allocator.
+        let memory = resources.memory_bytes;
+        let index = Index::open(log.clone(), resources.mirror, &recovered.manifest, &SUFFIXES, memory / 4)?;
+        let budget =
+            Budget { pack_bytes: (memory / 20).min(32 << 20), writing_bytes: memory / 6, cache_bytes: memory / 24 };
+        let [streams, places, packs] = [STREAMS, PLACES, PACKS].map(|tree| index.tree(tree).clone());
+        let engine = Self {
+            content: Content::new(log.clone(), Tables { streams, places, packs }, budget)?,
+            log,
+            index,
+            flusher: Mutex::default(),
+            applied: 0.into(),
+            durable: 0.into(),
+            checkpointing: Mutex::default(),
+            chores: upkeep::Chores::default(),
+            fresh_budget_bytes: memory / 10,
+            credit_bytes: 0.into(),
+            stored_bytes: 0.into(),
+            failure: Mutex::default(),
+        };
+        for body in recovered.into_changes() {
+            engine.replay(&body?)?;
+        }
+        engine.content.end_replay()?;
+        if engine.content.writing_bytes() > 0 {
+            engine.note_transaction();
+        }
+        engine.note_strays();
+        engine.count_stored_bytes();
+        Ok(Arc::new(engine))
+    }
+
+    /// Call it after each transaction, before the next cut can happen.
+    pub fn note_transaction(&self) {
+        self.applied.fetch_add(1, Ordering::Release);
+    }
+
+    fn is_dirty(&self) -> bool {
+        self.durable.load(Ordering::Acquire) < self.applied.load(Ordering::Acquire)
+    }
+
+    fn index_bytes(&self) -> u64 {
+        self.index.objects().iter().map(annal_log::Spread::stored_bytes).sum()
+    }
+
+    fn count_stored_bytes(&self) {
+        if let Ok(packs) = self.content.stored_bytes() {
+            self.stored_bytes
+                .store(packs + self.index_bytes() + self.content.open_pack_bytes().0 as u64, Ordering::Relaxed);
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        let stores = self.log.stores();
+        let lagging = stores.iter().find(|store| !store.answering || store.behind);
+        let problem = (self.log.read_only_reason())
+            .or_else(|| self.failure.lock().as_ref().map(ToString::to_string))
+            .or_else(|| lagging.and_then(|store| store.last_error.clone()));
+        let health = match &problem {
+            _ if self.log.read_only_reason().is_some() => Health::ReadOnly,
+            Some(_) => Health::Degraded,
+            None => Health::Ok,
+        };
+        let unflushed = || self.content.writing_bytes() + self.content.open_pack_bytes().1 + self.uncut_bytes();
+        let pending_bytes = if self.is_dirty() && self.log.epoch() > 0 { unflushed().max(1) as u64 } else { 0 };
+        Status {
+            health,
+            problem,
+            pending_bytes,
+            stored_bytes: self.stored_bytes.load(Ordering::Relaxed),
+            need: self.log.need(),
+            stores,
+        }
+    }
+
+    fn uncut_bytes(&self) -> usize {
+        (0..SUFFIXES.len()).map(|tree| self.index.tree(tree).uncut_bytes()).sum()
+    }
+}

@@ -1,0 +1,335 @@
+//! A branch as a file system: each call goes to the present or to the past.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use annal_fs::{
+    Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, Listed, Lookup, MAX_NAME_BYTES, NewNode,
+    NodeId, Open, Rename, Result, Seek, Stale, Usage, Write, Xattr,
+};
+use parking_lot::Mutex;
+
+use crate::Volume;
+use crate::engine::Need;
+use crate::history::Target;
+use crate::past::{DOTS, Node, Past, Windows, join_node, split_node};
+use crate::present::acl::READ;
+use crate::present::{Reading, Writer, check_xattr_name, seek};
+use crate::rows::{Body, Ino, NOW, Name, View};
+
+#[derive(Clone, Debug)]
+pub struct FilesOptions {
+    /// What parts a name from a moment. With none, the past cannot be reached by name.
+    pub marker: Option<Vec<u8>>,
+    pub read_only: bool,
+    /// Where the root appears on this machine, if it does.
+    pub mount_point: Option<PathBuf>,
+}
+
+impl Default for FilesOptions {
+    fn default() -> Self {
+        Self { marker: Some(b"@@".to_vec()), read_only: false, mount_point: None }
+    }
+}
+
+pub struct Files {
+    pub(crate) past: Past,
+    observer: OnceLock<Box<dyn Fn(Stale) + Send + Sync>>,
+}
+
+impl Files {
+    pub fn new(volume: Arc<Volume>, options: FilesOptions) -> Self {
+        let windows = Mutex::new(Windows::new(volume.memory_bytes / 32));
+        Self { past: Past { base: View::main(&volume.tables), volume, options, windows }, observer: OnceLock::new() }
+    }
+
+    pub fn volume(&self) -> &Arc<Volume> {
+        &self.past.volume
+    }
+
+    /// The inode of a node that may be changed.
+    fn changeable(&self, node: NodeId) -> Result<Ino> {
+        let (window, ino) = split_node(node);
+        if window == 0 && !self.past.options.read_only && self.past.base.until() == NOW {
+            Ok(ino)
+        } else {
+            Err(Errno::ROFS)
+        }
+    }
+
+    fn name(&self, folder: NodeId, name: &[u8]) -> Result<Name> {
+        Ok(Name::new(self.changeable(folder)?, name))
+    }
+
+    fn change<T>(&self, need: Need, change: impl FnOnce(&mut Writer) -> crate::Result<T>) -> Result<T> {
+        Ok(change(&mut self.volume().writer(&self.past.base, need)?)?)
+    }
+
+    /// Changes a name. One that is missing because it is really a moment is refused as the past.
+    fn change_name(
+        &self,
+        name: &[u8],
+        need: Need,
+        change: impl FnOnce(&mut Writer) -> crate::Result<()>,
+    ) -> Result<()> {
+        let is_moment =
+            |errno| matches!(errno, Errno::NOENT | Errno::NAMETOOLONG) && self.past.split_moment(name).is_some();
+        self.change(need, change).map_err(|errno| if is_moment(errno) { Errno::ROFS } else { errno })
+    }
+
+    fn read_rows<T>(&self, node: NodeId, made: Errno, read: impl FnOnce(&View, Ino) -> crate::Result<T>) -> Result<T> {
+        let (view, ino) = self.past.inode_of(node)?.ok_or(made)?;
+        let _at_rest = self.volume().state.lock();
+        Ok(read(&view, ino)?)
+    }
+
+    fn new_node(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        name: Option<&[u8]>,
+        new: &NewNode,
+        open: bool,
+    ) -> Result<Attributes> {
+        let folder = self.changeable(folder)?;
+        let (ino, inode) = self.change(Need::Rows, |writer| writer.make(caller, folder, name, new, open))?;
+        Ok(inode.attributes(NodeId(ino)))
+    }
+
+    fn lookup_present(&self, folder: Ino, name: &[u8]) -> crate::Result<Option<Attributes>> {
+        let (view, _at_rest) = (&self.past.base, self.volume().state.lock());
+        view.entry(folder, name)?
+            .map(|entry| Ok(view.named_inode(entry.ino)?.attributes(NodeId(entry.ino))))
+            .transpose()
+    }
+}
+
+impl FileSystem for Files {
+    fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
+        let ((window, ino), has_moment) = (split_node(folder), self.past.split_moment(name).is_some());
+        if window == 0 && name.len() <= MAX_NAME_BYTES {
+            let found = self.lookup_present(ino, name)?;
+            if found.is_some() || !has_moment {
+                return Ok(Lookup { found, cacheable: true });
+            }
+        }
+        let found = match self.past.lookup(caller, folder, name).map_err(Errno::from) {
+            Err(Errno::NOENT) if name.len() > MAX_NAME_BYTES => return Err(Errno::NAMETOOLONG),
+            Err(Errno::NOENT) => None,
+            found => Some(found?),
+        };
+        let now = self.volume().engine.log.env().steady();
+        let surplus = self.past.windows.lock().surplus(now, self.past.options.mount_point.as_deref());
+        self.observer.get().inspect(|observer| surplus.into_iter().for_each(observer));
+        Ok(Lookup { found, cacheable: false })
+    }
+
+    fn forget(&self, node: NodeId, lookups: u64) {
+        if let (window @ 1.., _) = split_node(node) {
+            self.past.windows.lock().count(window, -(lookups as i64), 0);
+        }
+    }
+
+    fn attributes(&self, node: NodeId) -> Result<Attributes> {
+        match self.past.node(node)? {
+            Node::Base(ino) => match self.past.base.find_inode(ino)? {
+                Some(inode) => Ok(inode.attributes(node)),
+                // The kernel can hold a deleted node without having it open: a working directory, or a pipe.
+                None => {
+                    Ok(Attributes { links: 0, ..self.past.base.last_inode(ino)?.ok_or(Errno::NOENT)?.attributes(node) })
+                }
+            },
+            Node::Past(window, _) | Node::Made(window) => {
+                Ok(self.past.describe(split_node(node).0, &window, split_node(node).1)?)
+            }
+        }
+    }
+
+    fn set_attributes(&self, caller: &Caller, node: NodeId, change: &AttributeChange) -> Result<Attributes> {
+        let (ino, need) = (self.changeable(node)?, if change.size == Some(0) { Need::Nothing } else { Need::Rows });
+        Ok(self.change(need, |writer| writer.set_attributes(caller, ino, change))?.attributes(node))
+    }
+
+    fn read_link(&self, node: NodeId) -> Result<Vec<u8>> {
+        let inode = self.read_rows(node, Errno::INVAL, View::inode)?;
+        match (inode.kind, inode.body, self.past.node(node)?) {
+            (Kind::Symlink, Body::Inline(target), Node::Past(window, ino)) => {
+                Ok(self.past.link_target(&window, ino, &target)?)
+            }
+            (Kind::Symlink, Body::Inline(target), _) => Ok(target),
+            _ => Err(Errno::INVAL),
+        }
+    }
+
+    fn make(&self, caller: &Caller, folder: NodeId, name: &[u8], new: &NewNode) -> Result<Attributes> {
+        self.new_node(caller, folder, Some(name), new, false)
+    }
+
+    fn create(&self, caller: &Caller, folder: NodeId, name: Option<&[u8]>, new: &NewNode) -> Result<Attributes> {
+        self.new_node(caller, folder, name, &NewNode { kind: Kind::File, ..*new }, true)
+    }
+
+    fn link(&self, caller: &Caller, node: NodeId, folder: NodeId, name: &[u8]) -> Result<Attributes> {
+        let (name, ino) = (self.name(folder, name)?, self.changeable(node).map_err(|_| Errno::XDEV)?);
+        Ok(self.change(Need::Rows, |writer| writer.link(caller, ino, &name))?.attributes(node))
+    }
+
+    fn unlink(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
+        let entry = self.name(folder, name)?;
+        self.change_name(name, Need::Nothing, |writer| writer.remove(caller, &entry, false))
+    }
+
+    fn remove_folder(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
+        let entry = self.name(folder, name)?;
+        self.change_name(name, Need::Nothing, |writer| writer.remove(caller, &entry, true))
+    }
+
+    fn rename(&self, caller: &Caller, from: (NodeId, &[u8]), to: (NodeId, &[u8]), how: Rename) -> Result<()> {
+        let (source, target) = (self.name(from.0, from.1)?, self.name(to.0, to.1)?);
+        self.change_name(from.1, Need::Rows, |writer| writer.rename(caller, &source, &target, how))
+    }
+
+    fn open(&self, caller: &Caller, node: NodeId, how: Open) -> Result<bool> {
+        if how.writing || how.truncate {
+            let ino = self.changeable(node)?;
+            return self.change(Need::Nothing, |writer| writer.open(caller, ino, how)).map(|()| true);
+        }
+        let keep = match self.past.node(node)? {
+            Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(caller, ino, how).map(|()| true)?),
+            Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
+            Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
+        };
+        self.past.windows.lock().count(split_node(node).0, 0, 1);
+        Ok(keep)
+    }
+
+    fn release(&self, node: NodeId, writing: bool) {
+        match split_node(node) {
+            (0, ino) => _ = self.volume().lock(&self.past.base).release(ino, writing).map_err(Errno::from),
+            (window, _) => self.past.windows.lock().count(window, 0, -1),
+        }
+    }
+
+    fn read(&self, node: NodeId, offset: u64, out: &mut [u8]) -> Result<usize> {
+        if let Node::Made(window) = self.past.node(node)? {
+            let Target::Stat(text, _) = &window.target else { return Err(Errno::ISDIR) };
+            let mut rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
+            return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
+        }
+        let reading = self.read_rows(node, Errno::ISDIR, |view, ino| {
+            Reading::plan(view, ino, offset, out.len() as u64, usize::MAX)
+        })?;
+        Ok(reading.read(&self.volume().engine.content, out)?)
+    }
+
+    fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
+        let ino = self.changeable(node)?;
+        self.change(Need::Content(bytes.len()), |writer| writer.write(caller, ino, offset, bytes, how))
+    }
+
+    fn allocate(&self, caller: &Caller, node: NodeId, offset: u64, bytes: u64, how: Allocate) -> Result<()> {
+        let ino = self.changeable(node)?;
+        self.change(Need::Rows, |writer| writer.allocate(caller, ino, offset, bytes, how))
+    }
+
+    fn seek(&self, node: NodeId, offset: u64, to: Seek) -> Result<u64> {
+        if let Node::Made(_) = self.past.node(node)? {
+            let size = Some(self.attributes(node)?.size).filter(|size| offset < *size).ok_or(Errno::NXIO)?;
+            return Ok(if to == Seek::Data { offset } else { size });
+        }
+        self.read_rows(node, Errno::INVAL, |view, ino| seek(view, ino, offset, to))
+    }
+
+    fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64> {
+        let (target, (view, source)) = (self.changeable(to.0)?, self.past.inode_of(from.0)?.ok_or(Errno::XDEV)?);
+        self.change(Need::Content(0), |writer| writer.copy(caller, (&view, source, from.1), (target, to.1), bytes))
+    }
+
+    fn sync(&self) -> Result<()> {
+        Ok(self.volume().sync()?)
+    }
+
+    fn list(&self, caller: &Caller, folder: NodeId, cookie: u64, accept: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
+        let (node, (number, ino)) = (self.past.node(folder)?, split_node(folder));
+        let parent = match &node {
+            Node::Past(window, _) | Node::Made(window) if ino == window.root() => window.parent,
+            _ => join_node(number, self.read_rows(folder, Errno::NOTDIR, View::inode)?.home.folder.max(1)),
+        };
+        for (cookie, name, node) in
+            [(1, &b"."[..], folder), (DOTS, b"..", parent)].into_iter().skip(cookie.min(DOTS) as usize)
+        {
+            if !accept(Listed { name, cookie, node, kind: Kind::Folder, lookup: None }) {
+                return Ok(());
+            }
+        }
+        if let Node::Made(window) = node {
+            return Ok(self.past.list_made(caller, folder, &window, cookie, accept)?);
+        }
+        let mut lookups = 0;
+        let listed = self.read_rows(folder, Errno::NOTDIR, |view, ino| {
+            for row in view.entries(ino, cookie) {
+                let (key, entry) = row?;
+                let attributes = match &node {
+                    Node::Past(window, _) => self.past.describe(number, window, entry.ino),
+                    _ => view.named_inode(entry.ino).map(|inode| inode.attributes(NodeId(entry.ino))),
+                };
+                // One damaged inode must not hide its neighbours. Looking it up reports the error.
+                let (name, lookup) = (
+                    key.name_after(2),
+                    attributes.ok().map(|found| Lookup { found: Some(found), cacheable: number == 0 }),
+                );
+                if !accept(Listed {
+                    name,
+                    cookie: key.number_at(1),
+                    node: join_node(number, entry.ino),
+                    kind: entry.kind,
+                    lookup,
+                }) {
+                    break;
+                }
+                lookups += i64::from(lookup.is_some());
+            }
+            Ok(())
+        });
+        self.past.windows.lock().count(number, lookups, 0);
+        listed
+    }
+
+    fn get_xattr(&self, caller: &Caller, node: NodeId, name: &[u8]) -> Result<Vec<u8>> {
+        check_xattr_name(name)?;
+        match self.past.node(node)? {
+            Node::Past(..) if name == b"security.capability" => return Err(Errno::NODATA),
+            Node::Past(window, ino) if name.starts_with(b"user.") => {
+                self.past.require_now(caller, &window, ino, READ)?
+            }
+            _ => {}
+        }
+        self.read_rows(node, Errno::NODATA, |view, ino| {
+            view.find_inode(ino)?.map_or(Ok(None), |inode| view.xattr(ino, &inode, name))
+        })?
+        .ok_or(Errno::NODATA)
+    }
+
+    fn list_xattrs(&self, node: NodeId) -> Result<Vec<Vec<u8>>> {
+        let names = self.read_rows(node, Errno::NODATA, |view, ino| view.xattr_names(ino, &view.inode(ino)?));
+        let mut names = if names == Err(Errno::NODATA) { Vec::new() } else { names? };
+        names.retain(|name| split_node(node).0 == 0 || name != b"security.capability");
+        Ok(names)
+    }
+
+    fn set_xattr(&self, caller: &Caller, node: NodeId, name: &[u8], change: Xattr) -> Result<()> {
+        let ino = self.changeable(node)?;
+        self.change(Need::Rows, |writer| writer.set_xattr(caller, ino, name, change))
+    }
+
+    fn usage(&self) -> Usage {
+        let volume = self.volume();
+        let nodes =
+            volume.state.try_lock_for(std::time::Duration::from_millis(100)).map_or(0, |state| state.counters.inodes);
+        Usage { used_bytes: volume.engine.used_bytes(), free_bytes: volume.engine.free_bytes(), nodes }
+    }
+
+    fn observe(&self, observer: Box<dyn Fn(Stale) + Send + Sync>) {
+        assert!(self.observer.set(observer).is_ok(), "a file system has one front end");
+    }
+}

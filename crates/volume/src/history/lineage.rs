@@ -1,0 +1,235 @@
+//! The versions of a path.
+//!
+//! A save only appends an event under its folder's inode and its name, and reads nothing. The versions of a path are
+//! worked out from those events when someone asks: for each folder that has been at the parent path, the events while
+//! it was there. That keeps all the cost of renamed and remade folders away from the present.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use annal_fs::{Errno, Kind};
+use annal_log::codec::decode;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+
+use crate::rows::{BranchId, Event, Ino, NOW, ROOT, RowKey, Save, Seq, Table, View};
+use crate::{Result, path};
+
+/// How many paths one question may lead to.
+const MAX_PATHS: usize = 200_000;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Version {
+    pub save: Save,
+    /// The folder that it was in.
+    pub folder: Ino,
+    /// When it was recorded.
+    pub seq: Seq,
+    /// Since when the path has shown it, which is earlier if the close came late.
+    pub since: Seq,
+    /// When the name was taken from it.
+    pub left: Seq,
+}
+
+/// The time that one folder spent at a path.
+#[derive(Clone, Debug)]
+pub(crate) struct Tenure {
+    pub ino: Ino,
+    pub from: Seq,
+    pub until: Seq,
+    /// Where it came from, if it replaced an earlier one, so that each name in it must decide what to continue.
+    pub source: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Lineage {
+    /// Oldest first. Version 1 is at position 0.
+    pub versions: Vec<Version>,
+    pub tenures: Vec<Tenure>,
+    /// The path whose history this one continues, and from when until when that counts.
+    pub continues: Option<(Vec<u8>, std::ops::Range<Seq>)>,
+}
+
+impl Lineage {
+    fn vacate(&mut self, seq: Seq) {
+        if let Some(last) = self.versions.last_mut() {
+            last.left = last.left.min(seq);
+        }
+        if let Some(last) = self.tenures.last_mut() {
+            last.until = last.until.min(seq);
+        }
+    }
+
+    fn push(&mut self, version: Version, source: Option<Vec<u8>>) {
+        self.vacate(version.seq);
+        self.versions.push(version);
+        if version.save.kind == Kind::Folder {
+            self.tenures.push(Tenure { ino: version.save.ino, from: version.seq, until: NOW, source });
+        }
+    }
+}
+
+impl View {
+    /// The events of one name in one folder, oldest first.
+    pub fn events(&self, folder: Ino, name: &[u8]) -> impl Iterator<Item = Result<(Seq, Event)>> {
+        let key = self.tables.name_key(Table::Event, folder, name);
+        self.layers.iter().rev().flat_map(move |layer| {
+            let rows = self.tables.history.scan_prefix(&key.clone().on(layer.branch).number(0), key.len());
+            let events = rows.map(|row| {
+                let row = row?;
+                Ok((RowKey(row.key).pop_seq(), decode(&row.value)?))
+            });
+            events.take_while(|event| !matches!(event, Ok((seq, _)) if *seq > layer.until))
+        })
+    }
+
+    pub fn lineage(&self, path: &[u8]) -> Result<Arc<Lineage>> {
+        Tracer::new(self).shared(path, self.until())
+    }
+}
+
+/// Works out lineages, and remembers those of folders.
+pub(crate) struct Tracer<'a> {
+    view: &'a View,
+    folders: HashMap<(Vec<u8>, Seq), Arc<Lineage>>,
+    paths: usize,
+}
+
+impl<'a> Tracer<'a> {
+    pub fn new(view: &'a View) -> Self {
+        Self { view, folders: HashMap::new(), paths: 0 }
+    }
+
+    pub fn shared(&mut self, path: &[u8], until: Seq) -> Result<Arc<Lineage>> {
+        let key = (path.to_vec(), until);
+        if let Some(known) = self.folders.get(&key) {
+            return Ok(known.clone());
+        }
+        let lineage = Arc::new(self.trace(path, until)?);
+        self.folders.insert(key, lineage.clone());
+        Ok(lineage)
+    }
+
+    pub fn trace(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
+        self.paths += 1;
+        if self.paths > MAX_PATHS {
+            return Err(Errno::LOOP.into());
+        }
+        // A file can be renamed, and folders nested, more times than a stack has frames.
+        stacker::maybe_grow(128 << 10, 2 << 20, || self.trace_here(path, until))
+    }
+
+    fn trace_here(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
+        let mut lineage = Lineage::default();
+        let Some((parent, name)) = path::split(path) else {
+            let time = self.view.inode(ROOT)?.born.as_nanos() as i64;
+            let save = Save { ino: ROOT, kind: Kind::Folder, at: 1, time, user: 0 };
+            lineage.push(Version { save, folder: ROOT, seq: 1, since: 1, left: NOW }, None);
+            return Ok(lineage);
+        };
+        for tenure in &self.shared(parent, until)?.tenures {
+            let version =
+                |seq, save: Save| Version { save, folder: tenure.ino, seq, since: save.at.max(tenure.from), left: NOW };
+            let end = tenure.until.min(until.saturating_add(1));
+            let mut events = self
+                .view
+                .events(tenure.ino, name)
+                .take_while(|event| !matches!(event, Ok((seq, _)) if *seq >= end))
+                .peekable();
+            let mut brought = None;
+            while let Some(event) = events.next_if(|event| !matches!(event, Ok((seq, _)) if *seq >= tenure.from)) {
+                brought = match event?.1 {
+                    Event::Saved(save) | Event::Arrived { save, .. } => Some(save),
+                    Event::Left => None,
+                };
+            }
+            if let Some(source) = &tenure.source {
+                let unchanged = lineage
+                    .versions
+                    .last_mut()
+                    .filter(|last| Some(last.save) == brought && last.save.kind != Kind::Folder);
+                match unchanged {
+                    Some(last) => last.left = NOW,
+                    None => self.arrive(
+                        &mut lineage,
+                        path::join(source, name),
+                        0..tenure.from,
+                        brought.map(|save| version(tenure.from, save)),
+                    )?,
+                }
+            }
+            for event in events {
+                match event? {
+                    (seq, Event::Saved(save)) => lineage.push(version(seq, save), None),
+                    (seq, Event::Arrived { save, path, since }) => {
+                        self.arrive(&mut lineage, path, since..seq, Some(version(seq, save)))?
+                    }
+                    (seq, Event::Left) => lineage.vacate(seq),
+                }
+            }
+            lineage.vacate(tenure.until);
+        }
+        Ok(lineage)
+    }
+
+    /// A name without history continues the source's. One with history gets one more version.
+    fn arrive(
+        &mut self,
+        lineage: &mut Lineage,
+        source: Vec<u8>,
+        counted: std::ops::Range<Seq>,
+        new: Option<Version>,
+    ) -> Result<()> {
+        if lineage.versions.is_empty() {
+            *lineage = self.trace(&source, counted.end - 1)?;
+            lineage.versions.retain(|version| version.seq >= counted.start);
+            lineage.tenures.retain(|tenure| tenure.from >= counted.start);
+            lineage.continues = Some((source.clone(), counted));
+            if !lineage.versions.is_empty() {
+                return Ok(());
+            }
+        }
+        new.into_iter().for_each(|version| lineage.push(version, Some(source.clone())));
+        Ok(())
+    }
+}
+
+/// Recent lineages, each with the moment up to which it was worked out. A path's versions are only ever added to, so
+/// an old one can still answer for the versions that it has.
+pub(crate) struct LineageCache(Cache<CacheKey, (Seq, Arc<Lineage>), ByVersions>);
+
+type CacheKey = (BranchId, Seq, Vec<u8>);
+
+#[derive(Clone)]
+struct ByVersions;
+
+impl Weighter<CacheKey, (Seq, Arc<Lineage>)> for ByVersions {
+    fn weight(&self, key: &CacheKey, (_, lineage): &(Seq, Arc<Lineage>)) -> u64 {
+        (256 + key.2.len() + size_of_val(&lineage.versions[..]) + size_of_val(&lineage.tenures[..])) as u64
+    }
+}
+
+impl LineageCache {
+    pub fn new(bytes: usize) -> Self {
+        Self(Cache::with_weighter(32, bytes as u64, ByVersions))
+    }
+
+    /// `now` is the newest sealed moment.
+    pub fn get(
+        &self,
+        view: &View,
+        path: &[u8],
+        now: Seq,
+        good_enough: impl Fn(&Lineage) -> bool,
+    ) -> Result<Arc<Lineage>> {
+        let (key, until) = ((view.branch(), view.until(), path.to_vec()), view.until().min(now));
+        if let Some((_, lineage)) =
+            self.0.get(&key).filter(|(traced, lineage)| *traced == until || good_enough(lineage))
+        {
+            return Ok(lineage);
+        }
+        let lineage = view.at(until).lineage(path)?;
+        self.0.insert(key, (until, lineage.clone()));
+        Ok(lineage)
+    }
+}

@@ -1,0 +1,10 @@
+//! What a name meant when.
+
+mod lineage;
+mod moment;
+mod resolve;
+mod timeline;
+
+pub(crate) use lineage::{Lineage, LineageCache, Tracer, Version};
+pub(crate) use moment::{Step, parse_steps};
+pub(crate) use resolve::{Item, Question, Target};

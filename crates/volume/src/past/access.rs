@@ -1,0 +1,83 @@
+//! The past obeys the permissions of then and of now.
+//!
+//! The front end checks the attributes of then, from the window down. Here are the folders above the window as they
+//! were then, and everything as it is now: the same inode wherever it has gone, and whatever now has its name.
+
+use annal_fs::{Caller, Kind};
+
+use super::{Past, Window};
+use crate::history::{Item, Target};
+use crate::present::acl::{READ, SEARCH};
+use crate::rows::{Ino, NOW, ROOT, View};
+use crate::{Result, path};
+
+impl Past {
+    /// The present of the branch that is mounted.
+    fn now(&self) -> View {
+        self.base.at(NOW)
+    }
+
+    pub fn require_way_to(&self, caller: &Caller, target: &Target) -> Result<()> {
+        match target {
+            // They show nothing of the item itself.
+            Target::Versions(..) => Ok(()),
+            target => self.require_in(caller, target.item(), SEARCH),
+        }
+    }
+
+    /// Requires rights on the folder that held an item, and the way to that folder.
+    pub fn require_in(&self, caller: &Caller, item: &Item, wanted: u16) -> Result<()> {
+        if caller.is_root() || item.ino == ROOT {
+            return Ok(());
+        }
+        item.view.require_reach(caller, item.folder, wanted)?;
+        self.now().require_reach(caller, item.folder, wanted)
+    }
+
+    pub fn require_now(&self, caller: &Caller, window: &Window, ino: Ino, wanted: u16) -> Result<()> {
+        if caller.is_root() {
+            return Ok(());
+        }
+        let (now, item) = (self.now(), window.target.item());
+        match now.last_inode(ino)? {
+            // Its first name may be in a folder that has nothing to do with the one asked for.
+            Some(inode) if inode.links > 1 && inode.kind != Kind::Folder => now.require(caller, ino, &inode, wanted)?,
+            _ => now.require_reach(caller, ino, wanted)?,
+        }
+        let (then, root) = (item.view.path_of(ino)?, item.view.path_of(item.ino)?);
+        let below = then.strip_prefix(&root[..]).filter(|below| below.is_empty() || below.starts_with(b"/"));
+        let kind = item.view.inode(ino)?.kind;
+        below.map_or(Ok(()), |below| self.require_on_name(caller, &[&window.path, below].concat(), kind, wanted))
+    }
+
+    /// An editor's save makes a new inode, so a `chmod` of the name must reach the old ones.
+    fn require_on_name(&self, caller: &Caller, path: &[u8], kind: Kind, wanted: u16) -> Result<()> {
+        let now = self.now();
+        let last = match now.walk(path)? {
+            Some(entry) => Some((entry.ino, entry.kind)),
+            None => self
+                .question(&now, path)
+                .lineage(|_| false)?
+                .versions
+                .last()
+                .map(|last| (last.save.ino, last.save.kind)),
+        };
+        if let Some((ino, _)) = last.filter(|(_, last_kind)| *last_kind == kind) {
+            now.last_inode(ino)?.map_or(Ok(()), |inode| now.require(caller, ino, &inode, wanted))?;
+        }
+        let mut folder = ROOT;
+        for name in path::split(path).map(|(parent, _)| path::names(parent)).into_iter().flatten() {
+            let Some(entry) = now.entry(folder, name)?.filter(|entry| entry.kind == Kind::Folder) else { break };
+            folder = entry.ino;
+        }
+        now.require_reach(caller, folder, SEARCH)
+    }
+
+    /// Requires the right to list an `all` folder.
+    pub fn require_listing(&self, caller: &Caller, window: &Window) -> Result<()> {
+        match &window.target {
+            Target::All(_, item) => self.require_now(caller, window, item.ino, READ),
+            _ => Ok(()),
+        }
+    }
+}

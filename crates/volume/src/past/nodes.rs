@@ -1,0 +1,195 @@
+//! Looking up and describing the nodes of the past.
+
+use std::sync::Arc;
+
+use annal_fs::{Attributes, Caller, Errno, Kind, NodeId};
+
+use super::windows::join_node;
+use super::{Past, Window, split_node};
+use crate::history::{Question, Step, Target, parse_steps};
+use crate::rows::{Body, Ino, View};
+use crate::{Result, path};
+
+/// What a node is.
+pub(crate) enum Node {
+    /// An inode of the mount itself.
+    Base(Ino),
+    /// An inode in the view of a window's item.
+    Past(Arc<Window>, Ino),
+    /// A window's own folder or text.
+    Made(Arc<Window>),
+}
+
+/// A folder, as the place where a name with a moment is looked up.
+pub(crate) struct Spot {
+    pub view: View,
+    pub path: Vec<u8>,
+    depth: usize,
+}
+
+impl Past {
+    pub fn node(&self, node: NodeId) -> Result<Node> {
+        let (number, ino) = split_node(node);
+        if number == 0 {
+            return Ok(Node::Base(ino));
+        }
+        let window = self.windows.lock().get(number, self.volume.engine.log.env().steady())?;
+        Ok(if ino == 0 { Node::Made(window) } else { Node::Past(window, ino) })
+    }
+
+    /// The view and inode behind a node, if it has one.
+    pub fn inode_of(&self, node: NodeId) -> Result<Option<(View, Ino)>> {
+        Ok(match self.node(node)? {
+            Node::Base(ino) => Some((self.base.clone(), ino)),
+            Node::Past(window, ino) => Some((window.target.item().view.clone(), ino)),
+            Node::Made(_) => None,
+        })
+    }
+
+    /// Splits a name at its last marker.
+    pub fn split_moment<'a>(&self, name: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let marker = self.options.marker.as_deref()?;
+        let at = memchr::memmem::rfind(name, marker).filter(|at| *at > 0)?;
+        Some((&name[..at], &name[at + marker.len()..]))
+    }
+
+    pub fn question<'a>(&'a self, view: &'a View, path: &'a [u8]) -> Question<'a> {
+        Question { volume: &self.volume, view, path }
+    }
+
+    /// Looks up a name in a folder of the past, or a name with a moment in any folder.
+    pub fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Attributes> {
+        let node = self.node(folder)?;
+        let plain = match &node {
+            Node::Base(_) => Err(Errno::NOENT.into()),
+            Node::Past(window, ino) => self.lookup_entry(caller, folder, window, *ino, name),
+            Node::Made(window) => self.lookup_made(caller, folder, window, name),
+        };
+        let Some((base, moment)) = self.split_moment(name).filter(|_| plain == Err(Errno::NOENT.into())) else {
+            return plain;
+        };
+        let steps = parse_steps(moment, &self.volume.local_time()).ok_or(Errno::NOENT)?;
+        let spot = self.spot(&node)?;
+        let path = match base {
+            b"." => spot.path,
+            b".." => path::split(&spot.path).ok_or(Errno::NOENT)?.0.to_vec(),
+            _ => path::join(&spot.path, base),
+        };
+        let target = self.question(&spot.view, &path).resolve(&steps)?;
+        self.open_window(
+            caller,
+            Window { parent: folder, spelling: name.to_vec(), depth: spot.depth + 1, path, target },
+        )
+    }
+
+    fn lookup_entry(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        window: &Window,
+        folder: Ino,
+        name: &[u8],
+    ) -> Result<Attributes> {
+        self.require_now(caller, window, folder, crate::present::acl::SEARCH)?;
+        let entry = window.target.item().view.entry(folder, name)?.ok_or(Errno::NOENT)?;
+        let number = split_node(node).0;
+        let attributes = self.describe(number, window, entry.ino)?;
+        self.windows.lock().count(number, 1, 0);
+        Ok(attributes)
+    }
+
+    fn lookup_made(&self, caller: &Caller, folder: NodeId, window: &Window, name: &[u8]) -> Result<Attributes> {
+        let (path, target) = match &window.target {
+            Target::All(view, _) => {
+                let path = path::join(&self.all_path(window)?, name);
+                let question = self.question(view, &path);
+                let item = question.item_of(question.lineage(|_| false)?.versions.last().ok_or(Errno::NOENT)?)?;
+                (path, if item.kind == Kind::Folder { Target::All(view.clone(), item) } else { Target::Item(item) })
+            }
+            Target::Versions(view, _) => {
+                let number = super::listing::version_number(name).ok_or(Errno::NOENT)?;
+                let question = self.question(view, &window.path);
+                let lineage = question.lineage(|lineage| lineage.versions.len() >= number)?;
+                let listed =
+                    lineage.versions.get(number - 1).map(|version| super::listing::version_name(number, version));
+                listed.filter(|listed| listed.as_bytes() == name).ok_or(Errno::NOENT)?;
+                (window.path.clone(), question.resolve(&[Step::Version(number as u64)])?)
+            }
+            _ => return Err(Errno::NOTDIR.into()),
+        };
+        self.open_window(
+            caller,
+            Window { parent: folder, spelling: name.to_vec(), depth: window.depth + 1, path, target },
+        )
+    }
+
+    /// The path of an `all` folder in its own view, where it may have had another.
+    pub(super) fn all_path(&self, window: &Window) -> Result<Vec<u8>> {
+        match &window.target {
+            Target::All(view, item) if view.layers == item.view.layers && view.until() != self.base.until() => {
+                view.path_of(item.ino)
+            }
+            _ => Ok(window.path.clone()),
+        }
+    }
+
+    pub fn spot(&self, node: &Node) -> Result<Spot> {
+        match node {
+            Node::Base(ino) => {
+                let path = self.base.path_of(*ino)?;
+                Ok(Spot { view: self.base.clone(), depth: path::names(&path).count(), path })
+            }
+            Node::Past(window, ino) => {
+                let view = window.target.item().view.clone();
+                let (path, root) = (view.path_of(*ino)?, view.path_of(window.root())?);
+                Ok(Spot {
+                    view,
+                    depth: window.depth + path::names(&path).count().saturating_sub(path::names(&root).count()),
+                    path,
+                })
+            }
+            Node::Made(window) => match &window.target {
+                Target::All(view, _) => {
+                    Ok(Spot { view: view.clone(), path: self.all_path(window)?, depth: window.depth })
+                }
+                _ => Err(Errno::NOENT.into()),
+            },
+        }
+    }
+
+    fn open_window(&self, caller: &Caller, window: Window) -> Result<Attributes> {
+        self.require_way_to(caller, &window.target)?;
+        let now = self.volume.engine.log.env().steady();
+        let (number, window) = self.windows.lock().admit(window, now, self.options.mount_point.as_deref())?;
+        let described =
+            self.require_way_to(caller, &window.target).and_then(|()| self.describe(number, &window, window.root()));
+        described.inspect_err(|_| self.windows.lock().count(number, -1, 0))
+    }
+
+    pub fn describe(&self, number: u32, window: &Window, ino: Ino) -> Result<Attributes> {
+        let item = window.target.item();
+        let inode = item.view.named_inode(if ino == 0 { item.ino } else { ino })?;
+        let attributes = inode.attributes(join_node(number, ino));
+        let made = |kind, mode, size| Attributes {
+            kind,
+            mode,
+            size,
+            links: 1,
+            allocated: 0,
+            device: 0,
+            cacheable: false,
+            ..attributes
+        };
+        Ok(match (&window.target, &inode.body) {
+            (Target::Stat(text, _), _) => made(Kind::File, 0o444, text.len() as u64),
+            // What is in these is checked entry by entry.
+            (Target::Versions(..) | Target::All(..), _) => made(Kind::Folder, 0o555, 0),
+            (_, Body::Inline(target)) if inode.kind == Kind::Symlink => {
+                Attributes { size: self.link_target(window, ino, target)?.len() as u64, ..attributes }
+            }
+            _ if inode.kind == Kind::Folder => attributes,
+            // A program whose flaw has been mended must not stay setuid in the past.
+            _ => Attributes { mode: attributes.mode & !0o6000, ..attributes },
+        })
+    }
+}

@@ -1,0 +1,169 @@
+//! The table of windows, and when a moment such as `1h` is resolved afresh.
+
+use std::collections::HashMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_fs::{Errno, Kind, NodeId, Stale};
+
+use crate::Result;
+use crate::history::Target;
+use crate::present::INO_BITS;
+use crate::rows::Ino;
+
+/// Node numbers stay below 2^63, which some programs need.
+const WINDOW_LIMIT: u32 = 1 << (63 - INO_BITS);
+/// A folder that has been left alone this long, with nothing open in it and nobody working in it, is not in use.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// About what a window costs.
+const WINDOW_BYTES: usize = 600;
+
+/// One spelling of something in the past.
+pub(crate) struct Window {
+    pub parent: NodeId,
+    pub spelling: Vec<u8>,
+    /// How many names lead to it from the mount's root.
+    pub depth: usize,
+    /// The path that was asked about.
+    pub path: Vec<u8>,
+    pub target: Target,
+}
+
+struct Slot {
+    window: Arc<Window>,
+    /// Of all its nodes together.
+    lookups: u64,
+    open: u64,
+    used: Duration,
+}
+
+pub(crate) struct Windows {
+    slots: HashMap<u32, Slot>,
+    /// The newest window for each spelling.
+    spellings: HashMap<(NodeId, Vec<u8>), u32>,
+    last_number: u32,
+    budget: usize,
+    /// The count at which the kernel is next asked to let go of some.
+    prune_at: usize,
+}
+
+/// The window's number, which is 0 for the present, and the inode.
+pub(crate) fn split_node(node: NodeId) -> (u32, Ino) {
+    ((node.0 >> INO_BITS) as u32, node.0 & ((1 << INO_BITS) - 1))
+}
+
+pub(crate) fn join_node(window: u32, ino: Ino) -> NodeId {
+    NodeId(u64::from(window) << INO_BITS | ino)
+}
+
+impl Window {
+    /// The inode part of its own node. What it makes up itself has none.
+    pub fn root(&self) -> Ino {
+        if let Target::Item(item) = &self.target { item.ino } else { 0 }
+    }
+
+    fn shows_the_same(&self, other: &Self) -> bool {
+        self.path == other.path
+            && match (&self.target, &other.target) {
+                (Target::Item(a), Target::Item(b)) => a.ino == b.ino && a.view.layers == b.view.layers,
+                (Target::All(a, _), Target::All(b, _)) | (Target::Versions(a, _), Target::Versions(b, _)) => {
+                    a.layers == b.layers
+                }
+                (Target::Stat(a, _), Target::Stat(b, _)) => a == b,
+                _ => false,
+            }
+    }
+
+    fn is_folder(&self) -> bool {
+        matches!(self.target, Target::All(..) | Target::Versions(..))
+            || matches!(&self.target, Target::Item(item) if item.kind == Kind::Folder)
+    }
+}
+
+impl Windows {
+    pub fn new(budget_bytes: usize) -> Self {
+        let budget = budget_bytes / WINDOW_BYTES;
+        Self { slots: HashMap::new(), spellings: HashMap::new(), last_number: 0, budget, prune_at: budget }
+    }
+
+    pub fn get(&mut self, number: u32, now: Duration) -> Result<Arc<Window>> {
+        let slot = self.slots.get_mut(&number).ok_or(Errno::STALE)?;
+        slot.used = now;
+        Ok(slot.window.clone())
+    }
+
+    /// Counts a lookup of `window`, and returns the window to use for it. A folder that is in use keeps its moment, so
+    /// that `cp -r d@@1h` copies one tree and a shell inside keeps its working directory.
+    pub fn admit(&mut self, window: Window, now: Duration, mount_point: Option<&Path>) -> Result<(u32, Arc<Window>)> {
+        let key = (window.parent, window.spelling.clone());
+        let stays = |slot: &Slot| {
+            let in_use =
+                || slot.open > 0 || now < slot.used + IDLE_AFTER || WorkingFolders::below(mount_point).pass(&key.1);
+            slot.window.shows_the_same(&window)
+                || (slot.window.is_folder() && slot.window.path == window.path && in_use())
+        };
+        let number = match self.spellings.get(&key).filter(|number| stays(&self.slots[number])) {
+            Some(number) => *number,
+            None => {
+                let numbers = (self.last_number + 1..WINDOW_LIMIT).chain(1..=self.last_number);
+                self.last_number = { numbers }.find(|number| !self.slots.contains_key(number)).ok_or(Errno::NFILE)?;
+                self.slots.insert(self.last_number, Slot { window: Arc::new(window), lookups: 0, open: 0, used: now });
+                self.spellings.insert(key, self.last_number);
+                self.last_number
+            }
+        };
+        self.count(number, 1, 0);
+        Ok((number, self.get(number, now)?))
+    }
+
+    pub fn count(&mut self, number: u32, lookups: i64, open: i64) {
+        let Some(slot) = self.slots.get_mut(&number) else { return };
+        slot.lookups = slot.lookups.saturating_add_signed(lookups);
+        slot.open = slot.open.saturating_add_signed(open);
+        if slot.lookups == 0 && slot.open == 0 {
+            let key = (slot.window.parent, slot.window.spelling.clone());
+            if self.spellings.get(&key) == Some(&number) {
+                self.spellings.remove(&key);
+            }
+            self.slots.remove(&number);
+        }
+    }
+
+    /// The kernel keeps names for as long as it has memory. These are the ones to make it drop, if there are too many.
+    pub fn surplus(&mut self, now: Duration, mount_point: Option<&Path>) -> Vec<Stale> {
+        self.prune_at = self.prune_at.min(self.budget.max(self.slots.len() + self.budget / 2));
+        if self.slots.len() <= self.prune_at {
+            return Vec::new();
+        }
+        self.prune_at = self.slots.len() + self.budget / 2;
+        let working = WorkingFolders::below(mount_point);
+        let idle = |slot: &&Slot| {
+            slot.open == 0
+                && (!slot.window.is_folder() || (now >= slot.used + IDLE_AFTER && !working.pass(&slot.window.spelling)))
+        };
+        self.slots
+            .values()
+            .filter(idle)
+            .map(|slot| Stale::Name(slot.window.parent, slot.window.spelling.clone()))
+            .collect()
+    }
+}
+
+/// The working directories of this machine's processes. The kernel tells a file system nothing about them.
+struct WorkingFolders(Vec<PathBuf>);
+
+impl WorkingFolders {
+    /// Reading these links does not enter the mount.
+    fn below(mount_point: Option<&Path>) -> Self {
+        let Some(mount_point) = mount_point else { return Self(Vec::new()) };
+        let processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let folders = processes.filter_map(|process| std::fs::read_link(process.path().join("cwd")).ok());
+        Self(folders.filter(|folder| folder.starts_with(mount_point)).collect())
+    }
+
+    fn pass(&self, name: &[u8]) -> bool {
+        self.0.iter().flatten().any(|component| component.as_bytes() == name)
+    }
+}

@@ -1,0 +1,96 @@
+//! Changing modes, owners, times and sizes.
+
+use annal_fs::{AttributeChange, Caller, Errno, Kind, MAX_FILE_BYTES, SetTime};
+
+use super::acl::{self, Acl};
+use super::data::regular;
+use super::names::SETGID;
+use super::{Scope, Writer};
+use crate::Result;
+use crate::rows::{Change, Ino, Inode, Transaction};
+
+const SETUID: u16 = 0o4000;
+const CAPABILITIES: &[u8] = b"security.capability";
+
+impl Transaction<'_> {
+    /// A program that changes loses its capabilities, and with `mode_too` its setuid and setgid bits.
+    pub(super) fn drop_privileges(
+        &mut self,
+        caller: &Caller,
+        ino: Ino,
+        inode: &mut Inode,
+        mode_too: bool,
+    ) -> Result<()> {
+        if mode_too {
+            let keeps_setgid = inode.mode & (SETGID | 0o010) == SETGID && (caller.is_root() || caller.is_in(inode.gid));
+            inode.mode &= !(SETUID | if keeps_setgid { 0 } else { SETGID });
+        }
+        let old = self.view.xattr(ino, inode, CAPABILITIES)?;
+        self.store_xattr(ino, inode, CAPABILITIES, old.as_deref(), None)
+    }
+}
+
+impl Writer<'_> {
+    pub fn set_attributes(&mut self, caller: &Caller, ino: Ino, change: &AttributeChange) -> Result<Inode> {
+        let by_name = change.size.is_some() && !change.through_open_file;
+        if by_name {
+            self.settle(ino)?;
+        }
+        let sets_time = change.modified.is_some() && change.size.is_none();
+        let pending = self.open_file(ino).is_some_and(|file| {
+            file.times_were_set |= sets_time;
+            file.unsaved.is_some()
+        });
+        // Attributes that are set between a write and its close belong to that version.
+        let joins_version = pending || change.size.is_some();
+        let inode = self.transact(
+            caller.uid,
+            if joins_version { Scope::Within(ino) } else { Scope::Alone },
+            |transaction, _| {
+                let (mut inode, now) = (transaction.inode(ino)?, transaction.now());
+                if let Some(size) = change.size {
+                    inode = regular(inode)?;
+                    if size > MAX_FILE_BYTES {
+                        return Err(Errno::FBIG.into());
+                    }
+                    if size < inode.size {
+                        transaction.punch(ino, &mut inode, size..MAX_FILE_BYTES)?;
+                    }
+                    (inode.size, inode.modified) = (size, now);
+                }
+                let new_owner = (change.uid.is_some() || change.gid.is_some()) && inode.kind != Kind::Folder;
+                if new_owner || change.size.is_some() || change.drop_privileges {
+                    transaction.drop_privileges(caller, ino, &mut inode, new_owner || change.drop_privileges)?;
+                }
+                if let Some(mode) = change.mode {
+                    inode.mode = mode & 0o7777;
+                    if let Some(old) = transaction.view.xattr(ino, &inode, acl::ACCESS)? {
+                        let mut access = Acl::parse(&old)?;
+                        access.set_mode(mode);
+                        transaction.store_xattr(ino, &mut inode, acl::ACCESS, Some(&old), Some(&access.to_bytes()))?;
+                    }
+                }
+                let time = |time| if let SetTime::To(time) = time { time } else { now };
+                inode.uid = change.uid.unwrap_or(inode.uid);
+                inode.gid = change.gid.unwrap_or(inode.gid);
+                inode.accessed = change.accessed.map_or(inode.accessed, time);
+                inode.modified = change.modified.map_or(inode.modified, time);
+                inode.changed = now;
+                transaction.put_inode(ino, &inode);
+                transaction.changes.push(if change.size.is_some() {
+                    Change::Written(ino)
+                } else {
+                    Change::Attributes(ino)
+                });
+                Ok(inode)
+            },
+        )?;
+        if joins_version {
+            self.note_unsaved(ino, caller.uid)?;
+        }
+        if by_name {
+            self.settle(ino)?;
+        }
+        Ok(inode)
+    }
+}

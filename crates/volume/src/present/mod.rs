@@ -1,0 +1,56 @@
+//! Changing the present: each operation is one transaction.
+
+pub(crate) mod acl;
+mod attributes;
+mod data;
+mod layout;
+mod names;
+mod open_files;
+mod rename;
+mod state;
+mod xattr;
+
+pub(crate) use data::{Reading, seek};
+pub(crate) use names::INO_BITS;
+pub(crate) use state::{Scope, State};
+pub(crate) use xattr::check_xattr_name;
+
+use std::sync::Arc;
+
+use annal_fs::Caller;
+use parking_lot::MutexGuard;
+
+use crate::engine::Need;
+use crate::rows::View;
+use crate::{Result, Volume};
+
+/// The right to change one branch, for as long as it is held.
+pub(crate) struct Writer<'a> {
+    volume: &'a Volume,
+    view: &'a View,
+    state: MutexGuard<'a, State>,
+}
+
+impl Volume {
+    /// Waits until there is room for a change, and then for the volume.
+    pub(crate) fn writer<'a>(self: &'a Arc<Self>, view: &'a View, need: Need) -> Result<Writer<'a>> {
+        self.engine.admit(self, need)?;
+        Ok(self.lock(view))
+    }
+
+    /// For changes that must not wait or fail, and so are small and few.
+    pub(crate) fn lock<'a>(&'a self, view: &'a View) -> Writer<'a> {
+        Writer { volume: self, view, state: self.state.lock() }
+    }
+
+    /// Finishes what the last writer left open, or makes the root of a new volume.
+    pub(crate) fn resume(&self, founder: &Caller) -> Result<()> {
+        let view = View::main(&self.tables);
+        let mut writer = self.lock(&view);
+        if writer.state.counters.seq == 0 {
+            writer.make_root(founder)?;
+        }
+        drop(writer);
+        self.close_abandoned()
+    }
+}

@@ -1,0 +1,174 @@
+//! Open files, and the versions that they become.
+
+use std::time::Duration;
+
+use annal_content::StreamId;
+use annal_env::WallNanos;
+use annal_fs::{Caller, Errno, Kind, Open};
+use serde::{Deserialize, Serialize};
+
+use super::{Scope, Writer};
+use crate::rows::{BranchId, Change, Event, Ino, Save, Seq, View};
+use crate::{Result, Volume};
+
+/// With a tick each second, a file that keeps changing gets a version at most 5 s after its first change.
+const SAVE_AFTER: Duration = Duration::from_millis(4100);
+
+#[derive(Default)]
+pub(super) struct OpenFile {
+    handles: u32,
+    writers: u32,
+    pub stream: Option<StreamId>,
+    pub unsaved: Option<Unsaved>,
+    unsaved_since: Duration,
+    /// It goes when the last handle does.
+    pub nameless: bool,
+    /// Its times were set after its last ordinary write, so bytes that arrive late from a mapping leave them alone.
+    pub times_were_set: bool,
+}
+
+/// The last change that is in no version yet.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Unsaved {
+    at: Seq,
+    time: WallNanos,
+    user: u32,
+}
+
+impl Writer<'_> {
+    pub(super) fn open_file(&mut self, ino: Ino) -> Option<&mut OpenFile> {
+        self.state.open.get_mut(&(self.view.branch(), ino))
+    }
+
+    pub(super) fn add_handle(&mut self, ino: Ino, writing: bool) -> &mut OpenFile {
+        let file = self.state.open.entry((self.view.branch(), ino)).or_default();
+        file.handles += 1;
+        file.writers += u32::from(writing);
+        file
+    }
+
+    pub fn open(&mut self, caller: &Caller, ino: Ino, how: Open) -> Result<()> {
+        let inode = self.view.inode(ino)?;
+        if inode.kind == Kind::Folder {
+            return if how.writing { Err(Errno::ISDIR.into()) } else { Ok(()) };
+        }
+        if how.writing || how.truncate {
+            // The close that ended the last save may still be on its way.
+            self.settle(ino)?;
+        }
+        self.add_handle(ino, how.writing);
+        if how.truncate {
+            let change = annal_fs::AttributeChange {
+                size: Some(0),
+                through_open_file: true,
+                drop_privileges: how.drop_privileges,
+                ..Default::default()
+            };
+            if let Err(error) = self.set_attributes(caller, ino, &change) {
+                return self.release(ino, how.writing).and(Err(error));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self, ino: Ino, writing: bool) -> Result<()> {
+        let Some(file) = self.open_file(ino) else { return Ok(()) };
+        file.handles = file.handles.saturating_sub(1);
+        file.writers = file.writers.saturating_sub(writing.into());
+        if file.writers > 0 {
+            return Ok(());
+        }
+        if let Some(stream) = file.stream.take() {
+            self.volume.engine.content.end_stream(stream);
+        }
+        self.settle(ino)
+    }
+
+    /// Notes that the transaction just made changed the content of a file. One that is not open is saved at once.
+    pub(super) fn note_unsaved(&mut self, ino: Ino, user: u32) -> Result<()> {
+        let unsaved = Unsaved { at: self.state.counters.seq, time: self.state.counters.time, user };
+        let now = self.volume.engine.log.env().steady();
+        let file = self.state.open.entry((self.view.branch(), ino)).or_default();
+        if file.unsaved.replace(unsaved).is_none() {
+            file.unsaved_since = now;
+        }
+        if file.handles == 0 { self.release(ino, false) } else { Ok(()) }
+    }
+
+    /// Records the file's pending version under each of its names, and lets go of it if it is closed. After an error
+    /// the file stays listed, and a later tick tries again.
+    pub fn settle(&mut self, ino: Ino) -> Result<()> {
+        let Some(file) = self.open_file(ino) else { return Ok(()) };
+        let (unsaved, closed, nameless) = (file.unsaved, file.handles == 0, file.nameless);
+        if let Some(Unsaved { at, time, user }) = unsaved.filter(|_| !nameless) {
+            self.transact(user, Scope::Settles(ino), |transaction, _| {
+                let inode = transaction.inode(ino)?;
+                let others = (inode.links > 1).then(|| transaction.view.other_names(ino));
+                for name in [Ok(inode.home)].into_iter().chain(others.into_iter().flatten()) {
+                    transaction.add_event(&name?, Event::Saved(Save { ino, kind: inode.kind, at, time, user }));
+                }
+                transaction.changes.push(Change::Saved(ino));
+                Ok(())
+            })?;
+        }
+        if closed && nameless {
+            self.transact(0, Scope::Alone, |transaction, _| transaction.drop_inode(ino, &transaction.inode(ino)?))?;
+            self.state.counters.inodes -= 1;
+        }
+        match self.open_file(ino) {
+            Some(file) if !closed => file.unsaved = None,
+            _ => _ = self.state.open.remove(&(self.view.branch(), ino)),
+        }
+        Ok(())
+    }
+
+    /// Records every pending version on this branch that `wanted` picks.
+    fn settle_where(&mut self, wanted: impl Fn(&OpenFile) -> bool) -> Result<()> {
+        let branch = self.view.branch();
+        let files = self.state.open.range((branch, 0)..=(branch, Ino::MAX));
+        let due = files.filter(|(_, file)| (file.unsaved.is_some() && wanted(file)) || file.handles == 0);
+        due.map(|((_, ino), _)| *ino).collect::<Vec<_>>().into_iter().try_for_each(|ino| self.settle(ino))
+    }
+
+    pub fn settle_everything(&mut self) -> Result<()> {
+        self.settle_where(|_| true)
+    }
+
+    pub fn seal(&mut self) -> Seq {
+        self.state.seal()
+    }
+}
+
+impl Volume {
+    fn for_open_branches(&self, mut work: impl FnMut(&mut Writer) -> Result<()>) -> Result<()> {
+        let mut branches: Vec<BranchId> = self.state.lock().open.keys().map(|(branch, _)| *branch).collect();
+        branches.dedup();
+        branches.into_iter().try_for_each(|branch| work(&mut self.lock(&self.present_of(branch)?)))
+    }
+
+    pub(crate) fn present_of(&self, _branch: BranchId) -> Result<View> {
+        Ok(View::main(&self.tables))
+    }
+
+    pub(crate) fn settle_overdue(&self) -> Result<()> {
+        let (now, writable) = (self.engine.log.env().steady(), self.engine.log.is_writable());
+        self.for_open_branches(|writer| {
+            if writable { writer.settle_where(|file| now >= file.unsaved_since + SAVE_AFTER) } else { Ok(()) }
+        })
+    }
+
+    pub(crate) fn settle_all(&self) -> Result<()> {
+        self.for_open_branches(|writer| writer.settle_everything())
+    }
+
+    /// Does what closing would have done for the files that a crash left open.
+    pub(super) fn close_abandoned(&self) -> Result<()> {
+        let mut state = self.state.lock();
+        for (branch, ino, unsaved) in std::mem::take(&mut state.counters.left_open) {
+            let nameless = self.present_of(branch)?.inode(ino)?.links == 0;
+            state.open.insert((branch, ino), OpenFile { unsaved, nameless, ..OpenFile::default() });
+        }
+        drop(state);
+        self.settle_all()
+    }
+}

@@ -1,0 +1,85 @@
+//! Renaming.
+
+use annal_fs::{Caller, Errno, Kind, Rename};
+
+use super::names::check_name;
+use super::{Scope, Writer};
+use crate::rows::{Change, Entry, Event, Name, RowKey, Seq, Transaction};
+use crate::{Result, path};
+
+/// A file that is renamed this soon after it was created is a temporary, and leaves its first name's past behind.
+const TEMPORARY_NANOS: i128 = 5_000_000_000;
+
+impl Writer<'_> {
+    pub fn rename(&mut self, caller: &Caller, from: &Name, to: &Name, how: Rename) -> Result<()> {
+        check_name(&from.name)?;
+        check_name(&to.name)?;
+        let source = self.view.dated_entry(from.folder, &from.name)?.ok_or(Errno::NOENT)?;
+        let target = self.view.dated_entry(to.folder, &to.name)?;
+        let (moved, replaced) = (source.1, target.map(|(_, entry)| entry));
+        match (how, replaced.map(|entry| (entry.ino, entry.kind == Kind::Folder))) {
+            (Rename::NoReplace, Some(_)) => return Err(Errno::EXIST.into()),
+            (Rename::Exchange, None) => return Err(Errno::NOENT.into()),
+            (_, Some((ino, _))) if ino == moved.ino => return Ok(()),
+            (Rename::Replace, Some((_, true))) if moved.kind != Kind::Folder => return Err(Errno::ISDIR.into()),
+            (Rename::Replace, Some((_, false))) if moved.kind == Kind::Folder => return Err(Errno::NOTDIR.into()),
+            _ => {}
+        }
+        [moved].iter().chain(&replaced).try_for_each(|entry| self.settle(entry.ino))?;
+        let replaced_is_open = replaced.is_some_and(|entry| self.open_file(entry.ino).is_some());
+        let nameless = self.transact(caller.uid, Scope::Alone, |transaction, _| {
+            let arrived = |entry: Entry| Entry { renamed: true, ..entry };
+            let mut nameless = None;
+            transaction.check_not_into_itself(moved, from, to)?;
+            match target {
+                Some(target) if how == Rename::Exchange => {
+                    transaction.check_not_into_itself(target.1, to, from)?;
+                    transaction.replace_entry(from, Some(moved), Some(arrived(target.1)))?;
+                    transaction.move_inode(target, to, from)?;
+                }
+                _ => {
+                    if let Some(replaced) = replaced {
+                        nameless = transaction.drop_name(replaced.ino, to, replaced_is_open)?.then_some(replaced.ino);
+                    }
+                    transaction.replace_entry(from, Some(moved), None)?;
+                    transaction.add_event(from, Event::Left);
+                }
+            }
+            transaction.replace_entry(to, replaced, Some(arrived(moved)))?;
+            transaction.move_inode(source, from, to)?;
+            Ok(nameless)
+        })?;
+        nameless.into_iter().for_each(|ino| self.note_nameless(ino));
+        Ok(())
+    }
+}
+
+impl Transaction<'_> {
+    fn check_not_into_itself(&self, moved: Entry, from: &Name, to: &Name) -> Result<()> {
+        let may_loop = moved.kind == Kind::Folder && from.folder != to.folder;
+        if may_loop && self.view.ancestry(to.folder)?.iter().any(|(ino, _)| *ino == moved.ino) {
+            return Err(Errno::INVAL.into());
+        }
+        Ok(())
+    }
+
+    /// Tells the inode of its new name, and the new name where its history may be continued from.
+    fn move_inode(&mut self, (named_at, entry): (Seq, Entry), from: &Name, to: &Name) -> Result<()> {
+        let mut inode = self.inode(entry.ino)?;
+        if inode.home == *from {
+            inode.home = to.clone();
+        } else {
+            self.delete(RowKey::link(entry.ino, from.folder, &from.name));
+            self.put(RowKey::link(entry.ino, to.folder, &to.name), &true);
+        }
+        inode.changed = self.now();
+        self.put_inode(entry.ino, &inode);
+        let age = i128::from(self.time) - inode.born.as_nanos();
+        let temporary = entry.kind != Kind::Folder && !entry.renamed && (0..TEMPORARY_NANOS).contains(&age);
+        let path = path::join(&self.view.path_of(from.folder)?, &from.name);
+        let since = if temporary { named_at } else { 0 };
+        self.add_event(to, Event::Arrived { save: self.save(entry.ino, entry.kind), path, since });
+        self.changes.push(Change::Renamed { ino: entry.ino, from: from.clone(), to: to.clone() });
+        Ok(())
+    }
+}

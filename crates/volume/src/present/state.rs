@@ -1,0 +1,129 @@
+//! What the volume remembers between transactions, and how a transaction gets its number and time.
+
+use std::collections::BTreeMap;
+
+use annal_env::WallNanos;
+use annal_log::codec::{decode, encode};
+use serde::{Deserialize, Serialize};
+
+use super::Writer;
+use super::open_files::{OpenFile, Unsaved};
+use crate::Result;
+use crate::rows::{BranchId, Change, Ino, Moment, ROOT, RowKey, Seq, Table, Tables, Transaction};
+
+/// Changes to one open file that follow each other this closely are one moment. Without this, a file that is written in
+/// small pieces would leave more history than content.
+const MOMENT_NANOS: WallNanos = 1_000_000;
+/// A clock that steps back by less than this is held still until it has caught up.
+const CLOCK_SLACK_NANOS: WallNanos = 2_000_000_000;
+
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Counters {
+    pub seq: Seq,
+    pub time: WallNanos,
+    pub last_ino: Ino,
+    pub inodes: u64,
+    /// The files that were open and unsaved or nameless, for the next writer to finish after a crash.
+    pub left_open: Vec<(BranchId, Ino, Option<Unsaved>)>,
+}
+
+pub(crate) struct State {
+    pub counters: Counters,
+    saved: Counters,
+    pub(super) open: BTreeMap<(BranchId, Ino), OpenFile>,
+    /// The newest transaction, while later changes to the same file may still join it.
+    joinable: Option<Joinable>,
+}
+
+struct Joinable {
+    ino: Ino,
+    began: WallNanos,
+    moment: Moment,
+}
+
+/// How a transaction relates to those around it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// It is a moment of its own.
+    Alone,
+    /// It changes only this open file, or creates it.
+    Within(Ino),
+    /// It records a version of this file, and changes nothing that a moment sees.
+    Settles(Ino),
+}
+
+impl State {
+    pub fn load(tables: &Tables) -> Result<Self> {
+        let row = tables.present.get(&RowKey::new(Table::Counters))?;
+        let counters =
+            row.map(|row| decode(&row)).transpose()?.unwrap_or(Counters { last_ino: ROOT, ..Counters::default() });
+        Ok(Self { saved: counters.clone(), counters, open: BTreeMap::new(), joinable: None })
+    }
+
+    /// Puts the counters in their row, just before a cut.
+    pub fn save(&mut self, tables: &Tables) {
+        let unfinished = self.open.iter().filter(|(_, file)| file.unsaved.is_some() || file.nameless);
+        let open = unfinished.map(|((branch, ino), file)| (*branch, *ino, file.unsaved));
+        let counters =
+            Counters { left_open: self.counters.left_open.iter().copied().chain(open).collect(), ..self.counters };
+        if counters != self.saved {
+            tables.present.put(&RowKey::new(Table::Counters), Some(encode(&counters).into()));
+            self.saved = counters;
+        }
+    }
+
+    /// The newest moment. From now on it stays as it is.
+    pub fn seal(&mut self) -> Seq {
+        self.joinable = None;
+        self.counters.seq
+    }
+}
+
+impl Writer<'_> {
+    /// Runs `change` as a transaction. If it fails or does nothing, nothing has changed.
+    pub(crate) fn transact<T>(
+        &mut self,
+        user: u32,
+        scope: Scope,
+        change: impl FnOnce(&mut Transaction, &mut State) -> Result<T>,
+    ) -> Result<T> {
+        let (state, tables, branch) = (&mut *self.state, &self.view.tables, self.view.branch());
+        let (clock, last_time) = (self.volume.engine.log.env().wall(), state.counters.time);
+        let set_back = clock < last_time.saturating_sub(CLOCK_SLACK_NANOS);
+        let time = if set_back { clock } else { clock.max(last_time) };
+        let joins = state.joinable.as_ref().is_some_and(|last| {
+            let in_time = !set_back && time - last.began < MOMENT_NANOS && last.moment.user == user;
+            last.moment.branch == branch
+                && (scope == Scope::Settles(last.ino) || (scope == Scope::Within(last.ino) && in_time))
+        });
+        let seq = state.counters.seq + u64::from(!joins);
+        let mut transaction = Transaction::new(self.view, seq, time, user);
+        let result = change(&mut transaction, state)?;
+        if transaction.is_empty() {
+            return Ok(result);
+        }
+        let changes = transaction.apply()?;
+
+        let fresh = Joinable { ino: 0, began: time, moment: Moment { time, branch, user, changes: Vec::new() } };
+        let mut last = state.joinable.take().filter(|_| joins).unwrap_or(fresh);
+        if joins {
+            let new: Vec<Change> = changes.into_iter().filter(|change| !last.moment.changes.contains(change)).collect();
+            last.moment.changes.extend(new);
+        } else {
+            last.moment.changes = changes;
+        }
+        if let Scope::Within(_) = scope {
+            last.moment.time = time;
+        }
+        if set_back && !joins {
+            tables.history.put(&RowKey::new(Table::Era).number(seq), Some(encode(&time).into()));
+        }
+        tables.history.put(&RowKey::moment(seq), Some(encode(&last.moment).into()));
+        (state.counters.seq, state.counters.time) = (seq, last.moment.time);
+        if let Scope::Within(ino) = scope {
+            state.joinable = Some(Joinable { ino, ..last });
+        }
+        self.volume.engine.note_transaction();
+        Ok(result)
+    }
+}

@@ -1,0 +1,121 @@
+//! The keys of the present and history trees: a branch, a table, and big-endian fields. No key is a prefix of another.
+
+use annal_index::Key;
+
+use super::{BranchId, Ino, MAIN, Seq};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub(crate) enum Table {
+    /// Present only, not versioned: the counters.
+    Counters = b'c',
+    /// Folder, cookie, name.
+    Entry = b'd',
+    /// Inode, layout, end offset.
+    Extent = b'e',
+    /// Inode, folder, name: an inode's names beyond the one that it holds itself.
+    Link = b'h',
+    /// Inode.
+    Inode = b'i',
+    /// History only: the first sequence number after the clock was set back.
+    Era = b'r',
+    /// History only: a sequence number.
+    Moment = b't',
+    /// History only: folder, cookie, name, sequence number.
+    Event = b'v',
+    /// Inode, name.
+    Xattr = b'x',
+}
+
+/// A key, or the start of some.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RowKey(pub Key);
+
+/// The bytes before a key's first field.
+pub(crate) const HEAD_BYTES: usize = 5;
+
+impl RowKey {
+    pub fn new(table: Table) -> Self {
+        let mut key = Key::from_slice(&MAIN.to_be_bytes());
+        key.push(table as u8);
+        Self(key)
+    }
+
+    pub fn number(mut self, number: u64) -> Self {
+        self.0.extend_from_slice(&number.to_be_bytes());
+        self
+    }
+
+    pub fn name(mut self, name: &[u8]) -> Self {
+        self.0.extend_from_slice(name);
+        self.0.push(0);
+        self
+    }
+
+    pub fn on(mut self, branch: BranchId) -> Self {
+        self.0[..4].copy_from_slice(&branch.to_be_bytes());
+        self
+    }
+
+    pub fn branch(&self) -> BranchId {
+        self.0.first_chunk().map_or(MAIN, |bytes| BranchId::from_be_bytes(*bytes))
+    }
+
+    pub fn is_in(&self, table: Table) -> bool {
+        self.0.get(HEAD_BYTES - 1) == Some(&(table as u8))
+    }
+
+    pub fn inode(ino: Ino) -> Self {
+        Self::new(Table::Inode).number(ino)
+    }
+
+    pub fn moment(seq: Seq) -> Self {
+        Self::new(Table::Moment).number(seq)
+    }
+
+    pub fn xattr(ino: Ino, name: &[u8]) -> Self {
+        Self::new(Table::Xattr).number(ino).name(name)
+    }
+
+    pub fn link(ino: Ino, folder: Ino, name: &[u8]) -> Self {
+        Self::new(Table::Link).number(ino).number(folder).name(name)
+    }
+
+    pub fn extent(ino: Ino, layout: u64, end: u64) -> Self {
+        Self::new(Table::Extent).number(ino).number(layout).number(end)
+    }
+
+    /// The field at this position, where all before it are numbers.
+    pub fn number_at(&self, position: usize) -> u64 {
+        self.0
+            .get(Self::prefix_bytes(position)..)
+            .and_then(<[u8]>::first_chunk)
+            .map_or(0, |bytes| u64::from_be_bytes(*bytes))
+    }
+
+    /// The name that follows `numbers` numbers.
+    pub fn name_after(&self, numbers: usize) -> &[u8] {
+        let rest = self.0.get(Self::prefix_bytes(numbers)..).unwrap_or_default();
+        rest.split(|byte| *byte == 0).next().unwrap_or_default()
+    }
+
+    /// Takes off the sequence number that ends a history key.
+    pub fn pop_seq(&mut self) -> Seq {
+        let seq = self.0.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
+        self.0.truncate(self.0.len().saturating_sub(8));
+        seq
+    }
+
+    /// The length of a key that ends after this many numbers.
+    pub const fn prefix_bytes(numbers: usize) -> usize {
+        HEAD_BYTES + 8 * numbers
+    }
+}
+
+impl std::ops::Deref for RowKey {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}

@@ -1,0 +1,100 @@
+//! A set of changes that takes effect whole or not at all.
+
+use std::collections::BTreeMap;
+
+use annal_env::WallNanos;
+use annal_fs::Time;
+use annal_log::codec::{decode, encode, encode_onto};
+use bytes::Bytes;
+use serde::Serialize;
+
+use super::{Change, Entry, Event, Ino, Inode, Name, RowKey, Save, Seq, Table, View, split_born};
+use crate::Result;
+
+/// Reads through `view` do not see the transaction's own changes. [`Self::inode`] does.
+pub(crate) struct Transaction<'a> {
+    pub view: &'a View,
+    pub seq: Seq,
+    pub time: WallNanos,
+    pub user: u32,
+    pub changes: Vec<Change>,
+    rows: BTreeMap<RowKey, Option<Bytes>>,
+    events: Vec<(RowKey, Event)>,
+}
+
+impl<'a> Transaction<'a> {
+    pub fn new(view: &'a View, seq: Seq, time: WallNanos, user: u32) -> Self {
+        Self { view, seq, time, user, changes: Vec::new(), rows: BTreeMap::new(), events: Vec::new() }
+    }
+
+    pub fn now(&self) -> Time {
+        Time::from_nanos(self.time)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.events.is_empty()
+    }
+
+    pub fn put<T: Serialize + ?Sized>(&mut self, key: RowKey, payload: &T) {
+        let value = encode_onto(&(self.seq, payload), Vec::with_capacity(128));
+        self.rows.insert(key, Some(Bytes::copy_from_slice(&value)));
+    }
+
+    pub fn delete(&mut self, key: RowKey) {
+        self.rows.insert(key, None);
+    }
+
+    pub fn inode(&self, ino: Ino) -> Result<Inode> {
+        match self.rows.get(&RowKey::inode(ino)) {
+            Some(Some(value)) => Ok(decode::<(Seq, Inode)>(value)?.1),
+            Some(None) => Err(annal_fs::Errno::NOENT.into()),
+            None => self.view.inode(ino),
+        }
+    }
+
+    pub fn put_inode(&mut self, ino: Ino, inode: &Inode) {
+        self.put(RowKey::inode(ino), inode);
+    }
+
+    pub fn set_entry(&mut self, name: &Name, entry: Option<Entry>) {
+        let key = self.view.tables.name_key(Table::Entry, name.folder, &name.name);
+        match entry {
+            Some(entry) => self.put(key, &entry),
+            None => self.delete(key),
+        }
+    }
+
+    /// A version that this transaction completes.
+    pub fn save(&self, ino: Ino, kind: annal_fs::Kind) -> Save {
+        Save { ino, kind, at: self.seq, time: self.time, user: self.user }
+    }
+
+    /// A later event for the same name replaces an earlier one.
+    pub fn add_event(&mut self, name: &Name, event: Event) {
+        self.events.push((self.view.tables.name_key(Table::Event, name.folder, &name.name), event));
+    }
+
+    /// Applies the rows, and returns the changes. Everything that can fail comes before the first write.
+    pub fn apply(self) -> Result<Vec<Change>> {
+        let (tables, branch) = (&self.view.tables, self.view.branch());
+        let mut writes = Vec::with_capacity(self.rows.len());
+        for (key, value) in self.rows {
+            let key = key.on(branch);
+            let old = tables.present.get(&key)?;
+            // No moment sees a row that is born and dies in one transaction.
+            let seen = old.as_ref().map(split_born).transpose()?.is_some_and(|(born, _)| born < self.seq);
+            let hiding = || (self.view.layers.len() > 1).then(|| encode(&self.seq).into());
+            writes.push((key, old.filter(|_| seen), value.or_else(hiding)));
+        }
+        for (key, old, value) in writes {
+            if old.is_some() {
+                tables.history.put(&key.clone().number(self.seq), old);
+            }
+            tables.present.put(&key, value);
+        }
+        for (key, event) in self.events {
+            tables.history.put(&key.on(branch).number(self.seq), Some(encode(&event).into()));
+        }
+        Ok(self.changes)
+    }
+}

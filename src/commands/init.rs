@@ -1,0 +1,49 @@
+//! `annal init`.
+
+use annal_env::Env;
+use annal_log::{Cost, Settings};
+use serde_json::json;
+
+use crate::cli::{Global, Init};
+use crate::failure::{Failure, Result};
+use crate::output::{printable, say};
+use crate::passphrase::{self, Passphrase};
+use crate::session::Plan;
+use crate::stores;
+
+pub fn run(flags: &Global, init: &Init) -> Result<()> {
+    let locations: Vec<String> = init.stores.iter().map(|store| stores::locate(store)).collect::<Result<_>>()?;
+    create(flags, &locations, init.need).map(drop)
+}
+
+/// Returns the passphrase, for a mount that follows.
+pub fn create(flags: &Global, locations: &[String], need: Option<usize>) -> Result<Passphrase> {
+    for (at, location) in locations.iter().enumerate() {
+        if let Some(other) = locations[..at].iter().find(|other| stores::overlap(other, location)) {
+            return Err(Failure::new(
+                format!("{other} and {location} are the same store, or one is inside the other"),
+                "give each store a place of its own",
+            ));
+        }
+    }
+    let stores: Vec<_> = locations.iter().map(|location| stores::connect(location)).collect();
+    let (count, need) = (stores.len(), need.unwrap_or(stores.len().max(2) - 1));
+    annal_log::check_fit(&stores, need)?;
+    let (plan, passphrase) = (Plan::new(locations[0].clone(), true)?, passphrase::get(flags, true)?);
+    annal_log::create(&Env::system(), &stores, need, Settings::default(), &passphrase, Cost::DEFAULT)?;
+    // Opening it makes the root folder, and shows that it can be opened.
+    let session = plan.open(&passphrase)?;
+    session.volume.close()?;
+    if flags.json {
+        say(json!({ "volume": session.volume.log().keys().volume().to_string(), "stores": locations, "need": need }));
+        return Ok(passphrase);
+    }
+    say(format!("Made a volume in {}.", printable(locations.join(", ").as_bytes())));
+    say(match count - need {
+        0 if count == 1 => "It has one store, and does not survive the loss of it.".into(),
+        0 => format!("It needs all {count} stores, and does not survive the loss of any."),
+        spare => format!("It survives the loss of any {spare} of its {count} stores."),
+    });
+    say("Every version is kept. Without the passphrase, nothing can be read.");
+    Ok(passphrase)
+}

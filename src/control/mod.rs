@@ -1,0 +1,152 @@
+//! How a command talks to a daemon: one request, then replies until the last, as lines of JSON on a local socket.
+//!
+//! The socket is abstract and has a random name, which is also the mount's source, so any user who can see the mount
+//! can find it without touching the mount. Each end checks who the other is.
+
+mod messages;
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_fs::Caller;
+pub use messages::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::failure::{Failure, Result};
+
+const MAX_REQUEST_BYTES: u64 = 1 << 20;
+/// For each user, so that one cannot shut the others out.
+const MAX_CONNECTIONS: usize = 32;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Takes each reply, and returns whether more are wanted.
+pub type Replies<'a> = &'a mut dyn FnMut(Reply) -> bool;
+
+#[derive(Serialize, serde::Deserialize)]
+enum Frame {
+    Reply(Reply),
+    End(Result<()>),
+}
+
+fn send(mut to: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    to.write_all(&line)
+}
+
+fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
+    let mut line = Vec::new();
+    from.read_until(b'\n', &mut line)?;
+    if line.is_empty() { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(serde_json::from_slice(&line)?) }
+}
+
+fn peer(stream: &UnixStream) -> io::Result<Caller> {
+    let peer = rustix::net::sockopt::socket_peercred(stream)?;
+    Ok(Caller::process(peer.uid.as_raw(), peer.gid.as_raw(), peer.pid.as_raw_nonzero().get() as u32))
+}
+
+/// A daemon that answered when this was made.
+pub struct Client {
+    socket: String,
+    uid: u32,
+}
+
+impl Client {
+    /// `None` if the daemon is gone, or if someone other than `uid` has taken its name.
+    pub fn find(socket: &str, uid: u32) -> Option<Self> {
+        let client = Self { socket: socket.to_owned(), uid };
+        client.exchange(&Request::Hello, &mut |_| true).is_ok().then_some(client)
+    }
+
+    pub fn ask(&self, request: &Request, replies: Replies) -> Result<()> {
+        let lost = |error| {
+            Failure::new(
+                format!("the daemon stopped answering: {error}"),
+                "see its log in the state directory, and mount again",
+            )
+        };
+        self.exchange(request, replies).map_err(lost)?
+    }
+
+    fn exchange(&self, request: &Request, replies: Replies) -> io::Result<Result<()>> {
+        let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.socket)?)?;
+        if peer(&stream)?.uid != self.uid {
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        // A refusal may have been sent, and the socket closed, before the request was read.
+        let _ = send(&stream, request);
+        let mut lines = BufReader::new(&stream);
+        loop {
+            match receive(&mut lines)? {
+                Frame::Reply(reply) => _ = replies(reply),
+                Frame::End(result) => return Ok(result),
+            }
+        }
+    }
+}
+
+pub trait Handler: Send + Sync + 'static {
+    fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()>;
+    /// Called once the last reply has been sent.
+    fn answered(&self);
+}
+
+pub fn listen(socket: &str, handler: Arc<dyn Handler>) -> io::Result<()> {
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket)?)?;
+    std::thread::Builder::new().name("annal-control".into()).spawn(move || {
+        let mut connections: Vec<(u32, std::thread::JoinHandle<()>)> = Vec::new();
+        for stream in listener.incoming().flatten() {
+            let Ok(caller) = peer(&stream) else { continue };
+            connections.retain(|(_, thread)| !thread.is_finished());
+            if connections.iter().filter(|(uid, _)| *uid == caller.uid).count() >= MAX_CONNECTIONS {
+                let refusal = Failure::new(
+                    format!("{MAX_CONNECTIONS} of your commands are already running on this volume"),
+                    "wait for one to finish",
+                );
+                let _ = send(&stream, &Frame::End(Err(refusal)));
+                continue;
+            }
+            let (uid, handler) = (caller.uid, handler.clone());
+            let thread = std::thread::Builder::new().spawn(move || serve(&stream, &caller, &*handler));
+            connections.extend(thread.ok().map(|thread| (uid, thread)));
+        }
+    })?;
+    Ok(())
+}
+
+fn serve(stream: &UnixStream, caller: &Caller, handler: &dyn Handler) {
+    let request = stream
+        .set_read_timeout(Some(REQUEST_TIMEOUT))
+        .and_then(|()| receive(&mut BufReader::new(stream.take(MAX_REQUEST_BYTES))));
+    let unknown = |error| {
+        Failure::new(
+            format!("the daemon does not understand the request: {error}"),
+            "if annal was upgraded, unmount and mount again",
+        )
+    };
+    let result = request
+        .map_err(unknown)
+        .and_then(|request| handler.handle(caller, request, &mut |reply| send(stream, &Frame::Reply(reply)).is_ok()));
+    let _ = send(stream, &Frame::End(result));
+    handler.answered();
+}
+
+/// Paths as bytes, since they need not be UTF-8.
+pub mod path_bytes {
+    use std::os::unix::ffi::{OsStrExt, OsStringExt};
+    use std::path::{Path, PathBuf};
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(path: &Path, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_bytes(path.as_os_str().as_bytes())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<PathBuf, D::Error> {
+        Ok(std::ffi::OsString::from_vec(Vec::deserialize(from)?).into())
+    }
+}

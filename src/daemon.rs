@@ -1,0 +1,194 @@
+//! The process behind a mount.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_fs::Caller;
+use annal_volume::{Files, FilesOptions};
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::cli::ViewFlags;
+use crate::control::{self, Handler, MountPoint, Replies, Reply, Request};
+use crate::failure::{Failure, Result};
+use crate::session::{Plan, Session, this_user};
+use crate::{service, stores};
+
+/// The kernel keeps a mount alive while another mount namespace has a copy of it.
+const LET_GO_WITHIN: Duration = Duration::from_secs(2);
+const RETRY_CLOSE_EVERY: Duration = Duration::from_secs(3);
+
+/// One mount that is wanted.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Order {
+    #[serde(with = "control::path_bytes")]
+    pub point: PathBuf,
+    pub view: ViewFlags,
+}
+
+pub struct Daemon {
+    session: Session,
+    socket: String,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    mounts: Vec<(Order, Arc<Files>)>,
+    /// Commands that are unmounting. Each gets its answer before the process ends.
+    unmounting: Vec<std::thread::ThreadId>,
+}
+
+impl Daemon {
+    /// Returns once the mount can be used.
+    pub fn start(plan: &Plan, passphrase: &[u8], order: Order) -> Result<Arc<Self>> {
+        let session = plan.open(passphrase)?;
+        let socket = format!("annal-{:016x}", u64::from_le_bytes(session.volume.log().env().random()));
+        let daemon = Arc::new(Self { session, socket, state: Mutex::default(), changed: Condvar::new() });
+        let system = |error| Failure::new(error, "check this user's limits on processes and open files");
+        let started = (control::listen(&daemon.socket, daemon.clone()).map_err(system))
+            .and_then(|()| daemon.unmount_on_signal().map_err(system))
+            .and_then(|()| daemon.mount(order));
+        started.inspect_err(|_| _ = daemon.session.volume.close())?;
+        if daemon.session.volume.log().is_writable() {
+            plan.state()?.set_writer(&daemon.socket);
+        }
+        Ok(daemon)
+    }
+
+    /// What the user should know about a mount that worked.
+    pub fn warning(&self) -> Option<String> {
+        let status = self.session.volume.status();
+        let read_only = status.health == annal_volume::Health::ReadOnly;
+        status.problem.map(|problem| {
+            format!("the volume is {}: {problem}", if read_only { "read-only and may be stale" } else { "degraded" })
+        })
+    }
+
+    /// Returns once nothing is mounted and everything is in the stores.
+    pub fn run(&self) {
+        self.changed
+            .wait_while(&mut self.state.lock(), |state| !state.mounts.is_empty() || !state.unmounting.is_empty());
+        while let Err(error) = self.session.volume.close() {
+            tracing::error!("cannot store the last changes: {error}");
+            if !self.session.volume.log().is_writable() {
+                return;
+            }
+            std::thread::sleep(RETRY_CLOSE_EVERY);
+        }
+    }
+
+    fn mount(self: &Arc<Self>, order: Order) -> Result<()> {
+        let volume = &self.session.volume;
+        if let Some(store) = volume.log().stores().iter().find(|store| stores::overlap(&store.location, &order.point)) {
+            return Err(stores::overlap_failure(&store.location, &order.point));
+        }
+        let read_only = order.view.read_only || !volume.log().is_writable();
+        let marker = Some(order.view.time_marker.clone().into_bytes()).filter(|marker| marker != b"none");
+        let files = Arc::new(Files::new(
+            volume.clone(),
+            FilesOptions { marker, read_only, mount_point: Some(order.point.clone()) },
+        ));
+        let options =
+            annal_fuse::Options { source: self.socket.clone(), read_only, allow_other: order.view.allow_other };
+        let (daemon, ended) = (self.clone(), files.clone());
+        let mut state = self.state.lock();
+        annal_fuse::mount(files.clone(), &order.point, options, move || daemon.remove(&ended))
+            .map_err(|error| mount_failure(&order, error))?;
+        state.mounts.push((order, files));
+        Ok(())
+    }
+
+    fn remove(&self, files: &Arc<Files>) {
+        self.state.lock().mounts.retain(|(_, mounted)| !Arc::ptr_eq(mounted, files));
+        self.changed.notify_all();
+    }
+
+    fn files_at(&self, point: &Path) -> Option<Arc<Files>> {
+        self.state.lock().mounts.iter().find(|(order, _)| order.point == point).map(|(_, files)| files.clone())
+    }
+
+    fn unmount(&self, point: &Path) -> Result<()> {
+        let files = self
+            .files_at(point)
+            .ok_or_else(|| Failure::new("it is a copy of a mount that was made elsewhere", "use `umount`"))?;
+        let volume = &self.session.volume;
+        // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
+        if volume.log().is_writable() {
+            volume.sync()?;
+        }
+        self.state.lock().unmounting.push(std::thread::current().id());
+        annal_fuse::unmount(point, false).map_err(|error| match error.kind() {
+            std::io::ErrorKind::ResourceBusy => Failure::new(
+                "it is in use",
+                format!("leave it and close its files; `fuser -vm {}` shows who has not", point.display()),
+            ),
+            _ => Failure::at(point, error),
+        })?;
+        let is_mounted = |state: &mut State| state.mounts.iter().any(|(_, mounted)| Arc::ptr_eq(mounted, &files));
+        self.changed.wait_while_for(&mut self.state.lock(), is_mounted, LET_GO_WITHIN);
+        self.remove(&files);
+        let was_last = self.state.lock().mounts.is_empty();
+        Ok(if was_last { volume.close() } else { volume.sync() }?)
+    }
+
+    fn unmount_on_signal(self: &Arc<Self>) -> std::io::Result<()> {
+        let (mut signals, daemon) = (signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?, self.clone());
+        std::thread::Builder::new().name("annal-signals".into()).spawn(move || {
+            for _ in signals.forever() {
+                let mounts = daemon.state.lock().mounts.clone();
+                for (order, files) in mounts {
+                    if let Err(error) = annal_fuse::unmount(&order.point, true) {
+                        tracing::warn!("cannot unmount: {error}");
+                    }
+                    daemon.remove(&files);
+                }
+            }
+        })?;
+        Ok(())
+    }
+}
+
+impl Handler for Daemon {
+    fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()> {
+        let is_admin = caller.is_root() || caller.uid == this_user().uid;
+        let refusal =
+            || Err(Failure::new("only the user who mounted the volume, or root, may do this", "ask that user"));
+        match request {
+            Request::Hello => Ok(()),
+            Request::Unmount { point } if is_admin => self.unmount(&point),
+            Request::Unmount { .. } => refusal(),
+            Request::Ask { through, query } => {
+                let mounts = self.state.lock().mounts.clone();
+                let mount =
+                    mounts.iter().find(|(order, _)| through.as_ref().is_some_and(|point| point.0 == order.point));
+                if !is_admin && (query.needs_admin() || !mount.is_some_and(|(order, _)| order.view.allow_other)) {
+                    return refusal();
+                }
+                replies(Reply::Daemon {
+                    pid: std::process::id(),
+                    mounts: mounts.iter().map(|(order, _)| MountPoint(order.point.clone())).collect(),
+                });
+                let unmounted = || Arc::new(Files::new(self.session.volume.clone(), FilesOptions::default()));
+                service::answer(&mount.map_or_else(unmounted, |(_, files)| files.clone()), caller, query, replies)
+            }
+        }
+    }
+
+    fn answered(&self) {
+        self.state.lock().unmounting.retain(|thread| *thread != std::thread::current().id());
+        self.changed.notify_all();
+    }
+}
+
+fn mount_failure(order: &Order, error: std::io::Error) -> Failure {
+    let hint = if order.view.allow_other && !this_user().is_root() {
+        "--allow-other needs the line user_allow_other in /etc/fuse.conf"
+    } else {
+        "install fuse3, and check that you may open /dev/fuse and write the folder"
+    };
+    Failure::new(format!("the kernel did not mount it: {}", error.to_string().trim()), hint)
+}

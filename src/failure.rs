@@ -1,0 +1,96 @@
+//! An error as the user sees it: what failed, why, and what to try.
+
+use std::fmt;
+
+use annal_fs::Errno;
+use annal_log::Error as LogError;
+use annal_store::Contents;
+use serde::{Deserialize, Serialize};
+
+use crate::output::printable;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    what: Option<String>,
+    cause: String,
+    hint: String,
+}
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+impl Failure {
+    pub fn new(cause: impl fmt::Display, hint: impl fmt::Display) -> Self {
+        Self { what: None, cause: cause.to_string(), hint: hint.to_string() }
+    }
+
+    /// Says what was being done, unless something more exact has been said.
+    pub fn during(mut self, what: impl fmt::Display) -> Self {
+        self.what.get_or_insert_with(|| what.to_string());
+        self
+    }
+
+    /// An error from the system about a path.
+    pub fn at(path: impl AsRef<std::path::Path>, error: std::io::Error) -> Self {
+        Self::new(format!("{}: {error}", path.as_ref().display()), "check the path and its permissions")
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let lines = [self.what.as_deref().unwrap_or("the command failed"), &self.cause, &self.hint]
+            .map(|line| printable(line.as_bytes()));
+        write!(out, "error: {}\ncause: {}\nhint: {}", lines[0], lines[1], lines[2])
+    }
+}
+
+impl From<LogError> for Failure {
+    fn from(error: LogError) -> Self {
+        let hint = match &error {
+            LogError::NotAVolume { contents: Contents::Something, .. } => {
+                "name the folder that was given to `annal init`, or a path inside a mount"
+            }
+            LogError::NotAVolume { .. } => {
+                "if its disk is unplugged, plug it in; to make a new volume there, use `annal init`"
+            }
+            LogError::Occupied { is_volume: true, .. } => "mount it with `annal mount`, or choose another place",
+            LogError::Occupied { .. } => "choose a folder that is empty or does not exist yet",
+            LogError::WrongPassphrase => {
+                "try again; it is taken from --passphrase-file, --passphrase-command, ANNAL_PASSPHRASE or a prompt"
+            }
+            LogError::Unsupported(_) => "upgrade annal",
+            LogError::Busy(_) => "unmount it there, or mount with --read-only; --take-over replaces that writer",
+            LogError::Replaced => "unmount, and mount again once the other writer is done",
+            LogError::ReadOnly => "mount it without --read-only, with enough of its stores present",
+            LogError::RolledBack { .. } => {
+                "bring back the newer stores; if this older copy is what you want, mount with --accept-rollback"
+            }
+            LogError::JournalGap(_) => {
+                "restore the stores from a copy, or mount with --accept-rollback to keep all that came before it"
+            }
+            LogError::Damaged(_) => {
+                "run `annal check` to see what is affected, and restore the store from a copy if you have one"
+            }
+            _ if error.is_full() => "free some space on that disk",
+            LogError::Store { .. } => "check that the store is connected and that you may read and write it",
+            LogError::TooFewStores { .. } => "reconnect the missing stores",
+            LogError::Invalid(_) => "see --help",
+        };
+        Self::new(error, hint)
+    }
+}
+
+impl From<annal_volume::Error> for Failure {
+    fn from(error: annal_volume::Error) -> Self {
+        let hint = match &error {
+            annal_volume::Error::Storage(error) => return error.clone().into(),
+            annal_volume::Error::Refused(Errno::NOENT) => {
+                "check the spelling; `ls .@@all` lists every name that a folder has held"
+            }
+            annal_volume::Error::Refused(Errno::ACCESS) => "the past needs the permissions of both then and now",
+            annal_volume::Error::Refused(Errno::NOSPC) => "free some space on the stores' disks",
+            annal_volume::Error::Refused(Errno::IO) => "run `annal check`",
+            annal_volume::Error::Refused(_) => "check the path",
+        };
+        Self::new(error, hint)
+    }
+}

@@ -1,0 +1,79 @@
+//! Finding annal's mounts, without touching them: one may be dead, or waiting for a store.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Component, Path, PathBuf};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MountInfo {
+    pub point: PathBuf,
+    /// The folder of the volume that is shown there, which is the root unless it is a bind mount.
+    pub root: PathBuf,
+    /// Names the daemon's socket.
+    pub source: String,
+    pub uid: u32,
+}
+
+/// The annal mount that an absolute path is in.
+pub fn containing(path: &Path) -> Option<MountInfo> {
+    find(&std::fs::read("/proc/self/mountinfo").ok()?, path)
+}
+
+fn find(table: &[u8], path: &Path) -> Option<MountInfo> {
+    let lines = table.split(|byte| *byte == b'\n').map(|line| line.split(|byte| *byte == b' ').collect::<Vec<_>>());
+    let above = lines
+        .filter_map(|fields| Some((unescape(fields.get(4)?), fields)))
+        .filter(|(point, _)| path.starts_with(point));
+    // Of mounts on one point, the last is on top.
+    let (point, fields) = above.max_by_key(|(point, _)| point.as_os_str().len())?;
+    let [kind, source, options] = fields.last_chunk::<3>()?.map(String::from_utf8_lossy);
+    let uid = options.split(',').find_map(|option| option.strip_prefix("user_id=")?.parse().ok())?;
+    (kind == annal_fuse::TYPE).then(|| MountInfo { point, root: unescape(fields[3]), source: source.into(), uid })
+}
+
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::new();
+    while let Some(byte) = field.split_off_first() {
+        let octal = field.get(..3).and_then(|digits| u8::from_str_radix(std::str::from_utf8(digits).ok()?, 8).ok());
+        match octal.filter(|_| *byte == b'\\') {
+            Some(escaped) => {
+                bytes.push(escaped);
+                field = &field[3..];
+            }
+            None => bytes.push(*byte),
+        }
+    }
+    OsString::from_vec(bytes).into()
+}
+
+/// An absolute path without links, as far as it exists. The rest is kept as it was written.
+pub fn resolve(path: &Path) -> std::io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let mut resolved = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::ParentDir => _ = resolved.pop(),
+            _ => resolved.push(component),
+        }
+        if let Ok(target) = std::fs::read_link(&resolved) {
+            resolved = std::fs::canonicalize(&resolved)
+                .unwrap_or_else(|_| if target.is_absolute() { target } else { resolved });
+        }
+    }
+    Ok(resolved)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_innermost_mount_decides() {
+        let table = b"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n\
+            2 1 0:9 / /my\\040work rw shared:3 - fuse.annal annal-1 rw,user_id=7,group_id=7\n\
+            3 2 0:8 / /my\\040work/tmp rw - tmpfs tmpfs rw\n";
+        let found = find(table, Path::new("/my work/a")).unwrap();
+        assert_eq!(found, MountInfo { point: "/my work".into(), root: "/".into(), source: "annal-1".into(), uid: 7 });
+        assert_eq!([find(table, Path::new("/my work/tmp/a")), find(table, Path::new("/my workshop"))], [None, None]);
+    }
+}

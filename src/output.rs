@@ -1,0 +1,70 @@
+//! Writing to the terminal. Names are bytes from users, and must stay text.
+
+use std::io::Write;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+/// Escapes whatever a terminal would act on, and bytes that are not UTF-8.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+            if character.is_control() || reorders {
+                text.extend(character.escape_default())
+            } else {
+                text.push(character)
+            }
+        }
+        text.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
+    }
+    text
+}
+
+/// Prints a line. A reader that has gone ends the program quietly, as it does `cat`.
+pub fn say(line: impl std::fmt::Display) {
+    match writeln!(std::io::stdout().lock(), "{line}") {
+        Ok(()) => {}
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(error) => {
+            warn(&format!("error: cannot write the output\ncause: {error}\nhint: check where it is redirected"));
+            std::process::exit(2);
+        }
+    }
+}
+
+pub fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr().lock(), "{text}");
+}
+
+/// Adds a path to a JSON object. One that is not UTF-8 is also given exactly, as `NAME_hex`.
+pub fn with_path(mut object: Value, name: &str, path: &[u8]) -> Value {
+    object[name] = json!(String::from_utf8_lossy(path));
+    if std::str::from_utf8(path).is_err() {
+        object[format!("{name}_hex")] = json!(path.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+    }
+    object
+}
+
+pub fn timestamp(nanos: i64) -> Timestamp {
+    Timestamp::from_nanosecond(nanos.into()).unwrap_or_default()
+}
+
+pub fn local_time(nanos: i64) -> String {
+    timestamp(nanos).to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+/// Shown only on a terminal.
+pub fn progress_bar() -> ProgressBar {
+    let style = ProgressStyle::with_template("{bytes} of {total_bytes} {wide_bar} {eta}").expect("a valid template");
+    ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+/// The name that this machine has for a user, or else the number.
+pub fn user_name(uid: u32) -> String {
+    thread_local!(static USERS: uzers::UsersCache = uzers::UsersCache::new());
+    let user = USERS.with(|users| uzers::Users::get_user_by_uid(users, uid));
+    user.map_or(uid.to_string(), |user| user.name().to_string_lossy().into_owned())
+}

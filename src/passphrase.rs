@@ -1,0 +1,125 @@
+//! Getting a passphrase, so that the same words give the same bytes however they were typed or saved.
+
+use std::io::{IsTerminal, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::process::{Command, Stdio};
+
+use unicode_normalization::UnicodeNormalization;
+use zeroize::Zeroizing;
+
+use crate::cli::Global;
+use crate::failure::{Failure, Result};
+
+pub const VARIABLE: &str = "ANNAL_PASSPHRASE";
+const MAX_BYTES: usize = 4096;
+
+pub type Passphrase = Zeroizing<Vec<u8>>;
+
+/// A `new` one that is typed is asked for twice.
+pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
+    let raw = if let Some(path) = &flags.passphrase_file {
+        std::fs::File::open(path).and_then(read_limited).map_err(|error| Failure::at(path, error))?
+    } else if let Some(command) = &flags.passphrase_command {
+        run(command)?
+    } else if let Some(value) = std::env::var_os(VARIABLE) {
+        Zeroizing::new(value.into_vec())
+    } else {
+        prompt(if new { "New passphrase: " } else { "Passphrase: " }, new)?
+    };
+    normalise(&raw)
+}
+
+fn read_limited(from: impl Read) -> std::io::Result<Passphrase> {
+    let mut bytes = Zeroizing::new(Vec::with_capacity(4 * MAX_BYTES));
+    from.take(4 * MAX_BYTES as u64 - 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn run(command: &std::ffi::OsStr) -> Result<Passphrase> {
+    let failed =
+        |cause: String| Failure::new(format!("the passphrase command failed: {cause}"), "run it by itself to see why");
+    let mut child = Command::new("sh")
+        .arg("-c")
+        .arg(command)
+        .stdout(Stdio::piped())
+        .spawn()
+        .map_err(|error| failed(error.to_string()))?;
+    let printed = read_limited(child.stdout.take().expect("it was piped"));
+    match child.wait() {
+        Ok(status) if status.success() => printed.map_err(|error| failed(error.to_string())),
+        Ok(status) => Err(failed(status.to_string())),
+        Err(error) => Err(failed(error.to_string())),
+    }
+}
+
+fn prompt(question: &str, twice: bool) -> Result<Passphrase> {
+    let none = || {
+        Failure::new(
+            "a passphrase is needed, and there is no terminal to ask on",
+            format!("use --passphrase-file, --passphrase-command or {VARIABLE}"),
+        )
+    };
+    if !std::io::stdin().is_terminal() && !std::io::stderr().is_terminal() {
+        return Err(none());
+    }
+    let ask = |question: &str| {
+        rpassword::prompt_password(question).map(|typed| Zeroizing::new(typed.into_bytes())).map_err(|_| none())
+    };
+    let typed = ask(question)?;
+    if twice && ask("Once more: ")? != typed {
+        return Err(Failure::new("the two passphrases differ", "try again"));
+    }
+    Ok(typed)
+}
+
+/// The first line, without a byte order mark, as UTF-8 in Unicode's composed form.
+fn normalise(raw: &[u8]) -> Result<Passphrase> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&Zeroizing::new(
+            bytes.as_chunks().0.iter().map(|pair| unit(*pair)).collect::<Vec<_>>(),
+        ))
+        .into_bytes()
+    };
+    let text = Zeroizing::new(match raw {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => rest.to_vec(),
+    });
+    let line = text.split(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
+    if line.is_empty() || line.len() > MAX_BYTES {
+        return Err(Failure::new(
+            "the passphrase is empty or too long",
+            format!("give one line of 1 to {MAX_BYTES} bytes"),
+        ));
+    }
+    // Only a first line counts, so a random key file could turn out to be a few bytes long.
+    let text_line = std::str::from_utf8(line).ok().filter(|_| !text.contains(&0));
+    let text_line = text_line.ok_or_else(|| {
+        Failure::new(
+            "the passphrase is not UTF-8 text",
+            "save it as UTF-8; for a random key, use `openssl rand -hex 32`",
+        )
+    })?;
+    Ok(Zeroizing::new(text_line.nfc().collect::<String>().into_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_same_words_however_they_were_saved() {
+        let utf16: Vec<u8> = "\u{feff}café au lait\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for raw in [
+            "café au lait".as_bytes(),
+            "cafe\u{301} au lait\n".as_bytes(),
+            "\u{feff}café au lait\r\nnotes".as_bytes(),
+            &utf16,
+        ] {
+            assert_eq!(*normalise(raw).unwrap(), "café au lait".as_bytes());
+        }
+        for raw in [&b""[..], b"\nsecond line", b"caf\xe9", b"a\n\0\x01", &[b'x'; MAX_BYTES + 1]] {
+            assert!(normalise(raw).is_err());
+        }
+    }
+}

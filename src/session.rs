@@ -1,0 +1,73 @@
+//! A volume that this process has open, and the thread that keeps it ticking.
+
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use annal_env::Env;
+use annal_fs::Caller;
+use annal_log::{Log, Mode, Open, Owner};
+use annal_volume::{Resources, Volume};
+use serde::{Deserialize, Serialize};
+
+use crate::cli::OpenFlags;
+use crate::failure::Result;
+use crate::state::VolumeState;
+use crate::stores;
+
+/// Which volume to open, and how.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub location: String,
+    #[serde(with = "crate::control::path_bytes")]
+    pub state_root: PathBuf,
+    pub writing: bool,
+    pub flags: OpenFlags,
+}
+
+pub struct Session {
+    pub volume: Arc<Volume>,
+    /// The ticker ends when this is dropped.
+    _ticking: mpsc::Sender<()>,
+}
+
+pub fn this_user() -> Caller {
+    Caller::process(rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw(), std::process::id())
+}
+
+impl Plan {
+    pub fn new(location: String, writing: bool) -> Result<Self> {
+        Ok(Self { location, state_root: crate::state::root()?, writing, flags: OpenFlags::default() })
+    }
+
+    /// Fails if the location holds no volume. It needs no passphrase.
+    pub fn state(&self) -> Result<VolumeState> {
+        Ok(VolumeState::of(&self.state_root, annal_log::volume_id(&*stores::connect(&self.location))?))
+    }
+
+    pub fn open(&self, passphrase: &[u8]) -> Result<Session> {
+        let state = self.state()?;
+        state.prepare()?;
+        let owner =
+            Owner { host: rustix::system::uname().nodename().to_string_lossy().into(), pid: std::process::id() };
+        let log = Log::open(Open {
+            env: Env::system(),
+            stores: vec![stores::connect(&self.location)],
+            connect: Arc::new(stores::connect),
+            state: Arc::new(state.folder()),
+            passphrase,
+            mode: if self.writing { Mode::Write { owner, take_over: self.flags.take_over } } else { Mode::Read },
+            accept_rollback: self.flags.accept_rollback,
+        })?;
+        let resources =
+            Resources { memory_bytes: self.flags.memory as usize, mirror: Arc::new(state.folder().disposable()) };
+        let volume = Volume::open(log, resources, &this_user())?;
+        let (ticked, (_ticking, stop)) = (volume.clone(), mpsc::channel());
+        std::thread::spawn(move || {
+            while stop.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                ticked.tick();
+            }
+        });
+        Ok(Session { volume, _ticking })
+    }
+}
