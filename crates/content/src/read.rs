@@ -76,7 +76,7 @@ impl Content {
         mut visit: impl FnMut(ChunkRef, Range<usize>) -> Result<()>,
     ) -> Result<u64> {
         let missing = || Error::Damaged("a file refers to content that is not listed".into());
-        let mut rows = self.tables.streams.scan_prefix(&stream.key(range.start + 1), StreamId::KEY_BYTES);
+        let mut rows = self.tables.streams.scan_family(&stream.key(range.start + 1));
         let row = rows.next().ok_or_else(missing)??;
         let end = u64::from_be_bytes(*row.key.last_chunk().ok_or_else(missing)?);
         let chunks = ChunkRef::parse(&row.value);

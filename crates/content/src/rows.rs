@@ -16,8 +16,6 @@ pub struct StreamId {
 }
 
 impl StreamId {
-    pub(crate) const KEY_BYTES: usize = 12;
-
     /// Rows are keyed by where they end, so that the first key after an offset is the row that holds it.
     pub(crate) fn key(self, end: u64) -> Key {
         let mut key = Key::from_slice(&self.epoch.to_be_bytes());

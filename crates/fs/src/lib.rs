@@ -61,6 +61,6 @@ pub trait FileSystem: Send + Sync {
     fn usage(&self) -> Usage;
 
     /// Registers who is told when something that it may have cached changes by other means than this interface.
-    /// It is called with no lock held, but possibly from within a call, so it must only queue.
+    /// It is called with no lock held, but possibly from within a call, so it must not wait for one.
     fn observe(&self, observer: Box<dyn Fn(Stale) + Send + Sync>);
 }

@@ -157,9 +157,6 @@ pub enum Rename {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Open {
     pub writing: bool,
-    pub truncate: bool,
-    /// Whether truncating clears setuid and setgid.
-    pub drop_privileges: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -200,6 +197,8 @@ pub struct Usage {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stale {
     Name(NodeId, Vec<u8>),
+    /// Only its attributes. The front end must have dropped them when the call that reports this returns.
+    Attributes(NodeId),
     /// Its attributes and its content or listing.
     Node(NodeId),
 }

@@ -20,7 +20,7 @@ use rustix::mount::UnmountFlags;
 
 /// The file system type that a mount has in `/proc/self/mountinfo`.
 pub const TYPE: &str = "fuse.annal";
-/// Batches of stale names that may wait for the kernel before whoever reports them has to.
+/// How many stale names may wait to be told to the kernel.
 const STALE_QUEUE: usize = 1 << 16;
 
 pub struct Options {
@@ -49,12 +49,20 @@ pub fn mount(
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(crew::THREADS);
     let crew = Arc::new(crew::Crew::default());
-    let session = Session::new(requests::Adapter { files: files.clone(), crew: crew.clone() }, at, &config)?;
+    let session = Session::new(
+        requests::Adapter { files: files.clone(), crew: crew.clone(), openers: Default::default() },
+        at,
+        &config,
+    )?;
     crew.watch(session.as_fd().try_clone_to_owned()?);
 
     // The kernel holds locks while it waits for a reply, so it is told of changes from a thread that serves no request.
     let (notifier, (sender, stale)) = (session.notifier(), mpsc::sync_channel(STALE_QUEUE));
-    files.observe(Box::new(move |change| _ = sender.try_send(change)));
+    let at_once = session.notifier();
+    files.observe(Box::new(move |change| match change {
+        Stale::Attributes(_) => notify(&at_once, change), // This takes none of those locks.
+        _ => _ = sender.try_send(change),
+    }));
     std::thread::Builder::new()
         .name("annal-notify".into())
         .spawn(move || stale.iter().for_each(|change| notify(&notifier, change)))?;
@@ -71,6 +79,7 @@ pub fn mount(
 fn notify(kernel: &Notifier, change: Stale) {
     let _ = match change {
         Stale::Name(folder, name) => kernel.inval_entry(INodeNo(folder.0), std::ffi::OsStr::from_bytes(&name)),
+        Stale::Attributes(node) => kernel.inval_inode(INodeNo(node.0), -1, 0),
         Stale::Node(node) => kernel.inval_inode(INodeNo(node.0), 0, 0),
     };
 }

@@ -1,6 +1,7 @@
 //! Each kernel request as a call of the interface.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -17,6 +18,7 @@ use fuser::{
     ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxAttr,
     StatxMask, TimeOrNow, WriteFlags,
 };
+use parking_lot::Mutex;
 
 use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, lifetime, node, set_time};
 use crate::crew::Crew;
@@ -24,6 +26,7 @@ use crate::crew::Crew;
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// A reply counts copied bytes in 32 bits.
 const MAX_COPY_BYTES: u64 = 1 << 31;
+const OPENERS_KEPT: usize = 256;
 const BLOCK_BYTES: u32 = 4096;
 /// A handle says only whether its file was opened for writing.
 const WRITING: FileHandle = FileHandle(1);
@@ -34,6 +37,9 @@ const GENERATION: Generation = Generation(0);
 pub(crate) struct Adapter {
     pub files: Arc<dyn FileSystem>,
     pub crew: Arc<Crew>,
+    /// The threads that have opened a file for writing and done nothing with it yet, oldest first. The truncation that
+    /// `O_TRUNC` asks for follows its open without a handle, and could otherwise not be told from one by name.
+    pub openers: Mutex<VecDeque<(u32, INodeNo)>>,
 }
 
 /// Takes a turn, runs the call, and sends its error or hands its value to the reply.
@@ -72,6 +78,20 @@ fn file_flags(keep_cache: bool) -> FopenFlags {
 }
 
 impl Adapter {
+    fn note_opener(&self, request: &Request, ino: INodeNo) {
+        let mut openers = self.openers.lock();
+        if openers.len() == OPENERS_KEPT {
+            openers.pop_front();
+        }
+        openers.push_back((request.pid(), ino));
+    }
+
+    fn take_opener(&self, request: &Request, ino: INodeNo) -> bool {
+        let mut openers = self.openers.lock();
+        let position = openers.iter().rposition(|opener| *opener == (request.pid(), ino));
+        position.and_then(|position| openers.remove(position)).is_some()
+    }
+
     fn create_open(&self, request: &Request, parent: INodeNo, name: Option<&OsStr>, new: NewNode, reply: ReplyCreate) {
         let create = || self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new);
         answer!(self, request, reply, create(), |made| reply.created(
@@ -119,8 +139,8 @@ impl Adapter {
 
 impl fuser::Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        let wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
-            | InitFlags::FUSE_DONT_MASK
+        // Not ATOMIC_O_TRUNC: it empties a file before the kernel has decided whether the open may, as for a running program.
+        let wanted = InitFlags::FUSE_DONT_MASK
             | InitFlags::FUSE_POSIX_ACL
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DO_READDIRPLUS
@@ -184,7 +204,7 @@ impl fuser::Filesystem for Adapter {
             size,
             accessed: accessed.map(set_time),
             modified: modified.map(set_time),
-            through_open_file: handle.is_some(),
+            through_open_file: handle.is_some() || (size == Some(0) && self.take_opener(request, ino)),
             drop_privileges,
         };
         let set = || self.files.set_attributes(&caller(request), node(ino), &change);
@@ -295,19 +315,11 @@ impl fuser::Filesystem for Adapter {
         self.simply(request, reply, || self.files.rename(&caller(request), from, to, how?));
     }
 
-    fn open(
-        &self,
-        request: &Request,
-        ino: INodeNo,
-        OpenFlags(flags): OpenFlags,
-        drop_privileges: bool,
-        reply: ReplyOpen,
-    ) {
-        let how = Open {
-            writing: flags & libc::O_ACCMODE != libc::O_RDONLY,
-            truncate: flags & libc::O_TRUNC != 0,
-            drop_privileges,
-        };
+    fn open(&self, request: &Request, ino: INodeNo, OpenFlags(flags): OpenFlags, _: bool, reply: ReplyOpen) {
+        let how = Open { writing: flags & libc::O_ACCMODE != libc::O_RDONLY };
+        if how.writing {
+            self.note_opener(request, ino);
+        }
         let handle = if how.writing { WRITING } else { READING };
         answer!(self, request, reply, self.files.open(&caller(request), node(ino), how), |keep| reply
             .opened(handle, file_flags(keep)));
@@ -376,6 +388,7 @@ impl fuser::Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        self.take_opener(request, ino);
         let how = Write {
             from_mapping: flags.contains(WriteFlags::FUSE_WRITE_CACHE),
             drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),

@@ -88,9 +88,13 @@ impl Tree {
 
     /// The rows from `from` whose keys start with its first `prefix_bytes`.
     pub fn scan_prefix(&self, from: &[u8], prefix_bytes: usize) -> Scan {
-        let family = self.suffix_bytes > 0 && prefix_bytes + self.suffix_bytes == from.len();
-        let hash = family.then(|| filter::hash(from, self.suffix_bytes));
-        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), hash, true)
+        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, true)
+    }
+
+    /// The rows from `from` whose keys differ from it only in the suffix. The filters rule out most runs.
+    pub fn scan_family(&self, from: &[u8]) -> Scan {
+        let to = crate::scan::after_prefix(&from[..from.len() - self.suffix_bytes]);
+        self.scan_with(from, &to, Some(filter::hash(from, self.suffix_bytes)), true)
     }
 
     /// Every row with this prefix, for a pass that should leave the cache as it is.

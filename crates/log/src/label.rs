@@ -200,3 +200,52 @@ impl Label {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use annal_env::Env;
+    use annal_store::Folder;
+
+    use super::*;
+    use crate::{Cost, Log, Mode, Open, Owner};
+
+    #[test]
+    fn an_unknown_feature_is_ignored_or_refused_by_name() {
+        for (unaware, reads, writes) in
+            [(Unaware::MayIgnore, true, true), (Unaware::MayRead, true, false), (Unaware::MustRefuse, false, false)]
+        {
+            let scratch = tempfile::tempdir().unwrap();
+            let [store, state] =
+                ["store", "state"].map(|name| Arc::new(Folder::new(&scratch.path().join(name))) as Arc<dyn Store>);
+            state.prepare().unwrap();
+            crate::create(&Env::system(), std::slice::from_ref(&store), 1, Settings::default(), b"key", Cost::LEAST)
+                .unwrap();
+            let open = |mode| {
+                let (stores, connect) = (vec![store.clone()], Arc::new(|_: &str| unreachable!()));
+                Log::open(Open {
+                    env: Env::system(),
+                    stores,
+                    connect,
+                    state: state.clone(),
+                    passphrase: b"key",
+                    mode,
+                    accept_rollback: false,
+                })
+            };
+            let (log, _) = open(Mode::Read).unwrap();
+            let mut label = Label::clone(&log.label.read());
+            label.public.features.push(("holograms".into(), unaware));
+            label.write(&log.keys, &*store, label.private.seats[0].store).unwrap();
+            let fences = store.list("fence");
+            for (mode, opens) in
+                [(Mode::Read, reads), (Mode::Write { owner: Owner::default(), take_over: false }, writes)]
+            {
+                let refusal = open(mode).err().map(|error| error.to_string());
+                assert_eq!(refusal.map(|text| text.contains("\"holograms\"")), (!opens).then_some(true));
+            }
+            assert_eq!(store.list("fence") == fences, !writes);
+        }
+    }
+}

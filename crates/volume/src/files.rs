@@ -62,7 +62,15 @@ impl Files {
     }
 
     fn change<T>(&self, need: Need, change: impl FnOnce(&mut Writer) -> crate::Result<T>) -> Result<T> {
-        Ok(change(&mut self.volume().writer(&self.past.base, need)?)?)
+        let mut writer = self.volume().writer(&self.past.base, need)?;
+        let (result, stale) = (change(&mut writer), std::mem::take(&mut writer.stale));
+        drop(writer);
+        self.report(stale);
+        Ok(result?)
+    }
+
+    fn report(&self, stale: Vec<Stale>) {
+        self.observer.get().inspect(|observer| stale.into_iter().for_each(observer));
     }
 
     /// Changes a name. One that is missing because it is really a moment is refused as the past.
@@ -120,7 +128,7 @@ impl FileSystem for Files {
         };
         let now = self.volume().engine.log.env().steady();
         let surplus = self.past.windows.lock().surplus(now, self.past.options.mount_point.as_deref());
-        self.observer.get().inspect(|observer| surplus.into_iter().for_each(observer));
+        self.report(surplus);
         Ok(Lookup { found, cacheable: false })
     }
 
@@ -190,12 +198,12 @@ impl FileSystem for Files {
     }
 
     fn open(&self, caller: &Caller, node: NodeId, how: Open) -> Result<bool> {
-        if how.writing || how.truncate {
+        if how.writing {
             let ino = self.changeable(node)?;
-            return self.change(Need::Nothing, |writer| writer.open(caller, ino, how)).map(|()| true);
+            return self.change(Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
         }
         let keep = match self.past.node(node)? {
-            Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(caller, ino, how).map(|()| true)?),
+            Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(ino, how).map(|()| true)?),
             Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
             Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
         };
@@ -205,7 +213,7 @@ impl FileSystem for Files {
 
     fn release(&self, node: NodeId, writing: bool) {
         match split_node(node) {
-            (0, ino) => _ = self.volume().lock(&self.past.base).release(ino, writing).map_err(Errno::from),
+            (0, ino) => self.volume().lock(&self.past.base).release(ino, writing),
             (window, _) => self.past.windows.lock().count(window, 0, -1),
         }
     }

@@ -4,7 +4,7 @@ use annal_env::WallNanos;
 use annal_fs::{Caller, Errno, FileSystem, Kind, NodeId};
 
 use crate::present::acl::SEARCH;
-use crate::{Files, Result, path};
+use crate::{Error, Files, Result, path};
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct VersionInfo {
@@ -52,38 +52,47 @@ impl Files {
         view.require(caller, ino, &view.inode(ino)?, wanted)
     }
 
+    /// The nearest folder above a path that exists. It decides which view the path is in.
+    fn deepest_folder<'a>(&self, caller: &Caller, mut path: &'a [u8]) -> Result<(&'a [u8], Walk<'_>)> {
+        loop {
+            path = path::split(path).map_or(&[], |(parent, _)| parent);
+            match self.walk(caller, path) {
+                Ok(walk) if self.attributes(walk.end())?.kind == Kind::Folder => return Ok((path, walk)),
+                Ok(_) | Err(Error::Refused(Errno::NOENT | Errno::NOTDIR)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
     /// The versions of a path, oldest first. It need not exist any more, and nor need its folder.
     pub fn versions(&self, caller: &Caller, path: &[u8]) -> Result<Vec<VersionInfo>> {
-        // The deepest folder that exists decides which view is meant.
-        let (mut folder, mut walk) = (path, None);
-        while walk.is_none() {
-            folder = path::split(folder).map_or(&[], |(parent, _)| parent);
-            walk = match self.walk(caller, folder) {
-                Err(crate::Error::Refused(Errno::NOENT)) if !folder.is_empty() => None,
-                walk => Some(walk?),
-            };
+        let (folder, walk) = self.deepest_folder(caller, path)?;
+        self.require(caller, walk.end(), SEARCH)?;
+        let spot = self.past.spot(&self.past.node(walk.end())?)?;
+        let marker = self.past.options.marker.as_deref();
+        // A folder that is gone is reached through `all`, and so is each folder that was last of its name in it.
+        let (mut spelling, mut path, rest) = (folder.to_vec(), spot.path, &path[folder.len()..]);
+        let mut names = path::names(rest).enumerate().peekable();
+        while let Some((depth, name)) = names.next() {
+            (spelling, path) = (path::join(&spelling, name), path::join(&path, name));
+            let last_kind = || Ok::<_, Error>(spot.view.lineage(&path)?.versions.last().map(|last| last.save.kind));
+            if names.peek().is_some() && (depth == 0 || last_kind()? != Some(Kind::Folder)) {
+                spelling.extend([marker.unwrap_or_default(), b"all"].concat());
+            }
         }
-        let node = walk.as_ref().map_or(NodeId::ROOT, Walk::end);
-        self.require(caller, node, SEARCH)?;
-        let spot = self.past.spot(&self.past.node(node)?)?;
-        let opening = |marker: &Vec<u8>, number| {
-            // A folder that is gone is reached through `all`, and so is everything below it.
-            let gone =
-                path[folder.len()..].iter().skip(1).position(|byte| *byte == b'/').map(|at| folder.len() + 1 + at);
-            let reached = gone.map_or(path.to_vec(), |at| [&path[..at], marker, b"all", &path[at..]].concat());
-            [if path.is_empty() { b"/." } else { &reached[..] }, marker, format!("v{number}").as_bytes()].concat()
+        let opening = |marker: &[u8], number| {
+            [if spelling.is_empty() { b"/." } else { &spelling[..] }, marker, format!("v{number}").as_bytes()].concat()
         };
-        let path = [&spot.path, &path[folder.len()..]].concat();
         let question = self.past.question(&spot.view, &path);
         let mut versions = Vec::new();
         for (number, version) in (1..).zip(&question.lineage(|_| false)?.versions) {
             let item = question.item_of(version)?;
             match self.past.require_in(caller, &item, SEARCH) {
-                Err(crate::Error::Refused(Errno::ACCESS)) => continue,
+                Err(Error::Refused(Errno::ACCESS)) => continue,
                 allowed => allowed?,
             }
             let size = item.view.named_inode(item.ino)?.size;
-            let path = self.past.options.marker.as_ref().map(|marker| opening(marker, number));
+            let path = marker.map(|marker| opening(marker, number));
             versions.push(VersionInfo {
                 number,
                 time: version.save.time,

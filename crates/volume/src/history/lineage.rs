@@ -74,7 +74,7 @@ impl View {
     pub fn events(&self, folder: Ino, name: &[u8]) -> impl Iterator<Item = Result<(Seq, Event)>> {
         let key = self.tables.name_key(Table::Event, folder, name);
         self.layers.iter().rev().flat_map(move |layer| {
-            let rows = self.tables.history.scan_prefix(&key.clone().on(layer.branch).number(0), key.len());
+            let rows = self.tables.history.scan_family(&key.clone().on(layer.branch).number(0));
             let events = rows.map(|row| {
                 let row = row?;
                 Ok((RowKey(row.key).pop_seq(), decode(&row.value)?))
@@ -123,7 +123,7 @@ impl<'a> Tracer<'a> {
         let mut lineage = Lineage::default();
         let Some((parent, name)) = path::split(path) else {
             let time = self.view.inode(ROOT)?.born.as_nanos() as i64;
-            let save = Save { ino: ROOT, kind: Kind::Folder, at: 1, time, user: 0 };
+            let save = Save { ino: ROOT, kind: Kind::Folder, at: 1, written: 1, time, user: 0 };
             lineage.push(Version { save, folder: ROOT, seq: 1, since: 1, left: NOW }, None);
             return Ok(lineage);
         };
@@ -144,10 +144,11 @@ impl<'a> Tracer<'a> {
                 };
             }
             if let Some(source) = &tenure.source {
-                let unchanged = lineage
-                    .versions
-                    .last_mut()
-                    .filter(|last| Some(last.save) == brought && last.save.kind != Kind::Folder);
+                let unchanged = lineage.versions.last_mut().filter(|last| {
+                    brought.is_some_and(|save| {
+                        save.kind != Kind::Folder && (save.ino, save.written) == (last.save.ino, last.save.written)
+                    })
+                });
                 match unchanged {
                     Some(last) => last.left = NOW,
                     None => self.arrive(

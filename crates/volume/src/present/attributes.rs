@@ -1,6 +1,6 @@
 //! Changing modes, owners, times and sizes.
 
-use annal_fs::{AttributeChange, Caller, Errno, Kind, MAX_FILE_BYTES, SetTime};
+use annal_fs::{AttributeChange, Caller, Errno, Kind, MAX_FILE_BYTES, NodeId, SetTime, Stale};
 
 use super::acl::{self, Acl};
 use super::data::regular;
@@ -43,11 +43,13 @@ impl Writer<'_> {
         });
         // Attributes that are set between a write and its close belong to that version.
         let joins_version = pending || change.size.is_some();
+        let mut old_mode = 0;
         let inode = self.transact(
             caller.uid,
             if joins_version { Scope::Within(ino) } else { Scope::Alone },
             |transaction, _| {
                 let (mut inode, now) = (transaction.inode(ino)?, transaction.now());
+                old_mode = inode.mode;
                 if let Some(size) = change.size {
                     inode = regular(inode)?;
                     if size > MAX_FILE_BYTES {
@@ -56,7 +58,7 @@ impl Writer<'_> {
                     if size < inode.size {
                         transaction.punch(ino, &mut inode, size..MAX_FILE_BYTES)?;
                     }
-                    (inode.size, inode.modified) = (size, now);
+                    (inode.size, inode.modified, inode.written) = (size, now, transaction.seq);
                 }
                 let new_owner = (change.uid.is_some() || change.gid.is_some()) && inode.kind != Kind::Folder;
                 if new_owner || change.size.is_some() || change.drop_privileges {
@@ -85,11 +87,14 @@ impl Writer<'_> {
                 Ok(inode)
             },
         )?;
+        if inode.mode != old_mode && change.mode.is_none() {
+            self.stale.push(Stale::Attributes(NodeId(ino)));
+        }
         if joins_version {
-            self.note_unsaved(ino, caller.uid)?;
+            self.note_unsaved(ino, caller.uid);
         }
         if by_name {
-            self.settle(ino)?;
+            self.settle_soon(ino);
         }
         Ok(inode)
     }

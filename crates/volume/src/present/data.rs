@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use annal_content::Content;
-use annal_fs::{Allocate, Caller, Errno, Kind, MAX_FILE_BYTES, Seek, Write};
+use annal_fs::{Allocate, Caller, Errno, Kind, MAX_FILE_BYTES, NodeId, Seek, Stale, Write};
 
 use super::{Scope, Writer};
 use crate::Result;
@@ -120,9 +120,10 @@ impl Writer<'_> {
             file.times_were_set &= how.from_mapping;
             file.times_were_set
         });
+        let old_mode = inode.mode;
         self.transact(caller.uid, Scope::Within(ino), |transaction, _| {
             change(transaction, &mut inode)?;
-            inode.changed = transaction.now();
+            (inode.changed, inode.written) = (transaction.now(), transaction.seq);
             if !keep_times {
                 inode.modified = transaction.now();
             }
@@ -131,7 +132,11 @@ impl Writer<'_> {
             transaction.changes.push(Change::Written(ino));
             Ok(())
         })?;
-        self.note_unsaved(ino, caller.uid)
+        if inode.mode != old_mode {
+            self.stale.push(Stale::Attributes(NodeId(ino)));
+        }
+        self.note_unsaved(ino, caller.uid);
+        Ok(())
     }
 
     /// Appends to the file's stream. If the transaction then fails, nothing refers to the bytes.
@@ -205,13 +210,14 @@ impl Writer<'_> {
     ) -> Result<u64> {
         let source = Reading::plan(from.0, from.1, from.2, bytes, EXTENTS_PER_COPY)?;
         let write = Write { drop_privileges: !caller.is_root(), ..Write::default() };
-        if source.bytes == 0 || !source.inline.is_empty() {
-            return self.write(caller, ino, offset, &source.inline, write).map(|()| source.inline.len() as u64);
-        }
         let (mut inode, range) = (regular(self.view.inode(ino)?)?, checked_range(offset, source.bytes)?);
-        let moved: Vec<Placed> =
-            source.extents.iter().map(|placed| Placed { start: placed.start - from.2 + offset, ..*placed }).collect();
+        if source.bytes == source.inline.len() as u64 {
+            return self.write(caller, ino, offset, &source.inline, write).map(|()| source.bytes);
+        }
         self.spill(ino, &mut inode);
+        let inline = (!source.inline.is_empty()).then(|| self.append(ino, offset, &source.inline));
+        let shared = source.extents.iter().map(|placed| Placed { start: placed.start - from.2 + offset, ..*placed });
+        let moved: Vec<Placed> = inline.into_iter().chain(shared).collect();
         self.change_content(caller, (ino, inode), write, |transaction, inode| {
             transaction.replace_range(ino, inode, range.clone(), &moved)?;
             inode.size = inode.size.max(range.end);

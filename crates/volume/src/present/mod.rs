@@ -29,6 +29,8 @@ pub(crate) struct Writer<'a> {
     volume: &'a Volume,
     view: &'a View,
     state: MutexGuard<'a, State>,
+    /// What has changed that the front end would not expect from its call.
+    pub stale: Vec<annal_fs::Stale>,
 }
 
 impl Volume {
@@ -40,7 +42,7 @@ impl Volume {
 
     /// For changes that must not wait or fail, and so are small and few.
     pub(crate) fn lock<'a>(&'a self, view: &'a View) -> Writer<'a> {
-        Writer { volume: self, view, state: self.state.lock() }
+        Writer { volume: self, view, state: self.state.lock(), stale: Vec::new() }
     }
 
     /// Finishes what the last writer left open, or makes the root of a new volume.

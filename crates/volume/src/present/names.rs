@@ -93,6 +93,7 @@ impl Transaction<'_> {
             born: now,
             home,
             xattr_bytes: 0,
+            written: self.seq,
             layouts: 0,
             body: Body::Inline(new.target.to_vec()),
         }
@@ -156,7 +157,7 @@ impl Writer<'_> {
                 transaction.require_free(&home)?;
                 transaction.replace_entry(&home, None, Some(Entry { ino, kind: new.kind, renamed: false }))?;
                 if !open {
-                    transaction.add_event(&home, Event::Saved(transaction.save(ino, new.kind)));
+                    transaction.add_event(&home, Event::Saved(transaction.save(ino, &inode)));
                 }
                 transaction.changes.push(Change::Linked(ino, home));
             } else {
@@ -169,7 +170,7 @@ impl Writer<'_> {
         self.state.counters.inodes += 1;
         if open {
             self.add_handle(ino, true).nameless = name.is_none();
-            self.note_unsaved(ino, caller.uid)?;
+            self.note_unsaved(ino, caller.uid);
         }
         Ok((ino, inode))
     }
@@ -188,7 +189,7 @@ impl Writer<'_> {
             (inode.links, inode.changed) = (inode.links + 1, transaction.now());
             transaction.put_inode(ino, &inode);
             transaction.replace_entry(name, None, Some(Entry { ino, kind: inode.kind, renamed: false }))?;
-            transaction.add_event(name, Event::Saved(transaction.save(ino, inode.kind)));
+            transaction.add_event(name, Event::Saved(transaction.save(ino, &inode)));
             transaction.changes.push(Change::Linked(ino, name.clone()));
             Ok(inode)
         })?;

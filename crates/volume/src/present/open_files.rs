@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use annal_content::StreamId;
 use annal_env::WallNanos;
-use annal_fs::{Caller, Errno, Kind, Open};
+use annal_fs::{Errno, Kind, Open};
 use serde::{Deserialize, Serialize};
 
 use super::{Scope, Writer};
@@ -47,52 +47,50 @@ impl Writer<'_> {
         file
     }
 
-    pub fn open(&mut self, caller: &Caller, ino: Ino, how: Open) -> Result<()> {
+    pub fn open(&mut self, ino: Ino, how: Open) -> Result<()> {
         let inode = self.view.inode(ino)?;
         if inode.kind == Kind::Folder {
             return if how.writing { Err(Errno::ISDIR.into()) } else { Ok(()) };
         }
-        if how.writing || how.truncate {
+        if how.writing {
             // The close that ended the last save may still be on its way.
             self.settle(ino)?;
         }
         self.add_handle(ino, how.writing);
-        if how.truncate {
-            let change = annal_fs::AttributeChange {
-                size: Some(0),
-                through_open_file: true,
-                drop_privileges: how.drop_privileges,
-                ..Default::default()
-            };
-            if let Err(error) = self.set_attributes(caller, ino, &change) {
-                return self.release(ino, how.writing).and(Err(error));
-            }
-        }
         Ok(())
     }
 
-    pub fn release(&mut self, ino: Ino, writing: bool) -> Result<()> {
-        let Some(file) = self.open_file(ino) else { return Ok(()) };
+    pub fn release(&mut self, ino: Ino, writing: bool) {
+        let Some(file) = self.open_file(ino) else { return };
         file.handles = file.handles.saturating_sub(1);
         file.writers = file.writers.saturating_sub(writing.into());
         if file.writers > 0 {
-            return Ok(());
+            return;
         }
         if let Some(stream) = file.stream.take() {
             self.volume.engine.content.end_stream(stream);
         }
-        self.settle(ino)
+        self.settle_soon(ino);
+    }
+
+    /// For after a change, which has succeeded whether or not its version can be recorded at once.
+    pub(super) fn settle_soon(&mut self, ino: Ino) {
+        if let Err(error) = self.settle(ino) {
+            tracing::warn!("cannot record a version yet: {error}");
+        }
     }
 
     /// Notes that the transaction just made changed the content of a file. One that is not open is saved at once.
-    pub(super) fn note_unsaved(&mut self, ino: Ino, user: u32) -> Result<()> {
+    pub(super) fn note_unsaved(&mut self, ino: Ino, user: u32) {
         let unsaved = Unsaved { at: self.state.counters.seq, time: self.state.counters.time, user };
         let now = self.volume.engine.log.env().steady();
         let file = self.state.open.entry((self.view.branch(), ino)).or_default();
         if file.unsaved.replace(unsaved).is_none() {
             file.unsaved_since = now;
         }
-        if file.handles == 0 { self.release(ino, false) } else { Ok(()) }
+        if file.handles == 0 {
+            self.release(ino, false);
+        }
     }
 
     /// Records the file's pending version under each of its names, and lets go of it if it is closed. After an error
@@ -105,7 +103,10 @@ impl Writer<'_> {
                 let inode = transaction.inode(ino)?;
                 let others = (inode.links > 1).then(|| transaction.view.other_names(ino));
                 for name in [Ok(inode.home)].into_iter().chain(others.into_iter().flatten()) {
-                    transaction.add_event(&name?, Event::Saved(Save { ino, kind: inode.kind, at, time, user }));
+                    transaction.add_event(
+                        &name?,
+                        Event::Saved(Save { ino, kind: inode.kind, written: inode.written, at, time, user }),
+                    );
                 }
                 transaction.changes.push(Change::Saved(ino));
                 Ok(())

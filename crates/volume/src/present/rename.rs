@@ -25,15 +25,17 @@ impl Writer<'_> {
             (Rename::Replace, Some((_, false))) if moved.kind == Kind::Folder => return Err(Errno::NOTDIR.into()),
             _ => {}
         }
+        self.check_not_into_itself(moved, from, to)?;
+        replaced
+            .filter(|_| how == Rename::Exchange)
+            .map_or(Ok(()), |other| self.check_not_into_itself(other, to, from))?;
         [moved].iter().chain(&replaced).try_for_each(|entry| self.settle(entry.ino))?;
         let replaced_is_open = replaced.is_some_and(|entry| self.open_file(entry.ino).is_some());
         let nameless = self.transact(caller.uid, Scope::Alone, |transaction, _| {
             let arrived = |entry: Entry| Entry { renamed: true, ..entry };
             let mut nameless = None;
-            transaction.check_not_into_itself(moved, from, to)?;
             match target {
                 Some(target) if how == Rename::Exchange => {
-                    transaction.check_not_into_itself(target.1, to, from)?;
                     transaction.replace_entry(from, Some(moved), Some(arrived(target.1)))?;
                     transaction.move_inode(target, to, from)?;
                 }
@@ -52,9 +54,7 @@ impl Writer<'_> {
         nameless.into_iter().for_each(|ino| self.note_nameless(ino));
         Ok(())
     }
-}
 
-impl Transaction<'_> {
     fn check_not_into_itself(&self, moved: Entry, from: &Name, to: &Name) -> Result<()> {
         let may_loop = moved.kind == Kind::Folder && from.folder != to.folder;
         if may_loop && self.view.ancestry(to.folder)?.iter().any(|(ino, _)| *ino == moved.ino) {
@@ -62,7 +62,9 @@ impl Transaction<'_> {
         }
         Ok(())
     }
+}
 
+impl Transaction<'_> {
     /// Tells the inode of its new name, and the new name where its history may be continued from.
     fn move_inode(&mut self, (named_at, entry): (Seq, Entry), from: &Name, to: &Name) -> Result<()> {
         let mut inode = self.inode(entry.ino)?;
@@ -78,7 +80,7 @@ impl Transaction<'_> {
         let temporary = entry.kind != Kind::Folder && !entry.renamed && (0..TEMPORARY_NANOS).contains(&age);
         let path = path::join(&self.view.path_of(from.folder)?, &from.name);
         let since = if temporary { named_at } else { 0 };
-        self.add_event(to, Event::Arrived { save: self.save(entry.ino, entry.kind), path, since });
+        self.add_event(to, Event::Arrived { save: self.save(entry.ino, &inode), path, since });
         self.changes.push(Change::Renamed { ino: entry.ino, from: from.clone(), to: to.clone() });
         Ok(())
     }

@@ -81,6 +81,9 @@ impl Writer<'_> {
             transaction.changes.push(Change::Attributes(ino));
             Ok(())
         })?;
-        if pending { self.note_unsaved(ino, caller.uid) } else { Ok(()) }
+        if pending {
+            self.note_unsaved(ino, caller.uid);
+        }
+        Ok(())
     }
 }

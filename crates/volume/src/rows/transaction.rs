@@ -65,8 +65,8 @@ impl<'a> Transaction<'a> {
     }
 
     /// A version that this transaction completes.
-    pub fn save(&self, ino: Ino, kind: annal_fs::Kind) -> Save {
-        Save { ino, kind, at: self.seq, time: self.time, user: self.user }
+    pub fn save(&self, ino: Ino, inode: &Inode) -> Save {
+        Save { ino, kind: inode.kind, written: inode.written, at: self.seq, time: self.time, user: self.user }
     }
 
     /// A later event for the same name replaces an earlier one.

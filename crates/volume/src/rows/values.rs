@@ -27,6 +27,8 @@ pub(crate) struct Inode {
     pub home: Name,
     /// The size of the names and values of its extended attributes. Most inodes have none, and need no lookup.
     pub xattr_bytes: u32,
+    /// When its content last changed.
+    pub written: Seq,
     /// How many layouts it has had.
     pub layouts: u64,
     pub body: Body,
@@ -156,6 +158,8 @@ pub(crate) struct Save {
     pub kind: Kind,
     /// The last change that belongs to this version. The close that ends it may come later.
     pub at: Seq,
+    /// As in the inode.
+    pub written: Seq,
     pub time: WallNanos,
     pub user: u32,
 }

@@ -79,7 +79,7 @@ impl View {
 
     /// The first version of a row that died after `seq`, with when it did.
     fn died_after(&self, key: &RowKey, seq: Seq) -> Result<Option<(Seq, Bytes)>> {
-        let row = self.tables.history.scan_prefix(&key.clone().number(seq + 1), key.len()).next().transpose()?;
+        let row = self.tables.history.scan_family(&key.clone().number(seq + 1)).next().transpose()?;
         Ok(row.map(|row| (RowKey(row.key).pop_seq(), row.value)))
     }
 

@@ -1,0 +1,305 @@
+//! A disk that forgets what was not synced, and a process's fallible view of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use annal_store::disk::{Access, Disk, File};
+use annal_store::{Lock, Space};
+use parking_lot::Mutex;
+
+use crate::Rng;
+
+const SECTOR_BYTES: usize = 512;
+
+#[derive(Clone, Default)]
+struct Content {
+    bytes: Vec<u8>,
+    /// Files are only ever appended to, so this much of the start is safe.
+    synced: usize,
+    /// After a failed sync the kernel takes the pages for clean, and later syncs succeed without writing them.
+    doomed: bool,
+}
+
+type Names = BTreeMap<String, Arc<Mutex<Content>>>;
+
+#[derive(Default)]
+struct Platter {
+    folders: BTreeSet<String>,
+    names: Names,
+    durable_names: Names,
+    holder: Option<(Weak<()>, Arc<Life>)>,
+}
+
+#[derive(Default)]
+pub struct SimDisk {
+    platter: Mutex<Platter>,
+    /// Every call fails meanwhile.
+    pub unplugged: AtomicBool,
+    /// Syncs of files and folders whose path starts with this do nothing, to show that the tests notice.
+    pub ignored_syncs: Mutex<Option<(bool, &'static str)>>,
+}
+
+/// One run of a process.
+pub struct Life {
+    rng: Rng,
+    calls: AtomicU64,
+    dead: AtomicBool,
+    /// How many calls in a thousand fail.
+    pub failures: AtomicU32,
+    interruption: Mutex<Option<(u64, Interruption)>>,
+}
+
+type Interruption = Box<dyn FnOnce() + Send>;
+
+impl Life {
+    pub fn new(rng: Rng) -> Arc<Self> {
+        Arc::new(Self { rng, calls: 0.into(), dead: false.into(), failures: 0.into(), interruption: Mutex::default() })
+    }
+
+    /// Stops the process just before its `calls`th call from now, for as long as `meanwhile` takes.
+    pub fn interrupt_after(&self, calls: u64, meanwhile: impl FnOnce() + Send + 'static) {
+        *self.interruption.lock() = Some((self.calls.load(Relaxed) + calls, Box::new(meanwhile)));
+    }
+
+    /// From now on its calls fail and change nothing.
+    pub fn kill(&self) {
+        self.dead.store(true, Relaxed);
+        self.interruption.lock().take();
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.dead.load(Relaxed)
+    }
+}
+
+impl SimDisk {
+    pub fn port(self: &Arc<Self>, life: &Arc<Life>) -> Arc<dyn Disk> {
+        Arc::new(Port { disk: self.clone(), life: life.clone() })
+    }
+
+    /// Each name and each sector that was not synced is kept or lost by chance.
+    pub fn cut_power(&self, rng: &Rng) {
+        let mut platter = self.platter.lock();
+        let Platter { names, durable_names, .. } = &mut *platter;
+        for name in names.keys().chain(durable_names.keys()).cloned().collect::<BTreeSet<_>>() {
+            if rng.one_in(2) {
+                match names.get(&name) {
+                    Some(file) => durable_names.insert(name, file.clone()),
+                    None => durable_names.remove(&name),
+                };
+            }
+        }
+        *names = durable_names.clone();
+        for file in names.values() {
+            let file = &mut *file.lock();
+            if rng.one_in(2) {
+                file.bytes.truncate(file.synced + rng.below(file.bytes.len() - file.synced + 1));
+            }
+            if !rng.one_in(3) {
+                file.bytes[file.synced..]
+                    .chunks_mut(SECTOR_BYTES)
+                    .filter(|_| rng.one_in(2))
+                    .for_each(|sector| sector.fill(0));
+            }
+            (file.synced, file.doomed) = (file.bytes.len(), false);
+        }
+    }
+
+    /// Flips a bit, cuts short or deletes one object that `eligible` accepts, and returns its name.
+    pub fn rot(&self, rng: &Rng, eligible: impl Fn(&str) -> bool) -> Option<String> {
+        let mut platter = self.platter.lock();
+        let names: Vec<String> =
+            platter.names.keys().filter(|name| name.contains('/') && eligible(name)).cloned().collect();
+        let name = names.get(rng.below(names.len().max(1)))?.clone();
+        let file = platter.names[&name].clone();
+        let file = &mut *file.lock();
+        let at = rng.below(file.bytes.len().max(1));
+        match rng.below(8) {
+            0 => _ = (platter.names.remove(&name), platter.durable_names.remove(&name)),
+            1 => file.bytes.truncate(at),
+            _ => file.bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << rng.below(8)),
+        }
+        file.synced = file.synced.min(file.bytes.len());
+        Some(name)
+    }
+
+    /// Replaces what this disk holds by a copy of what another holds now.
+    pub fn copy_from(&self, other: &Self) {
+        let other = other.platter.lock();
+        let copy = |file: &Content| Arc::new(Mutex::new(Content { synced: file.bytes.len(), ..file.clone() }));
+        let names: Names = other.names.iter().map(|(name, file)| (name.clone(), copy(&file.lock()))).collect();
+        *self.platter.lock() =
+            Platter { folders: other.folders.clone(), durable_names: names.clone(), names, holder: None };
+    }
+
+    pub fn wipe(&self) {
+        self.copy_from(&Self::default());
+    }
+
+    /// Every file, with its bytes.
+    pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
+        self.platter.lock().names.iter().map(|(name, file)| (name.clone(), file.lock().bytes.clone())).collect()
+    }
+}
+
+#[derive(Clone)]
+struct Port {
+    disk: Arc<SimDisk>,
+    life: Arc<Life>,
+}
+
+impl Port {
+    /// A call that fails may have had its effect all the same.
+    fn call<T>(&self, effect: impl FnOnce(&mut Platter) -> io::Result<T>) -> io::Result<T> {
+        let life = &self.life;
+        let calls = life.calls.fetch_add(1, Relaxed);
+        let due = life.interruption.lock().take_if(|(at, _)| *at <= calls);
+        due.into_iter().for_each(|(_, meanwhile)| meanwhile());
+        let fails = life.rng.below(1000) < life.failures.load(Relaxed) as usize;
+        if life.is_dead() || self.disk.unplugged.load(Relaxed) || (fails && life.rng.one_in(2)) {
+            return Err(io::Error::other("simulated failure"));
+        }
+        let result = effect(&mut self.disk.platter.lock());
+        if fails { Err(io::Error::other("simulated loss of the reply")) } else { result }
+    }
+
+    fn ignores_sync(&self, of_folder: bool, path: &str) -> bool {
+        self.disk.ignored_syncs.lock().is_some_and(|(folders, start)| folders == of_folder && path.starts_with(start))
+    }
+}
+
+fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+impl Platter {
+    fn require(&self, folder: &str) -> io::Result<()> {
+        if folder.is_empty() || self.folders.contains(folder) { Ok(()) } else { Err(ErrorKind::NotFound.into()) }
+    }
+}
+
+impl Disk for Port {
+    fn make_folder(&self, path: &str) -> io::Result<()> {
+        self.call(|platter| Ok(platter.folders.insert(path.into()))).map(drop)
+    }
+
+    fn sync_folder(&self, path: &str) -> io::Result<()> {
+        self.call(|platter| {
+            if !self.ignores_sync(true, path) {
+                platter.durable_names.retain(|name, _| parent(name) != path);
+                let within = platter.names.iter().filter(|(name, _)| parent(name) == path);
+                platter.durable_names.extend(within.map(|(name, file)| (name.clone(), file.clone())));
+            }
+            platter.require(path)
+        })
+    }
+
+    fn list(&self, path: &str) -> io::Result<Vec<(String, u64)>> {
+        self.call(|platter| {
+            let files = platter.names.iter().map(|(name, file)| (name, file.lock().bytes.len() as u64));
+            let within =
+                files.chain(platter.folders.iter().map(|name| (name, 0))).filter(|(name, _)| parent(name) == path);
+            platter
+                .require(path)
+                .map(|()| within.map(|(name, size)| (name.rsplit('/').next().unwrap().into(), size)).collect())
+        })
+    }
+
+    fn exists(&self, path: &str) -> io::Result<bool> {
+        self.call(|platter| Ok(platter.names.contains_key(path) || platter.folders.contains(path)))
+    }
+
+    fn open(&self, path: &str, access: Access) -> io::Result<Arc<dyn File>> {
+        let content = self.call(|platter| match (platter.names.get(path), access) {
+            (Some(_), Access::CreateNew) => Err(ErrorKind::AlreadyExists.into()),
+            (Some(file), _) => Ok(file.clone()),
+            (None, Access::CreateNew) => {
+                platter.require(parent(path)).map(|()| platter.names.entry(path.into()).or_default().clone())
+            }
+            (None, _) => Err(ErrorKind::NotFound.into()),
+        })?;
+        Ok(Arc::new(OpenFile { port: self.clone(), path: path.into(), content }))
+    }
+
+    fn rename(&self, from: &str, to: &str, replace: bool) -> io::Result<()> {
+        self.call(|platter| {
+            platter.require(parent(to))?;
+            if !replace && platter.names.contains_key(to) {
+                return Err(ErrorKind::AlreadyExists.into());
+            }
+            let file = platter.names.remove(from).ok_or(ErrorKind::NotFound)?;
+            platter.names.insert(to.into(), file);
+            Ok(())
+        })
+    }
+
+    fn remove(&self, path: &str) -> io::Result<()> {
+        self.call(|platter| platter.names.remove(path).map(drop).ok_or(ErrorKind::NotFound.into()))
+    }
+
+    fn space(&self) -> io::Result<Space> {
+        self.call(|_| Ok(Space { total_bytes: 1 << 40, free_bytes: 1 << 39 }))
+    }
+
+    fn lock(&self) -> io::Result<Lock> {
+        self.call(|platter| {
+            if platter.holder.as_ref().is_some_and(|(guard, life)| guard.strong_count() > 0 && !life.is_dead()) {
+                return Ok(Lock::Busy);
+            }
+            let guard = Arc::new(());
+            platter.holder = Some((Arc::downgrade(&guard), self.life.clone()));
+            Ok(Lock::Held(Box::new(guard)))
+        })
+    }
+}
+
+struct OpenFile {
+    port: Port,
+    path: String,
+    content: Arc<Mutex<Content>>,
+}
+
+impl File for OpenFile {
+    fn size(&self) -> io::Result<u64> {
+        self.port.call(|_| Ok(self.content.lock().bytes.len() as u64))
+    }
+
+    fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        let range = offset as usize..offset as usize + buffer.len();
+        self.port.call(|_| {
+            self.content
+                .lock()
+                .bytes
+                .get(range)
+                .map(|bytes| buffer.copy_from_slice(bytes))
+                .ok_or(ErrorKind::UnexpectedEof.into())
+        })
+    }
+
+    fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.port.call(|_| {
+            let content = &mut self.content.lock().bytes;
+            assert!(offset as usize >= content.len(), "{} is overwritten", self.path);
+            content.resize(offset as usize, 0);
+            content.extend(bytes);
+            Ok(())
+        })
+    }
+
+    fn allocate(&self, _: u64) -> io::Result<()> {
+        self.port.call(|_| Ok(()))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        let synced = self.port.call(|_| {
+            let content = &mut *self.content.lock();
+            if !content.doomed && !self.port.ignores_sync(false, &self.path) {
+                content.synced = content.bytes.len();
+            }
+            Ok(())
+        });
+        synced.inspect_err(|_| self.content.lock().doomed |= !self.port.life.is_dead())
+    }
+}

@@ -1,0 +1,32 @@
+//! A model of the file system and a simulated machine, to test the real code against.
+//!
+//! Everything runs on one thread from one seed, so `ANNAL_SEED=n` replays a failure and `ANNAL_SEEDS=n` runs more. The
+//! simulation sits below the folder store, at the system calls. Faking the store was rejected: it would not notice a
+//! missing sync.
+
+mod disk;
+mod driver;
+mod model;
+mod script;
+mod world;
+
+pub use disk::{Life, SimDisk};
+pub use driver::{Driver, Summary, Tree};
+pub use model::Model;
+pub use script::{Op, Script};
+pub use world::{Process, Rng, World};
+
+/// Runs `test` for each seed, and says which one failed.
+pub fn for_seeds(default_count: u64, test: impl Fn(u64)) {
+    struct Running(u64);
+    impl Drop for Running {
+        fn drop(&mut self) {
+            if std::thread::panicking() {
+                eprintln!("replay with ANNAL_SEED={}", self.0);
+            }
+        }
+    }
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect("a number"));
+    let seeds = number("ANNAL_SEED").map_or(0..number("ANNAL_SEEDS").unwrap_or(default_count), |seed| seed..seed + 1);
+    seeds.map(Running).for_each(|running| test(running.0));
+}

@@ -1,0 +1,178 @@
+//! A clock, some disks, and the processes that open the volume on them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
+
+use annal_env::{Clock, Env, Random, WallNanos};
+use annal_fs::Caller;
+use annal_log::{Chunking, Cost, Log, Mode, Open, Owner, Settings};
+use annal_store::{Folder, Store};
+use annal_volume::{Files, FilesOptions, Resources, Volume};
+use parking_lot::Mutex;
+
+use crate::{Driver, Life, SimDisk};
+
+pub const PASSPHRASE: &[u8] = b"simulated";
+
+#[derive(Clone)]
+pub struct Rng(Arc<Mutex<fastrand::Rng>>);
+
+impl Rng {
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))))
+    }
+
+    pub fn below(&self, limit: usize) -> usize {
+        self.0.lock().usize(..limit)
+    }
+
+    pub fn one_in(&self, count: usize) -> bool {
+        self.below(count) == 0
+    }
+
+    pub fn pick<T: Clone>(&self, choices: &[T]) -> T {
+        choices[self.below(choices.len())].clone()
+    }
+}
+
+impl Random for Rng {
+    fn fill(&self, bytes: &mut [u8]) {
+        self.0.lock().fill(bytes);
+    }
+}
+
+#[derive(Default)]
+struct SimClock {
+    elapsed: AtomicI64,
+    error: AtomicI64,
+}
+
+impl Clock for SimClock {
+    fn wall(&self) -> WallNanos {
+        1_800_000_000_000_000_000 + self.elapsed.load(Relaxed) + self.error.load(Relaxed)
+    }
+
+    fn steady(&self) -> Duration {
+        Duration::from_nanos(self.elapsed.load(Relaxed) as u64)
+    }
+}
+
+#[derive(Clone)]
+pub struct World {
+    pub rng: Rng,
+    clock: Arc<SimClock>,
+    /// Store `i` has the location `i`.
+    pub disks: Vec<Arc<SimDisk>>,
+    /// The state directory.
+    pub state: Arc<SimDisk>,
+    /// Small, so that short scripts fill packs and cause checkpoints and merges.
+    pub memory_bytes: usize,
+}
+
+/// A volume that is open.
+pub struct Process {
+    pub life: Arc<Life>,
+    pub volume: Arc<Volume>,
+    pub driver: Driver,
+}
+
+impl World {
+    /// A new volume, which any `need` of its `stores` rebuild.
+    pub fn new(seed: u64, stores: usize, need: usize) -> Self {
+        let rng = Rng::new(seed);
+        let disks = (0..stores).map(|_| Arc::default()).collect();
+        let world = Self {
+            memory_bytes: rng.pick(&[150_000, 600_000, 64 << 20]),
+            rng,
+            clock: Arc::default(),
+            disks,
+            state: Arc::default(),
+        };
+        let life = world.life();
+        let stores: Vec<_> = (0..stores).map(|disk| world.store(disk, &life)).collect();
+        let settings = Settings { chunking: Chunking { min_bytes: 1024, average_bytes: 4096, max_bytes: 40_000 } };
+        annal_log::create(&world.env(), &stores, need, settings, PASSPHRASE, Cost::LEAST).unwrap();
+        world.mount().volume.close().unwrap();
+        world
+    }
+
+    pub fn env(&self) -> Env {
+        Env::single_threaded(self.clock.clone(), Arc::new(self.rng.clone()))
+    }
+
+    pub fn life(&self) -> Arc<Life> {
+        Life::new(self.rng.clone())
+    }
+
+    pub fn store(&self, disk: usize, life: &Arc<Life>) -> Arc<dyn Store> {
+        Arc::new(Folder::on_disk(&disk.to_string(), self.disks[disk].port(life)))
+    }
+
+    /// The same stores, seen from a machine that has never had the volume.
+    pub fn elsewhere(&self) -> Self {
+        Self { state: Arc::default(), ..self.clone() }
+    }
+
+    pub fn writer(take_over: bool) -> Mode {
+        Mode::Write { owner: Owner::default(), take_over }
+    }
+
+    /// Opens for writing, with nothing going wrong.
+    pub fn mount(&self) -> Process {
+        self.open(&self.life(), 0, Self::writer(false)).unwrap()
+    }
+
+    pub fn open(&self, life: &Arc<Life>, through: usize, mode: Mode) -> annal_volume::Result<Process> {
+        self.open_with(life, through, |open| open.mode = mode)
+    }
+
+    pub fn open_with(
+        &self,
+        life: &Arc<Life>,
+        through: usize,
+        adjust: impl FnOnce(&mut Open),
+    ) -> annal_volume::Result<Process> {
+        let state = |life: &Arc<Life>| Folder::on_disk("state", self.state.port(life));
+        state(&self.life()).prepare().unwrap();
+        let (world, connecting) = (self.clone(), life.clone());
+        let mut open = Open {
+            env: self.env(),
+            stores: vec![self.store(through, life)],
+            connect: Arc::new(move |location| world.store(location.parse().unwrap(), &connecting)),
+            state: Arc::new(state(life)),
+            passphrase: PASSPHRASE,
+            mode: Self::writer(false),
+            accept_rollback: false,
+        };
+        adjust(&mut open);
+        let resources = Resources { memory_bytes: self.memory_bytes, mirror: Arc::new(state(life).disposable()) };
+        let volume = Volume::open(Log::open(open)?, resources, &Caller::new(0, 0, Vec::new()))?;
+        let driver = Driver::new(Arc::new(Files::new(volume.clone(), FilesOptions::default())));
+        Ok(Process { life: life.clone(), volume, driver })
+    }
+
+    pub fn advance(&self, by: Duration) {
+        self.clock.elapsed.fetch_add(by.as_nanos() as i64, Relaxed);
+    }
+
+    /// Makes the time of day wrong by this much.
+    pub fn set_clock_error(&self, seconds: i64) {
+        self.clock.error.store(seconds * 1_000_000_000, Relaxed);
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.clock.steady()
+    }
+
+    /// The present instant, as it is written after `@@`. The clock then moves on, so that later changes are later.
+    pub fn moment(&self) -> String {
+        let now = jiff::Timestamp::from_nanosecond(self.clock.wall().into()).unwrap().to_string();
+        self.advance(Duration::from_millis(2));
+        now
+    }
+
+    pub fn cut_power(&self) {
+        self.disks.iter().chain([&self.state]).for_each(|disk| disk.cut_power(&self.rng));
+    }
+}

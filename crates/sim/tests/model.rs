@@ -1,0 +1,66 @@
+//! Generated operations give the same results, trees, past trees and versions as the model.
+
+use std::time::Duration;
+
+use annal_fs::Kind;
+use annal_sim::{Driver, Model, Script, World, for_seeds};
+
+#[test]
+fn agrees_with_the_model() {
+    for_seeds(200, |seed| {
+        let world = World::new(seed, 1, 1);
+        let (rng, mut process, mut model, mut past) = (&world.rng, world.mount(), Model::default(), Vec::new());
+        let mut script = if seed % 25 == 0 { Script::new(rng).with_large_files() } else { Script::new(rng) };
+        for _ in 0..250 {
+            let op = script.next(&model);
+            model.now = world.elapsed();
+            assert_eq!(process.driver.apply(&op), model.apply(&op), "{op:?}");
+            let moment = world.moment();
+            match rng.below(100) {
+                0..6 => past.push((moment, model.tree())),
+                6..9 => assert_eq!(process.driver.tree(""), Ok(model.tree()), "after {op:?}"),
+                9..13 => process.volume.sync().unwrap(),
+                13..17 => {
+                    world.advance(Duration::from_secs(3));
+                    model.now = world.elapsed();
+                    process.volume.tick();
+                    model.tick();
+                }
+                17 => {
+                    process.volume.close().unwrap();
+                    model.close_all();
+                    process = if rng.one_in(2) { world.mount() } else { world.elsewhere().mount() };
+                }
+                _ => {}
+            }
+        }
+        process.volume.close().unwrap();
+        model.close_all();
+        let process = world.mount();
+        assert_eq!(process.driver.tree(""), Ok(model.tree()));
+        for (moment, tree) in past {
+            assert_eq!(process.driver.tree(&format!("/.@@{moment}")), Ok(tree), "at {moment}");
+        }
+        check_versions(&process.driver, &model);
+        assert!(process.volume.check(false, &mut |_, _| true).unwrap().is_whole());
+    });
+}
+
+fn check_versions(driver: &Driver, model: &Model) {
+    let versions = model.versions();
+    for (path, expected) in &versions {
+        let listed =
+            driver.files.versions(&driver.caller, path.as_bytes()).unwrap_or_else(|error| panic!("{path}: {error}"));
+        let opened = listed.iter().map(|version| {
+            let path = String::from_utf8(version.path.clone().unwrap()).unwrap();
+            driver.digest(&path).unwrap_or_else(|error| panic!("{path}: {error}"))
+        });
+        // A link that is itself the old version is rewritten to stay at its moment.
+        let comparable = |(kind, digest)| (kind, if kind == Kind::Symlink { 0 } else { digest });
+        let expected: Vec<_> = expected.iter().copied().map(comparable).collect();
+        assert_eq!(opened.map(comparable).collect::<Vec<_>>(), expected, "{path}");
+    }
+    let top: Vec<&str> =
+        versions.keys().filter_map(|path| path[1..].split_once('/').map_or(Some(&path[1..]), |_| None)).collect();
+    assert_eq!(driver.list("/.@@all").unwrap(), top);
+}

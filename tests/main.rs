@@ -1,0 +1,8 @@
+//! The program as its users meet it. These need root, `/dev/fuse`, and the programs that `scripts/test` installs.
+
+mod commands;
+mod conformance;
+mod durability;
+mod files;
+mod past;
+mod support;
