@@ -27,7 +27,7 @@ pub struct Cli {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Options of every command")]
+#[command(next_help_heading = "General options")]
 pub struct Global {
     /// Print one JSON object for each line
     #[arg(long, global = true)]
@@ -35,7 +35,7 @@ pub struct Global {
     /// Do not ask before doing something that cannot be undone
     #[arg(long, global = true)]
     pub yes: bool,
-    /// Take each PATH from the root of this volume, which need not be mounted
+    /// Take each PATH from the root of this volume, which need not be mounted. It goes before the command
     #[arg(long = "volume", id = "global-volume", value_name = "VOLUME")]
     pub volume: Option<OsString>,
     /// Read the passphrase from the first line of this file
@@ -78,9 +78,96 @@ pub enum Command {
         #[arg(long)]
         repair: bool,
     },
+    /// List, add, remove or replace a volume's stores
+    #[command(subcommand)]
+    Store(StoreCommand),
+    /// List or change the passphrases that open a volume
+    #[command(subcommand)]
+    Key(KeyCommand),
     /// Serve the mount that is described on standard input
     #[command(hide = true)]
     Daemon,
+}
+
+#[derive(Subcommand)]
+pub enum StoreCommand {
+    /// Show each store and its state
+    #[command(after_help = "Example:\n  annal store list ~/work")]
+    List(TargetArg),
+    /// Add a store, and return once the data is spread over it
+    #[command(
+        after_help = "Examples:\n  annal store add ~/work /mnt/disk3/vault --need 2\n  annal store add ~/work s3://bucket/vault --copy"
+    )]
+    Add {
+        target: OsString,
+        /// An empty folder or S3 prefix, or a former store of this volume
+        store: OsString,
+        /// How many stores must be enough from now on [default: as many as now]
+        #[arg(long, value_name = "M")]
+        need: Option<usize>,
+        /// Make it a complete copy that trails behind, delays no fsync and opens alone
+        #[arg(long, conflicts_with = "need")]
+        copy: bool,
+    },
+    /// Spread the data over the other stores, and stop using this one
+    #[command(after_help = "Example:\n  annal store remove ~/work /mnt/disk3/vault")]
+    Remove {
+        target: OsString,
+        store: OsString,
+        /// How many stores must be enough from now on [default: as many as now, if that leaves one to spare]
+        #[arg(long, value_name = "M")]
+        need: Option<usize>,
+    },
+    /// Rebuild a lost or failing store in a new place
+    #[command(after_help = "Example:\n  annal store replace ~/work /mnt/dead/vault /mnt/new/vault")]
+    Replace { target: OsString, old: OsString, new: OsString },
+    /// Change how many stores must be enough, and spread the data anew
+    #[command(after_help = "Example:\n  annal store need ~/work 3")]
+    Need {
+        target: OsString,
+        #[arg(value_name = "M")]
+        need: usize,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum KeyCommand {
+    /// Show the names of the key slots
+    #[command(after_help = "Example:\n  annal key list ~/work")]
+    List { target: OsString },
+    /// Add a slot with a passphrase of its own
+    #[command(after_help = "Example:\n  annal key add ~/work laptop")]
+    Add {
+        target: OsString,
+        name: String,
+        #[command(flatten)]
+        new: NewPassphrase,
+    },
+    /// Give a slot a new passphrase, and start a new key generation
+    #[command(after_help = "Example:\n  annal key change ~/work")]
+    Change {
+        target: OsString,
+        /// [default: the slot that your passphrase opens]
+        name: Option<String>,
+        #[command(flatten)]
+        new: NewPassphrase,
+    },
+    /// Remove a slot, and start a new key generation
+    #[command(after_help = "Example:\n  annal key remove ~/work laptop")]
+    Remove { target: OsString, name: String },
+    /// Print a code that works as a passphrase, in place of any earlier one
+    #[command(after_help = "Example:\n  annal key recovery ~/work")]
+    Recovery { target: OsString },
+    /// Make the volume unreadable for good
+    #[command(after_help = "Exits with 1 if a store was not reached.\n\nExample:\n  annal key destroy ~/vault")]
+    Destroy { target: OsString },
+}
+
+#[derive(Args)]
+pub struct NewPassphrase {
+    /// Read the new passphrase from this file, instead of ANNAL_NEW_PASSPHRASE or a prompt
+    #[arg(long, value_name = "FILE")]
+    pub new_passphrase_file: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -92,7 +179,7 @@ pub struct TargetArg {
 
 #[derive(Args)]
 pub struct Init {
-    /// Folders that are empty or do not exist yet
+    /// Folders that are empty or do not exist yet, or s3://bucket/prefix
     #[arg(required = true, value_name = "STORE")]
     pub stores: Vec<OsString>,
     /// How many of the stores must be enough to rebuild the volume [default: all but one, at least 1]
@@ -121,7 +208,7 @@ pub struct Mount {
 /// What one mount shows.
 #[derive(Args, Clone, Serialize, Deserialize)]
 pub struct ViewFlags {
-    /// Change nothing
+    /// Change nothing, and follow the writer if there is one
     #[arg(long)]
     pub read_only: bool,
     /// Let other users in, under ordinary permissions
@@ -138,9 +225,21 @@ pub struct OpenFlags {
     /// How much memory to use, at least 128MiB
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_memory)]
     pub memory: u64,
-    /// Replace a writer that is still running
-    #[arg(long)]
+    /// How much of S3's data to keep, sealed, in the state directory
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = units::parse_size)]
+    pub cache: u64,
+    /// Where one of the stores has moved to. May be given several times
+    #[arg(long = "store", value_name = "LOCATION")]
+    pub moved: Vec<String>,
+    /// Replace a writer that may still be running, or make an off-site copy writable
+    #[arg(long, conflicts_with = "read_only")]
     pub take_over: bool,
+    /// Write without a majority of the stores, and evict those that are absent
+    #[arg(long, conflicts_with = "read_only")]
+    pub degraded: bool,
+    /// Run this shell command whenever the health changes, with ANNAL_HEALTH and ANNAL_PROBLEM set
+    #[arg(long, value_name = "COMMAND")]
+    pub on_health: Option<String>,
     /// Open stores that are older than this machine has seen, or whose journal is damaged, as far as they go
     #[arg(long)]
     pub accept_rollback: bool,
@@ -148,7 +247,15 @@ pub struct OpenFlags {
 
 impl Default for OpenFlags {
     fn default() -> Self {
-        Self { memory: 512 << 20, take_over: false, accept_rollback: false }
+        Self {
+            memory: 512 << 20,
+            cache: 4 << 30,
+            moved: Vec::new(),
+            take_over: false,
+            degraded: false,
+            on_health: None,
+            accept_rollback: false,
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::cli::ViewFlags;
-use crate::control::{self, Handler, MountPoint, Replies, Reply, Request};
+use crate::control::{self, Handler, KeyOrder, MountPoint, Query, Replies, Reply, Request};
 use crate::failure::{Failure, Result};
 use crate::session::{Plan, Session, this_user};
 use crate::{service, stores};
@@ -53,6 +53,9 @@ impl Daemon {
             .and_then(|()| daemon.unmount_on_signal().map_err(system))
             .and_then(|()| daemon.mount(order));
         started.inspect_err(|_| _ = daemon.session.volume.close())?;
+        if let Some(command) = &plan.flags.on_health {
+            crate::health::watch(Arc::downgrade(&daemon.session.volume), command.clone());
+        }
         if daemon.session.volume.log().is_writable() {
             plan.state()?.set_writer(&daemon.socket);
         }
@@ -92,8 +95,12 @@ impl Daemon {
             volume.clone(),
             FilesOptions { marker, read_only, mount_point: Some(order.point.clone()) },
         ));
-        let options =
-            annal_fuse::Options { source: self.socket.clone(), read_only, allow_other: order.view.allow_other };
+        let options = annal_fuse::Options {
+            source: self.socket.clone(),
+            read_only,
+            allow_other: order.view.allow_other,
+            volatile: volume.log().epoch() == 0,
+        };
         let (daemon, ended) = (self.clone(), files.clone());
         let mut state = self.state.lock();
         annal_fuse::mount(files.clone(), &order.point, options, move || daemon.remove(&ended))
@@ -132,20 +139,31 @@ impl Daemon {
         self.changed.wait_while_for(&mut self.state.lock(), is_mounted, LET_GO_WITHIN);
         self.remove(&files);
         let was_last = self.state.lock().mounts.is_empty();
-        Ok(if was_last { volume.close() } else { volume.sync() }?)
+        let stored = if was_last { volume.close() } else { volume.sync() };
+        let hint = if volume.log().is_writable() {
+            "the daemon keeps trying until the stores are back"
+        } else {
+            "mount again to see what the other writer has"
+        };
+        stored
+            .map_err(|error| Failure::new(error, hint).during("it is unmounted, but its last changes were not stored"))
+    }
+
+    fn detach_all(&self) {
+        let mounts = self.state.lock().mounts.clone();
+        for (order, files) in mounts {
+            if let Err(error) = annal_fuse::unmount(&order.point, true) {
+                tracing::warn!("cannot unmount: {error}");
+            }
+            self.remove(&files);
+        }
     }
 
     fn unmount_on_signal(self: &Arc<Self>) -> std::io::Result<()> {
         let (mut signals, daemon) = (signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?, self.clone());
         std::thread::Builder::new().name("annal-signals".into()).spawn(move || {
             for _ in signals.forever() {
-                let mounts = daemon.state.lock().mounts.clone();
-                for (order, files) in mounts {
-                    if let Err(error) = annal_fuse::unmount(&order.point, true) {
-                        tracing::warn!("cannot unmount: {error}");
-                    }
-                    daemon.remove(&files);
-                }
+                daemon.detach_all();
             }
         })?;
         Ok(())
@@ -168,12 +186,25 @@ impl Handler for Daemon {
                 if !is_admin && (query.needs_admin() || !mount.is_some_and(|(order, _)| order.view.allow_other)) {
                     return refusal();
                 }
+                let new_store = if let Query::Stores(order) = &query { order.new_location() } else { None };
+                if let Some((store, (order, _))) = new_store.and_then(|store| {
+                    Some(store).zip(mounts.iter().find(|(order, _)| stores::overlap(store, &order.point)))
+                }) {
+                    return Err(stores::overlap_failure(store, &order.point));
+                }
+                let destroys = matches!(query, Query::Keys { order: KeyOrder::Destroy, .. });
                 replies(Reply::Daemon {
                     pid: std::process::id(),
                     mounts: mounts.iter().map(|(order, _)| MountPoint(order.point.clone())).collect(),
                 });
                 let unmounted = || Arc::new(Files::new(self.session.volume.clone(), FilesOptions::default()));
-                service::answer(&mount.map_or_else(unmounted, |(_, files)| files.clone()), caller, query, replies)
+                service::answer(&mount.map_or_else(unmounted, |(_, files)| files.clone()), caller, query, replies)?;
+                // This process holds the last copy of the keys.
+                if destroys {
+                    self.state.lock().unmounting.push(std::thread::current().id());
+                    self.detach_all();
+                }
+                Ok(())
             }
         }
     }

@@ -57,6 +57,18 @@ impl From<LogError> for Failure {
             LogError::WrongPassphrase => {
                 "try again; it is taken from --passphrase-file, --passphrase-command, ANNAL_PASSPHRASE or a prompt"
             }
+            LogError::Destroyed => "nothing can open it; its stores can be deleted",
+            LogError::Removed(_) => "name one of the volume's present stores; this one can be deleted",
+            LogError::Diverged(_) => {
+                "move that store aside, mount each side by itself, and copy across what you want to keep"
+            }
+            LogError::NotExclusive(_) => {
+                "use another server; this one can still hold a copy, with `annal store add --copy`"
+            }
+            LogError::Unwritable(_) => "reconnect the missing stores, or mount with the flag that the cause names",
+            LogError::Store { location, .. } if crate::stores::is_remote(location.as_ref()) => {
+                "check the bucket, the endpoint and the credentials; a daemon has the AWS_* variables that it was mounted with"
+            }
             LogError::Unsupported(_) => "upgrade annal",
             LogError::Busy(_) => "unmount it there, or mount with --read-only; --take-over replaces that writer",
             LogError::Replaced => "unmount, and mount again once the other writer is done",
@@ -67,12 +79,12 @@ impl From<LogError> for Failure {
             LogError::JournalGap(_) => {
                 "restore the stores from a copy, or mount with --accept-rollback to keep all that came before it"
             }
-            LogError::Damaged(_) => {
-                "run `annal check` to see what is affected, and restore the store from a copy if you have one"
-            }
+            LogError::Damaged(_) => "try another of the volume's stores, and run `annal check --repair`",
             _ if error.is_full() => "free some space on that disk",
             LogError::Store { .. } => "check that the store is connected and that you may read and write it",
-            LogError::TooFewStores { .. } => "reconnect the missing stores",
+            LogError::TooFewStores { .. } => {
+                "reconnect the missing stores; `mount --store` names one that has moved, and `store replace` rebuilds one"
+            }
             LogError::Invalid(_) => "see --help",
         };
         Self::new(error, hint)

@@ -5,6 +5,7 @@ mod commands;
 mod control;
 mod daemon;
 mod failure;
+mod health;
 mod mounts;
 mod output;
 mod passphrase;

@@ -1,6 +1,6 @@
 //! Writing to the terminal. Names are bytes from users, and must stay text.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
@@ -52,8 +52,34 @@ pub fn timestamp(nanos: i64) -> Timestamp {
     Timestamp::from_nanosecond(nanos.into()).unwrap_or_default()
 }
 
+/// Rounded up and with its offset, so that pasted after `@@` it finds what happened at that time.
 pub fn local_time(nanos: i64) -> String {
-    timestamp(nanos).to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+    let time = timestamp(nanos.saturating_add(999_999)).to_zoned_datetime(jiff::tz::TimeZone::system());
+    time.strftime("%Y-%m-%dT%H:%M:%S%.3f%:z").to_string()
+}
+
+/// Asks a question on the terminal; `None` if there is none.
+pub fn ask(question: &str) -> Option<bool> {
+    std::io::stdin().is_terminal().then(|| {
+        let mut answer = String::new();
+        let _ = write!(std::io::stderr(), "{question} [y/N] ").and_then(|()| std::io::stdin().read_line(&mut answer));
+        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+    })
+}
+
+/// For something that cannot be undone.
+pub fn confirm(flags: &crate::cli::Global, consequence: &str) -> crate::failure::Result<()> {
+    let refusal = |cause| Err(crate::failure::Failure::new(cause, "pass --yes to go on without being asked"));
+    match flags.yes.then_some(true).or_else(|| ask(&format!("{consequence} Go on?"))) {
+        Some(true) => Ok(()),
+        Some(false) => refusal("it was not confirmed"),
+        None => refusal("it cannot be undone, and there is no terminal to ask on"),
+    }
+}
+
+pub fn show_progress(bar: &ProgressBar, done: u64, total: u64) {
+    bar.set_length(total.max(done));
+    bar.set_position(done);
 }
 
 /// Shown only on a terminal.

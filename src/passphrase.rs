@@ -7,10 +7,13 @@ use std::process::{Command, Stdio};
 use unicode_normalization::UnicodeNormalization;
 use zeroize::Zeroizing;
 
-use crate::cli::Global;
+use crate::cli::{Global, NewPassphrase};
 use crate::failure::{Failure, Result};
 
 pub const VARIABLE: &str = "ANNAL_PASSPHRASE";
+pub const NEW_VARIABLE: &str = "ANNAL_NEW_PASSPHRASE";
+const CODE_ALPHABET: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
+const CODE_LETTERS: usize = 32;
 const MAX_BYTES: usize = 4096;
 
 pub type Passphrase = Zeroizing<Vec<u8>>;
@@ -18,15 +21,56 @@ pub type Passphrase = Zeroizing<Vec<u8>>;
 /// A `new` one that is typed is asked for twice.
 pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
     let raw = if let Some(path) = &flags.passphrase_file {
-        std::fs::File::open(path).and_then(read_limited).map_err(|error| Failure::at(path, error))?
+        read_file(path)?
     } else if let Some(command) = &flags.passphrase_command {
         run(command)?
     } else if let Some(value) = std::env::var_os(VARIABLE) {
         Zeroizing::new(value.into_vec())
     } else {
-        prompt(if new { "New passphrase: " } else { "Passphrase: " }, new)?
+        prompt(
+            if new { "New passphrase: " } else { "Passphrase: " },
+            new,
+            &format!("use --passphrase-file, --passphrase-command or {VARIABLE}"),
+        )?
     };
     normalise(&raw)
+}
+
+/// The passphrase for a new key slot.
+pub fn get_new(flags: &NewPassphrase) -> Result<Passphrase> {
+    normalise(&match (&flags.new_passphrase_file, std::env::var_os(NEW_VARIABLE)) {
+        (Some(path), _) => read_file(path)?,
+        (None, Some(value)) => Zeroizing::new(value.into_vec()),
+        (None, None) => prompt("New passphrase: ", true, &format!("use --new-passphrase-file or {NEW_VARIABLE}"))?,
+    })
+}
+
+/// 160 random bits, in letters that are hard to mistake.
+pub fn recovery_code() -> Passphrase {
+    let random = Zeroizing::new(annal_env::Env::system().random::<CODE_LETTERS>());
+    spell_code(&Zeroizing::new(random.iter().map(|byte| CODE_ALPHABET[usize::from(byte % 32)]).collect::<Vec<u8>>()))
+}
+
+fn spell_code(letters: &[u8]) -> Passphrase {
+    Zeroizing::new([&b"ANNAL"[..]].into_iter().chain(letters.chunks(4)).collect::<Vec<_>>().join(&b'-'))
+}
+
+/// A recovery code as it was printed, from one that was copied by hand in any case and with any spacing.
+fn as_code(text: &str) -> Option<Passphrase> {
+    let typed =
+        Zeroizing::new(text.chars().filter(|letter| letter.is_alphanumeric()).collect::<String>().to_ascii_uppercase());
+    let read = |letter| match letter {
+        b'O' => b'0',
+        b'I' | b'L' => b'1',
+        letter => letter,
+    };
+    let letters = Zeroizing::new(typed.strip_prefix("ANNAL")?.bytes().map(read).collect::<Vec<u8>>());
+    (letters.len() == CODE_LETTERS && letters.iter().all(|letter| CODE_ALPHABET.contains(letter)))
+        .then(|| spell_code(&letters))
+}
+
+fn read_file(path: &std::path::Path) -> Result<Passphrase> {
+    std::fs::File::open(path).and_then(read_limited).map_err(|error| Failure::at(path, error))
 }
 
 fn read_limited(from: impl Read) -> std::io::Result<Passphrase> {
@@ -52,13 +96,8 @@ fn run(command: &std::ffi::OsStr) -> Result<Passphrase> {
     }
 }
 
-fn prompt(question: &str, twice: bool) -> Result<Passphrase> {
-    let none = || {
-        Failure::new(
-            "a passphrase is needed, and there is no terminal to ask on",
-            format!("use --passphrase-file, --passphrase-command or {VARIABLE}"),
-        )
-    };
+fn prompt(question: &str, twice: bool, hint: &str) -> Result<Passphrase> {
+    let none = || Failure::new("a passphrase is needed, and there is no terminal to ask on", hint);
     if !std::io::stdin().is_terminal() && !std::io::stderr().is_terminal() {
         return Err(none());
     }
@@ -66,7 +105,7 @@ fn prompt(question: &str, twice: bool) -> Result<Passphrase> {
         rpassword::prompt_password(question).map(|typed| Zeroizing::new(typed.into_bytes())).map_err(|_| none())
     };
     let typed = ask(question)?;
-    if twice && ask("Once more: ")? != typed {
+    if twice && !typed.is_empty() && ask("Once more: ")? != typed {
         return Err(Failure::new("the two passphrases differ", "try again"));
     }
     Ok(typed)
@@ -88,7 +127,7 @@ fn normalise(raw: &[u8]) -> Result<Passphrase> {
     let line = text.split(|byte| matches!(byte, b'\n' | b'\r')).next().unwrap_or_default();
     if line.is_empty() || line.len() > MAX_BYTES {
         return Err(Failure::new(
-            "the passphrase is empty or too long",
+            if line.is_empty() { "the passphrase is empty" } else { "the passphrase is too long" },
             format!("give one line of 1 to {MAX_BYTES} bytes"),
         ));
     }
@@ -100,12 +139,23 @@ fn normalise(raw: &[u8]) -> Result<Passphrase> {
             "save it as UTF-8; for a random key, use `openssl rand -hex 32`",
         )
     })?;
-    Ok(Zeroizing::new(text_line.nfc().collect::<String>().into_bytes()))
+    Ok(as_code(text_line).unwrap_or_else(|| Zeroizing::new(text_line.nfc().collect::<String>().into_bytes())))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_recovery_code_survives_being_copied_by_hand() {
+        let code = recovery_code();
+        let copied = String::from_utf8_lossy(&code)
+            .to_lowercase()
+            .replace('-', " \u{2013} ")
+            .replace('0', "o")
+            .replace('1', "l");
+        assert_eq!([normalise(&code).unwrap(), normalise(copied.as_bytes()).unwrap()], [code.clone(), code]);
+    }
 
     #[test]
     fn the_same_words_however_they_were_saved() {

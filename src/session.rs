@@ -1,12 +1,13 @@
 //! A volume that this process has open, and the thread that keeps it ticking.
 
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
 use annal_env::Env;
 use annal_fs::Caller;
-use annal_log::{Log, Mode, Open, Owner};
+use annal_log::{Connect, Log, Mode, Open, Owner};
+use annal_store::Cache;
 use annal_volume::{Resources, Volume};
 use serde::{Deserialize, Serialize};
 
@@ -50,13 +51,24 @@ impl Plan {
         state.prepare()?;
         let owner =
             Owner { host: rustix::system::uname().nodename().to_string_lossy().into(), pid: std::process::id() };
+        let (env, cache) = (Env::system(), OnceLock::new());
+        let open_cache = {
+            let (path, bytes, env) = (state.cache_path(), self.flags.cache, env.clone());
+            move || Cache::open(&path, bytes, env.clone())
+        };
+        let connect: Connect =
+            Arc::new(move |location| stores::connect_with(location, || Some(cache.get_or_init(&open_cache).clone())));
         let log = Log::open(Open {
-            env: Env::system(),
-            stores: vec![stores::connect(&self.location)],
-            connect: Arc::new(stores::connect),
+            env,
+            stores: [&self.location].into_iter().chain(&self.flags.moved).map(|location| connect(location)).collect(),
+            connect,
             state: Arc::new(state.folder()),
             passphrase,
-            mode: if self.writing { Mode::Write { owner, take_over: self.flags.take_over } } else { Mode::Read },
+            mode: if self.writing {
+                Mode::Write { owner, take_over: self.flags.take_over, degraded: self.flags.degraded }
+            } else {
+                Mode::Read
+            },
             accept_rollback: self.flags.accept_rollback,
         })?;
         let resources =

@@ -45,6 +45,10 @@ impl VolumeState {
         Folder::new(&self.0)
     }
 
+    pub fn cache_path(&self) -> PathBuf {
+        self.0.join("cache")
+    }
+
     pub fn log_path(&self) -> PathBuf {
         self.0.join("log")
     }

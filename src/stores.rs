@@ -4,17 +4,23 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
-use annal_store::{Folder, Store};
+use annal_store::{Cache, Folder, S3, S3Address, Store};
 
 use crate::failure::{Failure, Result};
 use crate::mounts;
 
 /// The form of a location that means the same from any working directory.
 pub fn locate(typed: &OsStr) -> Result<String> {
-    if is_remote(typed) {
+    if let Some(location) = typed.to_str().filter(|typed| typed.starts_with("s3://")) {
+        let form = "write s3://bucket/prefix, with ?endpoint=URL&profile=NAME if need be";
+        // The text is not repeated, in case it holds a secret.
+        S3Address::parse(location)
+            .map_err(|error| Failure::new(format!("an S3 location is not valid: {error}"), form))?;
+        return Ok(location.trim_end_matches('/').replace("/?", "?"));
+    } else if is_remote(typed) || typed.is_empty() {
         return Err(Failure::new(
-            format!("{} is not a kind of store that annal knows", typed.display()),
-            "give a folder",
+            format!("{typed:?} is not a kind of store that annal knows"),
+            "give a folder or s3://bucket/prefix",
         ));
     }
     let path = mounts::resolve(Path::new(typed)).map_err(|error| Failure::at(typed, error))?;
@@ -25,12 +31,22 @@ pub fn locate(typed: &OsStr) -> Result<String> {
 
 /// Touches nothing.
 pub fn connect(location: &str) -> Arc<dyn Store> {
-    Arc::new(Folder::new(Path::new(location)))
+    connect_with(location, || None)
+}
+
+pub fn connect_with(location: &str, cache: impl FnOnce() -> Option<Arc<Cache>>) -> Arc<dyn Store> {
+    if is_remote(location.as_ref()) {
+        S3::new(location, Arc::new(|name| std::env::var(name).ok()), cache())
+    } else {
+        Arc::new(Folder::new(Path::new(location)))
+    }
 }
 
 /// Whether one of two locations is inside the other.
 pub fn overlap(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
-    a.as_ref().starts_with(&b) || b.as_ref().starts_with(&a)
+    let [a, b] = [a.as_ref(), b.as_ref()];
+    let remote = |path: &Path| S3Address::parse(path.to_str()?).ok();
+    remote(a).zip(remote(b)).map_or(a.starts_with(b) || b.starts_with(a), |(a, b)| a.overlaps(&b))
 }
 
 pub fn overlap_failure(store: &str, point: &Path) -> Failure {

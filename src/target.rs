@@ -62,7 +62,15 @@ impl<'a> Target<'a> {
         if let Some(volume) = &flags.volume {
             return Ok((Self::stored(flags, volume)?, from_root(Path::new(typed))));
         }
-        let path = mounts::resolve(Path::new(typed)).map_err(|error| Failure::at(typed, error))?;
+        // A link has a history of its own, so the last name is not followed.
+        let resolve = |path: &Path| mounts::resolve(path).map_err(|error| Failure::at(typed, error));
+        let whole = std::path::absolute(typed).map_err(|error| Failure::at(typed, error))?;
+        let unfollowed = whole
+            .parent()
+            .zip(whole.file_name())
+            .map(|(folder, name)| resolve(folder).map(|folder| folder.join(name)))
+            .transpose()?;
+        let path = unfollowed.filter(|path| mounts::containing(path).is_some()).map_or_else(|| resolve(&whole), Ok)?;
         let outside = || {
             Failure::new(
                 format!("{} is not inside an annal mount", path.display()),
@@ -93,8 +101,12 @@ impl<'a> Target<'a> {
                 replies,
             ),
             Place::Stored(plan) => {
-                let session =
-                    Plan { writing: query.writes(), ..plan.clone() }.open(&passphrase::get(self.flags, false)?)?;
+                let passphrase = if let Query::Keys { passphrase, .. } = &query {
+                    passphrase.clone()
+                } else {
+                    passphrase::get(self.flags, false)?
+                };
+                let session = Plan { writing: query.writes(), ..plan.clone() }.open(&passphrase)?;
                 let answered = service::answer(
                     &Files::new(session.volume.clone(), FilesOptions::default()),
                     &this_user(),

@@ -20,7 +20,7 @@ fn bad_input_is_explained_and_changes_nothing() {
         ("annal mount store store/staging", "inside one another"),
         ("ANNAL_STATE_DIR=mnt/state annal mount store mnt", "state directory"),
         ("annal init store", "already holds a volume"),
-        ("annal init foreign", "not empty"),
+        ("annal init foreign", "not an empty folder"),
         ("annal init a a", "same store"),
         ("annal init a b --need 3", "from 1 to all"),
         ("annal unmount mnt", "no volume is mounted"),

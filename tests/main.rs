@@ -4,5 +4,8 @@ mod commands;
 mod conformance;
 mod durability;
 mod files;
+mod keys;
 mod past;
+mod s3;
+mod stores;
 mod support;

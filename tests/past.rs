@@ -111,3 +111,12 @@ fn the_marker_can_be_changed_or_switched_off() {
         annal mount store mnt --time-marker none; fails 'no such' cat mnt/f@@prev; echo real >mnt/f@@prev; annal unmount mnt
         annal mount store mnt; same "$(cat mnt/f@@prev mnt/f@@prev@@v1 mnt/f@@v1)" $'real\nreal\n1'"#);
 }
+
+#[test]
+fn what_log_prints_opens_that_version_and_nothing_can_hide_it() {
+    Scratch::mounted().sh(r#"
+        cd mnt; for i in 1 2 3; do echo $i >f; sleep 0.01; done; ln -s f link; touch junk
+        same "$(for time in $(TZ=Asia/Tokyo annal log f@@prev | awk '{ print $2 }'); do cat f@@$time; done)" $'3\n2\n1'
+        same "$(annal log link | wc -l)" 1; fails read-only mv junk f@@v1
+        ls .@@now; touch new; ls .@@now | grep -x new"#);
+}

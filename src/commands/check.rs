@@ -9,7 +9,7 @@ use super::Answer;
 use crate::cli::Global;
 use crate::control::{Query, Reply};
 use crate::failure::Result;
-use crate::output::{printable, progress_bar, say, with_path};
+use crate::output::{printable, progress_bar, say, show_progress, with_path};
 use crate::target::Target;
 use crate::units::{count, show_size};
 
@@ -17,10 +17,7 @@ pub fn run(flags: &Global, typed: &OsStr, repair: bool) -> Result<Answer> {
     let (target, bar, mut report) = (Target::volume(flags, typed)?, progress_bar(), Report::default());
     target.ask(Query::Check { repair }, &mut |reply| {
         match reply {
-            Reply::Progress { done, total } => bar.update(|bar| {
-                bar.set_len(total.max(done));
-                bar.set_pos(done);
-            }),
+            Reply::Progress { done, total } => show_progress(&bar, done, total),
             Reply::Report(last) => report = last,
             _ => {}
         }
@@ -81,7 +78,8 @@ fn show(target: &Target, report: &Report, repair: bool) {
         _ if report.is_whole() => "The volume is whole.".into(),
         0 if report.incomplete.is_some() => "The volume is damaged.".into(),
         0 if repair => "Every file can be read, but not everything could be repaired.".into(),
-        0 => "Every file can be read. Run `annal check --repair` to mend the stores.".into(),
+        0 => "Every file can be read. Reconnect or replace any store that is away, and run `annal check --repair`."
+            .into(),
         files => format!(
             "Damage affects {}. Writing the same content again, from any copy, heals it.",
             count(files as u64, "file")

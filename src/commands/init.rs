@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::cli::{Global, Init};
 use crate::failure::{Failure, Result};
-use crate::output::{printable, say};
+use crate::output::{ask, printable, say};
 use crate::passphrase::{self, Passphrase};
 use crate::session::Plan;
 use crate::stores;
@@ -33,17 +33,30 @@ pub fn create(flags: &Global, locations: &[String], need: Option<usize>) -> Resu
     annal_log::create(&Env::system(), &stores, need, Settings::default(), &passphrase, Cost::DEFAULT)?;
     // Opening it makes the root folder, and shows that it can be opened.
     let session = plan.open(&passphrase)?;
+    let wants_code =
+        !flags.json && !flags.yes && ask("Make a recovery code, in case the passphrase is forgotten?") == Some(true);
+    let code = wants_code.then(passphrase::recovery_code);
+    code.iter().try_for_each(|code| {
+        session.volume.change_slots(None, Some((crate::service::RECOVERY_SLOT, code, Cost::LEAST)))
+    })?;
     session.volume.close()?;
     if flags.json {
         say(json!({ "volume": session.volume.log().keys().volume().to_string(), "stores": locations, "need": need }));
         return Ok(passphrase);
     }
     say(format!("Made a volume in {}.", printable(locations.join(", ").as_bytes())));
-    say(match count - need {
-        0 if count == 1 => "It has one store, and does not survive the loss of it.".into(),
-        0 => format!("It needs all {count} stores, and does not survive the loss of any."),
-        spare => format!("It survives the loss of any {spare} of its {count} stores."),
-    });
+    say(survival(count, need));
     say("Every version is kept. Without the passphrase, nothing can be read.");
+    if let Some(code) = code {
+        super::key::show_code(flags, &code);
+    }
     Ok(passphrase)
+}
+
+pub fn survival(stores: usize, need: usize) -> String {
+    match stores - need {
+        0 if stores == 1 => "The volume has one store, and does not survive the loss of it.".into(),
+        0 => format!("The volume needs all {stores} stores, and does not survive the loss of any."),
+        spare => format!("The volume survives the loss of any {spare} of its {stores} stores."),
+    }
 }

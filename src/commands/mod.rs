@@ -2,12 +2,14 @@
 
 mod check;
 mod init;
+mod key;
 mod log;
 mod mount;
 mod status;
+mod store;
 mod unmount;
 
-use crate::cli::{Cli, Command};
+use crate::cli::{Cli, Command, StoreCommand};
 use crate::failure::Result;
 
 /// The outcome of a command that worked.
@@ -22,7 +24,10 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
     let yes = |result: Result<()>| result.map(|()| Answer::Yes);
     let (what, result) = match &command {
         Command::Init(init) => ("make a volume".into(), yes(init::run(flags, init))),
-        Command::Mount(mount) => (format!("mount {}", mount.volume.display()), yes(mount::run(flags, mount))),
+        Command::Mount(mount) => (format!("mount at {}", mount.dir.display()), yes(mount::run(flags, mount))),
+        Command::Store(command @ StoreCommand::List(_)) => ("list the stores".into(), yes(store::run(flags, command))),
+        Command::Store(command) => ("change the stores".into(), yes(store::run(flags, command))),
+        Command::Key(command) => ("manage the keys".into(), key::run(flags, command)),
         Command::Daemon => ("serve the mount".into(), yes(mount::serve())),
         Command::Unmount { dir } => (format!("unmount {}", dir.display()), yes(unmount::run(flags, dir))),
         Command::Status(of) => {

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use crate::cli::{Global, Mount};
+use crate::cli::{Global, Mount, OpenFlags};
 use crate::daemon::{Daemon, Order};
 use crate::failure::{Failure, Result};
 use crate::output::{printable, say, warn, with_path};
@@ -31,7 +31,11 @@ type Started = Result<Option<String>>;
 
 pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     let point = mounts::resolve(&mount.dir).map_err(|error| Failure::at(&mount.dir, error))?;
-    let plan = Plan { flags: mount.open.clone(), ..Plan::new(stores::locate(&mount.volume)?, !mount.view.read_only)? };
+    let moved = mount.open.moved.iter().map(|store| stores::locate(store.as_ref())).collect::<Result<_>>()?;
+    let plan = Plan {
+        flags: OpenFlags { moved, ..mount.open.clone() },
+        ..Plan::new(stores::locate(&mount.volume)?, !mount.view.read_only)?
+    };
     if stores::overlap(&plan.location, &point) {
         return Err(stores::overlap_failure(&plan.location, &point));
     }
@@ -103,6 +107,7 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
     command
         .arg("daemon")
         .env_remove(passphrase::VARIABLE)
+        .env_remove(passphrase::NEW_VARIABLE)
         .env("PATH", std::env::join_paths(outside).unwrap_or_default());
     let mut child = command
         .stdin(Stdio::piped())

@@ -20,6 +20,7 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
             Reply::Daemon { pid: daemon, mounts } => (pid, points) = (Some(daemon), mounts),
             Reply::Status(status) if flags.json => {
                 let mut object = json!(status);
+                object["stores"] = status.stores.iter().map(super::store::as_json).collect();
                 object["pid"] = json!(pid);
                 object["mounts"] = points.iter().map(|point| point.0.to_string_lossy()).collect();
                 say(object);
@@ -40,13 +41,7 @@ fn show(status: &Status, pid: Option<u32>, points: &[MountPoint]) {
     }
     say(format!("stored   {}", show_size(status.stored_bytes)));
     say(format!("pending  {}", show_size(status.pending_bytes)));
-    say(format!("needs    {} of {}", status.need, count(status.stores.len() as u64, "store")));
-    for store in &status.stores {
-        let state = match (store.answering, store.behind) {
-            (false, _) => "away",
-            (true, true) => "catching up",
-            (true, false) => "ok",
-        };
-        say(format!("store    {}: {state}, {}", printable(store.location.as_bytes()), count(store.errors, "error")));
-    }
+    let members = status.stores.iter().filter(|store| store.role == annal_log::StoreRole::Member).count();
+    say(format!("needs    {} of {}", status.need, count(members as u64, "store")));
+    status.stores.iter().for_each(|store| say(format!("store    {}", super::store::describe(store))));
 }

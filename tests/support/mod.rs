@@ -1,5 +1,7 @@
 //! Drives the built program from outside, on real mounts in a scratch folder.
 
+pub mod servers;
+
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
@@ -126,6 +128,8 @@ pid() { annal status "$1" --json | grep -oP '"pid":\K\d+'; }
 crash() { local p; p=$(pid "$1"); kill -9 "$p"; while [ -e /proc/$p/fd/0 ]; do sleep 0.02; done; }
 nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
 elsewhere() { ANNAL_STATE_DIR=$(mktemp -dp "$TOP") "$@"; }
+health() { annal status "$1" --json | grep -oP '"health":"\K[a-z-]+'; }
+fill() { cp -r /usr/include/linux "$1"; noise "${2:-3M}" >"$1/big"; }
 sums() { (cd "$1"; find . -type f -exec md5sum {} + | sort); }
 bytes() { find "$@" -type f ! -name reserve -printf '%s\n' | awk '{ sum += $1 } END { printf "%d\n", sum }'; }
 largest() { find "$@" -type f ! -name reserve -printf '%s %p\n' | sort -n | tail -1 | cut -d' ' -f2; }

@@ -4,6 +4,7 @@
 //! beside a peer's from the same minute.
 
 mod shell;
+mod stores;
 mod systems;
 mod table;
 mod workloads;
@@ -40,11 +41,17 @@ pub struct Options {
 enum Suite {
     /// Everyday work, beside gocryptfs, securefs and the bare disk
     Peers,
+    /// Any 4 of 6 folders, beside one folder
+    Spread,
+    /// A volume on MinIO, beside rclone. Needs `minio` on the PATH
+    S3,
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
     match options.suite {
+        Suite::Spread => stores::spread(&options),
+        Suite::S3 => stores::s3(&options),
         Suite::Peers => workloads::run(&options),
     }
 }

@@ -12,6 +12,12 @@ pub fn sh(folder: &Path, script: &str, arguments: &[&Path]) -> Result<String> {
     let mut command = Command::new("bash");
     command.args(["-euo", "pipefail", "-c", script, "bench"]).args(arguments).current_dir(folder);
     command.env("ANNAL", program).env("ANNAL_PASSPHRASE", "benchmark").env("LC_ALL", "C").stdin(Stdio::null());
+    // These are for the MinIO that the benchmark starts.
+    command.envs([
+        ("AWS_ACCESS_KEY_ID", "benchmark"),
+        ("AWS_SECRET_ACCESS_KEY", "benchmark"),
+        ("NO_PROXY", "127.0.0.1"),
+    ]);
     let done = command.output()?;
     if !done.status.success() {
         return Err(format!("`{script}` failed: {}", String::from_utf8_lossy(&done.stderr)).into());

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use annal_log::codec::{decode, encode};
-use annal_log::{Error, Result, Shelf};
+use annal_log::{Error, Result, Shelf, Spread};
 use annal_seal::{Header, Kind, Segment};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -25,8 +25,8 @@ pub(crate) struct Packer {
     open: Option<OpenPack>,
     /// Not yet in the stores.
     closed: BTreeMap<PackId, ClosedPack>,
-    /// Parts of packs from the journal, while it is being replayed.
-    recovered: BTreeMap<PackId, (Vec<u8>, Listing)>,
+    /// Parts of packs from the journal. A writer closes them; a reader goes on adding to them.
+    recovered: BTreeMap<PackId, OpenPack>,
 }
 
 struct OpenPack {
@@ -67,9 +67,9 @@ pub struct Cut {
 impl Packer {
     /// Runs `read` on a pack that is still in memory.
     pub fn with_pack<T>(&self, id: PackId, read: impl FnOnce(&Segment, &[u8]) -> T) -> Option<T> {
-        match &self.open {
-            Some(open) if open.id == id => Some(read(&open.segment, &open.bytes)),
-            _ => self.closed.get(&id).map(|closed| read(&closed.segment, &closed.bytes)),
+        match self.open.as_ref().filter(|open| open.id == id).or(self.recovered.get(&id)) {
+            Some(open) => Some(read(&open.segment, &open.bytes)),
+            None => self.closed.get(&id).map(|closed| read(&closed.segment, &closed.bytes)),
         }
     }
 }
@@ -129,12 +129,7 @@ impl Content {
         let spread = self.log.put_object(Shelf::Pack, &bytes); // A crash here leaves a pack that nothing names.
 
         let mut packer = self.packer.lock();
-        let result = spread.and_then(|spread| {
-            let total = self.stored_bytes()? + spread.stored_bytes();
-            self.tables.packs.put(&id.key(), Some(encode(&PackRow { id, spread, header }).into()));
-            self.tables.packs.put(TOTAL_KEY, Some(encode(&total).into()));
-            Ok(())
-        });
+        let result = spread.and_then(|spread| self.put_pack_row(&PackRow { id, spread, header }, 0));
         let mut intake = self.intake.lock();
         match result {
             Ok(()) => intake.closed_bytes -= packer.closed.remove(&id).map_or(0, |pack| pack.bytes.len()),
@@ -145,6 +140,22 @@ impl Content {
         self.pack_written.notify_all();
         self.progress.notify_all();
         result
+    }
+
+    /// Call it with the packer locked.
+    fn put_pack_row(&self, row: &PackRow, replaced_bytes: u64) -> Result<()> {
+        let total = (self.stored_bytes()? + row.spread.stored_bytes()).saturating_sub(replaced_bytes);
+        self.tables.packs.put(&row.id.key(), Some(encode(row).into()));
+        self.tables.packs.put(TOTAL_KEY, Some(encode(&total).into()));
+        Ok(())
+    }
+
+    /// Records that a pack's bytes are now in another object.
+    pub fn relocate(&self, old: &PackRow, spread: Spread) -> Result<()> {
+        let _packer = self.packer.lock();
+        self.put_pack_row(&PackRow { spread, ..old.clone() }, old.spread.stored_bytes())?;
+        self.caches.forget_pack(old.id);
+        Ok(())
     }
 
     /// The space that packs take in all stores together.
@@ -189,30 +200,38 @@ impl Content {
         Ok(self.tables.packs.cut(freeze))
     }
 
-    /// Call it after the tables have taken the rest of the same record.
+    /// A part that it already has changes nothing, since a reader may replay a record twice.
     pub fn replay_ride(&self, ride: &[u8]) -> Result<()> {
-        let ride: Ride = decode(ride)?;
-        let mut packer = self.packer.lock();
-        if !packer.recovered.contains_key(&ride.pack) {
+        let (ride, mut packer): (Ride, _) = (decode(ride)?, self.packer.lock());
+        if ride.offset == 0 && !packer.recovered.contains_key(&ride.pack) {
             self.drop_stored(&mut packer)?;
+            let segment = Header::parse(ride.bytes, Kind::Pack).and_then(|header| self.log.keys().reopen(header));
+            let segment = Arc::new(segment.map_err(|error| Error::Damaged(format!("a pack in the journal: {error}")))?);
+            packer.recovered.insert(
+                ride.pack,
+                OpenPack { id: ride.pack, segment, bytes: Vec::new(), listing: Vec::new(), journaled: (0, 0) },
+            );
         }
-        let (bytes, listing) = packer.recovered.entry(ride.pack).or_default();
-        if bytes.len() != ride.offset as usize {
-            return Err(Error::Damaged("the journal skips a part of a pack".into()));
+        match packer.recovered.get_mut(&ride.pack) {
+            Some(pack) if pack.bytes.len() == ride.offset as usize => {
+                pack.bytes.extend(ride.bytes);
+                pack.listing.extend(ride.listing);
+                Ok(())
+            }
+            Some(pack) if pack.bytes.len() > ride.offset as usize => Ok(()),
+            None if self.tables.packs.get(&ride.pack.key())?.is_some() => Ok(()),
+            _ => Err(Error::Damaged("the journal skips a part of a pack".into())),
         }
-        bytes.extend(ride.bytes);
-        listing.extend(ride.listing);
-        Ok(())
     }
 
-    /// Closes the packs that only the journal holds. They are never added to, since that could repeat a nonce.
+    /// A writer closes the packs that only the journal holds. Adding to them could repeat a nonce.
     pub fn end_replay(&self) -> Result<()> {
         let mut packer = self.packer.lock();
         self.drop_stored(&mut packer)?;
-        for (id, (bytes, listing)) in std::mem::take(&mut packer.recovered) {
-            let segment = Header::parse(&bytes, Kind::Pack).and_then(|header| self.log.keys().reopen(header));
-            let segment = segment.map_err(|error| Error::Damaged(format!("a pack in the journal: {error}")))?;
-            self.close(&mut packer, id, Arc::new(segment), bytes, &listing);
+        while self.log.epoch() > 0
+            && let Some((id, pack)) = packer.recovered.pop_first()
+        {
+            self.close(&mut packer, id, pack.segment, pack.bytes, &pack.listing);
         }
         Ok(())
     }

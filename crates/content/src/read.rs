@@ -33,6 +33,10 @@ impl Caches {
     pub fn new(bytes: usize) -> Self {
         Self { packs: Cache::new(512), chunks: Cache::with_weighter(bytes / (64 << 10) + 1, bytes as u64, ByLength) }
     }
+
+    pub fn forget_pack(&self, id: PackId) {
+        self.packs.remove(&id);
+    }
 }
 
 thread_local! {
@@ -114,7 +118,8 @@ impl Content {
                 })
             }
         };
-        if matches!(result, Err(Error::Damaged(_))) && !place.damaged && self.log.is_writable() {
+        // A bad sector gives the same error as a store that is away, and storing a chunk twice does no harm.
+        if result.is_err() && !place.damaged && self.log.is_writable() {
             let _no_new_place = self.packer.lock();
             if self.place(&chunk.name) == Ok(place) {
                 self.tables.places.put(&chunk.name, Some(encode(&Place { damaged: true, ..place }).into()));
@@ -147,10 +152,19 @@ impl Content {
                 self.stored_pack(place.pack)?
             }
         };
-        SEALED.with_borrow_mut(|sealed| {
-            self.log.read_object(&pack.0.spread, frames.start, room(sealed, frames.len()), &mut |sealed| {
-                open(&pack.1, sealed)
+        let mut read = |pack: &(PackRow, Segment)| {
+            SEALED.with_borrow_mut(|sealed| {
+                self.log.read_object(&pack.0.spread, frames.start, room(sealed, frames.len()), &mut |sealed| {
+                    open(&pack.1, sealed)
+                })
             })
+        };
+        read(&pack).or_else(|error| {
+            // The pack may have moved to another object meanwhile.
+            self.caches.forget_pack(place.pack);
+            Some(self.stored_pack(place.pack)?)
+                .filter(|now| now.0.spread != pack.0.spread)
+                .map_or(Err(error), |now| read(&now))
         })
     }
 

@@ -86,6 +86,6 @@ pub(crate) struct Place {
     /// After compression, before sealing.
     pub coded_bytes: u32,
     pub coding: Coding,
-    /// A read found it past repair, so new data with the same name is stored again, which heals the old files too.
+    /// A read of it failed, so new data with the same name is stored again, which heals the old files too.
     pub damaged: bool,
 }

@@ -10,9 +10,10 @@ use crate::rows::{ChunkName, Coding, PackId, PackRow, Place, StreamId};
 use crate::{Content, pack};
 
 impl Content {
-    /// The packs in the stores.
-    pub fn packs(&self) -> impl Iterator<Item = Result<PackRow>> + use<> {
-        self.tables.packs.sweep(&[PackId::TABLE]).map(|row| decode(&row?.value))
+    /// The packs in the stores, oldest first.
+    pub fn packs(&self, after: Option<PackId>) -> impl Iterator<Item = Result<PackRow>> + use<> {
+        let from = after.map_or(vec![PackId::TABLE], |id| [id.key(), vec![0]].concat());
+        self.tables.packs.sweep(&from, 1).map(|row| decode(&row?.value))
     }
 
     /// Whether every byte of `object` is as it was sealed, and every chunk has the content that its name says.

@@ -17,7 +17,8 @@ impl NodeId {
 pub struct Caller {
     pub uid: u32,
     pub gid: u32,
-    pid: u32,
+    /// 0 if it is not a process of this machine.
+    pub pid: u32,
     groups: OnceLock<Vec<u32>>,
 }
 

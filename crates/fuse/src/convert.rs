@@ -20,10 +20,6 @@ pub(crate) fn caller(request: &Request) -> Caller {
     Caller::process(request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX), request.pid())
 }
 
-pub(crate) fn lifetime(cacheable: bool) -> Duration {
-    Duration::from_secs(if cacheable { 1 << 24 } else { 0 })
-}
-
 const KINDS: [(Kind, FileType, u32); 7] = [
     (Kind::File, FileType::RegularFile, libc::S_IFREG),
     (Kind::Folder, FileType::Directory, libc::S_IFDIR),

@@ -12,6 +12,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 pub(crate) const THREADS: usize = 16;
+const KEPT_FREE: usize = 4;
 /// How long a request may keep others waiting before another thread listens.
 const STUCK_AFTER: Duration = Duration::from_millis(2);
 /// After this many looks that find nothing happening, every thread listens, so that an idle mount needs no timer.
@@ -33,6 +34,7 @@ pub(crate) struct Crew {
 struct State {
     /// Threads that are serving a request or are parked. The rest are listening.
     occupied: usize,
+    parked: usize,
     requests: u64,
     /// Whether one of the parked threads is keeping time.
     has_lookout: bool,
@@ -84,6 +86,18 @@ impl Crew {
 }
 
 impl Turn<'_> {
+    /// Whether nearly every thread is stuck in a request.
+    pub fn is_short_handed(&self) -> bool {
+        let state = self.0.state.lock();
+        state.occupied - state.parked > THREADS - KEPT_FREE
+    }
+
+    /// Runs work that may wait for a store. If few threads are left it gets one of its own, so that `df` and `stat` are
+    /// still served. The kernel has only one such request for each waiting process, and 64 of its own.
+    pub fn may_wait(&self, work: impl FnOnce() + Send + 'static) {
+        if self.is_short_handed() { drop(std::thread::spawn(work)) } else { work() }
+    }
+
     /// Says that this request will take a while, so that another thread listens if anyone would have to wait.
     pub fn will_be_slow(&self) {
         let state = self.0.state.lock();
@@ -100,7 +114,9 @@ impl Drop for Turn<'_> {
         let mut state = self.0.state.lock();
         let parks = state.occupied < THREADS;
         if parks {
+            state.parked += 1;
             self.0.park(&mut state);
+            state.parked -= 1;
         }
         state.occupied -= 1;
         drop(state);

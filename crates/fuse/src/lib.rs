@@ -6,6 +6,7 @@
 mod convert;
 mod crew;
 mod requests;
+mod waiting;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -28,6 +29,8 @@ pub struct Options {
     pub source: String,
     pub read_only: bool,
     pub allow_other: bool,
+    /// The files change by themselves, unannounced, so the kernel may keep nothing for long.
+    pub volatile: bool,
 }
 
 /// Mounts `files`, and calls `ended` once the kernel has let go of the mount.
@@ -50,7 +53,13 @@ pub fn mount(
     config.n_threads = Some(crew::THREADS);
     let crew = Arc::new(crew::Crew::default());
     let session = Session::new(
-        requests::Adapter { files: files.clone(), crew: crew.clone(), openers: Default::default() },
+        requests::Adapter {
+            files: files.clone(),
+            crew: crew.clone(),
+            openers: Default::default(),
+            waiting: Arc::default(),
+            volatile: options.volatile,
+        },
         at,
         &config,
     )?;

@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use annal_fs::{
     Allocate, AttributeChange, Attributes, FileSystem, Kind, Listed, NewNode, Open, Rename, Result, Seek, Write, Xattr,
@@ -20,8 +20,9 @@ use fuser::{
 };
 use parking_lot::Mutex;
 
-use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, lifetime, node, set_time};
+use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, node, set_time};
 use crate::crew::Crew;
+use crate::waiting::{Unanswered, Waiting};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
 /// A reply counts copied bytes in 32 bits.
@@ -37,6 +38,8 @@ const GENERATION: Generation = Generation(0);
 pub(crate) struct Adapter {
     pub files: Arc<dyn FileSystem>,
     pub crew: Arc<Crew>,
+    pub waiting: Arc<Waiting>,
+    pub volatile: bool,
     /// The threads that have opened a file for writing and done nothing with it yet, oldest first. The truncation that
     /// `O_TRUNC` asks for follows its open without a handle, and could otherwise not be told from one by name.
     pub openers: Mutex<VecDeque<(u32, INodeNo)>>,
@@ -54,10 +57,6 @@ macro_rules! answer {
             Err(error) => $reply.error(errno(error)),
         }
     };
-}
-
-fn send_entry(reply: ReplyEntry, made: &Attributes) {
-    reply.entry(&lifetime(true), &attributes(made), GENERATION);
 }
 
 fn send_sized(reply: ReplyXattr, room: u32, value: &[u8]) {
@@ -78,6 +77,14 @@ fn file_flags(keep_cache: bool) -> FopenFlags {
 }
 
 impl Adapter {
+    fn lifetime(&self, cacheable: bool) -> Duration {
+        Duration::from_secs(if self.volatile { 1 } else { 1 << 24 }) * u32::from(cacheable)
+    }
+
+    fn send_entry(&self, reply: ReplyEntry, made: &Attributes) {
+        reply.entry(&self.lifetime(true), &attributes(made), GENERATION);
+    }
+
     fn note_opener(&self, request: &Request, ino: INodeNo) {
         let mut openers = self.openers.lock();
         if openers.len() == OPENERS_KEPT {
@@ -95,7 +102,7 @@ impl Adapter {
     fn create_open(&self, request: &Request, parent: INodeNo, name: Option<&OsStr>, new: NewNode, reply: ReplyCreate) {
         let create = || self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new);
         answer!(self, request, reply, create(), |made| reply.created(
-            &lifetime(true),
+            &self.lifetime(true),
             &attributes(&made),
             GENERATION,
             WRITING,
@@ -105,7 +112,7 @@ impl Adapter {
 
     fn make(&self, request: &Request, parent: INodeNo, name: &OsStr, new: NewNode, reply: ReplyEntry) {
         answer!(self, request, reply, self.files.make(&caller(request), node(parent), name.as_bytes(), &new), |made| {
-            send_entry(reply, &made)
+            self.send_entry(reply, &made)
         });
     }
 
@@ -116,7 +123,9 @@ impl Adapter {
     fn sync(&self, request: &Request, reply: ReplyEmpty) {
         let turn = self.crew.serve(request.pid());
         turn.will_be_slow();
-        answer!(reply, self.files.sync(), |()| reply.ok());
+        let (files, waiting, id) =
+            (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Empty(reply)));
+        turn.may_wait(move || waiting.answer(id, files.sync().map(|()| &[][..]).map_err(errno)));
     }
 
     /// Entries that were accepted before an error have been counted as lookups, so they must be sent.
@@ -140,13 +149,14 @@ impl Adapter {
 impl fuser::Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // Not ATOMIC_O_TRUNC: it empties a file before the kernel has decided whether the open may, as for a running program.
+        // Not ASYNC_DIO: a process that waits for such a read cannot be interrupted.
         let wanted = InitFlags::FUSE_DONT_MASK
             | InitFlags::FUSE_POSIX_ACL
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_ASYNC_DIO
             | InitFlags::FUSE_CACHE_SYMLINKS;
+        let wanted = wanted | if self.volatile { InitFlags::FUSE_AUTO_INVAL_DATA } else { InitFlags::empty() };
         config.add_capabilities(wanted & config.capabilities()).map_err(|_| io::ErrorKind::Unsupported)?;
         let _ = config.set_max_write(MAX_WRITE_BYTES);
         let _ = config.set_max_background(64);
@@ -157,8 +167,8 @@ impl fuser::Filesystem for Adapter {
         answer!(self, request, reply, self.files.lookup(&caller(request), node(parent), name.as_bytes()), |lookup| {
             // Node 0 is an absence that the kernel may remember.
             let found = lookup.found.as_ref().map_or(bare(0, Kind::File), attributes);
-            let attributes_last = lifetime(lookup.found.is_some_and(|found| found.cacheable));
-            reply.entry_with_ttls(&attributes_last, &lifetime(lookup.cacheable), &found, GENERATION);
+            let attributes_last = self.lifetime(lookup.found.is_some_and(|found| found.cacheable));
+            reply.entry_with_ttls(&attributes_last, &self.lifetime(lookup.cacheable), &found, GENERATION);
         });
     }
 
@@ -168,13 +178,13 @@ impl fuser::Filesystem for Adapter {
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         answer!(self, request, reply, self.files.attributes(node(ino)), |found| reply
-            .attr(&lifetime(found.cacheable), &attributes(&found)));
+            .attr(&self.lifetime(found.cacheable), &attributes(&found)));
     }
 
     fn statx(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, _: u32, _: StatxMask, reply: ReplyStatx) {
         answer!(self, request, reply, self.files.attributes(node(ino)), |found| {
             let basic = attributes(&found);
-            reply.statx(&lifetime(found.cacheable), &StatxAttr { btime: Some(basic.crtime), ..basic.into() });
+            reply.statx(&self.lifetime(found.cacheable), &StatxAttr { btime: Some(basic.crtime), ..basic.into() });
         });
     }
 
@@ -208,7 +218,7 @@ impl fuser::Filesystem for Adapter {
             drop_privileges,
         };
         let set = || self.files.set_attributes(&caller(request), node(ino), &change);
-        answer!(self, request, reply, set(), |now| reply.attr(&lifetime(now.cacheable), &attributes(&now)));
+        answer!(self, request, reply, set(), |now| reply.attr(&self.lifetime(now.cacheable), &attributes(&now)));
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
@@ -283,7 +293,7 @@ impl fuser::Filesystem for Adapter {
 
     fn link(&self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let link = || self.files.link(&caller(request), node(ino), node(parent), name.as_bytes());
-        answer!(self, request, reply, link(), |linked| send_entry(reply, &linked));
+        answer!(self, request, reply, link(), |linked| self.send_entry(reply, &linked));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -322,14 +332,18 @@ impl fuser::Filesystem for Adapter {
         }
         let handle = if how.writing { WRITING } else { READING };
         answer!(self, request, reply, self.files.open(&caller(request), node(ino), how), |keep| reply
-            .opened(handle, file_flags(keep)));
+            .opened(handle, file_flags(keep && !self.volatile)));
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         answer!(self, request, reply, self.files.open(&caller(request), node(ino), Open::default()), |keep| {
             reply.opened(
                 READING,
-                if keep { FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() },
+                if keep && !self.volatile {
+                    FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE
+                } else {
+                    FopenFlags::empty()
+                },
             );
         });
     }
@@ -369,11 +383,19 @@ impl fuser::Filesystem for Adapter {
         if size > 32 << 10 {
             turn.will_be_slow();
         }
-        BUFFER.with_borrow_mut(|buffer| {
-            buffer.resize(buffer.len().max(size as usize), 0);
-            answer!(reply, self.files.read(node(ino), offset, &mut buffer[..size as usize]), |read| reply
-                .data(&buffer[..read]));
+        let (files, waiting, id) =
+            (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Data(reply)));
+        turn.may_wait(move || {
+            BUFFER.with_borrow_mut(|buffer| {
+                buffer.resize(buffer.len().max(size as usize), 0);
+                let read = files.read(node(ino), offset, &mut buffer[..size as usize]);
+                waiting.answer(id, read.map(|read| &buffer[..read]).map_err(errno));
+            })
         });
+    }
+
+    fn interrupt(&self, _: &Request, id: fuser::RequestId) -> std::result::Result<(), Errno> {
+        self.waiting.interrupt(id)
     }
 
     fn write(
@@ -393,8 +415,16 @@ impl fuser::Filesystem for Adapter {
             from_mapping: flags.contains(WriteFlags::FUSE_WRITE_CACHE),
             drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
-        answer!(self, request, reply, self.files.write(&caller(request), node(ino), offset, bytes, how), |()| reply
-            .written(bytes.len() as u32));
+        let (turn, caller) = (self.crew.serve(request.pid()), caller(request));
+        let write = move |files: &dyn FileSystem, bytes: &[u8]| {
+            answer!(reply, files.write(&caller, node(ino), offset, bytes, how), |()| reply.written(bytes.len() as u32))
+        };
+        if turn.is_short_handed() {
+            let (files, bytes) = (self.files.clone(), bytes.to_vec());
+            turn.may_wait(move || write(&*files, &bytes));
+        } else {
+            write(&*self.files, bytes);
+        }
     }
 
     fn fsync(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
@@ -428,7 +458,7 @@ impl fuser::Filesystem for Adapter {
             let shown = found.as_ref().map_or(unknown, attributes);
             let lasts =
                 [found.is_some_and(|found| found.cacheable), entry.lookup.is_some_and(|lookup| lookup.cacheable)]
-                    .map(lifetime);
+                    .map(|cacheable| self.lifetime(cacheable));
             reply.add_with_ttls(
                 shown.ino,
                 entry.cookie,

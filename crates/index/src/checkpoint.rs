@@ -1,15 +1,17 @@
 //! Writing frozen rows to runs, and recording the runs in the journal.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use annal_log::Result;
 use annal_log::codec::encode;
+use annal_log::{Result, Shelf, Spread};
+use bytes::Bytes;
 
-use crate::run::{Level, LevelWriter};
+use crate::run::{Level, LevelWriter, RunInfo};
 use crate::scan::Merged;
 use crate::tree::{END, Tree, Version};
-use crate::{Index, Manifest};
+use crate::{HeldRuns, Index, Manifest};
 
 impl Index {
     /// Writes what every tree froze at `cut`. After an error, call it again with the same `cut` while
@@ -32,8 +34,48 @@ impl Index {
         self.trees.iter().any(|tree| tree.version().frozen.is_some())
     }
 
+    /// The objects of the newest checkpoint that the log has been handed.
+    pub fn settled_objects(&self) -> Vec<Spread> {
+        let _no_commit = self.retired.lock();
+        self.objects()
+    }
+
+    /// Closes the log, with the checkpoint once more if it `covers_all` changes.
+    pub fn close_log(&self, covers_all: bool) -> Result<()> {
+        let _no_commit = self.retired.lock();
+        self.shelf.log.close(covers_all.then(|| self.manifest()))
+    }
+
+    /// Stores again, unchanged, each run that `is_astray`.
+    pub fn respread(
+        &self,
+        is_astray: &dyn Fn(&Spread) -> bool,
+        load: &dyn Fn(&Arc<HeldRuns>, &Spread) -> Result<Bytes>,
+    ) -> Result<()> {
+        let _no_merge = self.merging.lock();
+        let (held, mut moved) = (Arc::new(self.hold_runs()), HashMap::new());
+        let copied = held.runs.iter().filter(|run| is_astray(&run.info.spread)).try_for_each(|run| {
+            let spread = self.shelf.log.put_whole_object(Shelf::Run, &load(&held, &run.info.spread)?)?;
+            moved.insert(run.info.spread.id, self.shelf.open(RunInfo { spread, ..run.info.clone() })?);
+            Ok(())
+        });
+        drop(held);
+        if moved.is_empty() {
+            return copied;
+        }
+        self.shelf.doubt_mirror();
+        let committed = self.commit(None, |_, version| {
+            version
+                .levels
+                .iter_mut()
+                .flatten()
+                .for_each(|run| _ = moved.get(&run.info.spread.id).inspect(|new| *run = Arc::clone(new)));
+        });
+        copied.and(committed)
+    }
+
     /// The checkpoint as it stands.
-    pub fn manifest(&self) -> Vec<u8> {
+    fn manifest(&self) -> Vec<u8> {
         let runs = |level: &Level| level.iter().map(|run| run.info.clone()).collect();
         let manifest: Manifest =
             self.trees.iter().map(|tree| tree.version().levels.iter().map(runs).collect()).collect();

@@ -51,12 +51,32 @@ impl Index {
         suffixes: &[usize],
         cache_bytes: usize,
     ) -> Result<Self> {
-        let shelf = Arc::new(shelf::RunShelf::new(log, mirror, cache_bytes));
+        Self::on_shelf(Arc::new(shelf::RunShelf::new(log, mirror, cache_bytes)), manifest, suffixes)
+    }
+
+    fn on_shelf(shelf: Arc<shelf::RunShelf>, manifest: &[u8], suffixes: &[usize]) -> Result<Self> {
         let trees = suffixes.iter().map(|suffix| Arc::new(Tree::new(shelf.clone(), *suffix))).collect();
         let index =
             Self { trees, shelf, retired: Mutex::default(), merging: Mutex::default(), stop_merging: false.into() };
         index.load(manifest)?;
         Ok(index)
+    }
+
+    /// For a reader: another index of the same shape and with the same caches, at a later checkpoint.
+    pub fn beside(&self, manifest: &[u8]) -> Result<Self> {
+        Self::on_shelf(
+            self.shelf.clone(),
+            manifest,
+            &self.trees.iter().map(|tree| tree.suffix_bytes).collect::<Vec<_>>(),
+        )
+    }
+
+    /// Takes the rows of an index from [`Self::beside`], last tree first, since rows refer to later trees.
+    pub fn take_from(&self, other: &Self) {
+        for (tree, other) in self.trees.iter().zip(&other.trees).rev() {
+            tree.change(|version| *version = tree::Version::clone(&other.version()));
+        }
+        self.shelf.doubt_mirror();
     }
 
     fn load(&self, manifest: &[u8]) -> Result<()> {
@@ -118,10 +138,16 @@ impl HeldRuns {
         self.runs.iter().map(|run| run.info.spread.clone()).collect()
     }
 
-    /// An authentic copy of a run: `stored` if it is one, or else the state directory's.
-    pub fn authentic(&self, spread: &Spread, stored: &bytes::Bytes) -> Option<bytes::Bytes> {
-        let run = self.runs.iter().find(|run| run.info.spread.id == spread.id)?;
-        let mirrored = || self.shelf.mirrored(run).filter(|bytes| run.is_authentic(bytes));
-        if run.is_authentic(stored) { Some(stored.clone()) } else { mirrored() }
+    fn run(&self, spread: &Spread) -> Option<&Arc<Run>> {
+        self.runs.iter().find(|run| run.info.spread.id == spread.id)
+    }
+
+    pub fn is_authentic(&self, spread: &Spread, object: &[u8]) -> bool {
+        self.run(spread).is_some_and(|run| run.is_authentic(object))
+    }
+
+    /// The state directory's copy of a run, if it is authentic.
+    pub fn mirrored(&self, spread: &Spread) -> Option<bytes::Bytes> {
+        self.shelf.mirrored(self.run(spread)?).filter(|object| self.is_authentic(spread, object))
     }
 }

@@ -87,10 +87,10 @@ impl RunShelf {
         let (mut sealed, mut plain) = (vec![0; size as usize], vec![0; (size as usize).saturating_sub(TAG_BYTES)]);
         let mut open = |sealed: &[u8]| run.segment.open_into(offset.into(), sealed, &mut plain).is_ok();
         let name = run.info.spread.id.name();
-        let found = self.mirror.read_at(&name, offset.into(), &mut sealed);
+        let found = self.mirror.read_at(&name, offset.into(), &mut sealed, annal_store::Reading::Direct);
         if found.is_err() || !open(&sealed) {
             if found != Err(annal_store::Error::NotFound) && self.mirror.delete(&name).is_ok() {
-                self.mirror_is_stale.store(true, Ordering::Relaxed);
+                self.doubt_mirror();
             }
             self.log.read_object(&run.info.spread, offset as usize, &mut sealed, &mut open)?;
         }
@@ -99,6 +99,10 @@ impl RunShelf {
 
     pub fn mirrored(&self, run: &Run) -> Option<Bytes> {
         self.mirror.get(&run.info.spread.id.name()).ok().map(Bytes::from)
+    }
+
+    pub fn doubt_mirror(&self) {
+        self.mirror_is_stale.store(true, Ordering::Relaxed);
     }
 
     pub fn mirror_is_stale(&self) -> bool {

@@ -97,9 +97,9 @@ impl Tree {
         self.scan_with(from, &to, Some(filter::hash(from, self.suffix_bytes)), true)
     }
 
-    /// Every row with this prefix, for a pass that should leave the cache as it is.
-    pub fn sweep(&self, prefix: &[u8]) -> Scan {
-        self.scan_with(prefix, &crate::scan::after_prefix(prefix), None, false)
+    /// Like [`Self::scan_prefix`], for a long pass that should leave the cache as it is.
+    pub fn sweep(&self, from: &[u8], prefix_bytes: usize) -> Scan {
+        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, false)
     }
 
     fn scan_with(&self, from: &[u8], to: &[u8], hash: Option<u64>, remember: bool) -> Scan {

@@ -12,10 +12,18 @@ pub enum Error {
         Contents::Something => "holds something other than an annal volume",
     })]
     NotAVolume { location: String, contents: Contents },
-    #[error("{location} {}", if *is_volume { "already holds a volume" } else { "is not empty" })]
+    #[error("{location} {}", if *is_volume { "already holds a volume" } else { "is not an empty folder or prefix" })]
     Occupied { location: String, is_volume: bool },
     #[error("the passphrase opens none of the volume's key slots")]
     WrongPassphrase,
+    #[error("the volume's keys have been destroyed")]
+    Destroyed,
+    #[error("{0} has been removed from its volume")]
+    Removed(String),
+    #[error("store {0} has diverged: it was written separately, and holds changes that the other stores do not")]
+    Diverged(String),
+    #[error("store {0} ignores create-if-absent, so it cannot keep two writers apart")]
+    NotExclusive(String),
     #[error("the volume uses {0}, which this version of annal does not know")]
     Unsupported(String),
     #[error("the volume has a writer{}", .0.as_ref().map_or(String::new(), |owner| format!(": {owner}")))]
@@ -24,6 +32,8 @@ pub enum Error {
     Replaced,
     #[error("the volume is open read-only")]
     ReadOnly,
+    #[error("the volume is read-only: {0}")]
+    Unwritable(String),
     #[error("the stores have been rolled back: this machine has seen record {seen}, and they do not hold it")]
     RolledBack { seen: u64 },
     #[error("record {0} of the journal is damaged or missing in every store")]

@@ -9,16 +9,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use annal_env::WallNanos;
+use annal_env::{Env, WallNanos};
 use annal_seal::{Keyring, Kind};
-use annal_store::{Error as StoreError, Listed};
+use annal_store::{Error as StoreError, Listed, Lock, Store};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{decode, encode};
+use crate::listing::list_whole;
 use crate::members::{Member, Members};
 use crate::{Error, Result};
 
 const LOCK_ATTEMPTS: usize = 40;
+/// Where no store has a lock that ends with its holder, a writer shows in this object that it is alive.
+const HEARTBEAT: &str = "fence/beat";
+const BEAT_EVERY: Duration = Duration::from_secs(20);
+const LAPSED_AFTER_NANOS: WallNanos = 90_000_000_000;
+/// In the state directory.
+const MACHINE: &str = "label/machine";
 
 /// Who a writer is, for the message that a second one gets.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,10 +41,56 @@ impl fmt::Display for Owner {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Claim {
     owner: Owner,
     time: WallNanos,
+    /// The identity of a state directory whose lock the writer holds for as long as it lives.
+    machine: Option<[u8; 16]>,
+}
+
+/// A process that wants to write.
+#[derive(Default)]
+pub(crate) struct Claimant {
+    claim: Claim,
+    take_over: bool,
+    machine_lock: Option<Box<dyn Send + Sync>>,
+}
+
+impl Claimant {
+    pub fn new(owner: Owner, take_over: bool, state: &dyn Store, env: &Env) -> Self {
+        let machine_lock = patiently(env, || state.lock(), |lock| matches!(lock, Ok(Lock::Busy)));
+        let machine_lock = if let Ok(Lock::Held(guard)) = machine_lock { Some(guard) } else { None };
+        let _made_or_there = state.create(MACHINE, &env.random::<16>());
+        let machine = machine_lock.as_ref().and_then(|_| state.get(MACHINE).ok()?.try_into().ok());
+        Self { claim: Claim { owner, time: env.wall(), machine }, take_over, machine_lock }
+    }
+}
+
+/// A writer that has just been killed holds its locks until its last thread has ended.
+fn patiently<T>(env: &Env, attempt: impl Fn() -> T, is_busy: impl Fn(&T) -> bool) -> T {
+    for _ in 0..if env.has_threads() { LOCK_ATTEMPTS } else { 0 } {
+        match attempt() {
+            result if is_busy(&result) => std::thread::sleep(Duration::from_millis(25)),
+            result => return result,
+        }
+    }
+    attempt()
+}
+
+/// Refuses a server that would let two writers create one fence.
+pub(crate) fn require_exclusive(store: &dyn Store, env: &Env) -> Result<()> {
+    if store.is_local() {
+        return Ok(());
+    }
+    let name = format!("fence/probe-{:x}", u64::from_le_bytes(env.random()));
+    let second = store.put(&name, &[b"first"]).and_then(|()| store.create(&name, b"second"));
+    let _ = store.delete(&name);
+    match second {
+        Err(StoreError::Exists) => Ok(()),
+        Err(cause) => Err(Error::store(store, cause)),
+        Ok(()) => Err(Error::NotExclusive(store.location().to_owned())),
+    }
 }
 
 pub(crate) struct Fence {
@@ -46,6 +100,8 @@ pub(crate) struct Fence {
     /// Sealed under a fresh salt, so no other writer's bytes are the same.
     claim: Vec<u8>,
     over: AtomicBool,
+    claimant: Mutex<Claimant>,
+    last_beat: Mutex<Duration>,
 }
 
 fn name(epoch: u32) -> String {
@@ -69,42 +125,45 @@ fn epochs(listed: &[Listed]) -> Vec<(u32, bool)> {
 
 /// The newest epoch that a store has seen, with whether it is over there.
 pub(crate) fn newest(member: &Member) -> Result<(u32, bool)> {
-    let listed = member.store.list("fence").map_err(|cause| member.error(cause))?;
-    let mut newest = epochs(&listed).pop().unwrap_or((0, true));
-    // A listing may be short, and epochs count up by one.
-    while member.store.exists(&name(newest.0.saturating_add(1))).map_err(|cause| member.error(cause))?
-        && newest.0 < u32::MAX
-    {
-        newest = (newest.0 + 1, false);
-    }
-    Ok(newest)
+    let listed = list_whole(&*member.store, "fence").map_err(|cause| member.error(cause))?;
+    Ok(epochs(&listed).pop().unwrap_or((0, true)))
 }
 
 impl Fence {
-    /// Becomes the writer, if the last one has left or died or `take_over` is set.
-    pub fn raise(members: &Members, keys: &Keyring, owner: Owner, take_over: bool) -> Result<Arc<Self>> {
-        let patient = members.env.has_threads();
+    /// Becomes the writer, in an epoch later than `after`, if the last one has left or died or is to be replaced.
+    pub fn raise(members: &Members, keys: &Keyring, claimant: Claimant, after: u32) -> Result<Arc<Self>> {
+        let env = members.env.clone();
         let found = members.on_quorum(move |member| {
-            // A writer that has just been killed holds its lock until its last thread has ended.
-            for _ in 0..LOCK_ATTEMPTS {
-                if member.try_lock()? == Some(false) && patient {
-                    std::thread::sleep(Duration::from_millis(25));
-                }
-            }
-            Ok((member.try_lock()?, newest(member)?))
+            Ok((patiently(&env, || member.try_lock(), |lock| *lock == Ok(Some(false)))?, newest(member)?))
         })?;
         let (last, over) = found.iter().map(|(_, (_, newest))| *newest).max().expect("a quorum is not empty");
         let locked = |state| found.iter().any(|(_, (lock, _))| *lock == Some(state));
-        if !take_over && (locked(false) || !(over || locked(true))) {
-            let read = |member: &Member| keys.open_whole(Kind::Fence, &member.store.get(&name(last)).ok()?).ok();
-            let claim = found.iter().find_map(|(member, _)| decode::<Claim>(&read(member)?).ok());
-            return Err(Error::Busy(claim.map(|claim| claim.owner)));
+        if !claimant.take_over && (locked(false) || !(over || locked(true))) {
+            let read = |member: &Member, name: &str| {
+                decode::<Claim>(&keys.open_whole(Kind::Fence, &member.store.get(name).ok()?).ok()?).ok()
+            };
+            let newest =
+                |name: &str| found.iter().filter_map(|(member, _)| read(member, name)).max_by_key(|claim| claim.time);
+            let (claim, beat) = (newest(&name(last)), newest(HEARTBEAT));
+            let died_here =
+                claim.as_ref().is_some_and(|claim| claim.machine.is_some() && claim.machine == claimant.claim.machine);
+            let last_sign = claim.iter().chain(&beat).map(|claim| claim.time).max();
+            let lapsed = claim.is_some()
+                && last_sign.is_some_and(|time| members.env.wall().saturating_sub(time) > LAPSED_AFTER_NANOS);
+            if locked(false) || !(died_here || lapsed) {
+                return Err(Error::Busy(claim.map(|claim| claim.owner)));
+            }
         }
         let fence = Arc::new(Self {
-            epoch: last.checked_add(1).ok_or_else(|| Error::Damaged("a store holds an impossible fence".into()))?,
+            epoch: last
+                .max(after)
+                .checked_add(1)
+                .ok_or_else(|| Error::Damaged("a store holds an impossible fence".into()))?,
             writer: u64::from_le_bytes(members.env.random()),
-            claim: keys.seal_whole(Kind::Fence, &encode(&Claim { owner, time: members.env.wall() })),
+            claim: keys.seal_whole(Kind::Fence, &encode(&claimant.claim)),
             over: AtomicBool::new(false),
+            claimant: Mutex::new(claimant),
+            last_beat: Mutex::new(members.env.steady()),
         });
         let joining = fence.clone();
         let joined = members.on_quorum(move |member| joining.join(member))?;
@@ -122,21 +181,22 @@ impl Fence {
                 Err(StoreError::Exists) => store.get(&name(self.epoch))? == self.claim,
                 result => result.map(|()| true)?,
             };
-            let mut earlier = epochs(&store.list("fence")?);
+            let earlier = epochs(&list_whole(&**store, "fence")?);
             if earlier.last().is_some_and(|last| *last > (self.epoch, false)) {
                 self.over.store(true, Ordering::Relaxed);
                 return Ok(false);
-            }
-            // Even a short listing must not spare the writer just before this one.
-            if self.epoch > 1 && earlier.iter().all(|(epoch, _)| *epoch != self.epoch - 1) {
-                earlier.push((self.epoch - 1, false));
             }
             for (epoch, _) in earlier.into_iter().filter(|(epoch, over)| *epoch < self.epoch && !over) {
                 store.put(&over_name(epoch), &[&self.claim])?;
             }
             Ok(won)
         };
-        join().map_err(|cause| member.error(cause))
+        let won = join().map_err(|cause| member.error(cause))?;
+        // The server behind a name can change, so it is tested at every mount.
+        if won && !store.is_local() && store.create(&name(self.epoch), &self.claim).is_ok() {
+            return Err(Error::NotExclusive(store.location().to_owned()));
+        }
+        Ok(won)
     }
 
     /// Call after a write. Success means that any later writer which reads this store will see that write.
@@ -149,6 +209,22 @@ impl Fence {
 
     pub fn is_over(&self) -> bool {
         self.over.load(Ordering::Relaxed)
+    }
+
+    pub fn heartbeat_if_due(&self, keys: &Keyring, env: &Env) -> Option<Vec<u8>> {
+        let mut last_beat = self.last_beat.lock();
+        (env.steady() >= *last_beat + BEAT_EVERY).then(|| {
+            *last_beat = env.steady();
+            keys.seal_whole(Kind::Fence, &encode(&Claim { time: env.wall(), ..self.claimant.lock().claim.clone() }))
+        })
+    }
+
+    pub fn beat(&self, member: &Member, heartbeat: &[u8]) -> Result<()> {
+        member.store.put(HEARTBEAT, &[heartbeat]).map_err(|cause| member.error(cause))
+    }
+
+    pub fn release_machine(&self) {
+        self.claimant.lock().machine_lock.take();
     }
 
     /// Lets the next writer in without a wait.

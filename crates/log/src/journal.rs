@@ -15,7 +15,7 @@ use crate::recover::{Chain, Checkpoint, Term, note_term};
 use crate::{Error, Log, Result};
 
 /// An object that has grown past this is not appended to, so that it can be read in one piece.
-const OBJECT_BYTES: u64 = 16 << 20;
+pub(crate) const OBJECT_BYTES: u64 = 16 << 20;
 /// How far a slow store may trail before it is left to catch up later.
 const LANE_BYTES: usize = 32 << 20;
 
@@ -27,10 +27,9 @@ pub(crate) struct Journal {
     /// Sealed but not yet acknowledged. A failed flush leaves its record here, and the same bytes are sent again.
     unsent: VecDeque<Outgoing>,
     start_object: bool,
+    pub last_cut: u64,
     /// The cut of a checkpoint whose earlier records are still in the stores.
     untrimmed: Option<u64>,
-    /// The newest acknowledged record with changes in it, if the state directory has not been told.
-    unmarked: Option<Marker>,
     progress: Arc<(Mutex<()>, Condvar)>,
 }
 
@@ -66,9 +65,22 @@ impl Journal {
             unsent: VecDeque::new(),
             start_object: true,
             untrimmed: None,
-            unmarked: None,
+            last_cut: 0,
+
             progress: Arc::default(),
         }
+    }
+
+    pub fn newest(&self) -> (Head, Hash) {
+        (self.head, self.hash)
+    }
+
+    pub fn terms(&self) -> &[Term] {
+        &self.terms
+    }
+
+    pub fn start_new_object(&mut self) {
+        self.start_object = true;
     }
 
     /// Gives the slower stores time to write the newest record too.
@@ -87,7 +99,8 @@ impl Log {
     pub fn cut(&self) -> u64 {
         let mut journal = self.journal.lock();
         journal.start_object = true;
-        journal.head.number + 1
+        journal.last_cut = journal.head.number + 1;
+        journal.last_cut
     }
 
     /// Adds a record that makes `manifest` the checkpoint. With a `cut`, it stands for all changes before that.
@@ -95,20 +108,28 @@ impl Log {
     pub fn append_checkpoint(&self, manifest: Vec<u8>, cut: Option<u64>) -> Result<()> {
         let mut journal = self.journal.lock();
         let base = cut.unwrap_or(journal.head.base);
-        let body = encode(&Checkpoint { terms: journal.terms.clone(), manifest });
-        self.push(&mut journal, &body, Some(base))?;
+        self.push_checkpoint(&mut journal, manifest, base)?;
         journal.untrimmed = cut.or(journal.untrimmed);
-        Ok(())
+        // What it replaces is about to be deleted, so damage to it must never be taken for a torn write.
+        self.push(&mut journal, &[], None)
+    }
+
+    fn push_checkpoint(&self, journal: &mut Journal, manifest: Vec<u8>, base: u64) -> Result<()> {
+        let body = encode(&Checkpoint { terms: journal.terms.clone(), manifest });
+        self.push(journal, &body, Some(base))
     }
 
     /// Syncs, and deletes the records that a checkpoint has made needless, for this writer and every later one.
     pub fn sync_and_trim(&self) -> Result<()> {
         let mut journal = self.journal.lock();
+        self.writer()?;
         self.send_all(&mut journal)?;
         let Some(cut) = journal.untrimmed.take() else { return Ok(()) };
         drop(journal);
         let (members, keep_from) = (self.members(), (self.epoch(), cut));
-        members.on_each(members.up(), members.quorum(), move |member| {
+        // A store that is still appending to an older object is left for the next time.
+        let past_the_cut = members.up().into_iter().filter(|member| member.lane.lock().written >= cut).collect();
+        members.on_each(past_the_cut, 1, move |member| {
             let needless = |name: &str| parse_object_name(name).is_some_and(|position| position < keep_from);
             let listed = member.store.list("journal").map_err(|cause| member.error(cause))?;
             let mut names = listed.iter().map(|object| &object.name).filter(|name| needless(name));
@@ -124,28 +145,28 @@ impl Log {
 
     /// Tells the state directory how far the journal has come.
     pub fn mark(&self) {
-        let marker = self.journal.lock().unmarked.take();
-        marker.inspect(|marker| marker.save(&*self.state));
+        // A flush holds the journal for as long as the stores take, so this is kept apart.
+        let marker = self.unmarked.lock().take();
+        marker.zip(self.access.as_ref()).inspect(|(marker, access)| marker.save(&*access.state));
     }
 
     /// Ends this writer's epoch. If `manifest` is given it must stand for every change so far. It is recorded once
     /// more, so that either of the last two records is enough to open the volume.
     pub fn close(&self, manifest: Option<Vec<u8>>) -> Result<()> {
         let Ok(fence) = self.writer().cloned() else { return Ok(()) };
-        match manifest {
-            Some(manifest) => {
-                let itself = self.journal.lock().head.number + 1;
-                self.append_checkpoint(manifest, Some(itself))?;
-            }
-            None => self.append(&[])?,
-        }
         let mut journal = self.journal.lock();
+        let itself = journal.head.number + 1;
+        match manifest {
+            Some(manifest) => self.push_checkpoint(&mut journal, manifest, itself)?,
+            None => self.push(&mut journal, &[], None)?,
+        }
         self.send_all(&mut journal)?;
         let members = self.members();
         journal.await_every_store(&members);
         self.closed.store(true, Ordering::Relaxed);
         drop(journal);
         self.mark();
+        fence.release_machine();
         members.on_each(members.up(), members.quorum(), move |member| fence.lower(member));
         members.all.iter().for_each(|member| member.unlock());
         Ok(())
@@ -155,35 +176,21 @@ impl Log {
     /// are copied before this epoch's first record makes them final.
     pub(crate) fn adopt(&self, chain: &Chain) -> Result<()> {
         let (fence, members) = (self.writer()?, self.members());
-        let mut lacking = Vec::new();
         for (member, holding) in &chain.holdings {
-            let lacks =
-                |record: &&Record| !holding.records.contains(&record.hash) || holding.unsure.contains(&record.hash);
-            lacking.push((member, chain.records.iter().filter(lacks).collect::<Vec<_>>()));
-        }
-        for (member, records) in lacking {
-            let mut size = 0;
-            let same_object = |before: &&Record, _: &&Record| {
-                size = if size < OBJECT_BYTES { size + before.bytes.len() as u64 } else { 0 };
-                size > 0
-            };
-            for batch in records.chunk_by(same_object) {
-                let parts: Vec<&[u8]> = batch.iter().map(|record| &record.bytes[..]).collect();
-                if let Err(cause) = member.store.put(&object_name(fence.epoch, batch[0].head.number), &parts) {
-                    member.set_away(member.error(cause));
-                    break;
-                }
+            if let Err(error) = chain.copy_to(member, fence.epoch, Some(holding), None) {
+                member.set_away(error);
             }
         }
         // No store may rejoin here: one that did would count towards the quorum without holding the chain.
         let mut journal = self.journal.lock();
         self.push(&mut journal, &[], None)?;
-        send(&members, fence, &journal, &journal.unsent[0])?;
+        while !send(&members, fence, &journal, &journal.unsent[0])? {}
+        self.acknowledged.store(journal.head.number, Ordering::Relaxed);
         journal.unsent.clear();
         Ok(())
     }
 
-    fn push(&self, journal: &mut Journal, body: &[u8], checkpoint_base: Option<u64>) -> Result<()> {
+    pub(crate) fn push(&self, journal: &mut Journal, body: &[u8], checkpoint_base: Option<u64>) -> Result<()> {
         let (fence, last) = (self.writer()?, journal.head);
         let (number, label) = (last.number + 1, self.label.read().private.number);
         let changes = (checkpoint_base.is_none() && !body.is_empty()) || label != last.label;
@@ -205,11 +212,17 @@ impl Log {
         Ok(())
     }
 
-    fn send_all(&self, journal: &mut Journal) -> Result<()> {
+    pub(crate) fn send_all(&self, journal: &mut Journal) -> Result<()> {
         while let Some(next) = journal.unsent.front() {
-            send(&*self.members_with_quorum()?, self.writer()?, journal, next)?;
+            let fence = self.writer()?;
+            if !send(&*self.members_with_quorum()?, fence, journal, next)? {
+                // One store hangs, and another that failed may be back by now.
+                self.recall_stores();
+                continue;
+            }
+            self.acknowledged.store(next.record.head.number, Ordering::Relaxed);
             if next.record.head.changed == next.record.head.number {
-                journal.unmarked = Marker::at(&journal.terms, next.record.head.number);
+                *self.unmarked.lock() = Marker::at(&journal.terms, next.record.head.number);
             }
             journal.unsent.pop_front();
         }
@@ -218,11 +231,16 @@ impl Log {
 }
 
 /// Sends one record and waits for a quorum, or for more stores than may be lost if that is more and they are up.
-fn send(members: &Members, fence: &Arc<Fence>, journal: &Journal, outgoing: &Outgoing) -> Result<()> {
+/// Returns false if it is still waiting for the quorum.
+fn send(members: &Members, fence: &Arc<Fence>, journal: &Journal, outgoing: &Outgoing) -> Result<bool> {
     let number = outgoing.record.head.number;
-    for member in members.up() {
-        let mut lane = member.lane.lock();
+    for member in members.all.iter().cloned() {
+        let (is_up, mut lane) = (member.is_up(), member.lane.lock());
         if lane.queued >= number {
+            continue;
+        } else if !is_up {
+            drop(lane);
+            member.miss(outgoing.record.bytes.len());
             continue;
         }
         if lane.waiting.iter().map(|waiting| waiting.record.bytes.len()).sum::<usize>() > LANE_BYTES {
@@ -240,29 +258,29 @@ fn send(members: &Members, fence: &Arc<Fence>, journal: &Journal, outgoing: &Out
         }
     }
     let survivors = members.all.len() - members.need + 1;
-    let written = await_record(members, journal, number, |up| survivors.min(up));
+    let (written, possible) = await_record(members, journal, number, |up| survivors.min(up));
     match () {
         () if fence.is_over() => Err(Error::Replaced),
-        () if written < members.quorum() => Err(members.shortage(members.quorum(), written)),
-        () => Ok(()),
+        () if possible < members.quorum() => Err(members.shortage(members.quorum(), written)),
+        () => Ok(written >= members.quorum()),
     }
 }
 
-/// Waits for a quorum, and then for a while for `wanted(stores that are up)`. Returns how many hold the record.
-fn await_record(members: &Members, journal: &Journal, number: u64, wanted: impl Fn(usize) -> usize) -> usize {
+/// Waits a while for a quorum, and then for `wanted(stores that are up)`. Returns how many hold the record, and how many may yet.
+fn await_record(members: &Members, journal: &Journal, number: u64, wanted: impl Fn(usize) -> usize) -> (usize, usize) {
     let count = |test: &dyn Fn(&Lane) -> bool| members.all.iter().filter(|member| test(&member.lane.lock())).count();
     let written = || count(&|lane| lane.written >= number);
     let possible = || count(&|lane| lane.queued >= number);
     let (lock, progress) = &*journal.progress;
     let mut guard = lock.lock();
-    progress.wait_while(&mut guard, |()| written() < members.quorum() && possible() >= members.quorum());
+    progress.wait_while_for(&mut guard, |()| written() < members.quorum() && possible() >= members.quorum(), PATIENCE);
     if written() >= members.quorum()
         && progress.wait_while_for(&mut guard, |()| written() < wanted(possible()), PATIENCE).timed_out()
     {
         let late = members.up().into_iter().filter(|member| member.lane.lock().written < number);
         late.for_each(|member| member.set_too_slow());
     }
-    written()
+    (written(), possible())
 }
 
 fn drain(member: &Member, fence: &Fence, progress: &(Mutex<()>, Condvar)) {
@@ -272,8 +290,7 @@ fn drain(member: &Member, fence: &Fence, progress: &(Mutex<()>, Condvar)) {
         let count = 1 + lane.waiting[1..].iter().take_while(|next| !next.starts_object).count();
         let batch: Vec<Outgoing> = lane.waiting.drain(..count).collect();
         let follows = !batch[0].starts_object && batch[0].record.head.number == lane.written + 1;
-        let object =
-            lane.object.take().filter(|(_, size)| follows && *size < OBJECT_BYTES && member.store.can_append());
+        let object = lane.object.take().filter(|(_, size)| follows && *size < OBJECT_BYTES && member.store.is_local());
         drop(lane);
 
         let result = write(member, fence, object, &batch).map_err(|error| member.set_away(error));

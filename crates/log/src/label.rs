@@ -1,12 +1,16 @@
 //! The label: a volume's key slots, settings and list of stores. Every store holds it twice, since without it nothing
 //! else can be read. Its identities are in its name, so a store is recognised even when both copies are damaged.
 
+use annal_env::Env;
 use annal_seal::{Header, Keyring, Kind, OpenSlot, Secret, Slot, VolumeId};
 use annal_store::Store;
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::codec::{decode, encode};
+use crate::fence::Fence;
+use crate::listing::list_whole;
+use crate::members::Member;
 use crate::{Error, Result};
 
 const COPIES: [char; 2] = ['a', 'b'];
@@ -59,6 +63,40 @@ pub(crate) struct Private {
     pub settings: Settings,
     pub need: u8,
     pub seats: Vec<Seat>,
+    /// A seat's number is never given to another.
+    pub seats_made: u16,
+    /// Stores that a writer went on without. They are never written, and are read only to see if they have diverged.
+    pub evicted: Vec<Seat>,
+}
+
+impl Private {
+    pub fn seat_at(&self, location: &str) -> Result<usize> {
+        // An S3 store may be named without its options.
+        let bare = |seat: &Seat| seat.location.split_once('?').is_some_and(|(bare, _)| bare == location);
+        let named: Vec<usize> =
+            (0..self.seats.len()).filter(|at| self.seats[*at].location == location || bare(&self.seats[*at])).collect();
+        if let [only] = named[..] {
+            Ok(only)
+        } else {
+            Err(Error::Invalid(format!("{location} is not exactly one of the stores that `annal store list` shows")))
+        }
+    }
+
+    pub fn role_of(&self, member: &Member) -> Option<Role> {
+        self.seats.iter().find(|seat| seat.store == member.seat.store).map(|seat| seat.role)
+    }
+
+    pub fn is_member(&self, member: &Member) -> bool {
+        self.role_of(member) == Some(Role::Member)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Role {
+    Member,
+    /// Read, and no longer written.
+    Leaving,
+    Copy,
 }
 
 /// A place in the list of stores. Objects record seats, so a replaced store inherits its predecessor's shards.
@@ -67,6 +105,18 @@ pub(crate) struct Seat {
     pub number: u16,
     pub store: StoreId,
     pub location: String,
+    pub role: Role,
+    /// It is or was a copy, and so holds whole the objects that give it no shard.
+    pub holds_whole: bool,
+    /// It does not count until it has a label with this number or a later one.
+    pub since: u64,
+}
+
+impl Seat {
+    pub fn new(env: &Env, number: u16, store: &dyn Store, role: Role) -> Self {
+        let (store, location) = (u64::from_le_bytes(env.random()), store.location().to_owned());
+        Self { number, store, location, role, holds_whole: role == Role::Copy, since: 0 }
+    }
 }
 
 #[derive(Clone)]
@@ -96,13 +146,15 @@ impl Name {
 
     /// The newest label in a store.
     pub fn find(store: &dyn Store) -> Result<Self> {
-        let listed = store.list("label");
+        let listed = list_whole(store, "label");
         let newest =
             listed.iter().flatten().filter_map(|object| Self::parse(&object.name)).max_by_key(|name| name.number);
-        newest.ok_or_else(|| match (store.contents(), listed) {
-            (Err(cause), _) => Error::store(store, cause),
-            (Ok(_), Err(cause)) if cause != annal_store::Error::Gone => Error::store(store, cause),
-            (Ok(contents), _) => Error::NotAVolume { location: store.location().to_owned(), contents },
+        newest.ok_or_else(|| {
+            match listed.err().filter(|cause| *cause != annal_store::Error::Gone).map_or_else(|| store.contents(), Err)
+            {
+                Err(cause) => Error::store(store, cause),
+                Ok(contents) => Error::NotAVolume { location: store.location().to_owned(), contents },
+            }
         })
     }
 }
@@ -144,9 +196,10 @@ impl Sealed {
         Ok(Self { name, header, public: decode(&public)?, public_hash: blake3::hash(&public).into(), frame })
     }
 
-    pub fn try_passphrase(&self, passphrase: &[u8]) -> Result<OpenSlot> {
-        let slots = self.public.slots.iter().take(MAX_SLOTS);
-        slots.filter_map(|slot| slot.open(self.name.volume, passphrase)).next().ok_or(Error::WrongPassphrase)
+    pub fn open_with(&self, passphrase: &[u8]) -> Result<(Label, OpenSlot)> {
+        let slot = self.public.slots.iter().take(MAX_SLOTS).find_map(|slot| slot.open(self.name.volume, passphrase));
+        let slot = slot.ok_or(if self.public.slots.is_empty() { Error::Destroyed } else { Error::WrongPassphrase })?;
+        Ok((self.open(&slot)?, slot))
     }
 
     pub fn open(&self, slot: &OpenSlot) -> Result<Label> {
@@ -178,8 +231,32 @@ impl Public {
 }
 
 impl Label {
-    /// Writes both copies, and then removes older labels.
-    pub fn write(&self, keys: &Keyring, store: &dyn Store, id: StoreId) -> annal_store::Result<()> {
+    /// A number that no other label has: the writer's epoch, a count, and random bits in case two had that epoch.
+    pub fn number_after(last: u64, epoch: u32, env: &Env) -> Result<u64> {
+        let number = (last.max(u64::from(epoch) << 32) | 0xffff) + 1 + u64::from(u16::from_le_bytes(env.random()));
+        Some(number)
+            .filter(|number| number >> 32 == u64::from(epoch))
+            .ok_or(Error::Invalid("mount again before changing keys or stores once more".into()))
+    }
+
+    /// Writes this label to a store that has an older one, or lacks a copy of it.
+    pub fn bring_up_to_date(&self, keys: &Keyring, fence: &Fence, member: &Member) -> Result<()> {
+        let name = crate::open::identify(member, keys.volume())?;
+        if name.number < self.private.number
+            || (name.number == self.private.number && Sealed::faults(&*member.store, name).next().is_some())
+        {
+            fence.confirm(member)?;
+            self.write(keys, member)?;
+        }
+        fence.confirm(member)
+    }
+
+    /// Writes both copies, and removes older labels.
+    pub fn write(&self, keys: &Keyring, member: &Member) -> Result<()> {
+        self.write_as(keys, &*member.store, member.seat.store).map_err(|cause| member.error(cause))
+    }
+
+    fn write_as(&self, keys: &Keyring, store: &dyn Store, id: StoreId) -> annal_store::Result<()> {
         let name = Name { volume: keys.volume(), store: id, number: self.private.number };
         let public = encode(&self.public);
         let plain = Zeroizing::new(encode(&(blake3::hash(&public).as_bytes(), id, &self.private)));
@@ -189,15 +266,16 @@ impl Label {
         self.private.generations[generation].segment(header).seal(&plain, &mut frame);
         let mut bytes = [header.as_bytes(), &encode(&(public, frame))].concat();
         bytes.extend(*blake3::hash(&bytes).as_bytes());
-        for copy in COPIES {
-            store.put(&name.object(copy), &[&bytes])?;
-        }
-        for object in store.list("label")? {
-            if Name::parse(&object.name).is_some_and(|old| old.number < name.number) {
+        store.put(&name.object(COPIES[0]), &[&bytes])?;
+        for object in list_whole(store, "label")? {
+            if Name::parse(&object.name)
+                .is_some_and(|old| old.number < name.number || (old.number == name.number && old.store != id))
+            {
                 store.delete(&object.name)?;
             }
         }
-        Ok(())
+        // This sync also makes the deletions durable, so a power cut cannot bring back a slot that was removed.
+        store.put(&name.object(COPIES[1]), &[&bytes])
     }
 }
 
@@ -205,7 +283,6 @@ impl Label {
 mod tests {
     use std::sync::Arc;
 
-    use annal_env::Env;
     use annal_store::Folder;
 
     use super::*;
@@ -237,11 +314,12 @@ mod tests {
             let (log, _) = open(Mode::Read).unwrap();
             let mut label = Label::clone(&log.label.read());
             label.public.features.push(("holograms".into(), unaware));
-            label.write(&log.keys, &*store, label.private.seats[0].store).unwrap();
+            label.write(&log.keys, &log.members().all[0]).unwrap();
             let fences = store.list("fence");
-            for (mode, opens) in
-                [(Mode::Read, reads), (Mode::Write { owner: Owner::default(), take_over: false }, writes)]
-            {
+            for (mode, opens) in [
+                (Mode::Read, reads),
+                (Mode::Write { owner: Owner::default(), take_over: false, degraded: false }, writes),
+            ] {
                 let refusal = open(mode).err().map(|error| error.to_string());
                 assert_eq!(refusal.map(|text| text.contains("\"holograms\"")), (!opens).then_some(true));
             }

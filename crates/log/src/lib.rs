@@ -5,33 +5,43 @@
 //! race between writers. Checkpoints as separate objects were rejected because a replaced writer could still add one.
 
 pub mod codec;
+mod copy;
+mod create;
 mod error;
 mod fence;
+mod inspect;
 mod journal;
 mod label;
+mod listing;
 mod marker;
 mod members;
 mod objects;
 mod open;
+mod read;
 mod record;
 mod recover;
+mod roster;
 mod shard;
+mod slots;
+mod watch;
 
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use annal_env::Env;
 use annal_seal::Keyring;
-use annal_store::{Space, Store};
+use annal_store::Space;
 use parking_lot::{Mutex, RwLock};
 
 pub use annal_seal::{Cost, VolumeId};
+pub use create::{check_fit, create};
 pub use error::{Error, Result};
 pub use fence::Owner;
+pub use inspect::{Fault, Inspection};
 pub use label::{Chunking, Settings};
-pub use members::StoreStatus;
-pub use objects::{Fault, Inspection};
-pub use open::{Connect, Mode, Open, check_fit, create, volume_id};
+pub use members::{StoreRole, StoreStatus};
+pub use open::{Connect, Mode, Open, volume_id};
 pub use recover::Recovered;
 pub use shard::{ObjectId, Shelf, Spread};
 
@@ -41,18 +51,55 @@ pub struct Log {
     keys: Arc<Keyring>,
     label: RwLock<Arc<label::Label>>,
     members: RwLock<Arc<members::Members>>,
-    /// This machine's own files about the volume.
-    state: Arc<dyn Store>,
+    /// `None` while the volume is being made.
+    access: Option<open::Access>,
     /// `None` for a reader.
     fence: Option<Arc<fence::Fence>>,
     journal: Mutex<journal::Journal>,
+    /// The number of the newest record that is known to be durable.
+    acknowledged: AtomicU64,
+    /// The newest acknowledged record with changes in it, if the state directory has not been told.
+    unmarked: Mutex<Option<marker::Marker>>,
+    /// What has been read of the journal, for whoever reads it again and again.
+    scanner: Mutex<Option<Arc<recover::Scanner>>>,
+    /// Held while stores are taken back.
+    recalling: Mutex<()>,
     /// Objects in which a read met damage.
-    suspects: Mutex<Vec<Spread>>,
+    suspects: Mutex<HashSet<ObjectId>>,
     read_only_reason: Option<String>,
     closed: AtomicBool,
 }
 
 impl Log {
+    fn new(
+        keys: Arc<Keyring>,
+        label: label::Label,
+        members: members::Members,
+        fence: Option<Arc<fence::Fence>>,
+        journal: journal::Journal,
+    ) -> Self {
+        Self {
+            env: members.env.clone(),
+            keys,
+            label: RwLock::new(Arc::new(label)),
+            members: RwLock::new(Arc::new(members)),
+            access: None,
+            fence,
+            journal: Mutex::new(journal),
+            acknowledged: 0.into(),
+            unmarked: Mutex::default(),
+            scanner: Mutex::default(),
+            recalling: Mutex::default(),
+            suspects: Mutex::default(),
+            read_only_reason: None,
+            closed: false.into(),
+        }
+    }
+
+    fn label(&self) -> Arc<label::Label> {
+        self.label.read().clone()
+    }
+
     pub fn env(&self) -> &Env {
         &self.env
     }
@@ -79,8 +126,8 @@ impl Log {
     }
 
     /// Whether every store can append, so that many records share an object.
-    pub fn can_append(&self) -> bool {
-        self.members().all.iter().all(|member| member.store.can_append())
+    pub fn is_local(&self) -> bool {
+        self.members().all.iter().all(|member| member.store.is_local())
     }
 
     /// Why a volume that was opened for writing cannot be written.
@@ -94,9 +141,21 @@ impl Log {
         self.members().need
     }
 
+    /// A store as this volume would reach it.
+    pub fn connect(&self, location: &str) -> Result<Arc<dyn annal_store::Store>> {
+        Ok((self.access.as_ref().ok_or(Error::ReadOnly)?.connect)(location))
+    }
+
+    /// How many stores share the volume, not counting copies.
+    pub fn width(&self) -> usize {
+        self.members().all.len()
+    }
+
     /// Never waits for a store.
     pub fn stores(&self) -> Vec<StoreStatus> {
-        self.members().all.iter().map(|member| member.status()).collect()
+        let (members, label) = (self.members(), self.label());
+        let evicted = label.private.evicted.iter().map(|seat| StoreStatus::evicted(&seat.location));
+        members.everyone().map(|member| member.status(&label)).chain(evicted).collect()
     }
 
     /// How much can be stored, before redundancy, when it was last measured. Never waits for a store.
@@ -113,7 +172,7 @@ impl Log {
         match &self.fence {
             Some(fence) if fence.is_over() => Err(Error::Replaced),
             Some(fence) if !self.closed.load(Ordering::Relaxed) => Ok(fence),
-            _ => Err(Error::ReadOnly),
+            _ => Err(self.read_only_reason.clone().map_or(Error::ReadOnly, Error::Unwritable)),
         }
     }
 

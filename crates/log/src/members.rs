@@ -1,5 +1,6 @@
 //! The stores of an open volume: which are answering, and how many must agree.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,8 +9,8 @@ use annal_store::{Lock, Space, Store};
 use parking_lot::{Condvar, Mutex};
 
 use crate::journal::Lane;
-use crate::label::Seat;
-use crate::{Error, Result};
+use crate::label::{Label, Role, Seat};
+use crate::{Error, Result, Spread};
 
 /// How long a store may keep the others waiting, once they are enough, before work goes on without it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
@@ -19,6 +20,8 @@ pub(crate) struct Member {
     pub store: Arc<dyn Store>,
     pub health: Mutex<Health>,
     pub lane: Mutex<Lane>,
+    /// For a copy.
+    pub shipped: Mutex<Option<crate::copy::Shipped>>,
     lock: Mutex<Option<Box<dyn Send + Sync>>>,
 }
 
@@ -28,8 +31,13 @@ pub(crate) struct Health {
     pub away: Option<Error>,
     /// Whether it may lack something that was written while it was away.
     pub behind: bool,
+    /// How much it is known to lack.
+    pub lag_bytes: u64,
+    /// Counts up whenever it misses something.
+    pub absences: u64,
     /// Calls that have not returned. A store that hangs gets no more.
-    pub calls: usize,
+    calls: usize,
+    measuring: bool,
     pub errors: u64,
     pub last_error: Option<String>,
     pub space: Option<Space>,
@@ -38,15 +46,91 @@ pub(crate) struct Health {
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct StoreStatus {
     pub location: String,
+    pub role: StoreRole,
     pub answering: bool,
     pub behind: bool,
+    pub lag_bytes: u64,
+    /// When a scrub last finished with it present. The log does not know, and leaves it empty.
+    pub last_scrub: Option<annal_env::WallNanos>,
     pub errors: u64,
     pub last_error: Option<String>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StoreRole {
+    Member,
+    Leaving,
+    Copy,
+    Evicted,
+}
+
+impl StoreStatus {
+    pub(crate) fn evicted(location: &str) -> Self {
+        let (location, role) = (location.to_owned(), StoreRole::Evicted);
+        Self {
+            location,
+            role,
+            answering: false,
+            behind: true,
+            lag_bytes: 0,
+            last_scrub: None,
+            errors: 0,
+            last_error: None,
+        }
+    }
+}
+
+/// A call to a store that is under way.
+pub(crate) struct Call(Arc<Member>);
+
+impl std::ops::Deref for Call {
+    type Target = Member;
+
+    fn deref(&self) -> &Member {
+        &self.0
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.0.health.lock().calls -= 1;
+    }
+}
+
 impl Member {
+    pub fn begin_call(self: &Arc<Self>) -> Call {
+        self.health.lock().calls += 1;
+        Call(self.clone())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let calls = self.health.lock().calls;
+        calls == 0 && !self.lane.lock().is_busy()
+    }
+
+    /// A store that is full still answers.
+    pub fn is_readable(&self) -> bool {
+        self.health.lock().away.as_ref().is_none_or(Error::is_full)
+    }
+
+    /// Notes that something was written without it.
+    pub fn miss(&self, bytes: usize) {
+        let mut health = self.health.lock();
+        health.behind = true;
+        health.lag_bytes += bytes as u64;
+        health.absences += 1;
+    }
+
     pub fn new(seat: Seat, store: Arc<dyn Store>) -> Arc<Self> {
-        Arc::new(Self { seat, store, health: Mutex::default(), lane: Mutex::default(), lock: Mutex::default() })
+        Arc::new(Self {
+            seat,
+            store,
+            health: Mutex::default(),
+            lane: Mutex::default(),
+            shipped: Mutex::default(),
+            lock: Mutex::default(),
+        })
     }
 
     pub fn is_up(&self) -> bool {
@@ -69,8 +153,8 @@ impl Member {
 
     pub fn set_away(&self, error: Error) {
         self.count_error(&error);
-        let mut health = self.health.lock();
-        (health.away, health.behind) = (Some(error), true);
+        self.health.lock().away = Some(error);
+        self.miss(0);
     }
 
     pub fn set_too_slow(&self) {
@@ -93,10 +177,17 @@ impl Member {
         self.lock.lock().take();
     }
 
-    pub fn status(&self) -> StoreStatus {
+    pub fn status(&self, label: &Label) -> StoreStatus {
         let health = self.health.lock();
         StoreStatus {
             location: self.store.location().to_owned(),
+            role: match label.private.role_of(self) {
+                Some(Role::Member) => StoreRole::Member,
+                Some(Role::Copy) => StoreRole::Copy,
+                _ => StoreRole::Leaving,
+            },
+            lag_bytes: health.lag_bytes,
+            last_scrub: None,
             answering: health.away.is_none(),
             behind: health.behind,
             errors: health.errors,
@@ -107,11 +198,41 @@ impl Member {
 
 pub(crate) struct Members {
     pub env: Env,
+    /// Those that are written, and count towards a quorum.
     pub all: Vec<Arc<Member>>,
+    pub leaving: Vec<Arc<Member>>,
+    pub copies: Vec<Arc<Member>>,
     pub need: usize,
 }
 
 impl Members {
+    /// The stores that a label lists. Those that `known` has keep their state.
+    pub fn of(env: &Env, label: &Label, known: Option<&Self>, store_of: impl Fn(&Seat) -> Arc<dyn Store>) -> Self {
+        let member = |seat: &Seat| {
+            let known = known.into_iter().flat_map(Self::everyone).find(|member| member.seat.store == seat.store);
+            known.cloned().unwrap_or_else(|| Member::new(seat.clone(), store_of(seat)))
+        };
+        let with_role = |role| label.private.seats.iter().filter(|seat| seat.role == role).map(member).collect();
+        let [all, leaving, copies] = [Role::Member, Role::Leaving, Role::Copy].map(with_role);
+        Self { env: env.clone(), all, leaving, copies, need: label.private.need.into() }
+    }
+
+    pub fn everyone(&self) -> impl Iterator<Item = &Arc<Member>> {
+        self.all.iter().chain(&self.leaving).chain(&self.copies)
+    }
+
+    /// The store for each shard.
+    pub fn holders<'a>(&'a self, spread: &'a Spread) -> impl Iterator<Item = Option<&'a Arc<Member>>> {
+        spread.seats.iter().map(|seat| self.seated(*seat))
+    }
+
+    /// Where an object is now: a copy that has become the volume holds the earlier objects whole.
+    pub fn as_held<'a>(&self, spread: &'a Spread) -> Cow<'a, Spread> {
+        let heir = self.all.iter().chain(&self.leaving).find(|member| member.seat.holds_whole);
+        let heir = heir.filter(|_| self.holders(spread).all(|holder| holder.is_none()));
+        heir.map_or(Cow::Borrowed(spread), |heir| Cow::Owned(spread.whole_in(heir.seat.number)))
+    }
+
     /// Any two sets of this size share a store, and each can rebuild the volume.
     pub fn quorum(&self) -> usize {
         (self.all.len() / 2 + 1).max(self.need)
@@ -122,7 +243,7 @@ impl Members {
     }
 
     pub fn seated(&self, seat: u16) -> Option<&Arc<Member>> {
-        self.all.iter().find(|member| member.seat.number == seat)
+        self.all.iter().chain(&self.leaving).find(|member| member.seat.number == seat)
     }
 
     /// Runs `call` on every store that is up, and fails unless a quorum succeeds.
@@ -145,18 +266,17 @@ impl Members {
         let started = self.env.steady();
         let answers: Vec<Option<Option<T>>> = asked.iter().map(|_| None).collect();
         let shared = Arc::new((Mutex::new(answers), Condvar::new(), call));
-        for (index, member) in asked.iter().cloned().enumerate() {
+        for (index, member) in asked.iter().map(Member::begin_call).enumerate() {
             let shared = shared.clone();
-            member.health.lock().calls += 1;
             let work = move || {
                 let answer = shared.2(&member).map_err(|error| member.set_away(error)).ok();
-                member.health.lock().calls -= 1;
+                drop(member);
                 if let Some(slot) = shared.0.lock().get_mut(index) {
                     *slot = Some(answer);
                 }
                 shared.1.notify_one();
             };
-            if self.all.len() == 1 { work() } else { self.env.spawn(work) }
+            if self.everyone().count() == 1 { work() } else { self.env.spawn(work) }
         }
         let mut answers = shared.0.lock();
         let open = |answers: &[Option<Option<T>>]| answers.iter().any(Option::is_none);
@@ -181,7 +301,12 @@ impl Members {
     /// The error for too few answers: the one cause that explains it, or else all of them.
     pub fn shortage(&self, needed: usize, answered: usize) -> Error {
         let causes: Vec<Error> = self.all.iter().filter_map(|member| member.health.lock().away.clone()).collect();
-        let decisive = |error: &&Error| self.all.len() == 1 || error.is_full() || **error == Error::Replaced;
+        let decisive = |error: &&Error| {
+            self.all.len() == 1
+                || matches!(error, Error::NotExclusive(_))
+                || error.is_full()
+                || **error == Error::Replaced
+        };
         causes.iter().find(decisive).cloned().unwrap_or_else(|| {
             let causes = causes.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
             Error::TooFewStores { needed, answered, causes }
@@ -189,18 +314,27 @@ impl Members {
     }
 
     pub fn measure_space(&self) {
-        let idle = self.all.iter().filter(|member| member.health.lock().calls == 0).cloned().collect();
-        self.on_each(idle, 1, |member| {
-            if let Ok(space) = member.store.space() {
-                member.health.lock().space = space;
-            }
+        let begin = |member: &&Arc<Member>| {
+            member.store.is_local()
+                && member.is_readable()
+                && !std::mem::replace(&mut member.health.lock().measuring, true)
+        };
+        self.on_each(self.all.iter().filter(begin).cloned().collect(), 0, |member| {
+            let space = member.store.space();
+            let mut health = member.health.lock();
+            (health.space, health.measuring) = (space.unwrap_or(health.space), false);
             Ok(())
         });
     }
 
     /// Every store takes an equal share, so the smallest decides.
     pub fn space(&self) -> Option<Space> {
-        let spaces: Vec<Space> = self.all.iter().filter_map(|member| member.health.lock().space).collect();
+        let spaces: Vec<Space> = self
+            .all
+            .iter()
+            .filter(|member| member.is_readable())
+            .filter_map(|member| member.health.lock().space)
+            .collect();
         Some(Space {
             total_bytes: spaces.iter().map(|space| space.total_bytes).min()? * self.need as u64,
             free_bytes: spaces.iter().map(|space| space.free_bytes).min()? * self.need as u64,

@@ -1,22 +1,18 @@
-//! Making a volume, finding its stores, and opening it.
+//! Finding a volume's stores, and opening it.
 
 use std::sync::Arc;
 
 use annal_env::Env;
-use annal_seal::{Cost, Keyring, Secret, Slot, VolumeId};
-use annal_store::{Contents, Store};
-use parking_lot::{Mutex, RwLock};
+use annal_seal::{Keyring, OpenSlot, VolumeId};
+use annal_store::Store;
 
-use crate::fence::Fence;
+use crate::fence::{Claimant, Fence};
 use crate::journal::Journal;
-use crate::label::{Label, Name, Private, Public, Sealed, Seat};
+use crate::label::{Label, Name, Role, Sealed, Seat};
 use crate::marker::Marker;
 use crate::members::{Member, Members};
-use crate::record::Head;
-use crate::recover::Chain;
-use crate::{Error, Log, Owner, Recovered, Result, Settings};
-
-const MAX_STORES: usize = 32;
+use crate::recover::{Chain, Checkpoint, Scanner};
+use crate::{Error, Log, Owner, Recovered, Result};
 
 /// Turns a location from the list of stores into a store, without touching it.
 pub type Connect = Arc<dyn Fn(&str) -> Arc<dyn Store> + Send + Sync>;
@@ -24,7 +20,13 @@ pub type Connect = Arc<dyn Fn(&str) -> Arc<dyn Store> + Send + Sync>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Mode {
     Read,
-    Write { owner: Owner, take_over: bool },
+    Write {
+        owner: Owner,
+        /// Replaces a writer that may be alive, or makes an off-site copy the volume.
+        take_over: bool,
+        /// If the stores that answer are no majority, evicts the others.
+        degraded: bool,
+    },
 }
 
 /// What it takes to open a volume.
@@ -41,177 +43,182 @@ pub struct Open<'a> {
     pub accept_rollback: bool,
 }
 
+/// What a log keeps of how it was opened.
+pub(crate) struct Access {
+    pub connect: Connect,
+    pub state: Arc<dyn Store>,
+    pub slot: OpenSlot,
+}
+
 /// Which volume a store belongs to. This needs no key.
 pub fn volume_id(store: &dyn Store) -> Result<VolumeId> {
     Ok(Name::find(store)?.volume)
 }
 
-/// Makes an empty volume that any `need` of `stores` can rebuild.
-pub fn create(
-    env: &Env,
-    stores: &[Arc<dyn Store>],
-    need: usize,
-    settings: Settings,
-    passphrase: &[u8],
-    cost: Cost,
-) -> Result<()> {
-    check_fit(stores, need)?;
-    let (volume, generations) = (VolumeId(env.random()), vec![Secret::random(env)]);
-    let seat = |(number, store): (u16, &Arc<dyn Store>)| Seat {
-        number,
-        store: u64::from_le_bytes(env.random()),
-        location: store.location().to_owned(),
-    };
-    let seats: Vec<Seat> = (0..).zip(stores).map(seat).collect();
-    let all = seats.iter().zip(stores).map(|(seat, store)| Member::new(seat.clone(), store.clone())).collect();
-    let label = Label {
-        public: Public { features: Vec::new(), slots: vec![Slot::new(volume, &generations, passphrase, cost, env)] },
-        private: Private {
-            number: 1,
-            generations,
-            slot_names: vec!["default".into()],
-            settings,
-            need: need as u8,
-            seats,
-        },
-    };
-    let keys = Arc::new(Keyring::new(volume, label.private.generations.clone(), env.clone()));
-    let members = Members { env: env.clone(), all, need };
-    for member in &members.all {
-        member.store.prepare().map_err(|cause| member.error(cause))?;
-    }
-    let fence = Fence::raise(&members, &keys, Owner::default(), false)?;
-    let journal = Journal::after(Head { label: 1, ..Head::default() }, [0; 32], Vec::new());
-    let log = Log::new(keys, label, members, stores[0].clone(), Some(fence), journal);
-    log.append_checkpoint(Vec::new(), Some(1))?;
-    log.sync()?;
-    // The labels come last, so a crash before this leaves nothing that could be taken for a volume.
-    for member in &log.members().all {
-        log.label.read().write(&log.keys, &*member.store, member.seat.store).map_err(|cause| member.error(cause))?;
-    }
-    log.close(Some(Vec::new()))
-}
-
-/// Whether a volume could be made in these stores. It changes nothing.
-pub fn check_fit(stores: &[Arc<dyn Store>], need: usize) -> Result<()> {
-    if !(1..=stores.len()).contains(&need) || stores.len() > MAX_STORES {
-        return Err(Error::Invalid(format!("a volume has 1 to {MAX_STORES} stores, and needs from 1 to all of them")));
-    }
-    stores.iter().try_for_each(|store| require_vacant(&**store))
-}
-
-pub(crate) fn require_vacant(store: &dyn Store) -> Result<()> {
-    match store.contents().map_err(|cause| Error::store(store, cause))? {
-        Contents::Missing | Contents::Empty => Ok(()),
-        Contents::Something => {
-            Err(Error::Occupied { location: store.location().to_owned(), is_volume: Name::find(store).is_ok() })
-        }
-    }
+/// A volume whose label is open, and whose journal has not been read.
+struct Opening<'a> {
+    open: Open<'a>,
+    keys: Arc<Keyring>,
+    label: Label,
+    members: Members,
+    scanner: Arc<Scanner>,
+    marker: Option<Marker>,
+    /// Whether it is being opened through an off-site copy, alone.
+    is_copy: bool,
 }
 
 impl Log {
     pub fn open(open: Open) -> Result<(Arc<Self>, Recovered)> {
-        let (volume, label, members) = find_members(&open)?;
-        let keys = Arc::new(Keyring::new(volume, label.private.generations.clone(), open.env.clone()));
-        let marker = if open.accept_rollback { None } else { Marker::load(&*open.state)? };
-        let read = |enough| -> Result<_> {
-            let chain = Chain::read(&members, &keys, enough, open.accept_rollback)?;
-            let checkpoint = chain.checkpoint(&keys)?;
-            marker.map_or(Ok(()), |marker| marker.check(&checkpoint.terms, &chain.tip().head))?;
-            if chain.tip().head.label > label.private.number && !open.accept_rollback {
-                return Err(Error::Damaged("the volume's newest label is missing from every store".into()));
-            }
-            Ok((chain, checkpoint))
-        };
+        let (mut opening, slot) = Opening::find(open)?;
         // This first reading refuses a volume before anything in it has changed.
-        let (mut chain, mut checkpoint) = read(members.need)?;
-        let (mut fence, mut read_only_reason) = (None, None);
-        if chain.holdings.len() < members.quorum() {
-            read_only_reason = Some(members.shortage(members.quorum(), chain.holdings.len()).to_string());
-        } else if let Mode::Write { owner, take_over } = &open.mode {
-            drop((chain, checkpoint));
-            fence = Some(Fence::raise(&members, &keys, owner.clone(), *take_over)?);
-            (chain, checkpoint) = read(members.quorum())?;
+        let (mut chain, mut checkpoint) = opening.read(opening.members.need)?;
+        for seat in opening.label.private.evicted.iter().filter(|_| !opening.is_copy) {
+            opening.scanner.require_not_diverged(
+                &Member::new(seat.clone(), (opening.open.connect)(&seat.location)),
+                &checkpoint.terms,
+            )?;
+        }
+        let stored_label = opening.label.private.number;
+        let (mut fence, read_only_reason) = (None, opening.settle_roster(chain.holdings.len()));
+        if let (Mode::Write { owner, take_over, .. }, None) = (&opening.open.mode, &read_only_reason) {
+            let claimant = Claimant::new(owner.clone(), *take_over, &*opening.open.state, &opening.open.env);
+            fence = Some(Fence::raise(&opening.members, &opening.keys, claimant, chain.tip().head.epoch)?);
+            (chain, checkpoint) = opening.read(opening.members.quorum())?;
+            // The last writer could change the label until it was fenced.
+            let volume = opening.keys.volume();
+            if opening
+                .members
+                .on_quorum(move |member| identify(member, volume))?
+                .iter()
+                .any(|(_, name)| name.number > stored_label)
+            {
+                return Err(Error::Busy(None));
+            }
+        }
+        let Opening { open, keys, mut label, members, scanner, marker, .. } = opening;
+        if let Some(fence) = fence.as_ref().filter(|_| label.private.number == 0) {
+            label.private.number = Label::number_after(stored_label, fence.epoch, &open.env)?;
+        }
+        let journal = Journal::after(chain.tip().head, chain.tip().hash, checkpoint.terms.clone());
+        let access = Some(Access { connect: open.connect, state: open.state.clone(), slot });
+        let log = Self { read_only_reason, access, ..Self::new(keys.clone(), label, members, fence, journal) };
+        if log.is_writable() {
+            log.spread_label()?;
+            log.adopt(&chain)?;
+        } else {
+            *log.scanner.lock() = Some(scanner);
         }
         if open.accept_rollback {
             Marker::clear(&*open.state)?;
         }
-        let terms = checkpoint.terms;
-        let journal = Journal::after(chain.tip().head, chain.tip().hash, terms.clone());
-        let log = Self { read_only_reason, ..Self::new(keys.clone(), label, members, open.state, fence, journal) };
-        if log.is_writable() {
-            log.adopt(&chain)?;
-        }
-        // A reader may have seen a tip that was never acknowledged, but every record before it was.
-        let settled =
-            if log.is_writable() { chain.tip() } else { &chain.records[chain.records.len().saturating_sub(2)] };
-        if let Some(seen) = Marker::at(&terms, settled.head.changed).filter(|seen| Some(*seen) > marker) {
-            seen.save(&*log.state);
-        }
+        log.mark_seen(&chain, &checkpoint.terms, marker);
         log.measure_space();
-        Ok((Arc::new(log), Recovered { manifest: checkpoint.manifest, keys, records: chain.records }))
+        Ok((Arc::new(log), Recovered { manifest: Some(checkpoint.manifest), keys, records: chain.records }))
     }
 
-    fn new(
-        keys: Arc<Keyring>,
-        label: Label,
-        members: Members,
-        state: Arc<dyn Store>,
-        fence: Option<Arc<Fence>>,
-        journal: Journal,
-    ) -> Self {
-        Self {
-            env: members.env.clone(),
-            keys,
-            label: RwLock::new(Arc::new(label)),
-            members: RwLock::new(Arc::new(members)),
-            state,
-            fence,
-            journal: Mutex::new(journal),
-            suspects: Mutex::default(),
-            read_only_reason: None,
-            closed: false.into(),
-        }
+    /// Finishes a change of the label that a crash cut short, or makes the one that opening decided on.
+    fn spread_label(&self) -> Result<()> {
+        let (label, keys, fence) = (self.label(), self.keys.clone(), self.writer()?.clone());
+        self.members().on_quorum(move |member| label.bring_up_to_date(&keys, &fence, member)).map(drop)
     }
+}
 
-    /// The stores, after an attempt to bring back those that are away if the rest are too few.
-    pub(crate) fn members_with_quorum(&self) -> Result<Arc<Members>> {
-        let members = self.members();
-        if members.up().len() < members.quorum() {
-            self.recall_stores();
+impl<'a> Opening<'a> {
+    /// Follows the labels from the first store to the newest.
+    fn find(open: Open<'a>) -> Result<(Self, OpenSlot)> {
+        let given: Vec<Name> = open.stores.iter().map(|store| Name::find(&**store)).collect::<Result<_>>()?;
+        let volume = given[0].volume;
+        if let Some(at) = given.iter().position(|name| name.volume != volume) {
+            return Err(Error::store(
+                &*open.stores[at],
+                annal_store::Error::Failed("it belongs to another volume".into()),
+            ));
         }
-        match members.up().len() {
-            up if up < members.quorum() => Err(members.shortage(members.quorum(), up)),
-            _ => Ok(members),
-        }
-    }
-
-    /// Looks for the stores that are away, and takes back those that answer.
-    pub fn recall_stores(&self) {
-        let (members, label, keys, fence) =
-            (self.members(), self.label.read().clone(), self.keys.clone(), self.writer().ok().cloned());
-        let idle =
-            |member: &&Arc<Member>| !member.is_up() && !member.lane.lock().is_busy() && member.health.lock().calls == 0;
-        let wanted = members.quorum().saturating_sub(members.up().len());
-        members.on_each(members.all.iter().filter(idle).cloned().collect(), wanted, move |member| {
-            let name = identify(member, keys.volume())?;
-            if let Some(fence) = &fence {
-                member.unlock();
-                member.try_lock()?;
-                fence.join(member)?;
-                fence.confirm(member)?;
-                if name.number < label.private.number {
-                    label.write(&keys, &*member.store, member.seat.store).map_err(|cause| member.error(cause))?;
-                }
+        let store_of = |seat: &Seat| match given.iter().position(|name| name.store == seat.store) {
+            Some(at) => open.stores[at].clone(),
+            None => (open.connect)(&seat.location),
+        };
+        let (mut sealed, mut slot) = (Sealed::read(&*open.stores[0], given[0])?, None);
+        let (label, members, slot, is_copy) = loop {
+            sealed.public.check_features(open.mode != Mode::Read)?;
+            let known = slot.take().and_then(|slot| Some((sealed.open(&slot).ok()?, slot)));
+            let (mut label, opened) = known.map_or_else(|| sealed.open_with(open.passphrase), Ok)?;
+            let is_copy = label.private.stand_alone(given[0].store);
+            let members = Members::of(&open.env, &label, None, store_of);
+            if let Some(newer) = members.newer_label(volume, label.private.number) {
+                (sealed, slot) = (newer, Some(opened));
+                continue;
             }
-            member.health.lock().away = None;
-            Ok(())
-        });
+            break (label, members, opened, is_copy);
+        };
+        if let Some(at) = given.iter().position(|name| {
+            label.private.seats.iter().chain(&label.private.evicted).all(|seat| seat.store != name.store)
+        }) {
+            return Err(Error::Removed(open.stores[at].location().to_owned()));
+        }
+        let keys = Arc::new(Keyring::new(volume, label.private.generations.clone(), open.env.clone()));
+        // A copy trails by design, so it is an older state only to someone who means to write to it.
+        let lenient = open.accept_rollback || (is_copy && !matches!(open.mode, Mode::Write { take_over: true, .. }));
+        let marker = if lenient { None } else { Marker::load(&*open.state)? };
+        Ok((Self { scanner: Scanner::new(&keys), open, keys, label, members, marker, is_copy }, slot))
+    }
+
+    fn read(&self, enough: usize) -> Result<(Chain, Checkpoint)> {
+        let chain = Chain::read(&self.members, &self.scanner, enough, self.open.accept_rollback)?;
+        let checkpoint = chain.checkpoint(&self.keys)?;
+        self.marker.map_or(Ok(()), |marker| marker.check(&checkpoint.terms, &chain.tip().head))?;
+        if chain.tip().head.label > self.label.private.number
+            && self.label.private.number > 0
+            && !self.open.accept_rollback
+        {
+            return Err(Error::Damaged("the volume's newest label is missing from every store".into()));
+        }
+        Ok((chain, checkpoint))
+    }
+
+    /// Decides which stores the volume is written to, or says why it cannot be. A label that has changed gets the
+    /// number 0, until there is an epoch to number it by.
+    fn settle_roster(&mut self, answering: usize) -> Option<String> {
+        let (take_over, degraded) = match self.open.mode {
+            Mode::Write { take_over, degraded, .. } => (Some(take_over), degraded),
+            Mode::Read => (None, false),
+        };
+        let too_few = answering < self.members.quorum();
+        if self.is_copy && take_over != Some(true) {
+            return Some(
+                "this is an off-site copy, which trails the volume; after a disaster, --take-over makes it writable"
+                    .into(),
+            );
+        } else if too_few && !degraded {
+            return Some(format!(
+                "{}; --degraded writes without them",
+                self.members.shortage(self.members.quorum(), answering)
+            ));
+        }
+        take_over?;
+        let private = &mut self.label.private;
+        let before = private.seats.clone();
+        for seat in &mut private.seats {
+            self.members.seated(seat.number).inspect(|member| seat.location = member.store.location().to_owned());
+        }
+        if too_few {
+            let is_absent = |seat: &mut Seat| {
+                seat.role == Role::Member && self.members.seated(seat.number).is_some_and(|member| !member.is_up())
+            };
+            private.evicted.extend(private.seats.extract_if(.., is_absent));
+        }
+        if self.is_copy || private.seats != before {
+            private.number = 0;
+            self.members = Members::of(&self.open.env, &self.label, Some(&self.members), |seat| {
+                (self.open.connect)(&seat.location)
+            });
+        }
+        None
     }
 }
 
 /// Checks that a location holds the store that the list says.
-fn identify(member: &Member, volume: VolumeId) -> Result<Name> {
+pub(crate) fn identify(member: &Member, volume: VolumeId) -> Result<Name> {
     let name = Name::find(&*member.store)?;
     let wrong = |what: &str| Err(member.error(annal_store::Error::Failed(what.into())));
     match name {
@@ -221,29 +228,18 @@ fn identify(member: &Member, volume: VolumeId) -> Result<Name> {
     }
 }
 
-/// Follows the labels from the first store to the newest.
-fn find_members(open: &Open) -> Result<(VolumeId, Label, Members)> {
-    let given: Vec<Name> = open.stores.iter().map(|store| Name::find(&**store)).collect::<Result<_>>()?;
-    let volume = given[0].volume;
-    if let Some(at) = given.iter().position(|name| name.volume != volume) {
-        return Err(Error::store(&*open.stores[at], annal_store::Error::Failed("it belongs to another volume".into())));
-    }
-    let mut sealed = Sealed::read(&*open.stores[0], given[0])?;
-    loop {
-        sealed.public.check_features(open.mode != Mode::Read)?;
-        let label = sealed.open(&sealed.try_passphrase(open.passphrase)?)?;
-        let member = |seat: &Seat| match given.iter().position(|name| name.store == seat.store) {
-            Some(at) => Member::new(seat.clone(), open.stores[at].clone()),
-            None => Member::new(seat.clone(), (open.connect)(&seat.location)),
+impl Members {
+    /// Identifies every store, sets away those that are not what they should be, and reads the newest label after `number`.
+    pub fn newer_label(&self, volume: VolumeId, number: u64) -> Option<Sealed> {
+        let identify_seated = move |member: &Member| match identify(member, volume)? {
+            name if name.number < member.seat.since => {
+                Err(member.error(annal_store::Error::Failed("it has not taken its place yet".into())))
+            }
+            name => Ok(name),
         };
-        let all = label.private.seats.iter().map(member).collect();
-        let members = Members { env: open.env.clone(), all, need: label.private.need.into() };
-        let mut found = members.on_each(members.up(), members.need, move |member| identify(member, volume));
-        found.retain(|(_, name)| name.number > label.private.number);
+        let mut found = self.on_each(self.up(), self.quorum(), identify_seated);
+        found.retain(|(_, name)| name.number > number);
         found.sort_by_key(|(_, name)| std::cmp::Reverse(name.number));
-        match found.iter().find_map(|(member, name)| Sealed::read(&*member.store, *name).ok()) {
-            Some(newer) => sealed = newer,
-            None => return Ok((volume, label, members)),
-        }
+        found.iter().find_map(|(member, name)| Sealed::read(&*member.store, *name).ok())
     }
 }

@@ -8,19 +8,23 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use annal_seal::Keyring;
-use annal_store::Error as StoreError;
+use annal_store::{Error as StoreError, Listed};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::decode;
+use crate::journal::OBJECT_BYTES;
+use crate::label::StoreId;
+use crate::listing::list_whole;
 use crate::members::{Member, Members};
 use crate::record::{Hash, Head, Record, object_name, parse_object_name};
-use crate::{Error, Result, fence};
+use crate::{Error, Result};
 
 /// How many writers a checkpoint remembers, for telling a rollback from a long absence.
 const TERMS_KEPT: usize = 256;
 /// A writer may trim the journal while it is being read. The next look finds the checkpoint that allowed it.
 const ATTEMPTS: usize = 3;
+const PARALLEL_READS: usize = 16;
 
 /// The stretch of the journal that one writer made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,10 +51,10 @@ pub(crate) struct Checkpoint {
 
 /// The state of the volume: a checkpoint, and the changes since.
 pub struct Recovered {
-    /// Empty for a new volume.
-    pub manifest: Vec<u8>,
+    /// Empty for a new volume. `None` if the changes continue those that a reader already has.
+    pub manifest: Option<Vec<u8>>,
     pub(crate) keys: Arc<Keyring>,
-    pub(crate) records: Vec<Record>,
+    pub(crate) records: Vec<Arc<Record>>,
 }
 
 impl Recovered {
@@ -63,7 +67,7 @@ impl Recovered {
 
 /// The records from the base to the tip.
 pub(crate) struct Chain {
-    pub records: Vec<Record>,
+    pub records: Vec<Arc<Record>>,
     pub holdings: Vec<(Arc<Member>, Holding)>,
 }
 
@@ -71,29 +75,82 @@ pub(crate) struct Chain {
 #[derive(Default)]
 pub(crate) struct Holding {
     pub records: HashSet<Hash>,
+    /// Of those, and of the records whose bodies are not whole.
+    pub heads: HashMap<Hash, Head>,
     /// Those that end an object, and so may never have been synced.
     pub unsure: HashSet<Hash>,
 }
 
-type Found = Mutex<HashMap<Hash, Record>>;
+type Found = HashMap<Hash, Arc<Record>>;
+
+/// Reads journals, and remembers what it has read, so that a second look fetches only what has changed.
+pub(crate) struct Scanner {
+    keys: Arc<Keyring>,
+    found: Mutex<Found>,
+    /// For each store and object: its length, and the head of each record in it, with whether the record is whole.
+    objects: Mutex<HashMap<StoreId, HashMap<String, Scanned>>>,
+}
+
+type Scanned = (u64, Vec<(Hash, Head, bool)>);
 
 impl Chain {
     /// Reads at least `enough` stores. With `salvage`, the chain ends before damage instead of failing.
-    pub fn read(members: &Members, keys: &Arc<Keyring>, enough: usize, salvage: bool) -> Result<Self> {
+    pub fn read(members: &Members, scanner: &Arc<Scanner>, enough: usize, salvage: bool) -> Result<Self> {
         let mut attempt = 1;
         loop {
-            let found = Arc::new(Found::default());
-            let (shared, keys) = (found.clone(), keys.clone());
-            let holdings = members.on_each(members.up(), members.quorum(), move |member| scan(member, &keys, &shared));
+            let (shared, in_parallel) = (scanner.clone(), members.env.has_threads());
+            let holdings =
+                members.on_each(members.up(), members.quorum(), move |member| shared.scan(member, in_parallel));
             if holdings.len() < enough {
                 return Err(members.shortage(enough, holdings.len()));
             }
-            let found = std::mem::take(&mut *found.lock());
-            match link(found, salvage && attempt == ATTEMPTS) {
-                Err(_) if attempt < ATTEMPTS => attempt += 1,
-                records => return Ok(Self { records: records?, holdings }),
+            // Only what the stores that answered hold now may count.
+            let held = |(hash, _): &(&Hash, &Arc<Record>)| {
+                holdings.iter().any(|(_, holding)| holding.heads.contains_key(*hash))
+            };
+            let found: Found =
+                scanner.found.lock().iter().filter(held).map(|(hash, record)| (*hash, record.clone())).collect();
+            match link(&found, salvage && attempt == ATTEMPTS) {
+                Ok(records) => {
+                    scanner.found.lock().retain(|_, record| record.head.number >= records[0].head.number);
+                    return Ok(Self { records, holdings });
+                }
+                Err(error) if attempt == ATTEMPTS => return Err(error),
+                Err(_) => scanner.objects.lock().clear(),
             }
+            attempt += 1;
         }
+    }
+
+    /// Gives a store the records that it lacks, and for a new writer, which has no `cut` yet, those that it may not have
+    /// synced. No object spans the cut, where the journal is going to be trimmed.
+    pub fn copy_to(&self, member: &Member, epoch: u32, holding: Option<&Holding>, cut: Option<u64>) -> Result<()> {
+        let lacks = |record: &Arc<Record>| {
+            holding.is_none_or(|holding| {
+                !holding.records.contains(&record.hash) || (cut.is_none() && holding.unsure.contains(&record.hash))
+            })
+        };
+        // The copies run on to the tip, because they may replace an object of this epoch that starts where they do.
+        let first = self.records.iter().position(lacks).unwrap_or(self.records.len());
+        let records: Vec<_> = self.records[first..]
+            .iter()
+            .filter(|record| lacks(record) || record.head.epoch == epoch)
+            .cloned()
+            .collect();
+        let (before, after) = records.split_at(records.partition_point(|record| Some(record.head.number) < cut));
+        [after, before].iter().try_for_each(|records| self.copy_range_to(member, epoch, records))
+    }
+
+    pub fn copy_range_to(&self, member: &Member, epoch: u32, records: &[Arc<Record>]) -> Result<()> {
+        let mut size = 0;
+        let same_object = |before: &Arc<Record>, _: &Arc<Record>| {
+            size = if size < OBJECT_BYTES { size + before.bytes.len() as u64 } else { 0 };
+            size > 0
+        };
+        records.chunk_by(same_object).try_for_each(|batch| {
+            let parts: Vec<&[u8]> = batch.iter().map(|record| &record.bytes[..]).collect();
+            member.store.put(&object_name(epoch, batch[0].head.number), &parts).map_err(|cause| member.error(cause))
+        })
     }
 
     pub fn tip(&self) -> &Record {
@@ -111,55 +168,95 @@ impl Chain {
     }
 }
 
-fn scan(member: &Member, keys: &Keyring, found: &Found) -> Result<Holding> {
-    let mut holding = Holding::default();
-    let mut read = |name: &str| -> Result<Option<(u32, u64)>> {
+impl Scanner {
+    pub fn new(keys: &Arc<Keyring>) -> Arc<Self> {
+        Arc::new(Self { keys: keys.clone(), found: Mutex::default(), objects: Mutex::default() })
+    }
+
+    /// `None` if the object has been trimmed since it was listed. The chain then has a gap, and is read again.
+    fn read_object(&self, member: &Member, name: &str) -> Result<Option<Scanned>> {
         let object = match member.store.get(name) {
             Err(StoreError::NotFound) => return Ok(None),
             object => object.map_err(|cause| member.error(cause))?,
         };
-        let (mut last_whole, mut newest) = (None, None);
-        for record in Record::scan(keys, &object) {
-            newest = newest.max(Some((record.head.epoch, record.head.number)));
-            if record.is_whole() {
-                holding.records.insert(record.hash);
-                last_whole = Some(record.hash);
-                found.lock().insert(record.hash, record);
-            } else {
-                found.lock().entry(record.hash).or_insert(record);
+        let note = |record: Record| {
+            let (seen, mut found) = ((record.hash, record.head, record.is_whole()), self.found.lock());
+            if found.get(&record.hash).is_none_or(|known| !known.is_whole()) {
+                found.insert(record.hash, Arc::new(record));
             }
+            seen
+        };
+        Ok(Some((object.len() as u64, Record::scan(&self.keys, &object).map(note).collect())))
+    }
+
+    fn scan(&self, member: &Member, in_parallel: bool) -> Result<Holding> {
+        let mut listed = list_whole(&*member.store, "journal").map_err(|cause| member.error(cause))?;
+        let mut objects = self.objects.lock().remove(&member.seat.store).unwrap_or_default();
+        objects.retain(|name, (bytes, _)| listed.binary_search(&Listed { name: name.clone(), bytes: *bytes }).is_ok());
+        listed.retain(|object| parse_object_name(&object.name).is_some() && !objects.contains_key(&object.name));
+        let read = |part: &[Listed]| {
+            part.iter()
+                .map(|object| Ok((object.name.clone(), self.read_object(member, &object.name)?)))
+                .collect::<Result<Vec<_>>>()
+        };
+        // S3 has an object for each flush, and a round trip for each object.
+        let parts = if member.store.is_local() || !in_parallel {
+            vec![read(&listed)]
+        } else {
+            std::thread::scope(|scope| {
+                let readers: Vec<_> =
+                    listed.chunks(listed.len() / PARALLEL_READS + 1).map(|part| scope.spawn(|| read(part))).collect();
+                readers.into_iter().map(|reader| reader.join().expect("it does not panic")).collect()
+            })
+        };
+        for part in parts {
+            objects.extend(part?.into_iter().filter_map(|(name, scanned)| Some((name, scanned?))));
         }
-        holding.unsure.extend(last_whole.filter(|_| member.store.can_append()));
-        Ok(newest)
-    };
-    let (last_epoch, _) = fence::newest(member)?;
-    let mut newest = (1, 0);
-    for object in member.store.list("journal").map_err(|cause| member.error(cause))? {
-        if parse_object_name(&object.name).is_some() {
-            newest = newest.max(read(&object.name)?.unwrap_or_default());
+        let mut holding = Holding::default();
+        for (_, records) in objects.values() {
+            let mut whole = records.iter().filter(|(.., whole)| *whole).map(|(hash, ..)| *hash);
+            holding.heads.extend(records.iter().map(|(hash, head, _)| (*hash, *head)));
+            holding.records.extend(whole.clone());
+            holding.unsure.extend(whole.next_back().filter(|_| member.store.is_local()));
+        }
+        self.objects.lock().insert(member.seat.store, objects);
+        Ok(holding)
+    }
+
+    /// Fails if a store that is not one of the volume's holds changes that are not in these terms.
+    pub fn require_not_diverged(&self, former: &Member, terms: &[Term]) -> Result<()> {
+        let ours = crate::label::Name::find(&*former.store).is_ok_and(|name| name.volume == self.keys.volume());
+        let Some(holding) = ours.then(|| Self::new(&self.keys).scan(former, false).ok()).flatten() else {
+            return Ok(());
+        };
+        let is_foreign = |head: &Head| match terms
+            .iter()
+            .position(|term| (term.epoch, term.writer) == (head.epoch, head.writer))
+        {
+            // A replaced writer can leave one record that was never acknowledged.
+            Some(at) => terms.get(at + 1).is_some_and(|next| head.number > next.first && head.changed >= next.first),
+            None => {
+                terms.first().is_some_and(|oldest| head.epoch >= oldest.epoch)
+                    && [head.changed, head.checkpoint].contains(&head.number)
+            }
+        };
+        if holding.heads.values().any(is_foreign) {
+            Err(Error::Diverged(former.store.location().to_owned()))
+        } else {
+            Ok(())
         }
     }
-    // A listing may be short, so ask by name for what would come next, from this writer or a later one.
-    let mut epoch = newest.0.max(last_epoch.saturating_sub(64));
-    while epoch <= last_epoch {
-        match read(&object_name(epoch, newest.1 + 1))? {
-            Some(later) if later > newest => newest = later,
-            _ if epoch == u32::MAX => break,
-            _ => epoch += 1,
-        }
-    }
-    Ok(holding)
 }
 
-fn link(mut found: HashMap<Hash, Record>, salvage: bool) -> Result<Vec<Record>> {
-    let mut candidates: Vec<&Record> = found.values().collect();
+fn link(found: &Found, salvage: bool) -> Result<Vec<Arc<Record>>> {
+    let mut candidates: Vec<&Arc<Record>> = found.values().collect();
     candidates.sort_by_key(|record| std::cmp::Reverse((record.head.epoch, record.head.number, record.hash)));
     let (mut gap, mut hashes) = (None, None);
     for tip in candidates {
         if gap.is_some_and(|gap| tip.head.number >= gap) {
             continue;
         }
-        match walk_back(&found, tip) {
+        match walk_back(found, tip) {
             Ok(chain) => hashes = Some(chain),
             Err(number) => gap = Some(number),
         }
@@ -168,14 +265,14 @@ fn link(mut found: HashMap<Hash, Record>, salvage: bool) -> Result<Vec<Record>> 
         }
     }
     let hashes = hashes.ok_or(Error::JournalGap(gap.unwrap_or(1)))?;
-    Ok(hashes.iter().rev().map(|hash| found.remove(hash).expect("it was walked")).collect())
+    Ok(hashes.iter().rev().map(|hash| found[hash].clone()).collect())
 }
 
 /// The hashes from `tip` back to its base, or the number of the first record on the way that is not whole.
-fn walk_back(found: &HashMap<Hash, Record>, tip: &Record) -> std::result::Result<Vec<Hash>, u64> {
+fn walk_back(found: &Found, tip: &Record) -> std::result::Result<Vec<Hash>, u64> {
     let before = |record: &Record| {
         let previous = found.get(&record.head.previous).filter(|previous| previous.is_whole());
-        previous.ok_or(record.head.number.saturating_sub(1).max(1))
+        previous.map(|previous| &**previous).ok_or(record.head.number.saturating_sub(1).max(1))
     };
     let mut record = if tip.is_whole() { tip } else { before(tip)? };
     let (base, mut hashes) = (record.head.base, vec![record.hash]);

@@ -4,9 +4,14 @@
 //! decodes nothing. Checksums sit in a table ahead of the data, and are read only to find which shard is wrong.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use annal_seal::{HEADER_BYTES, Header, Kind, VolumeId};
 use bytes::Bytes;
+use quick_cache::sync::Cache;
+use reed_solomon_simd::engine::tables::get_exp_log;
+use reed_solomon_simd::engine::utils::xor;
+use reed_solomon_simd::engine::{DefaultEngine, Engine};
 use reed_solomon_simd::{ReedSolomonDecoder, ReedSolomonEncoder};
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +19,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) const BLOCK_BYTES: usize = 64 << 10;
 /// The code works on columns of this width, so any range that is aligned to it can be decoded alone.
 pub(crate) const COLUMN_BYTES: usize = 64;
+pub(crate) type Column = [u8; COLUMN_BYTES];
 const TABLE_OFFSET: usize = HEADER_BYTES + 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -91,7 +97,20 @@ impl Spread {
 
     /// The space that it takes in all stores together.
     pub fn stored_bytes(&self) -> u64 {
-        ((self.data_offset() + self.shard_bytes()) * self.seats.len()) as u64
+        self.stored_shard_bytes() * self.seats.len() as u64
+    }
+
+    pub(crate) fn stored_shard_bytes(&self) -> u64 {
+        (self.data_offset() + self.shard_bytes()) as u64
+    }
+
+    pub(crate) fn has_spare(&self) -> bool {
+        self.seats.len() > self.need.into()
+    }
+
+    /// The same object as a copy holds it.
+    pub(crate) fn whole_in(&self, seat: u16) -> Self {
+        Self { need: 1, seats: vec![seat], ..*self }
     }
 
     /// Covers the block's place too, so a block that was written to the wrong one fails.
@@ -150,23 +169,70 @@ impl Spread {
         shards
     }
 
-    /// Rebuilds a range of data shard `wanted` from the same range of `need` other shards.
-    pub(crate) fn decode(&self, wanted: usize, others: &[(usize, &[u8])], out: &mut [u8]) {
-        let need = usize::from(self.need);
-        if need == 1 {
-            return out.copy_from_slice(others[0].1);
-        }
-        let mut decode = || {
-            let mut decoder = ReedSolomonDecoder::new(need, self.seats.len() - need, out.len())?;
-            for &(index, data) in others {
-                match index.checked_sub(need) {
-                    None => decoder.add_original_shard(index, data)?,
-                    Some(parity) => decoder.add_recovery_shard(parity, data)?,
-                }
+    /// Rebuilds a range of data shard `wanted`. `parts` is the same range of each of the shards `from`, and is used up.
+    pub(crate) fn decode<'a>(&self, wanted: usize, from: &[usize], parts: &'a mut [Column]) -> &'a mut [u8] {
+        static ENGINE: LazyLock<DefaultEngine> = LazyLock::new(DefaultEngine::new);
+        static FACTORS: LazyLock<Cache<Vec<usize>, Vec<u16>>> = LazyLock::new(|| Cache::new(1024));
+        let (sum, others) = parts.split_at_mut(parts.len() / from.len());
+        if self.need > 1 {
+            let key = [&[self.seats.len(), wanted], from].concat();
+            let factors =
+                FACTORS.get_or_insert_with(&key, || self.factors(wanted, from)).expect("the shards have a legal count");
+            ENGINE.mul(sum, factors[0]);
+            for (part, factor) in others.chunks_mut(sum.len()).zip(&factors[1..]) {
+                ENGINE.mul(part, *factor);
+                xor(sum, part);
             }
-            out.copy_from_slice(decoder.decode()?.restored_original(wanted).expect("it was not among the others"));
-            Ok::<_, reed_solomon_simd::Error>(())
-        };
-        decode().expect("the shards have a legal count and size");
+        }
+        sum.as_flattened_mut()
+    }
+
+    /// A lost shard is a sum of multiples of the others. The library's decoder has a large cost for each call, so it is
+    /// asked once, for the logarithms of the multiples: element `i` of the input is 1 in shard `from[i]` alone.
+    fn factors(&self, wanted: usize, from: &[usize]) -> Result<Vec<u16>, reed_solomon_simd::Error> {
+        let (need, field, high) = (usize::from(self.need), get_exp_log(), COLUMN_BYTES / 2);
+        let mut decoder = ReedSolomonDecoder::new(need, self.seats.len() - need, COLUMN_BYTES)?;
+        for (element, index) in from.iter().enumerate() {
+            let mut unit = [0; COLUMN_BYTES];
+            [unit[element], unit[high + element]] = field.exp[0].to_le_bytes();
+            match index.checked_sub(need) {
+                None => decoder.add_original_shard(*index, unit)?,
+                Some(parity) => decoder.add_recovery_shard(parity, unit)?,
+            }
+        }
+        let decoded = decoder.decode()?;
+        let sum = decoded.restored_original(wanted).expect("it was not among the others");
+        Ok((0..from.len())
+            .map(|element| field.log[usize::from(u16::from_le_bytes([sum[element], sum[high + element]]))])
+            .collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_shards_that_are_enough_rebuild_any_other() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let count = random.usize(2..=32);
+            let (need, object) =
+                (random.usize(1..count), Bytes::from_iter((0..random.usize(1..9000)).map(|_| random.u8(..))));
+            let id = ObjectId { shelf: Shelf::Pack, epoch: 1, random: [0; 8] };
+            let spread =
+                Spread { id, bytes: object.len() as u32, need: need as u8, seats: (0..count as u16).collect() };
+            let (shards, wanted) = (spread.encode(&object), random.usize(..need));
+            let from = random.choose_multiple((0..count).filter(|index| *index != wanted), need);
+            let padded = |index: &usize| {
+                [&shards[*index][..], &vec![0; shards[0].len().next_multiple_of(COLUMN_BYTES) - shards[0].len()]]
+                    .concat()
+            };
+            let mut parts: Vec<u8> = from.iter().flat_map(padded).collect();
+            assert!(
+                spread.decode(wanted, &from, parts.as_chunks_mut().0).starts_with(&shards[wanted]),
+                "{need} of {count}"
+            );
+        }
     }
 }

@@ -35,19 +35,20 @@ struct Platter {
 #[derive(Default)]
 pub struct SimDisk {
     platter: Mutex<Platter>,
-    /// Every call fails meanwhile.
-    pub unplugged: AtomicBool,
+    /// Whether its store behaves as S3 does.
+    pub is_bucket: AtomicBool,
     /// Syncs of files and folders whose path starts with this do nothing, to show that the tests notice.
     pub ignored_syncs: Mutex<Option<(bool, &'static str)>>,
 }
 
 /// One run of a process.
 pub struct Life {
-    rng: Rng,
+    pub(crate) rng: Rng,
     calls: AtomicU64,
     dead: AtomicBool,
     /// How many calls in a thousand fail.
     pub failures: AtomicU32,
+    unreachable: Mutex<Vec<Arc<SimDisk>>>,
     interruption: Mutex<Option<(u64, Interruption)>>,
 }
 
@@ -55,12 +56,39 @@ type Interruption = Box<dyn FnOnce() + Send>;
 
 impl Life {
     pub fn new(rng: Rng) -> Arc<Self> {
-        Arc::new(Self { rng, calls: 0.into(), dead: false.into(), failures: 0.into(), interruption: Mutex::default() })
+        Arc::new(Self {
+            rng,
+            calls: 0.into(),
+            dead: false.into(),
+            failures: 0.into(),
+            unreachable: Mutex::default(),
+            interruption: Mutex::default(),
+        })
     }
 
     /// Stops the process just before its `calls`th call from now, for as long as `meanwhile` takes.
     pub fn interrupt_after(&self, calls: u64, meanwhile: impl FnOnce() + Send + 'static) {
         *self.interruption.lock() = Some((self.calls.load(Relaxed) + calls, Box::new(meanwhile)));
+    }
+
+    /// Kills it at some call among the next `within`.
+    pub fn doom(self: &Arc<Self>, within: usize) {
+        let dying = self.clone();
+        self.interrupt_after(self.rng.below(within) as u64, move || dying.kill());
+    }
+
+    /// Runs `work` with no failure and no interruption.
+    pub(crate) fn undisturbed<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (failures, interruption) = (self.failures.swap(0, Relaxed), self.interruption.lock().take());
+        let result = work();
+        self.failures.store(failures, Relaxed);
+        *self.interruption.lock() = interruption;
+        result
+    }
+
+    /// These disks are out of this process's reach, though not out of others'.
+    pub fn cut_off(&self, disks: Vec<Arc<SimDisk>>) {
+        *self.unreachable.lock() = disks;
     }
 
     /// From now on its calls fail and change nothing.
@@ -134,6 +162,12 @@ impl SimDisk {
             Platter { folders: other.folders.clone(), durable_names: names.clone(), names, holder: None };
     }
 
+    pub fn copy_of(other: &Self) -> Self {
+        let copy = Self::default();
+        copy.copy_from(other);
+        copy
+    }
+
     pub fn wipe(&self) {
         self.copy_from(&Self::default());
     }
@@ -156,9 +190,13 @@ impl Port {
         let life = &self.life;
         let calls = life.calls.fetch_add(1, Relaxed);
         let due = life.interruption.lock().take_if(|(at, _)| *at <= calls);
-        due.into_iter().for_each(|(_, meanwhile)| meanwhile());
+        // Another process does not share this one's thread-local buffers.
+        due.into_iter().for_each(|(_, meanwhile)| std::thread::spawn(meanwhile).join().unwrap());
         let fails = life.rng.below(1000) < life.failures.load(Relaxed) as usize;
-        if life.is_dead() || self.disk.unplugged.load(Relaxed) || (fails && life.rng.one_in(2)) {
+        if life.is_dead()
+            || life.unreachable.lock().iter().any(|disk| Arc::ptr_eq(disk, &self.disk))
+            || (fails && life.rng.one_in(2))
+        {
             return Err(io::Error::other("simulated failure"));
         }
         let result = effect(&mut self.disk.platter.lock());
@@ -276,6 +314,10 @@ impl File for OpenFile {
                 .map(|bytes| buffer.copy_from_slice(bytes))
                 .ok_or(ErrorKind::UnexpectedEof.into())
         })
+    }
+
+    fn read_if_cached(&self, offset: u64, buffer: &mut [u8]) -> bool {
+        self.read_at(offset, buffer).is_ok()
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -1,23 +1,26 @@
 //! A model of the file system and a simulated machine, to test the real code against.
 //!
-//! Everything runs on one thread from one seed, so `ANNAL_SEED=n` replays a failure and `ANNAL_SEEDS=n` runs more. The
+//! Each run has one thread and one seed, so `ANNAL_SEED=n` replays a failure and `ANNAL_SEEDS=n` runs more. The
 //! simulation sits below the folder store, at the system calls. Faking the store was rejected: it would not notice a
 //! missing sync.
 
+mod bucket;
 mod disk;
 mod driver;
 mod model;
 mod script;
+mod story;
 mod world;
 
 pub use disk::{Life, SimDisk};
 pub use driver::{Driver, Summary, Tree};
 pub use model::Model;
 pub use script::{Op, Script};
+pub use story::Story;
 pub use world::{Process, Rng, World};
 
 /// Runs `test` for each seed, and says which one failed.
-pub fn for_seeds(default_count: u64, test: impl Fn(u64)) {
+pub fn for_seeds(default_count: u64, test: impl Fn(u64) + Sync) {
     struct Running(u64);
     impl Drop for Running {
         fn drop(&mut self) {
@@ -28,5 +31,10 @@ pub fn for_seeds(default_count: u64, test: impl Fn(u64)) {
     }
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect("a number"));
     let seeds = number("ANNAL_SEED").map_or(0..number("ANNAL_SEEDS").unwrap_or(default_count), |seed| seed..seed + 1);
-    seeds.map(Running).for_each(|running| test(running.0));
+    let half =
+        |parity| seeds.clone().filter(|seed| seed % 2 == parity).map(Running).for_each(|running| test(running.0));
+    std::thread::scope(|scope| {
+        scope.spawn(|| half(1));
+        half(0);
+    });
 }

@@ -11,6 +11,7 @@ use annal_store::{Folder, Store};
 use annal_volume::{Files, FilesOptions, Resources, Volume};
 use parking_lot::Mutex;
 
+use crate::bucket::Bucket;
 use crate::{Driver, Life, SimDisk};
 
 pub const PASSPHRASE: &[u8] = b"simulated";
@@ -80,8 +81,12 @@ pub struct Process {
 impl World {
     /// A new volume, which any `need` of its `stores` rebuild.
     pub fn new(seed: u64, stores: usize, need: usize) -> Self {
+        Self::with_disks(seed, (0..stores).map(|_| Arc::default()).collect(), stores, need)
+    }
+
+    /// The volume is on the first `stores` of the disks.
+    pub fn with_disks(seed: u64, disks: Vec<Arc<SimDisk>>, stores: usize, need: usize) -> Self {
         let rng = Rng::new(seed);
-        let disks = (0..stores).map(|_| Arc::default()).collect();
         let world = Self {
             memory_bytes: rng.pick(&[150_000, 600_000, 64 << 20]),
             rng,
@@ -106,7 +111,12 @@ impl World {
     }
 
     pub fn store(&self, disk: usize, life: &Arc<Life>) -> Arc<dyn Store> {
-        Arc::new(Folder::on_disk(&disk.to_string(), self.disks[disk].port(life)))
+        let folder = Folder::on_disk(&disk.to_string(), self.disks[disk].port(life));
+        if self.disks[disk].is_bucket.load(Relaxed) {
+            Arc::new(Bucket { folder, life: life.clone() })
+        } else {
+            Arc::new(folder)
+        }
     }
 
     /// The same stores, seen from a machine that has never had the volume.
@@ -115,7 +125,7 @@ impl World {
     }
 
     pub fn writer(take_over: bool) -> Mode {
-        Mode::Write { owner: Owner::default(), take_over }
+        Mode::Write { owner: Owner::default(), take_over, degraded: false }
     }
 
     /// Opens for writing, with nothing going wrong.
@@ -154,6 +164,14 @@ impl World {
 
     pub fn advance(&self, by: Duration) {
         self.clock.elapsed.fetch_add(by.as_nanos() as i64, Relaxed);
+    }
+
+    /// Lets a process do its chores for a while.
+    pub fn idle(&self, process: &Process, seconds: usize) {
+        for _ in 0..seconds {
+            self.advance(Duration::from_secs(1));
+            process.volume.tick();
+        }
     }
 
     /// Makes the time of day wrong by this much.

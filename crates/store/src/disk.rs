@@ -37,6 +37,8 @@ pub enum Access {
 pub trait File: Send + Sync {
     fn size(&self) -> io::Result<u64>;
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
+    /// Fills the buffer only if that takes no waiting.
+    fn read_if_cached(&self, offset: u64, buffer: &mut [u8]) -> bool;
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     /// Takes space from the disk without writing to it.
     fn allocate(&self, bytes: u64) -> io::Result<()>;
@@ -71,7 +73,10 @@ impl Disk for PathBuf {
     }
 
     fn exists(&self, path: &str) -> io::Result<bool> {
-        self.join(path).try_exists()
+        let path = self.join(path);
+        // NFS remembers that a name was absent, until its folder is opened.
+        let _ = path.parent().map(fs::File::open);
+        path.try_exists()
     }
 
     fn open(&self, path: &str, access: Access) -> io::Result<Arc<dyn File>> {
@@ -122,6 +127,12 @@ impl File for fs::File {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         self.read_exact_at(buffer, offset)
+    }
+
+    fn read_if_cached(&self, offset: u64, buffer: &mut [u8]) -> bool {
+        let wanted = buffer.len();
+        rustix::io::preadv2(self, &mut [io::IoSliceMut::new(buffer)], offset, rustix::io::ReadWriteFlags::NOWAIT)
+            == Ok(wanted)
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
 use crate::disk::{Access, Disk, File};
-use crate::{Contents, Error, Listed, Lock, Result, SHELVES, Space, Store};
+use crate::{Contents, Error, Listed, Lock, Reading, Result, SHELVES, Space, Store};
 
 /// Objects are written here and then renamed, so a name on a shelf always leads to a whole object.
 const STAGING: &str = "staging";
@@ -50,7 +50,8 @@ impl Folder {
 
     fn write_object(&self, name: &str, parts: &[&[u8]], replace: bool) -> Result<()> {
         let mut result = self.stage_and_rename(name, parts, replace);
-        if result.as_ref().is_err_and(is_full) && self.disk.remove(RESERVE).is_ok() {
+        // Content would only use the reserve up.
+        if result.as_ref().is_err_and(is_full) && shelf_of(name) != "pack" && self.disk.remove(RESERVE).is_ok() {
             result = self.stage_and_rename(name, parts, replace);
         }
         self.forget_handles(name);
@@ -139,10 +140,11 @@ impl Store for Folder {
     }
 
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.write_object(name, &[bytes], false)
+        // Staging needs space, and a full disk must still say that the name is taken.
+        if self.exists(name)? { Err(Error::Exists) } else { self.write_object(name, &[bytes], false) }
     }
 
-    fn can_append(&self) -> bool {
+    fn is_local(&self) -> bool {
         true
     }
 
@@ -165,19 +167,31 @@ impl Store for Folder {
         let file = self.disk.open(name, Access::Read).map_err(|error| self.explain(name, error))?;
         let size = file.size()?;
         if size > crate::MAX_OBJECT_BYTES {
-            return Err(Error::Failed(format!("{name} is larger than any object that annal writes")));
+            return Err(Error::too_large(name));
         }
         let mut bytes = vec![0; size as usize];
         file.read_at(0, &mut bytes)?;
         Ok(bytes)
     }
 
-    fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
+    fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8], how: Reading) -> Result<()> {
+        if how == Reading::IfReady {
+            return self
+                .readers
+                .get(name)
+                .filter(|file| file.read_if_cached(offset, buffer))
+                .map(drop)
+                .ok_or(Error::NotFound);
+        }
         let file = self.readers.get_or_insert_with(name, || self.disk.open(name, Access::Read));
         file.and_then(|file| file.read_at(offset, buffer)).map_err(|error| {
             self.readers.remove(name);
             self.explain(name, error)
         })
+    }
+
+    fn distrust(&self, name: &str) {
+        self.readers.remove(name);
     }
 
     fn exists(&self, name: &str) -> Result<bool> {

@@ -3,16 +3,22 @@
 //! A store knows no keys and no other store. Names have the form `shelf/name`, where the shelf is one of [`SHELVES`].
 //! `object_store`'s local backend was rejected for folders because it cannot append and does not sync.
 
+mod cache;
 pub mod disk;
 mod folder;
+mod s3;
+mod s3_address;
 
+pub use cache::Cache;
 pub use folder::Folder;
+pub use s3::S3;
+pub use s3_address::{S3Address, Variables};
 
 /// The first part of every object's name.
 pub const SHELVES: [&str; 5] = ["label", "fence", "journal", "pack", "run"];
 
 /// No object is larger, so a reader may refuse to load one that is.
-pub const MAX_OBJECT_BYTES: u64 = 1 << 30;
+const MAX_OBJECT_BYTES: u64 = 1 << 30;
 
 /// Why a store did not do what was asked. After any error but the first two, a write may or may not have landed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -29,6 +35,12 @@ pub enum Error {
     Full,
     #[error("{0}")]
     Failed(String),
+}
+
+impl Error {
+    fn too_large(name: &str) -> Self {
+        Self::Failed(format!("{name} is larger than any object that annal writes"))
+    }
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -52,6 +64,17 @@ pub struct Listed {
     /// With its shelf.
     pub name: String,
     pub bytes: u64,
+}
+
+/// Where a read may take its bytes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reading {
+    /// From the store itself.
+    Direct,
+    /// From a cache, if the store has one.
+    Cached,
+    /// Only from a cache. It fails instead of waiting for the store.
+    IfReady,
 }
 
 /// The result of asking for a store's lock.
@@ -79,7 +102,8 @@ pub trait Store: Send + Sync {
     /// Like `put`, but fails with [`Error::Exists`] if the name is taken, also in a race.
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()>;
 
-    fn can_append(&self) -> bool;
+    /// Whether it can append and lock, and calls cost no money.
+    fn is_local(&self) -> bool;
 
     /// Extends an object that is `offset` bytes long. A crash may leave any part of the new bytes. After an error
     /// the object must not be appended to again: a later sync could succeed without writing what this one lost.
@@ -88,7 +112,10 @@ pub trait Store: Send + Sync {
     fn get(&self, name: &str) -> Result<Vec<u8>>;
 
     /// Fills the whole buffer.
-    fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()>;
+    fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8], how: Reading) -> Result<()>;
+
+    /// Drops what is cached of an object.
+    fn distrust(&self, name: &str);
 
     /// An error, and not `false`, when the store itself is gone.
     fn exists(&self, name: &str) -> Result<bool>;

@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashSet};
 
 use annal_content::PackId;
+use annal_log::Fault;
 use annal_log::codec::decode;
-use annal_log::{Fault, Inspection, Spread};
-use bytes::Bytes;
 
+use crate::engine::Object;
 use crate::present::Reading;
 use crate::rows::{Body, BranchId, Entry, Extent, Ino, Inode, NOW, RowKey, Table, View, split_born};
 use crate::{Error, Result, Volume};
@@ -44,6 +44,8 @@ impl Report {
 struct Checker<'a> {
     volume: &'a Volume,
     repair: bool,
+    /// Each is one fault, not one for every object.
+    away: Vec<String>,
     report: Report,
     doubtful_packs: HashSet<PackId>,
     doubtful_files: BTreeSet<(BranchId, Ino)>,
@@ -57,9 +59,19 @@ impl Volume {
             log.require_writable()?;
         }
         log.recall_stores();
-        let unsynced = self.sync().err();
+        let mut unsynced = self.sync().err();
+        if repair {
+            let (engine, mut shown) = (&self.engine, |done, total| _ = progress(done, total));
+            let caught_up = engine.catch_up(self, &mut shown);
+            // What cannot be spread, or copied, shows below as a fault.
+            let _ = (engine.respread(self, &mut shown), log.has_trailing_copy().then(|| engine.ship(&mut shown)));
+            unsynced = unsynced.or(caught_up.err().map(Error::from));
+        }
+        self.engine.loss.lock().take();
+        let away = log.stores().into_iter().filter(|store| !store.answering).map(|store| store.location).collect();
         let mut checker = Checker {
             volume: self,
+            away,
             repair,
             report: Report::default(),
             doubtful_packs: HashSet::new(),
@@ -80,9 +92,7 @@ impl Checker<'_> {
         let faults = engine.log.inspect_journal()?;
         let mut left = faults.clone();
         if self.repair && !faults.is_empty() {
-            // A checkpoint makes the old records needless, which is simpler than copying them.
-            engine.log.rewrite_labels();
-            engine.checkpoint_all(self.volume)?;
+            engine.renew_journal(self.volume)?;
             left = engine.log.inspect_journal()?;
         }
         let mended = |fault: &Fault| {
@@ -95,20 +105,25 @@ impl Checker<'_> {
     fn check_objects(&mut self, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<()> {
         let engine = &self.volume.engine;
         let total = engine.status().stored_bytes;
-        let held = engine.index.hold_runs();
-        for run in held.objects() {
-            let inspection = engine.log.inspect(&run);
-            self.note(&run, held.authentic(&run, &inspection.bytes), inspection)?;
-        }
-        drop(held);
-        for pack in engine.content.packs() {
-            let pack = pack?;
-            let inspection = engine.log.inspect(&pack.spread);
-            let authentic = engine.content.is_authentic(&pack, &inspection.bytes).then(|| inspection.bytes.clone());
-            if authentic.is_none() {
-                self.doubtful_packs.insert(pack.id);
+        let _nothing_moves = engine.relocating.lock();
+        for object in engine.objects() {
+            let object = object?;
+            let inspection = engine.inspect(&object);
+            if let (Object::Pack(row), None) = (&object, &inspection.object) {
+                self.doubtful_packs.insert(row.id);
             }
-            self.note(&pack.spread, authentic, inspection)?;
+            if inspection.object.is_none() && !inspection.is_partial {
+                engine.note_loss(object.spread().id);
+            }
+            self.report.faults.extend(
+                engine
+                    .log
+                    .mend(&inspection, self.repair)?
+                    .into_iter()
+                    .filter(|(fault, _)| !self.away.contains(&fault.location)),
+            );
+            self.report.objects += 1;
+            self.report.bytes += object.spread().stored_bytes();
             if !progress(self.report.bytes, total) {
                 return Err(annal_fs::Errno::INTR.into());
             }
@@ -116,26 +131,11 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn note(&mut self, spread: &Spread, authentic: Option<Bytes>, mut inspection: Inspection) -> Result<()> {
-        let log = &self.volume.engine.log;
-        if authentic.as_ref() != Some(&inspection.bytes) && inspection.faults.is_empty() {
-            log.blame_all(spread, &mut inspection);
-        }
-        let mended = match authentic.filter(|_| self.repair && !inspection.faults.is_empty()) {
-            Some(object) => log.mend(spread, &object, &inspection)?,
-            None => false,
-        };
-        self.report.faults.extend(inspection.faults.into_iter().map(|fault| (fault, mended)));
-        self.report.objects += 1;
-        self.report.bytes += spread.stored_bytes();
-        Ok(())
-    }
-
     /// Follows every row, present and past, to what it refers to.
     fn check_rows(&mut self) -> Result<()> {
         let tables = &self.volume.tables;
         for (is_present, tree) in [(true, &tables.present), (false, &tables.history)] {
-            for row in tree.sweep(&[]) {
+            for row in tree.sweep(&[], 0) {
                 let row = row?;
                 let key = RowKey(row.key);
                 if ![Table::Inode, Table::Extent, Table::Entry].iter().any(|table| key.is_in(*table)) {
@@ -168,8 +168,8 @@ impl Checker<'_> {
     fn is_readable(&self, Extent { stream, offset, bytes }: Extent) -> Result<bool> {
         match self.volume.engine.content.verify_range(stream, offset..offset + bytes, &self.doubtful_packs) {
             Ok(()) => Ok(true),
-            Err(annal_log::Error::Damaged(_)) => Ok(false),
-            Err(error) => Err(error.into()),
+            Err(annal_log::Error::Unsupported(what)) => Err(annal_log::Error::Unsupported(what).into()),
+            Err(_) => Ok(false),
         }
     }
 

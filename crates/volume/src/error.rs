@@ -23,7 +23,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         match error {
             Error::Refused(errno) => errno,
-            Error::Storage(annal_log::Error::ReadOnly) => Self::ROFS,
+            Error::Storage(annal_log::Error::ReadOnly | annal_log::Error::Unwritable(_)) => Self::ROFS,
             Error::Storage(error) if error.is_full() => Self::NOSPC,
             Error::Storage(error) => {
                 tracing::error!("{error}");

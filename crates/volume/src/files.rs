@@ -116,7 +116,7 @@ impl FileSystem for Files {
     fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
         let ((window, ino), has_moment) = (split_node(folder), self.past.split_moment(name).is_some());
         if window == 0 && name.len() <= MAX_NAME_BYTES {
-            let found = self.lookup_present(ino, name)?;
+            let found = self.volume().reading(|| self.lookup_present(ino, name))?;
             if found.is_some() || !has_moment {
                 return Ok(Lookup { found, cacheable: true });
             }
@@ -194,6 +194,13 @@ impl FileSystem for Files {
 
     fn rename(&self, caller: &Caller, from: (NodeId, &[u8]), to: (NodeId, &[u8]), how: Rename) -> Result<()> {
         let (source, target) = (self.name(from.0, from.1)?, self.name(to.0, to.1)?);
+        // Replacing what a moment shows is a change to the past, although no entry has that name.
+        if self.past.split_moment(to.1).is_some()
+            && let Some(shown) = self.lookup(caller, to.0, to.1)?.found
+        {
+            self.forget(shown.node, 1);
+            self.changeable(shown.node)?;
+        }
         self.change_name(from.1, Need::Rows, |writer| writer.rename(caller, &source, &target, how))
     }
 
@@ -224,10 +231,13 @@ impl FileSystem for Files {
             let mut rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
             return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
         }
-        let reading = self.read_rows(node, Errno::ISDIR, |view, ino| {
-            Reading::plan(view, ino, offset, out.len() as u64, usize::MAX)
-        })?;
-        Ok(reading.read(&self.volume().engine.content, out)?)
+        let (volume, (view, ino)) = (self.volume(), self.past.inode_of(node)?.ok_or(Errno::ISDIR)?);
+        Ok(volume.reading(|| {
+            let at_rest = volume.state.lock();
+            let reading = Reading::plan(&view, ino, offset, out.len() as u64, usize::MAX)?;
+            drop(at_rest);
+            reading.read(&volume.engine.content, out)
+        })?)
     }
 
     fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {

@@ -7,6 +7,7 @@
 //! From the bottom up: `engine` makes rows durable, `rows` versions them, `present` changes files, `history` says what
 //! a name meant when, `past` makes nodes of that, and [`Files`] joins the present and the past into one file system.
 
+mod admin;
 mod check;
 mod engine;
 mod error;
@@ -24,6 +25,7 @@ use annal_log::{Log, Recovered};
 use annal_store::Store;
 use parking_lot::Mutex;
 
+pub use admin::StoreChange;
 pub use check::{Damage, Report};
 pub use engine::{Health, Status};
 pub use error::{Error, Result};
@@ -87,7 +89,7 @@ impl Volume {
         if let Err(error) = self.settle_overdue() {
             tracing::warn!("cannot record a version: {error}");
         }
-        self.engine.tick(self.clone());
+        self.engine.tick(self);
     }
 
     /// Stores everything and gives up the volume. After an error it is still open, and this can be tried again.
@@ -96,6 +98,15 @@ impl Volume {
             self.settle_all()?;
         }
         Ok(self.engine.close(self)?)
+    }
+
+    /// Runs a read. If it fails in a volume that follows a writer, which may have moved what it wanted, it catches up
+    /// and tries once more.
+    fn reading<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
+        match read() {
+            Err(Error::Storage(_)) if self.engine.log.epoch() == 0 && self.engine.follow(self).is_ok() => read(),
+            result => result,
+        }
     }
 
     /// Never waits for a store.
@@ -109,5 +120,10 @@ impl engine::Source for Volume {
         let mut state = self.state.lock();
         state.save(&self.tables);
         cut();
+    }
+
+    fn replace_rows(&self, change: &mut dyn FnMut() -> annal_log::Result<()>) -> annal_log::Result<()> {
+        let mut state = self.state.lock();
+        change().and_then(|()| state.reload(&self.tables))
     }
 }

@@ -66,6 +66,11 @@ impl Files {
 
     /// The versions of a path, oldest first. It need not exist any more, and nor need its folder.
     pub fn versions(&self, caller: &Caller, path: &[u8]) -> Result<Vec<VersionInfo>> {
+        // A version stands for its file, unless there is a real entry of that name.
+        let base =
+            path::split(path).and_then(|(folder, name)| Some(path::join(folder, self.past.split_moment(name)?.0)));
+        let is_past = || self.walk(caller, path).is_ok_and(|walk| crate::past::split_node(walk.end()).0 != 0);
+        let path = base.as_deref().filter(|_| is_past()).map_or(path, |base| base.strip_suffix(b"/.").unwrap_or(base));
         let (folder, walk) = self.deepest_folder(caller, path)?;
         self.require(caller, walk.end(), SEARCH)?;
         let spot = self.past.spot(&self.past.node(walk.end())?)?;

@@ -28,11 +28,14 @@ impl Engine {
     /// Waits for memory, and reserves space. Call it with no lock held.
     pub fn admit<S: Source>(self: &Arc<Self>, source: &Arc<S>, need: Need) -> Result<()> {
         self.log.require_writable()?;
-        let fresh = self.index.fresh_bytes();
-        if fresh > self.fresh_budget_bytes {
-            self.checkpoint(&**source, |_| self.index.fresh_bytes() > self.fresh_budget_bytes)?;
-        } else if fresh > self.fresh_budget_bytes / 4 * 3 {
-            self.start_checkpoint(source.clone());
+        // Recovery reads the journal into memory, so it is bounded like the rows.
+        let load = || self.index.fresh_bytes().max(self.journal_bytes.load(Ordering::Relaxed) / 2);
+        match load() {
+            bytes if bytes > self.fresh_budget_bytes => {
+                self.checkpoint(&**source, || load() > self.fresh_budget_bytes)?
+            }
+            bytes if bytes > self.fresh_budget_bytes / 4 * 3 => self.start_checkpoint(source.clone()),
+            _ => {}
         }
         let bytes = match need {
             Need::Nothing => return Ok(()),
@@ -45,7 +48,7 @@ impl Engine {
         // What was written may have shrunk on its way, and a checkpoint frees the journal.
         let fits = || self.renew_credit() >= 2 * bytes;
         let fits = fits() || (self.sync(&**source).is_ok() && fits()) || {
-            self.checkpoint(&**source, |flusher| flusher.journal_bytes > 1 << 20).is_ok() && fits()
+            self.checkpoint(&**source, || self.journal_bytes.load(Ordering::Relaxed) > 1 << 20).is_ok() && fits()
         };
         if !fits {
             self.credit_bytes.store(0, Ordering::Relaxed);
@@ -54,7 +57,7 @@ impl Engine {
     }
 
     /// Measures the stores, and returns their free space.
-    pub(super) fn renew_credit(&self) -> u64 {
+    pub fn renew_credit(&self) -> u64 {
         self.log.measure_space();
         let free = self.free_bytes();
         // Content that rides in the journal is for a while in every store as well as in its pack.
@@ -74,6 +77,6 @@ impl Engine {
     /// What is stored, before redundancy.
     pub fn used_bytes(&self) -> u64 {
         let stored = self.stored_bytes.load(Ordering::Relaxed);
-        stored / self.log.stores().len() as u64 * self.log.need() as u64 + self.content.writing_bytes() as u64
+        stored / self.log.width() as u64 * self.log.need() as u64 + self.content.writing_bytes() as u64
     }
 }

@@ -4,15 +4,15 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use annal_content::Cut;
-use annal_log::codec::{for_each_section, put_section};
+use annal_log::codec::put_section;
 use annal_log::{Error, Result};
 
-use super::{Engine, HISTORY, PRESENT, SUFFIXES, Source};
+use super::{Engine, HISTORY, PRESENT, Source};
 
 /// Tags below this are a tree's number, and the section is a batch of its rows.
-const RIDE: u8 = 0x20;
+pub(super) const RIDE: u8 = 0x20;
 /// Holds the sections of rows, compressed.
-const PACKED: u8 = 0x21;
+pub(super) const PACKED: u8 = 0x21;
 /// Smaller batches are not worth delaying an `fsync` for.
 const PACK_FROM_BYTES: usize = 64 << 10;
 
@@ -24,9 +24,6 @@ pub(super) struct Flusher {
     handed_over: u64,
     /// Where the journal was cut for the rows that are frozen.
     pub frozen_at: Option<u64>,
-    /// What a recovery would have to read.
-    pub journal_bytes: usize,
-    pub journal_records: usize,
     pub last_flush: Duration,
     /// Whether the last record has changes, so that damage to it would look like a torn write.
     pub needs_closing: bool,
@@ -84,12 +81,13 @@ impl Engine {
             let body = encode_record(trees, &taken.content.ride);
             if !body.is_empty() {
                 self.log.append(&body)?;
-                flusher.journal_bytes += body.len();
-                flusher.journal_records += 1;
+                self.journal_bytes.fetch_add(body.len(), Ordering::Relaxed);
+                self.journal_records.fetch_add(1, Ordering::Relaxed);
                 flusher.needs_closing = true;
             }
             if taken.freeze {
-                (flusher.frozen_at, flusher.journal_bytes, flusher.journal_records) = (Some(self.log.cut()), 0, 0);
+                flusher.frozen_at = Some(self.log.cut());
+                [&self.journal_bytes, &self.journal_records].iter().for_each(|count| count.store(0, Ordering::Relaxed));
             }
             flusher.handed_over = taken.transactions;
             flusher.taken = None;
@@ -98,34 +96,12 @@ impl Engine {
         self.durable.store(flusher.handed_over, Ordering::Release);
         Ok(())
     }
-
-    pub(super) fn replay(&self, body: &[u8]) -> Result<()> {
-        let mut flusher = self.flusher.lock();
-        flusher.journal_bytes += body.len();
-        flusher.journal_records += 1;
-        for_each_section(body, |tag, bytes| match tag {
-            RIDE => self.content.replay_ride(bytes).map(|()| true),
-            PACKED => {
-                let rows =
-                    zstd::decode_all(bytes).map_err(|_| Error::Damaged("a record does not decompress".into()))?;
-                for_each_section(&rows, |tag, bytes| self.replay_rows(tag, bytes)).map(|()| true)
-            }
-            _ => self.replay_rows(tag, bytes),
-        })
-    }
-
-    fn replay_rows(&self, tree: u8, batch: &[u8]) -> Result<bool> {
-        if usize::from(tree) < SUFFIXES.len() {
-            self.index.tree(tree.into()).replay(batch).map(|()| true)
-        } else {
-            Ok(false)
-        }
-    }
 }
 
 fn encode_record(trees: [&Vec<u8>; 5], ride: &[u8]) -> Vec<u8> {
     let mut body = Vec::with_capacity(trees.iter().map(|batch| batch.len()).sum::<usize>() + ride.len() + 64);
-    for (tag, batch) in (0..).zip(trees).filter(|(_, batch)| !batch.is_empty()) {
+    // Rows refer to later trees, and a reader that follows applies them as they come.
+    for (tag, batch) in (0..5).zip(trees).rev().filter(|(_, batch)| !batch.is_empty()) {
         put_section(&mut body, tag, batch);
     }
     if body.len() >= PACK_FROM_BYTES

@@ -2,17 +2,22 @@
 
 mod admission;
 mod flush;
+mod follow;
+mod mending;
+mod scrub;
 mod upkeep;
 
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ordering};
 
 use annal_content::{Budget, Content, Tables};
 use annal_index::Index;
-use annal_log::{Log, Recovered, Result, StoreStatus};
+use annal_log::{Log, ObjectId, Recovered, Result, StoreRole, StoreStatus};
 use parking_lot::Mutex;
 
 pub(crate) use admission::Need;
+pub(crate) use mending::Object;
 
 use crate::Resources;
 
@@ -28,6 +33,8 @@ const SUFFIXES: [usize; 5] = [0, 8, 8, 0, 0];
 pub(crate) trait Source: Send + Sync + 'static {
     /// Runs `cut` between two transactions.
     fn at_rest(&self, cut: &mut dyn FnMut());
+    /// Runs `change`, which brings in another writer's rows, while nothing is being read.
+    fn replace_rows(&self, change: &mut dyn FnMut() -> Result<()>) -> Result<()>;
 }
 
 pub(crate) struct Engine {
@@ -49,6 +56,20 @@ pub(crate) struct Engine {
     stored_bytes: AtomicU64,
     /// Why the last flush or checkpoint failed.
     failure: Mutex<Option<annal_log::Error>>,
+    last_warning: Mutex<Option<annal_log::Error>>,
+    /// Damage past repair that has been met since the last check that found none.
+    pub loss: Mutex<Option<String>>,
+    /// What a recovery would have to read.
+    journal_bytes: AtomicUsize,
+    journal_records: AtomicUsize,
+    /// Held while stores catch up.
+    mending: Mutex<()>,
+    /// Held by whoever moves objects, or needs them to stay.
+    pub relocating: Mutex<()>,
+    /// A scan may still be reading these after a merge has replaced them, so they are never taken for strays.
+    opening_runs: HashSet<ObjectId>,
+    scrub: Mutex<scrub::Scrub>,
+    closing: AtomicBool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -82,14 +103,29 @@ impl Engine {
     pub fn open(log: Arc<Log>, recovered: Recovered, resources: Resources) -> Result<Arc<Self>> {
         // The shares add up to three quarters. The rest is for records in flight, threads and the allocator.
         let memory = resources.memory_bytes;
-        let index = Index::open(log.clone(), resources.mirror, &recovered.manifest, &SUFFIXES, memory / 4)?;
+        let index = Index::open(
+            log.clone(),
+            resources.mirror,
+            recovered.manifest.as_deref().unwrap_or_default(),
+            &SUFFIXES,
+            memory / 4,
+        )?;
         let budget =
             Budget { pack_bytes: (memory / 20).min(32 << 20), writing_bytes: memory / 6, cache_bytes: memory / 24 };
         let [streams, places, packs] = [STREAMS, PLACES, PACKS].map(|tree| index.tree(tree).clone());
         let engine = Self {
             content: Content::new(log.clone(), Tables { streams, places, packs }, budget)?,
+            opening_runs: index.objects().iter().map(|run| run.id).collect(),
             log,
             index,
+            last_warning: Mutex::default(),
+            loss: Mutex::default(),
+            journal_bytes: 0.into(),
+            journal_records: 0.into(),
+            mending: Mutex::default(),
+            relocating: Mutex::default(),
+            scrub: Mutex::default(),
+            closing: false.into(),
             flusher: Mutex::default(),
             applied: 0.into(),
             durable: 0.into(),
@@ -100,14 +136,12 @@ impl Engine {
             stored_bytes: 0.into(),
             failure: Mutex::default(),
         };
-        for body in recovered.into_changes() {
-            engine.replay(&body?)?;
-        }
+        engine.replay(&engine.index, recovered)?;
         engine.content.end_replay()?;
         if engine.content.writing_bytes() > 0 {
             engine.note_transaction();
         }
-        engine.note_strays();
+        engine.load_scrub()?;
         engine.count_stored_bytes();
         Ok(Arc::new(engine))
     }
@@ -133,11 +167,28 @@ impl Engine {
     }
 
     pub fn status(&self) -> Status {
-        let stores = self.log.stores();
-        let lagging = stores.iter().find(|store| !store.answering || store.behind);
+        let mut stores = self.log.stores();
+        for store in &mut stores {
+            store.last_scrub = self
+                .scrub
+                .lock()
+                .stores
+                .iter()
+                .find(|(location, _)| *location == store.location)
+                .map(|(_, time)| *time);
+        }
+        let trouble = |store: &StoreStatus| match store.role {
+            StoreRole::Evicted => {
+                Some(format!("store {} has been evicted; add it again, or remove it", store.location))
+            }
+            StoreRole::Leaving => None,
+            _ if !store.answering => store.last_error.clone(),
+            _ => store.behind.then(|| format!("store {} is catching up", store.location)),
+        };
         let problem = (self.log.read_only_reason())
             .or_else(|| self.failure.lock().as_ref().map(ToString::to_string))
-            .or_else(|| lagging.and_then(|store| store.last_error.clone()));
+            .or_else(|| self.loss.lock().clone())
+            .or_else(|| stores.iter().find_map(trouble));
         let health = match &problem {
             _ if self.log.read_only_reason().is_some() => Health::ReadOnly,
             Some(_) => Health::Degraded,

@@ -1,19 +1,19 @@
-//! The work that nobody waits for: timed flushes, checkpoints, merges and tidying.
+//! The work that nobody waits for, and when it is done; and closing.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use annal_log::{ObjectId, Result};
-use parking_lot::Mutex;
+use annal_log::Result;
 
-use super::flush::Flusher;
 use super::{Engine, Source};
 
 /// With a tick each second, this leaves a flush 2 s to finish within the 5 s that a crash may lose.
 const FLUSH_EVERY: Duration = Duration::from_millis(1900);
-const RECALL_EVERY_TICKS: u64 = 3;
+const STORES_EVERY_TICKS: u64 = 3;
+const COPIES_EVERY_TICKS: u64 = 10;
+/// How long a survey that failed is left before it is tried again.
+const RETRY_TICKS: u64 = 15;
 /// Bounds the time that recovery takes: a folder is read by the byte, and S3 by the record.
 const RECORDS_PER_CHECKPOINT: [usize; 2] = [100_000, 1000];
 /// A merge up to this size is not worth leaving to the next mount.
@@ -26,9 +26,11 @@ pub(super) struct Chores {
     checkpoint: AtomicBool,
     merge: AtomicBool,
     stores: AtomicBool,
+    mending: AtomicBool,
+    copies: AtomicBool,
     ticks: AtomicU64,
-    /// The runs that were live at the start, until stray objects have been removed.
-    opening_runs: Mutex<Option<HashSet<ObjectId>>>,
+    /// The tick from which the stores are to be surveyed. It starts at 0, since much may have happened unseen.
+    survey_from: AtomicU64,
 }
 
 impl Engine {
@@ -37,25 +39,30 @@ impl Engine {
         busy: fn(&Chores) -> &AtomicBool,
         chore: impl FnOnce(&Self) -> Result<()> + Send + 'static,
     ) {
-        if busy(&self.chores).swap(true, Ordering::Acquire) {
+        if self.require_open().is_err() || busy(&self.chores).swap(true, Ordering::Acquire) {
             return;
         }
         let engine = self.clone();
         self.log.env().spawn(move || {
             if let Err(error) = chore(&engine)
                 && engine.log.is_writable()
+                && engine.require_open().is_ok()
             {
-                tracing::warn!("{error}");
+                engine.warn_once(error);
             }
             busy(&engine.chores).store(false, Ordering::Release);
         });
     }
 
-    pub fn tick<S: Source>(self: &Arc<Self>, source: Arc<S>) {
-        let ticks = self.chores.ticks.fetch_add(1, Ordering::Relaxed);
-        if ticks.is_multiple_of(RECALL_EVERY_TICKS) {
-            self.start(|chores| &chores.stores, Self::tend_stores);
+    /// A chore that keeps failing must not fill the log.
+    pub fn warn_once(&self, error: annal_log::Error) {
+        if self.last_warning.lock().replace(error.clone()).as_ref() != Some(&error) {
+            tracing::warn!("{error}");
         }
+    }
+
+    pub fn tick<S: Source>(self: &Arc<Self>, source: &Arc<S>) {
+        let ticks = self.chores.ticks.fetch_add(1, Ordering::Relaxed);
         if self.index.mirror_is_stale() {
             self.start(
                 |chores| &chores.merge,
@@ -65,26 +72,55 @@ impl Engine {
                 },
             );
         }
+        if self.log.epoch() == 0 && (self.log.is_local() || ticks.is_multiple_of(STORES_EVERY_TICKS)) {
+            let source = source.clone();
+            self.start(
+                |chores| &chores.stores,
+                move |engine| engine.follow(&*source).map(drop).inspect_err(|error| engine.warn_once(error.clone())),
+            );
+        }
         if !self.log.is_writable() {
             return;
         }
-        let Some(flusher) = self.flusher.try_lock() else { return };
-        let flush_is_due = self.log.env().steady() >= flusher.last_flush + FLUSH_EVERY;
-        let flush_is_due = flush_is_due && (self.is_dirty() || flusher.needs_closing || self.failure.lock().is_some());
-        let checkpoint_is_due = self.needs_checkpoint(&flusher);
-        drop(flusher);
-        if flush_is_due {
+        if ticks.is_multiple_of(STORES_EVERY_TICKS) {
+            self.start(
+                |chores| &chores.stores,
+                |engine| {
+                    engine.log.recall_stores();
+                    engine.log.beat();
+                    engine.renew_credit();
+                    engine.count_stored_bytes();
+                    engine.log.mark();
+                    Ok(())
+                },
+            );
+        }
+        // If the flusher is busy, a flush is under way.
+        let is_due = |flusher: parking_lot::MutexGuard<super::flush::Flusher>| {
+            self.log.env().steady() >= flusher.last_flush + FLUSH_EVERY
+                && (self.is_dirty() || flusher.needs_closing || self.failure.lock().is_some())
+        };
+        if self.flusher.try_lock().is_some_and(is_due) {
             let source = source.clone();
             self.start(|chores| &chores.flush, move |engine| engine.flush_or_close(&*source));
         }
-        if checkpoint_is_due {
-            self.start_checkpoint(source);
+        if self.needs_checkpoint() {
+            self.start_checkpoint(source.clone());
         }
         if self.index.wants_merge() || self.index.has_retired() {
             self.start(
                 |chores| &chores.merge,
                 |engine| engine.index.merge(u64::MAX).and_then(|()| engine.index.delete_retired()),
             );
+        }
+        let survey_from = self.chores.survey_from.load(Ordering::Relaxed);
+        let survey = ticks >= survey_from || (survey_from == u64::MAX && self.log.has_returned_store());
+        if survey || self.log.has_suspects() || self.scrub_is_due() {
+            let source = source.clone();
+            self.start(|chores| &chores.mending, move |engine| engine.tend(&*source, survey));
+        }
+        if ticks.is_multiple_of(COPIES_EVERY_TICKS) && self.log.has_trailing_copy() {
+            self.start(|chores| &chores.copies, |engine| engine.ship(&mut |_, _| {}));
         }
     }
 
@@ -98,32 +134,34 @@ impl Engine {
         }
         drop(flusher);
         self.log.mark();
-        self.count_stored_bytes();
         Ok(())
     }
 
-    fn tend_stores(&self) -> Result<()> {
-        self.log.recall_stores();
-        self.renew_credit();
-        let opening_runs = self.chores.opening_runs.lock().clone();
-        if let Some(mut live) = opening_runs.filter(|_| self.log.is_writable()) {
-            for pack in self.content.packs() {
-                live.insert(pack?.spread.id); // A scan that fails must not be taken for a complete one.
-            }
-            self.log.remove_strays(&live)?;
-            self.chores.opening_runs.lock().take();
+    fn tend(&self, source: &dyn Source, survey: bool) -> Result<()> {
+        if survey {
+            let done = self.catch_up(source, &mut |_, _| {}).and_then(|()| self.respread(source, &mut |_, _| {}));
+            let retry = self.chores.ticks.load(Ordering::Relaxed) + RETRY_TICKS;
+            self.chores.survey_from.store(if done.is_ok() { u64::MAX } else { retry }, Ordering::Relaxed);
+            done.unwrap_or_else(|error| self.warn_once(error));
         }
-        Ok(())
+        self.mend_suspects()?;
+        if self.scrub_is_due() && self.scrub_step()? { self.renew_journal(source) } else { Ok(()) }
     }
 
-    pub(super) fn note_strays(&self) {
-        *self.chores.opening_runs.lock() = Some(self.index.objects().iter().map(|run| run.id).collect());
+    /// Has the stores surveyed soon, in case a change to them is not finished.
+    pub fn survey_later(&self) {
+        self.chores.survey_from.store(self.chores.ticks.load(Ordering::Relaxed) + RETRY_TICKS, Ordering::Relaxed);
     }
 
-    fn needs_checkpoint(&self, flusher: &Flusher) -> bool {
-        flusher.frozen_at.is_some()
-            || flusher.journal_bytes > self.fresh_budget_bytes
-            || flusher.journal_records > RECORDS_PER_CHECKPOINT[usize::from(!self.log.can_append())]
+    /// Writes the labels again, and makes the old records needless, which is simpler than copying them.
+    pub fn renew_journal(&self, source: &dyn Source) -> Result<()> {
+        self.log.rewrite_labels().and_then(|()| self.checkpoint_all(source))
+    }
+
+    pub(super) fn needs_checkpoint(&self) -> bool {
+        self.index.is_frozen()
+            || self.journal_bytes.load(Ordering::Relaxed) > self.fresh_budget_bytes
+            || self.journal_records.load(Ordering::Relaxed) > RECORDS_PER_CHECKPOINT[usize::from(!self.log.is_local())]
             || self.index.fresh_bytes() > self.fresh_budget_bytes / 4 * 3
             || self.index.wants_checkpoint()
     }
@@ -131,17 +169,17 @@ impl Engine {
     pub(super) fn start_checkpoint<S: Source>(self: &Arc<Self>, source: Arc<S>) {
         self.start(
             |chores| &chores.checkpoint,
-            move |engine| engine.checkpoint(&*source, |flusher| engine.needs_checkpoint(flusher)),
+            move |engine| engine.checkpoint(&*source, || engine.needs_checkpoint()),
         );
     }
 
     /// Waits for a checkpoint that is running, and then makes one if it is still `wanted`.
-    pub(super) fn checkpoint(&self, source: &dyn Source, wanted: impl Fn(&Flusher) -> bool) -> Result<()> {
+    pub(super) fn checkpoint(&self, source: &dyn Source, wanted: impl Fn() -> bool) -> Result<()> {
         let _one_at_a_time = self.checkpointing.lock();
-        let mut flusher = self.flusher.lock();
-        if !wanted(&flusher) {
+        if !wanted() {
             return Ok(());
         }
+        let mut flusher = self.flusher.lock();
         self.flush(&mut flusher, source, true)?;
         let cut = flusher.frozen_at.expect("the flush froze the trees, or they were frozen");
         drop(flusher);
@@ -155,17 +193,19 @@ impl Engine {
 
     /// Makes a checkpoint that leaves nothing so far to the journal.
     pub fn checkpoint_all(&self, source: &dyn Source) -> Result<()> {
-        self.checkpoint(source, |flusher| flusher.frozen_at.is_some() || self.index.is_frozen())?;
-        self.checkpoint(source, |_| true)
+        self.checkpoint(source, || self.index.is_frozen())?;
+        self.checkpoint(source, || true)
     }
 
     pub fn close(&self, source: &dyn Source) -> Result<()> {
-        self.index.interrupt_merges(true);
         self.sync(source)?;
+        self.closing.store(true, Ordering::Relaxed);
+        self.index.interrupt_merges(true);
         if !self.log.is_writable() {
             return Ok(());
         }
         // From here on everything is durable, and a failure only makes the next mount slower.
+        drop((self.mending.lock(), self.relocating.lock()));
         let unchanged = self.index.fresh_bytes() == 0 && !self.index.is_frozen();
         let checkpointed = if unchanged { Ok(()) } else { self.checkpoint_all(source) };
         let tidied = checkpointed.and_then(|()| {
@@ -175,10 +215,13 @@ impl Engine {
             self.index.interrupt_merges(true);
             merged.and_then(|()| self.index.delete_retired())
         });
+        if self.log.has_trailing_copy() {
+            self.ship(&mut |_, _| {}).unwrap_or_else(|error| tracing::warn!("a copy is left behind: {error}"));
+        }
         let _no_checkpoint = self.checkpointing.lock();
         let _no_flush = self.flusher.lock();
         let covers_all = tidied.is_ok() && self.index.fresh_bytes() == 0;
-        if let Err(error) = tidied.and(self.log.close(covers_all.then(|| self.index.manifest()))) {
+        if let Err(error) = tidied.and(self.index.close_log(covers_all)) {
             tracing::warn!("everything is stored, but the volume was not closed tidily: {error}");
         }
         Ok(())

@@ -160,7 +160,8 @@ impl Past {
     fn open_window(&self, caller: &Caller, window: Window) -> Result<Attributes> {
         self.require_way_to(caller, &window.target)?;
         let now = self.volume.engine.log.env().steady();
-        let (number, window) = self.windows.lock().admit(window, now, self.options.mount_point.as_deref())?;
+        let (number, window) =
+            self.windows.lock().admit(window, caller.pid, now, self.options.mount_point.as_deref())?;
         let described =
             self.require_way_to(caller, &window.target).and_then(|()| self.describe(number, &window, window.root()));
         described.inspect_err(|_| self.windows.lock().count(number, -1, 0))

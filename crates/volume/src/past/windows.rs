@@ -15,8 +15,9 @@ use crate::rows::Ino;
 
 /// Node numbers stay below 2^63, which some programs need.
 const WINDOW_LIMIT: u32 = 1 << (63 - INO_BITS);
-/// A folder that has been left alone this long, with nothing open in it and nobody working in it, is not in use.
+/// A process that has left a folder alone this long, has nothing open in it and is not working in it, is done with it.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
+const USERS_KEPT: usize = 8;
 /// About what a window costs.
 const WINDOW_BYTES: usize = 600;
 
@@ -37,6 +38,8 @@ struct Slot {
     lookups: u64,
     open: u64,
     used: Duration,
+    /// The last few processes that looked it up, and when.
+    users: Vec<(u32, Duration)>,
 }
 
 pub(crate) struct Windows {
@@ -96,11 +99,20 @@ impl Windows {
 
     /// Counts a lookup of `window`, and returns the window to use for it. A folder that is in use keeps its moment, so
     /// that `cp -r d@@1h` copies one tree and a shell inside keeps its working directory.
-    pub fn admit(&mut self, window: Window, now: Duration, mount_point: Option<&Path>) -> Result<(u32, Arc<Window>)> {
+    pub fn admit(
+        &mut self,
+        window: Window,
+        process: u32,
+        now: Duration,
+        mount_point: Option<&Path>,
+    ) -> Result<(u32, Arc<Window>)> {
         let key = (window.parent, window.spelling.clone());
+        let is_at_work =
+            |(user, at): &(u32, Duration)| now < *at + IDLE_AFTER && Path::new(&format!("/proc/{user}")).exists();
         let stays = |slot: &Slot| {
-            let in_use =
-                || slot.open > 0 || now < slot.used + IDLE_AFTER || WorkingFolders::below(mount_point).pass(&key.1);
+            let in_use = || {
+                slot.open > 0 || slot.users.iter().any(is_at_work) || WorkingFolders::below(mount_point).pass(&key.1)
+            };
             slot.window.shows_the_same(&window)
                 || (slot.window.is_folder() && slot.window.path == window.path && in_use())
         };
@@ -109,12 +121,20 @@ impl Windows {
             None => {
                 let numbers = (self.last_number + 1..WINDOW_LIMIT).chain(1..=self.last_number);
                 self.last_number = { numbers }.find(|number| !self.slots.contains_key(number)).ok_or(Errno::NFILE)?;
-                self.slots.insert(self.last_number, Slot { window: Arc::new(window), lookups: 0, open: 0, used: now });
+                self.slots.insert(
+                    self.last_number,
+                    Slot { window: Arc::new(window), lookups: 0, open: 0, used: now, users: Vec::new() },
+                );
                 self.spellings.insert(key, self.last_number);
                 self.last_number
             }
         };
         self.count(number, 1, 0);
+        if let Some(slot) = self.slots.get_mut(&number) {
+            slot.users.retain(|(user, _)| *user != process);
+            slot.users.truncate(USERS_KEPT - 1);
+            slot.users.insert(0, (process, now));
+        }
         Ok((number, self.get(number, now)?))
     }
 

@@ -54,10 +54,18 @@ pub(crate) enum Scope {
 
 impl State {
     pub fn load(tables: &Tables) -> Result<Self> {
-        let row = tables.present.get(&RowKey::new(Table::Counters))?;
-        let counters =
-            row.map(|row| decode(&row)).transpose()?.unwrap_or(Counters { last_ino: ROOT, ..Counters::default() });
-        Ok(Self { saved: counters.clone(), counters, open: BTreeMap::new(), joinable: None })
+        let new = Counters { last_ino: ROOT, ..Counters::default() };
+        let mut state = Self { saved: new.clone(), counters: new, open: BTreeMap::new(), joinable: None };
+        state.reload(tables)?;
+        Ok(state)
+    }
+
+    pub fn reload(&mut self, tables: &Tables) -> annal_log::Result<()> {
+        if let Some(row) = tables.present.get(&RowKey::new(Table::Counters))? {
+            self.saved = decode(&row)?;
+            self.counters = self.saved.clone();
+        }
+        Ok(())
     }
 
     /// Puts the counters in their row, just before a cut.

@@ -1,0 +1,164 @@
+//! Off-site copies: stores that hold every object whole, and trail the volume.
+//!
+//! A round sends objects first and records last, so whatever a copy's journal names is there. No flush waits for one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::label::Role;
+use crate::listing::list_whole;
+use crate::members::Member;
+use crate::objects::list_shards;
+use crate::open::identify;
+use crate::record::{Hash, parse_object_name};
+use crate::recover::{Chain, Scanner};
+use crate::{Error, Log, ObjectId, Result, Spread};
+
+/// What a copy is known to hold. It is forgotten after an error.
+pub(crate) struct Shipped {
+    objects: HashMap<ObjectId, u64>,
+    /// The newest record.
+    tip: Option<(u64, Hash)>,
+}
+
+/// The acknowledged journal, for one round.
+pub struct Shipment(Chain);
+
+impl Log {
+    /// Whether a copy lacks a change.
+    pub fn has_trailing_copy(&self) -> bool {
+        let (members, changed) = (self.members(), self.acknowledged.load(std::sync::atomic::Ordering::Relaxed));
+        members.copies.iter().any(|copy| {
+            copy.shipped.try_lock().is_none_or(|shipped| {
+                shipped.as_ref().and_then(|shipped| shipped.tip).is_none_or(|(number, _)| number < changed)
+            })
+        })
+    }
+
+    pub fn begin_shipment(&self) -> Result<Shipment> {
+        let mut journal = self.journal.lock();
+        self.send_all(&mut journal)?;
+        let (members, (_, hash)) = (self.members(), journal.newest());
+        drop(journal);
+        let scanner = self.scanner.lock().get_or_insert_with(|| Scanner::new(&self.keys)).clone();
+        let mut chain = Chain::read(&members, &scanner, members.quorum(), false)?;
+        // Anything later may not be acknowledged. If a checkpoint has come meanwhile, the next round has better luck.
+        let end =
+            chain.records.iter().position(|record| record.hash == hash && record.head.base == chain.tip().head.base);
+        chain.records.truncate(end.ok_or(Error::Busy(None))? + 1);
+        Ok(Shipment(chain))
+    }
+
+    /// Brings every copy up to the shipment. `objects` must hold all that it names, and `load` gives one's bytes.
+    pub fn ship(
+        &self,
+        shipment: &Shipment,
+        objects: &[Spread],
+        load: &mut dyn FnMut(usize) -> Result<Bytes>,
+    ) -> Result<()> {
+        let mut result = Ok(());
+        for copy in &self.members().copies {
+            let mut shipped = copy.shipped.lock();
+            match self.ship_to(copy, shipped.take(), &shipment.0, objects, load) {
+                Ok(now) => {
+                    *shipped = Some(now);
+                    let mut health = copy.health.lock();
+                    (health.away, health.behind, health.lag_bytes) = (None, false, 0);
+                }
+                Err(error) => {
+                    copy.set_away(error.clone());
+                    result = Err(error);
+                }
+            }
+        }
+        result
+    }
+
+    fn ship_to(
+        &self,
+        copy: &Arc<Member>,
+        known: Option<Shipped>,
+        chain: &Chain,
+        objects: &[Spread],
+        load: &mut dyn FnMut(usize) -> Result<Bytes>,
+    ) -> Result<Shipped> {
+        let (label, epoch, failed) = (self.label(), self.epoch(), |cause| copy.error(cause));
+        let name = identify(copy, self.keys.volume())?;
+        // Only a writer makes fences, so someone has made this copy a volume of its own.
+        if !list_whole(&*copy.store, "fence")
+            .or_else(|cause| if cause == annal_store::Error::Gone { Ok(Vec::new()) } else { Err(cause) })
+            .map_err(failed)?
+            .is_empty()
+        {
+            return Err(Error::Diverged(copy.store.location().to_owned()));
+        } else if name.number > label.private.number {
+            return Err(Error::Replaced);
+        } else if name.number < label.private.number {
+            label.write(&self.keys, copy)?;
+        }
+        let listed = || {
+            copy.store
+                .tidy()
+                .map_err(failed)
+                .and_then(|()| list_shards(copy))
+                .map(|objects| Shipped { objects, tip: None })
+        };
+        let mut shipped = known.map_or_else(listed, Ok)?;
+        let wholes: Vec<Spread> = objects.iter().map(|spread| spread.whole_in(copy.seat.number)).collect();
+        let lacking: Vec<usize> = (0..wholes.len())
+            .filter(|at| shipped.objects.get(&wholes[*at].id) != Some(&wholes[*at].stored_shard_bytes()))
+            .collect();
+        let mut health = copy.health.lock();
+        (health.away, health.lag_bytes) = (None, lacking.iter().map(|at| u64::from(wholes[*at].bytes)).sum());
+        drop(health);
+        for at in lacking {
+            match load(at) {
+                Ok(object) => self.shard_writer(&wholes[at], &object)(copy)?,
+                // One lost object must not keep everything after it from being copied.
+                Err(error @ Error::Damaged(_)) => {
+                    copy.count_error(&error);
+                    continue;
+                }
+                Err(error) => return Err(error),
+            }
+            shipped.objects.insert(wholes[at].id, wholes[at].stored_shard_bytes());
+            let mut health = copy.health.lock();
+            health.lag_bytes = health.lag_bytes.saturating_sub(wholes[at].bytes.into());
+        }
+
+        let held = shipped.tip.and_then(|(_, hash)| chain.records.iter().position(|record| record.hash == hash));
+        chain.copy_range_to(copy, epoch, &chain.records[held.map_or(0, |at| at + 1)..])?;
+        shipped.tip = Some((chain.tip().head.number, chain.tip().hash));
+
+        // From here on the copy opens at the new tip, and needs nothing that the volume no longer does.
+        let journal = copy.store.list("journal").map_err(failed)?;
+        let positions = journal.iter().filter_map(|object| Some((parse_object_name(&object.name)?, &object.name)));
+        let first_needed =
+            positions.clone().map(|(at, _)| at).filter(|at| at.0 == epoch && at.1 <= chain.tip().head.base).max();
+        positions
+            .filter(|(at, _)| Some(*at) < first_needed)
+            .try_for_each(|(_, name)| copy.store.delete(name))
+            .map_err(failed)?;
+        let live: std::collections::HashSet<ObjectId> = wholes.iter().map(|spread| spread.id).collect();
+        let mut dead: Vec<ObjectId> =
+            shipped.objects.extract_if(|id, _| id.epoch <= epoch && !live.contains(id)).map(|(id, _)| id).collect();
+        dead.sort();
+        dead.iter().try_for_each(|id| copy.store.delete(&id.name())).map_err(failed)?;
+        Ok(shipped)
+    }
+}
+
+impl crate::label::Private {
+    /// If `store` is a copy, makes it the only store. Returns whether it was one.
+    pub fn stand_alone(&mut self, store: u64) -> bool {
+        let Some(at) = self.seats.iter().position(|seat| seat.store == store && seat.role == Role::Copy) else {
+            return false;
+        };
+        let copy = crate::label::Seat { role: Role::Member, since: 0, ..self.seats.remove(at) };
+        self.evicted.append(&mut self.seats);
+        (self.seats, self.need) = (vec![copy], 1);
+        true
+    }
+}

@@ -1,0 +1,200 @@
+//! Reading a range of an object: from one shard if that works, and otherwise from any that rebuild it.
+
+use std::cell::RefCell;
+use std::ops::Range;
+use std::sync::{Arc, mpsc};
+
+use annal_store::{Error as StoreError, Reading};
+
+use crate::members::{Member, Members, PATIENCE};
+use crate::shard::{BLOCK_BYTES, COLUMN_BYTES, Column};
+use crate::{Error, Log, Result, Spread};
+
+#[derive(Clone, Copy)]
+enum Way {
+    /// Trusts what the stores and their caches return, and avoids stores that are away.
+    Quick,
+    /// Uses only blocks that match their checksums, and leaves out one shard if it is given.
+    Checked(Option<usize>),
+}
+
+impl Log {
+    /// Fills `buffer` from an object, trying other shards until `authentic` accepts the bytes.
+    pub fn read_object(
+        &self,
+        spread: &Spread,
+        offset: usize,
+        buffer: &mut [u8],
+        authentic: &mut dyn FnMut(&[u8]) -> bool,
+    ) -> Result<()> {
+        let members = self.members();
+        let held = &*members.as_held(spread);
+        let mut reader =
+            Reader { members: &members, spread: held, name: spread.id.name(), damaged: false, failure: None };
+        let liars = if held.has_spare() { held.seats.len() } else { 0 };
+        // A checksum stops accidents only. A store that lies is found by leaving out each in turn.
+        let mut ways =
+            [Way::Quick, Way::Checked(None)].into_iter().chain((0..liars).map(|liar| Way::Checked(Some(liar))));
+        let mut accepted = false;
+        while offset + buffer.len() <= spread.bytes as usize
+            && !accepted
+            && let Some(way) = ways.next()
+        {
+            let filled = reader.read(way, offset, buffer);
+            accepted = filled && authentic(buffer);
+            if filled && !accepted && !std::mem::replace(&mut reader.damaged, true) {
+                members.holders(held).flatten().for_each(|member| member.store.distrust(&reader.name));
+            }
+            // Without enough shards there is nobody to leave out, and a store that hangs is asked once only.
+            if !filled && (matches!(way, Way::Checked(None)) || (reader.failure.is_some() && !held.has_spare())) {
+                break;
+            }
+        }
+        if reader.damaged {
+            self.suspect(spread.id);
+        }
+        match reader.failure {
+            _ if accepted => Ok(()),
+            Some(failure) => Err(failure),
+            None => Err(Error::Damaged(format!("{} is damaged", reader.name))),
+        }
+    }
+}
+
+struct Reader<'a> {
+    members: &'a Members,
+    spread: &'a Spread,
+    name: String,
+    damaged: bool,
+    /// An error that says nothing about the object, and may pass.
+    failure: Option<Error>,
+}
+
+impl Reader<'_> {
+    fn read(&mut self, way: Way, mut offset: usize, mut buffer: &mut [u8]) -> bool {
+        let size = self.spread.shard_bytes();
+        while !buffer.is_empty() {
+            let (index, start) = (offset / size, offset % size);
+            let end = match way {
+                Way::Quick => size,
+                Way::Checked(_) => self.spread.block_range(start / BLOCK_BYTES).end,
+            };
+            let piece = buffer.split_off_mut(..(end - start).min(buffer.len())).expect("it was limited");
+            let direct = matches!(way, Way::Quick) && self.fetch(way, index, self.spread.data_offset() + start, piece);
+            if !direct && !self.rebuild(way, index, start, piece) {
+                return false;
+            }
+            offset += piece.len();
+        }
+        true
+    }
+
+    fn rebuild(&mut self, way: Way, wanted: usize, start: usize, piece: &mut [u8]) -> bool {
+        thread_local!(static PARTS: RefCell<Vec<Column>> = const { RefCell::new(Vec::new()) });
+        let (spread, need) = (self.spread, usize::from(self.spread.need));
+        let range = match way {
+            Way::Quick => {
+                start / COLUMN_BYTES * COLUMN_BYTES
+                    ..(start + piece.len()).next_multiple_of(COLUMN_BYTES).min(spread.shard_bytes())
+            }
+            Way::Checked(_) => spread.block_range(start / BLOCK_BYTES),
+        };
+        // Stores that are away are asked last, since they may hang.
+        let mut order: Vec<usize> =
+            (0..spread.seats.len()).filter(|index| *index != wanted || matches!(way, Way::Checked(_))).collect();
+        order.sort_by_key(|index| {
+            (!self.members.seated(spread.seats[*index]).is_some_and(|member| member.is_readable()), *index != wanted)
+        });
+        PARTS.with_borrow_mut(|parts| {
+            let (columns, mut found) = (range.len().div_ceil(COLUMN_BYTES), Vec::new());
+            parts.resize(parts.len().max(need * columns), [0; COLUMN_BYTES]);
+            for index in order {
+                let part = parts[found.len() * columns..][..columns].as_flattened_mut();
+                if self.fetch_range(way, index, &range, &mut part[..range.len()]) {
+                    found.push(index);
+                    if index == wanted || found.len() == need {
+                        let whole = if index == wanted {
+                            part
+                        } else {
+                            spread.decode(wanted, &found, &mut parts[..need * columns])
+                        };
+                        piece.copy_from_slice(&whole[start - range.start..][..piece.len()]);
+                        return true;
+                    }
+                }
+            }
+            false
+        })
+    }
+
+    fn fetch_range(&mut self, way: Way, index: usize, range: &Range<usize>, data: &mut [u8]) -> bool {
+        if !self.fetch(way, index, self.spread.data_offset() + range.start, data) {
+            return false;
+        }
+        let (block, mut checksum) = (range.start / BLOCK_BYTES, [0; 4]);
+        matches!(way, Way::Quick)
+            || self.fetch(way, index, self.spread.checksum_offset(block), &mut checksum) && {
+                let matches = checksum == self.spread.checksum(index, block, data);
+                if let Some(member) = self.members.seated(self.spread.seats[index]).filter(|_| !matches) {
+                    member.count_error(&member.error(StoreError::Failed(format!("{} is damaged", self.name))));
+                    self.damaged = true;
+                }
+                matches
+            }
+    }
+
+    fn fetch(&mut self, way: Way, index: usize, offset: usize, buffer: &mut [u8]) -> bool {
+        let Some(member) = self.members.seated(self.spread.seats[index]) else { return false };
+        let (offset, others_will_do) = (offset as u64, self.spread.has_spare() && member.is_readable());
+        let result = match way {
+            Way::Checked(Some(liar)) if liar == index => return false,
+            Way::Checked(_) if others_will_do => self.fetch_in_time(member, offset, buffer, Reading::Direct),
+            Way::Checked(_) => member.store.read_at(&self.name, offset, buffer, Reading::Direct),
+            Way::Quick if others_will_do => {
+                let ready = member.store.read_at(&self.name, offset, buffer, Reading::IfReady);
+                ready.or_else(|_| self.fetch_in_time(member, offset, buffer, Reading::Cached))
+            }
+            Way::Quick if self.spread.has_spare() => return false,
+            Way::Quick => member.store.read_at(&self.name, offset, buffer, Reading::Cached),
+        };
+        let Err(cause) = result else { return true };
+        let error = member.error(cause.clone());
+        match cause {
+            StoreError::NotFound | StoreError::Short if member.is_readable() => {
+                member.count_error(&error);
+                self.damaged = true;
+            }
+            StoreError::NotFound | StoreError::Short | StoreError::Gone => {
+                member.set_away(error.clone());
+                self.failure = Some(error);
+            }
+            _ => {
+                // A bad sector looks like this, and writing the shard again cures it.
+                member.count_error(&error);
+                (self.damaged, self.failure) = (true, Some(error));
+            }
+        }
+        false
+    }
+
+    /// Reads on another thread, so that a store which hangs can be left behind.
+    fn fetch_in_time(
+        &self,
+        member: &Arc<Member>,
+        offset: u64,
+        buffer: &mut [u8],
+        how: Reading,
+    ) -> annal_store::Result<()> {
+        let (answer, answered) = mpsc::sync_channel(1);
+        let (call, name, mut bytes) = (member.begin_call(), self.name.clone(), vec![0; buffer.len()]);
+        self.members
+            .env
+            .spawn(move || _ = answer.send(call.store.read_at(&name, offset, &mut bytes, how).map(|()| bytes)));
+        let bytes = answered
+            .recv_timeout(PATIENCE)
+            .map_err(|_| StoreError::Failed("it does not answer in time".into()))
+            .inspect_err(|_| member.set_too_slow())??;
+        buffer.copy_from_slice(&bytes);
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! Changing the list of stores, one store at a time, so that any majority of the old list meets any of the new.
+
+use std::sync::Arc;
+
+use annal_store::Store;
+
+use crate::create::{check_shape, require_vacant};
+use crate::label::{Label, Name, Role, Seat};
+use crate::listing::{list_whole, prepare};
+use crate::members::{Member, Members};
+use crate::recover::{Chain, Scanner};
+use crate::{Error, Log, Result, fence};
+
+impl Log {
+    /// Writes a changed label to the stores, and then goes by it. `newcomer` is a store that it lists for the first time.
+    pub(crate) fn relabel(
+        &self,
+        newcomer: Option<Arc<Member>>,
+        change: impl FnOnce(&mut Label) -> Result<()>,
+    ) -> Result<()> {
+        // No record is written meanwhile, so each is acknowledged wholly under one list or the other.
+        let mut journal = self.journal.lock();
+        self.send_all(&mut journal)?;
+        self.recall_stores();
+        let (fence, old, current) = (self.writer()?.clone(), self.members_with_quorum()?, self.label());
+        let mut label = Label::clone(&current);
+        label.private.number = Label::number_after(current.private.number, fence.epoch, &self.env)?;
+        change(&mut label)?;
+        let connect = &self.access.as_ref().ok_or(Error::ReadOnly)?.connect;
+        let store_of = |seat: &Seat| {
+            newcomer
+                .as_ref()
+                .filter(|new| new.seat.store == seat.store)
+                .map_or_else(|| connect(&seat.location), |new| new.store.clone())
+        };
+        let (new, label) = (Members::of(&self.env, &label, Some(&old), store_of), Arc::new(label));
+        if new.up().len() < new.quorum() {
+            return Err(new.shortage(new.quorum(), new.up().len()));
+        }
+        let newcomer =
+            newcomer.and_then(|arrived| new.all.iter().find(|member| member.seat.store == arrived.seat.store));
+        if let Some(member) = newcomer {
+            current.write(&self.keys, member)?; // From here on, it is known by its identity.
+            member.try_lock()?;
+            fence.join(member)?;
+            member.health.lock().behind = true;
+        }
+        // Each store that stays must hold the whole chain, or two changes in a row could leave a record on too few.
+        journal.await_every_store(&old);
+        let chain = Chain::read(&old, &Scanner::new(&self.keys), old.quorum(), false)?;
+        for member in new.up() {
+            let holding = chain.holdings.iter().find(|(holder, _)| Arc::ptr_eq(holder, &member));
+            chain.copy_to(&member, fence.epoch, holding.map(|(_, holding)| holding), Some(journal.last_cut))?;
+        }
+        journal.start_new_object();
+
+        let write = |members: &Members| {
+            let (label, keys, fence) = (label.clone(), self.keys.clone(), fence.clone());
+            members.on_quorum(move |member| label.bring_up_to_date(&keys, &fence, member)).map(drop)
+        };
+        let written = write(&old);
+        // Even one store with the new label makes it the volume's, so it is not taken back. Any store that lacks it is
+        // away, and gets it before it counts again.
+        let _no_recall = self.recalling.lock();
+        *self.label.write() = label.clone();
+        self.keys.extend(&label.private.generations);
+        let written = written.and_then(|()| write(&new));
+        if let Err(error) = &written {
+            new.all.iter().for_each(|member| member.set_away(error.clone()));
+        }
+        old.all.iter().filter(|member| !label.private.is_member(member)).for_each(|member| member.unlock());
+        *self.members.write() = Arc::new(new);
+        drop(_no_recall);
+        written.and_then(|()| self.push(&mut journal, &[], None)).and_then(|()| self.send_all(&mut journal))
+    }
+
+    /// Makes a location ready to be one of this volume's stores. It must be empty, or a former store that holds nothing
+    /// that the volume lacks.
+    fn admit(&self, store: Arc<dyn Store>, number: u16, role: Role) -> Result<Arc<Member>> {
+        self.writer()?;
+        let member = Member::new(Seat::new(&self.env, number, &*store, role), store.clone());
+        let former = Name::find(&*store).ok().filter(|name| name.volume == self.keys.volume());
+        match former {
+            Some(name) if self.label().private.seats.iter().any(|seat| seat.store == name.store) => {
+                return Err(Error::Invalid(format!("{} is already one of the volume's stores", store.location())));
+            }
+            Some(_) => Scanner::new(&self.keys).require_not_diverged(&member, self.journal.lock().terms())?,
+            None => require_vacant(&*store)?,
+        }
+        if role == Role::Member {
+            fence::require_exclusive(&*store, &self.env)?;
+        }
+        let clear = || {
+            prepare(&*store)?;
+            // Labels go last, so that it is still recognised if this is cut short.
+            let shelves = if former.is_some() { &["journal", "fence"][..] } else { &[] };
+            shelves.iter().try_for_each(|shelf| {
+                list_whole(&*store, shelf)?.iter().try_for_each(|object| store.delete(&object.name))
+            })
+        };
+        clear().map_err(|cause| member.error(cause)).map(|()| member)
+    }
+
+    /// Adds a store. Objects that exist stay as they are until they are spread again.
+    pub fn add_store(&self, store: Arc<dyn Store>, need: Option<usize>, as_copy: bool) -> Result<()> {
+        let (members, number) = (self.members(), self.label().private.seats_made);
+        let need = need.unwrap_or(members.need);
+        check_shape(members.all.len() + usize::from(!as_copy), need)?;
+        check_shape(self.label().private.seats.len() + 1, 1)?;
+        let member = self.admit(store, number, if as_copy { Role::Copy } else { Role::Member })?;
+        self.relabel(Some(member.clone()), |label| {
+            let private = &mut label.private;
+            private.evicted.retain(|seat| seat.location != member.seat.location);
+            private.seats.push(member.seat.clone());
+            (private.need, private.seats_made) =
+                (need as u8, number.checked_add(1).ok_or(Error::Invalid("too many stores have come and gone".into()))?);
+            Ok(())
+        })?;
+        if as_copy { self.label().write(&self.keys, &member) } else { Ok(()) }
+    }
+
+    pub fn set_need(&self, need: usize) -> Result<()> {
+        check_shape(self.members().all.len(), need)?;
+        self.relabel(None, |label| {
+            label.private.need = need as u8;
+            Ok(())
+        })
+    }
+
+    /// Stops writing to a store. It is still read until [`Self::dismiss_leaving`].
+    pub fn remove_store(&self, location: &str, need: Option<usize>) -> Result<()> {
+        let members = self.members();
+        self.relabel(None, |label| {
+            let private = &mut label.private;
+            if private.evicted.extract_if(.., |seat| seat.location == location).count() > 0 {
+                return Ok(());
+            }
+            let at = private.seat_at(location)?;
+            match private.seats[at].role {
+                Role::Copy => _ = private.seats.remove(at),
+                Role::Member | Role::Leaving => private.seats[at].role = Role::Leaving,
+            }
+            let left = private.seats.iter().filter(|seat| seat.role == Role::Member).count();
+            // Unless told otherwise, a volume that could lose a store still can.
+            let most =
+                if members.need < members.all.len() && left < members.all.len() { left.max(2) - 1 } else { left };
+            let need = need.unwrap_or(members.need.min(most));
+            private.need = need as u8;
+            check_shape(left, need)
+        })
+    }
+
+    pub fn has_leaving_store(&self) -> bool {
+        !self.members().leaving.is_empty()
+    }
+
+    /// Call it once every object is well spread, durably.
+    pub fn dismiss_leaving(&self) -> Result<()> {
+        let members = self.members();
+        self.relabel(None, |label| {
+            label.private.seats.retain(|seat| members.leaving.iter().all(|leaving| leaving.seat.store != seat.store));
+            Ok(())
+        })?;
+        // A label that does not list them keeps them from being opened as a stale volume.
+        let (label, keys) = (self.label(), self.keys.clone());
+        let reachable = members.leaving.iter().filter(|member| member.is_up()).cloned().collect();
+        members.on_each(reachable, 0, move |member| {
+            crate::open::identify(member, keys.volume()).and_then(|_| label.write(&keys, member))
+        });
+        Ok(())
+    }
+
+    /// Gives a new store the seat of an old one. It then catches up like any store that has been away.
+    pub fn replace_store(&self, location: &str, store: Arc<dyn Store>) -> Result<()> {
+        let label = self.label();
+        let old = &label.private.seats[label.private.seat_at(location)?];
+        let member = self.admit(store, old.number, old.role)?;
+        self.relabel(Some(member.clone()), |label| {
+            let at = label.private.seat_at(location)?;
+            // It counts only once a quorum of the others knows of it, or the old store could serve a second writer.
+            label.private.seats[at] =
+                Seat { since: label.private.number, holds_whole: old.holds_whole, ..member.seat.clone() };
+            Ok(())
+        })?;
+        if old.role == Role::Copy { self.label().write(&self.keys, &member) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,131 @@
+//! Keeping in touch with the stores: a writer's heartbeat, stores that come back, and a reader that follows a writer.
+
+use std::sync::Arc;
+
+use crate::label::Sealed;
+use crate::marker::Marker;
+use crate::members::{Member, Members};
+use crate::open::identify;
+use crate::recover::{Chain, Term};
+use crate::{Error, Log, Recovered, Result};
+
+impl Log {
+    /// The stores, after an attempt to bring back those that are away if the rest are too few.
+    pub(crate) fn members_with_quorum(&self) -> Result<Arc<Members>> {
+        let members = self.members();
+        if members.up().len() < members.quorum() {
+            self.recall_stores();
+        }
+        match members.up().len() {
+            up if up < members.quorum() => Err(members.shortage(members.quorum(), up)),
+            _ => Ok(members),
+        }
+    }
+
+    /// Looks for the stores that are away, and takes back those that answer.
+    pub fn recall_stores(&self) {
+        let members = self.members();
+        let wanted = members.quorum().saturating_sub(members.up().len());
+        // Whoever finds too few stores must wait for a recall that is under way, not give up beside it.
+        let Some(_one_at_a_time) = (if wanted > 0 { Some(self.recalling.lock()) } else { self.recalling.try_lock() })
+        else {
+            return;
+        };
+        let (label, keys, fence) = (self.label(), self.keys.clone(), self.writer().ok().cloned());
+        let idle = |member: &&Arc<Member>| !member.is_up() && member.is_idle();
+        let asked = members.all.iter().chain(&members.leaving).filter(idle).cloned().collect();
+        let recalled = members.on_each(asked, members.quorum().saturating_sub(members.up().len()), move |member| {
+            if identify(member, keys.volume())?.number > label.private.number && fence.is_some() {
+                return Err(Error::Diverged(member.store.location().to_owned()));
+            }
+            if let Some(fence) = fence.as_ref().filter(|_| label.private.is_member(member)) {
+                member.unlock();
+                member.try_lock()?;
+                fence.join(member)?;
+                label.bring_up_to_date(&keys, fence, member)?;
+            }
+            Ok(label.private.number)
+        });
+        // A store must not count towards a quorum with an older label than the others.
+        for (member, _) in recalled.iter().filter(|(_, number)| *number == self.label().private.number) {
+            member.health.lock().away = None;
+        }
+    }
+
+    /// Shows that this writer is alive, and finds out if a store has gone or the writer has been replaced.
+    pub fn beat(&self) {
+        let (Ok(fence), members) = (self.writer().cloned(), self.members()) else { return };
+        let (keys, env) = (self.keys.clone(), self.env.clone());
+        let heartbeat = fence.heartbeat_if_due(&keys, &env);
+        let needs_heartbeat = members.up().iter().all(|member| !member.store.is_local());
+        let asked = members
+            .up()
+            .into_iter()
+            .filter(|member| member.is_idle() && (member.store.is_local() || heartbeat.is_some()));
+        members.on_each(asked.collect(), 1, move |member| {
+            member.try_lock()?;
+            fence.confirm(member)?;
+            heartbeat.as_ref().filter(|_| needs_heartbeat).map_or(Ok(()), |beat| fence.beat(member, beat))
+        });
+    }
+
+    /// For a reader: what has changed since the last call, if anything has.
+    pub fn follow(&self) -> Result<Option<Recovered>> {
+        let (Some(scanner), Some(access)) = (self.scanner.lock().clone(), &self.access) else { return Ok(None) };
+        let mut journal = self.journal.lock();
+        self.recall_stores();
+        if let Some(newer) = self.members().newer_label(self.keys.volume(), self.label().private.number) {
+            self.take_label(&newer, access)?;
+        }
+        let members = self.members();
+        let enough = if self.read_only_reason.is_some() { members.need } else { members.quorum() };
+        let mut chain = Chain::read(&members, &scanner, enough, false)?;
+        let ((seen, seen_hash), tip) = (journal.newest(), chain.tip());
+        // Stores that lag must not take a reader back in time.
+        if (tip.head.epoch, tip.head.number) <= (seen.epoch, seen.number) {
+            return Ok(None);
+        }
+        let checkpoint = chain.checkpoint(&self.keys)?;
+        let marker = Marker::load(&*access.state)?;
+        self.mark_seen(&chain, &checkpoint.terms, marker);
+        *journal = crate::journal::Journal::after(tip.head, tip.hash, checkpoint.terms);
+        let continues = chain
+            .records
+            .iter()
+            .position(|record| record.hash == seen_hash)
+            .filter(|_| tip.head.checkpoint == seen.checkpoint);
+        chain.records.drain(..continues.map_or(0, |at| at + 1));
+        Ok(Some(Recovered {
+            manifest: continues.is_none().then_some(checkpoint.manifest),
+            keys: self.keys.clone(),
+            records: chain.records,
+        }))
+    }
+
+    /// Makes the next [`Self::follow`] start again from the checkpoint.
+    pub fn forget_position(&self) {
+        *self.journal.lock() = crate::journal::Journal::after(Default::default(), [0; 32], Vec::new());
+    }
+
+    fn take_label(&self, sealed: &Sealed, access: &crate::open::Access) -> Result<()> {
+        sealed.public.check_features(false)?;
+        let (mut label, members) = (sealed.open(&access.slot)?, self.members());
+        label.private.stand_alone(members.all[0].seat.store);
+        self.keys.extend(&label.private.generations);
+        *self.members.write() =
+            Arc::new(Members::of(&self.env, &label, Some(&members), |seat| (access.connect)(&seat.location)));
+        *self.label.write() = Arc::new(label);
+        Ok(())
+    }
+
+    pub(crate) fn mark_seen(&self, chain: &Chain, terms: &[Term], marked: Option<Marker>) {
+        let Some(access) = &self.access else { return };
+        // A reader may have seen a tip that was never acknowledged, but the record before it in the same epoch was.
+        let before_tip = chain.records.iter().rev().nth(1).filter(|before| before.head.epoch == chain.tip().head.epoch);
+        let settled = if self.is_writable() || chain.records.len() == 1 { chain.records.last() } else { before_tip };
+        let seen = settled.and_then(|record| Marker::at(terms, record.head.changed));
+        if let Some(seen) = seen.filter(|seen| Some(*seen) > marked.or_else(|| Marker::load(&*access.state).ok()?)) {
+            seen.save(&*access.state);
+        }
+    }
+}

@@ -1,0 +1,335 @@
+//! Several stores, folders and buckets mixed, that are lost, paused, rotted and rolled back; writers that are paused and
+//! replaced; and changes to the list of stores that a crash cuts short.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use annal_log::{Error as LogError, Mode, StoreRole};
+use annal_sim::{Life, Op, Process, Rng, SimDisk, Story, World, for_seeds};
+use annal_volume::{Error, Health, StoreChange};
+use parking_lot::Mutex;
+
+const DISKS: usize = 9;
+
+struct Trial {
+    story: Story,
+    world: World,
+    rng: Rng,
+    /// The disks that are members, as the last mount said.
+    members: Vec<usize>,
+    need: usize,
+    unused_disk: usize,
+}
+
+impl Trial {
+    fn new(seed: u64) -> Self {
+        let rng = Rng::new(!seed);
+        let (stores, need) = rng.pick(&[(1, 1), (2, 1), (3, 1), (3, 2), (3, 2), (3, 3), (4, 2), (5, 3)]);
+        let buckets = rng.pick(&[0, 0, 1, 3]);
+        let disk = |_| {
+            let disk = Arc::new(SimDisk::default());
+            disk.is_bucket.store(rng.below(3) < buckets, Relaxed);
+            disk
+        };
+        let world = World::with_disks(seed, (0..DISKS).map(disk).collect(), stores, need);
+        Self {
+            story: Story::new(world.clone()),
+            rng: world.rng.clone(),
+            world,
+            members: (0..stores).collect(),
+            need,
+            unused_disk: stores,
+        }
+    }
+
+    /// How many stores can be away without stopping a writer.
+    fn writable_without(&self) -> usize {
+        self.members.len() - (self.members.len() / 2 + 1).max(self.need)
+    }
+
+    fn some(&self, count: usize) -> Vec<usize> {
+        let mut chosen = self.members.clone();
+        while chosen.len() > count {
+            chosen.remove(self.rng.below(chosen.len()));
+        }
+        chosen
+    }
+
+    fn disks(&self, numbers: &[usize]) -> Vec<Arc<SimDisk>> {
+        numbers.iter().map(|number| self.world.disks[*number].clone()).collect()
+    }
+
+    /// A process that cannot reach some stores, and a store that it can.
+    fn life_without(&self, absent: &[usize]) -> (Arc<Life>, usize) {
+        let life = self.world.life();
+        life.cut_off(self.disks(absent));
+        (life, self.rng.pick(&self.members.iter().copied().filter(|disk| !absent.contains(disk)).collect::<Vec<_>>()))
+    }
+
+    fn mount_without(&mut self, absent: &[usize]) -> Process {
+        let open = || {
+            let (life, through) = self.life_without(absent);
+            self.world.open(&life, through, World::writer(false))
+        };
+        let process = open().or_else(|error| {
+            // With only buckets and a new state directory, the dead writer's heartbeat must lapse first.
+            assert!(matches!(error, Error::Storage(LogError::Busy(_))), "{error}");
+            self.world.advance(Duration::from_secs(100));
+            open()
+        });
+        let process = process.unwrap();
+        let status = process.volume.status();
+        assert_ne!(status.health, Health::ReadOnly, "{status:?}");
+        let members = status.stores.iter().filter(|store| store.role == StoreRole::Member);
+        (self.members, self.need) = (members.map(|store| store.location.parse().unwrap()).collect(), status.need);
+        self.story.recognise(&process);
+        process
+    }
+
+    /// With every store back, the volume must become whole by itself.
+    fn mount_and_heal(&mut self) -> Process {
+        let process = self.mount_without(&[]);
+        self.heal(&process);
+        process
+    }
+
+    fn heal(&self, process: &Process) {
+        self.world.idle(process, 40);
+        let (status, report) = (process.volume.status(), process.volume.check(false, &mut |_, _| true).unwrap());
+        assert!(status.health == Health::Ok && report.is_whole(), "{status:?}\n{report:?}");
+    }
+
+    fn work_and_sync(&mut self, process: &mut Process) {
+        self.story.work(process, 25, false);
+        process.volume.sync().unwrap();
+        self.story.all_is_durable();
+    }
+
+    fn stores_come_and_go(&mut self) {
+        // What was written while one store was away cannot be read without another, until the first has caught up.
+        let healed = self.mount_and_heal();
+        self.story.crash(Some(healed));
+        let mut process = self.mount_without(&self.some(self.rng.below(self.writable_without() + 1)));
+        process.life.failures.store(self.rng.pick(&[0, 5, 30]), Relaxed);
+        process.life.doom(self.rng.pick(&[300, 5000]));
+        for _ in 0..5 {
+            process.life.cut_off(self.disks(&self.some(self.rng.pick(&[0, 1, 1, 2]))));
+            self.story.work(&mut process, 12, true);
+        }
+        if !process.life.is_dead() && self.rng.one_in(2) {
+            process.life.interrupt_after(0, || ());
+            process.life.failures.store(0, Relaxed);
+            process.life.cut_off(Vec::new());
+            self.heal(&process);
+        }
+        self.story.crash(Some(process));
+        // A reader meets failures and short listings. It may give up, but what it shows with a quorum is not stale.
+        let (life, through) = self.life_without(&[]);
+        life.failures.store(1, Relaxed);
+        if let Ok(reader) = self.world.elsewhere().open(&life, through, Mode::Read)
+            && reader.volume.status().health != Health::ReadOnly
+        {
+            assert!(reader.driver.tree("").ok().is_none_or(|tree| self.story.is_possible(&tree)));
+        }
+    }
+
+    fn all_spare_stores_are_lost(&mut self) {
+        let mut process = self.mount_and_heal();
+        self.work_and_sync(&mut process);
+        process.life.doom(100);
+        self.story.work(&mut process, 10, false);
+        self.story.crash(Some(process));
+        let (life, through) = self.life_without(&self.some(self.members.len() - self.need));
+        let reader = self.world.elsewhere().open(&life, through, Mode::Read).unwrap();
+        assert!(self.story.is_possible(&reader.driver.tree("").unwrap()));
+    }
+
+    fn a_store_rots(&mut self) {
+        let mut process = self.mount_and_heal();
+        self.work_and_sync(&mut process);
+        self.story.crash(Some(process));
+        if self.members.len() > self.need {
+            let disk = &self.world.disks[self.some(1)[0]];
+            (0..20).for_each(|_| {
+                _ = disk.rot(&self.rng, |name| {
+                    !(name.starts_with("fence/") || name.starts_with("label/") && name.ends_with('b'))
+                })
+            });
+            let process = self.mount_without(&[]);
+            assert!(process.volume.check(true, &mut |_, _| true).unwrap().is_whole());
+            self.heal(&process);
+            self.story.crash(Some(process));
+        }
+    }
+
+    fn stores_are_rolled_back(&mut self) {
+        let mut process = self.mount_and_heal();
+        let copies = || self.world.disks.iter().map(|disk| SimDisk::copy_of(disk)).collect::<Vec<_>>();
+        let old = copies();
+        self.work_and_sync(&mut process);
+        process.driver.save("/newer", b"").and_then(|()| process.driver.apply(&Op::Unlink("/newer".into()))).unwrap();
+        process.volume.close().unwrap();
+        let new: Vec<SimDisk> = self.world.disks.iter().map(|disk| SimDisk::copy_of(disk)).collect();
+        self.world.disks.iter().zip(&old).for_each(|(disk, old)| disk.copy_from(old));
+        let refusal = self.world.open(&self.world.life(), self.members[0], World::writer(true)).err();
+        assert!(matches!(refusal, Some(Error::Storage(LogError::RolledBack { .. }))), "{refusal:?}");
+        let stale = self.some(usize::from(self.members.len() > self.need));
+        (0..DISKS).filter(|disk| !stale.contains(disk)).for_each(|disk| self.world.disks[disk].copy_from(&new[disk]));
+        let process = self.mount_and_heal();
+        self.story.crash(Some(process));
+    }
+
+    fn a_paused_writer_is_replaced(&mut self) {
+        let mut old = self.mount_and_heal();
+        let mut absent = [self.some(self.rng.below(self.writable_without() + 1)), Vec::new()];
+        match self.need {
+            1 => absent[1] = self.some(self.writable_without()),
+            _ => absent.rotate_left(self.rng.below(2)),
+        }
+        let (life, through) = self.life_without(&absent[0]);
+        old.life.cut_off(self.disks(&absent[1]));
+        let (successor, world) = (Arc::new(Mutex::new(None)), self.world.elsewhere());
+        let taken = successor.clone();
+        old.life.interrupt_after(self.rng.below(400) as u64, move || {
+            let mut new = world.open(&life, through, World::writer(true)).unwrap();
+            for _ in 0..world.rng.pick(&[0, 1, 40]) {
+                new.driver
+                    .save("/scratch", &[1; 3000])
+                    .and_then(|()| new.driver.apply(&Op::Unlink("/scratch".into())))
+                    .unwrap();
+                world.idle(&new, 1);
+            }
+            *taken.lock() = Some(new);
+        });
+        // If the old writer acknowledges what the new one never saw, the story rules out the new one's state.
+        self.story.work(&mut old, 80, true);
+        if old.volume.close().is_ok() {
+            self.story.all_is_durable();
+        }
+        old.life.kill();
+        if let Some(new) = successor.lock().take() {
+            self.story.recognise(&new);
+            new.life.cut_off(Vec::new());
+            self.heal(&new);
+            self.story.crash(Some(new));
+        }
+    }
+
+    fn the_list_of_stores_changes(&mut self) {
+        let mut process = self.mount_and_heal();
+        self.work_and_sync(&mut process);
+        let (count, chosen) = (self.members.len(), self.some(1)[0]);
+        let (location, store) = (chosen.to_string(), self.world.store(self.unused_disk, &process.life));
+        self.unused_disk += 1;
+        let change = match self.rng.below(4) {
+            0 if count > 1 => StoreChange::Remove { location, need: Some(1 + self.rng.below(count - 1)) },
+            1 if self.writable_without() > 0 => StoreChange::Replace { location, store },
+            2 => StoreChange::Need(1 + self.rng.below(count)),
+            _ => StoreChange::Add { store, need: Some(1 + self.rng.below(count + 1)) },
+        };
+        let replaces = matches!(change, StoreChange::Replace { .. });
+        if replaces || matches!(change, StoreChange::Remove { .. }) {
+            self.members.retain(|disk| *disk != chosen);
+        }
+        process.life.doom(self.rng.pick(&[400, 3000]));
+        let changed = process.volume.change_stores(change, &mut |_, _| {});
+        assert!(changed.is_ok() || process.life.is_dead(), "{changed:?}");
+        if replaces && changed.is_ok() {
+            self.world.disks[chosen].wipe();
+        }
+        self.story.crash(Some(process));
+        let process = self.mount_and_heal();
+        assert!(process.volume.status().stores.iter().all(|store| store.role != StoreRole::Leaving));
+        self.story.crash(Some(process));
+    }
+
+    fn a_copy_and_a_follower_trail(&mut self) {
+        let (mut process, copy) = (self.mount_and_heal(), self.unused_disk);
+        self.unused_disk += 1;
+        let follower = self.world.elsewhere().open(&self.world.life(), self.members[0], Mode::Read).unwrap();
+        process
+            .volume
+            .change_stores(StoreChange::AddCopy(self.world.store(copy, &process.life)), &mut |_, _| {})
+            .unwrap();
+        for _ in 0..2 {
+            self.work_and_sync(&mut process);
+            self.world.idle(&follower, 3);
+            assert_eq!(follower.driver.tree(""), Ok(self.story.latest()));
+        }
+        process.life.doom(1500);
+        self.story.work(&mut process, 100, true);
+        self.story.crash(Some(process));
+        let (life, _) = self.life_without(&[]);
+        life.cut_off(self.disks(&self.members));
+        let alone = self.world.elsewhere().open(&life, copy, Mode::Read).unwrap();
+        assert!(self.story.ever_was(&alone.driver.tree("").unwrap()));
+    }
+}
+
+#[test]
+fn nothing_that_was_acknowledged_is_lost() {
+    let hazards = [
+        Trial::stores_come_and_go,
+        Trial::stores_come_and_go,
+        Trial::all_spare_stores_are_lost,
+        Trial::a_store_rots,
+        Trial::stores_are_rolled_back,
+        Trial::a_paused_writer_is_replaced,
+        Trial::a_paused_writer_is_replaced,
+        Trial::the_list_of_stores_changes,
+        Trial::a_copy_and_a_follower_trail,
+    ];
+    for_seeds(400, |seed| {
+        let mut trial = Trial::new(seed);
+        (0..3).for_each(|_| trial.rng.pick(&hazards)(&mut trial));
+        trial.mount_and_heal();
+    });
+}
+
+#[test]
+fn a_scrub_mends_rot_that_no_read_has_met() {
+    let mut trial = Trial::new(0);
+    (trial.world, trial.members, trial.need) = (World::new(0, 3, 2), vec![0, 1, 2], 2);
+    trial.story = Story::new(trial.world.clone());
+    let mut process = trial.mount_and_heal();
+    process.driver.save("/f", &[1; 5000]).unwrap();
+    process.volume.close().unwrap();
+    let process = trial.world.mount();
+    trial.heal(&process);
+    let before = trial.world.disks[1].files();
+    let name = trial.world.disks[1].rot(&trial.rng, |name| name.starts_with("pack/")).unwrap();
+    trial.world.idle(&process, 60);
+    assert_ne!(trial.world.disks[1].files().get(&name), before.get(&name));
+    trial.world.advance(Duration::from_secs(31 * 24 * 3600));
+    trial.world.idle(&process, 200);
+    assert_eq!(trial.world.disks[1].files().get(&name), before.get(&name));
+    assert!(process.volume.status().stores.iter().all(|store| store.last_scrub.is_some()));
+}
+
+#[test]
+fn a_chore_that_outlives_the_close_deletes_nothing() {
+    let world = World::new(0, 1, 1);
+    let mut process = world.mount();
+    process.driver.save("/f", b"kept").unwrap();
+    process.volume.close().unwrap();
+    assert_eq!(process.volume.log().sync_and_trim(), Err(LogError::ReadOnly));
+    assert_eq!(world.mount().driver.read("/f").unwrap(), b"kept");
+}
+
+#[test]
+fn the_marker_advances_while_a_program_syncs_all_the_time() {
+    let world = World::new(0, 1, 1);
+    let (mut process, old) = (world.mount(), SimDisk::copy_of(&world.disks[0]));
+    for _ in 0..10 {
+        process.driver.save("/f", b"again").unwrap();
+        process.volume.sync().unwrap();
+        world.idle(&process, 1);
+    }
+    process.life.kill();
+    world.disks[0].copy_from(&old);
+    assert!(matches!(
+        world.open(&world.life(), 0, Mode::Read).err(),
+        Some(Error::Storage(LogError::RolledBack { .. }))
+    ));
+}

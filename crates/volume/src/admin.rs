@@ -1,0 +1,54 @@
+//! Changing a volume's stores and keys while it is in use.
+
+use std::sync::Arc;
+
+use annal_log::Cost;
+use annal_store::Store;
+
+use crate::{Result, Volume};
+
+pub enum StoreChange {
+    Add { store: Arc<dyn Store>, need: Option<usize> },
+    AddCopy(Arc<dyn Store>),
+    Remove { location: String, need: Option<usize> },
+    Replace { location: String, store: Arc<dyn Store> },
+    Need(usize),
+}
+
+impl Volume {
+    /// Returns once the data is spread. If it is cut short after the list of stores has changed, a mount finishes it.
+    /// `progress` gets the bytes done and the bytes in all, for each stage.
+    pub fn change_stores(&self, change: StoreChange, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
+        let (engine, log) = (&self.engine, &self.engine.log);
+        log.require_writable()?;
+        // Nothing that is being spread may finish under a list other than the one it began with.
+        let no_respreading = engine.relocating.lock();
+        let changed = match change {
+            StoreChange::Add { store, need } => log.add_store(store, need, false),
+            StoreChange::AddCopy(store) => log.add_store(store, None, true),
+            StoreChange::Remove { location, need } => log.remove_store(&location, need),
+            StoreChange::Replace { location, store } => log.replace_store(&location, store),
+            StoreChange::Need(need) => log.set_need(need),
+        };
+        drop(no_respreading);
+        engine.survey_later();
+        changed?;
+        engine.checkpoint_all(self)?;
+        engine.respread(self, progress)?;
+        engine.catch_up(self, progress)?;
+        engine.renew_credit();
+        Ok(if log.has_trailing_copy() { engine.ship(progress) } else { Ok(()) }?)
+    }
+
+    /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable through `old`.
+    pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &[u8], Cost)>) -> Result<()> {
+        self.engine.log.change_slots(old, new)?;
+        // The open pack has the old key.
+        self.engine.checkpoint_all(self)?;
+        if self.engine.log.has_trailing_copy() {
+            // A copy that is away gets the new label when it returns, and `status` shows it meanwhile.
+            let _ = self.engine.ship(&mut |_, _| {});
+        }
+        Ok(())
+    }
+}

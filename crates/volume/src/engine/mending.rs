@@ -1,0 +1,193 @@
+//! Keeping the stores whole: catching up one that has returned, mending what reads found, and spreading objects anew.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use annal_content::PackRow;
+use annal_index::HeldRuns;
+use annal_log::{Error, Inspection, ObjectId, Result, Shelf, Spread};
+use bytes::Bytes;
+
+use super::{Engine, Source};
+
+/// How many packs are stored twice, at most, while they are spread anew.
+const PACKS_PER_FLUSH: usize = 8;
+
+/// Gets the bytes done and the bytes in all.
+pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64);
+
+#[derive(Clone)]
+pub(crate) enum Object {
+    Run(Arc<HeldRuns>, Spread),
+    Pack(PackRow),
+}
+
+impl Object {
+    pub fn spread(&self) -> &Spread {
+        match self {
+            Self::Run(_, spread) => spread,
+            Self::Pack(row) => &row.spread,
+        }
+    }
+}
+
+impl Engine {
+    /// The runs and then the packs. An error ends it, and must not be taken for its end.
+    pub fn objects(&self) -> impl Iterator<Item = Result<Object>> + use<> {
+        let held = Arc::new(self.index.hold_runs());
+        let runs: Vec<_> = held.objects().into_iter().map(|spread| Ok(Object::Run(held.clone(), spread))).collect();
+        runs.into_iter().chain(self.content.packs(None).map(|row| row.map(Object::Pack)))
+    }
+
+    fn is_authentic(&self, object: &Object, bytes: &[u8]) -> bool {
+        match object {
+            Object::Run(held, spread) => held.is_authentic(spread, bytes),
+            Object::Pack(row) => self.content.is_authentic(row, bytes),
+        }
+    }
+
+    pub fn inspect(&self, object: &Object) -> Inspection {
+        let mut inspection = self.log.inspect(object.spread(), &|bytes| self.is_authentic(object, bytes));
+        if let (Object::Run(held, spread), None) = (object, &inspection.object) {
+            inspection.object = held.mirrored(spread);
+        }
+        inspection
+    }
+
+    pub(super) fn load(&self, object: &Object) -> Result<Bytes> {
+        let (inspection, name) = (self.inspect(object), object.spread().id.name());
+        inspection.object.ok_or_else(|| match inspection.is_partial {
+            true => Error::TooFewStores {
+                needed: self.log.need(),
+                answered: self.log.stores().iter().filter(|store| store.answering).count(),
+                causes: format!("for {name}"),
+            },
+            false => Error::Damaged(format!("{name} is past repair")),
+        })
+    }
+
+    pub(super) fn mend(&self, object: &Object) -> Result<()> {
+        let inspection = self.inspect(object);
+        for (fault, _) in self.log.mend(&inspection, true)?.iter().filter(|(_, mended)| *mended) {
+            tracing::info!("wrote {} to {} again", fault.object, fault.location);
+        }
+        if inspection.object.is_none() && !inspection.is_partial {
+            self.note_loss(object.spread().id);
+        }
+        Ok(())
+    }
+
+    pub fn note_loss(&self, id: ObjectId) {
+        *self.loss.lock() = Some(format!("{} is past repair; `annal check` names the files", id.name()));
+    }
+
+    pub(super) fn require_open(&self) -> Result<()> {
+        if self.closing.load(Ordering::Relaxed) { Err(Error::ReadOnly) } else { Ok(()) }
+    }
+
+    pub(super) fn mend_suspects(&self) -> Result<()> {
+        let suspects = self.log.take_suspects();
+        for object in self.objects().take(if suspects.is_empty() { 0 } else { usize::MAX }) {
+            let object = object?;
+            if suspects.contains(&object.spread().id) {
+                self.require_open()?;
+                self.mend(&object)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Compares the stores that are up with what they should hold, writes what they lack, and removes strays.
+    pub fn catch_up(&self, source: &dyn Source, progress: Progress) -> Result<()> {
+        let _one_at_a_time = self.mending.lock();
+        let mut survey = self.log.begin_survey();
+        if self.log.has_returned_store() {
+            // This leaves no record that a store missed in use, and no object that it missed unnamed.
+            self.checkpoint_all(source)?;
+            self.index.await_merge();
+        }
+        let objects: Vec<Object> = self.objects().collect::<Result<_>>()?;
+        survey.list()?;
+        let live: HashSet<ObjectId> =
+            objects.iter().map(|object| object.spread().id).chain(self.opening_runs.iter().copied()).collect();
+        // An object is a stray only once a durable record says so.
+        self.sync(source).and_then(|()| self.log.sync())?;
+        self.log.remove_strays(&survey, &live)?;
+        let lacking: Vec<Object> =
+            objects.into_iter().filter(|object| self.log.is_lacking(&survey, object.spread())).collect();
+        let (total, mut done) = (lacking.iter().map(|object| u64::from(object.spread().bytes)).sum(), 0);
+        for object in lacking {
+            self.require_open()?;
+            self.mend(&object)?;
+            done += u64::from(object.spread().bytes);
+            progress(done, total);
+        }
+        survey.conclude();
+        Ok(())
+    }
+
+    /// Spreads every object over the present stores, and then lets go of those that are leaving. What is done is
+    /// durable as it goes, so after a crash this carries on where it was.
+    pub fn respread(&self, source: &dyn Source, progress: Progress) -> Result<()> {
+        let _one_at_a_time = self.relocating.lock();
+        let is_astray = |spread: &Spread| !self.log.is_well_spread(spread);
+        // Whatever was being written under the old list of stores is in the tables after this.
+        if self.log.has_leaving_store() {
+            self.checkpoint_all(source)?;
+        }
+        let packs = self
+            .content
+            .packs(None)
+            .filter(|row| row.as_ref().map_or(true, |row| is_astray(&row.spread)))
+            .collect::<Result<Vec<_>>>()?;
+        let (total, mut done, mut lost) = (packs.iter().map(|row| u64::from(row.spread.bytes)).sum(), 0, Ok(()));
+        for batch in packs.chunks(PACKS_PER_FLUSH) {
+            let mut replaced = Vec::new();
+            for row in batch {
+                self.require_open()?;
+                match self.load(&Object::Pack(row.clone())) {
+                    Ok(bytes) => {
+                        self.content.relocate(row, self.log.put_whole_object(Shelf::Pack, &bytes)?)?;
+                        self.note_transaction();
+                        replaced.push(row.spread.id);
+                    }
+                    Err(error) => lost = Err(error),
+                }
+                done += u64::from(row.spread.bytes);
+                progress(done, total);
+            }
+            self.sync(source)?; // From here on, no writer looks for the old objects.
+            replaced.into_iter().for_each(|id| self.log.delete_object(id));
+        }
+        self.index.respread(&is_astray, &|held, spread| self.load(&Object::Run(held.clone(), spread.clone())))?;
+        self.count_stored_bytes();
+        lost?;
+        if self.log.has_leaving_store() { self.sync(source).and_then(|()| self.log.dismiss_leaving()) } else { Ok(()) }
+    }
+
+    /// Brings the off-site copies up to the last flush.
+    pub fn ship(&self, progress: Progress) -> Result<()> {
+        let _nothing_moves = self.relocating.lock();
+        let (shipment, objects) = loop {
+            let runs = self.index.settled_objects();
+            match self.log.begin_shipment() {
+                Err(Error::Busy(_)) => {}
+                shipment => {
+                    let (shipment, objects) = (shipment?, self.objects().collect::<Result<Vec<_>>>()?);
+                    // The same runs before and after are the ones that the shipment's checkpoint names.
+                    if objects.iter().map(Object::spread).filter(|spread| spread.id.shelf == Shelf::Run).eq(&runs) {
+                        break (shipment, objects);
+                    }
+                }
+            }
+        };
+        let spreads: Vec<Spread> = objects.iter().map(|object| object.spread().clone()).collect();
+        let (total, mut done) = (spreads.iter().map(|spread| u64::from(spread.bytes)).sum(), 0);
+        self.log.ship(&shipment, &spreads, &mut |at| {
+            done += u64::from(spreads[at].bytes);
+            progress(done, total);
+            self.load(&objects[at])
+        })
+    }
+}

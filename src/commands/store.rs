@@ -1,0 +1,73 @@
+//! `annal store`.
+
+use annal_log::{StoreRole, StoreStatus};
+use serde_json::{Value, json};
+
+use crate::cli::{Global, StoreCommand};
+use crate::control::{Query, Reply, StoreOrder};
+use crate::failure::Result;
+use crate::output::{local_time, printable, progress_bar, say, show_progress, timestamp};
+use crate::stores::locate;
+use crate::target::Target;
+use crate::units::{count, show_size};
+
+pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
+    let (target, order) = match command {
+        StoreCommand::List(of) => (&of.target, None),
+        StoreCommand::Add { target, store, copy: true, .. } => (target, Some(StoreOrder::AddCopy(locate(store)?))),
+        StoreCommand::Add { target, store, need, .. } => {
+            (target, Some(StoreOrder::Add { location: locate(store)?, need: *need }))
+        }
+        StoreCommand::Remove { target, store, need } => {
+            (target, Some(StoreOrder::Remove { location: locate(store)?, need: *need }))
+        }
+        StoreCommand::Replace { target, old, new } => {
+            (target, Some(StoreOrder::Replace { old: locate(old)?, new: locate(new)? }))
+        }
+        StoreCommand::Need { target, need } => (target, Some(StoreOrder::Need(*need))),
+    };
+    let bar = progress_bar();
+    Target::volume(flags, target)?.ask(order.map_or(Query::Status, Query::Stores), &mut |reply| {
+        match reply {
+            Reply::Progress { done, total } => show_progress(&bar, done, total),
+            Reply::Status(status) if flags.json => status.stores.iter().for_each(|store| say(as_json(store))),
+            Reply::Status(status) => {
+                bar.finish_and_clear();
+                status.stores.iter().for_each(|store| say(describe(store)));
+                say(super::init::survival(
+                    status.stores.iter().filter(|store| store.role == StoreRole::Member).count(),
+                    status.need,
+                ));
+            }
+            _ => {}
+        }
+        true
+    })
+}
+
+pub fn as_json(store: &StoreStatus) -> Value {
+    let mut object = json!(store);
+    object["last_scrub"] = json!(store.last_scrub.map(|time| timestamp(time).to_string()));
+    object
+}
+
+pub fn describe(store: &StoreStatus) -> String {
+    let state = match (store.role, store.answering, store.behind) {
+        (StoreRole::Evicted, ..) => "evicted",
+        (_, false, _) => "away",
+        (StoreRole::Leaving, ..) => "leaving",
+        (_, _, true) => "catching up",
+        _ => "ok",
+    };
+    let notes = [
+        (store.role == StoreRole::Copy).then(|| "a copy".to_owned()),
+        (store.lag_bytes > 0).then(|| format!("{} behind", show_size(store.lag_bytes))),
+        (store.errors > 0).then(|| count(store.errors, "error")),
+        store.last_scrub.map(|time| format!("scrubbed {}", &local_time(time)[..10])),
+    ];
+    format!(
+        "{}: {}",
+        printable(store.location.as_bytes()),
+        [state.to_owned()].into_iter().chain(notes.into_iter().flatten()).collect::<Vec<_>>().join(", ")
+    )
+}

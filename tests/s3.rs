@@ -1,0 +1,154 @@
+//! Stores in S3, against real servers.
+
+use std::sync::Arc;
+
+use annal_store::{Cache, Contents, Error, Folder, Reading, S3, Store};
+
+use crate::support::Scratch;
+use crate::support::servers::Server;
+
+/// What the log relies on, of any store.
+fn conforms(store: &dyn Store) {
+    assert_ne!(store.contents().unwrap(), Contents::Something);
+    store.prepare().unwrap();
+    assert_eq!([store.get("pack/a").err(), store.delete("pack/a").err()], [Some(Error::NotFound), None]);
+    let object: Vec<u8> = (0..9_000_001u32).map(|at| (at % 251) as u8).collect();
+    store.put("pack/a", &[b"replaced"]).unwrap();
+    store.put("pack/a", &[&object[..7], &object[7..]]).unwrap();
+    assert!(store.get("pack/a").unwrap() == object && store.contents() == Ok(Contents::Something));
+    for how in [Reading::Direct, Reading::Cached, Reading::Cached] {
+        for (at, expected) in object.chunks(700_000).enumerate() {
+            let mut part = vec![0; expected.len()];
+            store.read_at("pack/a", at as u64 * 700_000, &mut part, how).unwrap();
+            assert!(part == expected);
+        }
+        assert_eq!(
+            [8_999_999, 20_000_000].map(|offset| store.read_at("pack/a", offset, &mut [0; 3], how)),
+            [Err(Error::Short), Err(Error::Short)]
+        );
+        assert_eq!(store.read_at("pack/b", 0, &mut [0], how), Err(Error::NotFound));
+    }
+    let won: Vec<u8> = std::thread::scope(|scope| {
+        let racers: Vec<_> =
+            (0..8).map(|racer| scope.spawn(move || store.create("fence/f", &[racer]).map(|()| racer))).collect();
+        racers
+            .into_iter()
+            .filter_map(|racer| racer.join().unwrap().inspect_err(|error| assert_eq!(*error, Error::Exists)).ok())
+            .collect()
+    });
+    assert_eq!(store.get("fence/f").unwrap(), won);
+    // More than a page of a listing.
+    let names: Vec<String> = (0..1100).map(|number| format!("journal/{number:04}")).collect();
+    std::thread::scope(|scope| {
+        names
+            .chunks(100)
+            .for_each(|part| _ = scope.spawn(|| part.iter().for_each(|name| store.put(name, &[b"xy"]).unwrap())))
+    });
+    assert!(
+        store
+            .list("journal")
+            .unwrap()
+            .into_iter()
+            .map(|listed| (listed.name, listed.bytes))
+            .eq(names.iter().map(|name| (name.clone(), 2)))
+    );
+    assert_eq!(store.append("journal/0000", 2, &[b"z"]).is_ok(), store.is_local());
+    assert_eq!(store.get("journal/0000").unwrap().len(), 2 + usize::from(store.is_local()));
+    store.delete("pack/a").unwrap();
+    assert_eq!([store.exists("pack/a"), store.exists("fence/f")], [Ok(false), Ok(true)]);
+    assert_eq!(store.read_at("pack/a", 0, &mut [0], Reading::Cached), Err(Error::NotFound));
+}
+
+#[test]
+fn a_folder_conforms() {
+    conforms(&Folder::new(&Scratch::new().path("store")));
+}
+
+#[test]
+fn s3_conforms() {
+    let scratch = Scratch::new();
+    let server = Server::minio(&scratch);
+    let variables = [("AWS_ACCESS_KEY_ID", server.key.clone()), ("AWS_SECRET_ACCESS_KEY", server.secret.clone())];
+    let variables =
+        Arc::new(move |name: &str| variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.clone()));
+    let cache = Cache::open(&scratch.path("cache"), 6 << 20, annal_env::Env::system());
+    conforms(&*S3::new(&format!("s3://bucket/a b/é?endpoint={}", server.endpoint), variables, Some(cache)));
+}
+
+#[test]
+fn a_volume_in_s3_has_one_writer_and_any_followers() {
+    let scratch = Scratch::new();
+    let _server = Server::minio(&scratch);
+    scratch.sh("mkdir expected other follower; fill expected 40M; annal mount --create s3://bucket/v mnt; cp -a expected/. mnt; sync mnt");
+    scratch.refused("elsewhere annal mount s3://bucket/v other", "has a writer");
+    scratch.sh(r#"
+        crash mnt; annal mount s3://bucket/v mnt
+        ANNAL_STATE_DIR=small annal mount s3://bucket/v follower --read-only --cache 8MiB; diff -r expected follower
+        [ $(bytes small/*/cache) -le $((9 << 20)) ] && [ $(bytes small/*/cache) -gt 0 ]
+        rot small/*/cache/*; cmp <(dd if=follower/big iflag=direct bs=1M status=none) expected/big
+        old=$(pid mnt); kill -STOP $old; elsewhere annal mount s3://bucket/v other --take-over; echo new >other/f; sync other/f; kill -CONT $old
+        fails error bash -c 'echo stale >mnt/f; sync mnt/f'; same "$(health mnt)" read-only; fails "were not stored" annal unmount mnt; exits 32 mountpoint -q mnt"#);
+    scratch.until("same \"$(cat follower/f)\" new");
+    scratch.sh("annal unmount follower; annal unmount other; elsewhere annal check s3://bucket/v");
+}
+
+#[test]
+fn each_fault_names_the_store_and_the_cause() {
+    let scratch = Scratch::new();
+    let server = Server::minio(&scratch);
+    for (command, cause) in [
+        ("AWS_SECRET_ACCESS_KEY=wrong annal init s3://bucket/v", "s3://bucket/v: the server refuses the credentials"),
+        ("HOME=$TOP AWS_ACCESS_KEY_ID= annal init s3://bucket/v", "s3://bucket/v: there are no usable credentials"),
+        ("annal init disk s3://absent/v", "s3://absent/v: the bucket does not exist"),
+        ("annal status s3://bucket/nothing", "s3://bucket/nothing is empty"),
+        ("annal init 's3://bucket/v?colour=red'", "colour=red is not one of"),
+        ("annal init s3://bucket/v s3://bucket/v/inner", "one is inside the other"),
+    ] {
+        scratch.refused(command, cause);
+    }
+    let profile = format!(
+        "[far]\r\naws_access_key_id = {}\r\naws_secret_access_key={}\r\nendpoint_url = {}\r\n",
+        server.key, server.secret, server.endpoint
+    );
+    std::fs::write(scratch.path("credentials"), profile).unwrap();
+    scratch.sh("[ ! -e disk ]; AWS_SECRET_ACCESS_KEY=wrong AWS_SHARED_CREDENTIALS_FILE=credentials annal init 's3://bucket/v?profile=far'");
+}
+
+#[test]
+fn a_server_that_cannot_fence_holds_only_a_copy() {
+    let scratch = Scratch::new();
+    let _server = Server::garage(&scratch);
+    scratch.refused("annal init s3://bucket/v", "s3://bucket/v ignores create-if-absent");
+    scratch.sh("annal mount --create store mnt; fill mnt");
+    scratch.refused("annal store add mnt s3://bucket/v", "ignores create-if-absent");
+    scratch.sh("annal store add mnt s3://bucket/v --copy; echo later >mnt/later; sums mnt >expected; annal unmount mnt; rm -r store
+        elsewhere annal mount s3://bucket/v mnt --read-only; sums mnt | cmp - expected; annal unmount mnt");
+}
+
+#[test]
+fn while_the_only_store_hangs_the_mount_answers_and_then_recovers() {
+    let scratch = Scratch::new();
+    let _server = Server::minio(&scratch);
+    scratch.sh(r#"
+        annal mount --create s3://bucket/v mnt; noise 30M | tee expected >mnt/big; annal unmount mnt; annal mount s3://bucket/v mnt; ls -l mnt
+        kill -STOP $SERVER; trap 'kill -CONT $SERVER' EXIT
+        for i in $(seq 20); do timeout 2 dd if=mnt/big of=/dev/null iflag=direct bs=1M skip=$i count=1 status=none & readers+=" $!"; done
+        sleep 1; echo meanwhile >mnt/new; df mnt; annal status mnt; exits 124 timeout 1 sync mnt/new
+        for reader in $readers; do exits 124 wait $reader; done
+        annal status mnt --json | grep '"errors":0' # So they did not merely time out.
+        kill -CONT $SERVER; sync mnt/new; cmp mnt/big expected; annal unmount mnt; elsewhere annal --volume s3://bucket/v log new"#);
+}
+
+#[test]
+fn work_goes_on_while_one_of_three_hangs() {
+    let scratch = Scratch::new();
+    let _server = Server::minio(&scratch);
+    scratch.sh(r#"
+        mkdir mnt expected; annal init a b s3://bucket/c; annal mount a mnt; for i in $(seq 8); do noise 5M | tee expected/$i >mnt/$i; sync mnt; done
+        annal unmount mnt; annal mount a mnt --on-health 'echo "$ANNAL_HEALTH $ANNAL_PROBLEM" >>$TOP/told'
+        kill -STOP $SERVER; trap 'kill -CONT $SERVER' EXIT
+        diff -r expected mnt; noise 6M | tee expected/new >mnt/new; sync mnt/new
+        until grep -qs '^degraded store s3://bucket/c' told; do sleep 0.2; done"#);
+    scratch.until("same \"$(tail -1 told)\" 'ok '");
+    scratch.sh("annal unmount mnt; rm -r a; elsewhere annal mount b mnt; diff -r expected mnt; annal unmount mnt");
+}

@@ -1,0 +1,132 @@
+//! Volumes on several folders, and the disasters of `docs/recovery.md`.
+
+use crate::support::Scratch;
+
+/// Any two of `a`, `b` and `c`, holding what `expected` does, and not mounted.
+fn three() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.sh("mkdir mnt expected; fill expected; annal init a b c; annal mount a mnt; cp -a expected/. mnt; annal unmount mnt");
+    scratch
+}
+
+#[test]
+fn a_store_that_returns_catches_up() {
+    let scratch = three();
+    scratch.sh("annal mount a mnt; mv c unplugged; mkdir c; noise 9M | tee expected/new >mnt/new; sync mnt");
+    scratch.until("same $(health mnt) degraded");
+    let away = &scratch.json("annal store list mnt")[2];
+    assert!(away["answering"] == false && away["lag_bytes"].as_u64() > Some(4 << 20), "{away}");
+    scratch.sh("rmdir c; mv unplugged c");
+    scratch.until("same $(health mnt) ok");
+    scratch.sh("annal unmount mnt; rm -r a; elsewhere annal mount c mnt; diff -r expected mnt");
+}
+
+#[test]
+fn a_read_repairs_what_it_finds() {
+    let scratch = three();
+    scratch.sh("for store in a b; do cp -a $store $store.before; done; rm -r state; truncate -s 100 a/pack/*; annal mount b mnt --read-only; diff -r expected mnt; annal unmount mnt");
+    // Two stores are damaged, in different blocks, so at least one of them holds data and not only parity.
+    scratch.sh("cp a.before/pack/* a/pack; rot a/pack/*; for f in b/pack/*; do printf ROT | dd of=$f bs=1 seek=1500000 conv=notrunc status=none; done
+        annal mount c mnt; diff -r expected mnt");
+    scratch.until("diff -r a/pack a.before/pack && diff -r b/pack b.before/pack");
+}
+
+#[test]
+fn a_lost_store_is_replaced_and_a_moved_one_is_found() {
+    three().sh(r#"
+        rm -r c; exits 1 annal check a; annal store replace a c d; annal check a
+        mv a moved; annal mount b mnt --store moved; same $(health mnt) ok; annal unmount mnt
+        rm -r b; elsewhere annal mount d mnt; diff -r expected mnt; touch mnt/writable"#);
+}
+
+#[test]
+fn the_shape_changes_while_mounted_and_after_a_crash() {
+    let scratch = three();
+    scratch.sh(r#"
+        annal mount a mnt; noise 150M | tee expected/large >mnt/large
+        annal store add mnt d --need 3 & until ls d/pack/* &>/dev/null; do sleep 0.01; done; crash mnt; wait $! || true
+        annal mount d mnt"#);
+    scratch.until(
+        "[ $(bytes a/pack) -lt $((55 << 20)) ] && [ $(bytes d/pack) = $(bytes a/pack) ] && same $(health mnt) ok",
+    );
+    scratch.refused("annal store add mnt b", "already one of");
+    scratch.refused("annal store add mnt mnt/inner", "inside one another");
+    scratch.refused("annal store remove mnt nowhere", "not exactly one of");
+    scratch.refused("annal store need mnt 5", "from 1 to all");
+    assert!(scratch.sh("annal store remove mnt a; annal check mnt >&2").ends_with("any 1 of its 3 stores."));
+    scratch.refused("annal unmount mnt; annal mount a mnt", "has been removed");
+    scratch.sh("annal store need b 1; rm -r a b c; elsewhere annal mount d mnt; diff -r expected mnt; same $(health mnt) read-only");
+}
+
+#[test]
+fn too_few_or_wrong_stores_are_named() {
+    let scratch = three();
+    scratch.sh("mv b b.away; mv c c.away; annal init c; sums c >before");
+    scratch.refused("annal mount a mnt", "/c: it belongs to another volume");
+    scratch.refused("annal mount a mnt --degraded", "2 stores are needed and 1 answered");
+    scratch.sh("mv b.away b; annal mount a mnt; touch mnt/new; exits 1 annal check mnt --repair; annal unmount mnt; sums c | cmp - before");
+    scratch.refused("annal store replace a c c", "already holds a volume");
+}
+
+#[test]
+fn half_a_mirror_is_written_only_on_request_and_diverged_halves_are_kept() {
+    let scratch = Scratch::new();
+    scratch.sh(r#"
+        mkdir mnt; annal init a b; mv b b.away
+        annal mount a mnt 2>said; grep -q 'may be stale' said; fails read-only touch mnt/f; annal unmount mnt
+        annal mount a mnt --degraded; echo a >mnt/f; annal unmount mnt; mv b.away b
+        annal mount b mnt; same "$(cat mnt/f) $(health mnt)" 'a degraded'; annal store add mnt b; same $(health mnt) ok; annal unmount mnt
+        for side in a b; do
+            other=$(tr ab ba <<<$side); mv $other away; elsewhere annal mount $side mnt --degraded; echo only-$side >mnt/f; annal unmount mnt; mv away $other
+        done; sums a >before; sums b >>before"#);
+    for through in ["a", "b"] {
+        scratch.refused(&format!("elsewhere annal mount {through} mnt"), "has diverged");
+    }
+    scratch.sh("cat <(sums a) <(sums b) | cmp - before");
+    let read = |side| format!("elsewhere annal mount {side} mnt --read-only; cat mnt/f; annal unmount mnt");
+    assert_eq!(
+        scratch.sh(&format!("mv a a.aside; mv b b.aside; {}; {}", read("a.aside"), read("b.aside"))),
+        "only-a\nonly-b"
+    );
+}
+
+#[test]
+fn a_copy_takes_over_after_a_disaster() {
+    let scratch = three();
+    scratch.sh("annal mount a mnt; annal store add mnt far --copy; echo later | tee expected/later >mnt/later");
+    scratch.until("elsewhere annal --volume far log later");
+    scratch.sh(r#"
+        annal unmount mnt; mkdir burnt; mv a b c state burnt
+        annal mount far mnt; fails read-only touch mnt/f; annal unmount mnt
+        annal mount far mnt --take-over; diff -r expected mnt; echo after | tee expected/after >mnt/after
+        annal store add mnt new; for gone in a b c; do annal store remove mnt $gone; done; same $(health mnt) ok; annal unmount mnt
+        sums far >before; mv burnt/[abc] .; elsewhere annal mount a mnt; touch mnt/old-site"#);
+    scratch.until("annal status mnt | grep diverged");
+    scratch.sh("annal unmount mnt; sums far | cmp - before; rm -r far; annal mount new mnt; diff -r expected mnt");
+}
+
+#[test]
+fn damage_past_repair_spares_the_rest() {
+    let scratch = three();
+    scratch.sh("rot a/pack/* b/pack/*");
+    let report = scratch.json("exits 1 annal check a --repair");
+    let damaged: Vec<&str> = report.iter().filter_map(|line| line["path"].as_str()).collect();
+    assert!((1..20).contains(&damaged.len()), "{damaged:?}");
+    let differing = scratch
+        .sh("annal mount a mnt; cd expected; for f in $(find . -type f); do cmp -s $f ../mnt/$f || echo ${f#.}; done");
+    assert!(
+        differing.lines().count() == damaged.len() && differing.lines().all(|path| damaged.contains(&path)),
+        "{differing}"
+    );
+    scratch.until("same $(health mnt) degraded");
+}
+
+#[test]
+fn a_full_disk_harms_nothing() {
+    Scratch::new().sh(r#"
+        mkdir small; mount -t tmpfs -o size=160m tmpfs small; annal mount --create small/store mnt; echo safe >mnt/old
+        fails 'no space' bash -c 'head -c 1G /dev/urandom >mnt/big'; sync mnt; [ $(stat -c %s mnt/big) -gt $((90 << 20)) ]; md5sum mnt/big >expected
+        annal unmount mnt; cat /dev/zero >small/other 2>/dev/null || true
+        rm -r state; annal mount small/store mnt; md5sum -c expected; fails 'no space' touch mnt/more; rm mnt/big; annal unmount mnt
+        rm small/other; annal mount small/store mnt; same "$(ls mnt; cat mnt/old)" $'old\nsafe'; annal check mnt"#);
+}
