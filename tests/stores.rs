@@ -130,3 +130,23 @@ fn a_full_disk_harms_nothing() {
         rm -r state; annal mount small/store mnt; md5sum -c expected; fails 'no space' touch mnt/more; rm mnt/big; annal unmount mnt
         rm small/other; annal mount small/store mnt; same "$(ls mnt; cat mnt/old)" $'old\nsafe'; annal check mnt"#);
 }
+
+#[test]
+fn replacing_the_only_store_moves_the_data() {
+    Scratch::mounted().sh("fill mnt; sums mnt >expected; annal store replace mnt store new; annal unmount mnt; rm -r store state; annal mount new mnt; sums mnt | cmp - expected");
+}
+
+#[test]
+fn a_store_that_went_on_alone_is_never_overwritten() {
+    let scratch = Scratch::new();
+    scratch.sh(r#"
+        mkdir mnt aside; annal init a b c --need 1; mv a b aside
+        export ANNAL_STATE_DIR=other; annal mount c mnt --degraded; echo alone >mnt/f; annal key recovery mnt; annal unmount mnt; mv aside/* .; mv c aside
+        export ANNAL_STATE_DIR=state; for i in 1 2 3; do annal key recovery a || true; done
+        sums aside/c >before; annal mount a mnt; mv aside/c ."#);
+    scratch.until("annal status mnt | grep diverged");
+    scratch.refused("annal store replace mnt c c", "already one of");
+    scratch.refused("annal unmount mnt; annal mount a mnt", "/c has diverged");
+    scratch.refused("mv c aside; annal store remove a c; mv aside/c .; annal store add a c", "/c has diverged");
+    scratch.sh("sums c | cmp - before");
+}

@@ -86,7 +86,7 @@ pub fn s3(options: &Options) -> Result<()> {
             "rclone",
             seconds(|| run(&format!("{rclone} copyto big :s3:bucket/plain; sync -f .")).map(drop))?,
         );
-        table.add(READ, "rclone", seconds(|| run(&format!("{rclone} cat --discard :s3:bucket/plain")).map(drop))?);
+        table.add(READ, "rclone", seconds(|| run(&format!("{rclone} copyto :s3:bucket/plain back")).map(drop))?);
 
         let mut instance = Instance::new(
             &System::annal("annal", &format!("s3://bucket/volume?endpoint={endpoint}")),

@@ -78,6 +78,10 @@ impl Content {
     pub(crate) fn pack_chunk(self: &Arc<Self>, name: ChunkName, coding: Coding, coded: &[u8]) {
         let mut guard = self.packer.lock();
         let packer = &mut *guard;
+        // A key slot that has been removed must not read what comes now. The next flush writes the pack.
+        if packer.open.as_ref().is_some_and(|open| !self.log.keys().is_newest(open.segment.header())) {
+            self.close_open(packer);
+        }
         let open = packer.open.get_or_insert_with(|| {
             packer.pack_count += 1;
             let segment = Arc::new(self.log.keys().begin(Kind::Pack));

@@ -12,7 +12,7 @@ use crate::listing::list_whole;
 use crate::members::Member;
 use crate::objects::list_shards;
 use crate::open::identify;
-use crate::record::{Hash, parse_object_name};
+use crate::record::{Hash, Head, parse_object_name};
 use crate::recover::{Chain, Scanner};
 use crate::{Error, Log, ObjectId, Result, Spread};
 
@@ -20,11 +20,20 @@ use crate::{Error, Log, ObjectId, Result, Spread};
 pub(crate) struct Shipped {
     objects: HashMap<ObjectId, u64>,
     /// The newest record.
-    tip: Option<(u64, Hash)>,
+    tip: Option<(Head, Hash)>,
 }
 
 /// The acknowledged journal, for one round.
 pub struct Shipment(Chain);
+
+/// Only a writer makes fences, so a copy that has one has been made a volume of its own.
+pub(crate) fn require_still_a_copy(copy: &Member) -> Result<()> {
+    match list_whole(&*copy.store, "fence") {
+        Ok(fences) if !fences.is_empty() => Err(Error::Diverged(copy.store.location().to_owned())),
+        Ok(_) | Err(annal_store::Error::Gone) => Ok(()),
+        Err(cause) => Err(copy.error(cause)),
+    }
+}
 
 impl Log {
     /// Whether a copy lacks a change.
@@ -32,7 +41,7 @@ impl Log {
         let (members, changed) = (self.members(), self.acknowledged.load(std::sync::atomic::Ordering::Relaxed));
         members.copies.iter().any(|copy| {
             copy.shipped.try_lock().is_none_or(|shipped| {
-                shipped.as_ref().and_then(|shipped| shipped.tip).is_none_or(|(number, _)| number < changed)
+                shipped.as_ref().and_then(|shipped| shipped.tip).is_none_or(|(head, _)| head.number < changed)
             })
         })
     }
@@ -86,14 +95,8 @@ impl Log {
     ) -> Result<Shipped> {
         let (label, epoch, failed) = (self.label(), self.epoch(), |cause| copy.error(cause));
         let name = identify(copy, self.keys.volume())?;
-        // Only a writer makes fences, so someone has made this copy a volume of its own.
-        if !list_whole(&*copy.store, "fence")
-            .or_else(|cause| if cause == annal_store::Error::Gone { Ok(Vec::new()) } else { Err(cause) })
-            .map_err(failed)?
-            .is_empty()
-        {
-            return Err(Error::Diverged(copy.store.location().to_owned()));
-        } else if name.number > label.private.number {
+        require_still_a_copy(copy)?;
+        if name.number > label.private.number {
             return Err(Error::Replaced);
         } else if name.number < label.private.number {
             label.write(&self.keys, copy)?;
@@ -128,19 +131,24 @@ impl Log {
             health.lag_bytes = health.lag_bytes.saturating_sub(wholes[at].bytes.into());
         }
 
-        let held = shipped.tip.and_then(|(_, hash)| chain.records.iter().position(|record| record.hash == hash));
+        // A new base gets an object that starts there, so that all before it can go.
+        let tip = chain.tip();
+        let held = shipped
+            .tip
+            .filter(|(head, _)| head.base == tip.head.base)
+            .and_then(|(_, hash)| chain.records.iter().position(|record| record.hash == hash));
         chain.copy_range_to(copy, epoch, &chain.records[held.map_or(0, |at| at + 1)..])?;
-        shipped.tip = Some((chain.tip().head.number, chain.tip().hash));
+        shipped.tip = Some((tip.head, tip.hash));
 
-        // From here on the copy opens at the new tip, and needs nothing that the volume no longer does.
-        let journal = copy.store.list("journal").map_err(failed)?;
-        let positions = journal.iter().filter_map(|object| Some((parse_object_name(&object.name)?, &object.name)));
-        let first_needed =
-            positions.clone().map(|(at, _)| at).filter(|at| at.0 == epoch && at.1 <= chain.tip().head.base).max();
-        positions
-            .filter(|(at, _)| Some(*at) < first_needed)
-            .try_for_each(|(_, name)| copy.store.delete(name))
-            .map_err(failed)?;
+        // Whoever takes the copy over after this sees the new tip, and needs nothing that the volume no longer does.
+        require_still_a_copy(copy)?;
+        if held.is_none() {
+            let journal = copy.store.list("journal").map_err(failed)?;
+            let mut needless = journal
+                .iter()
+                .filter(|object| parse_object_name(&object.name).is_some_and(|at| at < (epoch, tip.head.base)));
+            needless.try_for_each(|object| copy.store.delete(&object.name)).map_err(failed)?;
+        }
         let live: std::collections::HashSet<ObjectId> = wholes.iter().map(|spread| spread.id).collect();
         let mut dead: Vec<ObjectId> =
             shipped.objects.extract_if(|id, _| id.epoch <= epoch && !live.contains(id)).map(|(id, _)| id).collect();

@@ -21,7 +21,7 @@ use crate::members::{Member, Members};
 use crate::{Error, Result};
 
 const LOCK_ATTEMPTS: usize = 40;
-/// Where no store has a lock that ends with its holder, a writer shows in this object that it is alive.
+/// In a store that has no lock which ends with its holder, a writer shows in this object that it is alive.
 const HEARTBEAT: &str = "fence/beat";
 const BEAT_EVERY: Duration = Duration::from_secs(20);
 const LAPSED_AFTER_NANOS: WallNanos = 90_000_000_000;

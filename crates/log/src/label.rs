@@ -239,6 +239,20 @@ impl Label {
             .ok_or(Error::Invalid("mount again before changing keys or stores once more".into()))
     }
 
+    /// Fails if a store's label shows that it went on without the stores of this one.
+    pub fn require_same_history(&self, keys: &Keyring, member: &Member, name: Name) -> Result<()> {
+        let Some(sealed) =
+            (name.number != self.private.number).then(|| Sealed::read(&*member.store, name).ok()).flatten()
+        else {
+            return Ok(());
+        };
+        let plain = keys.reopen(sealed.header).and_then(|segment| segment.open(0, &sealed.frame)).map(Zeroizing::new);
+        let theirs = plain.ok().and_then(|plain| decode::<([u8; 32], StoreId, Private)>(&plain).ok());
+        let is_seated = |evicted: &Seat| self.private.seats.iter().any(|seat| seat.store == evicted.store);
+        let agrees = theirs.is_some_and(|(.., theirs)| !theirs.evicted.iter().any(is_seated));
+        agrees.then_some(()).ok_or_else(|| Error::Diverged(member.store.location().to_owned()))
+    }
+
     /// Writes this label to a store that has an older one, or lacks a copy of it.
     pub fn bring_up_to_date(&self, keys: &Keyring, fence: &Fence, member: &Member) -> Result<()> {
         let name = crate::open::identify(member, keys.volume())?;

@@ -38,6 +38,8 @@ pub(crate) struct Health {
     /// Calls that have not returned. A store that hangs gets no more.
     calls: usize,
     measuring: bool,
+    /// Until then, reads go to it only if the other stores fail. It may just be busy, so writes still do.
+    pub slow_until: Option<Duration>,
     pub errors: u64,
     pub last_error: Option<String>,
     pub space: Option<Space>,
@@ -238,6 +240,10 @@ impl Members {
         (self.all.len() / 2 + 1).max(self.need)
     }
 
+    pub fn reads_promptly(&self, member: &Member) -> bool {
+        member.is_readable() && member.health.lock().slow_until.is_none_or(|until| self.env.steady() >= until)
+    }
+
     pub fn up(&self) -> Vec<Arc<Member>> {
         self.all.iter().filter(|member| member.is_up()).cloned().collect()
     }
@@ -263,6 +269,17 @@ impl Members {
         enough: usize,
         call: impl Fn(&Member) -> Result<T> + Send + Sync + 'static,
     ) -> Vec<(Arc<Member>, T)> {
+        self.on_each_within(asked, enough, None, call)
+    }
+
+    /// Gives up after `limit`, even on stores that are needed.
+    pub fn on_each_within<T: Send + 'static>(
+        &self,
+        asked: Vec<Arc<Member>>,
+        enough: usize,
+        limit: Option<Duration>,
+        call: impl Fn(&Member) -> Result<T> + Send + Sync + 'static,
+    ) -> Vec<(Arc<Member>, T)> {
         let started = self.env.steady();
         let answers: Vec<Option<Option<T>>> = asked.iter().map(|_| None).collect();
         let shared = Arc::new((Mutex::new(answers), Condvar::new(), call));
@@ -276,15 +293,18 @@ impl Members {
                 }
                 shared.1.notify_one();
             };
-            if self.everyone().count() == 1 { work() } else { self.env.spawn(work) }
+            if self.everyone().count() == 1 && limit.is_none() { work() } else { self.env.spawn(work) }
         }
         let mut answers = shared.0.lock();
         let open = |answers: &[Option<Option<T>>]| answers.iter().any(Option::is_none);
-        shared
-            .1
-            .wait_while(&mut answers, |answers| open(answers) && answers.iter().flatten().flatten().count() < enough);
+        let short =
+            |answers: &mut Vec<Option<Option<T>>>| open(answers) && answers.iter().flatten().flatten().count() < enough;
+        match limit {
+            Some(limit) => _ = shared.1.wait_while_for(&mut answers, short, limit),
+            None => shared.1.wait_while(&mut answers, short),
+        }
         // A link that is slow for every store is not the fault of the last one to finish.
-        let patience = PATIENCE + (self.env.steady() - started);
+        let patience = PATIENCE + limit.map_or(self.env.steady() - started, |_| Duration::ZERO);
         shared.1.wait_while_for(&mut answers, |answers| open(answers), patience);
         let answers = std::mem::take(&mut *answers);
         let mut successes = Vec::new();

@@ -14,6 +14,9 @@ use crate::members::{Member, Members};
 use crate::recover::{Chain, Checkpoint, Scanner};
 use crate::{Error, Log, Owner, Recovered, Result};
 
+/// A store that hangs must not keep the volume from opening without it.
+const ANSWER_WITHIN: std::time::Duration = std::time::Duration::from_secs(15);
+
 /// Turns a location from the list of stores into a store, without touching it.
 pub type Connect = Arc<dyn Fn(&str) -> Arc<dyn Store> + Send + Sync>;
 
@@ -70,14 +73,16 @@ struct Opening<'a> {
 impl Log {
     pub fn open(open: Open) -> Result<(Arc<Self>, Recovered)> {
         let (mut opening, slot) = Opening::find(open)?;
-        // This first reading refuses a volume before anything in it has changed.
-        let (mut chain, mut checkpoint) = opening.read(opening.members.need)?;
-        for seat in opening.label.private.evicted.iter().filter(|_| !opening.is_copy) {
-            opening.scanner.require_not_diverged(
-                &Member::new(seat.clone(), (opening.open.connect)(&seat.location)),
-                &checkpoint.terms,
-            )?;
-        }
+        // These first readings refuse a volume before anything in it has changed.
+        let (label, keys, members) = (opening.label.clone(), opening.keys.clone(), &opening.members);
+        members.require_none_diverged(members.up(), move |member| {
+            label.require_same_history(&keys, member, identify(member, keys.volume())?)
+        })?;
+        let (mut chain, mut checkpoint) = opening.read(members.need)?;
+        let evicted = opening.label.private.evicted.iter().filter(|_| !opening.is_copy);
+        let evicted = evicted.map(|seat| Member::new(seat.clone(), (opening.open.connect)(&seat.location))).collect();
+        let (scanner, terms) = (opening.scanner.clone(), checkpoint.terms.clone());
+        members.require_none_diverged(evicted, move |former| scanner.require_not_diverged(former, &terms))?;
         let stored_label = opening.label.private.number;
         let (mut fence, read_only_reason) = (None, opening.settle_roster(chain.holdings.len()));
         if let (Mode::Write { owner, take_over, .. }, None) = (&opening.open.mode, &read_only_reason) {
@@ -229,6 +234,16 @@ pub(crate) fn identify(member: &Member, volume: VolumeId) -> Result<Name> {
 }
 
 impl Members {
+    fn require_none_diverged(
+        &self,
+        asked: Vec<Arc<Member>>,
+        test: impl Fn(&Member) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.on_each_within(asked.clone(), asked.len(), Some(ANSWER_WITHIN), test);
+        let mut errors = asked.iter().filter_map(|member| member.health.lock().away.clone());
+        errors.find(|error| matches!(error, Error::Diverged(_))).map_or(Ok(()), Err)
+    }
+
     /// Identifies every store, sets away those that are not what they should be, and reads the newest label after `number`.
     pub fn newer_label(&self, volume: VolumeId, number: u64) -> Option<Sealed> {
         let identify_seated = move |member: &Member| match identify(member, volume)? {
@@ -237,7 +252,7 @@ impl Members {
             }
             name => Ok(name),
         };
-        let mut found = self.on_each(self.up(), self.quorum(), identify_seated);
+        let mut found = self.on_each_within(self.up(), self.quorum(), Some(ANSWER_WITHIN), identify_seated);
         found.retain(|(_, name)| name.number > number);
         found.sort_by_key(|(_, name)| std::cmp::Reverse(name.number));
         found.iter().find_map(|(member, name)| Sealed::read(&*member.store, *name).ok())

@@ -103,7 +103,10 @@ impl Reader<'_> {
         let mut order: Vec<usize> =
             (0..spread.seats.len()).filter(|index| *index != wanted || matches!(way, Way::Checked(_))).collect();
         order.sort_by_key(|index| {
-            (!self.members.seated(spread.seats[*index]).is_some_and(|member| member.is_readable()), *index != wanted)
+            (
+                !self.members.seated(spread.seats[*index]).is_some_and(|member| self.members.reads_promptly(member)),
+                *index != wanted,
+            )
         });
         PARTS.with_borrow_mut(|parts| {
             let (columns, mut found) = (range.len().div_ceil(COLUMN_BYTES), Vec::new());
@@ -145,7 +148,7 @@ impl Reader<'_> {
 
     fn fetch(&mut self, way: Way, index: usize, offset: usize, buffer: &mut [u8]) -> bool {
         let Some(member) = self.members.seated(self.spread.seats[index]) else { return false };
-        let (offset, others_will_do) = (offset as u64, self.spread.has_spare() && member.is_readable());
+        let (offset, others_will_do) = (offset as u64, self.spread.has_spare() && self.members.reads_promptly(member));
         let result = match way {
             Way::Checked(Some(liar)) if liar == index => return false,
             Way::Checked(_) if others_will_do => self.fetch_in_time(member, offset, buffer, Reading::Direct),
@@ -166,6 +169,10 @@ impl Reader<'_> {
             }
             StoreError::NotFound | StoreError::Short | StoreError::Gone => {
                 member.set_away(error.clone());
+                self.failure = Some(error);
+            }
+            _ if !self.members.reads_promptly(member) => {
+                member.count_error(&error);
                 self.failure = Some(error);
             }
             _ => {
@@ -193,7 +200,7 @@ impl Reader<'_> {
         let bytes = answered
             .recv_timeout(PATIENCE)
             .map_err(|_| StoreError::Failed("it does not answer in time".into()))
-            .inspect_err(|_| member.set_too_slow())??;
+            .inspect_err(|_| member.health.lock().slow_until = Some(self.members.env.steady() + 10 * PATIENCE))??;
         buffer.copy_from_slice(&bytes);
         Ok(())
     }

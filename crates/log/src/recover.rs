@@ -225,10 +225,13 @@ impl Scanner {
 
     /// Fails if a store that is not one of the volume's holds changes that are not in these terms.
     pub fn require_not_diverged(&self, former: &Member, terms: &[Term]) -> Result<()> {
-        let ours = crate::label::Name::find(&*former.store).is_ok_and(|name| name.volume == self.keys.volume());
-        let Some(holding) = ours.then(|| Self::new(&self.keys).scan(former, false).ok()).flatten() else {
+        if crate::label::Name::find(&*former.store)?.volume != self.keys.volume() {
             return Ok(());
-        };
+        }
+        let holding = Self::new(&self.keys).scan(former, false)?;
+        // Records that do not open are under a key generation that the other side began.
+        let is_sealed_off = holding.heads.is_empty()
+            && !list_whole(&*former.store, "journal").map_err(|cause| former.error(cause))?.is_empty();
         let is_foreign = |head: &Head| match terms
             .iter()
             .position(|term| (term.epoch, term.writer) == (head.epoch, head.writer))
@@ -240,7 +243,7 @@ impl Scanner {
                     && [head.changed, head.checkpoint].contains(&head.number)
             }
         };
-        if holding.heads.values().any(is_foreign) {
+        if is_sealed_off || holding.heads.values().any(is_foreign) {
             Err(Error::Diverged(former.store.location().to_owned()))
         } else {
             Ok(())

@@ -84,7 +84,10 @@ impl Log {
             Some(name) if self.label().private.seats.iter().any(|seat| seat.store == name.store) => {
                 return Err(Error::Invalid(format!("{} is already one of the volume's stores", store.location())));
             }
-            Some(_) => Scanner::new(&self.keys).require_not_diverged(&member, self.journal.lock().terms())?,
+            Some(_) => {
+                let terms = self.journal.lock().terms().to_vec();
+                Scanner::new(&self.keys).require_not_diverged(&member, &terms)?;
+            }
             None => require_vacant(&*store)?,
         }
         if role == Role::Member {
@@ -170,7 +173,19 @@ impl Log {
         Ok(())
     }
 
-    /// Gives a new store the seat of an old one. It then catches up like any store that has been away.
+    pub fn is_answering_member(&self, location: &str) -> bool {
+        let (label, members) = (self.label(), self.members());
+        let seat = label
+            .private
+            .seat_at(location)
+            .ok()
+            .map(|at| &label.private.seats[at])
+            .filter(|seat| seat.role == Role::Member);
+        seat.and_then(|seat| members.seated(seat.number))
+            .is_some_and(|member| member.is_readable() && crate::open::identify(member, self.keys.volume()).is_ok())
+    }
+
+    /// Gives a new store the seat of one that is lost. It then catches up like any store that has been away.
     pub fn replace_store(&self, location: &str, store: Arc<dyn Store>) -> Result<()> {
         let label = self.label();
         let old = &label.private.seats[label.private.seat_at(location)?];

@@ -84,7 +84,11 @@ impl Log {
         self.closed.store(true, std::sync::atomic::Ordering::Relaxed);
         let (keys, everyone) = (self.keys.clone(), Members::everyone(&members).cloned().collect());
         let reached = members.on_each(everyone, 1, move |member| {
-            identify(member, keys.volume()).and_then(|_| label.write(&keys, member))
+            identify(member, keys.volume())?;
+            if label.private.role_of(member) == Some(crate::label::Role::Copy) {
+                crate::copy::require_still_a_copy(member)?;
+            }
+            label.write(&keys, member)
         });
         members.everyone().for_each(|member| member.unlock());
         let missed = members

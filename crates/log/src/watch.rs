@@ -35,7 +35,10 @@ impl Log {
         let idle = |member: &&Arc<Member>| !member.is_up() && member.is_idle();
         let asked = members.all.iter().chain(&members.leaving).filter(idle).cloned().collect();
         let recalled = members.on_each(asked, members.quorum().saturating_sub(members.up().len()), move |member| {
-            if identify(member, keys.volume())?.number > label.private.number && fence.is_some() {
+            let name = identify(member, keys.volume())?;
+            if name.number <= label.private.number {
+                label.require_same_history(&keys, member, name)?;
+            } else if fence.is_some() {
                 return Err(Error::Diverged(member.store.location().to_owned()));
             }
             if let Some(fence) = fence.as_ref().filter(|_| label.private.is_member(member)) {
@@ -57,15 +60,11 @@ impl Log {
         let (Ok(fence), members) = (self.writer().cloned(), self.members()) else { return };
         let (keys, env) = (self.keys.clone(), self.env.clone());
         let heartbeat = fence.heartbeat_if_due(&keys, &env);
-        let needs_heartbeat = members.up().iter().all(|member| !member.store.is_local());
-        let asked = members
-            .up()
-            .into_iter()
-            .filter(|member| member.is_idle() && (member.store.is_local() || heartbeat.is_some()));
+        let asked = members.up().into_iter().filter(|member| member.store.is_local() || heartbeat.is_some());
         members.on_each(asked.collect(), 1, move |member| {
-            member.try_lock()?;
+            let has_lock = member.try_lock()? == Some(true);
             fence.confirm(member)?;
-            heartbeat.as_ref().filter(|_| needs_heartbeat).map_or(Ok(()), |beat| fence.beat(member, beat))
+            heartbeat.as_ref().filter(|_| !has_lock).map_or(Ok(()), |beat| fence.beat(member, beat))
         });
     }
 

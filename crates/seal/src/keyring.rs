@@ -77,6 +77,10 @@ impl Keyring {
         self.generations.read()[0].derive(purpose)
     }
 
+    pub fn is_newest(&self, header: Header) -> bool {
+        header.generation() as usize + 1 == self.generations.read().len()
+    }
+
     /// Starts a segment under a key that has never been used.
     pub fn begin(&self, kind: Kind) -> Segment {
         let generations = self.generations.read();

@@ -224,13 +224,16 @@ impl Trial {
         self.unused_disk += 1;
         let change = match self.rng.below(4) {
             0 if count > 1 => StoreChange::Remove { location, need: Some(1 + self.rng.below(count - 1)) },
-            1 if self.writable_without() > 0 => StoreChange::Replace { location, store },
+            1 if count > 1 => StoreChange::Replace { location, store },
             2 => StoreChange::Need(1 + self.rng.below(count)),
             _ => StoreChange::Add { store, need: Some(1 + self.rng.below(count + 1)) },
         };
         let replaces = matches!(change, StoreChange::Replace { .. });
         if replaces || matches!(change, StoreChange::Remove { .. }) {
             self.members.retain(|disk| *disk != chosen);
+        }
+        if replaces && count > (count / 2 + 1).max(self.need) && self.rng.one_in(2) {
+            process.life.cut_off(self.disks(&[chosen]));
         }
         process.life.doom(self.rng.pick(&[400, 3000]));
         let changed = process.volume.change_stores(change, &mut |_, _| {});

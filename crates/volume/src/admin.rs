@@ -27,6 +27,11 @@ impl Volume {
             StoreChange::Add { store, need } => log.add_store(store, need, false),
             StoreChange::AddCopy(store) => log.add_store(store, None, true),
             StoreChange::Remove { location, need } => log.remove_store(&location, need),
+            // A store that still answers may hold what the others cannot rebuild, so it is read until it is not needed.
+            StoreChange::Replace { location, store } if log.is_answering_member(&location) => {
+                let need = Some(log.need());
+                log.add_store(store, need, false).and_then(|()| log.remove_store(&location, need))
+            }
             StoreChange::Replace { location, store } => log.replace_store(&location, store),
             StoreChange::Need(need) => log.set_need(need),
         };
@@ -43,7 +48,7 @@ impl Volume {
     /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable through `old`.
     pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &[u8], Cost)>) -> Result<()> {
         self.engine.log.change_slots(old, new)?;
-        // The open pack has the old key.
+        // This puts all that is still to come in runs under the new key.
         self.engine.checkpoint_all(self)?;
         if self.engine.log.has_trailing_copy() {
             // A copy that is away gets the new label when it returns, and `status` shows it meanwhile.

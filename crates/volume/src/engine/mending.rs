@@ -14,6 +14,9 @@ use super::{Engine, Source};
 /// How many packs are stored twice, at most, while they are spread anew.
 const PACKS_PER_FLUSH: usize = 8;
 
+/// A checkpoint that commits while a shipment is being put together spoils it.
+const SHIPPING_ATTEMPTS: usize = 8;
+
 /// Gets the bytes done and the bytes in all.
 pub(crate) type Progress<'a> = &'a mut dyn FnMut(u64, u64);
 
@@ -55,19 +58,22 @@ impl Engine {
         inspection
     }
 
-    pub(super) fn load(&self, object: &Object) -> Result<Bytes> {
-        let (inspection, name) = (self.inspect(object), object.spread().id.name());
-        inspection.object.ok_or_else(|| match inspection.is_partial {
-            true => Error::TooFewStores {
-                needed: self.log.need(),
-                answered: self.log.stores().iter().filter(|store| store.answering).count(),
-                causes: format!("for {name}"),
-            },
+    fn why_lost(&self, object: &Object, inspection: &Inspection) -> Error {
+        let (name, answered) =
+            (object.spread().id.name(), self.log.stores().iter().filter(|store| store.answering).count());
+        match inspection.is_partial {
+            true => Error::TooFewStores { needed: answered + 1, answered, causes: format!("to rebuild {name}") },
             false => Error::Damaged(format!("{name} is past repair")),
-        })
+        }
     }
 
-    pub(super) fn mend(&self, object: &Object) -> Result<()> {
+    pub(super) fn load(&self, object: &Object) -> Result<Bytes> {
+        let inspection = self.inspect(object);
+        inspection.object.clone().ok_or_else(|| self.why_lost(object, &inspection))
+    }
+
+    /// Returns why it could not be rebuilt, if another attempt might succeed.
+    pub(super) fn mend(&self, object: &Object) -> Result<Option<Error>> {
         let inspection = self.inspect(object);
         for (fault, _) in self.log.mend(&inspection, true)?.iter().filter(|(_, mended)| *mended) {
             tracing::info!("wrote {} to {} again", fault.object, fault.location);
@@ -75,7 +81,7 @@ impl Engine {
         if inspection.object.is_none() && !inspection.is_partial {
             self.note_loss(object.spread().id);
         }
-        Ok(())
+        Ok((inspection.object.is_none() && inspection.is_partial).then(|| self.why_lost(object, &inspection)))
     }
 
     pub fn note_loss(&self, id: ObjectId) {
@@ -117,12 +123,14 @@ impl Engine {
         let lacking: Vec<Object> =
             objects.into_iter().filter(|object| self.log.is_lacking(&survey, object.spread())).collect();
         let (total, mut done) = (lacking.iter().map(|object| u64::from(object.spread().bytes)).sum(), 0);
+        let mut unfinished = None;
         for object in lacking {
             self.require_open()?;
-            self.mend(&object)?;
+            unfinished = self.mend(&object)?.or(unfinished);
             done += u64::from(object.spread().bytes);
             progress(done, total);
         }
+        unfinished.map_or(Ok(()), Err)?;
         survey.conclude();
         Ok(())
     }
@@ -169,7 +177,9 @@ impl Engine {
     /// Brings the off-site copies up to the last flush.
     pub fn ship(&self, progress: Progress) -> Result<()> {
         let _nothing_moves = self.relocating.lock();
+        let mut attempts = 0..SHIPPING_ATTEMPTS;
         let (shipment, objects) = loop {
+            self.log.require_writable().and(attempts.next().ok_or(Error::Busy(None)))?;
             let runs = self.index.settled_objects();
             match self.log.begin_shipment() {
                 Err(Error::Busy(_)) => {}

@@ -53,7 +53,7 @@ impl Engine {
     pub(super) fn scrub_step(&self) -> Result<bool> {
         let mut scrub = self.scrub.lock().clone();
         let verify = |object: &Object, remote_too| {
-            if self.log.looks_sound(object.spread(), remote_too) { Ok(()) } else { self.mend(object) }
+            if self.log.looks_sound(object.spread(), remote_too) { Ok(()) } else { self.mend(object).map(drop) }
         };
         if let Some(row) = self.content.packs(scrub.cursor).next().transpose()? {
             (scrub.cursor, scrub.packs_read) = (Some(row.id), scrub.packs_read + 1);
