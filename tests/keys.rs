@@ -21,6 +21,7 @@ fn slots_are_added_changed_and_removed_while_mounted() {
         "journal is damaged or missing",
     );
     assert_eq!(scratch.json("ANNAL_PASSPHRASE=third annal key list store")[0]["generation"], 3);
+    scratch.sh("ANNAL_NEW_PASSPHRASE=fourth annal key change store laptop --passphrase-file code; ANNAL_PASSPHRASE=fourth annal status store");
     scratch.sh("annal key remove store laptop --yes --passphrase-command \"tr 'A-Z-' 'a-z ' <code\"");
     scratch.refused("annal key remove store recovery --yes --passphrase-file code", "keeps 1 to");
     assert_eq!(

@@ -83,11 +83,9 @@ fn half_a_mirror_is_written_only_on_request_and_diverged_halves_are_kept() {
         scratch.refused(&format!("elsewhere annal mount {through} mnt"), "has diverged");
     }
     scratch.sh("cat <(sums a) <(sums b) | cmp - before");
-    let read = |side| format!("elsewhere annal mount {side} mnt --read-only; cat mnt/f; annal unmount mnt");
-    assert_eq!(
-        scratch.sh(&format!("mv a a.aside; mv b b.aside; {}; {}", read("a.aside"), read("b.aside"))),
-        "only-a\nonly-b"
-    );
+    scratch.sh(r#"
+        mv a a.aside; mv b b.aside; mkdir other; elsewhere annal mount b.aside other --read-only; elsewhere annal mount a.aside mnt
+        cp -a other/f mnt/g; annal store add mnt new; annal store remove mnt b; same "$(cat mnt/f mnt/g; health mnt)" $'only-a\nonly-b\nok'"#);
 }
 
 #[test]
@@ -96,7 +94,7 @@ fn a_copy_takes_over_after_a_disaster() {
     scratch.sh("annal mount a mnt; annal store add mnt far --copy; echo later | tee expected/later >mnt/later");
     scratch.until("elsewhere annal --volume far log later");
     scratch.sh(r#"
-        annal unmount mnt; mkdir burnt; mv a b c state burnt
+        annal unmount mnt; mv far gone; same $(health a) degraded; mv gone far; mkdir burnt; mv a b c state burnt
         annal mount far mnt; fails read-only touch mnt/f; annal unmount mnt
         annal mount far mnt --take-over; diff -r expected mnt; echo after | tee expected/after >mnt/after
         annal store add mnt new; for gone in a b c; do annal store remove mnt $gone; done; same $(health mnt) ok; annal unmount mnt

@@ -21,18 +21,24 @@ fn time_read(instance: &Instance) -> Result<f64> {
     seconds(|| read_file(&instance.root().join("big"), &mut vec![0; 1 << 20]))
 }
 
+/// The first read after a large write mostly measures how fast the machine finds free pages, so this is the second.
+fn time_second_read(instance: &mut Instance) -> Result<f64> {
+    instance.remount()?;
+    time_read(instance)?;
+    instance.remount()?;
+    time_read(instance)
+}
+
 pub fn spread(options: &Options) -> Result<()> {
     let (noise, mut table) = (noise(GIB, 1), Table::default());
     let systems = [System::annal("one folder", "store/0"), System::annal("4 of 6", "store/0 store/{1..5} --need 4")];
     for system in (0..options.rounds).flat_map(|_| &systems) {
         let mut instance = Instance::new(system, &options.scratch)?;
         table.add(WRITE, system.name, time_write(&instance, &noise)?);
-        instance.remount()?;
-        table.add(READ, system.name, time_read(&instance)?);
+        table.add(READ, system.name, time_second_read(&mut instance)?);
         let bytes: f64 = instance.sh("du -sb --exclude reserve store | cut -f1")?.trim().parse()?;
         instance.sh("rm -rf store/[12]")?;
-        instance.remount()?;
-        table.add("read it with two of the six gone (s)", system.name, time_read(&instance)?);
+        table.add("read it with two of the six gone (s)", system.name, time_second_read(&mut instance)?);
         table.add("space (MiB)", system.name, bytes / f64::from(1 << 20));
     }
     table.print("", "ratio", |row| Some(table.median(row, "4 of 6")? / table.median(row, "one folder")?));

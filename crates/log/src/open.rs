@@ -118,6 +118,11 @@ impl Log {
         }
         log.mark_seen(&chain, &checkpoint.terms, marker);
         log.measure_space();
+        // No flush touches a copy, so without this `status` would vouch for one that is gone.
+        let (members, volume) = (log.members(), keys.volume());
+        members.on_each(members.copies.clone(), 0, move |copy| {
+            identify(copy, volume).and_then(|_| crate::copy::require_still_a_copy(copy))
+        });
         Ok((Arc::new(log), Recovered { manifest: Some(checkpoint.manifest), keys, records: chain.records }))
     }
 

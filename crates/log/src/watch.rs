@@ -51,7 +51,9 @@ impl Log {
         });
         // A store must not count towards a quorum with an older label than the others.
         for (member, _) in recalled.iter().filter(|(_, number)| *number == self.label().private.number) {
-            member.health.lock().away = None;
+            let mut health = member.health.lock();
+            // Only a writer can tell what a store lacks.
+            (health.away, health.behind) = (None, self.fence.is_some());
         }
     }
 
