@@ -1,17 +1,16 @@
 //! The process behind a mount.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use annal_fs::Caller;
 use annal_volume::{Files, FilesOptions};
 use parking_lot::{Condvar, Mutex};
-use serde::{Deserialize, Serialize};
+
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::cli::ViewFlags;
-use crate::control::{self, Handler, KeyOrder, MountPoint, Query, Replies, Reply, Request};
+use crate::control::{self, Handler, KeyOrder, MountOrder, MountPoint, Query, Replies, Reply, Request};
 use crate::failure::{Failure, Result};
 use crate::session::{Plan, Session, this_user};
 use crate::{service, stores};
@@ -20,16 +19,10 @@ use crate::{service, stores};
 const LET_GO_WITHIN: Duration = Duration::from_secs(2);
 const RETRY_CLOSE_EVERY: Duration = Duration::from_secs(3);
 
-/// One mount that is wanted.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Order {
-    #[serde(with = "control::path_bytes")]
-    pub point: PathBuf,
-    pub view: ViewFlags,
-}
-
 pub struct Daemon {
+    itself: Weak<Self>,
     session: Session,
+    state_root: PathBuf,
     socket: String,
     state: Mutex<State>,
     changed: Condvar,
@@ -37,21 +30,28 @@ pub struct Daemon {
 
 #[derive(Default)]
 struct State {
-    mounts: Vec<(Order, Arc<Files>)>,
+    mounts: Vec<(MountOrder, Arc<Files>)>,
     /// Commands that are unmounting. Each gets its answer before the process ends.
     unmounting: Vec<std::thread::ThreadId>,
 }
 
 impl Daemon {
     /// Returns once the mount can be used.
-    pub fn start(plan: &Plan, passphrase: &[u8], order: Order) -> Result<Arc<Self>> {
+    pub fn start(plan: &Plan, passphrase: &[u8], order: MountOrder) -> Result<Arc<Self>> {
         let session = plan.open(passphrase)?;
         let socket = format!("annal-{:016x}", u64::from_le_bytes(session.volume.log().env().random()));
-        let daemon = Arc::new(Self { session, socket, state: Mutex::default(), changed: Condvar::new() });
+        let daemon = Arc::new_cyclic(|itself| Self {
+            itself: itself.clone(),
+            state_root: plan.state_root.clone(),
+            session,
+            socket,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
         let system = |error| Failure::new(error, "check this user's limits on processes and open files");
         let started = (control::listen(&daemon.socket, daemon.clone()).map_err(system))
             .and_then(|()| daemon.unmount_on_signal().map_err(system))
-            .and_then(|()| daemon.mount(order));
+            .and_then(|()| daemon.mount(order, true));
         started.inspect_err(|_| _ = daemon.session.volume.close())?;
         if let Some(command) = &plan.flags.on_health {
             crate::health::watch(Arc::downgrade(&daemon.session.volume), command.clone());
@@ -84,17 +84,23 @@ impl Daemon {
         }
     }
 
-    fn mount(self: &Arc<Self>, order: Order) -> Result<()> {
+    fn mount(self: &Arc<Self>, order: MountOrder, is_first: bool) -> Result<()> {
         let volume = &self.session.volume;
         if let Some(store) = volume.log().stores().iter().find(|store| stores::overlap(&store.location, &order.point)) {
             return Err(stores::overlap_failure(&store.location, &order.point));
         }
-        let read_only = order.view.read_only || !volume.log().is_writable();
+        let read_only = order.view.read_only || order.view.at.is_some() || !volume.log().is_writable();
         let marker = Some(order.view.time_marker.clone().into_bytes()).filter(|marker| marker != b"none");
         let files = Arc::new(Files::new(
             volume.clone(),
-            FilesOptions { marker, read_only, mount_point: Some(order.point.clone()) },
-        ));
+            FilesOptions {
+                marker,
+                read_only,
+                branch: order.view.branch.clone(),
+                at: order.view.at.clone(),
+                mount_point: Some(order.point.clone()),
+            },
+        )?);
         let options = annal_fuse::Options {
             source: self.socket.clone(),
             read_only,
@@ -103,6 +109,17 @@ impl Daemon {
         };
         let (daemon, ended) = (self.clone(), files.clone());
         let mut state = self.state.lock();
+        if state.mounts.is_empty() && !is_first {
+            return Err(Failure::new("the volume is being unmounted", "try again in a moment"));
+        }
+        // Each mount has its own caches and locks in the kernel, which know nothing of the other's writes.
+        if let Some((other, _)) = state.mounts.iter().find(|(_, mounted)| mounted.shares_branch_with(&files)) {
+            let hint = "use that mount, bind it with `mount --bind`, or add --read-only or --branch";
+            return Err(Failure::new(
+                format!("the volume is in use: this branch is mounted at {}", other.point.display()),
+                hint,
+            ));
+        }
         annal_fuse::mount(files.clone(), &order.point, options, move || daemon.remove(&ended))
             .map_err(|error| mount_failure(&order, error))?;
         state.mounts.push((order, files));
@@ -110,6 +127,7 @@ impl Daemon {
     }
 
     fn remove(&self, files: &Arc<Files>) {
+        files.detach();
         self.state.lock().mounts.retain(|(_, mounted)| !Arc::ptr_eq(mounted, files));
         self.changed.notify_all();
     }
@@ -173,19 +191,19 @@ impl Daemon {
 impl Handler for Daemon {
     fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()> {
         let is_admin = caller.is_root() || caller.uid == this_user().uid;
-        let refusal =
-            || Err(Failure::new("only the user who mounted the volume, or root, may do this", "ask that user"));
         match request {
             Request::Hello => Ok(()),
-            Request::Unmount { point } if is_admin => self.unmount(&point),
-            Request::Unmount { .. } => refusal(),
+            Request::Mount { .. } | Request::Unmount { .. } if !is_admin => Err(service::not_an_admin()),
+            Request::Unmount { point } => self.unmount(&point),
+            Request::Mount { order, passphrase } => {
+                self.session.volume.log().slot_of(&passphrase)?;
+                self.itself.upgrade().expect("it is being called").mount(order, false)?;
+                replies(Reply::Daemon { pid: std::process::id(), mounts: Vec::new() });
+                Ok(())
+            }
             Request::Ask { through, query } => {
-                let mounts = self.state.lock().mounts.clone();
-                let mount =
-                    mounts.iter().find(|(order, _)| through.as_ref().is_some_and(|point| point.0 == order.point));
-                if !is_admin && (query.needs_admin() || !mount.is_some_and(|(order, _)| order.view.allow_other)) {
-                    return refusal();
-                }
+                let mut mounts = self.state.lock().mounts.clone();
+                mounts.retain(|(order, _)| is_admin || order.view.allow_other);
                 let new_store = if let Query::Stores(order) = &query { order.new_location() } else { None };
                 if let Some((store, (order, _))) = new_store.and_then(|store| {
                     Some(store).zip(mounts.iter().find(|(order, _)| stores::overlap(store, &order.point)))
@@ -197,8 +215,13 @@ impl Handler for Daemon {
                     pid: std::process::id(),
                     mounts: mounts.iter().map(|(order, _)| MountPoint(order.point.clone())).collect(),
                 });
-                let unmounted = || Arc::new(Files::new(self.session.volume.clone(), FilesOptions::default()));
-                service::answer(&mount.map_or_else(unmounted, |(_, files)| files.clone()), caller, query, replies)?;
+                let asker = service::Asker {
+                    volume: &self.session.volume,
+                    caller: if is_admin { caller.as_admin() } else { caller.clone() },
+                    mounts: mounts.into_iter().map(|(order, files)| (order.point, files)).collect(),
+                    state_root: self.state_root.clone(),
+                };
+                service::answer(&asker, &through, query, replies)?;
                 // This process holds the last copy of the keys.
                 if destroys {
                     self.state.lock().unmounting.push(std::thread::current().id());
@@ -215,7 +238,7 @@ impl Handler for Daemon {
     }
 }
 
-fn mount_failure(order: &Order, error: std::io::Error) -> Failure {
+fn mount_failure(order: &MountOrder, error: std::io::Error) -> Failure {
     let hint = if order.view.allow_other && !this_user().is_root() {
         "--allow-other needs the line user_allow_other in /etc/fuse.conf"
     } else {

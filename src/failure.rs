@@ -95,6 +95,17 @@ impl From<annal_volume::Error> for Failure {
     fn from(error: annal_volume::Error) -> Self {
         let hint = match &error {
             annal_volume::Error::Storage(error) => return error.clone().into(),
+            annal_volume::Error::Declined { hint, .. } => hint,
+            annal_volume::Error::Refused(Errno::NODATA) => {
+                return Self::new(
+                    "its history was off at that moment",
+                    "only a snapshot keeps what is in such a folder",
+                );
+            }
+            annal_volume::Error::Refused(Errno::DQUOT) => {
+                "raise the limit with `annal quota`, or free space with `annal gc` or `annal forget`"
+            }
+            annal_volume::Error::Refused(Errno::STALE) => "that moment has been thinned; name another",
             annal_volume::Error::Refused(Errno::NOENT) => {
                 "check the spelling; `ls .@@all` lists every name that a folder has held"
             }
@@ -103,6 +114,6 @@ impl From<annal_volume::Error> for Failure {
             annal_volume::Error::Refused(Errno::IO) => "run `annal check`",
             annal_volume::Error::Refused(_) => "check the path",
         };
-        Self::new(error, hint)
+        Self::new(&error, hint)
     }
 }

@@ -23,7 +23,15 @@ use clap::Parser;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// By default the allocator keeps freed memory for a second, which during a fast write doubles what is resident.
+#[expect(unsafe_code)]
+fn return_memory_at_once() {
+    // SAFETY: options are plain integers, and no other thread exists yet to read them.
+    unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) }
+}
+
 fn main() -> ExitCode {
+    return_memory_at_once();
     match commands::run(cli::Cli::parse()) {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),

@@ -25,7 +25,13 @@ pub fn printable(bytes: &[u8]) -> String {
 
 /// Prints a line. A reader that has gone ends the program quietly, as it does `cat`.
 pub fn say(line: impl std::fmt::Display) {
-    match writeln!(std::io::stdout().lock(), "{line}") {
+    emit(format!("{line}\n").as_bytes());
+}
+
+/// Writes bytes as they are.
+pub fn emit(bytes: &[u8]) {
+    let mut output = std::io::stdout().lock();
+    match output.write_all(bytes).and_then(|()| output.flush()) {
         Ok(()) => {}
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(0),
         Err(error) => {
@@ -77,7 +83,11 @@ pub fn confirm(flags: &crate::cli::Global, consequence: &str) -> crate::failure:
     }
 }
 
+/// A total of 0 is not known.
 pub fn show_progress(bar: &ProgressBar, done: u64, total: u64) {
+    if total == 0 {
+        bar.set_style(ProgressStyle::with_template("{bytes}, {bytes_per_sec}").expect("a valid template"));
+    }
     bar.set_length(total.max(done));
     bar.set_position(done);
 }
@@ -86,6 +96,18 @@ pub fn show_progress(bar: &ProgressBar, done: u64, total: u64) {
 pub fn progress_bar() -> ProgressBar {
     let style = ProgressStyle::with_template("{bytes} of {total_bytes} {wide_bar} {eta}").expect("a valid template");
     ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+}
+
+/// As one word of a shell command.
+pub fn quoted(bytes: &[u8]) -> String {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-@=,+:".contains(byte);
+    let escaped =
+        |byte: &u8| if is_plain(byte) || *byte == b' ' { char::from(*byte).into() } else { format!("\\x{byte:02x}") };
+    match std::str::from_utf8(bytes).ok().filter(|text| printable(bytes) == *text) {
+        Some(text) if bytes.iter().all(is_plain) => text.into(),
+        Some(text) => format!("'{}'", text.replace('\'', "'\\''")),
+        None => format!("$'{}'", bytes.iter().map(escaped).collect::<String>()),
+    }
 }
 
 /// The name that this machine has for a user, or else the number.

@@ -1,13 +1,12 @@
 //! Finding the volume that a command is about: mounted here, or else opened for the command's own use.
 
+use std::cell::OnceCell;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path};
-
-use annal_volume::{Files, FilesOptions};
+use std::path::{Component, Path, PathBuf};
 
 use crate::cli::Global;
-use crate::control::{Client, MountPoint, Query, Replies, Request};
+use crate::control::{Client, MountPoint, Query, Replies, Request, Spot, Viewpoint};
 use crate::failure::{Failure, Result};
 use crate::mounts::{self, MountInfo};
 use crate::session::{Plan, this_user};
@@ -16,6 +15,9 @@ use crate::{passphrase, service, stores};
 pub struct Target<'a> {
     flags: &'a Global,
     place: Place,
+    /// The store by which it was named, unless that was by a path in a mount.
+    location: Option<String>,
+    passphrase: OnceCell<passphrase::Passphrase>,
 }
 
 enum Place {
@@ -50,9 +52,12 @@ impl<'a> Target<'a> {
             .and_then(|path| mounts::containing(&path));
         match mount {
             // One volume's store may be kept in another's mount.
-            Some(mount) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => {
-                Ok(Self { flags, place: Place::Mounted(daemon_of(&mount)?, Some(mount)) })
-            }
+            Some(mount) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => Ok(Self {
+                flags,
+                passphrase: OnceCell::new(),
+                location: None,
+                place: Place::Mounted(daemon_of(&mount)?, Some(mount)),
+            }),
             _ => Self::stored(flags, typed),
         }
     }
@@ -79,43 +84,95 @@ impl<'a> Target<'a> {
         };
         let mount = mounts::containing(&path).ok_or_else(outside)?;
         let inside = from_root(&mount.root.join(path.strip_prefix(&mount.point).expect("the mount contains it")));
-        Ok((Self { flags, place: Place::Mounted(daemon_of(&mount)?, Some(mount)) }, inside))
+        Ok((
+            Self {
+                flags,
+                passphrase: OnceCell::new(),
+                location: None,
+                place: Place::Mounted(daemon_of(&mount)?, Some(mount)),
+            },
+            inside,
+        ))
     }
 
     fn stored(flags: &'a Global, typed: &OsStr) -> Result<Self> {
         let plan = Plan::new(stores::locate(typed)?, false)?;
-        Ok(Self { flags, place: writer_of(&plan)?.map_or(Place::Stored(plan), |client| Place::Mounted(client, None)) })
+        Ok(Self {
+            flags,
+            passphrase: OnceCell::new(),
+            location: Some(plan.location.clone()),
+            place: writer_of(&plan)?.map_or(Place::Stored(plan), |client| Place::Mounted(client, None)),
+        })
     }
 
     /// A path from the volume's root, as the user can open it.
     pub fn show(&self, path: &[u8]) -> Vec<u8> {
         let Place::Mounted(_, Some(mount)) = &self.place else { return path.to_vec() };
-        let below = Path::new(OsStr::from_bytes(path)).strip_prefix(&mount.root);
-        below.map_or(path.to_vec(), |below| mount.point.join(below).as_os_str().as_bytes().to_vec())
+        let below =
+            Path::new(if path.is_empty() { "/".as_ref() } else { OsStr::from_bytes(path) }).strip_prefix(&mount.root);
+        below.map_or(path.to_vec(), |below| {
+            mount.point.iter().chain(below).collect::<PathBuf>().as_os_str().as_bytes().to_vec()
+        })
+    }
+
+    pub fn unmounted_volume(&self) -> Option<&str> {
+        self.location.as_deref()
+    }
+
+    pub fn spot(&self, path: Vec<u8>) -> Spot {
+        Spot { through: self.viewpoint(), path }
+    }
+
+    /// Another path of the same volume.
+    pub fn beside(&self, typed: &OsStr) -> Result<(Self, Vec<u8>)> {
+        let (other, path) = Self::path(self.flags, typed)?;
+        match (&self.place, &other.place) {
+            (Place::Mounted(own, _), Place::Mounted(other, _)) if own != other => Err(Failure::new(
+                "the two paths are not served by one process",
+                "name both in the same mount; a branch is `PATH@@BRANCH`",
+            )),
+            _ => Ok((other, path)),
+        }
+    }
+
+    fn viewpoint(&self) -> Viewpoint {
+        match &self.place {
+            Place::Mounted(_, Some(mount)) => Viewpoint::Mount(MountPoint(mount.point.clone())),
+            _ => Viewpoint::Branch(self.flags.branch.clone()),
+        }
+    }
+
+    /// It is asked for once.
+    pub fn passphrase(&self) -> Result<passphrase::Passphrase> {
+        let known = self.passphrase.get().cloned().map_or_else(|| passphrase::get(self.flags, false), Ok)?;
+        Ok(self.passphrase.get_or_init(|| known).clone())
     }
 
     pub fn ask(&self, query: Query, replies: Replies) -> Result<()> {
-        match &self.place {
-            Place::Mounted(client, mount) => client.ask(
-                &Request::Ask { through: mount.as_ref().map(|mount| MountPoint(mount.point.clone())), query },
-                replies,
-            ),
-            Place::Stored(plan) => {
-                let passphrase = if let Query::Keys { passphrase, .. } = &query {
-                    passphrase.clone()
-                } else {
-                    passphrase::get(self.flags, false)?
-                };
-                let session = Plan { writing: query.writes(), ..plan.clone() }.open(&passphrase)?;
-                let answered = service::answer(
-                    &Files::new(session.volume.clone(), FilesOptions::default()),
-                    &this_user(),
-                    query,
-                    replies,
-                );
-                answered.and(session.volume.close().map_err(Failure::from))
+        let plan = match &self.place {
+            Place::Mounted(client, _) => {
+                return client.ask(&Request::Ask { through: self.viewpoint(), query }, replies);
             }
+            Place::Stored(plan) => plan,
+        };
+        let session = Plan { writing: query.writes(), ..plan.clone() }.open(&self.passphrase()?)?;
+        // A volume that only ever takes backups has no other time to collect.
+        let collects =
+            matches!(&query, Query::Tree(crate::control::TreeQuery::Import { selection, .. }) if !selection.dry_run);
+        let asker = service::Asker {
+            volume: &session.volume,
+            caller: this_user().as_admin(),
+            mounts: Vec::new(),
+            state_root: plan.state_root.clone(),
+        };
+        let answered = service::answer(&asker, &self.viewpoint(), query, replies);
+        if collects && let Err(error) = session.volume.collect_if_due() {
+            crate::output::warn(&format!(
+                "warning: no space was freed: {}",
+                crate::output::printable(error.to_string().as_bytes())
+            ));
         }
+        answered.and(session.volume.close().map_err(Failure::from))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sizes as people type and read them.
+//! Sizes and spans as people type and read them.
 
 /// `32MiB`, `32M` and `32 m` are binary, as in `dd`; `32MB` is decimal.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -22,6 +22,12 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         (bytes < 2f64.powi(63) && (power > 0 || bytes.fract() == 0.0)).then_some(bytes.round() as u64)
     };
     parse().ok_or("write a size like 512MiB, 1.5G or 2TB".into())
+}
+
+pub fn parse_span(text: &str) -> Result<std::time::Duration, String> {
+    annal_volume::parse_span(text)
+        .filter(|span| !span.is_zero())
+        .ok_or("write a span like 90s, 10m, 6h, 3d or 1w".into())
 }
 
 pub fn show_size(bytes: u64) -> String {

@@ -30,7 +30,10 @@ fn damage_is_named_gives_eio_and_heals() {
     let scratch = Scratch::mounted();
     scratch.sh("noise 8M | tee original >mnt/big; echo new >mnt/big; seq 999 >mnt/fine; annal unmount mnt; rot $(largest store)");
     let report = scratch.json("exits 1 annal check store");
-    assert_eq!(report[1], serde_json::json!({ "kind": "damage", "path": "/big", "present": false, "versions": [1] }));
+    assert_eq!(
+        report[1],
+        serde_json::json!({ "kind": "damage", "branch": null, "path": "/big", "present": false, "versions": [1] })
+    );
     scratch.sh("annal mount store mnt; fails 'input/output' cmp mnt/big@@v1 original; seq 999 | cmp - mnt/fine; cp original mnt/again; sync mnt; cmp mnt/big@@v1 original");
 }
 

@@ -1,5 +1,7 @@
 //! The program as its users meet it. These need root, `/dev/fuse`, and the programs that `scripts/test` installs.
 
+mod backup;
+mod branches;
 mod commands;
 mod conformance;
 mod durability;
@@ -7,5 +9,7 @@ mod files;
 mod keys;
 mod past;
 mod s3;
+mod space;
 mod stores;
 mod support;
+mod undo;

@@ -38,9 +38,9 @@ fn show_json(target: &Target, report: &Report) {
             json!({ "kind": "fault", "store": fault.location, "object": fault.object, "problem": fault.problem, "repaired": repaired }),
         );
     }
-    for Damage { path, present, versions } in &report.damage {
+    for Damage { path, branch, present, versions } in &report.damage {
         say(with_path(
-            json!({ "kind": "damage", "present": present, "versions": versions }),
+            json!({ "kind": "damage", "branch": branch, "present": present, "versions": versions }),
             "path",
             &target.show(path),
         ));
@@ -61,14 +61,16 @@ fn show(target: &Target, report: &Report, repair: bool) {
         );
         say(printable(line.as_bytes()));
     }
-    for Damage { path, present, versions } in &report.damage {
+    for Damage { path, branch, present, versions } in &report.damage {
         let parts: Vec<String> = present
             .then(|| "now".into())
             .into_iter()
             .chain(versions.iter().map(|number| format!("v{number}")))
             .collect();
         let parts = if parts.is_empty() { "between two versions".into() } else { parts.join(", ") };
-        say(format!("unreadable in part: {} ({parts})", printable(&target.show(path))));
+        let branch =
+            branch.as_ref().map_or(String::new(), |branch| format!(" on the branch {}", printable(branch.as_bytes())));
+        say(format!("unreadable in part: {} ({parts}){branch}", printable(&target.show(path))));
     }
     report
         .incomplete

@@ -46,7 +46,8 @@ pub fn create(flags: &Global, locations: &[String], need: Option<usize>) -> Resu
     }
     say(format!("Made a volume in {}.", printable(locations.join(", ").as_bytes())));
     say(survival(count, need));
-    say("Every version is kept. Without the passphrase, nothing can be read.");
+    say(format!("History is kept by the policy {}, which `annal retain` changes.", session.volume.policy()));
+    say("Without the passphrase, nothing can be read.");
     if let Some(code) = code {
         super::key::show_code(flags, &code);
     }

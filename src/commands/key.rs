@@ -27,7 +27,7 @@ pub fn run(flags: &Global, command: &KeyCommand) -> Result<Answer> {
         }
         _ => {}
     }
-    let passphrase = passphrase::get(flags, false)?;
+    let passphrase = target.passphrase()?;
     let order = match command {
         KeyCommand::List { .. } => KeyOrder::List,
         KeyCommand::Add { name, new, .. } => KeyOrder::Add { name: name.clone(), new: passphrase::get_new(new)? },

@@ -1,29 +1,61 @@
 //! `annal log`.
 
-use std::ffi::OsStr;
+use annal_volume::{FolderChange, VersionInfo};
+use serde_json::{Value, json};
 
-use serde_json::json;
-
-use crate::cli::Global;
-use crate::control::{Query, Reply};
+use crate::cli::{Global, Log};
+use crate::control::{Query, Reply, TreeQuery};
 use crate::failure::Result;
 use crate::output::{local_time, printable, say, timestamp, user_name, with_path};
 use crate::target::Target;
 use crate::units::show_size;
 
-pub fn run(flags: &Global, typed: &OsStr) -> Result<()> {
-    let (target, path) = Target::path(flags, typed)?;
-    target.ask(Query::Versions { path }, &mut |reply| {
-        let Reply::Version(version) = reply else { return true };
-        let (path, user) = (version.path.map(|path| target.show(&path)), user_name(version.user));
-        if flags.json {
-            let time = timestamp(version.time).to_string();
-            let object = json!({ "version": version.number, "time": time, "size": version.size, "user": user, "uid": version.user, "path": null });
-            say(path.map_or(object.clone(), |path| with_path(object, "path", &path)));
-        } else {
-            let (time, size, path) = (local_time(version.time), show_size(version.size), printable(&path.unwrap_or_default()));
-            say(format!("v{:<4} {time}  {size:>10}  {:<8}  {path}", version.number, printable(user.as_bytes())));
+pub fn run(flags: &Global, log: &Log) -> Result<()> {
+    let (target, path) = Target::path(flags, &log.path)?;
+    target.ask(Query::Tree(TreeQuery::Log { path, deleted: log.deleted, limit: log.limit }), &mut |reply| {
+        match reply {
+            Reply::Version(version) => show_version(flags, &target, version, None),
+            Reply::Deleted(gone, version) => show_version(flags, &target, version, Some(target.show(&gone))),
+            Reply::Change(change) => show_change(flags, &target, change),
+            _ => {}
         }
         true
     })
+}
+
+fn add_path(object: Value, name: &str, path: Option<Vec<u8>>) -> Value {
+    path.map_or(object.clone(), |path| with_path(object, name, &path))
+}
+
+fn show_version(flags: &Global, target: &Target, version: VersionInfo, gone: Option<Vec<u8>>) {
+    let (path, user) = (version.path.map(|path| target.show(&path)), user_name(version.user));
+    if flags.json {
+        let time = timestamp(version.time).to_string();
+        let object = json!({ "version": version.number, "time": time, "size": version.size, "user": user, "uid": version.user, "path": null });
+        return say(add_path(add_path(object, "path", path), "deleted", gone));
+    }
+    let size = if version.kind == annal_fs::Kind::Folder { "folder".into() } else { show_size(version.size) };
+    let (time, path) = (local_time(version.time), printable(&path.or(gone).unwrap_or_default()));
+    say(format!("v{:<4} {time}  {size:>10}  {:<8}  {path}", version.number, printable(user.as_bytes())));
+}
+
+fn show_change(flags: &Global, target: &Target, change: FolderChange) {
+    let (path, from, user) =
+        (target.show(&change.path), change.from.map(|from| target.show(&from)), user_name(change.user));
+    if flags.json {
+        let time = timestamp(change.time).to_string();
+        let object =
+            json!({ "time": time, "op": change.action, "user": user, "uid": change.user, "moment": change.moment });
+        return say(add_path(with_path(object, "path", &path), "from", from));
+    }
+    let (action, from) = (
+        format!("{:?}", change.action).to_lowercase(),
+        from.map_or(String::new(), |from| format!("{} -> ", printable(&from))),
+    );
+    say(format!(
+        "{}  {action:<6}  {:<8}  {from}{}",
+        local_time(change.time),
+        printable(user.as_bytes()),
+        printable(&path)
+    ));
 }

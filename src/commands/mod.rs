@@ -1,15 +1,21 @@
 //! The commands. Each turns its flags into a request, and the replies into text or JSON.
 
 mod check;
+mod diff;
+mod exchange;
 mod init;
 mod key;
 mod log;
 mod mount;
+mod names;
+mod notes;
+mod restore;
+mod space;
 mod status;
 mod store;
 mod unmount;
 
-use crate::cli::{Cli, Command, StoreCommand};
+use crate::cli::{Cli, Command, Global, HistoryCommand, StoreCommand};
 use crate::failure::Result;
 
 /// The outcome of a command that worked.
@@ -33,10 +39,45 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
         Command::Status(of) => {
             (format!("show the status of {}", of.target.display()), yes(status::run(flags, &of.target)))
         }
-        Command::Log { path } => (format!("list the versions of {}", path.display()), yes(log::run(flags, path))),
+        Command::History(command) => run_history(flags, command),
         Command::Check { target: of, repair } => {
             (format!("check {}", of.target.display()), check::run(flags, &of.target, *repair))
         }
     };
     result.map_err(|failure| failure.during(format!("cannot {what}")))
+}
+
+/// What was being done, and how it went.
+fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answer>) {
+    let yes = |result: Result<()>| result.map(|()| Answer::Yes);
+    match command {
+        HistoryCommand::Log(log) => (format!("list the history of {}", log.path.display()), yes(log::run(flags, log))),
+        HistoryCommand::Diff(diff) => (format!("compare {}", diff.old.display()), diff::run(flags, diff)),
+        HistoryCommand::Restore(restore) => {
+            (format!("restore {}", restore.source.display()), restore::restore(flags, restore))
+        }
+        HistoryCommand::Merge(merge) => (format!("merge {}", merge.branch), restore::merge(flags, merge)),
+        HistoryCommand::Snapshot(command) => ("manage the snapshots".into(), yes(names::snapshot(flags, command))),
+        HistoryCommand::Branch(command) => ("manage the branches".into(), yes(names::branch(flags, command))),
+        HistoryCommand::Retain { target, policy } => {
+            ("manage the retention policy".into(), yes(space::retain(flags, &target.target, policy.as_ref())))
+        }
+        HistoryCommand::Quota { target, size } => {
+            ("manage the quota".into(), yes(space::quota(flags, &target.target, *size)))
+        }
+        HistoryCommand::History(switching) => {
+            (format!("switch the history of {}", switching.path.display()), yes(space::switch(flags, switching)))
+        }
+        HistoryCommand::Forget { path, past } => {
+            (format!("forget {}", path.display()), space::forget(flags, path, *past))
+        }
+        HistoryCommand::Gc { target, dry_run, trust_clock } => {
+            ("free space".into(), yes(space::collect(flags, &target.target, *dry_run, *trust_clock)))
+        }
+        HistoryCommand::Du { path } => (format!("measure {}", path.display()), yes(space::measure(flags, path))),
+        HistoryCommand::Import(import) => {
+            (format!("import {}", import.source.display()), exchange::import(flags, import))
+        }
+        HistoryCommand::Export { path } => (format!("export {}", path.display()), exchange::export(flags, path)),
+    }
 }

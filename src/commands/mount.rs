@@ -12,7 +12,8 @@ use serde_json::json;
 use zeroize::Zeroizing;
 
 use crate::cli::{Global, Mount, OpenFlags};
-use crate::daemon::{Daemon, Order};
+use crate::control::{MountOrder, Reply, Request};
+use crate::daemon::Daemon;
 use crate::failure::{Failure, Result};
 use crate::output::{printable, say, warn, with_path};
 use crate::session::Plan;
@@ -22,7 +23,7 @@ use crate::{mounts, passphrase, stores, target};
 #[derive(Serialize, Deserialize)]
 struct Launch {
     plan: Plan,
-    order: Order,
+    order: MountOrder,
     passphrase: Zeroizing<Vec<u8>>,
 }
 
@@ -34,7 +35,7 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     let moved = mount.open.moved.iter().map(|store| stores::locate(store.as_ref())).collect::<Result<_>>()?;
     let plan = Plan {
         flags: OpenFlags { moved, ..mount.open.clone() },
-        ..Plan::new(stores::locate(&mount.volume)?, !mount.view.read_only)?
+        ..Plan::new(stores::locate(&mount.volume)?, !mount.view.read_only && mount.view.at.is_none())?
     };
     if stores::overlap(&plan.location, &point) {
         return Err(stores::overlap_failure(&plan.location, &point));
@@ -54,13 +55,23 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
         Ok(_) => passphrase::get(flags, false)?,
     };
     std::fs::create_dir_all(&point).map_err(|error| Failure::at(&point, error))?;
-    let launch = Launch { plan, order: Order { point: point.clone(), view: mount.view.clone() }, passphrase };
+    let launch = Launch { plan, order: MountOrder { point: point.clone(), view: mount.view.clone() }, passphrase };
     let report = |pid: u32, warning: Option<String>| {
         warning.inspect(|warning| warn(&format!("warning: {}", printable(warning.as_bytes()))));
         if flags.json {
             say(with_path(json!({ "pid": pid }), "mount", point.as_os_str().as_bytes()));
         }
     };
+    // A mount that follows, or one that is to replace the writer, needs a process of its own.
+    let may_share = !mount.foreground && !mount.open.take_over && (launch.plan.writing || mount.view.at.is_some());
+    if let Some(daemon) = may_share.then(|| target::writer_of(&launch.plan)).transpose()?.flatten() {
+        return daemon.ask(&Request::Mount { order: launch.order, passphrase: launch.passphrase }, &mut |reply| {
+            if let Reply::Daemon { pid, .. } = reply {
+                report(pid, None);
+            }
+            true
+        });
+    }
     if !mount.foreground {
         return spawn(&launch).map(|(pid, warning)| report(pid, warning));
     }

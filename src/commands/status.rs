@@ -36,6 +36,7 @@ fn show(status: &Status, pid: Option<u32>, points: &[MountPoint]) {
     let problem =
         status.problem.as_ref().map_or(String::new(), |problem| format!(": {}", printable(problem.as_bytes())));
     say(format!("health   {}{problem}", status.health));
+    status.retention_paused.iter().for_each(|why| say(format!("paused   no history is thinned: {why}")));
     for point in points {
         say(format!("mounted  {} (process {})", printable(point.0.as_os_str().as_bytes()), pid.unwrap_or(0)));
     }

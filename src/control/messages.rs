@@ -2,10 +2,16 @@
 
 use std::path::PathBuf;
 
-use annal_volume::{Report, Status, VersionInfo};
+use std::time::Duration;
+
+use annal_volume::{
+    BranchInfo, Collected, FolderChange, Forgotten, Note, Outcome, Patch, Policy, Prefer, Report, Selection,
+    SnapshotInfo, SpaceUse, Status, VersionInfo,
+};
 use serde::{Deserialize, Serialize};
 
 use super::path_bytes;
+use crate::cli::ViewFlags;
 use crate::passphrase::Passphrase;
 
 #[derive(Serialize, Deserialize)]
@@ -15,11 +21,38 @@ pub enum Request {
         #[serde(with = "path_bytes")]
         point: PathBuf,
     },
-    /// About the volume as it is seen through a mount, or with none, from its root.
+    /// One more mount of the volume that the daemon has open.
+    Mount {
+        order: MountOrder,
+        passphrase: Passphrase,
+    },
     Ask {
-        through: Option<MountPoint>,
+        through: Viewpoint,
         query: Query,
     },
+}
+
+/// One mount that is wanted.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MountOrder {
+    #[serde(with = "path_bytes")]
+    pub point: PathBuf,
+    pub view: ViewFlags,
+}
+
+/// From where a volume is seen.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Viewpoint {
+    Mount(MountPoint),
+    /// The root of a branch, or else of the first.
+    Branch(Option<String>),
+}
+
+/// A second path, which may be in another mount of the volume.
+#[derive(Serialize, Deserialize)]
+pub struct Spot {
+    pub through: Viewpoint,
+    pub path: Vec<u8>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,10 +62,51 @@ pub struct MountPoint(#[serde(with = "path_bytes")] pub PathBuf);
 #[derive(Serialize, Deserialize)]
 pub enum Query {
     Status,
-    Versions { path: Vec<u8> },
+    Tree(TreeQuery),
+    Past(PastQuery),
     Check { repair: bool },
     Stores(StoreOrder),
     Keys { passphrase: Passphrase, order: KeyOrder },
+}
+
+/// About what is at a path.
+#[derive(Serialize, Deserialize)]
+pub enum TreeQuery {
+    Log { path: Vec<u8>, deleted: bool, limit: Option<u64> },
+    Diff { old: Vec<u8>, new: Option<Spot>, with_patches: bool },
+    Restore { source: Spot, destination: Option<Vec<u8>>, selection: Selection },
+    Merge { branch: String, prefer: Option<Prefer>, selection: Selection },
+    Import { source: ImportSource, path: Vec<u8>, selection: Selection },
+    Export { path: Vec<u8> },
+}
+
+/// Something that the command has open. Whoever answers reaches it through `/proc`, so it may also be a pipe.
+#[derive(Serialize, Deserialize)]
+pub struct ImportSource {
+    pub pid: u32,
+    pub descriptor: i32,
+    /// Its own path, by which the volume's mounts and stores inside it are left out.
+    #[serde(with = "path_bytes")]
+    pub path: PathBuf,
+    pub one_file_system: bool,
+}
+
+/// About which of the past is kept.
+#[derive(Serialize, Deserialize)]
+pub enum PastQuery {
+    Snapshots,
+    CreateSnapshot(String),
+    DeleteSnapshot(String),
+    Branches,
+    CreateBranch { name: String, from: Option<String>, lasts: Option<Duration> },
+    DeleteBranch(String),
+    Limits,
+    SetPolicy(Policy),
+    SetQuota(Option<u64>),
+    SetHistory { path: Vec<u8>, off: bool, glob: Option<String> },
+    Forget { path: Vec<u8>, keeps_present: bool, passphrase: Passphrase },
+    Collect { dry_run: bool, trusts_clock: bool },
+    SpaceUse { path: Vec<u8> },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,17 +142,24 @@ pub enum KeyOrder {
 impl Query {
     /// Whether an unmounted volume must be opened for writing.
     pub fn writes(&self) -> bool {
-        !matches!(
-            self,
-            Self::Status
-                | Self::Versions { .. }
-                | Self::Check { repair: false }
-                | Self::Keys { order: KeyOrder::List, .. }
-        )
+        match self {
+            Self::Status | Self::Check { repair: false } | Self::Keys { order: KeyOrder::List, .. } => false,
+            Self::Tree(TreeQuery::Restore { selection, .. } | TreeQuery::Merge { selection, .. }) => !selection.dry_run,
+            Self::Tree(query) => matches!(query, TreeQuery::Import { .. }),
+            Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits | PastQuery::SpaceUse { .. }) => {
+                false
+            }
+            Self::Past(PastQuery::Collect { dry_run, .. }) => !dry_run,
+            _ => true,
+        }
     }
 
     pub fn needs_admin(&self) -> bool {
-        !matches!(self, Self::Status | Self::Versions { .. })
+        match self {
+            Self::Status | Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits) => false,
+            Self::Tree(query) => matches!(query, TreeQuery::Merge { .. } | TreeQuery::Import { .. }),
+            _ => true,
+        }
     }
 }
 
@@ -95,6 +176,28 @@ pub enum Reply {
     Status(Status),
     Version(VersionInfo),
     Report(Report),
+    Change(FolderChange),
+    /// A name that is gone, and its last version.
+    Deleted(Vec<u8>, VersionInfo),
+    Note(Note),
+    Patch(Patch),
+    Outcome(Outcome),
+    /// What parts a name from a moment where the volume is seen from.
+    Marker(Option<Vec<u8>>),
+    /// A part of what goes to standard output.
+    Output(Vec<u8>),
+    Snapshot(SnapshotInfo),
+    Branch(BranchInfo),
+    Limits {
+        policy: Policy,
+        quota_bytes: Option<u64>,
+        stored_bytes: u64,
+    },
+    /// How many folders' history was switched.
+    Switched(u64),
+    Forgotten(Forgotten),
+    Collected(Collected),
+    SpaceUse(SpaceUse),
     Slots {
         names: Vec<String>,
         generation: usize,

@@ -29,6 +29,8 @@ pub type Replies<'a> = &'a mut dyn FnMut(Reply) -> bool;
 #[derive(Serialize, serde::Deserialize)]
 enum Frame {
     Reply(Reply),
+    /// This many bytes of output follow as they are.
+    Output(usize),
     End(Result<()>),
 }
 
@@ -36,6 +38,13 @@ fn send(mut to: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     to.write_all(&line)
+}
+
+fn send_reply(mut to: &UnixStream, reply: Reply) -> io::Result<()> {
+    match reply {
+        Reply::Output(bytes) => send(to, &Frame::Output(bytes.len())).and_then(|()| to.write_all(&bytes)),
+        reply => send(to, &Frame::Reply(reply)),
+    }
 }
 
 fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
@@ -50,6 +59,7 @@ fn peer(stream: &UnixStream) -> io::Result<Caller> {
 }
 
 /// A daemon that answered when this was made.
+#[derive(PartialEq, Eq)]
 pub struct Client {
     socket: String,
     uid: u32,
@@ -83,6 +93,11 @@ impl Client {
         loop {
             match receive(&mut lines)? {
                 Frame::Reply(reply) => _ = replies(reply),
+                Frame::Output(size) => {
+                    let mut bytes = vec![0; size];
+                    lines.read_exact(&mut bytes)?;
+                    replies(Reply::Output(bytes));
+                }
                 Frame::End(result) => return Ok(result),
             }
         }
@@ -130,7 +145,7 @@ fn serve(stream: &UnixStream, caller: &Caller, handler: &dyn Handler) {
     };
     let result = request
         .map_err(unknown)
-        .and_then(|request| handler.handle(caller, request, &mut |reply| send(stream, &Frame::Reply(reply)).is_ok()));
+        .and_then(|request| handler.handle(caller, request, &mut |reply| send_reply(stream, reply).is_ok()));
     let _ = send(stream, &Frame::End(result));
     handler.answered();
 }

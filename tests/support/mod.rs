@@ -131,6 +131,8 @@ elsewhere() { ANNAL_STATE_DIR=$(mktemp -dp "$TOP") "$@"; }
 health() { annal status "$1" --json | grep -oP '"health":"\K[a-z-]+'; }
 fill() { cp -r /usr/include/linux "$1"; noise "${2:-3M}" >"$1/big"; }
 sums() { (cd "$1"; find . -type f -exec md5sum {} + | sort); }
+describe() { (cd "$1"; find . -printf '%p %y %m %U:%G %T@ %l' \( -type d -o -printf ' %s %n' \) -printf '\n'; find . -type c -exec stat -c '%n %t:%T' {} +
+     find . -type f -size -50M -exec md5sum {} +; getfattr -RPhdm- -e hex . | paste -s | sed 's/\t$//; s/\t\t/\n/g') | LC_ALL=C sort; }
 bytes() { find "$@" -type f ! -name reserve -printf '%s\n' | awk '{ sum += $1 } END { printf "%d\n", sum }'; }
 largest() { find "$@" -type f ! -name reserve -printf '%s %p\n' | sort -n | tail -1 | cut -d' ' -f2; }
 rot() { for f; do printf ROT | dd of="$f" bs=1 seek=$(($(stat -c %s "$f") / 2)) conv=notrunc status=none; done; }

@@ -3,6 +3,8 @@
 //! It drives the built program from outside, as a user would. Timed tests were rejected: a figure means something only
 //! beside a peer's from the same minute.
 
+mod backup;
+mod history;
 mod shell;
 mod stores;
 mod systems;
@@ -45,6 +47,12 @@ enum Suite {
     Spread,
     /// A volume on MinIO, beside rclone. Needs `minio` on the PATH
     S3,
+    /// Snapshots, branches, diffs and merges on a volume of a million files, beside one of a thousand
+    History,
+    /// Importing the tree, beside restic and borg
+    Backup,
+    /// The size of a volume while SQLite writes to it for ten minutes, with history kept for 30 s
+    Database,
 }
 
 fn main() -> Result<()> {
@@ -52,6 +60,9 @@ fn main() -> Result<()> {
     match options.suite {
         Suite::Spread => stores::spread(&options),
         Suite::S3 => stores::s3(&options),
+        Suite::History => history::run(&options),
+        Suite::Backup => backup::run(&options),
+        Suite::Database => history::database(&options),
         Suite::Peers => workloads::run(&options),
     }
 }

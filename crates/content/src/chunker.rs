@@ -137,6 +137,7 @@ impl Content {
 
     /// In doubt, a chunk is stored again.
     fn is_stored(&self, name: &ChunkName) -> bool {
+        self.reused.lock().iter_mut().for_each(|reused| reused.note(name));
         let place = self.tables.places.get(name).ok().flatten();
         place.and_then(|place| decode::<Place>(&place).ok()).is_some_and(|place| !place.damaged)
     }

@@ -18,6 +18,19 @@ const JOB_BYTES: usize = 512;
 #[derive(Clone, Copy)]
 pub struct Ticket(u64);
 
+/// Parts the bytes that rows may refer to at one instant from those that only later rows can.
+pub struct Frontier {
+    newest: StreamId,
+    open: BTreeMap<StreamId, u64>,
+}
+
+impl Frontier {
+    /// The offset from which a stream is beyond it.
+    pub(crate) fn of(&self, stream: StreamId) -> u64 {
+        if stream > self.newest { 0 } else { self.open.get(&stream).copied().unwrap_or(u64::MAX) }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Intake {
     stream_count: u64,
@@ -141,6 +154,19 @@ impl Content {
         let tail = intake.open.remove(&stream).expect("the stream is open");
         intake.held_bytes -= tail.bytes.capacity();
         self.wake_worker(intake);
+    }
+
+    /// Whatever is appended to a stream that `is_current` is given its rows at once. Any other open stream may be
+    /// referred to later from its start.
+    pub fn frontier(&self, is_current: impl Fn(StreamId) -> bool) -> Frontier {
+        let intake = self.intake.lock();
+        let end = |(stream, tail): (&StreamId, &Tail)| {
+            (*stream, if is_current(*stream) { tail.offset + tail.bytes.len() as u64 } else { 0 })
+        };
+        Frontier {
+            newest: StreamId { epoch: self.log.epoch(), number: intake.stream_count },
+            open: intake.open.iter().map(end).collect(),
+        }
     }
 
     /// Ends a chunk at the present end of every open stream.

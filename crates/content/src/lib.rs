@@ -5,7 +5,9 @@
 //! at chunks was rejected: their rows, and the history of those rows, would have to be patched behind the reply.
 
 mod chunker;
+mod collect;
 mod intake;
+mod marks;
 mod pack;
 mod packer;
 mod read;
@@ -19,8 +21,10 @@ use annal_log::{Log, Result};
 use annal_seal::Secret;
 use parking_lot::{Condvar, Mutex};
 
-pub use intake::Ticket;
+pub use collect::{Collection, PackUse};
+pub use intake::{Frontier, Ticket};
 pub use packer::Cut;
+pub use read::Chunk;
 pub use rows::{PackId, PackRow, StreamId};
 
 /// The tables that content is kept in.
@@ -55,6 +59,8 @@ pub struct Content {
     packer: Mutex<packer::Packer>,
     pack_written: Condvar,
     caches: read::Caches,
+    /// While a collection runs, the chunks that new data has used.
+    reused: Mutex<Option<collect::Reused>>,
 }
 
 impl Content {
@@ -68,6 +74,7 @@ impl Content {
             packer: Mutex::default(),
             pack_written: Condvar::new(),
             caches: read::Caches::new(budget.cache_bytes),
+            reused: Mutex::default(),
             log,
             tables,
             budget,

@@ -11,6 +11,8 @@ use crate::rows::{ChunkName, Coding, Place};
 /// A plain chunk is sealed in frames of this size, so that a small read opens little more than it asks for.
 const FRAME_BYTES: usize = 16 << 10;
 
+const LISTED_BYTES: usize = 43;
+
 pub(crate) type Listing = Vec<(ChunkName, Place)>;
 
 impl Place {
@@ -19,6 +21,11 @@ impl Place {
             Coding::Plain => FRAME_BYTES,
             Coding::Zstd => (self.coded_bytes as usize).max(1),
         }
+    }
+
+    /// With its tags, and about what its entry in the listing takes.
+    pub fn packed_bytes(&self) -> u64 {
+        (self.frames(&(0..self.coded_bytes as usize)).len() + LISTED_BYTES) as u64
     }
 
     pub fn seal(&self, segment: &Segment, coded: &[u8], pack: &mut Vec<u8>) {

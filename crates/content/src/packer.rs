@@ -41,6 +41,7 @@ struct OpenPack {
 struct ClosedPack {
     segment: Arc<Segment>,
     bytes: Bytes,
+    chunks: u32,
     writing: bool,
 }
 
@@ -118,7 +119,7 @@ impl Content {
     fn close(&self, packer: &mut Packer, id: PackId, segment: Arc<Segment>, bytes: Vec<u8>, listing: &Listing) {
         let bytes = pack::finish(self.log.keys(), bytes, listing);
         self.intake.lock().closed_bytes += bytes.len();
-        packer.closed.insert(id, ClosedPack { segment, bytes, writing: false });
+        packer.closed.insert(id, ClosedPack { segment, bytes, chunks: listing.len() as u32, writing: false });
     }
 
     /// Returns once the pack is in the stores, whoever put it there.
@@ -127,13 +128,13 @@ impl Content {
         self.pack_written.wait_while(&mut packer, |packer| packer.closed.get(&id).is_some_and(|pack| pack.writing));
         let Some(pack) = packer.closed.get_mut(&id) else { return Ok(()) };
         pack.writing = true;
-        let (bytes, header) = (pack.bytes.clone(), pack.segment.header());
+        let (bytes, header, chunks) = (pack.bytes.clone(), pack.segment.header(), pack.chunks);
         drop(packer);
 
         let spread = self.log.put_object(Shelf::Pack, &bytes); // A crash here leaves a pack that nothing names.
 
         let mut packer = self.packer.lock();
-        let result = spread.and_then(|spread| self.put_pack_row(&PackRow { id, spread, header }, 0));
+        let result = spread.and_then(|spread| self.put_pack_row(&PackRow { id, spread, header, chunks }, 0));
         let mut intake = self.intake.lock();
         match result {
             Ok(()) => intake.closed_bytes -= packer.closed.remove(&id).map_or(0, |pack| pack.bytes.len()),
@@ -159,6 +160,16 @@ impl Content {
         let _packer = self.packer.lock();
         self.put_pack_row(&PackRow { spread, ..old.clone() }, old.spread.stored_bytes())?;
         self.caches.forget_pack(old.id);
+        Ok(())
+    }
+
+    /// Takes a pack in which no chunk has its place out of the table. Its object can go once that is durable.
+    pub fn remove_pack(&self, row: &PackRow) -> Result<()> {
+        let _packer = self.packer.lock();
+        let total = self.stored_bytes()?.saturating_sub(row.spread.stored_bytes());
+        self.tables.packs.put(&row.id.key(), None);
+        self.tables.packs.put(TOTAL_KEY, Some(encode(&total).into()));
+        self.caches.forget_pack(row.id);
         Ok(())
     }
 

@@ -14,6 +14,15 @@ use quick_cache::sync::Cache;
 use crate::Content;
 use crate::rows::{ChunkName, ChunkRef, Coding, PackId, PackRow, Place, StreamId};
 
+/// A chunk that a range of a stream lies in.
+pub struct Chunk {
+    /// The same for chunks with the same bytes.
+    pub fingerprint: u64,
+    /// Whether the range covers all of it.
+    pub is_whole: bool,
+    name: ChunkName,
+}
+
 pub(crate) struct Caches {
     packs: Cache<PackId, Arc<(PackRow, Segment)>>,
     /// Compressed chunks of which only a part was asked for. The kernel caches the rest.
@@ -32,6 +41,10 @@ impl Weighter<ChunkName, Bytes> for ByLength {
 impl Caches {
     pub fn new(bytes: usize) -> Self {
         Self { packs: Cache::new(512), chunks: Cache::with_weighter(bytes / (64 << 10) + 1, bytes as u64, ByLength) }
+    }
+
+    pub fn forget_chunks(&self) {
+        self.chunks.clear();
     }
 
     pub fn forget_pack(&self, id: PackId) {
@@ -71,6 +84,30 @@ impl Content {
         Ok(())
     }
 
+    /// Visits the chunks of a range, apart from its end if that has not been cut yet.
+    pub fn visit_chunks(
+        &self,
+        stream: StreamId,
+        mut range: Range<u64>,
+        visit: &mut dyn FnMut(Chunk) -> Result<()>,
+    ) -> Result<()> {
+        while !range.is_empty() && self.intake.lock().read(stream, range.start, &mut [0]) == 0 {
+            range.start = self.visit_row(stream, range.clone(), |ChunkRef { name, bytes }, part| {
+                visit(Chunk {
+                    fingerprint: crate::rows::fingerprint(&name),
+                    is_whole: part.len() == bytes as usize,
+                    name,
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// What a chunk takes in its pack.
+    pub fn packed_bytes(&self, chunk: &Chunk) -> Result<u64> {
+        Ok(self.place(&chunk.name)?.packed_bytes())
+    }
+
     /// Visits the chunks of the row that holds `range.start`, each with its part that is in the range. Returns where
     /// the row ends.
     pub(crate) fn visit_row(
@@ -107,6 +144,15 @@ impl Content {
             return Ok(());
         }
         let place = self.place(&chunk.name)?;
+        self.read_from(place, chunk, start, out).or_else(|error| {
+            // A repack may have moved it meanwhile.
+            let moved = self.place(&chunk.name).ok().filter(|now| now.pack != place.pack);
+            moved.map_or(Err(error), |now| self.read_from(now, chunk, start, out))
+        })
+    }
+
+    fn read_from(&self, place: Place, chunk: ChunkRef, start: usize, out: &mut [u8]) -> Result<()> {
+        let whole = out.len() == chunk.bytes as usize;
         let result = match place.coding {
             Coding::Plain => self.read_coded(&place, start, out),
             Coding::Zstd if whole => self.unpack(&place, out),

@@ -8,6 +8,14 @@ use serde::{Deserialize, Serialize};
 /// A keyed hash of a chunk's bytes.
 pub(crate) type ChunkName = [u8; 32];
 
+/// The name that a stream's row has for a chunk that no file uses any more.
+pub(crate) const UNUSED: ChunkName = [0; 32];
+
+/// Stands for a chunk's name where a rare collision only keeps a chunk for longer. It sorts as the name does.
+pub(crate) fn fingerprint(name: &[u8]) -> u64 {
+    name.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+}
+
 /// Never reused: a writer numbers its streams within its own epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct StreamId {
@@ -22,6 +30,14 @@ impl StreamId {
         key.extend_from_slice(&self.number.to_be_bytes());
         key.extend_from_slice(&end.to_be_bytes());
         key
+    }
+
+    /// The stream and the end that a key was made of.
+    pub(crate) fn parse_key(key: &[u8]) -> Option<(Self, u64)> {
+        let (epoch, rest) = key.split_first_chunk()?;
+        let (number, end) = rest.split_first_chunk()?;
+        let stream = Self { epoch: u32::from_be_bytes(*epoch), number: u64::from_be_bytes(*number) };
+        Some((stream, u64::from_be_bytes(end.try_into().ok()?)))
     }
 }
 
@@ -71,6 +87,8 @@ pub struct PackRow {
     pub id: PackId,
     pub spread: Spread,
     pub(crate) header: Header,
+    /// How many chunks it was stored with.
+    pub(crate) chunks: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

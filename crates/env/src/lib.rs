@@ -17,6 +17,12 @@ pub trait Clock: Send + Sync {
     fn wall(&self) -> WallNanos;
     /// Time since some fixed point. It never goes back.
     fn steady(&self) -> Duration;
+    /// Like [`Self::steady`], and it goes on while the machine sleeps.
+    fn uptime(&self) -> Duration {
+        self.steady()
+    }
+    /// Called by long work at points where it holds nothing that others wait for.
+    fn give_way(&self) {}
 }
 
 /// A source of random bytes, good enough for keys.
@@ -55,6 +61,14 @@ impl Env {
         self.clock.steady()
     }
 
+    pub fn uptime(&self) -> Duration {
+        self.clock.uptime()
+    }
+
+    pub fn give_way(&self) {
+        self.clock.give_way();
+    }
+
     pub fn random<const N: usize>(&self) -> [u8; N] {
         let mut bytes = [0; N];
         self.random.fill(&mut bytes);
@@ -83,6 +97,10 @@ impl Clock for SystemClock {
 
     fn steady(&self) -> Duration {
         self.0.elapsed()
+    }
+
+    fn uptime(&self) -> Duration {
+        rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
     }
 }
 

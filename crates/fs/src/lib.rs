@@ -3,8 +3,10 @@
 //! It is shaped like the kernel's (nodes, lookups, offsets) and holds no FUSE types, so that a front end only
 //! translates. A path-based interface was rejected because open files outlive their names.
 
+mod exchange;
 mod types;
 
+pub use exchange::*;
 pub use rustix::io::Errno;
 pub use types::*;
 
@@ -61,6 +63,6 @@ pub trait FileSystem: Send + Sync {
     fn usage(&self) -> Usage;
 
     /// Registers who is told when something that it may have cached changes by other means than this interface.
-    /// It is called with no lock held, but possibly from within a call, so it must not wait for one.
-    fn observe(&self, observer: Box<dyn Fn(Stale) + Send + Sync>);
+    /// It is called with no lock held.
+    fn observe(&self, observer: Observer);
 }

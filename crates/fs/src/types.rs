@@ -20,20 +20,26 @@ pub struct Caller {
     /// 0 if it is not a process of this machine.
     pub pid: u32,
     groups: OnceLock<Vec<u32>>,
+    is_admin: bool,
 }
 
 impl Caller {
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>) -> Self {
-        Self { uid, gid, pid: 0, groups: groups.into() }
+        Self { uid, gid, pid: 0, groups: groups.into(), is_admin: false }
     }
 
     /// A process of this machine. Its other groups are looked up only if they matter.
     pub fn process(uid: u32, gid: u32, pid: u32) -> Self {
-        Self { uid, gid, pid, groups: OnceLock::new() }
+        Self { uid, gid, pid, groups: OnceLock::new(), is_admin: false }
+    }
+
+    /// The same user with every right, as whoever holds a volume's key has in effect.
+    pub fn as_admin(&self) -> Self {
+        Self { is_admin: true, ..self.clone() }
     }
 
     pub fn is_root(&self) -> bool {
-        self.uid == 0
+        self.uid == 0 || self.is_admin
     }
 
     pub fn is_in(&self, group: u32) -> bool {
@@ -203,3 +209,14 @@ pub enum Stale {
     /// Its attributes and its content or listing.
     Node(NodeId),
 }
+
+/// Where a report of something stale comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// From within a call, so the observer must not wait for one.
+    Call,
+    /// From a command, which returns only when nothing stale can be seen.
+    Command,
+}
+
+pub type Observer = Box<dyn Fn(Stale, Origin) + Send + Sync>;

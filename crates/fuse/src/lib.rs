@@ -15,7 +15,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, mpsc};
 
-use annal_fs::{FileSystem, Stale};
+use annal_fs::{FileSystem, Origin, Stale};
 use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
 use rustix::mount::UnmountFlags;
 
@@ -68,7 +68,8 @@ pub fn mount(
     // The kernel holds locks while it waits for a reply, so it is told of changes from a thread that serves no request.
     let (notifier, (sender, stale)) = (session.notifier(), mpsc::sync_channel(STALE_QUEUE));
     let at_once = session.notifier();
-    files.observe(Box::new(move |change| match change {
+    files.observe(Box::new(move |change, origin| match change {
+        _ if origin == Origin::Command => notify(&at_once, change),
         Stale::Attributes(_) => notify(&at_once, change), // This takes none of those locks.
         _ => _ = sender.try_send(change),
     }));

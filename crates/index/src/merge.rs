@@ -62,20 +62,41 @@ impl Index {
         let _one_at_a_time = self.merging.lock();
         for (number, tree) in self.trees.iter().enumerate() {
             while let Some(inputs) = due(tree, max_rows) {
-                let Some(output) = self.write_merged(tree, &inputs)? else { return Ok(()) };
-                let Inputs { levels, older } = inputs;
-                let count = levels.len();
-                drop(levels);
-                // Checkpoints add levels at the front only, so positions counted from the back have not moved.
-                self.commit(None, |changed, version| {
-                    if changed == number {
-                        let end = version.levels.len() - older;
-                        version.levels.splice(end - count..end, Some(output.clone()).filter(|level| !level.is_empty()));
-                    }
-                })?;
+                if !self.replace(number, inputs)? {
+                    return Ok(());
+                }
             }
         }
         Ok(())
+    }
+
+    /// Merges each tree into one level, so that no run holds a row that was deleted before the last checkpoint.
+    pub fn purge(&self) -> Result<()> {
+        let _one_at_a_time = self.merging.lock();
+        for (number, tree) in self.trees.iter().enumerate() {
+            let levels = tree.version().levels.clone();
+            let is_pure = levels.len() <= 1 && levels.iter().flatten().all(|run| run.info.tombstones == 0);
+            if !is_pure && !self.replace(number, Inputs { levels, older: 0 })? {
+                return Err(annal_log::Error::ReadOnly);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns false if it was interrupted.
+    fn replace(&self, tree: usize, inputs: Inputs) -> Result<bool> {
+        let Some(output) = self.write_merged(&self.trees[tree], &inputs)? else { return Ok(false) };
+        let Inputs { levels, older } = inputs;
+        let count = levels.len();
+        drop(levels);
+        // Checkpoints add levels at the front only, so positions counted from the back have not moved.
+        self.commit(None, |changed, version| {
+            if changed == tree {
+                let end = version.levels.len() - older;
+                version.levels.splice(end - count..end, Some(output.clone()).filter(|level| !level.is_empty()));
+            }
+        })?;
+        Ok(true)
     }
 
     /// Makes merges give up soon, or lets them run again.

@@ -66,6 +66,8 @@ pub struct Log {
     recalling: Mutex<()>,
     /// Objects in which a read met damage.
     suspects: Mutex<HashSet<ObjectId>>,
+    /// Objects that were to be deleted while a store was away.
+    undeleted: Mutex<HashSet<ObjectId>>,
     read_only_reason: Option<String>,
     closed: AtomicBool,
 }
@@ -91,6 +93,7 @@ impl Log {
             scanner: Mutex::default(),
             recalling: Mutex::default(),
             suspects: Mutex::default(),
+            undeleted: Mutex::default(),
             read_only_reason: None,
             closed: false.into(),
         }

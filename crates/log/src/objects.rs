@@ -10,6 +10,8 @@ use crate::{Error, Log, ObjectId, Result, Shelf, Spread};
 
 /// Any beyond this are found by the next scrub.
 const SUSPECTS_KEPT: usize = 1024;
+/// Any beyond this are strays to the next writer.
+const UNDELETED_KEPT: usize = 1 << 16;
 
 /// The shards that some stores held when they were listed.
 pub struct Survey {
@@ -77,7 +79,12 @@ impl Log {
     pub fn delete_object(&self, id: ObjectId) {
         let members = self.members();
         let asked = members.all.iter().chain(&members.leaving).filter(|member| member.is_readable()).cloned().collect();
-        members.on_each(asked, 0, move |member| member.store.delete(&id.name()).map_err(|cause| member.error(cause)));
+        let done = members
+            .on_each(asked, 0, move |member| member.store.delete(&id.name()).map_err(|cause| member.error(cause)));
+        let mut undeleted = self.undeleted.lock();
+        if done.len() < members.all.len() + members.leaving.len() && undeleted.len() < UNDELETED_KEPT {
+            undeleted.insert(id);
+        }
     }
 
     /// Whether an object is spread as a new one would be.
@@ -120,12 +127,12 @@ impl Log {
         Survey { listings: self.members().up().into_iter().map(begin).collect() }
     }
 
-    /// Removes what earlier writers stored and never named. `live` must be complete.
+    /// Removes what earlier writers stored and never named, and what this one could not delete. `live` must be complete.
     pub fn remove_strays(&self, survey: &Survey, live: &HashSet<ObjectId>) -> Result<()> {
-        let epoch = self.writer()?.epoch;
+        let (epoch, undeleted) = (self.writer()?.epoch, self.undeleted.lock().clone());
+        let is_stray = |id: &&ObjectId| (id.epoch < epoch || undeleted.contains(id)) && !live.contains(id);
         for (member, _, shards) in &survey.listings {
-            let mut strays: Vec<&ObjectId> =
-                shards.keys().filter(|id| id.epoch < epoch && !live.contains(id)).collect();
+            let mut strays: Vec<&ObjectId> = shards.keys().filter(is_stray).collect();
             strays.sort();
             strays.iter().try_for_each(|id| member.store.delete(&id.name())).map_err(|cause| member.error(cause))?;
         }

@@ -7,10 +7,12 @@ use annal_fs::{
     Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, NewNode, NodeId, Open, Result, Seek, Write,
     Xattr,
 };
-use annal_volume::Files;
+use annal_volume::{Files, FilesOptions, Volume};
 
 use crate::script::{Op, pattern_bytes};
 
+/// A folder that trees leave out. It makes a volume large enough for comparisons to go by the table of changes.
+const BALLAST: &str = "/ballast";
 const XATTR: &[u8] = b"user.x";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +41,20 @@ pub struct Driver {
 impl Driver {
     pub fn new(files: Arc<Files>) -> Self {
         Self { files, caller: Caller::new(0, 0, Vec::new()), handles: BTreeMap::new() }
+    }
+
+    pub fn on_branch(volume: &Arc<Volume>, branch: &str) -> annal_volume::Result<Self> {
+        let options = FilesOptions { branch: Some(branch.into()), ..FilesOptions::default() };
+        Files::new(volume.clone(), options).map(|files| Self::new(Arc::new(files)))
+    }
+
+    pub fn add_ballast(&mut self) {
+        self.apply(&Op::Mkdir(BALLAST.into())).unwrap();
+        (0..300).for_each(|number| self.apply(&Op::Symlink(format!("{BALLAST}/{number}"), "x".into())).unwrap());
+    }
+
+    pub fn close_all(&mut self) {
+        std::mem::take(&mut self.handles).into_values().for_each(|node| self.files.release(node, true));
     }
 
     /// Finds a path, which may have moments in it, and keeps it only while `work` runs.
@@ -211,6 +227,9 @@ impl Driver {
             while let Some(folder) = folders.pop() {
                 for name in self.list(&format!("{root}{folder}"))? {
                     let path = format!("{folder}/{name}");
+                    if path == BALLAST {
+                        continue;
+                    }
                     let (node, summary) =
                         self.at(&format!("{root}{path}"), |found| Ok((found.node, self.summary(&found)?)))?;
                     folders.extend((summary.kind == Kind::Folder).then(|| path.clone()));

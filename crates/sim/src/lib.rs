@@ -10,6 +10,7 @@ mod driver;
 mod model;
 mod script;
 mod story;
+mod studio;
 mod world;
 
 pub use disk::{Life, SimDisk};
@@ -17,6 +18,7 @@ pub use driver::{Driver, Summary, Tree};
 pub use model::Model;
 pub use script::{Op, Script};
 pub use story::Story;
+pub use studio::{Studio, Workbench};
 pub use world::{Process, Rng, World};
 
 /// Runs `test` for each seed, and says which one failed.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use annal_fs::{Errno, Kind, Rename, Result};
 
-use crate::driver::{Summary, Tree, digest};
+use crate::driver::{Driver, Summary, Tree, digest};
 use crate::script::{Op, pattern_bytes};
 
 const FIVE_SECONDS: Duration = Duration::from_secs(5);
@@ -57,6 +57,21 @@ fn parent(path: &str) -> &str {
 }
 
 impl Model {
+    /// One that starts from what a volume has, with no history and nothing open.
+    pub fn learn(driver: &Driver) -> Result<Self> {
+        let (mut model, tree) = (Self::default(), driver.tree("")?);
+        for (path, Summary { kind, mode, xattr, first_name, .. }) in tree {
+            let node = if path == first_name {
+                model.make(&path, kind, mode, &driver.read(&path)?)?
+            } else {
+                model.entry(&first_name).and_then(|first| model.name(&path, first.node).map(|()| first.node))?
+            };
+            model.nodes[node].xattr = xattr;
+            model.save(node, vec![path]);
+        }
+        Ok(model)
+    }
+
     pub fn paths(&self) -> Vec<(String, Kind)> {
         self.entries.iter().map(|(path, entry)| (path.clone(), self.nodes[entry.node].kind)).collect()
     }
@@ -94,6 +109,11 @@ impl Model {
                 self.settle(node);
             }
         }
+    }
+
+    /// Every open file gets a version.
+    pub fn settle_all(&mut self) {
+        (0..self.nodes.len()).for_each(|node| self.settle(node));
     }
 
     /// The process has ended.

@@ -47,6 +47,7 @@ impl Random for Rng {
 struct SimClock {
     elapsed: AtomicI64,
     error: AtomicI64,
+    meanwhile: Mutex<Option<Box<dyn FnMut() + Send>>>,
 }
 
 impl Clock for SimClock {
@@ -56,6 +57,12 @@ impl Clock for SimClock {
 
     fn steady(&self) -> Duration {
         Duration::from_nanos(self.elapsed.load(Relaxed) as u64)
+    }
+
+    fn give_way(&self) {
+        let Some(mut other) = self.meanwhile.lock().take() else { return };
+        other();
+        *self.meanwhile.lock() = Some(other);
     }
 }
 
@@ -158,7 +165,7 @@ impl World {
         adjust(&mut open);
         let resources = Resources { memory_bytes: self.memory_bytes, mirror: Arc::new(state(life).disposable()) };
         let volume = Volume::open(Log::open(open)?, resources, &Caller::new(0, 0, Vec::new()))?;
-        let driver = Driver::new(Arc::new(Files::new(volume.clone(), FilesOptions::default())));
+        let driver = Driver::new(Arc::new(Files::new(volume.clone(), FilesOptions::default())?));
         Ok(Process { life: life.clone(), volume, driver })
     }
 
@@ -172,6 +179,14 @@ impl World {
             self.advance(Duration::from_secs(1));
             process.volume.tick();
         }
+    }
+
+    /// Runs `work`, and `other` wherever that would let another thread in.
+    pub fn interleaving<T>(&self, other: impl FnMut() + Send + 'static, work: impl FnOnce() -> T) -> T {
+        *self.clock.meanwhile.lock() = Some(Box::new(other));
+        let result = work();
+        self.clock.meanwhile.lock().take();
+        result
     }
 
     /// Makes the time of day wrong by this much.

@@ -19,3 +19,47 @@ fn a_wrong_clock_neither_reorders_nor_hides_versions() {
     assert_eq!(["v1", "v2", "v3", "v4", "v5", "0s"].map(read), ["1", "2", "3", "4", "5", "5"]);
     assert_eq!([0, 2, 3].map(|at| read(&moments[at])), ["1", "3", "4"]);
 }
+
+#[test]
+fn a_wrong_clock_expires_nothing() {
+    for (error_seconds, remounts) in
+        [(3 * 86_400, false), (400 * 86_400, true), (-1_000_000_000, false), (-1_000_000_000, true)]
+    {
+        let world = World::new(1, 1, 1);
+        let mut process = world.mount();
+        process.volume.set_policy("all:1d".parse().unwrap()).unwrap();
+        let save = |process: &mut annal_sim::Process, text: &str| {
+            process.driver.save("/f", text.as_bytes()).unwrap();
+            world.idle(process, 2);
+            process.volume.collect(false, &mut |_, _| {}).unwrap();
+        };
+        ["1", "2"].iter().for_each(|text| save(&mut process, text));
+        if remounts {
+            process.volume.close().unwrap();
+        }
+        world.set_clock_error(error_seconds);
+        if remounts {
+            process = world.mount();
+        }
+        ["3", "4"].iter().for_each(|text| save(&mut process, text));
+        assert!(process.volume.status().retention_paused.is_some());
+        world.set_clock_error(0);
+        save(&mut process, "5");
+        assert_eq!(process.volume.status().retention_paused, None);
+        let numbers = |process: &annal_sim::Process| -> Vec<u64> {
+            process
+                .driver
+                .files
+                .versions(&process.driver.caller, b"/f")
+                .unwrap()
+                .iter()
+                .map(|version| version.number)
+                .collect()
+        };
+        assert_eq!(numbers(&process), [1, 2, 3, 4, 5]);
+        // What the wrong clock dated expires in its turn.
+        world.advance(Duration::from_secs(2 * 86_400));
+        save(&mut process, "6");
+        assert_eq!(numbers(&process), [5, 6]);
+    }
+}

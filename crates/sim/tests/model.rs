@@ -11,13 +11,23 @@ fn agrees_with_the_model() {
         let world = World::new(seed, 1, 1);
         let (rng, mut process, mut model, mut past) = (&world.rng, world.mount(), Model::default(), Vec::new());
         let mut script = if seed % 25 == 0 { Script::new(rng).with_large_files() } else { Script::new(rng) };
+        let thins = seed % 2 == 1;
+        if thins {
+            process.volume.set_policy("all:4s".parse().unwrap()).unwrap();
+        }
         for _ in 0..250 {
             let op = script.next(&model);
             model.now = world.elapsed();
             assert_eq!(process.driver.apply(&op), model.apply(&op), "{op:?}");
             let moment = world.moment();
             match rng.below(100) {
-                0..6 => past.push((moment, model.tree())),
+                0..6 if !thins => past.push((moment, model.tree())),
+                0 => {
+                    let name = format!("kept-{}", past.len());
+                    process.driver.files.create_snapshot(&name).unwrap();
+                    model.settle_all();
+                    past.push((name, model.tree()));
+                }
                 6..9 => assert_eq!(process.driver.tree(""), Ok(model.tree()), "after {op:?}"),
                 9..13 => process.volume.sync().unwrap(),
                 13..17 => {
@@ -38,10 +48,18 @@ fn agrees_with_the_model() {
         model.close_all();
         let process = world.mount();
         assert_eq!(process.driver.tree(""), Ok(model.tree()));
+        if thins {
+            world.idle(&process, 70);
+        }
         for (moment, tree) in past {
             assert_eq!(process.driver.tree(&format!("/.@@{moment}")), Ok(tree), "at {moment}");
         }
-        check_versions(&process.driver, &model);
+        if thins {
+            process.volume.collect(false, &mut |_, _| {}).unwrap();
+            check_numbers(&process.driver, &model);
+        } else {
+            check_versions(&process.driver, &model);
+        }
         assert!(process.volume.check(false, &mut |_, _| true).unwrap().is_whole());
     });
 }
@@ -63,4 +81,22 @@ fn check_versions(driver: &Driver, model: &Model) {
     let top: Vec<&str> =
         versions.keys().filter_map(|path| path[1..].split_once('/').map_or(Some(&path[1..]), |_| None)).collect();
     assert_eq!(driver.list("/.@@all").unwrap(), top);
+}
+
+/// What is left after thinning has the numbers that it always had, and includes the present.
+fn check_numbers(driver: &Driver, model: &Model) {
+    for (path, expected) in &model.versions() {
+        let listed = driver.files.versions(&driver.caller, path.as_bytes()).unwrap_or_default();
+        for version in &listed {
+            let opened = driver.digest(&String::from_utf8(version.path.clone().unwrap()).unwrap()).unwrap();
+            let expected = expected[version.number as usize - 1];
+            assert!(
+                opened == expected || (opened.0, expected.0) == (Kind::Symlink, Kind::Symlink),
+                "{path}: {version:?}"
+            );
+        }
+        if model.tree().contains_key(path) {
+            assert_eq!(listed.last().map(|last| last.number as usize), Some(expected.len()), "{path}");
+        }
+    }
 }

@@ -7,8 +7,10 @@ use annal_log::Fault;
 use annal_log::codec::decode;
 
 use crate::engine::Object;
+use crate::error::unless;
+use crate::history::Question;
 use crate::present::Reading;
-use crate::rows::{Body, BranchId, Entry, Extent, Ino, Inode, NOW, RowKey, Table, View, split_born};
+use crate::rows::{BranchId, Entry, Extent, Ino, MAIN, NOW, Table, View};
 use crate::{Error, Result, Volume};
 
 /// A report names no more files than this.
@@ -30,6 +32,8 @@ pub struct Report {
 pub struct Damage {
     /// From the volume's root.
     pub path: Vec<u8>,
+    /// Unless it is the first.
+    pub branch: Option<String>,
     /// Whether the file as it is now is affected.
     pub present: bool,
     pub versions: Vec<u64>,
@@ -54,7 +58,7 @@ struct Checker<'a> {
 impl Volume {
     /// `progress` gets the bytes that have been read and the bytes in all, and returns whether to go on.
     pub fn check(&self, repair: bool, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<Report> {
-        let log = &self.engine.log;
+        let (log, _no_collection) = (&self.engine.log, self.collector.exclude());
         if repair {
             log.require_writable()?;
         }
@@ -133,33 +137,29 @@ impl Checker<'_> {
 
     /// Follows every row, present and past, to what it refers to.
     fn check_rows(&mut self) -> Result<()> {
-        let tables = &self.volume.tables;
-        for (is_present, tree) in [(true, &tables.present), (false, &tables.history)] {
-            for row in tree.sweep(&[], 0) {
-                let row = row?;
-                let key = RowKey(row.key);
-                if ![Table::Inode, Table::Extent, Table::Entry].iter().any(|table| key.is_in(*table)) {
-                    continue;
-                }
-                let (_, payload) = split_born(&row.value)?;
-                if payload.is_empty() {
-                    continue;
-                }
-                if key.is_in(Table::Entry) {
-                    let ino = decode::<Entry>(&payload)?.ino;
-                    if is_present && self.volume.present_of(key.branch())?.last_inode(ino)?.is_none() {
-                        return Err(crate::error::damaged("a folder names an inode that does not exist"));
-                    }
-                    continue;
-                }
-                let extent = match key.is_in(Table::Inode).then(|| decode::<Inode>(&payload)).transpose()? {
-                    Some(Inode { body: Body::Single(extent), .. }) => extent,
-                    Some(_) => continue,
-                    None => decode(&payload)?,
+        for row in self.volume.tables.sweep(&[]) {
+            let row = row?;
+            let (branch, owner) = (row.key.branch(), row.key.number_at(0));
+            if row.key.is_in(Table::Entry) && row.died == NOW && !row.payload.is_empty() {
+                let (view, ino) = (self.volume.present_of(branch), decode::<Entry>(&row.payload)?.ino);
+                let is_lost = |view: &View| {
+                    Ok::<_, Error>(
+                        view.find_inode(ino)?.is_none()
+                            && view.get(row.key.clone())?.is_some_and(|(_, now)| now == row.payload),
+                    )
                 };
-                if !self.is_readable(extent)? && self.doubtful_files.len() < MAX_NAMED {
-                    self.doubtful_files.insert((key.branch(), key.number_at(0)));
+                // The entry may have been removed since the pass met it.
+                if is_lost(&view)? && self.volume.catalog.read().is_live(branch) && {
+                    let _at_rest = self.volume.state.lock();
+                    is_lost(&view)?
+                } {
+                    return Err(crate::error::damaged("a folder names an inode that does not exist"));
                 }
+            }
+            if !row.extent()?.map_or(Ok(true), |extent| self.is_readable(extent))?
+                && self.doubtful_files.len() < MAX_NAMED
+            {
+                self.doubtful_files.insert((branch, owner));
             }
         }
         Ok(())
@@ -196,15 +196,26 @@ impl Checker<'_> {
 
     fn name_damage(&mut self) -> Result<()> {
         for (branch, ino) in std::mem::take(&mut self.doubtful_files) {
-            let view = self.volume.present_of(branch)?;
-            let path = view.path_of(ino)?;
-            let mut damage = Damage { present: self.is_affected(&view.at(NOW), ino)?, versions: Vec::new(), path };
-            for (number, version) in (1..).zip(&view.lineage(&damage.path)?.versions) {
-                if version.save.ino == ino && self.is_affected(&view.at(version.save.at), ino)? {
-                    damage.versions.push(number);
+            let view = self.volume.present_of(branch);
+            // Rows that only wait to be collected have no name.
+            let Some(path) = unless(annal_fs::Errno::NOENT, view.path_of(ino))? else { continue };
+            let question = Question { volume: self.volume, view: &view, path: &path };
+            let mut versions = Vec::new();
+            for version in view.lineage(&path)?.versions.iter().filter(|version| version.save.ino == ino) {
+                if unless(annal_fs::Errno::NOENT, question.item_of(version))?
+                    .map_or(Ok(false), |item| self.is_affected(&item.view, ino))?
+                {
+                    versions.push(version.number);
                 }
             }
-            match self.report.damage.iter_mut().find(|known| known.path == damage.path) {
+            let branch = self.volume.catalog.read().name_of(branch).filter(|_| branch != MAIN);
+            let damage = Damage { present: self.is_affected(&view, ino)?, versions, path, branch };
+            match self
+                .report
+                .damage
+                .iter_mut()
+                .find(|known| (&known.path, &known.branch) == (&damage.path, &damage.branch))
+            {
                 Some(known) => {
                     known.present |= damage.present;
                     known.versions.extend(damage.versions);

@@ -7,6 +7,9 @@ pub enum Error {
     /// What a local file system would refuse too.
     #[error("{}", std::io::Error::from(*.0).to_string().split(" (os error").next().unwrap_or_default().to_lowercase())]
     Refused(Errno),
+    /// A command's request that cannot be met as it stands.
+    #[error("{cause}")]
+    Declined { cause: String, hint: String },
     #[error(transparent)]
     Storage(#[from] annal_log::Error),
 }
@@ -23,6 +26,7 @@ impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         match error {
             Error::Refused(errno) => errno,
+            Error::Declined { .. } => Self::IO,
             Error::Storage(annal_log::Error::ReadOnly | annal_log::Error::Unwritable(_)) => Self::ROFS,
             Error::Storage(error) if error.is_full() => Self::NOSPC,
             Error::Storage(error) => {
@@ -35,4 +39,21 @@ impl From<Error> for Errno {
 
 pub(crate) fn damaged(what: &str) -> Error {
     annal_log::Error::Damaged(what.to_owned()).into()
+}
+
+pub(crate) fn declined(cause: impl Into<String>, hint: impl Into<String>) -> Error {
+    Error::Declined { cause: cause.into(), hint: hint.into() }
+}
+
+/// For work that the engine runs or calls back, which knows only its own errors.
+pub(crate) fn for_engine(error: Error) -> annal_log::Error {
+    if let Error::Storage(error) = error { error } else { annal_log::Error::Invalid(error.to_string()) }
+}
+
+/// Turns one refusal into an absence.
+pub(crate) fn unless<T>(errno: Errno, result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(Error::Refused(refusal)) if refusal == errno => Ok(None),
+        result => result.map(Some),
+    }
 }

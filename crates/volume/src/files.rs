@@ -1,11 +1,11 @@
 //! A branch as a file system: each call goes to the present or to the past.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use annal_fs::{
     Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, Listed, Lookup, MAX_NAME_BYTES, NewNode,
-    NodeId, Open, Rename, Result, Seek, Stale, Usage, Write, Xattr,
+    NodeId, Observer, Open, Origin, Rename, Result, Seek, Stale, Usage, Write, Xattr,
 };
 use parking_lot::Mutex;
 
@@ -14,33 +14,64 @@ use crate::engine::Need;
 use crate::history::Target;
 use crate::past::{DOTS, Node, Past, Windows, join_node, split_node};
 use crate::present::acl::READ;
-use crate::present::{Reading, Writer, check_xattr_name, seek};
+use crate::present::{Writer, check_xattr_name, seek};
 use crate::rows::{Body, Ino, NOW, Name, View};
+use crate::watchers::Watcher;
 
 #[derive(Clone, Debug)]
 pub struct FilesOptions {
     /// What parts a name from a moment. With none, the past cannot be reached by name.
     pub marker: Option<Vec<u8>>,
     pub read_only: bool,
+    /// The branch to show, if it is not the first.
+    pub branch: Option<String>,
+    /// A moment to show in place of the present, as it is written after the marker.
+    pub at: Option<String>,
     /// Where the root appears on this machine, if it does.
     pub mount_point: Option<PathBuf>,
 }
 
 impl Default for FilesOptions {
     fn default() -> Self {
-        Self { marker: Some(b"@@".to_vec()), read_only: false, mount_point: None }
+        Self { marker: Some(b"@@".to_vec()), read_only: false, branch: None, at: None, mount_point: None }
     }
 }
 
 pub struct Files {
-    pub(crate) past: Past,
-    observer: OnceLock<Box<dyn Fn(Stale) + Send + Sync>>,
+    pub(crate) past: Arc<Past>,
 }
 
 impl Files {
-    pub fn new(volume: Arc<Volume>, options: FilesOptions) -> Self {
+    pub fn new(volume: Arc<Volume>, options: FilesOptions) -> crate::Result<Self> {
+        let branch = volume.catalog.read().require_branch(options.branch.as_deref().unwrap_or("main"))?;
+        let present = volume.present_of(branch);
+        let (base, _base_held) = match &options.at {
+            Some(moment) => volume.freeze(&volume.moment(&present, moment)?)?,
+            None => volume.hold(&present).map(|hold| (present, hold))?,
+        };
         let windows = Mutex::new(Windows::new(volume.memory_bytes / 32));
-        Self { past: Past { base: View::main(&volume.tables), volume, options, windows }, observer: OnceLock::new() }
+        let past = Arc::new(Past { base, _base_held, volume, options, windows, observer: OnceLock::new() });
+        let mut watchers = past.volume.watchers.lock();
+        past.volume.require_kept(&past.base)?; // The branch may have been deleted meanwhile.
+        let watcher: Weak<Past> = Arc::downgrade(&past);
+        watchers.add(past.options.at.is_none().then_some(branch), past.options.mount_point.is_some(), watcher);
+        drop(watchers);
+        Ok(Self { past })
+    }
+
+    /// For when its front end has ended, although something may still refer to it.
+    pub fn detach(&self) {
+        let watcher: Weak<Past> = Arc::downgrade(&self.past);
+        self.volume().watchers.lock().remove(&(watcher as Weak<dyn Watcher>));
+    }
+
+    pub fn marker(&self) -> Option<&[u8]> {
+        self.past.options.marker.as_deref()
+    }
+
+    /// Whether both show the present of one branch.
+    pub fn shares_branch_with(&self, other: &Self) -> bool {
+        self.past.base.until() == NOW && self.past.base.layers == other.past.base.layers
     }
 
     pub fn volume(&self) -> &Arc<Volume> {
@@ -70,7 +101,7 @@ impl Files {
     }
 
     fn report(&self, stale: Vec<Stale>) {
-        self.observer.get().inspect(|observer| stale.into_iter().for_each(observer));
+        self.past.observer.get().inspect(|observer| stale.into_iter().for_each(|stale| observer(stale, Origin::Call)));
     }
 
     /// Changes a name. One that is missing because it is really a moment is refused as the past.
@@ -116,6 +147,7 @@ impl FileSystem for Files {
     fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
         let ((window, ino), has_moment) = (split_node(folder), self.past.split_moment(name).is_some());
         if window == 0 && name.len() <= MAX_NAME_BYTES {
+            self.past.node(folder)?;
             let found = self.volume().reading(|| self.lookup_present(ino, name))?;
             if found.is_some() || !has_moment {
                 return Ok(Lookup { found, cacheable: true });
@@ -210,6 +242,7 @@ impl FileSystem for Files {
             return self.change(Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
         }
         let keep = match self.past.node(node)? {
+            Node::Base(_) if self.past.base.until() != NOW => return Ok(true),
             Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(ino, how).map(|()| true)?),
             Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
             Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
@@ -220,6 +253,7 @@ impl FileSystem for Files {
 
     fn release(&self, node: NodeId, writing: bool) {
         match split_node(node) {
+            (0, _) if self.past.base.until() != NOW => {}
             (0, ino) => self.volume().lock(&self.past.base).release(ino, writing),
             (window, _) => self.past.windows.lock().count(window, 0, -1),
         }
@@ -232,12 +266,7 @@ impl FileSystem for Files {
             return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
         }
         let (volume, (view, ino)) = (self.volume(), self.past.inode_of(node)?.ok_or(Errno::ISDIR)?);
-        Ok(volume.reading(|| {
-            let at_rest = volume.state.lock();
-            let reading = Reading::plan(&view, ino, offset, out.len() as u64, usize::MAX)?;
-            drop(at_rest);
-            reading.read(&volume.engine.content, out)
-        })?)
+        Ok(volume.read_at(&view, ino, offset, out)?)
     }
 
     fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
@@ -347,7 +376,7 @@ impl FileSystem for Files {
         Usage { used_bytes: volume.engine.used_bytes(), free_bytes: volume.engine.free_bytes(), nodes }
     }
 
-    fn observe(&self, observer: Box<dyn Fn(Stale) + Send + Sync>) {
-        assert!(self.observer.set(observer).is_ok(), "a file system has one front end");
+    fn observe(&self, observer: Observer) {
+        assert!(self.past.observer.set(observer).is_ok(), "a file system has one front end");
     }
 }

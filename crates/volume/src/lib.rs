@@ -4,33 +4,47 @@
 //! the history table, so the present never steps over the past and any moment can be read as a whole tree. A
 //! copy-on-write tree was rejected: a version for each save would copy a path of nodes for each save.
 //!
-//! From the bottom up: `engine` makes rows durable, `rows` versions them, `present` changes files, `history` says what
-//! a name meant when, `past` makes nodes of that, and [`Files`] joins the present and the past into one file system.
+//! From the bottom up: `engine` makes rows durable, `rows` versions them, `catalog` says which moments exist, `present`
+//! changes files, `history` says what a name meant when, `compare` walks two trees, `bulk` changes many files at once,
+//! `collect` and `forget` let go of the past, `past` makes nodes of it, [`Files`] joins the present and the past into
+//! one file system, and `tools` has what commands do with that.
 
 mod admin;
+mod bulk;
+mod catalog;
 mod check;
+mod collect;
+mod compare;
 mod engine;
 mod error;
 mod files;
+mod forget;
 mod history;
 mod past;
 mod path;
 mod present;
-mod query;
 mod rows;
+mod tools;
+mod watchers;
 
 use std::sync::Arc;
 
 use annal_log::{Log, Recovered};
 use annal_store::Store;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, RwLock};
 
 pub use admin::StoreChange;
+pub use catalog::{BranchInfo, Policy, SnapshotInfo};
 pub use check::{Damage, Report};
+pub use collect::{Collected, Space, SpaceUse};
 pub use engine::{Health, Status};
 pub use error::{Error, Result};
 pub use files::{Files, FilesOptions};
-pub use query::VersionInfo;
+pub use forget::{Forgotten, Remnant};
+pub use history::parse_span;
+pub use tools::{
+    Action, Difference, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection, VersionInfo,
+};
 
 /// An open volume. Call [`Self::tick`] every second, and [`Self::close`] at the end.
 pub struct Volume {
@@ -38,6 +52,13 @@ pub struct Volume {
     tables: rows::Tables,
     /// Held for each transaction, and for each read that spans rows. Never held while waiting for a flush.
     state: Mutex<present::State>,
+    /// Signalled, with `state`, when a large transaction ends.
+    gate_opened: Condvar,
+    catalog: Arc<RwLock<catalog::Catalog>>,
+    watchers: Mutex<watchers::Watchers>,
+    collector: collect::Collector,
+    /// Held for writing while a path is forgotten, which is the one way in which a held moment can change.
+    erasing: RwLock<()>,
     lineages: history::LineageCache,
     memory_bytes: usize,
 }
@@ -64,11 +85,22 @@ impl Volume {
             engine,
             tables,
             state,
+            gate_opened: Condvar::new(),
+            catalog: Arc::default(),
+            watchers: Mutex::default(),
+            collector: collect::Collector::default(),
+            erasing: RwLock::default(),
             lineages: history::LineageCache::new(memory_bytes / 32),
             memory_bytes,
         });
+        volume.load_catalog(volume.state.lock().counters.any_off)?;
         if volume.engine.log.is_writable() {
+            volume.watch_clock()?;
+            volume.take_back_abandoned()?;
             volume.resume(founder)?;
+            volume.end_branches(|branch| branch.standing == catalog::Standing::Draft)?;
+            volume.end_expired_branches()?;
+            volume.resume_forgetting(false)?;
             // A full disk must not stop a mount. What could not be stored stays queued.
             let _ = volume.sync();
         }
@@ -89,6 +121,7 @@ impl Volume {
         if let Err(error) = self.settle_overdue() {
             tracing::warn!("cannot record a version: {error}");
         }
+        self.tend_history().unwrap_or_else(|error| self.engine.warn_once(error::for_engine(error)));
         self.engine.tick(self);
     }
 
@@ -96,6 +129,7 @@ impl Volume {
     pub fn close(&self) -> Result<()> {
         if self.engine.log.is_writable() {
             self.settle_all()?;
+            self.watch_clock()?;
         }
         Ok(self.engine.close(self)?)
     }
@@ -111,7 +145,11 @@ impl Volume {
 
     /// Never waits for a store.
     pub fn status(&self) -> Status {
-        self.engine.status()
+        Status { retention_paused: self.retention_pause(), ..self.engine.status() }
+    }
+
+    fn now(&self) -> annal_fs::Time {
+        annal_fs::Time::from_nanos(self.engine.log.env().wall())
     }
 }
 
@@ -124,6 +162,9 @@ impl engine::Source for Volume {
 
     fn replace_rows(&self, change: &mut dyn FnMut() -> annal_log::Result<()>) -> annal_log::Result<()> {
         let mut state = self.state.lock();
-        change().and_then(|()| state.reload(&self.tables))
+        change().and_then(|()| state.reload(&self.tables))?;
+        // The writer may have forgotten versions.
+        self.lineages.clear();
+        self.load_catalog(state.counters.any_off)
     }
 }

@@ -25,8 +25,8 @@ pub(crate) enum Need {
 }
 
 impl Engine {
-    /// Waits for memory, and reserves space. Call it with no lock held.
-    pub fn admit<S: Source>(self: &Arc<Self>, source: &Arc<S>, need: Need) -> Result<()> {
+    /// Waits until more rows fit in memory. Call it with no lock held.
+    pub fn make_room<S: Source>(self: &Arc<Self>, source: &Arc<S>) -> annal_log::Result<()> {
         self.log.require_writable()?;
         // Recovery reads the journal into memory, so it is bounded like the rows.
         let load = || self.index.fresh_bytes().max(self.journal_bytes.load(Ordering::Relaxed) / 2);
@@ -37,6 +37,12 @@ impl Engine {
             bytes if bytes > self.fresh_budget_bytes / 4 * 3 => self.start_checkpoint(source.clone()),
             _ => {}
         }
+        Ok(())
+    }
+
+    /// Waits for memory, and reserves space. Call it with no lock held.
+    pub fn admit<S: Source>(self: &Arc<Self>, source: &Arc<S>, need: Need) -> Result<()> {
+        self.make_room(source)?;
         let bytes = match need {
             Need::Nothing => return Ok(()),
             Need::Rows => TRANSACTION_BYTES,
@@ -53,12 +59,22 @@ impl Engine {
         if !fits {
             self.credit_bytes.store(0, Ordering::Relaxed);
         }
-        if fits { Ok(()) } else { Err(Errno::NOSPC.into()) }
+        match fits {
+            true => Ok(()),
+            false if self.left_of_quota() < self.left_in_stores() => Err(Errno::DQUOT.into()),
+            false => Err(Errno::NOSPC.into()),
+        }
+    }
+
+    pub fn set_quota(&self, bytes: Option<u64>) {
+        self.quota_bytes.store(bytes.unwrap_or(u64::MAX), Ordering::Relaxed);
+        self.credit_bytes.store(0, Ordering::Relaxed);
     }
 
     /// Measures the stores, and returns their free space.
     pub fn renew_credit(&self) -> u64 {
         self.log.measure_space();
+        self.count_stored_bytes();
         let free = self.free_bytes();
         // Content that rides in the journal is for a while in every store as well as in its pack.
         self.credit_bytes.store((free / (self.log.need() as u64 + 1)) as i64, Ordering::Relaxed);
@@ -67,6 +83,15 @@ impl Engine {
 
     /// What can still be written, as last measured.
     pub fn free_bytes(&self) -> u64 {
+        self.left_in_stores().min(self.left_of_quota())
+    }
+
+    fn left_of_quota(&self) -> u64 {
+        let quota = self.quota_bytes.load(Ordering::Relaxed) / self.log.width() as u64 * self.log.need() as u64;
+        quota.saturating_sub(self.used_bytes() + self.index.fresh_bytes() as u64 / 8)
+    }
+
+    fn left_in_stores(&self) -> u64 {
         let promised = self.content.writing_bytes() + self.content.open_pack_bytes().0 + self.index.fresh_bytes() / 2;
         // A merge needs room for a second copy of the index.
         let kept = MARGIN_BYTES * self.log.need() as u64

@@ -88,7 +88,7 @@ impl Engine {
         *self.loss.lock() = Some(format!("{} is past repair; `annal check` names the files", id.name()));
     }
 
-    pub(super) fn require_open(&self) -> Result<()> {
+    pub fn require_open(&self) -> Result<()> {
         if self.closing.load(Ordering::Relaxed) { Err(Error::ReadOnly) } else { Ok(()) }
     }
 

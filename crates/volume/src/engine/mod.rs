@@ -4,6 +4,7 @@ mod admission;
 mod flush;
 mod follow;
 mod mending;
+mod reclaim;
 mod scrub;
 mod upkeep;
 
@@ -17,7 +18,8 @@ use annal_log::{Log, ObjectId, Recovered, Result, StoreRole, StoreStatus};
 use parking_lot::Mutex;
 
 pub(crate) use admission::Need;
-pub(crate) use mending::Object;
+pub(crate) use mending::{Object, Progress};
+pub(crate) use reclaim::Thoroughness;
 
 use crate::Resources;
 
@@ -52,6 +54,8 @@ pub(crate) struct Engine {
     fresh_budget_bytes: usize,
     /// Bytes that may be written before the stores' free space is measured again.
     credit_bytes: AtomicI64,
+    /// The limit on `stored_bytes`.
+    quota_bytes: AtomicU64,
     /// The space taken in all stores, as of the last flush.
     stored_bytes: AtomicU64,
     /// Why the last flush or checkpoint failed.
@@ -97,6 +101,8 @@ pub struct Status {
     pub stored_bytes: u64,
     pub need: usize,
     pub stores: Vec<StoreStatus>,
+    /// Why no history is being thinned.
+    pub retention_paused: Option<String>,
 }
 
 impl Engine {
@@ -133,6 +139,7 @@ impl Engine {
             chores: upkeep::Chores::default(),
             fresh_budget_bytes: memory / 10,
             credit_bytes: 0.into(),
+            quota_bytes: u64::MAX.into(),
             stored_bytes: 0.into(),
             failure: Mutex::default(),
         };
@@ -159,7 +166,7 @@ impl Engine {
         self.index.objects().iter().map(annal_log::Spread::stored_bytes).sum()
     }
 
-    fn count_stored_bytes(&self) {
+    pub fn count_stored_bytes(&self) {
         if let Ok(packs) = self.content.stored_bytes() {
             self.stored_bytes
                 .store(packs + self.index_bytes() + self.content.open_pack_bytes().0 as u64, Ordering::Relaxed);
@@ -203,6 +210,7 @@ impl Engine {
             stored_bytes: self.stored_bytes.load(Ordering::Relaxed),
             need: self.log.need(),
             stores,
+            retention_paused: None,
         }
     }
 

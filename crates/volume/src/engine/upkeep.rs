@@ -28,6 +28,7 @@ pub(super) struct Chores {
     stores: AtomicBool,
     mending: AtomicBool,
     copies: AtomicBool,
+    collection: AtomicBool,
     ticks: AtomicU64,
     /// The tick from which the stores are to be surveyed. It starts at 0, since much may have happened unseen.
     survey_from: AtomicU64,
@@ -52,6 +53,10 @@ impl Engine {
             }
             busy(&engine.chores).store(false, Ordering::Release);
         });
+    }
+
+    pub fn start_collection(self: &Arc<Self>, collect: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.start(|chores| &chores.collection, |_| collect());
     }
 
     /// A chore that keeps failing must not fill the log.
@@ -89,7 +94,6 @@ impl Engine {
                     engine.log.recall_stores();
                     engine.log.beat();
                     engine.renew_credit();
-                    engine.count_stored_bytes();
                     engine.log.mark();
                     Ok(())
                 },
@@ -144,6 +148,8 @@ impl Engine {
             self.chores.survey_from.store(if done.is_ok() { u64::MAX } else { retry }, Ordering::Relaxed);
             done.unwrap_or_else(|error| self.warn_once(error));
         }
+        // A pack that is deleted meanwhile would look lost.
+        let _no_deletion = self.mending.lock();
         self.mend_suspects()?;
         if self.scrub_is_due() && self.scrub_step()? { self.renew_journal(source) } else { Ok(()) }
     }

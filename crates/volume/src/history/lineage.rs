@@ -8,11 +8,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use annal_fs::{Errno, Kind};
-use annal_log::codec::decode;
+
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
-use crate::rows::{BranchId, Event, Ino, NOW, ROOT, RowKey, Save, Seq, Table, View};
+use crate::rows::{BranchId, Event, Ino, NOW, ROOT, Save, Seq, View};
 use crate::{Result, path};
 
 /// How many paths one question may lead to.
@@ -20,6 +20,8 @@ const MAX_PATHS: usize = 200_000;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Version {
+    /// Counted from 1, with those that have been thinned.
+    pub number: u64,
     pub save: Save,
     /// The folder that it was in.
     pub folder: Ino,
@@ -43,7 +45,7 @@ pub(crate) struct Tenure {
 
 #[derive(Clone, Default)]
 pub(crate) struct Lineage {
-    /// Oldest first. Version 1 is at position 0.
+    /// Oldest first. Some may no longer be readable.
     pub versions: Vec<Version>,
     pub tenures: Vec<Tenure>,
     /// The path whose history this one continues, and from when until when that counts.
@@ -51,6 +53,14 @@ pub(crate) struct Lineage {
 }
 
 impl Lineage {
+    pub fn position(&self, number: u64) -> Option<usize> {
+        self.versions.binary_search_by_key(&number, |version| version.number).ok()
+    }
+
+    pub fn last_number(&self) -> u64 {
+        self.versions.last().map_or(0, |last| last.number)
+    }
+
     fn vacate(&mut self, seq: Seq) {
         if let Some(last) = self.versions.last_mut() {
             last.left = last.left.min(seq);
@@ -62,7 +72,7 @@ impl Lineage {
 
     fn push(&mut self, version: Version, source: Option<Vec<u8>>) {
         self.vacate(version.seq);
-        self.versions.push(version);
+        self.versions.push(Version { number: self.last_number() + 1 + version.save.skipped, ..version });
         if version.save.kind == Kind::Folder {
             self.tenures.push(Tenure { ino: version.save.ino, from: version.seq, until: NOW, source });
         }
@@ -70,21 +80,8 @@ impl Lineage {
 }
 
 impl View {
-    /// The events of one name in one folder, oldest first.
-    pub fn events(&self, folder: Ino, name: &[u8]) -> impl Iterator<Item = Result<(Seq, Event)>> {
-        let key = self.tables.name_key(Table::Event, folder, name);
-        self.layers.iter().rev().flat_map(move |layer| {
-            let rows = self.tables.history.scan_family(&key.clone().on(layer.branch).number(0));
-            let events = rows.map(|row| {
-                let row = row?;
-                Ok((RowKey(row.key).pop_seq(), decode(&row.value)?))
-            });
-            events.take_while(|event| !matches!(event, Ok((seq, _)) if *seq > layer.until))
-        })
-    }
-
     pub fn lineage(&self, path: &[u8]) -> Result<Arc<Lineage>> {
-        Tracer::new(self).shared(path, self.until())
+        Tracer::new(self).trace(path, self.until()).map(Arc::new)
     }
 }
 
@@ -100,17 +97,22 @@ impl<'a> Tracer<'a> {
         Self { view, folders: HashMap::new(), paths: 0 }
     }
 
-    pub fn shared(&mut self, path: &[u8], until: Seq) -> Result<Arc<Lineage>> {
+    fn shared(&mut self, path: &[u8], until: Seq) -> Result<Arc<Lineage>> {
         let key = (path.to_vec(), until);
         if let Some(known) = self.folders.get(&key) {
             return Ok(known.clone());
         }
-        let lineage = Arc::new(self.trace(path, until)?);
+        let lineage = Arc::new(self.trace_deeper(path, until)?);
         self.folders.insert(key, lineage.clone());
         Ok(lineage)
     }
 
     pub fn trace(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
+        let _no_joining = self.view.tables.joining_events.read();
+        self.trace_deeper(path, until)
+    }
+
+    fn trace_deeper(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
         self.paths += 1;
         if self.paths > MAX_PATHS {
             return Err(Errno::LOOP.into());
@@ -122,14 +124,20 @@ impl<'a> Tracer<'a> {
     fn trace_here(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
         let mut lineage = Lineage::default();
         let Some((parent, name)) = path::split(path) else {
-            let time = self.view.inode(ROOT)?.born.as_nanos() as i64;
-            let save = Save { ino: ROOT, kind: Kind::Folder, at: 1, written: 1, time, user: 0 };
-            lineage.push(Version { save, folder: ROOT, seq: 1, since: 1, left: NOW }, None);
+            let time = View::main(&self.view.tables).inode(ROOT)?.born.as_nanos() as i64;
+            let save = Save { ino: ROOT, kind: Kind::Folder, at: 1, written: 1, time, user: 0, skipped: 0 };
+            lineage.push(Version { number: 0, save, folder: ROOT, seq: 1, since: 1, left: NOW }, None);
             return Ok(lineage);
         };
         for tenure in &self.shared(parent, until)?.tenures {
-            let version =
-                |seq, save: Save| Version { save, folder: tenure.ino, seq, since: save.at.max(tenure.from), left: NOW };
+            let version = |seq, save: Save| Version {
+                number: 0,
+                save,
+                folder: tenure.ino,
+                seq,
+                since: save.at.max(tenure.from),
+                left: NOW,
+            };
             let end = tenure.until.min(until.saturating_add(1));
             let mut events = self
                 .view
@@ -138,10 +146,7 @@ impl<'a> Tracer<'a> {
                 .peekable();
             let mut brought = None;
             while let Some(event) = events.next_if(|event| !matches!(event, Ok((seq, _)) if *seq >= tenure.from)) {
-                brought = match event?.1 {
-                    Event::Saved(save) | Event::Arrived { save, .. } => Some(save),
-                    Event::Left => None,
-                };
+                brought = event?.1.save().map(|save| Save { skipped: 0, ..save });
             }
             if let Some(source) = &tenure.source {
                 let unchanged = lineage.versions.last_mut().filter(|last| {
@@ -165,7 +170,7 @@ impl<'a> Tracer<'a> {
                     (seq, Event::Arrived { save, path, since }) => {
                         self.arrive(&mut lineage, path, since..seq, Some(version(seq, save)))?
                     }
-                    (seq, Event::Left) => lineage.vacate(seq),
+                    (seq, Event::Left | Event::Moved) => lineage.vacate(seq),
                 }
             }
             lineage.vacate(tenure.until);
@@ -182,8 +187,10 @@ impl<'a> Tracer<'a> {
         new: Option<Version>,
     ) -> Result<()> {
         if lineage.versions.is_empty() {
-            *lineage = self.trace(&source, counted.end - 1)?;
+            *lineage = self.trace_deeper(&source, counted.end - 1)?;
             lineage.versions.retain(|version| version.seq >= counted.start);
+            let left_behind = lineage.versions.first().map_or(0, |first| first.number - 1 - first.save.skipped);
+            lineage.versions.iter_mut().for_each(|version| version.number -= left_behind);
             lineage.tenures.retain(|tenure| tenure.from >= counted.start);
             lineage.continues = Some((source.clone(), counted));
             if !lineage.versions.is_empty() {
@@ -213,6 +220,11 @@ impl Weighter<CacheKey, (Seq, Arc<Lineage>)> for ByVersions {
 impl LineageCache {
     pub fn new(bytes: usize) -> Self {
         Self(Cache::with_weighter(32, bytes as u64, ByVersions))
+    }
+
+    /// For when versions have been taken away.
+    pub fn clear(&self) {
+        self.0.clear();
     }
 
     /// `now` is the newest sealed moment.

@@ -6,5 +6,6 @@ mod resolve;
 mod timeline;
 
 pub(crate) use lineage::{Lineage, LineageCache, Tracer, Version};
-pub(crate) use moment::{Step, parse_steps};
+pub use moment::parse_span;
+pub(crate) use moment::{MOMENT_FORMS, Step, parse_steps};
 pub(crate) use resolve::{Item, Question, Target};

@@ -3,7 +3,9 @@
 use jiff::civil::{Date, DateTime, Time};
 use jiff::{Span, Timestamp, ZonedDateTime};
 
-use crate::rows::Seq;
+use crate::rows::{BranchId, Seq};
+
+pub(crate) const MOMENT_FORMS: &str = "a moment is like 2026-07-09, 9jul, yesterday, 2026-07-09T14:30, 14:30, 10m, 3d, v3, prev or latest, or the name of a snapshot or branch";
 
 const MAX_STEPS: usize = 32;
 const MONTHS: [&str; 12] = [
@@ -25,8 +27,8 @@ const MONTHS: [&str; 12] = [
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     At(Timestamp),
-    /// `=12`: just after that transaction.
-    Seq(Seq),
+    /// `=12`: just after that transaction. `=12.3`: the same, on the branch with that number.
+    Seq(Seq, Option<BranchId>),
     Version(u64),
     Latest,
     Previous,
@@ -56,7 +58,10 @@ fn parse_step(word: &str, now: &ZonedDateTime) -> Step {
         "all" => Step::All,
         "stat" => Step::Stat,
         text => (text.strip_prefix('v').and_then(number).map(Step::Version))
-            .or_else(|| text.strip_prefix('=').and_then(number).map(Step::Seq))
+            .or_else(|| match text.strip_prefix('=')?.split_once('.') {
+                Some((seq, branch)) => Some(Step::Seq(number(seq)?, Some(number(branch)?.try_into().ok()?))),
+                None => Some(Step::Seq(number(&text[1..])?, None)),
+            })
             .or_else(|| parse_time(text, now).map(Step::At))
             .unwrap_or_else(|| Step::Name(word.to_owned())),
     }
@@ -85,6 +90,13 @@ fn parse_time(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let instant = text.replace(" +", "+").replace(" -", "-").replace(" utc", "z").parse::<Timestamp>().ok();
     let ago = || text.trim_end_matches(" ago").parse::<Span>().ok().filter(|_| !text.contains(':'));
     instant.or_else(|| Some(now.checked_sub(ago()?).ok()?.timestamp()))
+}
+
+/// A length of time, like `90s`, `1h30m` or `2 weeks`. A month or a year is taken at its longest.
+pub fn parse_span(text: &str) -> Option<std::time::Duration> {
+    let text = text.trim().to_lowercase().replace(char::is_whitespace, " ");
+    let span = text.parse::<Span>().ok().filter(|span| !span.is_negative() && !text.contains(':'))?;
+    span.to_duration(Date::new(2000, 1, 1).ok()?).ok()?.try_into().ok()
 }
 
 fn parse_clock(text: &str) -> Option<Time> {
@@ -178,6 +190,6 @@ mod tests {
         {
             assert_eq!(step(text), Step::Name(text.into()));
         }
-        assert_eq!([step("v07"), step("=12")], [Step::Version(7), Step::Seq(12)]);
+        assert_eq!([step("v07"), step("=12")], [Step::Version(7), Step::Seq(12, None)]);
     }
 }

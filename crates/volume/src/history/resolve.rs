@@ -6,7 +6,9 @@ use annal_fs::{Errno, Kind};
 use jiff::{Timestamp, ZonedDateTime};
 
 use super::{Lineage, Step, Version};
-use crate::rows::{Ino, NOW, ROOT, Seq, View};
+use crate::catalog::Standing;
+use crate::error::{declined, unless};
+use crate::rows::{BranchId, Ino, NOW, ROOT, Seq, View};
 use crate::{Result, Volume, path};
 
 /// A file or folder at a moment.
@@ -41,8 +43,7 @@ impl Target {
 #[derive(Clone, Copy)]
 enum Position {
     Moment(Seq),
-    /// Counted from 0.
-    Version(usize),
+    Version(u64),
 }
 
 /// A question about one path, as seen from one view.
@@ -53,6 +54,16 @@ pub(crate) struct Question<'a> {
 }
 
 impl Volume {
+    /// The tree at a moment that a command names.
+    pub(crate) fn moment(&self, view: &View, text: &str) -> Result<View> {
+        let steps = super::parse_steps(text.trim_start_matches("@@").as_bytes(), &self.local_time())
+            .filter(|steps| !steps.is_empty());
+        let found = steps.map_or(Ok(None), |steps| {
+            unless(Errno::NOENT, Question { volume: self, view, path: b"" }.moment(&steps))
+        })?;
+        found.ok_or_else(|| declined(format!("{text:?} is not a moment that this volume has"), super::MOMENT_FORMS))
+    }
+
     pub(crate) fn local_time(&self) -> ZonedDateTime {
         Timestamp::from_nanosecond(self.engine.log.env().wall().into())
             .unwrap_or_default()
@@ -67,7 +78,11 @@ impl Question<'_> {
     }
 
     pub fn lineage(&self, good_enough: impl Fn(&Lineage) -> bool) -> Result<Arc<Lineage>> {
-        if self.view.until() == NOW && self.volume.engine.log.is_writable() {
+        // Every version was recorded before a large transaction began, so there is no need to wait for one.
+        if self.view.until() == NOW
+            && self.volume.engine.log.is_writable()
+            && self.volume.state.lock().counters.staged.is_none()
+        {
             let mut writer = self.volume.lock(self.view);
             // The close that ends the last save may still be on its way.
             if let Some(entry) = self.view.walk(self.path)? {
@@ -79,49 +94,90 @@ impl Question<'_> {
 
     pub fn resolve(&self, steps: &[Step]) -> Result<Target> {
         let Some((last, before)) = steps.split_last() else {
-            let lineage = self.lineage(|lineage| !lineage.versions.is_empty())?;
-            return Ok(Target::Versions(
-                self.view.clone(),
-                self.item_of(lineage.versions.last().ok_or(Errno::NOENT)?)?,
-            ));
+            return Ok(Target::Versions(self.view.clone(), self.last_item(|_| true)?));
         };
-        let steps = if matches!(last, Step::All | Step::Stat) { before } else { steps };
-        let position =
-            steps.iter().try_fold(Position::Moment(self.view.until()), |position, step| self.step(position, step))?;
+        let (view, position) = self.follow(if matches!(last, Step::All | Step::Stat) { before } else { steps })?;
+        let question = Question { view: &view, ..*self };
         match last {
-            Step::All => self.all(position),
-            Step::Stat => self.stat(position),
-            _ => self.item(position).map(Target::Item),
+            Step::All => question.all(position),
+            Step::Stat => question.stat(position),
+            _ => question.item(position).map(Target::Item),
         }
     }
 
+    /// The whole tree at the moment that the steps lead to. For the name of a branch, that is its present.
+    pub fn moment(&self, steps: &[Step]) -> Result<View> {
+        match self.follow(steps)? {
+            (view, Position::Moment(seq)) => Ok(self.volume.view_at(&view, seq)),
+            _ => Err(Errno::NOENT.into()),
+        }
+    }
+
+    fn follow(&self, steps: &[Step]) -> Result<(View, Position)> {
+        let start = (self.view.clone(), Position::Moment(self.view.until()));
+        steps.iter().try_fold(start, |(view, position), step| match step {
+            Step::Name(name) => {
+                let catalog = self.volume.catalog.read();
+                let snapshot = catalog.snapshot_named(name).map(|snapshot| (snapshot.branch, snapshot.seq));
+                let (branch, seq) =
+                    snapshot.or_else(|| Some((catalog.branch_named(name)?, NOW))).ok_or(Errno::NOENT)?;
+                drop(catalog);
+                Ok((self.reaching(view, branch, seq)?, Position::Moment(seq)))
+            }
+            Step::Seq(seq, Some(branch)) => {
+                let view = self.reaching(view, *branch, *seq)?;
+                Question { view: &view, ..*self }.step(position, step).map(|position| (view, position))
+            }
+            _ => Question { view: &view, ..*self }.step(position, step).map(|position| (view, position)),
+        })
+    }
+
+    /// A view that has a moment of a branch in its past. One that is in use is best, since its later renames count.
+    fn reaching(&self, view: View, branch: BranchId, seq: Seq) -> Result<View> {
+        let (present, catalog) = (self.volume.present_of(branch), self.volume.catalog.read());
+        let is_visible = catalog.branches.get(&branch).is_some_and(|branch| branch.standing != Standing::Draft);
+        let reach = catalog.reach(branch).filter(|reach| is_visible && *reach >= seq).ok_or(Errno::NOENT)?;
+        let has_it = seq <= view.until() && view.at(seq).top() == present.at(seq).top();
+        Ok(if has_it { view } else { present.at(reach) })
+    }
+
     fn step(&self, position: Position, step: &Step) -> Result<Position> {
-        let version = |index: Option<usize>| index.map(Position::Version).ok_or(Errno::NOENT.into());
+        let kept = |seq: Option<Seq>| {
+            let kept = seq.and_then(|seq| self.volume.catalog.read().last_kept(self.view, seq));
+            kept.map(Position::Moment).ok_or(Errno::NOENT.into())
+        };
         match (step, position) {
             (Step::At(time), _) => {
                 let time = time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64;
-                let end = self.end();
                 // The present is the answer for now and later, even if the clock has been set back since the last change.
-                let is_past = time < self.volume.engine.log.env().wall();
-                Ok(Position::Moment(if is_past {
-                    self.view.tables.seq_at(time, end)?.ok_or(Errno::NOENT)?
-                } else {
-                    end
-                }))
+                let (end, is_past) = (self.end(), time < self.volume.engine.log.env().wall());
+                kept(if is_past { self.view.tables.seq_at(time, end)? } else { Some(end) })
             }
-            (Step::Seq(seq), _) => {
-                Ok(Position::Moment(Some(*seq).filter(|seq| *seq <= self.end()).ok_or(Errno::NOENT)?))
+            // Undoing a restore must never bring back some other state.
+            (Step::Seq(seq, _), _) => match kept(Some(*seq).filter(|seq| *seq <= self.end()))? {
+                Position::Moment(found) if found == *seq => Ok(Position::Moment(found)),
+                _ => Err(Errno::NOENT.into()),
+            },
+            (Step::Version(number), _) => {
+                let lineage = self.lineage(|lineage| is_settled(lineage, *number))?;
+                lineage.position(*number).map(|_| Position::Version(*number)).ok_or(Errno::NOENT.into())
             }
-            (Step::Version(number), _) => version((*number as usize).checked_sub(1)),
-            (Step::Latest, _) => version(self.lineage(|_| false)?.versions.len().checked_sub(1)),
-            (Step::Previous, Position::Version(index)) => version(index.checked_sub(1)),
-            (Step::Next, Position::Version(index)) => version(index.checked_add(1)),
-            (Step::Previous, Position::Moment(seq)) => {
-                let (count, exists) = count_at(&*self.lineage(|_| false)?, seq);
-                version(count.checked_sub(1 + usize::from(exists)))
+            (Step::Latest | Step::Previous | Step::Next, _) => {
+                let lineage = self.lineage(|_| false)?;
+                let (before, after) = match position {
+                    Position::Version(number) => lineage.position(number).map(|at| (at, at + 1)).ok_or(Errno::NOENT)?,
+                    Position::Moment(seq) => {
+                        let (count, exists) = count_at(&lineage, seq);
+                        (count - usize::from(exists), count)
+                    }
+                };
+                let found = match step {
+                    Step::Latest => self.first_kept(lineage.versions.iter().rev()),
+                    Step::Previous => self.first_kept(lineage.versions[..before].iter().rev()),
+                    _ => self.first_kept(lineage.versions[after..].iter()),
+                };
+                Ok(Position::Version(found?.0.number))
             }
-            (Step::Next, Position::Moment(seq)) => version(Some(count_at(&*self.lineage(|_| false)?, seq).0)),
-            (Step::Name(name), _) if name == "main" => Ok(Position::Moment(self.end())),
             (Step::Name(_) | Step::All | Step::Stat, _) => Err(Errno::NOENT.into()),
         }
     }
@@ -130,29 +186,66 @@ impl Question<'_> {
         match position {
             Position::Moment(seq) => {
                 let end = self.end();
-                self.find(self.path, &self.view.at(seq.min(end)), end)?.ok_or(Errno::NOENT.into())
+                self.find(self.path, &self.volume.view_at(self.view, seq.min(end)), end)?.ok_or(Errno::NOENT.into())
             }
-            Position::Version(index) => self.item_of(&self.version(index)?),
+            Position::Version(number) => self.item_of(&self.version(number)?),
         }
     }
 
-    fn version(&self, index: usize) -> Result<Version> {
-        // A folder's version lasts until it leaves, which an older lineage may not know.
-        let settled =
-            |lineage: &Lineage| lineage.versions.get(index).is_some_and(|version| version.save.kind != Kind::Folder);
-        self.lineage(settled)?.versions.get(index).copied().ok_or(Errno::NOENT.into())
+    fn version(&self, number: u64) -> Result<Version> {
+        let lineage = self.lineage(|lineage| is_settled(lineage, number))?;
+        lineage.position(number).map(|at| lineage.versions[at]).ok_or(Errno::NOENT.into())
     }
 
-    /// A file as it was saved, or a folder as it last was at this path.
+    /// The first of some versions that has not been thinned.
+    pub fn first_kept<'v>(&self, versions: impl Iterator<Item = &'v Version>) -> Result<(Version, Item)> {
+        for version in versions {
+            if let Some(item) = unless(Errno::NOENT, self.item_of(version))? {
+                return Ok((*version, item));
+            }
+        }
+        Err(Errno::NOENT.into())
+    }
+
+    /// The newest version that is kept and `wanted`.
+    pub fn last_item(&self, wanted: impl Fn(Kind) -> bool) -> Result<Item> {
+        let lineage = self.lineage(|_| false)?;
+        Ok(self.first_kept(lineage.versions.iter().rev().filter(|version| wanted(version.save.kind)))?.1)
+    }
+
+    /// A file as it was saved, or a folder as it last was at this path. Fails with `ENOENT` if no kept moment has it.
     pub fn item_of(&self, version: &Version) -> Result<Item> {
-        let (ino, kind) = (version.save.ino, version.save.kind);
+        let (ino, kind, end) = (version.save.ino, version.save.kind, self.end());
         let seq = match version.left {
-            _ if kind != Kind::Folder => version.save.at,
-            NOW => self.end(),
-            left if self.view.at(left).find_inode(ino)?.is_some() => left - 1,
-            left => self.view.tables.before_removal(ino, left)?,
+            _ if kind != Kind::Folder => self.volume.catalog.read().first_kept(self.view, version.save.at),
+            NOW => Some(end),
+            left => {
+                let horizon = self.volume.catalog.read().kept.horizon;
+                let was_moved = left <= horizon || self.view.at(left).find_inode(ino)?.is_some();
+                let last = if was_moved { left - 1 } else { self.view.tables.before_removal(ino, left, horizon)? };
+                self.volume.catalog.read().last_kept(self.view, last)
+            }
         };
-        Ok(Item { view: self.view.at(seq), ino, kind, folder: version.folder })
+        // Where history has been forgotten or was off, only the end may still have the same content.
+        for seq in seq.into_iter().chain((kind != Kind::Folder).then_some(end)) {
+            let view = self.volume.view_at(self.view, seq);
+            let Some(inode) =
+                view.find_inode(ino)?.filter(|inode| kind == Kind::Folder || inode.written == version.save.written)
+            else {
+                continue;
+            };
+            let is_as_saved = kind == Kind::Folder || seq == version.save.at;
+            let folder = if is_as_saved && view.find_inode(version.folder)?.is_some() {
+                version.folder
+            } else {
+                inode.home.folder
+            };
+            let is_in_gap = view.may_have_gaps() && ino != ROOT && view.is_off_inside(folder)?;
+            if !is_in_gap && (is_as_saved || inode.links > 0) {
+                return Ok(Item { view, ino, kind, folder });
+            }
+        }
+        Err(Errno::NOENT.into())
     }
 
     /// What was at a path then, or else what has since been renamed to it and continues its history.
@@ -185,9 +278,7 @@ impl Question<'_> {
     fn all(&self, position: Position) -> Result<Target> {
         let (view, item) = match position {
             Position::Moment(seq) if seq == self.view.until() => {
-                let lineage = self.lineage(|_| false)?;
-                let folder = lineage.versions.iter().rfind(|version| version.save.kind == Kind::Folder);
-                (self.view.clone(), self.item_of(folder.ok_or(Errno::NOENT)?)?)
+                (self.view.clone(), self.last_item(|kind| kind == Kind::Folder)?)
             }
             _ => self.item(position).map(|item| (item.view.clone(), item))?,
         };
@@ -195,17 +286,19 @@ impl Question<'_> {
     }
 
     fn stat(&self, position: Position) -> Result<Target> {
-        let index = match position {
-            Position::Version(index) => index,
-            Position::Moment(seq) => count_at(&*self.lineage(|_| false)?, seq).0.checked_sub(1).ok_or(Errno::NOENT)?,
+        let version = match position {
+            Position::Version(number) => self.version(number)?,
+            Position::Moment(seq) => {
+                let lineage = self.lineage(|_| false)?;
+                *lineage.versions[..count_at(&lineage, seq).0].last().ok_or(Errno::NOENT)?
+            }
         };
-        let version = self.version(index)?;
         let item = self.item_of(&version)?;
         let inode = item.view.inode(item.ino)?;
         let time = Timestamp::from_nanosecond(version.save.time.into()).unwrap_or_default();
         let text = format!(
             "version: {}\ntime: {time}\nuser: {}\nkind: {}\nsize: {}\nmode: {:04o}\nowner: {}:{}\nmoment: ={}\n",
-            index + 1,
+            version.number,
             version.save.user,
             format!("{:?}", inode.kind).to_lowercase(),
             inode.size,
@@ -216,6 +309,11 @@ impl Question<'_> {
         );
         Ok(Target::Stat(text, item))
     }
+}
+
+/// Whether a lineage that may be old has all there is to know of a version. A folder's lasts until it leaves.
+fn is_settled(lineage: &Lineage, number: u64) -> bool {
+    lineage.position(number).is_some_and(|at| lineage.versions[at].save.kind != Kind::Folder)
 }
 
 /// How many versions there were at a moment, and whether the name then existed.

@@ -13,9 +13,9 @@ const ONE_REMOVAL_NANOS: WallNanos = 5_000_000_000;
 const MOMENTS_PER_PAGE: Seq = 1024;
 
 impl Tables {
-    /// The moments from `seq` on.
+    /// The moments from `seq` on. A large one comes in several parts.
     pub fn moments(&self, seq: Seq) -> impl Iterator<Item = Result<(Seq, Moment)>> + use<> {
-        let rows = self.history.scan_prefix(&RowKey::moment(seq), RowKey::prefix_bytes(0));
+        let rows = self.history.scan_prefix(&RowKey::moment(seq, 0), RowKey::prefix_bytes(0));
         rows.map(|row| {
             let row = row?;
             Ok((RowKey(row.key).number_at(0), decode(&row.value)?))
@@ -52,10 +52,10 @@ impl Tables {
 
     /// The last moment before the deletions that ended with a folder's own at `gone`. Just before `gone` it was empty,
     /// which is not what anyone who asks for a deleted folder wants.
-    pub fn before_removal(&self, folder: Ino, gone: Seq) -> Result<Seq> {
+    pub fn before_removal(&self, folder: Ino, gone: Seq, horizon: Seq) -> Result<Seq> {
         let (mut within, mut earliest, mut time) = (HashSet::from([folder]), gone, None);
         let mut end = gone + 1;
-        while end > 0 {
+        while end > horizon {
             let start = end.saturating_sub(MOMENTS_PER_PAGE);
             let page = self.moments(start).take_while(|row| !row.as_ref().is_ok_and(|(seq, _)| *seq >= end));
             for (seq, moment) in page.collect::<Result<Vec<_>>>()?.into_iter().rev() {

@@ -3,18 +3,22 @@
 //! The front end checks the attributes of then, from the window down. Here are the folders above the window as they
 //! were then, and everything as it is now: the same inode wherever it has gone, and whatever now has its name.
 
-use annal_fs::{Caller, Kind};
+use annal_fs::{Caller, Errno, Kind};
 
 use super::{Past, Window};
+use crate::error::unless;
 use crate::history::{Item, Target};
 use crate::present::acl::{READ, SEARCH};
-use crate::rows::{Ino, NOW, ROOT, View};
+use crate::rows::{Ino, ROOT, View};
 use crate::{Result, path};
 
 impl Past {
-    /// The present of the branch that is mounted.
-    fn now(&self) -> View {
-        self.base.at(NOW)
+    /// Runs a check in the present of the mounted branch, and in that of the item's own. One that has never had what is
+    /// asked about, or has thinned it away, has no say.
+    fn in_each_present(&self, then: &View, check: impl Fn(&View) -> Result<()>) -> Result<()> {
+        let own = Some(then.branch()).filter(|branch| *branch != self.base.branch());
+        let mut branches = [self.base.branch()].into_iter().chain(own);
+        branches.try_for_each(|branch| unless(Errno::NOENT, check(&self.volume.present_of(branch))).map(drop))
     }
 
     pub fn require_way_to(&self, caller: &Caller, target: &Target) -> Result<()> {
@@ -31,36 +35,32 @@ impl Past {
             return Ok(());
         }
         item.view.require_reach(caller, item.folder, wanted)?;
-        self.now().require_reach(caller, item.folder, wanted)
+        self.in_each_present(&item.view, |now| now.require_reach(caller, item.folder, wanted))
     }
 
     pub fn require_now(&self, caller: &Caller, window: &Window, ino: Ino, wanted: u16) -> Result<()> {
         if caller.is_root() {
             return Ok(());
         }
-        let (now, item) = (self.now(), window.target.item());
-        match now.last_inode(ino)? {
+        let item = window.target.item();
+        self.in_each_present(&item.view, |now| match now.last_inode(ino)? {
             // Its first name may be in a folder that has nothing to do with the one asked for.
-            Some(inode) if inode.links > 1 && inode.kind != Kind::Folder => now.require(caller, ino, &inode, wanted)?,
-            _ => now.require_reach(caller, ino, wanted)?,
-        }
+            Some(inode) if inode.has_other_names() => now.require(caller, ino, &inode, wanted),
+            _ => now.require_reach(caller, ino, wanted),
+        })?;
         let (then, root) = (item.view.path_of(ino)?, item.view.path_of(item.ino)?);
-        let below = then.strip_prefix(&root[..]).filter(|below| below.is_empty() || below.starts_with(b"/"));
-        let kind = item.view.inode(ino)?.kind;
-        below.map_or(Ok(()), |below| self.require_on_name(caller, &[&window.path, below].concat(), kind, wanted))
+        let Some(below) = path::below(&then, &root) else { return Ok(()) };
+        let (path, kind) = ([&window.path, below].concat(), item.view.inode(ino)?.kind);
+        self.in_each_present(&item.view, |now| self.require_on_name(caller, now, &path, kind, wanted))
     }
 
     /// An editor's save makes a new inode, so a `chmod` of the name must reach the old ones.
-    fn require_on_name(&self, caller: &Caller, path: &[u8], kind: Kind, wanted: u16) -> Result<()> {
-        let now = self.now();
+    fn require_on_name(&self, caller: &Caller, now: &View, path: &[u8], kind: Kind, wanted: u16) -> Result<()> {
         let last = match now.walk(path)? {
             Some(entry) => Some((entry.ino, entry.kind)),
-            None => self
-                .question(&now, path)
-                .lineage(|_| false)?
-                .versions
-                .last()
-                .map(|last| (last.save.ino, last.save.kind)),
+            None => {
+                self.question(now, path).lineage(|_| false)?.versions.last().map(|last| (last.save.ino, last.save.kind))
+            }
         };
         if let Some((ino, _)) = last.filter(|(_, last_kind)| *last_kind == kind) {
             now.last_inode(ino)?.map_or(Ok(()), |inode| now.require(caller, ino, &inode, wanted))?;

@@ -3,15 +3,25 @@
 use std::os::unix::ffi::OsStrExt;
 
 use super::{Past, Window};
-use crate::rows::Ino;
+use crate::rows::{Ino, View};
 use crate::{Result, path};
 
 impl Past {
+    /// What follows the marker to reach exactly this view from the mount.
+    pub fn spell_moment(&self, view: &View) -> String {
+        let (seq, top) = (view.until(), view.top());
+        if seq <= self.base.until() && self.base.at(seq).top() == top {
+            format!("={seq}")
+        } else {
+            format!("={seq}.{}", top.branch)
+        }
+    }
+
     /// The text that the kernel must follow to reach what the link reached then.
     pub fn link_target(&self, window: &Window, ino: Ino, target: &[u8]) -> Result<Vec<u8>> {
         let item = window.target.item();
         let marker = self.options.marker.as_deref().unwrap_or_default();
-        let root_then = [b".", marker, format!("={}", item.view.until()).as_bytes()].concat();
+        let root_then = [b".", marker, self.spell_moment(&item.view).as_bytes()].concat();
         if target.starts_with(b"/") {
             let mount_point = self.options.mount_point.as_ref().map(|path| path.as_os_str().as_bytes());
             let inside = mount_point

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use annal_fs::{Caller, Errno, Kind, Listed, NodeId};
+use annal_fs::{Caller, Errno, Listed, NodeId};
 use jiff::Timestamp;
 
 use super::{Past, Window};
+use crate::error::unless;
 use crate::history::{Item, Target, Tracer, Version};
 use crate::present::acl::READ;
 use crate::rows::{Ino, NOW, RowKey, Table, View};
@@ -15,13 +16,15 @@ const NAMES_PER_PAGE: usize = 128;
 /// The cookies of `.` and `..` come first.
 pub(crate) const DOTS: u64 = 2;
 
+type Offer<'a> = &'a mut dyn FnMut(&[u8], u64, &Version, &Item) -> Result<bool>;
+
 /// Sorts by age, whatever the clock did.
-pub(super) fn version_name(number: usize, version: &Version) -> String {
+pub(super) fn version_name(version: &Version) -> String {
     let time = Timestamp::from_nanosecond(version.save.time.into()).unwrap_or_default();
-    format!("{number:08}_{}", time.strftime("%Y-%m-%dT%H%M%SZ"))
+    format!("{:08}_{}", version.number, time.strftime("%Y-%m-%dT%H%M%SZ"))
 }
 
-pub(super) fn version_number(name: &[u8]) -> Option<usize> {
+pub(super) fn version_number(name: &[u8]) -> Option<u64> {
     std::str::from_utf8(name).ok()?.split_once('_')?.0.parse().ok().filter(|number| *number > 0)
 }
 
@@ -38,29 +41,27 @@ impl Past {
         let mut offer = |name: &[u8], cookie, kind| accept(Listed { name, cookie, node, kind, lookup: None });
         match &window.target {
             Target::Versions(view, _) => {
-                let listed = (cookie.max(DOTS) - DOTS) as usize;
-                let lineage = self
-                    .question(view, &window.path)
-                    .lineage(|lineage| listed > 0 && lineage.versions.len() > listed)?;
-                let mut versions = (1..).zip(&lineage.versions).skip(listed);
-                versions.all(|(number, version)| {
-                    offer(version_name(number, version).as_bytes(), number as u64 + DOTS, version.save.kind)
-                });
+                let (listed, question) = (cookie.max(DOTS) - DOTS, self.question(view, &window.path));
+                let lineage = question.lineage(|lineage| listed > 0 && lineage.last_number() > listed)?;
+                for version in &lineage.versions[lineage.versions.partition_point(|version| version.number <= listed)..]
+                {
+                    let is_kept = unless(Errno::NOENT, question.item_of(version))?.is_some();
+                    if is_kept && !offer(version_name(version).as_bytes(), version.number + DOTS, version.save.kind) {
+                        break;
+                    }
+                }
                 Ok(())
             }
-            Target::All(view, _) => self.list_all(caller, view, &self.all_path(window)?, cookie, &mut offer),
+            Target::All(view, _) => {
+                let mut offer = |name: &[u8], cookie, _: &Version, item: &Item| Ok(offer(name, cookie, item.kind));
+                self.list_all(caller, view, &self.all_path(window)?, cookie, &mut offer)
+            }
             _ => Err(Errno::NOTDIR.into()),
         }
     }
 
-    fn list_all(
-        &self,
-        caller: &Caller,
-        view: &View,
-        path: &[u8],
-        mut cookie: u64,
-        offer: &mut dyn FnMut(&[u8], u64, Kind) -> bool,
-    ) -> Result<()> {
+    /// Offers each name that a folder has held with its cookie, and the last of its versions that is kept.
+    pub fn list_all(&self, caller: &Caller, view: &View, path: &[u8], mut cookie: u64, offer: Offer) -> Result<()> {
         let mut writer = self.volume.lock(view);
         if view.until() == NOW && cookie <= DOTS && self.volume.engine.log.is_writable() {
             writer.settle_everything()?;
@@ -79,17 +80,12 @@ impl Past {
             let mut tracer = Tracer::new(view);
             for (next, name) in names {
                 cookie = next;
-                let Some(last) = tracer.trace(&path::join(path, &name), view.until())?.versions.pop() else { continue };
-                let Version { save, folder, .. } = last;
-                let visible = match self.require_in(
-                    caller,
-                    &Item { view: view.at(save.at), ino: save.ino, kind: save.kind, folder },
-                    READ,
-                ) {
-                    Err(crate::Error::Refused(Errno::ACCESS)) => false,
-                    allowed => allowed.map(|()| true)?,
-                };
-                if visible && !offer(&name, cookie, save.kind) {
+                let path = path::join(path, &name);
+                let lineage = tracer.trace(&path, view.until())?;
+                let last = self.question(view, &path).first_kept(lineage.versions.iter().rev());
+                let Some((version, item)) = unless(Errno::NOENT, last)? else { continue };
+                let visible = unless(Errno::ACCESS, self.require_in(caller, &item, READ))?.is_some();
+                if visible && !offer(&name, cookie, &version, &item)? {
                     return Ok(());
                 }
             }

@@ -31,9 +31,13 @@ impl Past {
     pub fn node(&self, node: NodeId) -> Result<Node> {
         let (number, ino) = split_node(node);
         if number == 0 {
+            // A writer elsewhere may thin the moment that is mounted here, or delete the branch.
+            if self.volume.engine.log.epoch() == 0 {
+                self.volume.require_kept(&self.base)?;
+            }
             return Ok(Node::Base(ino));
         }
-        let window = self.windows.lock().get(number, self.volume.engine.log.env().steady())?;
+        let window = self.windows.lock().get(number, &self.volume)?;
         Ok(if ino == 0 { Node::Made(window) } else { Node::Past(window, ino) })
     }
 
@@ -102,18 +106,16 @@ impl Past {
         let (path, target) = match &window.target {
             Target::All(view, _) => {
                 let path = path::join(&self.all_path(window)?, name);
-                let question = self.question(view, &path);
-                let item = question.item_of(question.lineage(|_| false)?.versions.last().ok_or(Errno::NOENT)?)?;
+                let item = self.question(view, &path).last_item(|_| true)?;
                 (path, if item.kind == Kind::Folder { Target::All(view.clone(), item) } else { Target::Item(item) })
             }
             Target::Versions(view, _) => {
                 let number = super::listing::version_number(name).ok_or(Errno::NOENT)?;
                 let question = self.question(view, &window.path);
-                let lineage = question.lineage(|lineage| lineage.versions.len() >= number)?;
-                let listed =
-                    lineage.versions.get(number - 1).map(|version| super::listing::version_name(number, version));
+                let lineage = question.lineage(|lineage| lineage.last_number() >= number)?;
+                let listed = lineage.position(number).map(|at| super::listing::version_name(&lineage.versions[at]));
                 listed.filter(|listed| listed.as_bytes() == name).ok_or(Errno::NOENT)?;
-                (window.path.clone(), question.resolve(&[Step::Version(number as u64)])?)
+                (window.path.clone(), question.resolve(&[Step::Version(number)])?)
             }
             _ => return Err(Errno::NOTDIR.into()),
         };
@@ -159,9 +161,8 @@ impl Past {
 
     fn open_window(&self, caller: &Caller, window: Window) -> Result<Attributes> {
         self.require_way_to(caller, &window.target)?;
-        let now = self.volume.engine.log.env().steady();
         let (number, window) =
-            self.windows.lock().admit(window, caller.pid, now, self.options.mount_point.as_deref())?;
+            self.windows.lock().admit(window, caller.pid, &self.volume, self.options.mount_point.as_deref())?;
         let described =
             self.require_way_to(caller, &window.target).and_then(|()| self.describe(number, &window, window.root()));
         described.inspect_err(|_| self.windows.lock().count(number, -1, 0))

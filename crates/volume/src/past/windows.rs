@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use annal_fs::{Errno, Kind, NodeId, Stale};
 
-use crate::Result;
+use crate::catalog::Hold;
 use crate::history::Target;
 use crate::present::INO_BITS;
 use crate::rows::Ino;
+use crate::{Result, Volume};
 
 /// Node numbers stay below 2^63, which some programs need.
 const WINDOW_LIMIT: u32 = 1 << (63 - INO_BITS);
@@ -34,6 +35,10 @@ pub(crate) struct Window {
 
 struct Slot {
     window: Arc<Window>,
+    /// The kernel keeps a name long after its use, so the moment is held only during that.
+    hold: Option<Hold>,
+    /// What it shows may have been erased.
+    is_revoked: bool,
     /// Of all its nodes together.
     lookups: u64,
     open: u64,
@@ -70,7 +75,9 @@ impl Window {
     fn shows_the_same(&self, other: &Self) -> bool {
         self.path == other.path
             && match (&self.target, &other.target) {
-                (Target::Item(a), Target::Item(b)) => a.ino == b.ino && a.view.layers == b.view.layers,
+                (Target::Item(a), Target::Item(b)) => {
+                    a.ino == b.ino && a.view.layers == b.view.layers && a.view.is_whole == b.view.is_whole
+                }
                 (Target::All(a, _), Target::All(b, _)) | (Target::Versions(a, _), Target::Versions(b, _)) => {
                     a.layers == b.layers
                 }
@@ -91,10 +98,34 @@ impl Windows {
         Self { slots: HashMap::new(), spellings: HashMap::new(), last_number: 0, budget, prune_at: budget }
     }
 
-    pub fn get(&mut self, number: u32, now: Duration) -> Result<Arc<Window>> {
-        let slot = self.slots.get_mut(&number).ok_or(Errno::STALE)?;
-        slot.used = now;
+    /// Fails with `ESTALE` if its moment has been thinned.
+    pub fn get(&mut self, number: u32, volume: &Volume) -> Result<Arc<Window>> {
+        let slot = self.slots.get_mut(&number).filter(|slot| !slot.is_revoked).ok_or(Errno::STALE)?;
+        // A writer elsewhere knows nothing of holds.
+        if slot.hold.is_none() || volume.engine.log.epoch() == 0 {
+            slot.hold = Some(volume.hold(&slot.window.target.item().view)?);
+        }
+        slot.used = volume.engine.log.env().steady();
         Ok(slot.window.clone())
+    }
+
+    pub fn release_idle(&mut self, now: Duration) {
+        let is_idle =
+            |slot: &&mut Slot| slot.open == 0 && now >= slot.used + IDLE_AFTER && Arc::strong_count(&slot.window) == 1;
+        self.slots.values_mut().filter(is_idle).for_each(|slot| slot.hold = None);
+    }
+
+    /// Makes every window stale, and returns what the kernel must drop.
+    pub fn revoke_all(&mut self) -> Vec<Stale> {
+        self.spellings.clear();
+        self.slots.values_mut().for_each(|slot| (slot.hold, slot.is_revoked) = (None, true));
+        let parts = |(number, slot): (&u32, &Slot)| {
+            [
+                Stale::Node(join_node(*number, slot.window.root())),
+                Stale::Name(slot.window.parent, slot.window.spelling.clone()),
+            ]
+        };
+        self.slots.iter().flat_map(parts).collect()
     }
 
     /// Counts a lookup of `window`, and returns the window to use for it. A folder that is in use keeps its moment, so
@@ -103,18 +134,21 @@ impl Windows {
         &mut self,
         window: Window,
         process: u32,
-        now: Duration,
+        volume: &Volume,
         mount_point: Option<&Path>,
     ) -> Result<(u32, Arc<Window>)> {
-        let key = (window.parent, window.spelling.clone());
+        let (key, now) = ((window.parent, window.spelling.clone()), volume.engine.log.env().steady());
+        let hold = volume.hold(&window.target.item().view)?;
         let is_at_work =
             |(user, at): &(u32, Duration)| now < *at + IDLE_AFTER && Path::new(&format!("/proc/{user}")).exists();
         let stays = |slot: &Slot| {
             let in_use = || {
                 slot.open > 0 || slot.users.iter().any(is_at_work) || WorkingFolders::below(mount_point).pass(&key.1)
             };
-            slot.window.shows_the_same(&window)
-                || (slot.window.is_folder() && slot.window.path == window.path && in_use())
+
+            let may_stay = slot.window.is_folder() && slot.window.path == window.path;
+            volume.require_kept(&slot.window.target.item().view).is_ok()
+                && (slot.window.shows_the_same(&window) || (may_stay && in_use()))
         };
         let number = match self.spellings.get(&key).filter(|number| stays(&self.slots[number])) {
             Some(number) => *number,
@@ -123,7 +157,15 @@ impl Windows {
                 self.last_number = { numbers }.find(|number| !self.slots.contains_key(number)).ok_or(Errno::NFILE)?;
                 self.slots.insert(
                     self.last_number,
-                    Slot { window: Arc::new(window), lookups: 0, open: 0, used: now, users: Vec::new() },
+                    Slot {
+                        window: Arc::new(window),
+                        hold: Some(hold),
+                        is_revoked: false,
+                        lookups: 0,
+                        open: 0,
+                        used: now,
+                        users: Vec::new(),
+                    },
                 );
                 self.spellings.insert(key, self.last_number);
                 self.last_number
@@ -135,7 +177,7 @@ impl Windows {
             slot.users.truncate(USERS_KEPT - 1);
             slot.users.insert(0, (process, now));
         }
-        Ok((number, self.get(number, now)?))
+        self.get(number, volume).map(|window| (number, window)).inspect_err(|_| self.count(number, -1, 0))
     }
 
     pub fn count(&mut self, number: u32, lookups: i64, open: i64) {

@@ -9,6 +9,7 @@ pub(crate) const ACCESS: &[u8] = b"system.posix_acl_access";
 pub(crate) const DEFAULT: &[u8] = b"system.posix_acl_default";
 
 pub(crate) const READ: u16 = 4;
+pub(crate) const WRITE: u16 = 2;
 pub(crate) const SEARCH: u16 = 1;
 
 const VERSION: [u8; 4] = 2u32.to_le_bytes();

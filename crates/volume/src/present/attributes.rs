@@ -77,7 +77,7 @@ impl Writer<'_> {
                 inode.gid = change.gid.unwrap_or(inode.gid);
                 inode.accessed = change.accessed.map_or(inode.accessed, time);
                 inode.modified = change.modified.map_or(inode.modified, time);
-                inode.changed = now;
+                (inode.changed, inode.origin) = (now, 0);
                 transaction.put_inode(ino, &inode);
                 transaction.changes.push(if change.size.is_some() {
                     Change::Written(ino)

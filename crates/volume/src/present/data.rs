@@ -10,7 +10,7 @@ use crate::Result;
 use crate::rows::{Body, Change, Extent, Ino, Inode, Placed, Transaction, View};
 
 /// Up to this size, content costs less in the inode than the rows that would lead to it.
-const INLINE_BYTES: u64 = 256;
+pub(crate) const INLINE_BYTES: u64 = 256;
 /// Bounds the size of one transaction.
 const EXTENTS_PER_COPY: usize = 4096;
 
@@ -45,6 +45,10 @@ impl Reading {
             _ => Vec::new(),
         };
         Ok(Self { offset, bytes: end - offset, inline, extents })
+    }
+
+    pub fn has_no_hole(&self) -> bool {
+        self.inline.len() as u64 + self.extents.iter().map(|placed| placed.extent.bytes).sum::<u64>() == self.bytes
     }
 
     pub fn read(&self, content: &Content, out: &mut [u8]) -> Result<usize> {
@@ -123,7 +127,7 @@ impl Writer<'_> {
         let old_mode = inode.mode;
         self.transact(caller.uid, Scope::Within(ino), |transaction, _| {
             change(transaction, &mut inode)?;
-            (inode.changed, inode.written) = (transaction.now(), transaction.seq);
+            (inode.changed, inode.written, inode.origin) = (transaction.now(), transaction.seq, 0);
             if !keep_times {
                 inode.modified = transaction.now();
             }

@@ -3,6 +3,7 @@
 pub(crate) mod acl;
 mod attributes;
 mod data;
+mod history_off;
 mod layout;
 mod names;
 mod open_files;
@@ -10,10 +11,10 @@ mod rename;
 mod state;
 mod xattr;
 
-pub(crate) use data::{Reading, seek};
-pub(crate) use names::INO_BITS;
+pub(crate) use data::{INLINE_BYTES, Reading, seek};
+pub(crate) use names::{INO_BITS, MAX_TARGET_BYTES, check_name};
 pub(crate) use state::{Scope, State};
-pub(crate) use xattr::check_xattr_name;
+pub(crate) use xattr::{check_xattr_name, xattrs_fit};
 
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ use crate::{Result, Volume};
 pub(crate) struct Writer<'a> {
     volume: &'a Volume,
     view: &'a View,
-    state: MutexGuard<'a, State>,
+    pub state: MutexGuard<'a, State>,
     /// What has changed that the front end would not expect from its call.
     pub stale: Vec<annal_fs::Stale>,
 }
@@ -40,9 +41,12 @@ impl Volume {
         Ok(self.lock(view))
     }
 
-    /// For changes that must not wait or fail, and so are small and few.
+    /// For changes that must not fail, and so are small and few. It waits only for a large transaction to end.
     pub(crate) fn lock<'a>(&'a self, view: &'a View) -> Writer<'a> {
-        Writer { volume: self, view, state: self.state.lock(), stale: Vec::new() }
+        let mut state = self.state.lock();
+        self.gate_opened
+            .wait_while(&mut state, |state| state.gate.is_some_and(|owner| owner != std::thread::current().id()));
+        Writer { volume: self, view, state, stale: Vec::new() }
     }
 
     /// Finishes what the last writer left open, or makes the root of a new volume.

@@ -8,12 +8,12 @@ use crate::Result;
 use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Name, ROOT, RowKey, Transaction};
 
 const MAX_LINKS: u32 = 65_000;
-const MAX_TARGET_BYTES: usize = 4095;
+pub(crate) const MAX_TARGET_BYTES: usize = 4095;
 /// Node numbers of the past are made of a view and an inode number of this many bits.
 pub(crate) const INO_BITS: u32 = 40;
 pub(super) const SETGID: u16 = 0o2000;
 
-pub(super) fn check_name(name: &[u8]) -> Result<()> {
+pub(crate) fn check_name(name: &[u8]) -> Result<()> {
     match name {
         _ if name.len() > MAX_NAME_BYTES => Err(Errno::NAMETOOLONG.into()),
         b"" | b"." | b".." => Err(Errno::INVAL.into()),
@@ -36,21 +36,23 @@ impl Transaction<'_> {
     pub(crate) fn replace_entry(&mut self, name: &Name, old: Option<Entry>, new: Option<Entry>) -> Result<()> {
         let mut folder = self.folder(name.folder)?;
         let is_folder = |entry: Option<Entry>| u32::from(entry.is_some_and(|entry| entry.kind == Kind::Folder));
-        folder.size = folder.size + u64::from(new.is_some()) - u64::from(old.is_some());
-        folder.links = (folder.links - is_folder(old)).checked_add(is_folder(new)).ok_or(Errno::MLINK)?;
-        (folder.modified, folder.changed) = (self.now(), self.now());
+        folder.size = (folder.size + u64::from(new.is_some())).saturating_sub(old.is_some().into());
+        folder.links = folder.links.saturating_sub(is_folder(old)).checked_add(is_folder(new)).ok_or(Errno::MLINK)?;
+        if !self.keeps_times {
+            (folder.modified, folder.changed, folder.origin) = (self.now(), self.now(), 0);
+        }
         self.put_inode(name.folder, &folder);
         self.set_entry(name, new);
         Ok(())
     }
 
-    /// Takes one name from an inode, leaving the entry to the caller. Returns whether it was the last.
-    pub(super) fn drop_name(&mut self, ino: Ino, name: &Name, is_open: bool) -> Result<bool> {
+    /// Takes one name from an inode, leaving the entry and its event to the caller. Returns whether it was the last.
+    pub(crate) fn drop_name(&mut self, ino: Ino, name: &Name, is_open: bool) -> Result<bool> {
         let mut inode = self.inode(ino)?;
-        if inode.kind == Kind::Folder && inode.size > 0 {
+        // The count is too high in a past from which a name has been forgotten, and so in a branch of that past.
+        if inode.kind == Kind::Folder && inode.size > 0 && self.view.entries(ino, 0).next().transpose()?.is_some() {
             return Err(Errno::NOTEMPTY.into());
         }
-        self.add_event(name, Event::Left);
         self.changes.push(Change::Unlinked(ino, name.clone()));
         inode.links = if inode.kind == Kind::Folder { 0 } else { inode.links - 1 };
         inode.changed = self.now();
@@ -68,7 +70,24 @@ impl Transaction<'_> {
         Ok(inode.links == 0)
     }
 
+    /// Gives an inode one more name, leaving the entry to the caller.
+    pub(crate) fn add_name(&mut self, ino: Ino, name: &Name) -> Result<Inode> {
+        let mut inode = self.inode(ino)?;
+        match inode.links {
+            _ if inode.kind == Kind::Folder => return Err(Errno::PERM.into()),
+            MAX_LINKS.. => return Err(Errno::MLINK.into()),
+            0 => inode.home = name.clone(),
+            _ => self.put(RowKey::link(ino, name.folder, &name.name), &true),
+        }
+        (inode.links, inode.changed) = (inode.links + 1, self.now());
+        self.put_inode(ino, &inode);
+        self.add_event(name, Event::Saved(self.save(ino, &inode)));
+        self.changes.push(Change::Linked(ino, name.clone()));
+        Ok(inode)
+    }
+
     pub(super) fn drop_inode(&mut self, ino: Ino, inode: &Inode) -> Result<()> {
+        self.mark_history(ino, &mut inode.clone(), false);
         for name in self.view.xattr_names(ino, inode)? {
             self.delete(RowKey::xattr(ino, &name));
         }
@@ -77,25 +96,15 @@ impl Transaction<'_> {
     }
 
     fn new_inode(&self, caller: &Caller, new: &NewNode, home: Name) -> Inode {
-        let now = self.now();
         Inode {
-            kind: new.kind,
-            mode: new.mode & 0o7777,
             uid: caller.uid,
             gid: caller.gid,
-            links: if new.kind == Kind::Folder { 2 } else { 1 },
             device: new.device,
             size: new.target.len() as u64,
-            allocated: 0,
-            accessed: now,
-            modified: now,
-            changed: now,
-            born: now,
             home,
-            xattr_bytes: 0,
             written: self.seq,
-            layouts: 0,
             body: Body::Inline(new.target.to_vec()),
+            ..Inode::new(new.kind, new.mode & 0o7777, self.now())
         }
     }
 
@@ -142,17 +151,16 @@ impl Writer<'_> {
         new: &NewNode,
         open: bool,
     ) -> Result<(Ino, Inode)> {
-        let (ino, home) = (self.state.counters.last_ino + 1, Name::new(folder, name.unwrap_or_default()));
+        let (ino, home) = (self.state.new_ino()?, Name::new(folder, name.unwrap_or_default()));
         if new.target.len() > MAX_TARGET_BYTES {
             return Err(Errno::NAMETOOLONG.into());
         }
-        if ino >> INO_BITS != 0 {
-            return Err(Errno::NOSPC.into());
-        }
+        let off = new.kind == Kind::Folder && self.volume.matches_off_glob(self.view, &home)?;
         let scope = if open { Scope::Within(ino) } else { Scope::Alone };
         let inode = self.transact(caller.uid, scope, |transaction, _| {
             let mut inode = transaction.new_inode(caller, new, home.clone());
             transaction.inherit(ino, &mut inode, new.umask)?;
+            transaction.mark_history(ino, &mut inode, off);
             if name.is_some() {
                 transaction.require_free(&home)?;
                 transaction.replace_entry(&home, None, Some(Entry { ino, kind: new.kind, renamed: false }))?;
@@ -166,7 +174,7 @@ impl Writer<'_> {
             transaction.put_inode(ino, &inode);
             Ok(inode)
         })?;
-        self.state.counters.last_ino = ino;
+
         self.state.counters.inodes += 1;
         if open {
             self.add_handle(ino, true).nameless = name.is_none();
@@ -178,19 +186,9 @@ impl Writer<'_> {
     pub fn link(&mut self, caller: &Caller, ino: Ino, name: &Name) -> Result<Inode> {
         self.settle(ino)?;
         let inode = self.transact(caller.uid, Scope::Alone, |transaction, _| {
-            let mut inode = transaction.inode(ino)?;
             transaction.require_free(name)?;
-            match inode.links {
-                _ if inode.kind == Kind::Folder => return Err(Errno::PERM.into()),
-                MAX_LINKS.. => return Err(Errno::MLINK.into()),
-                0 => inode.home = name.clone(),
-                _ => transaction.put(RowKey::link(ino, name.folder, &name.name), &true),
-            }
-            (inode.links, inode.changed) = (inode.links + 1, transaction.now());
-            transaction.put_inode(ino, &inode);
+            let inode = transaction.add_name(ino, name)?;
             transaction.replace_entry(name, None, Some(Entry { ino, kind: inode.kind, renamed: false }))?;
-            transaction.add_event(name, Event::Saved(transaction.save(ino, &inode)));
-            transaction.changes.push(Change::Linked(ino, name.clone()));
             Ok(inode)
         })?;
         if let Some(file) = self.open_file(ino) {
@@ -209,6 +207,7 @@ impl Writer<'_> {
         let is_open = self.open_file(entry.ino).is_some();
         let was_last = self.transact(caller.uid, Scope::Alone, |transaction, _| {
             transaction.replace_entry(name, Some(entry), None)?;
+            transaction.add_event(name, Event::Left);
             transaction.drop_name(entry.ino, name, is_open)
         })?;
         if was_last {
@@ -217,7 +216,7 @@ impl Writer<'_> {
         Ok(())
     }
 
-    pub(super) fn note_nameless(&mut self, ino: Ino) {
+    pub(crate) fn note_nameless(&mut self, ino: Ino) {
         match self.open_file(ino) {
             Some(file) => file.nameless = true,
             None => self.state.counters.inodes = self.state.counters.inodes.saturating_sub(1),

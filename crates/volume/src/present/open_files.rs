@@ -7,15 +7,15 @@ use annal_env::WallNanos;
 use annal_fs::{Errno, Kind, Open};
 use serde::{Deserialize, Serialize};
 
-use super::{Scope, Writer};
-use crate::rows::{BranchId, Change, Event, Ino, Save, Seq, View};
+use super::{Scope, State, Writer};
+use crate::rows::{BranchId, Change, Event, Ino, Save, Seq};
 use crate::{Result, Volume};
 
 /// With a tick each second, a file that keeps changing gets a version at most 5 s after its first change.
 const SAVE_AFTER: Duration = Duration::from_millis(4100);
 
 #[derive(Default)]
-pub(super) struct OpenFile {
+pub(crate) struct OpenFile {
     handles: u32,
     writers: u32,
     pub stream: Option<StreamId>,
@@ -36,7 +36,7 @@ pub(crate) struct Unsaved {
 }
 
 impl Writer<'_> {
-    pub(super) fn open_file(&mut self, ino: Ino) -> Option<&mut OpenFile> {
+    pub(crate) fn open_file(&mut self, ino: Ino) -> Option<&mut OpenFile> {
         self.state.open.get_mut(&(self.view.branch(), ino))
     }
 
@@ -99,22 +99,19 @@ impl Writer<'_> {
         let Some(file) = self.open_file(ino) else { return Ok(()) };
         let (unsaved, closed, nameless) = (file.unsaved, file.handles == 0, file.nameless);
         if let Some(Unsaved { at, time, user }) = unsaved.filter(|_| !nameless) {
-            self.transact(user, Scope::Settles(ino), |transaction, _| {
+            let home = self.transact(user, Scope::Settles(ino), |transaction, _| {
                 let inode = transaction.inode(ino)?;
-                let others = (inode.links > 1).then(|| transaction.view.other_names(ino));
-                for name in [Ok(inode.home)].into_iter().chain(others.into_iter().flatten()) {
-                    transaction.add_event(
-                        &name?,
-                        Event::Saved(Save { ino, kind: inode.kind, written: inode.written, at, time, user }),
-                    );
+                for name in transaction.view.names(ino, &inode) {
+                    transaction.add_event(&name?, Event::Saved(Save { at, time, ..transaction.save(ino, &inode) }));
                 }
                 transaction.changes.push(Change::Saved(ino));
-                Ok(())
+                Ok(inode.home)
             })?;
+            self.heed_name(ino, Kind::File, &home);
         }
         if closed && nameless {
             self.transact(0, Scope::Alone, |transaction, _| transaction.drop_inode(ino, &transaction.inode(ino)?))?;
-            self.state.counters.inodes -= 1;
+            self.state.counters.inodes = self.state.counters.inodes.saturating_sub(1);
         }
         match self.open_file(ino) {
             Some(file) if !closed => file.unsaved = None,
@@ -135,8 +132,31 @@ impl Writer<'_> {
         self.settle_where(|_| true)
     }
 
+    /// Takes an open file from its handles, which fail from then on.
+    pub fn revoke(&mut self, ino: Ino) -> Result<()> {
+        let Some(file) = self.open_file(ino) else { return Ok(()) };
+        (file.handles, file.writers) = (0, 0);
+        file.stream.take().into_iter().for_each(|stream| self.volume.engine.content.end_stream(stream));
+        self.settle(ino)
+    }
+
     pub fn seal(&mut self) -> Seq {
         self.state.seal()
+    }
+}
+
+impl State {
+    pub fn is_open(&self, branch: BranchId, ino: Ino) -> bool {
+        self.open.contains_key(&(branch, ino))
+    }
+
+    pub fn open_files(&self) -> impl Iterator<Item = (BranchId, Ino)> {
+        self.open.keys().copied()
+    }
+
+    /// The streams that open files are writing.
+    pub fn streams(&self) -> std::collections::HashSet<StreamId> {
+        self.open.values().filter_map(|file| file.stream).collect()
     }
 }
 
@@ -144,14 +164,14 @@ impl Volume {
     fn for_open_branches(&self, mut work: impl FnMut(&mut Writer) -> Result<()>) -> Result<()> {
         let mut branches: Vec<BranchId> = self.state.lock().open.keys().map(|(branch, _)| *branch).collect();
         branches.dedup();
-        branches.into_iter().try_for_each(|branch| work(&mut self.lock(&self.present_of(branch)?)))
-    }
-
-    pub(crate) fn present_of(&self, _branch: BranchId) -> Result<View> {
-        Ok(View::main(&self.tables))
+        branches.into_iter().try_for_each(|branch| work(&mut self.lock(&self.present_of(branch))))
     }
 
     pub(crate) fn settle_overdue(&self) -> Result<()> {
+        // The tick must not wait for a large transaction, before which every version was recorded.
+        if self.state.lock().counters.staged.is_some() {
+            return Ok(());
+        }
         let (now, writable) = (self.engine.log.env().steady(), self.engine.log.is_writable());
         self.for_open_branches(|writer| {
             if writable { writer.settle_where(|file| now >= file.unsaved_since + SAVE_AFTER) } else { Ok(()) }
@@ -166,7 +186,7 @@ impl Volume {
     pub(super) fn close_abandoned(&self) -> Result<()> {
         let mut state = self.state.lock();
         for (branch, ino, unsaved) in std::mem::take(&mut state.counters.left_open) {
-            let nameless = self.present_of(branch)?.inode(ino)?.links == 0;
+            let nameless = self.present_of(branch).inode(ino)?.links == 0;
             state.open.insert((branch, ino), OpenFile { unsaved, nameless, ..OpenFile::default() });
         }
         drop(state);

@@ -4,8 +4,8 @@ use annal_fs::{Caller, Errno, Kind, Rename};
 
 use super::names::check_name;
 use super::{Scope, Writer};
-use crate::rows::{Change, Entry, Event, Name, RowKey, Seq, Transaction};
-use crate::{Result, path};
+use crate::Result;
+use crate::rows::{Change, Entry, Event, Name, RowKey, Seq, Transaction, View};
 
 /// A file that is renamed this soon after it was created is a temporary, and leaves its first name's past behind.
 const TEMPORARY_NANOS: i128 = 5_000_000_000;
@@ -37,21 +37,23 @@ impl Writer<'_> {
             match target {
                 Some(target) if how == Rename::Exchange => {
                     transaction.replace_entry(from, Some(moved), Some(arrived(target.1)))?;
-                    transaction.move_inode(target, to, from)?;
+                    transaction.move_inode(target, to, from, transaction.view)?;
                 }
                 _ => {
                     if let Some(replaced) = replaced {
                         nameless = transaction.drop_name(replaced.ino, to, replaced_is_open)?.then_some(replaced.ino);
                     }
                     transaction.replace_entry(from, Some(moved), None)?;
-                    transaction.add_event(from, Event::Left);
+                    transaction
+                        .add_event(from, if transaction.view.has_events(to)? { Event::Left } else { Event::Moved });
                 }
             }
             transaction.replace_entry(to, replaced, Some(arrived(moved)))?;
-            transaction.move_inode(source, from, to)?;
+            transaction.move_inode(source, from, to, transaction.view)?;
             Ok(nameless)
         })?;
         nameless.into_iter().for_each(|ino| self.note_nameless(ino));
+        self.heed_name(moved.ino, moved.kind, to);
         Ok(())
     }
 
@@ -65,8 +67,15 @@ impl Writer<'_> {
 }
 
 impl Transaction<'_> {
-    /// Tells the inode of its new name, and the new name where its history may be continued from.
-    fn move_inode(&mut self, (named_at, entry): (Seq, Entry), from: &Name, to: &Name) -> Result<()> {
+    /// Tells the inode of its new name, and the new name where its history may be continued from. `before` has
+    /// the old name.
+    pub(crate) fn move_inode(
+        &mut self,
+        (named_at, entry): (Seq, Entry),
+        from: &Name,
+        to: &Name,
+        before: &View,
+    ) -> Result<()> {
         let mut inode = self.inode(entry.ino)?;
         if inode.home == *from {
             inode.home = to.clone();
@@ -78,7 +87,8 @@ impl Transaction<'_> {
         self.put_inode(entry.ino, &inode);
         let age = i128::from(self.time) - inode.born.as_nanos();
         let temporary = entry.kind != Kind::Folder && !entry.renamed && (0..TEMPORARY_NANOS).contains(&age);
-        let path = path::join(&self.view.path_of(from.folder)?, &from.name);
+        let path = before.path_to(from)?;
+        self.moves_folder |= entry.kind == Kind::Folder;
         let since = if temporary { named_at } else { 0 };
         self.add_event(to, Event::Arrived { save: self.save(entry.ino, &inode), path, since });
         self.changes.push(Change::Renamed { ino: entry.ino, from: from.clone(), to: to.clone() });

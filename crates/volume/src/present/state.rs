@@ -1,6 +1,8 @@
 //! What the volume remembers between transactions, and how a transaction gets its number and time.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::thread::ThreadId;
 
 use annal_env::WallNanos;
 use annal_log::codec::{decode, encode};
@@ -9,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Writer;
 use super::open_files::{OpenFile, Unsaved};
 use crate::Result;
-use crate::rows::{BranchId, Change, Ino, Moment, ROOT, RowKey, Seq, Table, Tables, Transaction};
+use crate::rows::{BranchId, Change, Ino, Moment, NOW, OffFolders, ROOT, RowKey, Seq, Table, Tables, Transaction};
 
 /// Changes to one open file that follow each other this closely are one moment. Without this, a file that is written in
 /// small pieces would leave more history than content.
@@ -25,6 +27,10 @@ pub(crate) struct Counters {
     pub inodes: u64,
     /// The files that were open and unsaved or nameless, for the next writer to finish after a crash.
     pub left_open: Vec<(BranchId, Ino, Option<Unsaved>)>,
+    /// The branch on which a large transaction, numbered one more than `seq`, has been written in part.
+    pub staged: Option<BranchId>,
+    /// Whether history has ever been turned off anywhere.
+    pub any_off: bool,
 }
 
 pub(crate) struct State {
@@ -33,6 +39,9 @@ pub(crate) struct State {
     pub(super) open: BTreeMap<(BranchId, Ino), OpenFile>,
     /// The newest transaction, while later changes to the same file may still join it.
     joinable: Option<Joinable>,
+    /// The thread that is writing a large transaction. Other changes wait for it.
+    pub gate: Option<ThreadId>,
+    pub off_folders: OffFolders,
 }
 
 struct Joinable {
@@ -55,7 +64,14 @@ pub(crate) enum Scope {
 impl State {
     pub fn load(tables: &Tables) -> Result<Self> {
         let new = Counters { last_ino: ROOT, ..Counters::default() };
-        let mut state = Self { saved: new.clone(), counters: new, open: BTreeMap::new(), joinable: None };
+        let mut state = Self {
+            saved: new.clone(),
+            counters: new,
+            open: BTreeMap::new(),
+            joinable: None,
+            gate: None,
+            off_folders: OffFolders::default(),
+        };
         state.reload(tables)?;
         Ok(state)
     }
@@ -65,15 +81,37 @@ impl State {
             self.saved = decode(&row)?;
             self.counters = self.saved.clone();
         }
+        self.stage(tables, self.counters.staged);
         Ok(())
+    }
+
+    /// Hides the next transaction from readers, or shows it.
+    pub fn stage(&mut self, tables: &Tables, branch: Option<BranchId>) {
+        self.counters.staged = branch;
+        tables.ceiling.store(branch.map_or(NOW, |_| self.counters.seq), Ordering::Release);
+    }
+
+    /// The time for a transaction, and whether the clock has been set back.
+    pub fn next_time(&self, clock: WallNanos) -> (WallNanos, bool) {
+        let set_back = clock < self.counters.time.saturating_sub(CLOCK_SLACK_NANOS);
+        (if set_back { clock } else { clock.max(self.counters.time) }, set_back)
+    }
+
+    pub fn new_ino(&mut self) -> Result<Ino> {
+        self.counters.last_ino =
+            Some(self.counters.last_ino + 1).filter(|ino| ino >> super::INO_BITS == 0).ok_or(annal_fs::Errno::NOSPC)?;
+        Ok(self.counters.last_ino)
     }
 
     /// Puts the counters in their row, just before a cut.
     pub fn save(&mut self, tables: &Tables) {
         let unfinished = self.open.iter().filter(|(_, file)| file.unsaved.is_some() || file.nameless);
         let open = unfinished.map(|((branch, ino), file)| (*branch, *ino, file.unsaved));
-        let counters =
-            Counters { left_open: self.counters.left_open.iter().copied().chain(open).collect(), ..self.counters };
+        let counters = Counters {
+            left_open: self.counters.left_open.iter().copied().chain(open).collect(),
+            any_off: tables.any_off.load(Ordering::Relaxed),
+            ..self.counters
+        };
         if counters != self.saved {
             tables.present.put(&RowKey::new(Table::Counters), Some(encode(&counters).into()));
             self.saved = counters;
@@ -96,9 +134,13 @@ impl Writer<'_> {
         change: impl FnOnce(&mut Transaction, &mut State) -> Result<T>,
     ) -> Result<T> {
         let (state, tables, branch) = (&mut *self.state, &self.view.tables, self.view.branch());
-        let (clock, last_time) = (self.volume.engine.log.env().wall(), state.counters.time);
-        let set_back = clock < last_time.saturating_sub(CLOCK_SLACK_NANOS);
-        let time = if set_back { clock } else { clock.max(last_time) };
+        if state.counters.staged.is_some() {
+            return Err(crate::error::declined(
+                "a large change that failed has not been taken back yet",
+                "run `annal status`",
+            ));
+        }
+        let (time, set_back) = state.next_time(self.volume.engine.log.env().wall());
         let joins = state.joinable.as_ref().is_some_and(|last| {
             let in_time = !set_back && time - last.began < MOMENT_NANOS && last.moment.user == user;
             last.moment.branch == branch
@@ -110,7 +152,15 @@ impl Writer<'_> {
         if transaction.is_empty() {
             return Ok(result);
         }
+        if tables.any_off.load(Ordering::Relaxed) {
+            let pinned = self.volume.catalog.read().pins.last(branch, NOW).unwrap_or(0);
+            transaction.omit_history(&mut state.off_folders, pinned)?;
+        }
+        let moves_folder = transaction.moves_folder;
         let changes = transaction.apply()?;
+        if moves_folder {
+            state.off_folders.clear();
+        }
 
         let fresh = Joinable { ino: 0, began: time, moment: Moment { time, branch, user, changes: Vec::new() } };
         let mut last = state.joinable.take().filter(|_| joins).unwrap_or(fresh);
@@ -126,7 +176,7 @@ impl Writer<'_> {
         if set_back && !joins {
             tables.history.put(&RowKey::new(Table::Era).number(seq), Some(encode(&time).into()));
         }
-        tables.history.put(&RowKey::moment(seq), Some(encode(&last.moment).into()));
+        tables.history.put(&RowKey::moment(seq, 0), Some(encode(&last.moment).into()));
         (state.counters.seq, state.counters.time) = (seq, last.moment.time);
         if let Scope::Within(ino) = scope {
             state.joinable = Some(Joinable { ino, ..last });

@@ -12,6 +12,16 @@ const MAX_VALUE_BYTES: usize = 64 << 10;
 /// For all of one inode's. Each name counts 16 times, which keeps their list within the 64 KiB that Linux can return.
 const MAX_TOTAL_BYTES: usize = 1 << 20;
 
+fn weight(name: &[u8], value: &[u8]) -> usize {
+    16 * (name.len() + 1) + value.len()
+}
+
+/// Whether one inode may have them all.
+pub(crate) fn xattrs_fit(xattrs: &annal_fs::Xattrs) -> bool {
+    xattrs.iter().all(|(_, value)| value.len() <= MAX_VALUE_BYTES)
+        && xattrs.iter().map(|(name, value)| weight(name, value)).sum::<usize>() <= MAX_TOTAL_BYTES
+}
+
 pub(crate) fn check_xattr_name(name: &[u8]) -> Result<()> {
     let known = [&b"user."[..], b"trusted.", b"security."].into_iter().find(|space| name.starts_with(space));
     match known {
@@ -35,7 +45,7 @@ impl Transaction<'_> {
         old: Option<&[u8]>,
         new: Option<&[u8]>,
     ) -> Result<()> {
-        let weight = |value: Option<&[u8]>| value.map_or(0, |value| 16 * (name.len() + 1) + value.len());
+        let weight = |value: Option<&[u8]>| value.map_or(0, |value| weight(name, value));
         let total = inode.xattr_bytes as usize - weight(old) + weight(new);
         match new {
             Some(value) if value.len() > MAX_VALUE_BYTES => return Err(Errno::TOOBIG.into()),
@@ -76,7 +86,7 @@ impl Writer<'_> {
                 }
             }
             transaction.store_xattr(ino, &mut inode, name, old.as_deref(), new)?;
-            inode.changed = transaction.now();
+            (inode.changed, inode.origin) = (transaction.now(), 0);
             transaction.put_inode(ino, &inode);
             transaction.changes.push(Change::Attributes(ino));
             Ok(())

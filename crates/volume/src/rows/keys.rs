@@ -7,19 +7,33 @@ use super::{BranchId, Ino, MAIN, Seq};
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Table {
+    /// Present only, not versioned: a branch's number.
+    Branch = b'b',
     /// Present only, not versioned: the counters.
     Counters = b'c',
     /// Folder, cookie, name.
     Entry = b'd',
     /// Inode, layout, end offset.
     Extent = b'e',
+    /// Present only, not versioned: what an unfinished `forget` is to erase, in numbered parts.
+    Forgetting = b'f',
+    /// Present only, not versioned: the settings.
+    Settings = b'g',
     /// Inode, folder, name: an inode's names beyond the one that it holds itself.
     Link = b'h',
     /// Inode.
     Inode = b'i',
+    /// Present only, not versioned: the moments that retention has kept.
+    Kept = b'k',
+    /// History only: the sequence number at which a folder was renamed.
+    Move = b'm',
+    /// Inode: a folder whose history is off.
+    Off = b'o',
     /// History only: the first sequence number after the clock was set back.
     Era = b'r',
-    /// History only: a sequence number.
+    /// Present only, not versioned: a snapshot's name.
+    Snapshot = b's',
+    /// History only: a sequence number, and the number of a part.
     Moment = b't',
     /// History only: folder, cookie, name, sequence number.
     Event = b'v',
@@ -65,12 +79,24 @@ impl RowKey {
         self.0.get(HEAD_BYTES - 1) == Some(&(table as u8))
     }
 
+    /// Whether its value has a birth, and its old values are in the history tree.
+    pub fn is_versioned(&self) -> bool {
+        [Table::Entry, Table::Extent, Table::Link, Table::Inode, Table::Off, Table::Xattr]
+            .iter()
+            .any(|table| self.is_in(*table))
+    }
+
+    /// The start of every key of a branch.
+    pub fn of_branch(branch: BranchId) -> Self {
+        Self(Key::from_slice(&branch.to_be_bytes()))
+    }
+
     pub fn inode(ino: Ino) -> Self {
         Self::new(Table::Inode).number(ino)
     }
 
-    pub fn moment(seq: Seq) -> Self {
-        Self::new(Table::Moment).number(seq)
+    pub fn moment(seq: Seq, part: u64) -> Self {
+        Self::new(Table::Moment).number(seq).number(part)
     }
 
     pub fn xattr(ino: Ino, name: &[u8]) -> Self {

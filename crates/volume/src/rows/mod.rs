@@ -6,18 +6,23 @@
 
 mod keys;
 mod read;
+mod sweep;
 mod transaction;
+mod unkept;
 mod values;
 mod view;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use annal_index::Tree;
 
 pub(crate) use keys::*;
+pub(crate) use sweep::Swept;
 pub(crate) use transaction::Transaction;
+pub(crate) use unkept::OffFolders;
 pub(crate) use values::*;
-pub(crate) use view::{View, split_born};
+pub(crate) use view::{Layer, View, split_born};
 
 use crate::engine::{Engine, HISTORY, PRESENT};
 
@@ -38,13 +43,26 @@ pub(crate) struct Tables(Arc<Trees>);
 pub(crate) struct Trees {
     pub present: Arc<Tree>,
     pub history: Arc<Tree>,
+    /// What the present is read as. While a large transaction is being written, it is the moment before that.
+    pub ceiling: AtomicU64,
+    /// Held for writing while events are joined, so that nobody counts a version twice or not at all.
+    pub joining_events: parking_lot::RwLock<()>,
+    /// Whether history has ever been turned off anywhere.
+    pub any_off: AtomicBool,
     naming_key: annal_seal::Secret,
 }
 
 impl Tables {
     pub fn new(engine: &Engine) -> Self {
         let [present, history] = [PRESENT, HISTORY].map(|tree| engine.index.tree(tree).clone());
-        Self(Arc::new(Trees { present, history, naming_key: engine.log.keys().naming_key("annal 1 folder order") }))
+        Self(Arc::new(Trees {
+            present,
+            history,
+            ceiling: NOW.into(),
+            joining_events: Default::default(),
+            any_off: false.into(),
+            naming_key: engine.log.keys().naming_key("annal 1 folder order"),
+        }))
     }
 
     /// A name's place in its folder, which is also its cookie in a listing. It is keyed so that nobody can choose names

@@ -3,7 +3,7 @@
 use annal_fs::{Errno, Kind};
 use annal_log::codec::decode;
 
-use super::{Body, Entry, Ino, Inode, Name, Placed, ROOT, RowKey, Seq, Table, Tables, View};
+use super::{Body, Entry, Event, Ino, Inode, Name, Placed, ROOT, RowKey, Seq, Table, Tables, View};
 use crate::error::damaged;
 use crate::{Result, path};
 
@@ -38,6 +38,7 @@ impl View {
 
     /// An entry, and since when it has been as it is.
     pub fn dated_entry(&self, folder: Ino, name: &[u8]) -> Result<Option<(Seq, Entry)>> {
+        self.require_history(folder)?;
         let row = self.get(self.tables.name_key(Table::Entry, folder, name))?;
         row.map(|(born, payload)| Ok((born, decode(&payload)?))).transpose()
     }
@@ -49,7 +50,9 @@ impl View {
     /// The entries after a cookie. Each key has the cookie as number 1, and then the name.
     pub fn entries(&self, folder: Ino, cookie: u64) -> impl Iterator<Item = Result<(RowKey, Entry)>> + use<> {
         let from = RowKey::new(Table::Entry).number(folder).number(cookie.saturating_add(1));
-        self.scan(from, RowKey::prefix_bytes(1)).map(|row| row.and_then(|(key, payload)| Ok((key, decode(&payload)?))))
+        let refusal = self.require_history(folder).err();
+        let rows = refusal.is_none().then(|| self.scan(from, RowKey::prefix_bytes(1))).into_iter().flatten();
+        refusal.map(Err).into_iter().chain(rows.map(|row| row.and_then(|(key, payload)| Ok((key, decode(&payload)?)))))
     }
 
     /// The extents that end after `offset`, in order. An inline body has none.
@@ -76,6 +79,34 @@ impl View {
     pub fn other_names(&self, ino: Ino) -> impl Iterator<Item = Result<Name>> + use<> {
         let rows = self.scan(RowKey::new(Table::Link).number(ino), RowKey::prefix_bytes(1));
         rows.map(|row| row.map(|(key, _)| Name::new(key.number_at(1), key.name_after(2))))
+    }
+
+    /// Each of an inode's names.
+    pub fn names(&self, ino: Ino, inode: &Inode) -> impl Iterator<Item = Result<Name>> + use<> {
+        let others = inode.has_other_names().then(|| self.other_names(ino)).into_iter().flatten();
+        (inode.links > 0).then(|| Ok(inode.home.clone())).into_iter().chain(others)
+    }
+
+    /// The inode, unless it has been deleted or has no name.
+    pub fn linked_inode(&self, ino: Ino) -> Result<Option<Inode>> {
+        Ok(self.find_inode(ino)?.filter(|inode| inode.links > 0))
+    }
+
+    /// The events of one name in one folder, oldest first.
+    pub fn events(&self, folder: Ino, name: &[u8]) -> impl Iterator<Item = Result<(Seq, Event)>> {
+        let key = self.tables.name_key(Table::Event, folder, name);
+        self.capped().rev().flat_map(move |layer| {
+            let rows = self.tables.history.scan_family(&key.clone().on(layer.branch).number(0));
+            let events = rows.map(|row| {
+                let row = row?;
+                Ok((RowKey(row.key).pop_seq(), decode(&row.value)?))
+            });
+            events.take_while(move |event| !matches!(event, Ok((seq, _)) if *seq > layer.until))
+        })
+    }
+
+    pub fn has_events(&self, name: &Name) -> Result<bool> {
+        Ok(self.events(name.folder, &name.name).next().transpose()?.is_some())
     }
 
     pub fn xattr(&self, ino: Ino, inode: &Inode, name: &[u8]) -> Result<Option<Vec<u8>>> {
@@ -117,6 +148,10 @@ impl View {
     pub fn path_of(&self, ino: Ino) -> Result<Vec<u8>> {
         let ancestry = self.ancestry(ino)?;
         Ok(ancestry.iter().rev().skip(1).flat_map(|(_, inode)| b"/".iter().chain(&inode.home.name)).copied().collect())
+    }
+
+    pub fn path_to(&self, name: &Name) -> Result<Vec<u8>> {
+        Ok(path::join(&self.path_of(name.folder)?, &name.name))
     }
 
     /// What is at a path. Symbolic links are not followed.

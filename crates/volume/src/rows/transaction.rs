@@ -18,13 +18,29 @@ pub(crate) struct Transaction<'a> {
     pub time: WallNanos,
     pub user: u32,
     pub changes: Vec<Change>,
-    rows: BTreeMap<RowKey, Option<Bytes>>,
-    events: Vec<(RowKey, Event)>,
+    pub(super) rows: BTreeMap<RowKey, Option<Bytes>>,
+    pub(super) events: Vec<(Name, Event)>,
+    /// Inodes and folders whose rows leave no history if they were born after a moment. A folder stands for its entries.
+    pub(super) unkept: Vec<(Ino, bool, Seq)>,
+    pub moves_folder: bool,
+    /// Changing an entry leaves its folder's times as they are.
+    pub keeps_times: bool,
 }
 
 impl<'a> Transaction<'a> {
     pub fn new(view: &'a View, seq: Seq, time: WallNanos, user: u32) -> Self {
-        Self { view, seq, time, user, changes: Vec::new(), rows: BTreeMap::new(), events: Vec::new() }
+        Self {
+            view,
+            seq,
+            time,
+            user,
+            changes: Vec::new(),
+            rows: BTreeMap::new(),
+            events: Vec::new(),
+            unkept: Vec::new(),
+            moves_folder: false,
+            keeps_times: false,
+        }
     }
 
     pub fn now(&self) -> Time {
@@ -66,12 +82,24 @@ impl<'a> Transaction<'a> {
 
     /// A version that this transaction completes.
     pub fn save(&self, ino: Ino, inode: &Inode) -> Save {
-        Save { ino, kind: inode.kind, written: inode.written, at: self.seq, time: self.time, user: self.user }
+        Save {
+            ino,
+            kind: inode.kind,
+            written: inode.written,
+            at: self.seq,
+            time: self.time,
+            user: self.user,
+            skipped: 0,
+        }
     }
 
     /// A later event for the same name replaces an earlier one.
     pub fn add_event(&mut self, name: &Name, event: Event) {
-        self.events.push((self.view.tables.name_key(Table::Event, name.folder, &name.name), event));
+        self.events.push((name.clone(), event));
+    }
+
+    pub fn drop_events(&mut self) {
+        (self.events, self.moves_folder) = (Vec::new(), false);
     }
 
     /// Applies the rows, and returns the changes. Everything that can fail comes before the first write.
@@ -82,9 +110,19 @@ impl<'a> Transaction<'a> {
             let key = key.on(branch);
             let old = tables.present.get(&key)?;
             // No moment sees a row that is born and dies in one transaction.
-            let seen = old.as_ref().map(split_born).transpose()?.is_some_and(|(born, _)| born < self.seq);
-            let hiding = || (self.view.layers.len() > 1).then(|| encode(&self.seq).into());
-            writes.push((key, old.filter(|_| seen), value.or_else(hiding)));
+            let owner = (key.number_at(0), key.is_in(Table::Entry));
+            let kept_until = self
+                .unkept
+                .iter()
+                .find(|(ino, entries, _)| (*ino, *entries) == owner)
+                .map_or(Seq::MAX, |(.., seq)| *seq);
+            let seen = old
+                .as_ref()
+                .map(split_born)
+                .transpose()?
+                .is_some_and(|(born, _)| born < self.seq && born <= kept_until);
+            let hides = value.is_none() && self.view.get_below(1, key.clone())?.is_some();
+            writes.push((key, old.filter(|_| seen), value.or_else(|| hides.then(|| encode(&self.seq).into()))));
         }
         for (key, old, value) in writes {
             if old.is_some() {
@@ -92,7 +130,11 @@ impl<'a> Transaction<'a> {
             }
             tables.present.put(&key, value);
         }
-        for (key, event) in self.events {
+        if self.moves_folder {
+            tables.history.put(&RowKey::new(Table::Move).number(self.seq), Some(encode(&true).into()));
+        }
+        for (name, event) in self.events {
+            let key = tables.name_key(Table::Event, name.folder, &name.name);
             tables.history.put(&key.on(branch).number(self.seq), Some(encode(&event).into()));
         }
         Ok(self.changes)

@@ -32,10 +32,16 @@ pub(crate) struct Inode {
     /// How many layouts it has had.
     pub layouts: u64,
     pub body: Body,
+    /// For a folder, since when the history of what is below it is off.
+    pub history_off: Option<Seq>,
+    /// When it last had a name in a place that keeps history, if it has moved since some place stopped doing so.
+    pub last_kept: Seq,
+    /// Stands for the outside file that it was imported from, as that then was; or 0.
+    pub origin: u64,
 }
 
 /// A name in a folder.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Name {
     pub folder: Ino,
     #[serde(with = "serde_bytes")]
@@ -68,7 +74,7 @@ pub(crate) struct Extent {
 }
 
 /// An extent, and its offset in its file.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Placed {
     pub start: u64,
     pub extent: Extent,
@@ -88,6 +94,36 @@ impl Placed {
 }
 
 impl Inode {
+    /// An empty one that belongs to root, and has no name yet.
+    pub fn new(kind: Kind, mode: u16, now: Time) -> Self {
+        Self {
+            kind,
+            mode,
+            uid: 0,
+            gid: 0,
+            links: if kind == Kind::Folder { 2 } else { 1 },
+            device: 0,
+            size: 0,
+            allocated: 0,
+            accessed: now,
+            modified: now,
+            changed: now,
+            born: now,
+            home: Name::default(),
+            xattr_bytes: 0,
+            written: 0,
+            layouts: 0,
+            body: Body::Inline(Vec::new()),
+            history_off: None,
+            last_kept: 0,
+            origin: 0,
+        }
+    }
+
+    pub fn has_other_names(&self) -> bool {
+        self.links > 1 && self.kind != Kind::Folder
+    }
+
     pub fn attributes(&self, node: NodeId) -> Attributes {
         let Self { kind, mode, uid, gid, links, device, size, allocated, accessed, modified, changed, born, .. } =
             *self;
@@ -131,10 +167,39 @@ pub(crate) struct Moment {
 pub(crate) enum Change {
     Linked(Ino, Name),
     Unlinked(Ino, Name),
-    Renamed { ino: Ino, from: Name, to: Name },
+    Renamed {
+        ino: Ino,
+        from: Name,
+        to: Name,
+    },
     Written(Ino),
     Attributes(Ino),
     Saved(Ino),
+    /// Changed in some way, at a moment that has been thinned or forgotten.
+    Touched(Ino),
+}
+
+impl Change {
+    pub fn ino(&self) -> Ino {
+        let (Self::Linked(ino, _)
+        | Self::Unlinked(ino, _)
+        | Self::Renamed { ino, .. }
+        | Self::Written(ino)
+        | Self::Attributes(ino)
+        | Self::Saved(ino)
+        | Self::Touched(ino)) = self;
+        *ino
+    }
+
+    /// The names that it gave or took.
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        let names = match self {
+            Self::Linked(_, name) | Self::Unlinked(_, name) => [Some(name), None],
+            Self::Renamed { from, to, .. } => [Some(from), Some(to)],
+            _ => [None, None],
+        };
+        names.into_iter().flatten()
+    }
 }
 
 /// Something in the history of one name in one folder.
@@ -148,8 +213,16 @@ pub(crate) enum Event {
         path: Vec<u8>,
         since: Seq,
     },
-    /// Deleted, or renamed away.
+    /// Deleted, or renamed to a name that has a history of its own.
     Left,
+    /// Renamed to a name that may continue this one's history.
+    Moved,
+}
+
+impl Event {
+    pub fn save(&self) -> Option<Save> {
+        if let Self::Saved(save) | Self::Arrived { save, .. } = self { Some(*save) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -162,4 +235,6 @@ pub(crate) struct Save {
     pub written: Seq,
     pub time: WallNanos,
     pub user: u32,
+    /// How many versions just before it have been thinned. They keep their numbers.
+    pub skipped: u64,
 }

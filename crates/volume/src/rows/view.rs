@@ -2,6 +2,7 @@
 
 use std::iter::Peekable;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use annal_index::Scan;
 use annal_log::codec::decode;
@@ -26,6 +27,10 @@ pub(crate) struct View {
     pub tables: Tables,
     /// A branch, and then the branches that it came from.
     pub layers: Arc<[Layer]>,
+    /// Whether it also has what is below folders whose history is off.
+    pub is_whole: bool,
+    /// Whether it is the view of the large transaction that is being written.
+    pub sees_staged: bool,
 }
 
 /// A stored value: when it was born, and then its payload. With no payload, it hides the row of an older layer.
@@ -35,8 +40,23 @@ pub(crate) fn split_born(value: &Bytes) -> Result<(Seq, Bytes)> {
 }
 
 impl View {
+    pub fn new(tables: &Tables, layers: Arc<[Layer]>) -> Self {
+        Self { tables: tables.clone(), layers, is_whole: true, sees_staged: false }
+    }
+
     pub fn main(tables: &Tables) -> Self {
-        Self { tables: tables.clone(), layers: Arc::new([Layer { branch: MAIN, until: NOW }]) }
+        Self::new(tables, Arc::new([Layer { branch: MAIN, until: NOW }]))
+    }
+
+    /// The layers as they are to be read just now.
+    pub fn capped(&self) -> impl DoubleEndedIterator<Item = Layer> {
+        let ceiling = if self.sees_staged { NOW } else { self.tables.ceiling.load(Ordering::Acquire) };
+        self.layers.iter().map(move |layer| Layer { until: layer.until.min(ceiling), ..*layer })
+    }
+
+    /// The layer whose timeline its moment is on. Before a branch was made, that is its parent's.
+    pub fn top(&self) -> Layer {
+        *self.layers.iter().rfind(|layer| layer.until == self.until()).expect("the first is one")
     }
 
     pub fn branch(&self) -> BranchId {
@@ -47,18 +67,25 @@ impl View {
         self.layers[0].until
     }
 
-    /// The same branch at another moment.
+    /// The same branch at an earlier moment.
     pub fn at(&self, seq: Seq) -> Self {
         let older = self.layers[1..].iter().map(|layer| Layer { until: layer.until.min(seq), ..*layer });
         Self {
             tables: self.tables.clone(),
             layers: [Layer { until: seq, ..self.layers[0] }].into_iter().chain(older).collect(),
+            is_whole: self.is_whole && seq == self.until(),
+            sees_staged: false,
         }
     }
 
     /// A row's birth and payload.
-    pub fn get(&self, mut key: RowKey) -> Result<Option<(Seq, Bytes)>> {
-        for layer in self.layers.iter() {
+    pub fn get(&self, key: RowKey) -> Result<Option<(Seq, Bytes)>> {
+        self.get_below(0, key)
+    }
+
+    /// Leaves out the first `skipped` layers.
+    pub fn get_below(&self, skipped: usize, mut key: RowKey) -> Result<Option<(Seq, Bytes)>> {
+        for layer in self.capped().skip(skipped) {
             key = key.on(layer.branch);
             if let Some(row) = self.get_in(layer, &key)? {
                 return Ok(Some(row).filter(|(_, payload)| !payload.is_empty()));
@@ -67,7 +94,7 @@ impl View {
         Ok(None)
     }
 
-    fn get_in(&self, layer: &Layer, key: &RowKey) -> Result<Option<(Seq, Bytes)>> {
+    fn get_in(&self, layer: Layer, key: &RowKey) -> Result<Option<(Seq, Bytes)>> {
         let seen = |value: Option<Bytes>| {
             Ok(value.as_ref().map(split_born).transpose()?.filter(|(born, _)| *born <= layer.until))
         };
@@ -85,7 +112,7 @@ impl View {
 
     /// When a row was deleted; `None` if it exists, or if no history of it is left.
     pub fn death(&self, mut key: RowKey) -> Result<Option<Seq>> {
-        for layer in self.layers.iter() {
+        for layer in self.capped() {
             key = key.on(layer.branch);
             if let Some((born, payload)) = self.get_in(layer, &key)? {
                 return Ok(payload.is_empty().then_some(born));
@@ -108,10 +135,9 @@ impl View {
 
     /// The rows from `from` that share its first `prefix_bytes`, as keys and payloads.
     pub fn scan(&self, from: RowKey, prefix_bytes: usize) -> impl Iterator<Item = Result<(RowKey, Bytes)>> + use<> {
-        let layer = |layer: &Layer| {
-            LayerScan::new(&self.tables, *layer, from.clone().on(layer.branch), prefix_bytes).peekable()
-        };
-        let mut layers: Vec<Peekable<LayerScan>> = self.layers.iter().map(layer).collect();
+        let layer =
+            |layer: Layer| LayerScan::new(&self.tables, layer, from.clone().on(layer.branch), prefix_bytes).peekable();
+        let mut layers: Vec<Peekable<LayerScan>> = self.capped().map(layer).collect();
         std::iter::from_fn(move || {
             loop {
                 // An error sorts first, and the newest layer wins a tie.

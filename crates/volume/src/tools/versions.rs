@@ -1,8 +1,10 @@
-//! Questions that commands ask by path. No kernel stands in front of these, so they check access themselves.
+//! The versions of a path, for `log`.
 
 use annal_env::WallNanos;
-use annal_fs::{Caller, Errno, FileSystem, Kind, NodeId};
+use annal_fs::{Caller, Errno, FileSystem, Kind};
 
+use super::subject::Walk;
+use crate::error::unless;
 use crate::present::acl::SEARCH;
 use crate::{Error, Files, Result, path};
 
@@ -17,41 +19,7 @@ pub struct VersionInfo {
     pub path: Option<Vec<u8>>,
 }
 
-/// The nodes on a path, which are let go when this is dropped.
-pub(crate) struct Walk<'a> {
-    files: &'a Files,
-    nodes: Vec<NodeId>,
-}
-
-impl Walk<'_> {
-    pub fn end(&self) -> NodeId {
-        self.nodes.last().copied().unwrap_or(NodeId::ROOT)
-    }
-}
-
-impl Drop for Walk<'_> {
-    fn drop(&mut self) {
-        self.nodes.iter().for_each(|node| self.files.forget(*node, 1));
-    }
-}
-
 impl Files {
-    /// Follows a path from the root, through moments but not through symbolic links.
-    pub(crate) fn walk(&self, caller: &Caller, path: &[u8]) -> Result<Walk<'_>> {
-        let mut walk = Walk { files: self, nodes: Vec::new() };
-        for name in path::names(path) {
-            self.require(caller, walk.end(), SEARCH)?;
-            walk.nodes.push(self.lookup(caller, walk.end(), name)?.found.ok_or(Errno::NOENT)?.node);
-        }
-        Ok(walk)
-    }
-
-    /// What the kernel would check against a node's attributes.
-    fn require(&self, caller: &Caller, node: NodeId, wanted: u16) -> Result<()> {
-        let Some((view, ino)) = self.past.inode_of(node)? else { return Ok(()) };
-        view.require(caller, ino, &view.inode(ino)?, wanted)
-    }
-
     /// The nearest folder above a path that exists. It decides which view the path is in.
     fn deepest_folder<'a>(&self, caller: &Caller, mut path: &'a [u8]) -> Result<(&'a [u8], Walk<'_>)> {
         loop {
@@ -89,15 +57,37 @@ impl Files {
             [if spelling.is_empty() { b"/." } else { &spelling[..] }, marker, format!("v{number}").as_bytes()].concat()
         };
         let question = self.past.question(&spot.view, &path);
+        // A version that has gone on elsewhere can outlast every moment of the folders that it was saved in.
+        let has_way = path::split(&spelling).is_none_or(|(way, _)| {
+            way == folder
+                || self
+                    .walk(caller, way)
+                    .is_ok_and(|walk| self.attributes(walk.end()).is_ok_and(|found| found.kind == Kind::Folder))
+        });
         let mut versions = Vec::new();
-        for (number, version) in (1..).zip(&question.lineage(|_| false)?.versions) {
-            let item = question.item_of(version)?;
+        for version in &question.lineage(|_| false)?.versions {
+            let (Some(item), number) = (unless(Errno::NOENT, question.item_of(version))?, version.number) else {
+                continue;
+            };
             match self.past.require_in(caller, &item, SEARCH) {
                 Err(Error::Refused(Errno::ACCESS)) => continue,
                 allowed => allowed?,
             }
             let size = item.view.named_inode(item.ino)?.size;
-            let path = marker.map(|marker| opening(marker, number));
+            let by_moment = |marker: &[u8]| {
+                Ok::<_, Error>(
+                    [
+                        &b"/."[..],
+                        marker,
+                        self.past.spell_moment(&item.view).as_bytes(),
+                        &item.view.path_of(item.ino)?[..],
+                    ]
+                    .concat(),
+                )
+            };
+            let path = marker
+                .map(|marker| if has_way { Ok(opening(marker, number)) } else { by_moment(marker) })
+                .transpose()?;
             versions.push(VersionInfo {
                 number,
                 time: version.save.time,
@@ -106,6 +96,12 @@ impl Files {
                 user: version.save.user,
                 path,
             });
+        }
+        if versions.is_empty() && spot.view.walk(question.path)?.is_some() {
+            return Err(crate::error::declined(
+                "it has no versions, since it was written while its history was off",
+                "`annal history on` keeps later ones",
+            ));
         }
         if versions.is_empty() { Err(Errno::NOENT.into()) } else { Ok(versions) }
     }

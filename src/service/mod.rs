@@ -1,22 +1,68 @@
 //! Answering a query, in a daemon or in the command's own process.
 
+mod exchange;
+mod past;
+mod trees;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
 use annal_fs::Caller;
 use annal_log::Cost;
-use annal_volume::{Files, StoreChange, Volume};
+use annal_volume::{Files, FilesOptions, StoreChange, Volume};
 
-use crate::control::{KeyOrder, Query, Replies, Reply, StoreOrder};
+use crate::control::{KeyOrder, Query, Replies, Reply, StoreOrder, Viewpoint};
 use crate::failure::{Failure, Result};
 use crate::stores;
 
 pub const RECOVERY_SLOT: &str = "recovery";
 
-pub fn answer(files: &Files, caller: &Caller, query: Query, replies: Replies) -> Result<()> {
-    let volume = files.volume();
+/// Who asks, and what they can see.
+pub struct Asker<'a> {
+    pub volume: &'a Arc<Volume>,
+    pub caller: Caller,
+    /// The mounts that the caller may use.
+    pub mounts: Vec<(PathBuf, Arc<Files>)>,
+    /// This machine's state directory.
+    pub state_root: PathBuf,
+}
+
+impl Asker<'_> {
+    fn files(&self, viewpoint: &Viewpoint) -> Result<Arc<Files>> {
+        let mount = if let Viewpoint::Mount(point) = viewpoint {
+            self.mounts.iter().find(|(own, _)| *own == point.0)
+        } else {
+            None
+        };
+        let branch = match (mount, viewpoint) {
+            (Some((_, files)), _) => return Ok(files.clone()),
+            _ if !self.caller.is_root() => return Err(not_an_admin()),
+            (_, Viewpoint::Branch(branch)) => branch.clone(),
+            // It is a bind mount, which can only be told from the others if there are none.
+            (_, Viewpoint::Mount(_)) => match &self.mounts[..] {
+                [(_, only)] => return Ok(only.clone()),
+                _ => {
+                    return Err(Failure::new("it is a copy of one of several mounts", "name the path in the original"));
+                }
+            },
+        };
+        Ok(Arc::new(Files::new(self.volume.clone(), FilesOptions { branch, ..FilesOptions::default() })?))
+    }
+}
+
+pub fn not_an_admin() -> Failure {
+    Failure::new("only the user who mounted the volume, or root, may do this", "ask that user")
+}
+
+pub fn answer(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) -> Result<()> {
+    if !asker.caller.is_root() && (query.needs_admin() || asker.files(through).is_err()) {
+        return Err(not_an_admin());
+    }
+    let volume = asker.volume;
     match query {
         Query::Status => replies(Reply::Status(volume.status())),
-        Query::Versions { path } => {
-            files.versions(caller, &path)?.into_iter().rev().all(|version| replies(Reply::Version(version)))
-        }
+        Query::Tree(query) => return trees::answer(asker, &*asker.files(through)?, query, replies),
+        Query::Past(query) => return past::answer(asker, through, query, replies),
         Query::Check { repair } => {
             let report = volume.check(repair, &mut |done, total| replies(Reply::Progress { done, total }))?;
             replies(Reply::Report(report))

@@ -1,11 +1,14 @@
 //! The commands and their flags.
 
+mod history;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 use serde::{Deserialize, Serialize};
 
+pub use self::history::*;
 use crate::units;
 
 const MOMENTS: &str = "\
@@ -38,6 +41,9 @@ pub struct Global {
     /// Take each PATH from the root of this volume, which need not be mounted. It goes before the command
     #[arg(long = "volume", id = "global-volume", value_name = "VOLUME")]
     pub volume: Option<OsString>,
+    /// With --volume, the branch to work on. It goes before the command
+    #[arg(long = "branch", id = "global-branch", value_name = "BRANCH", requires = "global-volume")]
+    pub branch: Option<String>,
     /// Read the passphrase from the first line of this file
     #[arg(long, global = true, value_name = "FILE", conflicts_with = "passphrase_command")]
     pub passphrase_file: Option<PathBuf>,
@@ -63,12 +69,8 @@ pub enum Command {
     /// Show a volume's health, space and stores
     #[command(after_help = "Example:\n  annal status ~/work")]
     Status(TargetArg),
-    /// List a file's versions, newest first
-    #[command(after_help = "Example:\n  annal log ~/work/report.txt")]
-    Log {
-        /// A path inside a mount. It need not exist any more
-        path: OsString,
-    },
+    #[command(flatten)]
+    History(HistoryCommand),
     /// Read and verify everything, and name the files that damage affects
     #[command(after_help = "Exits with 1 if damage remains.\n\nExample:\n  annal check ~/work")]
     Check {
@@ -194,7 +196,7 @@ pub struct Mount {
     /// An empty folder
     pub dir: PathBuf,
     /// Make the volume and the folder first, if they do not exist
-    #[arg(long, conflicts_with = "read_only")]
+    #[arg(long, conflicts_with_all = ["read_only", "at", "branch"])]
     pub create: bool,
     /// Stay in the foreground, and unmount on Ctrl-C
     #[arg(long)]
@@ -211,6 +213,12 @@ pub struct ViewFlags {
     /// Change nothing, and follow the writer if there is one
     #[arg(long)]
     pub read_only: bool,
+    /// Show this branch instead of main
+    #[arg(long, value_name = "BRANCH")]
+    pub branch: Option<String>,
+    /// Show the tree as it was at this moment, read-only
+    #[arg(long, value_name = "MOMENT")]
+    pub at: Option<String>,
     /// Let other users in, under ordinary permissions
     #[arg(long)]
     pub allow_other: bool,

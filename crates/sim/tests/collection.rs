@@ -1,0 +1,208 @@
+//! The past goes only by the policy or by a command, whatever fails or is written meanwhile.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use annal_fs::Errno;
+use annal_log::Mode;
+use annal_sim::{Op, Studio, Tree, World, for_seeds};
+use annal_volume::Prefer;
+use parking_lot::Mutex;
+
+fn busy_studio(world: &World) -> (Studio, Arc<annal_sim::Life>) {
+    let process = world.mount();
+    process.volume.set_policy("all:1s".parse().unwrap()).unwrap();
+    let mut studio = Studio::new(world, &process.volume);
+    for _ in 0..6 {
+        let branch = studio.any_branch();
+        studio.work(&branch, 20, |_| true);
+        match (world.rng.below(8), studio.any_snapshot()) {
+            (0, _) => _ = studio.snapshot(&branch),
+            (1, from) => _ = studio.branch(&branch, from.as_deref()),
+            (2, _) if branch != "main" => studio.delete_branch(&branch),
+            (3, Some(name)) => {
+                studio.snapshots.remove(&name);
+                studio.volume.delete_snapshot(&name).unwrap();
+            }
+            _ => studio.volume.sync().unwrap(),
+        }
+    }
+    world.advance(Duration::from_secs(5));
+    (studio, process.life)
+}
+
+fn trees(studio: &Studio) -> Vec<(String, Tree)> {
+    studio
+        .branches
+        .iter()
+        .map(|(name, bench)| (name.clone(), bench.model.tree()))
+        .chain(studio.snapshots.clone())
+        .collect()
+}
+
+/// Runs `work` in a process that fails or dies, and returns the trees that the next one finds.
+fn through_a_crash(studio: Studio, life: &Arc<annal_sim::Life>, work: impl FnOnce(&Studio)) -> Studio {
+    let world = studio.world.clone();
+    studio.volume.sync().unwrap();
+    life.failures.store(world.rng.pick(&[0, 0, 10, 80]), Relaxed);
+    life.doom(world.rng.pick(&[20, 150, 1000]));
+    work(&studio);
+    life.kill();
+    drop(studio);
+    world.cut_power();
+    // A reader, which finishes nothing, must not see half of a large change either.
+    let reader = Studio::new(&world, &world.elsewhere().open(&world.life(), 0, Mode::Read).unwrap().volume);
+    let after = Studio::new(&world, &world.mount().volume);
+    assert_eq!(trees(&reader), trees(&after));
+    after.volume.tick(); // A store that missed a write catches up.
+    after.verify();
+    after
+}
+
+#[test]
+fn a_collection_that_fails_or_dies_loses_nothing() {
+    for_seeds(60, |seed| {
+        let world = if seed % 4 == 0 { World::new(seed, 3, 2) } else { World::new(seed, 1, 1) };
+        for _ in 0..3 {
+            let (studio, life) = busy_studio(&world);
+            let before = trees(&studio);
+            let after = through_a_crash(studio, &life, |studio| _ = studio.volume.collect(false, &mut |_, _| {}));
+            assert_eq!(trees(&after), before);
+            after.volume.close().unwrap();
+        }
+    });
+}
+
+/// The scripts write a dozen patterns over and over, so most of what they write is a chunk that has just become garbage.
+#[test]
+fn writers_may_reuse_what_is_being_collected() {
+    for_seeds(60, |seed| {
+        let world = World::new(seed, 1, 1);
+        let studio = Arc::new(Mutex::new(busy_studio(&world).0));
+        let volume = studio.lock().volume.clone();
+        for _ in 0..3 {
+            let (shared, rng, odds) = (studio.clone(), world.rng.clone(), world.rng.pick(&[10, 60]));
+            let meanwhile = move || {
+                let studio = &mut *shared.lock();
+                let (branch, world) = (studio.any_branch(), studio.world.clone());
+                match (rng.below(odds * 12), studio.any_snapshot()) {
+                    (0..10, _) => studio.work(&branch, 3, |_| true),
+                    (10, _) => _ = studio.snapshot(&branch),
+                    (11, Some(snapshot)) => {
+                        studio.restore(&branch, &format!("/.@@{snapshot}"), None).unwrap();
+                        assert_eq!(studio.tree(&branch), studio.snapshots[&snapshot]);
+                        studio.bench(&branch).learn(&world);
+                    }
+                    _ => {}
+                }
+            };
+            world.interleaving(meanwhile, || volume.collect(false, &mut |_, _| {})).unwrap();
+            studio.lock().verify();
+            world.advance(Duration::from_secs(5));
+        }
+        volume.close().unwrap();
+        assert_eq!(trees(&Studio::new(&world, &world.elsewhere().mount().volume)), trees(&studio.lock()));
+    });
+}
+
+#[test]
+fn a_restore_or_merge_that_dies_is_whole_or_absent() {
+    for_seeds(60, |seed| {
+        let mut world = World::new(seed, 1, 1);
+        world.memory_bytes = 40_000; // Every few steps bring a checkpoint.
+        let (mut studio, life) = busy_studio(&world);
+        let other = studio.branch("main", None);
+        studio.work(&other, 80, |_| true);
+        let (before, after) = (studio.tree("main"), studio.tree(&other));
+        let crashed = through_a_crash(studio, &life, |studio| match seed % 2 {
+            0 => _ = studio.restore("main", &format!("/.@@{other}"), None),
+            _ => _ = studio.merge("main", &other, Some(Prefer::Theirs)),
+        });
+        let digests =
+            |tree: &Tree| tree.iter().map(|(path, summary)| (path.clone(), summary.digest)).collect::<Vec<_>>();
+        assert!([&before, &after].map(digests).contains(&digests(&crashed.tree("main"))));
+        crashed.merge("main", &other, Some(Prefer::Theirs)).unwrap();
+        assert_eq!(digests(&crashed.tree("main")), digests(&after));
+    });
+}
+
+#[test]
+fn forgetting_takes_the_path_and_nothing_else() {
+    for_seeds(60, |seed| {
+        let world = World::new(seed, 1, 1);
+        let (mut studio, life) = busy_studio(&world);
+        let keeps_present = seed % 3 == 0;
+        studio.bench("main").driver.apply(&Op::Mkdir("/draft".into())).unwrap();
+        for round in 0..4u8 {
+            let (branch, mut secret) = (if round < 2 { "main".into() } else { studio.any_branch() }, vec![0; 300_000]);
+            fastrand::Rng::with_seed(round.into()).fill(&mut secret);
+            let driver = &mut studio.bench(&branch).driver;
+            if round == 1 {
+                driver.apply(&Op::Rename("/draft".into(), "/secret".into(), annal_fs::Rename::Replace)).unwrap();
+            }
+            let _ = driver.save(if round == 0 { "/draft/x" } else { "/secret/x" }, &secret);
+            studio.bench(&branch).learn(&world);
+            studio.snapshot(&branch);
+            studio.branch(&branch, None);
+        }
+        let before = trees(&studio);
+        let erase = |studio: &Studio| {
+            let driver = &studio.branches["main"].driver;
+            driver.files.erase(&driver.caller, b"/secret", keeps_present, &mut |_, _| {})
+        };
+        studio.volume.sync().unwrap();
+        life.failures.store(world.rng.pick(&[0, 0, 10]), Relaxed);
+        life.doom(world.rng.pick(&[20, 300, 3000]));
+        let _ = erase(&studio);
+        life.kill();
+        world.cut_power();
+        let after = Studio::new(&world, &world.mount().volume);
+        if trees(&after) == before {
+            assert_eq!(erase(&after).unwrap().unfinished, None);
+        }
+        after.volume.collect(false, &mut |_, _| {}).unwrap();
+        let after = Studio::new(&world, &after.volume);
+        after.verify();
+        let mut expected = before;
+        for (_, tree) in expected.iter_mut().filter(|(name, _)| !(keeps_present && after.branches.contains_key(name))) {
+            tree.retain(|path, _| !path.starts_with("/secret") && !path.starts_with("/draft"));
+        }
+        assert_eq!(trees(&after), expected);
+        let driver = &after.branches["main"].driver;
+        assert_eq!(driver.read("/.@@all/secret/x@@v1"), Err(Errno::NOENT));
+        assert_eq!(
+            driver.list("/.@@all").unwrap().iter().filter(|name| name.len() > 1).count(),
+            usize::from(keeps_present)
+        );
+    });
+}
+
+#[test]
+fn a_folder_without_history_keeps_only_snapshots() {
+    for_seeds(40, |seed| {
+        let world = World::new(seed, 1, 1);
+        let mut studio = Studio::new(&world, &world.mount().volume);
+        let mut moments = Vec::new();
+        for _ in 0..30 {
+            studio.work("main", 8, |_| true);
+            moments.push((world.moment(), studio.branches["main"].model.tree()));
+            let (driver, folder) = (&studio.branches["main"].driver, world.rng.pick(&["/a", "/b", "/a/b"]));
+            match world.rng.below(8) {
+                choice @ 0..3 => _ = driver.files.set_history(&driver.caller, folder.as_bytes(), choice > 0, None),
+                3 => _ = studio.snapshot("main"),
+                4 => _ = studio.volume.collect(false, &mut |_, _| {}).unwrap(),
+                5 => _ = studio.branch("main", None),
+                _ => {}
+            }
+        }
+        studio.verify();
+        for (moment, tree) in moments {
+            for (path, summary) in &tree {
+                let found = studio.branches["main"].driver.digest(&format!("/.@@{moment}{path}"));
+                let is_off = found == Err(Errno::NODATA) && path.len() > 2;
+                assert!(is_off || found == Ok((summary.kind, summary.digest)), "{path} at {moment}: {found:?}");
+            }
+        }
+    });
+}

@@ -1,0 +1,201 @@
+//! The steps that large transactions are made of.
+
+use annal_fs::{Errno, Kind, Xattrs};
+
+use super::Editor;
+use crate::compare::{Delta, Side, Visitor};
+use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Name, Placed, RowKey, Transaction, View};
+use crate::{Result, Volume};
+
+const EXTENTS_PER_STEP: usize = 1024;
+/// Ordinary changes count layouts up one by one, far slower than this many for each transaction.
+const LAYOUTS_PER_SEQ: u64 = 1 << 16;
+
+/// What an inode is to be.
+pub(crate) struct Blueprint {
+    /// Its names and counts are not taken from here.
+    pub inode: Inode,
+    pub xattrs: Xattrs,
+    pub data: Data,
+}
+
+pub(crate) enum Data {
+    /// What the inode that is being changed has.
+    Unchanged,
+    /// What the blueprint's body refers to in a view.
+    Of(View, Ino),
+    New(Vec<Placed>),
+}
+
+impl Volume {
+    /// For a copy that shares its content.
+    pub(crate) fn blueprint(&self, view: &View, side: &Side) -> Result<Blueprint> {
+        Ok(Blueprint {
+            inode: side.inode.clone(),
+            xattrs: self.xattrs((view, side))?,
+            data: Data::Of(view.clone(), side.ino),
+        })
+    }
+}
+
+impl Transaction<'_> {
+    /// Gives an inode a blueprint's attributes, and its body unless that is unchanged.
+    fn take_on(&mut self, ino: Ino, inode: &mut Inode, blueprint: &Blueprint, is_draft: bool) -> Result<()> {
+        let Inode { mode, uid, gid, device, accessed, modified, origin, .. } = blueprint.inode;
+        *inode = Inode { mode, uid, gid, device, accessed, modified, origin, changed: self.now(), ..inode.clone() };
+        if inode.kind != Kind::Folder && !matches!(blueprint.data, Data::Unchanged) {
+            (inode.size, inode.allocated, inode.body) =
+                (blueprint.inode.size, blueprint.inode.allocated, blueprint.inode.body.clone());
+            // A draft's number is that of the moment that it began with, which may have written this file too.
+            inode.written = if is_draft { 0 } else { self.seq };
+            if inode.body == Body::Extents {
+                inode.layouts = (inode.layouts + 1).max(self.seq * LAYOUTS_PER_SEQ);
+            }
+        }
+        for name in self.view.xattr_names(ino, inode)? {
+            let old = self.view.xattr(ino, inode, &name)?;
+            self.store_xattr(ino, inode, &name, old.as_deref(), None)?;
+        }
+        blueprint.xattrs.iter().try_for_each(|(name, value)| self.store_xattr(ino, inode, name, None, Some(value)))?;
+        self.put_inode(ino, inode);
+        Ok(())
+    }
+}
+
+impl Editor<'_> {
+    pub fn new_ino(&self) -> Result<Ino> {
+        self.volume.state.lock().new_ino()
+    }
+
+    /// Makes an inode. Without a name it is the root of a tree that only a draft has.
+    pub fn create(&mut self, name: Option<&Name>, ino: Ino, blueprint: &Blueprint) -> Result<()> {
+        let (kind, is_draft) = (blueprint.inode.kind, self.is_draft);
+        let ruled = |name| self.volume.matches_off_glob(&self.view, name);
+        let off = kind == Kind::Folder
+            && (blueprint.inode.history_off.is_some() || name.filter(|_| !is_draft).map_or(Ok(false), ruled)?);
+        let inode = self.step(|transaction, _| {
+            let new = Inode::new(kind, 0, blueprint.inode.born);
+            let mut inode = Inode { home: name.cloned().unwrap_or_default(), written: transaction.seq, ..new };
+            transaction.mark_history(ino, &mut inode, off);
+            transaction.take_on(ino, &mut inode, blueprint, is_draft)?;
+            if let Some(name) = name {
+                transaction.replace_entry(name, None, Some(Entry { ino, kind, renamed: true }))?;
+                transaction.add_event(name, Event::Saved(transaction.save(ino, &inode)));
+                transaction.changes.push(Change::Linked(ino, name.clone()));
+            }
+            Ok(inode)
+        })?;
+        self.added_inodes += 1;
+        self.write_extents(ino, &inode, blueprint)
+    }
+
+    /// Changes an inode where it is, so that programs which have it open see the change.
+    pub fn update(&mut self, ino: Ino, blueprint: &Blueprint) -> Result<()> {
+        let is_draft = self.is_draft;
+        let inode = self.step(|transaction, _| {
+            let mut inode = transaction.inode(ino)?;
+            transaction.take_on(ino, &mut inode, blueprint, is_draft)?;
+            if inode.kind == Kind::Folder || matches!(blueprint.data, Data::Unchanged) {
+                transaction.changes.push(Change::Attributes(ino));
+                return Ok(inode);
+            }
+            for name in transaction.view.names(ino, &inode) {
+                transaction.add_event(&name?, Event::Saved(transaction.save(ino, &inode)));
+            }
+            transaction.changes.extend([Change::Written(ino), Change::Saved(ino)]);
+            Ok(inode)
+        })?;
+        self.write_extents(ino, &inode, blueprint)
+    }
+
+    /// They follow their inode, without which a collection would take them for abandoned.
+    fn write_extents(&mut self, ino: Ino, inode: &Inode, blueprint: &Blueprint) -> Result<()> {
+        match &blueprint.data {
+            _ if inode.body != Body::Extents => Ok(()),
+            Data::Unchanged => Ok(()),
+            Data::New(extents) => {
+                extents.chunks(EXTENTS_PER_STEP).try_for_each(|part| self.put_extents(ino, inode.layouts, part))
+            }
+            Data::Of(view, source) => self.copy_extents((view, *source, &blueprint.inode), ino, inode.layouts),
+        }
+    }
+
+    pub fn copy_extents(&mut self, (view, source, inode): (&View, Ino, &Inode), ino: Ino, layout: u64) -> Result<()> {
+        let mut offset = 0;
+        loop {
+            let extents = self.volume.extents_after(view, source, inode, offset)?;
+            let Some(last) = extents.last() else { return Ok(()) };
+            offset = last.end();
+            self.put_extents(ino, layout, &extents)?;
+        }
+    }
+
+    fn put_extents(&mut self, ino: Ino, layout: u64, extents: &[Placed]) -> Result<()> {
+        self.step(|transaction, _| {
+            extents
+                .iter()
+                .for_each(|placed| transaction.put(RowKey::extent(ino, layout, placed.end()), &placed.extent));
+            Ok(())
+        })
+    }
+
+    pub fn link(&mut self, ino: Ino, name: &Name) -> Result<()> {
+        self.step(|transaction, _| {
+            let kind = transaction.add_name(ino, name)?.kind;
+            transaction.replace_entry(name, None, Some(Entry { ino, kind, renamed: true }))
+        })
+    }
+
+    /// Frees a name. Its inode must then be given to [`Self::attach`] or [`Self::release`].
+    pub fn detach(&mut self, name: &Name, how: Event) -> Result<Entry> {
+        self.step(|transaction, _| {
+            let entry = transaction.view.entry(name.folder, &name.name)?.ok_or(Errno::NOENT)?;
+            transaction.add_event(name, how);
+            transaction.replace_entry(name, Some(entry), None).map(|()| entry)
+        })
+    }
+
+    pub fn attach(&mut self, entry: Entry, from: &Name, to: &Name) -> Result<()> {
+        let (before, entry) = (self.before.clone(), Entry { renamed: true, ..entry });
+        self.step(|transaction, _| {
+            transaction.replace_entry(to, None, Some(entry))?;
+            transaction.move_inode((0, entry), from, to, &before)?;
+            let moved = Inode { last_kept: transaction.seq, ..transaction.inode(entry.ino)? };
+            transaction.put_inode(entry.ino, &moved);
+            Ok(())
+        })
+    }
+
+    pub fn release(&mut self, ino: Ino, name: &Name) -> Result<()> {
+        let (was_last, is_open) = self.step(|transaction, state| {
+            let is_open = state.is_open(transaction.view.branch(), ino);
+            let inode = Inode { last_kept: transaction.seq, ..transaction.inode(ino)? };
+            transaction.put_inode(ino, &inode);
+            Ok((transaction.drop_name(ino, name, is_open)?, is_open))
+        })?;
+        self.nameless.extend((was_last && is_open).then_some(ino));
+        self.added_inodes -= i64::from(was_last && !is_open);
+        Ok(())
+    }
+
+    /// For anything but a folder that holds something.
+    pub fn unlink(&mut self, name: &Name) -> Result<()> {
+        let entry = self.detach(name, Event::Left)?;
+        self.release(entry.ino, name)
+    }
+
+    pub fn remove_tree(&mut self, root: Side) -> Result<()> {
+        struct Remover<'a, 'b>(&'a mut Editor<'b>);
+        impl Visitor for Remover<'_, '_> {
+            fn enter(&mut self, delta: &Delta) -> Result<bool> {
+                if delta.is_folder() { Ok(true) } else { self.leave(delta).map(|()| false) }
+            }
+
+            fn leave(&mut self, delta: &Delta) -> Result<()> {
+                delta.sides().try_for_each(|side| self.0.unlink(&side.name))
+            }
+        }
+        let (volume, view) = (self.volume, self.view.clone());
+        volume.walk_tree(&view, root, &mut Remover(self))
+    }
+}

@@ -1,0 +1,216 @@
+//! Making, listing and deleting snapshots and branches.
+
+use annal_env::WallNanos;
+use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+
+use super::{Branch, Catalog, CatalogEdit, Snapshot, Standing};
+use crate::error::declined;
+use crate::history::{Step, parse_steps};
+use crate::rows::{BranchId, MAIN, Seq, View};
+use crate::{Result, Volume};
+
+const MAX_NAME_BYTES: usize = 128;
+const MAX_SNAPSHOTS: usize = 50_000;
+const MAX_BRANCHES: usize = 10_000;
+/// A read may look at each branch that its own came from.
+const MAX_DEPTH: usize = 256;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SnapshotInfo {
+    pub name: String,
+    pub time: WallNanos,
+    /// `None` if its branch has been deleted.
+    pub branch: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BranchInfo {
+    pub name: String,
+    /// `None` for the first branch, and if its parent has been deleted.
+    pub from: Option<String>,
+    pub time: WallNanos,
+    pub expires: Option<WallNanos>,
+    pub mounted: bool,
+}
+
+/// A name means the same however its accents were typed.
+pub(super) fn normal(name: &str) -> String {
+    name.nfc().collect()
+}
+
+impl Catalog {
+    pub fn require_free(&self, name: &str) -> Result<()> {
+        if self.snapshot_named(name).is_some() || self.branch_named(name).is_some() {
+            let hint = "snapshots and branches share their names; choose another, or delete that one";
+            return Err(declined(format!("the name {name:?} is taken"), hint));
+        }
+        Ok(())
+    }
+}
+
+impl CatalogEdit<'_> {
+    /// `from` is a moment that is held.
+    pub fn add_branch(
+        &mut self,
+        from: &View,
+        standing: Standing,
+        times: (WallNanos, Option<WallNanos>),
+    ) -> Result<BranchId> {
+        let parent = from.top();
+        if self.branches.len() >= MAX_BRANCHES || self.layers(parent.branch).len() >= MAX_DEPTH {
+            let cause = format!("a volume has at most {MAX_BRANCHES} branches, at most {MAX_DEPTH} deep");
+            return Err(declined(cause, "merge and delete some, and run `annal gc`"));
+        }
+        let mut merged = self.branches.get(&parent.branch).map(|parent| parent.merged.clone()).unwrap_or_default();
+        // A base that nothing has pinned may be gone.
+        merged.retain(|id, (seq, at)| *at <= parent.until && self.pins.lasting.contains(&(*id, *seq)));
+        self.change_settings(|settings| settings.last_branch += 1);
+        let (id, parent) = (self.settings.last_branch, Some((parent.branch, parent.until)));
+        self.set_branch(id, Some(Branch { standing, parent, created: times.0, expires: times.1, merged }));
+        Ok(id)
+    }
+
+    /// Notes that `target` has, from `at` on, all that `source` had at `until`.
+    pub fn record_merge(&mut self, target: BranchId, source: BranchId, until: Seq, at: Seq) {
+        let (known, brought) = (self.includes(target), self.includes(source));
+        let news = brought.into_iter().map(|(id, seq)| (id, seq.min(until)));
+        let news: Vec<_> = news.filter(|(id, seq)| known.get(id).is_none_or(|known| known < seq)).collect();
+        let news: Vec<_> = news.into_iter().filter(|pin| pin.0 == source || self.pins.lasting.contains(pin)).collect();
+        self.change_branch(target, |branch| branch.merged.extend(news.into_iter().map(|(id, seq)| (id, (seq, at)))));
+    }
+
+    pub fn note_garbage(&mut self) {
+        self.change_kept(|kept| kept.unswept += 1);
+    }
+
+    pub fn delete_branch(&mut self, id: BranchId) {
+        self.note_garbage();
+        self.change_branch(id, |branch| (branch.standing, branch.merged) = (Standing::Deleted, Default::default()));
+    }
+
+    /// Drops the rows of deleted branches that nothing needs, and what others know of them.
+    pub fn drop_branches(&mut self, gone: &[BranchId]) {
+        gone.iter().for_each(|id| self.set_branch(*id, None));
+        let knowing = self.branches.iter().filter(|(_, branch)| gone.iter().any(|id| branch.merged.contains_key(id)));
+        for id in knowing.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.change_branch(id, |branch| branch.merged.retain(|other, _| !gone.contains(other)));
+        }
+    }
+}
+
+impl Volume {
+    /// The name as it is stored, if a snapshot or a branch may have it.
+    pub(crate) fn check_name(&self, name: &str) -> Result<String> {
+        let name = normal(name);
+        let is_odd = |character: char| character.is_control() || matches!(character, '/' | ',');
+        let problem = match parse_steps(name.as_bytes(), &self.local_time()).as_deref() {
+            _ if name.is_empty() || name.len() > MAX_NAME_BYTES => format!("must have 1 to {MAX_NAME_BYTES} bytes"),
+            _ if name.contains(is_odd) || name.contains("@@") => "holds /, a comma, @@ or a control character".into(),
+            _ if name.trim() != name || name.starts_with(['@', '=']) => {
+                "starts or ends with a space, or starts with @ or =".into()
+            }
+            Some([Step::Name(_)]) => return Ok(name),
+            _ => "reads as a moment".into(),
+        };
+        Err(declined(format!("the name {name:?} {problem}"), "choose one like before-upgrade or release-1.2"))
+    }
+
+    pub(crate) fn create_snapshot(&self, branch: &View, name: &str) -> Result<()> {
+        let (name, mut writer) = (self.check_name(name)?, self.lock(branch));
+        self.engine.log.require_writable()?;
+        writer.settle_everything()?;
+        let snapshot = Snapshot { branch: branch.branch(), seq: writer.seal(), time: self.engine.log.env().wall() };
+        self.edit_catalog(|catalog| {
+            catalog.require_free(&name)?;
+            if catalog.snapshots.len() >= MAX_SNAPSHOTS {
+                return Err(declined(format!("a volume has at most {MAX_SNAPSHOTS} snapshots"), "delete some"));
+            }
+            catalog.set_snapshot(name, Some(snapshot));
+            Ok(())
+        })?;
+        drop(writer);
+        self.sync()
+    }
+
+    pub fn delete_snapshot(&self, name: &str) -> Result<()> {
+        let at_rest = self.state.lock();
+        self.edit_catalog(|catalog| {
+            let missing = || {
+                declined(format!("there is no snapshot named {name:?}"), "`annal snapshot list` shows the snapshots")
+            };
+            catalog.snapshot_named(name).ok_or_else(missing)?;
+            catalog.set_snapshot(normal(name), None);
+            catalog.note_garbage();
+            Ok(())
+        })?;
+        drop(at_rest);
+
+        self.sync()
+    }
+
+    pub fn delete_branch(&self, name: &str) -> Result<()> {
+        let no_new_mount = self.watchers.lock();
+        let at_rest = self.state.lock();
+        self.edit_catalog(|catalog| match catalog.require_branch(name)? {
+            MAIN => Err(declined("the first branch cannot be deleted", "restore it to what you want instead")),
+            id if no_new_mount.has_branch(id) => {
+                Err(declined(format!("the branch {name:?} is in use"), "unmount it first"))
+            }
+            id => {
+                catalog.delete_branch(id);
+                Ok(())
+            }
+        })?;
+        drop((at_rest, no_new_mount));
+
+        self.sync()
+    }
+
+    /// Deletes the branches that `is_over` picks, unless they are in use.
+    pub(crate) fn end_branches(&self, is_over: impl Fn(&Branch) -> bool) -> Result<()> {
+        let no_new_mount = self.watchers.lock();
+        let due = |(id, branch): (&BranchId, &Branch)| {
+            (branch.standing != Standing::Deleted && is_over(branch) && !no_new_mount.has_branch(*id)).then_some(*id)
+        };
+        let over: Vec<BranchId> = self.catalog.read().branches.iter().filter_map(due).collect();
+        if over.is_empty() {
+            return Ok(());
+        }
+
+        let _at_rest = self.state.lock();
+        self.edit_catalog(|catalog| {
+            over.into_iter().for_each(|id| catalog.delete_branch(id));
+            Ok(())
+        })
+    }
+
+    /// Oldest first.
+    pub fn snapshots(&self) -> Vec<SnapshotInfo> {
+        let catalog = self.catalog.read();
+        let mut snapshots: Vec<_> = catalog.snapshots.iter().collect();
+        snapshots.sort_by_key(|(_, snapshot)| (snapshot.seq, snapshot.time));
+        let describe = |(name, snapshot): (&String, &Snapshot)| SnapshotInfo {
+            name: name.clone(),
+            time: snapshot.time,
+            branch: catalog.name_of(snapshot.branch),
+        };
+        snapshots.into_iter().map(describe).collect()
+    }
+
+    /// Oldest first.
+    pub fn branches(&self) -> Result<Vec<BranchInfo>> {
+        let founded = View::main(&self.tables).inode(crate::rows::ROOT)?.born.as_nanos() as WallNanos;
+        let (watchers, catalog) = (self.watchers.lock(), self.catalog.read());
+        let describe = |(id, branch): (&BranchId, &Branch)| {
+            Some(BranchInfo {
+                name: catalog.name_of(*id)?,
+                from: branch.parent.and_then(|(parent, _)| catalog.name_of(parent)),
+                time: if *id == MAIN { founded } else { branch.created },
+                expires: branch.expires,
+                mounted: watchers.is_mounted(*id),
+            })
+        };
+        Ok(catalog.branches.iter().filter_map(describe).collect())
+    }
+}

@@ -1,0 +1,255 @@
+//! Letting go of the past.
+//!
+//! Retention first records which moments are kept. Only then are the rows that none of them sees deleted, and only
+//! once that is durable, the content that no row refers to. Each stage can be cut short, and leaves garbage at worst.
+
+mod clock;
+mod defragment;
+mod events;
+mod moments;
+mod retention;
+mod thin;
+mod usage;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use annal_env::WallNanos;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use serde::{Deserialize, Serialize};
+
+pub use usage::{Space, SpaceUse};
+
+use crate::catalog::Catalog;
+use crate::engine::{Progress, Thoroughness};
+use crate::error::{declined, for_engine};
+use crate::rows::Seq;
+use crate::{Result, Volume};
+
+const SECOND: WallNanos = 1_000_000_000;
+/// A collection that nobody asked for waits this many times as long as the last one took.
+const REST_PER_WORK: u32 = 10;
+/// Growth by this much, and by a quarter, starts one early if some folder keeps no history.
+const GROWTH_BYTES: u64 = 256 << 20;
+
+#[derive(Default)]
+pub(crate) struct Collector {
+    running: Mutex<()>,
+    /// Held for writing while changes move from one moment to another.
+    pub folding: RwLock<()>,
+    /// Counts rows that have gone from the history back to the present, which a pass over both can miss.
+    pub rows_moved_back: AtomicU64,
+    clock: Mutex<clock::Anchor>,
+    last: Mutex<LastRun>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct LastRun {
+    /// When there was last found to be nothing to do.
+    looked: WallNanos,
+    rests_until: Duration,
+    seq: Seq,
+    stored_bytes: u64,
+}
+
+impl Collector {
+    pub fn exclude(&self) -> MutexGuard<'_, ()> {
+        self.running.lock()
+    }
+
+    pub fn try_exclude(&self) -> Option<MutexGuard<'_, ()>> {
+        self.running.try_lock()
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Collected {
+    pub freed_bytes: u64,
+    pub stored_bytes: u64,
+    /// Why retention was not applied.
+    pub paused: Option<String>,
+    /// Why some space could not be freed.
+    pub unfinished: Option<String>,
+}
+
+/// One collection's pass over the rows.
+pub(crate) struct Pass<'a> {
+    volume: &'a Arc<Volume>,
+    /// As it was at the start. Whatever has been pinned since is something that this keeps too.
+    catalog: Catalog,
+    /// The newest moment at the start. Later rows are left alone.
+    newest: Seq,
+}
+
+impl Volume {
+    /// Applies retention and frees space now. With `dry_run` it only estimates.
+    pub fn collect(self: &Arc<Self>, dry_run: bool, progress: Progress) -> Result<Collected> {
+        self.all_watchers().iter().for_each(|watcher| watcher.release_idle());
+        if !dry_run {
+            self.engine.log.recall_stores();
+            self.resume_forgetting(true)?;
+        }
+        let _one_at_a_time = self.collector.exclude();
+        self.sync()?;
+        self.engine.count_stored_bytes();
+        let before = self.engine.status().stored_bytes;
+        if dry_run {
+            let freed_bytes = self.reclaimable_bytes()?.min(before);
+            return Ok(Collected {
+                freed_bytes,
+                stored_bytes: before - freed_bytes,
+                paused: self.retention_pause(),
+                unfinished: None,
+            });
+        }
+        self.apply_retention()?;
+        // The open pack and the journal may hold garbage too.
+        self.engine.checkpoint_all(&**self)?;
+        let unfinished = self.sweep(Thoroughness::Asked, progress)?.map(|error| error.to_string());
+        self.engine.checkpoint_all(&**self)?;
+        self.engine.index.merge(u64::MAX)?;
+        self.engine.count_stored_bytes();
+        let stored_bytes = self.engine.status().stored_bytes;
+        Ok(Collected {
+            freed_bytes: before.saturating_sub(stored_bytes),
+            stored_bytes,
+            paused: self.retention_pause(),
+            unfinished,
+        })
+    }
+
+    /// Collects if that is due. [`Self::tick`] calls it, and so should a command that does not stay for a tick.
+    pub fn collect_if_due(self: &Arc<Self>) -> Result<()> {
+        let (Some(_one_at_a_time), env) = (self.collector.try_exclude(), self.engine.log.env()) else { return Ok(()) };
+        if !self.collection_is_due() {
+            return Ok(());
+        }
+        let began = env.steady();
+        let result = self.apply_retention().and_then(|()| {
+            let has_unkept = self.tables.any_off.load(Ordering::Relaxed)
+                && self.state.lock().counters.seq != self.collector.last.lock().seq;
+            let has_garbage = has_unkept || self.catalog.read().kept.unswept > 0;
+            if has_garbage { self.sweep(Thoroughness::Routine, &mut |_, _| {}).map(drop) } else { Ok(()) }
+        });
+        let rest =
+            ((env.steady() - began) * REST_PER_WORK).max(Duration::from_secs(if result.is_ok() { 1 } else { 30 }));
+        let mut last = self.collector.last.lock();
+        (last.looked, last.rests_until, last.stored_bytes) =
+            (env.wall(), env.steady() + rest, self.engine.used_bytes());
+        result
+    }
+
+    fn collection_is_due(&self) -> bool {
+        let (env, last) = (self.engine.log.env(), *self.collector.last.lock());
+        let catalog = self.catalog.read();
+        let every = (catalog.settings.policy.all_nanos() / 8).clamp(5 * SECOND, 3600 * SECOND);
+        let waited = env.wall().abs_diff(last.looked.max(catalog.kept.collected)).try_into().unwrap_or(WallNanos::MAX);
+        let growth = self.engine.used_bytes().saturating_sub(last.stored_bytes);
+        let is_pressed = || growth > GROWTH_BYTES.max(last.stored_bytes / 4) || growth > self.engine.free_bytes();
+        let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
+        let may_have_garbage = catalog.kept.unswept > 0 || self.tables.any_off.load(Ordering::Relaxed);
+        env.steady() >= last.rests_until && (waited >= every || has_garbage || (may_have_garbage && is_pressed()))
+    }
+
+    /// Does the part of a tick that concerns the past.
+    pub(crate) fn tend_history(self: &Arc<Self>) -> Result<()> {
+        self.all_watchers().iter().for_each(|watcher| watcher.release_idle());
+        if !self.engine.log.is_writable() {
+            return Ok(());
+        }
+        self.watch_clock()?;
+        self.end_expired_branches()?;
+        let state = self.state.lock();
+        let is_stuck = state.counters.staged.is_some() && state.gate.is_none();
+        drop(state);
+        if is_stuck || self.collection_is_due() {
+            let volume = self.clone();
+            self.engine.start_collection(move || {
+                let unfinished = volume.take_back_abandoned().and_then(|()| volume.resume_forgetting(true));
+                unfinished.and_then(|()| volume.collect_if_due()).map_err(for_engine)
+            });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn end_expired_branches(&self) -> Result<()> {
+        let now = Some(self.engine.log.env().wall()).filter(|_| self.retention_pause().is_none());
+        self.end_branches(|branch| branch.expires.zip(now).is_some_and(|(expires, now)| expires <= now))
+    }
+
+    /// Called for each row of a long pass. One that has changed something waits for memory.
+    pub(crate) fn pace(self: &Arc<Self>, changed: bool) -> annal_log::Result<()> {
+        if changed {
+            self.engine.note_transaction();
+            self.engine.make_room(self)?;
+        }
+        self.engine.log.env().give_way();
+        self.engine.require_open()
+    }
+
+    /// Deletes all that no kept moment sees. Call it with collections excluded. Returns why some of that is left.
+    pub(crate) fn sweep(self: &Arc<Self>, how: Thoroughness, progress: Progress) -> Result<Option<annal_log::Error>> {
+        self.engine.log.require_writable()?;
+        let mut state = self.state.lock();
+        let pass = Pass { volume: self, newest: state.seal(), catalog: self.catalog.read().clone() };
+        drop(state);
+        if how != Thoroughness::Erasing {
+            pass.defragment()?;
+        }
+        pass.thin_rows()?;
+        pass.thin_events()?;
+        pass.fold_moments()?;
+        let left = self.sweep_content(how, progress)?;
+        let at_rest = self.state.lock();
+        self.edit_catalog(|catalog| {
+            let gone: Vec<_> =
+                pass.catalog.branches.keys().copied().filter(|id| pass.catalog.reach(*id).is_none()).collect();
+            catalog.drop_branches(&gone);
+            catalog.change_kept(|kept| {
+                (kept.collected, kept.unswept) =
+                    (self.engine.log.env().wall(), kept.unswept - pass.catalog.kept.unswept)
+            });
+            Ok(())
+        })?;
+        drop(at_rest);
+        self.collector.last.lock().seq = pass.newest;
+        self.sync().map(|()| left)
+    }
+
+    fn sweep_content(self: &Arc<Self>, how: Thoroughness, progress: Progress) -> Result<Option<annal_log::Error>> {
+        let (engine, mut state) = (&self.engine, self.state.lock());
+        // While these are held no row vanishes, so whatever a later row copies from an earlier one is met there.
+        let newest = state.seal();
+        let branches: Vec<_> = self.catalog.read().branches.keys().copied().collect();
+        let held: Vec<_> =
+            branches.into_iter().flat_map(|branch| self.hold(&self.present_of(branch).at(newest))).collect();
+        let current = state.streams();
+        let frontier = engine.content.frontier(|stream| current.contains(&stream));
+        let moved_back = self.collector.rows_moved_back.load(Ordering::Relaxed);
+        drop(state);
+        let mut collection = engine.content.begin_collection(self.memory_bytes / 8)?;
+        self.sync()?; // No crash brings back a row that the marking does not meet.
+        let roots = |mark: &mut dyn FnMut(_, _)| {
+            for row in self.tables.sweep(&[]) {
+                row?.extent()?
+                    .into_iter()
+                    .for_each(|extent| mark(extent.stream, extent.offset..extent.offset + extent.bytes));
+                self.pace(false)?;
+            }
+            let _at_rest = self.state.lock();
+            if self.collector.rows_moved_back.load(Ordering::Relaxed) != moved_back {
+                return Err(declined("a change was taken back while the collection ran", "run it again"));
+            }
+            Ok(())
+        };
+        collection.trim_streams(&frontier, &|mark| roots(mark).map_err(for_engine), &|changed| self.pace(changed))?;
+        drop(held);
+        collection.drop_chunks(&|changed| self.pace(changed))?;
+        let is_short = how == Thoroughness::Erasing && collection.spared_chunks > 0;
+        let left = engine.reclaim(&**self, collection.into_packs(), how, progress)?;
+        Ok(left.or_else(|| {
+            is_short.then(|| annal_log::Error::Invalid("files that were being written held up some of it".into()))
+        }))
+    }
+}

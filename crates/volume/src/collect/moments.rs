@@ -1,0 +1,84 @@
+//! Folding the changes of thinned moments onto the next kept one, so that a diff still costs only its changes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use annal_log::codec::{decode, encode};
+
+use super::Pass;
+use crate::Result;
+use crate::rows::{BranchId, Change, Ino, Moment, RowKey, Seq, View};
+
+/// How many rows are folded at once.
+const ROWS_PER_FOLD: usize = 20_000;
+const CHANGES_PER_PART: usize = 2048;
+
+impl Pass<'_> {
+    pub(super) fn fold_moments(&self) -> Result<()> {
+        let (kept, mut after) = (&self.catalog.kept, 0);
+        let older =
+            kept.points.iter().map(|point| point.seq).chain(self.catalog.pins.all()).filter(|seq| *seq < kept.horizon);
+        for seq in older.chain([kept.horizon]).collect::<BTreeSet<_>>() {
+            while self.fold(after, seq)? {}
+            after = seq;
+        }
+        Ok(())
+    }
+
+    /// Folds some of the moments between two that are kept onto the second. Returns whether there were any.
+    fn fold(&self, after: Seq, onto: Seq) -> Result<bool> {
+        let (volume, history) = (self.volume, &self.volume.tables.history);
+        let (mut keys, mut touched) = (Vec::new(), BTreeMap::<BranchId, BTreeSet<Ino>>::new());
+        let mut changes = 0;
+        for row in
+            history.scan(&RowKey::moment(after + 1, 0), &RowKey::moment(onto.max(after + 1), 0)).take(ROWS_PER_FOLD)
+        {
+            let row = row?;
+            let moment: Moment = decode(&row.value)?;
+            touched.entry(moment.branch).or_default().extend(moment.changes.iter().map(Change::ino));
+            keys.push(row.key);
+            changes += moment.changes.len();
+            if changes > 16 * ROWS_PER_FOLD {
+                break;
+            }
+        }
+        if keys.is_empty() {
+            return Ok(false);
+        }
+        let (mut own, mut next_part) = (None, 0);
+        for row in history.scan_prefix(&RowKey::moment(onto, 0), RowKey::prefix_bytes(1)) {
+            let row = row?;
+            let part: Moment = decode(&row.value)?;
+            if let Some(inos) = touched.get_mut(&part.branch) {
+                part.changes.iter().for_each(|change| _ = inos.remove(&change.ino()));
+            }
+            (own, next_part) = (own.or(Some(part)), RowKey(row.key).number_at(1) + 1);
+        }
+        let own = own.ok_or_else(|| crate::error::damaged("a kept moment has no row"))?;
+        let mut parts = Vec::new();
+        for (branch, inos) in touched {
+            let changes = self.still_seen(branch, inos, after, onto)?;
+            parts.extend(changes.chunks(CHANGES_PER_PART).map(|part| Moment { branch, changes: part.to_vec(), ..own }));
+        }
+        let no_reading = volume.collector.folding.write();
+        (next_part..)
+            .zip(parts)
+            .for_each(|(number, part)| history.put(&RowKey::moment(onto, number), Some(encode(&part).into())));
+        keys.iter().for_each(|key| history.put(key, None));
+        drop(no_reading);
+        Ok(volume.pace(true).map(|()| true)?)
+    }
+
+    /// Those of a branch's inodes that its kept moments on either side have.
+    fn still_seen(&self, branch: BranchId, inos: BTreeSet<Ino>, after: Seq, onto: Seq) -> Result<Vec<Change>> {
+        let view = View::new(&self.volume.tables, self.catalog.layers(branch));
+        let Some(later) = self.catalog.first_kept(&view, onto) else { return Ok(Vec::new()) };
+        let sides: Vec<View> =
+            self.catalog.last_kept(&view, after).into_iter().chain([later]).map(|seq| view.at(seq)).collect();
+        let mut changes = Vec::new();
+        for ino in inos {
+            let seen = sides.iter().map(|side| side.get(RowKey::inode(ino))).collect::<Result<Vec<_>>>()?;
+            changes.extend(seen.iter().any(Option::is_some).then_some(Change::Touched(ino)));
+        }
+        Ok(changes)
+    }
+}

@@ -1,0 +1,62 @@
+//! Picking the moments to keep.
+
+use jiff::tz::TimeZone;
+
+use crate::catalog::{Kept, Point, periods_ended};
+use crate::{Result, Volume};
+
+impl Volume {
+    /// What the policy keeps as of now.
+    pub(super) fn next_kept(&self) -> Result<Kept> {
+        let newest = self.state.lock().seal();
+        let (catalog, now) = (self.catalog.read(), self.engine.log.env().wall());
+        let (mut kept, policy) = (catalog.kept.clone(), catalog.settings.policy.clone());
+        drop(catalog);
+        if kept.doubt.is_some() {
+            return Ok(kept);
+        }
+        let (edge, zone) = (now.saturating_sub(policy.all_nanos()), TimeZone::system());
+        for row in self.tables.moments(kept.horizon + 1) {
+            let (seq, moment) = row?;
+            let redated = kept.redated.iter().find(|(after, until, _)| (after + 1..=*until).contains(&seq));
+            // Ages follow the order of the moments, whatever the clock did.
+            let time = redated.map_or(moment.time, |(.., time)| *time).max(kept.horizon_time);
+            if seq > newest || time > edge {
+                break;
+            } else if seq > kept.horizon {
+                let point = Point {
+                    seq: kept.horizon,
+                    ends: periods_ended(kept.horizon_time, time, &zone),
+                    lasted_until: time,
+                };
+                kept.points.extend((point.seq > 0 && policy.keeps(&point, now)).then_some(point));
+                (kept.horizon, kept.horizon_time) = (seq, time);
+            }
+        }
+        kept.points.retain(|point| policy.keeps(point, now));
+        Ok(kept)
+    }
+
+    /// From here on the other moments are gone, although their rows are still there.
+    pub(super) fn apply_retention(&self) -> Result<()> {
+        self.watch_clock()?;
+        self.end_expired_branches()?;
+        let next = self.next_kept()?;
+        self.watch_clock()?; // It may have jumped just before that read it.
+        let _at_rest = self.state.lock();
+        let catalog = self.catalog.read();
+        if catalog.kept.doubt.is_some() || (next.horizon, &next.points) == (catalog.kept.horizon, &catalog.kept.points)
+        {
+            return Ok(());
+        }
+        drop(catalog);
+        self.edit_catalog(|catalog| {
+            catalog.change_kept(|kept| {
+                (kept.horizon, kept.horizon_time, kept.points) = (next.horizon, next.horizon_time, next.points);
+                kept.redated.retain(|(_, until, _)| *until > next.horizon);
+            });
+            catalog.note_garbage();
+            Ok(())
+        })
+    }
+}

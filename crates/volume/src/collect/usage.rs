@@ -1,0 +1,184 @@
+//! What the space is spent on.
+
+use std::collections::HashMap;
+
+use annal_fs::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::thin::Lifetimes;
+use crate::catalog::Catalog;
+use crate::error::unless;
+use crate::rows::{BranchId, Ino, MAIN, NOW, Seq, Swept, View};
+use crate::{Result, Volume, path};
+
+/// About what a chunk costs while it is counted.
+const BYTES_PER_CHUNK: usize = 48;
+const FOLDERS_REMEMBERED: usize = 1 << 16;
+/// Entries beyond this many are counted only in the total.
+const ENTRIES_NAMED: usize = 1 << 16;
+
+/// Stored content, before redundancy. What several of these share counts only under the first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Space {
+    pub present: u64,
+    pub branches: u64,
+    pub snapshots: u64,
+    pub history: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SpaceUse {
+    pub total: Space,
+    /// The names in the folder, past ones too, with the largest first.
+    pub entries: Vec<(Vec<u8>, Space)>,
+    /// Whether the chunks were too many to hold, and a sample was counted.
+    pub is_estimate: bool,
+}
+
+impl Space {
+    pub fn sum(&self) -> u64 {
+        self.present + self.branches + self.snapshots + self.history
+    }
+
+    fn add(&mut self, keeper: Keeper, bytes: u64) {
+        *match keeper {
+            Keeper::Present => &mut self.present,
+            Keeper::Branch => &mut self.branches,
+            Keeper::Snapshot => &mut self.snapshots,
+            Keeper::History => &mut self.history,
+        } += bytes;
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Keeper {
+    Present,
+    Branch,
+    Snapshot,
+    History,
+}
+
+struct Census<'a> {
+    volume: &'a Volume,
+    catalog: &'a Catalog,
+    view: &'a View,
+    path: &'a [u8],
+    folders: HashMap<(BranchId, Ino), Option<Vec<u8>>>,
+    entries: HashMap<Vec<u8>, u32>,
+    /// For each chunk in the sample: what keeps it, the entry that it counts for, and its size.
+    chunks: HashMap<u64, (Keeper, u32, u32)>,
+    /// The sample is the chunks whose fingerprints end in this many zero bits.
+    sampled_bits: u32,
+}
+
+impl Volume {
+    /// For a path in a view, and for whatever was last at that path on any branch.
+    pub(crate) fn space_use(&self, view: &View, path: &[u8]) -> Result<SpaceUse> {
+        let _no_collection = self.collector.exclude();
+        self.sync()?;
+        let catalog = self.catalog.read().clone();
+        self.census(&catalog, view, path)
+    }
+
+    /// About what a collection would free now, in all stores.
+    pub(super) fn reclaimable_bytes(&self) -> Result<u64> {
+        let (kept, log) = (self.next_kept()?, &self.engine.log);
+        let mut catalog = self.catalog.read().clone();
+        catalog.kept = kept;
+        let needed =
+            self.census(&catalog, &self.present_of(MAIN), b"")?.total.sum() * log.width() as u64 / log.need() as u64;
+        Ok((self.engine.content.stored_bytes()? + self.engine.content.open_pack_bytes().0 as u64)
+            .saturating_sub(needed))
+    }
+
+    fn census(&self, catalog: &Catalog, view: &View, path: &[u8]) -> Result<SpaceUse> {
+        let mut census = Census {
+            volume: self,
+            catalog,
+            view,
+            path,
+            folders: HashMap::new(),
+            entries: HashMap::new(),
+            chunks: HashMap::new(),
+            sampled_bits: 0,
+        };
+        let mut lifetimes = Lifetimes::new(&self.tables, catalog);
+        for row in self.tables.sweep(&[]) {
+            let row = row?;
+            census.count(&row, lifetimes.end_of(&row)?)?;
+        }
+        let (mut total, mut spaces) = (Space::default(), vec![Space::default(); census.entries.len()]);
+        for (keeper, entry, bytes) in census.chunks.into_values() {
+            let bytes = u64::from(bytes) << census.sampled_bits;
+            [&mut total].into_iter().chain(spaces.get_mut(entry as usize)).for_each(|space| space.add(keeper, bytes));
+        }
+        let mut entries: Vec<_> = census.entries.into_iter().map(|(name, at)| (name, spaces[at as usize])).collect();
+        entries.retain(|(name, space)| !name.is_empty() && space.sum() > 0);
+        entries.sort_by(|a, b| (b.1.sum(), &a.0).cmp(&(a.1.sum(), &b.0)));
+        Ok(SpaceUse { total, entries, is_estimate: census.sampled_bits > 0 })
+    }
+}
+
+impl Census<'_> {
+    fn count(&mut self, row: &Swept, end: Seq) -> Result<()> {
+        let (Some(extent), branch) = (row.extent()?, row.key.branch()) else { return Ok(()) };
+        let is_in_view = self
+            .view
+            .layers
+            .iter()
+            .any(|layer| layer.branch == branch && row.born <= layer.until && (layer.until < end || end == NOW));
+        let keeper = match () {
+            () if is_in_view && self.view.get(row.key.clone())?.is_some_and(|(born, _)| born == row.born) => {
+                Keeper::Present
+            }
+            () if end == NOW && self.catalog.is_live(branch) => Keeper::Branch,
+            () if self.catalog.snapshot_sees(branch, row.born, end) => Keeper::Snapshot,
+            () if self.catalog.pin_sees(branch, row.born, end) => Keeper::Branch,
+            () if self.catalog.sees(branch, row.born, end) => Keeper::History,
+            () => return Ok(()),
+        };
+        let Some(entry) = self.entry_of(row)? else { return Ok(()) };
+        let (content, limit) = (&self.volume.engine.content, self.volume.memory_bytes / 8 / BYTES_PER_CHUNK);
+        Ok(content.visit_chunks(extent.stream, extent.offset..extent.offset + extent.bytes, &mut |chunk| {
+            match self.chunks.get_mut(&chunk.fingerprint) {
+                _ if chunk.fingerprint.trailing_zeros() < self.sampled_bits => {}
+                Some(known) if known.0 <= keeper => {}
+                Some(known) => (known.0, known.1) = (keeper, entry),
+                None => {
+                    _ = self.chunks.insert(chunk.fingerprint, (keeper, entry, content.packed_bytes(&chunk)? as u32))
+                }
+            }
+            if self.chunks.len() > limit {
+                self.sampled_bits += 1;
+                self.chunks.retain(|fingerprint, _| fingerprint.trailing_zeros() >= self.sampled_bits);
+            }
+            Ok(())
+        })?)
+    }
+
+    /// The number of the name in the folder below which a row's file is, or last was.
+    fn entry_of(&mut self, row: &Swept) -> Result<Option<u32>> {
+        let (branch, ino) = (row.key.branch(), row.key.number_at(0));
+        let view = View::new(&self.volume.tables, self.catalog.layers(branch));
+        let inode = if row.died == NOW
+            && let Some(inode) = row.inode()?
+        {
+            Some(inode)
+        } else {
+            view.last_inode(ino)?
+        };
+        let home = inode.unwrap_or_else(|| crate::rows::Inode::new(annal_fs::Kind::File, 0, Default::default())).home;
+        if !self.folders.contains_key(&(branch, home.folder)) {
+            if self.folders.len() >= FOLDERS_REMEMBERED {
+                self.folders.clear();
+            }
+            self.folders.insert((branch, home.folder), unless(Errno::NOENT, view.path_of(home.folder))?);
+        }
+        let whole =
+            self.folders[&(branch, home.folder)].as_ref().map_or(Vec::new(), |folder| path::join(folder, &home.name));
+        let Some(rest) = path::below(&whole, self.path) else { return Ok(None) };
+        let (name, count) = (path::names(rest).next().unwrap_or_default(), self.entries.len());
+        let is_named = count < ENTRIES_NAMED || self.entries.contains_key(name);
+        Ok(Some(if is_named { *self.entries.entry(name.to_vec()).or_insert(count as u32) } else { u32::MAX }))
+    }
+}

@@ -1,0 +1,129 @@
+//! Giving space back: deleting packs that hold nothing, rewriting those that hold little, and purging the index.
+
+use std::time::Duration;
+
+use annal_content::{PackRow, PackUse};
+use annal_log::{Error, Result};
+
+use super::{Engine, Object, Progress, Source};
+
+/// Each flush leaves a small pack at worst. Once there are this many, they are worth joining.
+const SMALL_PACKS_JOINED: usize = 16;
+const SMALL_PACK_BYTES: u32 = 1 << 20;
+/// How much is stored twice, at most, while packs are rewritten. It fits the margin that writers leave free.
+const BYTES_PER_FLUSH: u64 = 8 << 20;
+/// How long a purge waits for scans to let go of the runs that it has replaced.
+const SCANS_END_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Thoroughness {
+    /// Rewrites a pack only if that frees about as much as it writes.
+    Routine,
+    /// Someone wants space now.
+    Asked,
+    /// No byte that is not needed may stay.
+    Erasing,
+}
+
+impl Thoroughness {
+    fn rewrites(self, pack: &PackUse) -> bool {
+        let live_percent = pack.live_bytes * 100 / u64::from(pack.row.spread.bytes).max(1);
+        pack.has_garbage() && (self == Self::Erasing || live_percent < if self == Self::Asked { 90 } else { 60 })
+    }
+}
+
+impl Engine {
+    /// Whether every store of the volume takes part in what is written now.
+    pub fn has_every_store(&self) -> bool {
+        self.log.stores().iter().all(|store| store.role != annal_log::StoreRole::Member || store.answering)
+    }
+
+    /// Returns why a pack that should have been rewritten is still there.
+    pub fn reclaim(
+        &self,
+        source: &dyn Source,
+        packs: Vec<PackUse>,
+        how: Thoroughness,
+        progress: Progress,
+    ) -> Result<Option<Error>> {
+        let is_small = |pack: &PackUse| pack.row.spread.bytes < SMALL_PACK_BYTES;
+        let (empty, mut used): (Vec<_>, Vec<_>) = packs.into_iter().partition(|pack| pack.live_bytes == 0);
+        self.delete_packs(source, &empty)?;
+        let joins = used.iter().filter(|pack| is_small(pack)).count() >= SMALL_PACKS_JOINED;
+        used.retain(|pack| how.rewrites(pack) || (joins && is_small(pack)));
+        // On a full disk, those that need least room make room for the others.
+        used.sort_by_key(|pack| pack.live_bytes);
+        let (total, mut done) = (used.iter().map(|pack| pack.live_bytes).sum(), 0);
+        let (mut emptied, mut left) = (Vec::<PackUse>::new(), None);
+        let degraded = || Error::Invalid("packs are not rewritten while a store is away".into());
+        for pack in used.into_iter().map(Some).chain([None]) {
+            let pending: u64 = emptied.iter().chain(&pack).map(|pack| pack.live_bytes).sum();
+            if pack.is_none() || pending > BYTES_PER_FLUSH {
+                self.sync(source)?;
+                if !emptied.is_empty() && !self.has_every_store() {
+                    return Ok(Some(degraded()));
+                }
+                self.delete_packs(source, &std::mem::take(&mut emptied))?;
+            }
+            let Some(pack) = pack else { break };
+            self.log.env().give_way();
+            self.require_open()?;
+            if !self.has_every_store() {
+                return Ok(Some(degraded()));
+            }
+            done += pack.live_bytes;
+            match self.load_pack(&pack.row) {
+                Ok(object) => {
+                    self.content.repack(&pack.row, &object)?;
+                    self.note_transaction();
+                    emptied.push(pack);
+                }
+                Err(error) => left = Some(error),
+            }
+            progress(done, total);
+        }
+        Ok(left)
+    }
+
+    fn load_pack(&self, row: &PackRow) -> Result<bytes::Bytes> {
+        let _nothing_moves = self.relocating.lock();
+        self.load(&Object::Pack(self.content.current_row(row)?))
+    }
+
+    /// No chunk has its place in these any more.
+    fn delete_packs(&self, source: &dyn Source, packs: &[PackUse]) -> Result<()> {
+        if packs.is_empty() {
+            return Ok(());
+        }
+        let _nobody_reads_them_whole = (self.mending.lock(), self.relocating.lock());
+        self.require_open()?;
+        self.note_transaction();
+        self.sync(source)?; // No record may lose a pack and keep a place in it.
+        let rows = packs.iter().map(|pack| self.content.current_row(&pack.row)).collect::<Result<Vec<_>>>()?;
+        rows.iter().try_for_each(|row| self.content.remove_pack(row))?;
+        self.note_transaction();
+        self.sync(source)?; // From here on no writer looks for them, and a crash leaves only strays.
+        rows.iter().for_each(|row| self.log.delete_object(row.spread.id));
+        self.renew_credit();
+        Ok(())
+    }
+
+    /// Leaves no deleted row in a run, a record or the state directory.
+    pub fn purge_index(&self, source: &dyn Source) -> Result<()> {
+        self.checkpoint_all(source)?;
+        self.index.purge()?;
+        // Earlier manifests name the first and last key of each run.
+        self.checkpoint_all(source)?;
+        let began = self.log.env().steady();
+        while self.index.has_retired() && self.log.env().has_threads() {
+            if self.log.env().steady() > began + SCANS_END_WITHIN {
+                return Err(Error::Invalid("a long read still holds an old part of the index".into()));
+            }
+            std::thread::sleep(Duration::from_millis(20));
+            self.index.delete_retired()?;
+        }
+        self.index.refresh_mirror();
+        self.renew_credit();
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! Finding what still holds forgotten content: files that went on under other names, and copies.
+
+use std::collections::{BTreeSet, HashSet};
+
+use annal_fs::{Errno, Kind};
+
+use super::Remnant;
+use super::scope::Scope;
+use crate::error::unless;
+use crate::rows::{Body, BranchId, Ino, Swept};
+use crate::{Result, Volume};
+
+const REMNANTS_NAMED: usize = 1000;
+/// About what a fingerprint costs.
+const PRINT_BYTES: usize = 24;
+
+/// Fingerprints of the content. If it is too large, they are of its first part.
+#[derive(Default)]
+pub(super) struct Prints {
+    chunks: HashSet<u64>,
+    inline: HashSet<u64>,
+}
+
+/// Calls `visit` with each fingerprint of a row's content, and whether that is a chunk's.
+fn visit_prints(volume: &Volume, row: &Swept, with_chunks: bool, visit: &mut dyn FnMut(u64, bool)) -> Result<()> {
+    if let Some(inode) = row.inode()?
+        && let (Kind::File, Body::Inline(held)) = (inode.kind, &inode.body)
+        && !held.is_empty()
+    {
+        visit(u64::from_le_bytes(*blake3::hash(held).as_bytes().first_chunk().expect("a hash is longer")), false);
+    }
+    if let Some(extent) = row.extent()?.filter(|_| with_chunks) {
+        // What is damaged can still be forgotten.
+        let _ = volume.engine.content.visit_chunks(
+            extent.stream,
+            extent.offset..extent.offset + extent.bytes,
+            &mut |chunk| {
+                visit(chunk.fingerprint, true);
+                Ok(())
+            },
+        );
+    }
+    Ok(())
+}
+
+impl Prints {
+    pub fn of(volume: &Volume, scope: &Scope) -> Result<Self> {
+        let (mut prints, limit) = (Self::default(), volume.memory_bytes / 16 / PRINT_BYTES);
+        for row in volume.tables.sweep(&[]) {
+            let row = row?;
+            if scope.inodes.contains(&row.key.number_at(0)) {
+                visit_prints(volume, &row, prints.chunks.len() < limit, &mut |print, is_chunk| {
+                    let set = if is_chunk { &mut prints.chunks } else { &mut prints.inline };
+                    set.extend((set.len() < limit).then_some(print));
+                })?;
+            }
+        }
+        Ok(prints)
+    }
+
+    pub fn remnants(&self, volume: &Volume, scope: &Scope) -> Result<Vec<Remnant>> {
+        let (chunks, mut found) =
+            (volume.engine.content.still_stored(&self.chunks)?, BTreeSet::<(BranchId, Ino)>::new());
+        for row in volume.tables.sweep(&[]) {
+            let (row, mut matches) = (row?, false);
+            let ino = row.key.number_at(0);
+            visit_prints(volume, &row, !chunks.is_empty(), &mut |print, is_chunk| {
+                matches |= if is_chunk { &chunks } else { &self.inline }.contains(&print)
+            })?;
+            let is_spared = scope.spared.contains(&ino) && row.inode()?.is_some();
+            if (is_spared || (matches && !scope.inodes.contains(&ino))) && found.len() < REMNANTS_NAMED {
+                found.insert((row.key.branch(), ino));
+            }
+        }
+        let mut remnants = BTreeSet::new();
+        for (branch, ino) in found {
+            let view = volume.present_of(branch);
+            let (path, is_present) = (unless(Errno::NOENT, view.path_of(ino))?, view.linked_inode(ino)?.is_some());
+            let branch = volume.catalog.read().name_of(branch);
+            remnants.extend(path.map(|path| Remnant { path, is_present: is_present && branch.is_some(), branch }));
+        }
+        Ok(remnants.into_iter().collect())
+    }
+}

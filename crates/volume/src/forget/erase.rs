@@ -1,0 +1,300 @@
+//! Taking what is forgotten out of the present, and then out of the rows of the past.
+
+use std::sync::Arc;
+
+use annal_fs::Kind;
+use annal_log::codec::{decode, encode};
+
+use super::scope::Scope;
+use super::{Order, Stage};
+use crate::bulk::Editor;
+use crate::compare::Side;
+use crate::engine::Need;
+use crate::history::Tracer;
+use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Moment, Name, ROOT, RowKey, Save, Seq, Swept, Table, View};
+use crate::{Result, Volume, path};
+
+const REWRITTEN_BYTES: u64 = 8 << 20;
+
+impl Volume {
+    fn live_views(&self) -> Vec<View> {
+        let catalog = self.catalog.read();
+        catalog
+            .branches
+            .keys()
+            .filter(|id| catalog.is_live(**id))
+            .map(|id| View::new(&self.tables, catalog.layers(*id)))
+            .collect()
+    }
+
+    /// Leaves no present that sees a row of the scope from up to the moment that it returns.
+    pub(super) fn detach(self: &Arc<Self>, order: &Order) -> Result<(Scope, Seq)> {
+        let (mut scope, views) = (Scope::find(self, order, true)?, self.live_views());
+        let until = if order.keeps_present {
+            views
+                .iter()
+                .try_for_each(|view| scope.inodes.iter().try_for_each(|ino| self.shed_old_bytes(view, *ino)))?;
+            self.settle_all()?;
+            let until = self.state.lock().seal();
+            for view in &views {
+                self.bulk(view, order.user, Need::Nothing, |editor| renew(editor, &scope))?;
+            }
+            until
+        } else {
+            for view in &views {
+                self.bulk(view, order.user, Need::Nothing, |editor| remove(editor, &scope))?;
+            }
+            // More may have come before it was removed, and anything that has been moved away since must stay.
+            scope = Scope::find(self, order, false)?;
+            let open: Vec<_> = self.state.lock().open_files().filter(|(_, ino)| scope.inodes.contains(ino)).collect();
+            open.into_iter().try_for_each(|(branch, ino)| self.lock(&self.present_of(branch)).revoke(ino))?;
+            self.state.lock().seal()
+        };
+        let stage = Stage::Erasing(scope, until);
+        self.record_stage(Some(&stage))?;
+        let Stage::Erasing(scope, _) = stage else { unreachable!("it was just made") };
+        Ok((scope, until))
+    }
+
+    /// A chunk of which a file uses only a part may still hold bytes that were overwritten.
+    fn shed_old_bytes(self: &Arc<Self>, view: &View, ino: Ino) -> Result<()> {
+        let mut offset = 0;
+        while let Some(inode) = view.find_inode(ino)?
+            && let Some(first) = self.extents_after(view, ino, &inode, offset)?.first().copied()
+        {
+            let (from, mut is_partial) = (first.start.max(offset), false);
+            offset = from.saturating_add(REWRITTEN_BYTES);
+            for placed in self.plan_read(view, ino, from, REWRITTEN_BYTES as usize)?.extents {
+                // It is judged by the whole extent, which the edge of the range may have cut.
+                let whole = self
+                    .extents_after(view, ino, &inode, placed.start)?
+                    .first()
+                    .map_or(placed.extent, |whole| whole.extent);
+                let ends = [
+                    whole.offset..whole.offset + whole.bytes.min(1 << 20),
+                    whole.offset + whole.bytes.saturating_sub(1 << 20)..whole.offset + whole.bytes,
+                ];
+                for (side, range) in ends.into_iter().enumerate() {
+                    let mut chunks = Vec::new();
+                    self.engine.content.visit_chunks(whole.stream, range, &mut |chunk| {
+                        chunks.push(chunk.is_whole);
+                        Ok(())
+                    })?;
+                    is_partial |= (if side == 0 { chunks.first() } else { chunks.last() }) != Some(&true);
+                }
+                if is_partial {
+                    break;
+                }
+            }
+            if is_partial {
+                self.rewrite(view, ino, from..offset)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn erase(self: &Arc<Self>, scope: &Scope, until: Seq) -> Result<()> {
+        let eraser = Eraser { volume: self, scope, until, views: self.live_views() };
+        // Names go first, so that none is left without its inode.
+        let erased = eraser
+            .erase_events()
+            .and_then(|()| [true, false].into_iter().try_for_each(|names| eraser.erase_rows(names)));
+        self.lineages.clear();
+        self.all_watchers().iter().for_each(|watcher| watcher.drop_past());
+        erased.and_then(|()| eraser.erase_changes())?;
+        let at_rest = self.state.lock();
+        self.edit_catalog(|catalog| {
+            catalog.note_garbage();
+            Ok(())
+        })?;
+        drop(at_rest);
+        self.record_stage(Some(&Stage::Purging))
+    }
+}
+
+fn remove(editor: &mut Editor, scope: &Scope) -> Result<()> {
+    for (at, home) in scope.homes.iter().enumerate() {
+        let Some((parent, name)) = path::split(home) else { continue };
+        let found = editor
+            .view
+            .walk(parent)?
+            .map_or(Ok(None), |folder| Side::find(&editor.view, &Name::new(folder.ino, name)))?;
+        found
+            .filter(|side| at == 0 || scope.inodes.contains(&side.ino))
+            .map_or(Ok(()), |side| editor.remove_tree(side))?;
+    }
+    Ok(())
+}
+
+/// Writes every row of what is present again, so that the old rows can go. Its version keeps its number.
+fn renew(editor: &mut Editor, scope: &Scope) -> Result<()> {
+    let before = editor.before.clone();
+    for ino in scope.inodes.iter().copied().filter(|ino| *ino != ROOT) {
+        let Some(inode) = before.find_inode(ino)? else { continue };
+        let at_rest = editor.volume.state.lock();
+        let names = before.names(ino, &inode).collect::<Result<Vec<_>>>()?;
+        drop(at_rest);
+        let last = |name: &Name| Ok(Tracer::new(&before).trace(&before.path_to(name)?, before.until())?.versions.pop());
+        let versions = names.iter().map(last).collect::<Result<Vec<_>>>()?;
+        editor.step(|transaction, _| {
+            for (name, version) in names.iter().zip(versions) {
+                transaction.set_entry(name, Some(Entry { ino, kind: inode.kind, renamed: true }));
+                if *name != inode.home {
+                    transaction.put(RowKey::link(ino, name.folder, &name.name), &true);
+                }
+                let save = transaction.save(ino, &inode);
+                let save = version.map_or(save, |last| Save {
+                    time: last.save.time,
+                    user: last.save.user,
+                    skipped: last.number - 1,
+                    ..save
+                });
+                transaction.add_event(name, Event::Saved(save));
+            }
+            for name in before.xattr_names(ino, &inode)? {
+                transaction.put(
+                    RowKey::xattr(ino, &name),
+                    serde_bytes::Bytes::new(&before.xattr(ino, &inode, &name)?.unwrap_or_default()),
+                );
+            }
+            if inode.history_off.is_some() {
+                transaction.put(RowKey::new(Table::Off).number(ino), &true);
+            }
+            transaction.put_inode(ino, &Inode { layouts: inode.layouts + 1, ..inode.clone() });
+            transaction.changes.push(Change::Touched(ino));
+            Ok(())
+        })?;
+        if inode.body == Body::Extents {
+            editor.copy_extents((&before, ino, &inode), ino, inode.layouts + 1)?;
+        }
+    }
+    Ok(())
+}
+
+struct Eraser<'a> {
+    volume: &'a Arc<Volume>,
+    scope: &'a Scope,
+    until: Seq,
+    views: Vec<View>,
+}
+
+impl Eraser<'_> {
+    fn has(&self, ino: Ino) -> bool {
+        self.scope.inodes.contains(&ino)
+    }
+
+    fn is_in_a_present(&self, row: &Swept) -> Result<bool> {
+        for view in self.views.iter().filter(|view| view.layers.iter().any(|layer| layer.branch == row.key.branch())) {
+            if view.get(row.key.clone())?.is_some_and(|(born, payload)| born == row.born && payload == row.payload) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// What a row's payload is to become, if it is to change. An empty one hides whatever an older layer has.
+    fn fate(&self, row: &Swept) -> Result<Option<Vec<u8>>> {
+        let (key, owner, when) = (&row.key, row.key.number_at(0), row.born..row.died);
+        let (is_entry, is_own) = (key.is_in(Table::Entry), self.has(owner) && owner != ROOT);
+        if row.payload.is_empty() {
+            return Ok(Some(Vec::new()));
+        }
+        let goes = match row.inode()? {
+            _ if is_entry => {
+                self.has(decode::<Entry>(&row.payload)?.ino) || self.scope.has_name(owner, key.name_after(2), when)
+            }
+            _ if is_own => true,
+            _ if key.is_in(Table::Link) => self.scope.has_name(key.number_at(1), key.name_after(2), when),
+            Some(inode) if owner != ROOT && self.scope.has_name(inode.home.folder, &inode.home.name, when) => {
+                // It stays for its other names, or for what is in it.
+                let stays = inode.has_other_names() || inode.kind == Kind::Folder;
+                let nameless = Inode {
+                    home: Name::new(if self.has(inode.home.folder) { ROOT } else { inode.home.folder }, b""),
+                    ..inode
+                };
+                return Ok((!self.is_in_a_present(row)?).then(|| if stays { encode(&nameless) } else { Vec::new() }));
+            }
+            _ => false,
+        };
+        // An abandoned layout looks present, and the one in use has been written again.
+        Ok((goes && (key.is_in(Table::Extent) || !self.is_in_a_present(row)?)).then(Vec::new))
+    }
+
+    /// Parents go before their branches, whose rows may then have nothing left to hide.
+    fn erase_rows(&self, names: bool) -> Result<()> {
+        let (volume, tables) = (self.volume, &self.volume.tables);
+        let branches: Vec<_> = volume.catalog.read().branches.keys().copied().collect();
+        for view in branches.into_iter().map(|branch| volume.present_of(branch)) {
+            let prefix =
+                if names { RowKey::new(Table::Entry).on(view.branch()) } else { RowKey::of_branch(view.branch()) };
+            for row in tables.sweep(&prefix) {
+                let row = row?;
+                let at_rest = volume.state.lock();
+                let is_due = row.key.is_in(Table::Entry) == names && (row.born <= self.until || row.payload.is_empty());
+                let Some(payload) = is_due.then(|| self.fate(&row)).transpose()?.flatten() else { continue };
+                let is_needed = !payload.is_empty() || view.get_below(1, row.key.clone())?.is_some();
+                let changes = !is_needed || payload != row.payload;
+                if changes {
+                    tables.amend(&row, is_needed.then_some(&payload))?;
+                }
+                drop(at_rest);
+                volume.pace(changes)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn erase_events(&self) -> Result<()> {
+        let (volume, history) = (self.volume, &self.volume.tables.history);
+        let branches: Vec<_> = volume.catalog.read().branches.keys().copied().collect();
+        for view in branches.into_iter().map(|branch| volume.present_of(branch)) {
+            for row in history.sweep(&RowKey::new(Table::Event).on(view.branch()), RowKey::prefix_bytes(0)) {
+                let row = row?;
+                let (mut key, event): (_, Event) = (RowKey(row.key.clone()), decode(&row.value)?);
+                let (seq, folder, name) = (key.pop_seq(), key.number_at(0), key.name_after(2));
+                let still_there =
+                    || Ok::<_, crate::Error>(view.entry(folder, name)?.is_some_and(|entry| !self.has(entry.ino)));
+                let is_first = || {
+                    Ok::<_, crate::Error>(
+                        view.events(folder, name).next().transpose()?.is_some_and(|(first, _)| first == seq),
+                    )
+                };
+                let new = match event {
+                    _ if seq > self.until => continue,
+                    Event::Left | Event::Moved if is_first()? => None,
+                    Event::Left | Event::Moved => continue,
+                    Event::Saved(save) | Event::Arrived { save, .. } if self.has(save.ino) => None,
+                    _ if self.scope.has_name(folder, name, seq..seq + 1) && !still_there()? => None,
+                    Event::Arrived { save, path, .. } if self.scope.has_path(&path) => Some(Event::Saved(save)),
+                    _ => continue,
+                };
+                history.put(&row.key, new.map(|event| encode(&event).into()));
+                volume.pace(true)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn erase_changes(&self) -> Result<()> {
+        let history = &self.volume.tables.history;
+        for row in history.sweep(&RowKey::new(Table::Moment), RowKey::prefix_bytes(0)) {
+            let row = row?;
+            let (seq, mut moment): (_, Moment) = (RowKey(row.key.clone()).number_at(0), decode(&row.value)?);
+            if seq > self.until {
+                break;
+            }
+            let is_named = |name: &Name| self.scope.has_name(name.folder, &name.name, seq.saturating_sub(1)..seq + 1);
+            let mut changed = false;
+            for change in
+                moment.changes.iter_mut().filter(|change| self.has(change.ino()) || change.names().any(is_named))
+            {
+                changed |= std::mem::replace(change, Change::Touched(change.ino())) != *change;
+            }
+            if changed {
+                history.put(&row.key, Some(encode(&moment).into()));
+            }
+            self.volume.pace(changed)?;
+        }
+        Ok(())
+    }
+}

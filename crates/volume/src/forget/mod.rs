@@ -1,0 +1,166 @@
+//! Erasing a path from everything.
+//!
+//! The order is recorded before anything is touched, and each stage can be done twice, so the next writer finishes one
+//! that was cut short.
+
+mod copies;
+mod erase;
+mod scope;
+
+use std::sync::Arc;
+
+use annal_fs::Errno;
+use annal_log::codec::{decode, encode};
+use serde::{Deserialize, Serialize};
+
+use self::copies::Prints;
+use self::scope::Scope;
+use crate::engine::{Progress, Thoroughness};
+use crate::error::declined;
+use crate::rows::{BranchId, RowKey, Seq, Table};
+use crate::{Result, Volume};
+
+const PART_BYTES: usize = 32 << 10;
+/// Writers can hold up the last chunks by chance, and the next attempt has other chances.
+const PURGE_ATTEMPTS: usize = 3;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Order {
+    branch: BranchId,
+    #[serde(with = "serde_bytes")]
+    path: Vec<u8>,
+    keeps_present: bool,
+    user: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Stage {
+    /// It is to be taken out of the present of each branch, or cut loose from its past.
+    Detaching(Order),
+    /// The rows in the scope that were born up to this moment are to be deleted.
+    Erasing(Scope, Seq),
+    /// No row names it any more, and the stores are to be rid of the bytes.
+    Purging,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Forgotten {
+    /// How many files and folders, counting those that replaced one another.
+    pub erased: u64,
+    /// What still has some of the content.
+    pub copies: Vec<Remnant>,
+    /// Why the stores may still hold the bytes. It is finished by itself when it can be.
+    pub unfinished: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Remnant {
+    /// From the volume's root.
+    pub path: Vec<u8>,
+    /// `None` if it has been deleted.
+    pub branch: Option<String>,
+    /// Otherwise it is only in the history.
+    pub is_present: bool,
+}
+
+impl Volume {
+    pub(crate) fn forget(
+        self: &Arc<Self>,
+        (branch, path): (BranchId, &[u8]),
+        keeps_present: bool,
+        user: u32,
+        progress: Progress,
+    ) -> Result<Forgotten> {
+        if path.is_empty() && !keeps_present {
+            return Err(declined(
+                "the root cannot be forgotten",
+                "use --past, or `annal key destroy` for the whole volume",
+            ));
+        }
+        self.resume_forgetting(false)?;
+        let (_alone, _no_collection) = (self.erasing.write(), self.collector.exclude());
+        self.engine.log.require_writable()?;
+        self.settle_all()?;
+        self.sync()?;
+        let order = Order { branch, path: path.to_vec(), keeps_present, user };
+        let scope = Scope::find(self, &order, true)?;
+        if scope.is_empty() {
+            return Err(Errno::NOENT.into());
+        }
+        let prints = Prints::of(self, &scope)?;
+        self.record_stage(Some(&Stage::Detaching(order.clone())))?;
+        let (scope, until) = self.detach(&order)?;
+        self.erase(&scope, until)?;
+        let unfinished = self.purge(progress)?;
+        Ok(Forgotten { erased: scope.inodes.len() as u64, copies: prints.remnants(self, &scope)?, unfinished })
+    }
+
+    /// Finishes an order that was cut short. Without `purges`, only so far that nothing of it can be seen.
+    pub(crate) fn resume_forgetting(self: &Arc<Self>, purges: bool) -> Result<()> {
+        if self
+            .stage()?
+            .is_none_or(|stage| matches!(stage, Stage::Purging) && !(purges && self.engine.has_every_store()))
+        {
+            return Ok(());
+        }
+        let (_alone, _no_collection) = (self.erasing.write(), self.collector.exclude());
+        match self.stage()? {
+            None => return Ok(()),
+            Some(Stage::Detaching(order)) => {
+                self.detach(&order).and_then(|(scope, until)| self.erase(&scope, until))?
+            }
+            Some(Stage::Erasing(scope, until)) => self.erase(&scope, until)?,
+            Some(Stage::Purging) => {}
+        }
+        if purges { self.purge(&mut |_, _| {}).map(drop) } else { Ok(()) }
+    }
+
+    fn stage(&self) -> Result<Option<Stage>> {
+        let _at_rest = self.state.lock();
+        let parts = self.tables.present.scan_prefix(&RowKey::new(Table::Forgetting), RowKey::prefix_bytes(0));
+        let bytes = parts.map(|row| Ok(row?.value)).collect::<Result<Vec<_>>>()?.concat();
+        Ok((!bytes.is_empty()).then(|| decode(&bytes)).transpose()?)
+    }
+
+    fn record_stage(&self, stage: Option<&Stage>) -> Result<()> {
+        let (present, start, at_rest) = (&self.tables.present, RowKey::new(Table::Forgetting), self.state.lock());
+        let old = present.scan_prefix(&start, RowKey::prefix_bytes(0)).collect::<annal_log::Result<Vec<_>>>()?;
+        old.iter().for_each(|row| present.put(&row.key, None));
+        for (number, part) in (0..).zip(stage.map(encode).unwrap_or_default().chunks(PART_BYTES)) {
+            present.put(&start.clone().number(number), Some(part.to_vec().into()));
+        }
+        self.engine.note_transaction();
+        drop(at_rest);
+        self.sync()
+    }
+
+    /// Returns why the stores may still hold something.
+    fn purge(self: &Arc<Self>, progress: Progress) -> Result<Option<String>> {
+        let (engine, mut left) = (&self.engine, None);
+        engine.log.recall_stores();
+        for _ in 0..PURGE_ATTEMPTS {
+            engine.checkpoint_all(&**self)?; // This closes the open pack, so that it can be rewritten.
+            left = self.sweep(Thoroughness::Erasing, progress)?;
+            if left.is_none() || !engine.has_every_store() {
+                break;
+            }
+        }
+        engine.purge_index(&**self)?;
+        // A store that was away may still have what was deleted meanwhile, and so may a copy.
+        left = left.or(engine.catch_up(&**self, &mut |_, _| {}).err());
+        left = left.or(engine.log.has_trailing_copy().then(|| engine.ship(progress).err()).flatten());
+        let is_unreached =
+            |store: &annal_log::StoreStatus| !store.answering || store.role == annal_log::StoreRole::Evicted;
+        let absent = engine
+            .log
+            .stores()
+            .into_iter()
+            .find(is_unreached)
+            .map(|store| format!("store {} is absent", store.location));
+        let unfinished = absent.or(left.map(|error| error.to_string()));
+        if unfinished.is_none() {
+            self.record_stage(None)?;
+        }
+        Ok(unfinished)
+    }
+}

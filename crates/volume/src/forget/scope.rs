@@ -1,0 +1,184 @@
+//! Working out what belongs to a path.
+//!
+//! That is every inode that has been at the path or below it, and that ended up there or under an earlier name of the
+//! path. One that went on to live elsewhere is *spared*: it loses only the time that it spent here.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use annal_fs::{Errno, Kind};
+use annal_log::codec::decode;
+use serde::{Deserialize, Serialize};
+
+use super::Order;
+use crate::error::unless;
+use crate::rows::{Entry, Event, Ino, NOW, Name, ROOT, RowKey, Seq, Table, View};
+use crate::{Result, Volume, path};
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Scope {
+    pub inodes: BTreeSet<Ino>,
+    pub spared: BTreeSet<Ino>,
+    /// The entries that have been at the path, each with when.
+    pub names: Vec<(Name, Range<Seq>)>,
+    /// The path, and then its earlier names.
+    pub homes: Vec<Vec<u8>>,
+}
+
+struct Finder<'a> {
+    volume: &'a Volume,
+    order: &'a Order,
+    /// The present of every branch, with whether it is live.
+    views: Vec<(View, bool)>,
+    scope: Scope,
+    /// Whether an inode that a present still has may be in the scope.
+    takes_present: bool,
+}
+
+impl Scope {
+    pub fn find(volume: &Volume, order: &Order, takes_present: bool) -> Result<Self> {
+        let catalog = volume.catalog.read();
+        let views = catalog
+            .branches
+            .keys()
+            .map(|id| (View::new(&volume.tables, catalog.layers(*id)), catalog.is_live(*id)))
+            .collect();
+        drop(catalog);
+        let mut finder = Finder {
+            volume,
+            order,
+            views,
+            scope: Self { homes: vec![order.path.clone()], ..Self::default() },
+            takes_present,
+        };
+        let mut waiting: Vec<(Ino, Kind)> = finder.roots()?.into_iter().collect();
+        while let Some((ino, kind)) = waiting.pop() {
+            if finder.scope.inodes.contains(&ino) || finder.scope.spared.contains(&ino) {
+                continue;
+            }
+            let belongs = ino == ROOT || finder.ended_at_home(ino)?;
+            if belongs { &mut finder.scope.inodes } else { &mut finder.scope.spared }.insert(ino);
+            if kind == Kind::Folder {
+                waiting.extend(finder.ever_in(ino, belongs)?);
+            }
+        }
+        Ok(finder.scope)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.inodes.is_empty() && self.spared.is_empty()
+    }
+
+    /// Whether a name was at the path or below it, at some time in a range.
+    pub fn has_name(&self, folder: Ino, name: &[u8], when: Range<Seq>) -> bool {
+        let is_it = |(own, during): &(Name, Range<Seq>)| {
+            own.folder == folder && own.name == name && during.start < when.end && when.start < during.end
+        };
+        self.inodes.contains(&folder) || self.names.iter().any(is_it)
+    }
+
+    pub fn has_path(&self, path: &[u8]) -> bool {
+        path == self.homes[0]
+            || self.homes.iter().any(|home| path::below(path, home).is_some_and(|rest| !rest.is_empty()))
+    }
+}
+
+impl Finder<'_> {
+    /// The inodes that have been at the path itself.
+    fn roots(&mut self) -> Result<BTreeMap<Ino, Kind>> {
+        let Some((parent, name)) = path::split(&self.order.path) else {
+            return Ok(BTreeMap::from([(ROOT, Kind::Folder)]));
+        };
+        let mut roots = BTreeMap::new();
+        for (view, _) in &self.views {
+            let mut lineage = view.lineage(&self.order.path)?;
+            roots.extend(lineage.versions.iter().map(|version| (version.save.ino, version.save.kind)));
+            while let Some((source, counted)) = lineage.continues.clone() {
+                lineage = view.at(counted.end - 1).lineage(&source)?;
+                if !self.scope.homes.contains(&source) {
+                    self.scope.homes.push(source);
+                }
+            }
+            for tenure in &view.lineage(parent)?.tenures {
+                let found = (Name::new(tenure.ino, name), tenure.from..tenure.until);
+                // Where history is off there are no versions, and only rows.
+                for row in
+                    self.volume.tables.sweep(&view.tables.name_key(Table::Entry, tenure.ino, name).on(view.branch()))
+                {
+                    let row = row?;
+                    if !row.payload.is_empty() && row.born < tenure.until && tenure.from < row.died {
+                        roots.extend([decode(&row.payload).map(|entry: Entry| (entry.ino, entry.kind))?]);
+                    }
+                }
+                if !self.scope.names.contains(&found) {
+                    self.scope.names.push(found);
+                }
+            }
+        }
+        Ok(roots)
+    }
+
+    /// What a folder has held. If it is spared, only what has left it, since the rest has gone on with it.
+    fn ever_in(&self, folder: Ino, all: bool) -> Result<BTreeMap<Ino, Kind>> {
+        let (tables, mut inside) = (&self.volume.tables, BTreeMap::new());
+        for (view, _) in &self.views {
+            let start = |table| RowKey::new(table).on(view.branch()).number(folder);
+            for row in tables.sweep(&start(Table::Entry)) {
+                let row = row?;
+                if !row.payload.is_empty() && (all || row.died != NOW) {
+                    inside.extend([decode(&row.payload).map(|entry: Entry| (entry.ino, entry.kind))?]);
+                }
+            }
+            for row in tables.history.scan_prefix(&start(Table::Event), RowKey::prefix_bytes(1)).filter(|_| all) {
+                inside.extend(decode::<Event>(&row?.value)?.save().map(|save| (save.ino, save.kind)));
+            }
+        }
+        if !all {
+            let belonging = inside.into_iter().map(|(ino, kind)| Ok(self.ended_at_home(ino)?.then_some((ino, kind))));
+            return belonging.filter_map(Result::transpose).collect();
+        }
+        Ok(inside)
+    }
+
+    /// Whether, on every branch, the last names that it had are at the path or at an earlier name of it.
+    fn ended_at_home(&self, ino: Ino) -> Result<bool> {
+        for (view, is_live) in &self.views {
+            let is_linked = *is_live && view.linked_inode(ino)?.is_some();
+            let last = if is_linked { Some(view.clone()) } else { self.last_view(view, ino)? };
+            let Some((inode, then)) =
+                last.map_or(Ok(None), |then| then.find_inode(ino).map(|inode| inode.zip(Some(then))))?
+            else {
+                continue;
+            };
+            // On the branch that the order names, a file that is now under an earlier name has been moved back.
+            let homes = &self.scope.homes
+                [..if is_linked && view.branch() == self.order.branch { 1 } else { self.scope.homes.len() }];
+            let at_rest = self.volume.state.lock();
+            let names =
+                if inode.links > 0 { then.names(ino, &inode).collect::<Result<_>>()? } else { vec![inode.home] };
+            drop(at_rest);
+            for name in names {
+                let path = unless(Errno::NOENT, then.path_to(&name))?;
+                if (is_linked && !self.takes_present)
+                    || path.is_some_and(|path| homes.iter().all(|home| path::below(&path, home).is_none()))
+                {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// The last moment of a branch's own at which it had an inode.
+    fn last_view(&self, view: &View, ino: Ino) -> Result<Option<View>> {
+        let mut last = None;
+        for row in self.volume.tables.sweep(&RowKey::inode(ino).on(view.branch())) {
+            let row = row?;
+            last = last.max((!row.payload.is_empty()).then_some((row.born, row.died)));
+        }
+        let kept = |(born, died): (Seq, Seq)| {
+            self.volume.catalog.read().last_kept(view, died - 1).filter(|seq| *seq >= born).unwrap_or(born)
+        };
+        Ok(last.map(kept).map(|seq| view.at(seq)))
+    }
+}

@@ -1,0 +1,71 @@
+//! Passing over every version of every row, of all branches.
+
+use annal_index::Tree;
+use annal_log::codec::decode;
+use bytes::Bytes;
+
+use super::{Body, Extent, Inode, NOW, RowKey, Seq, Table, Tables, split_born};
+use crate::Result;
+
+/// One version of a row.
+pub(crate) struct Swept {
+    /// Without the sequence number of its death.
+    pub key: RowKey,
+    pub born: Seq,
+    /// [`NOW`] in the present tree.
+    pub died: Seq,
+    /// Empty if it only hides a row of an older layer.
+    pub payload: Bytes,
+}
+
+impl Swept {
+    pub fn inode(&self) -> Result<Option<Inode>> {
+        let is_inode = self.key.is_in(Table::Inode) && !self.payload.is_empty();
+        Ok(is_inode.then(|| decode(&self.payload)).transpose()?)
+    }
+
+    /// The content that it refers to.
+    pub fn extent(&self) -> Result<Option<Extent>> {
+        if self.key.is_in(Table::Extent) && !self.payload.is_empty() {
+            return Ok(Some(decode(&self.payload)?));
+        }
+        Ok(self.inode()?.and_then(|inode| if let Body::Single(extent) = inode.body { Some(extent) } else { None }))
+    }
+}
+
+impl Tables {
+    /// The versioned rows whose keys start with `prefix`: the present, and then the history. A row that is replaced
+    /// meanwhile is met at least once, since the pass over the history begins only when that over the present has ended.
+    pub fn sweep(&self, prefix: &[u8]) -> impl Iterator<Item = Result<Swept>> + use<> {
+        let (tables, prefix) = (self.clone(), prefix.to_vec());
+        [true, false].into_iter().flat_map(move |is_present| {
+            let tree = if is_present { &tables.present } else { &tables.history };
+            // A short pass is likely to be followed by one beside it.
+            let is_short = prefix.len() > RowKey::prefix_bytes(0);
+            let rows =
+                if is_short { tree.scan_prefix(&prefix, prefix.len()) } else { tree.sweep(&prefix, prefix.len()) };
+            let versioned = rows.map(|row| row.map(|row| (RowKey(row.key), row.value)));
+            versioned.filter(|row| row.as_ref().map_or(true, |(key, _)| key.is_versioned())).map(move |row| {
+                let (mut key, value) = row?;
+                let ((born, payload), died) = (split_born(&value)?, if is_present { NOW } else { key.pop_seq() });
+                Ok(Swept { key, born, died, payload })
+            })
+        })
+    }
+
+    /// Replaces the payload of a version where it is, or with none, takes the version away. Call it with the volume's
+    /// state locked. A present row that has been replaced since it was read is left alone.
+    pub fn amend(&self, row: &Swept, payload: Option<&[u8]>) -> Result<()> {
+        let (tree, key): (&Tree, _) = match row.died {
+            NOW => (&self.present, row.key.clone()),
+            died => (&self.history, row.key.clone().number(died)),
+        };
+        if row.died == NOW
+            && tree.get(&key)?.as_ref().map(split_born).transpose()?.is_none_or(|(born, _)| born != row.born)
+        {
+            return Ok(());
+        }
+        tree.put(&key, payload.map(|payload| [&annal_log::codec::encode(&row.born), payload].concat().into()));
+        Ok(())
+    }
+}

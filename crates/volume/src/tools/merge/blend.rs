@@ -1,0 +1,151 @@
+//! Merging one file: its content and each of its attributes, three ways.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use annal_fs::Kind;
+use similar::{MergeResolution, TextMerge};
+
+use super::{Merge, Prefer};
+use crate::Result;
+use crate::bulk::{Blueprint, Data, NewStream};
+use crate::compare::Side;
+use crate::tools::diff::MAX_TEXT_BYTES;
+
+/// What an inode is to be made of. Without `ours`, it is a copy of theirs.
+#[derive(Clone)]
+pub(super) struct Recipe {
+    pub base: Option<Side>,
+    pub ours: Option<Side>,
+    pub theirs: Side,
+}
+
+pub(super) struct Blend {
+    blueprint: Blueprint,
+    /// Content that neither side has.
+    text: Option<Vec<u8>>,
+    has_our_content: bool,
+    pub differs_from_ours: bool,
+    /// What both sides changed, differently.
+    pub conflicts: Vec<&'static str>,
+}
+
+impl Merge<'_> {
+    fn pick<T: PartialEq>(
+        &self,
+        what: &'static str,
+        (base, ours, theirs): (Option<T>, T, T),
+        conflicts: &mut Vec<&'static str>,
+    ) -> T {
+        if ours == theirs || base.as_ref() == Some(&theirs) {
+            return ours;
+        } else if base.as_ref() == Some(&ours) {
+            return theirs;
+        }
+        conflicts.extend(self.prefer.is_none().then_some(what));
+        if self.prefer == Some(Prefer::Theirs) { theirs } else { ours }
+    }
+
+    pub(super) fn blend(&self, Recipe { base, ours, theirs }: &Recipe) -> Result<Blend> {
+        let (volume, their_side) = (self.volume, (&self.theirs, theirs));
+        let mut blueprint = volume.blueprint(&self.theirs, theirs)?;
+        let Some(ours) = ours else {
+            return Ok(Blend {
+                blueprint,
+                text: None,
+                has_our_content: false,
+                differs_from_ours: true,
+                conflicts: Vec::new(),
+            });
+        };
+        let (our_side, base_side, mut conflicts) =
+            ((&self.ours, ours), base.as_ref().map(|base| (&self.base, base)), Vec::new());
+        let is_base = |side| base_side.map_or(Ok(false), |base| volume.has_same_content(base, side));
+        let (mut text, mut has_our_content) =
+            (None, is_base(their_side)? || volume.has_same_content(our_side, their_side)?);
+        if !has_our_content && !is_base(our_side)? {
+            let read = |side| volume.read_text(side, MAX_TEXT_BYTES);
+            match (base_side.map_or(Ok(None), read)?, read(our_side)?, read(their_side)?) {
+                (Some(base), Some(ours), Some(theirs)) => {
+                    text = Some(self.merge_lines(&base, &ours, &theirs, &mut conflicts))
+                }
+                _ => has_our_content = self.pick("content", (None, true, false), &mut conflicts),
+            }
+        }
+        if has_our_content {
+            let (xattrs, own) = (blueprint.xattrs, volume.blueprint(&self.ours, ours)?);
+            blueprint = Blueprint { xattrs, ..own };
+        }
+
+        let inodes = (base.as_ref().map(|base| &base.inode), &ours.inode, &theirs.inode);
+        let field = |of: fn(&crate::rows::Inode) -> u32| (inodes.0.map(of), of(inodes.1), of(inodes.2));
+        let inode = &mut blueprint.inode;
+        inode.mode = self.pick("mode", field(|inode| inode.mode.into()), &mut conflicts) as u16;
+        inode.uid = self.pick("owner", field(|inode| inode.uid), &mut conflicts);
+        inode.gid = self.pick("group", field(|inode| inode.gid), &mut conflicts);
+        let times = (inodes.0.map(|base| base.modified), inodes.1.modified, inodes.2.modified);
+        inode.modified = match times {
+            _ if text.is_some() => volume.now(),
+            (base, ours, theirs) if base == Some(ours) => theirs,
+            (base, ours, theirs) if base == Some(theirs) => ours,
+            (_, ours, theirs) => ours.max(theirs),
+        };
+        inode.origin = 0;
+
+        let map = |side| volume.xattrs(side).map(BTreeMap::from_iter);
+        let (old, own, other) = (base_side.map_or(Ok(BTreeMap::new()), map)?, map(our_side)?, map(their_side)?);
+        let names: BTreeSet<&Vec<u8>> = own.keys().chain(other.keys()).collect();
+        let mut merged = |name: &Vec<u8>| {
+            let value = self.pick(
+                "extended attributes",
+                (Some(old.get(name)), own.get(name), other.get(name)),
+                &mut conflicts,
+            )?;
+            Some((name.clone(), value.clone()))
+        };
+        blueprint.xattrs = names.into_iter().filter_map(&mut merged).collect();
+        conflicts.dedup();
+
+        let fields = |inode: &crate::rows::Inode| {
+            (inode.mode, inode.uid, inode.gid, (inode.kind != Kind::Folder).then_some(inode.modified))
+        };
+        let differs_from_ours = !has_our_content
+            || fields(&blueprint.inode) != fields(&ours.inode)
+            || !own.into_iter().eq(blueprint.xattrs.iter().cloned());
+        Ok(Blend { blueprint, text, has_our_content, differs_from_ours, conflicts })
+    }
+
+    /// A preference settles only the lines that conflict.
+    fn merge_lines(&self, base: &[u8], ours: &[u8], theirs: &[u8], conflicts: &mut Vec<&'static str>) -> Vec<u8> {
+        let (merge, mut text) = (TextMerge::from_lines(base, ours, theirs), Vec::new());
+        for region in merge.regions() {
+            let takes_ours = match region.resolution() {
+                MergeResolution::Conflict => self.pick("lines", (None, true, false), conflicts),
+                resolution => resolution != MergeResolution::Theirs,
+            };
+            match takes_ours {
+                true => text.extend(region.ours_range().filter_map(|line| merge.ours_line(line)).flatten()),
+                false => text.extend(region.theirs_range().filter_map(|line| merge.theirs_line(line)).flatten()),
+            }
+        }
+        text
+    }
+
+    /// Hands `write` the result. It is worked out a second time here, so that a plan holds no content.
+    pub(super) fn cook(
+        &self,
+        recipe: &Recipe,
+        is_in_place: bool,
+        write: impl FnOnce(&Blueprint) -> Result<()>,
+    ) -> Result<()> {
+        let Blend { mut blueprint, text, has_our_content, .. } = self.blend(recipe)?;
+        let mut stream = NewStream::new(self.volume, text.as_ref().map_or(0, Vec::len) as u64);
+        if let Some(text) = text {
+            stream.append(0, &text)?;
+            blueprint.inode.size = text.len() as u64;
+            blueprint.data = stream.fill(&mut blueprint.inode);
+        } else if has_our_content && is_in_place {
+            blueprint.data = Data::Unchanged;
+        }
+        write(&blueprint)
+    }
+}

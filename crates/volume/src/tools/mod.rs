@@ -1,0 +1,21 @@
+//! What commands do with whole trees, by path. No kernel stands in front of these, so they check access themselves.
+
+mod changes;
+mod diff;
+mod export;
+mod graft;
+mod import;
+mod merge;
+mod naming;
+mod notes;
+mod restore;
+mod space;
+mod subject;
+mod versions;
+
+pub use changes::{Action, FolderChange};
+pub use diff::Patch;
+pub use export::{Exported, FileData};
+pub use merge::Prefer;
+pub use notes::{Difference, Note, Notes, Outcome, Selection};
+pub use versions::VersionInfo;

@@ -1,0 +1,47 @@
+//! Putting a file or a tree back.
+
+use annal_fs::Caller;
+
+use super::graft::Graft;
+use super::notes::Excludes;
+use super::{Notes, Outcome, Selection};
+use crate::error::declined;
+use crate::{Files, Result, path};
+
+impl Files {
+    /// Makes a path of this branch what `source` is, which may be seen through another mount. Without a destination,
+    /// that is the source's own path.
+    pub fn restore(
+        &self,
+        caller: &Caller,
+        source: (&Files, &[u8]),
+        destination: Option<&[u8]>,
+        selection: &Selection,
+        notes: Notes,
+    ) -> Result<Outcome> {
+        let _no_forgetting = self.volume().erasing.read();
+        let (excludes, subject) = (Excludes::new(&selection.exclude)?, source.0.subject(caller, source.1)?);
+        match destination {
+            None if subject.window.is_none() => {
+                return Err(declined("it names no moment", "add one, as in report.txt@@prev or .@@yesterday"));
+            }
+            None => {}
+            Some(destination) => {
+                self.require_present(destination)?;
+                let there = self.find_subject(caller, destination)?;
+                if there.is_some_and(|there| there.root.is_folder() != subject.root.is_folder()) {
+                    let cause = format!("{} exists, and only one of the two is a folder", path::show(destination));
+                    return Err(declined(cause, "give the whole path that the restored one is to have"));
+                }
+            }
+        }
+        let graft = Graft {
+            caller,
+            source: (&subject.view, &subject.root),
+            subject: Some(&subject),
+            destination: destination.unwrap_or(&subject.path),
+            excludes: &excludes,
+        };
+        self.graft(&graft, selection.dry_run, notes)
+    }
+}

@@ -1,0 +1,147 @@
+//! From the path that a command names to the tree that it is about.
+
+use std::sync::Arc;
+
+use annal_fs::{Caller, Errno, FileSystem, Kind, NodeId};
+
+use crate::catalog::Hold;
+use crate::compare::Side;
+use crate::error::{declined, unless};
+use crate::history::{MOMENT_FORMS, Step, parse_steps};
+use crate::past::{Node, Past, Window};
+use crate::present::acl::{READ, SEARCH};
+use crate::rows::{Ino, Inode, NOW, View};
+use crate::{Error, Files, Result, path};
+
+/// The nodes on a path, which are let go when this is dropped.
+pub(crate) struct Walk<'a> {
+    files: &'a Files,
+    nodes: Vec<NodeId>,
+}
+
+impl Walk<'_> {
+    pub fn end(&self) -> NodeId {
+        self.nodes.last().copied().unwrap_or(NodeId::ROOT)
+    }
+}
+
+impl Drop for Walk<'_> {
+    fn drop(&mut self) {
+        self.nodes.iter().for_each(|node| self.files.forget(*node, 1));
+    }
+}
+
+/// A file or tree at a moment that stays as it is.
+pub(crate) struct Subject<'a> {
+    past: &'a Past,
+    pub view: View,
+    pub root: Side,
+    /// Its path without moments.
+    pub path: Vec<u8>,
+    /// Set if it was named through a moment.
+    pub window: Option<Arc<Window>>,
+    _held: Hold,
+}
+
+impl Subject<'_> {
+    /// Requires the right to read a file or list a folder in it.
+    pub fn require_readable(&self, caller: &Caller, ino: Ino, inode: &Inode) -> Result<()> {
+        let wanted = match inode.kind {
+            Kind::File => READ,
+            Kind::Folder => READ | SEARCH,
+            _ => return Ok(()),
+        };
+        self.view.require(caller, ino, inode, wanted)?;
+        self.window.as_ref().map_or(Ok(()), |window| self.past.require_now(caller, window, ino, wanted))
+    }
+
+    /// Whether what is in a folder was not kept at this moment.
+    pub fn lacks(&self, side: &Side) -> bool {
+        side.inode.history_off.is_some() && !self.view.is_whole
+    }
+}
+
+impl Files {
+    /// Follows a path from the root, through moments but not through symbolic links.
+    pub(crate) fn walk(&self, caller: &Caller, path: &[u8]) -> Result<Walk<'_>> {
+        let mut walk = Walk { files: self, nodes: Vec::new() };
+        for name in path::names(path) {
+            self.require(caller, walk.end(), SEARCH)?;
+            walk.nodes.push(self.lookup(caller, walk.end(), name)?.found.ok_or(Errno::NOENT)?.node);
+        }
+        Ok(walk)
+    }
+
+    /// What the kernel would check against a node's attributes.
+    pub(crate) fn require(&self, caller: &Caller, node: NodeId, wanted: u16) -> Result<()> {
+        let Some((view, ino)) = self.past.inode_of(node)? else { return Ok(()) };
+        view.require(caller, ino, &view.inode(ino)?, wanted)
+    }
+
+    pub(crate) fn subject(&self, caller: &Caller, path: &[u8]) -> Result<Subject<'_>> {
+        let walk = self.walk(caller, path).map_err(|error| self.explain(path, error))?;
+        let (view, ino, path, window) = match self.past.node(walk.end())? {
+            Node::Base(ino) => (self.past.base.clone(), ino, path.to_vec(), None),
+            Node::Past(window, ino) => {
+                let item = window.target.item();
+                // The rest was named entry by entry, so that a hard link keeps the name that was asked for.
+                let names: Vec<&[u8]> = path::names(path).collect();
+                let below = names[window.depth.min(names.len())..].iter();
+                let path = below.fold(window.path.clone(), |path, name| path::join(&path, name));
+                (item.view.clone(), ino, path, Some(window))
+            }
+            Node::Made(_) => {
+                return Err(declined("it is a list of versions or names, and not one moment", MOMENT_FORMS));
+            }
+        };
+        let (view, _held) = self.volume().freeze(&view)?;
+        let inode = view.inode(ino)?;
+        let root = Side { name: inode.home.clone(), ino, inode };
+        Ok(Subject { past: &self.past, view, root, path, window, _held })
+    }
+
+    pub(crate) fn find_subject(&self, caller: &Caller, path: &[u8]) -> Result<Option<Subject<'_>>> {
+        unless(Errno::NOENT, self.subject(caller, path))
+    }
+
+    /// Says which forms a moment may take, if a path was not found because of one that is none of them.
+    pub(crate) fn explain(&self, path: &[u8], error: Error) -> Error {
+        let (volume, now) = (self.volume(), self.volume().local_time());
+        let moments = path::names(path).filter_map(|name| self.past.split_moment(name));
+        let mut steps = moments.flat_map(|(_, text)| parse_steps(text, &now).unwrap_or_default());
+        let is_known = |name: &str| {
+            let catalog = volume.catalog.read();
+            catalog.snapshot_named(name).is_some() || catalog.branch_named(name).is_some()
+        };
+        match steps.find(|step| matches!(step, Step::Name(name) if !is_known(name))) {
+            Some(Step::Name(name)) if error == Errno::NOENT.into() => {
+                declined(format!("{name:?} is not a moment, a snapshot or a branch"), MOMENT_FORMS)
+            }
+            _ => error,
+        }
+    }
+
+    /// The branch that a command may change.
+    pub(crate) fn branch_to_change(&self) -> Result<&View> {
+        self.volume().engine.log.require_writable()?;
+        if self.past.options.read_only || self.past.base.until() != NOW {
+            return Err(declined("this mount is read-only", "name a path in a mount that can be written"));
+        }
+        Ok(&self.past.base)
+    }
+
+    /// Refuses a path to change that leads through a moment.
+    pub(crate) fn require_present(&self, path: &[u8]) -> Result<()> {
+        let mut reached = Vec::new();
+        for name in path::names(path) {
+            reached = path::join(&reached, name);
+            if self.past.split_moment(name).is_some() && self.past.base.walk(&reached)?.is_none() {
+                return Err(declined(
+                    format!("{} is in the past, which cannot be changed", path::show(&reached)),
+                    "name it without a moment",
+                ));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,257 @@
+//! The commands that work with the past, and their flags.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use annal_volume::{Policy, Prefer, Selection};
+use clap::{Args, Subcommand, ValueEnum};
+
+use super::TargetArg;
+use crate::units;
+
+#[derive(Subcommand)]
+pub enum HistoryCommand {
+    /// List a file's versions, or the changes below a folder, newest first
+    #[command(after_help = "Examples:\n  annal log report.txt\n  annal log --deleted ~/work")]
+    Log(Log),
+    /// Show how two files or trees differ
+    #[command(
+        after_help = "Exits with 1 if they differ.\n\nExamples:\n  annal diff report.txt@@prev\n  annal diff --name-status .@@yesterday"
+    )]
+    Diff(Diff),
+    /// Put a file or a tree back as it was, in one change that can be undone
+    #[command(after_help = "Examples:\n  annal restore .@@14:30\n  annal restore report.txt@@v3 old-report.txt")]
+    Restore(Restore),
+    /// Name a moment, which is then always kept
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
+    /// Make, list or delete branches: copies of the whole tree that cost nothing
+    #[command(subcommand)]
+    Branch(BranchCommand),
+    /// Bring a branch's changes into the target's branch, all or none
+    #[command(after_help = "Exits with 1 if there are conflicts.\n\nExample:\n  annal merge ~/work experiment")]
+    Merge(Merge),
+    /// Show or set how long history is kept
+    #[command(after_help = "Example:\n  annal retain ~/work all:1d,daily:30d,monthly:forever")]
+    Retain {
+        #[command(flatten)]
+        target: TargetArg,
+        /// For how long to keep all moments, and the last of each hour, day, week, month and year; or `default`
+        policy: Option<Policy>,
+    },
+    /// Turn history on or off below a folder
+    #[command(after_help = "Examples:\n  annal history off build\n  annal history off ~/work --glob node_modules")]
+    History(Switching),
+    /// Erase a path from the present, the past, snapshots, branches and the stores
+    #[command(after_help = "Exits with 1 while a store is absent.\n\nExample:\n  annal forget passwords.txt")]
+    Forget {
+        /// It need not exist any more
+        path: OsString,
+        /// Keep what is there now
+        #[arg(long)]
+        past: bool,
+    },
+    /// Apply retention and free space now
+    #[command(after_help = "Example:\n  annal gc ~/work")]
+    Gc {
+        #[command(flatten)]
+        target: TargetArg,
+        /// Only estimate what would be freed
+        #[arg(long)]
+        dry_run: bool,
+        /// Resume retention that a jump of the clock has paused
+        #[arg(long, conflicts_with = "dry_run")]
+        trust_clock: bool,
+    },
+    /// Show the space that the present, history, snapshots and branches take, and what is largest
+    #[command(after_help = "Example:\n  annal du ~/work")]
+    Du {
+        #[arg(default_value = ".")]
+        path: OsString,
+    },
+    /// Show or set the limit on stored bytes
+    #[command(after_help = "Example:\n  annal quota ~/work 2TB")]
+    Quota {
+        #[command(flatten)]
+        target: TargetArg,
+        /// In all stores together, or `none`
+        #[arg(value_parser = parse_limit)]
+        size: Option<Limit>,
+    },
+    /// Make a folder mirror an outside folder or tar file, in one change
+    #[command(
+        after_help = "Exits with 1 if something could not be read.\n\nExample:\n  annal --volume ~/vault import /home /backup"
+    )]
+    Import(Import),
+    /// Write a tar of what is below a path to standard output
+    #[command(after_help = "Example:\n  annal export site@@yesterday | gzip > site.tar.gz")]
+    Export { path: OsString },
+}
+
+#[derive(Args)]
+pub struct Log {
+    /// A path inside a mount. It need not exist any more
+    #[arg(default_value = ".")]
+    pub path: OsString,
+    /// List what is gone from a folder and the folders below it
+    #[arg(long)]
+    pub deleted: bool,
+    /// List at most this many [default: 100 changes, or all versions]
+    #[arg(long, short = 'n', value_name = "COUNT")]
+    pub limit: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    #[arg(value_name = "A")]
+    pub old: OsString,
+    /// [default: A as it is now]
+    #[arg(value_name = "B")]
+    pub new: Option<OsString>,
+    /// Print only A, M, D or R, a tab, and the path
+    #[arg(long)]
+    pub name_status: bool,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    #[arg(value_name = "PATH@@MOMENT")]
+    pub source: OsString,
+    /// The path that it is to have [default: its own]
+    #[arg(value_name = "DEST")]
+    pub destination: Option<OsString>,
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+}
+
+#[derive(Args)]
+pub struct Merge {
+    /// A path inside a mount of the branch that receives the changes, or one of the volume's stores
+    pub target: OsString,
+    pub branch: String,
+    /// Settle conflicts in favour of the target (ours) or the branch (theirs)
+    #[arg(long, value_name = "SIDE")]
+    pub prefer: Option<Side>,
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Side {
+    Ours,
+    Theirs,
+}
+
+impl From<Side> for Prefer {
+    fn from(side: Side) -> Self {
+        match side {
+            Side::Ours => Self::Ours,
+            Side::Theirs => Self::Theirs,
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// A folder, a tar file (plain, gzip or zstd), or - for a tar on standard input
+    pub source: OsString,
+    pub path: OsString,
+    /// Do not enter other file systems
+    #[arg(long)]
+    pub one_file_system: bool,
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+}
+
+#[derive(Args)]
+pub struct SelectionFlags {
+    /// Leave alone what matches: a name at any depth, or with a /, a path from the tree's root. May be given several times
+    #[arg(long, value_name = "PATTERN")]
+    exclude: Vec<String>,
+    /// Only list what would change
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+impl From<&SelectionFlags> for Selection {
+    fn from(flags: &SelectionFlags) -> Self {
+        Self { exclude: flags.exclude.clone(), dry_run: flags.dry_run }
+    }
+}
+
+#[derive(Args)]
+pub struct Switching {
+    pub switch: Switch,
+    pub path: OsString,
+    /// Apply it to the folders below PATH that have such a name, now and later
+    #[arg(long, value_name = "NAME")]
+    pub glob: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Switch {
+    On,
+    Off,
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// One of the volume's stores, or any path inside a mount
+    pub target: OsString,
+    pub name: String,
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Name this moment, with all that has been written so far
+    #[command(after_help = "Example:\n  annal snapshot create ~/work before-upgrade\n  ls ~/work/.@@before-upgrade")]
+    Create {
+        /// One of the volume's stores, or any path inside a mount
+        target: OsString,
+        /// [default: one made of the time]
+        name: Option<String>,
+    },
+    /// List the snapshots, oldest first
+    #[command(after_help = "Example:\n  annal snapshot list ~/work")]
+    List(TargetArg),
+    /// Leave a snapshot's moment to the retention policy
+    #[command(after_help = "Example:\n  annal snapshot delete ~/work before-upgrade")]
+    Delete(Named),
+}
+
+#[derive(Subcommand)]
+pub enum BranchCommand {
+    /// Start a branch
+    #[command(
+        after_help = "Example:\n  annal branch create ~/work experiment\n  annal mount --branch experiment ~/vault ~/try"
+    )]
+    Create {
+        #[command(flatten)]
+        named: Named,
+        /// A time, a snapshot or a branch [default: the target's branch now]
+        #[arg(long, value_name = "MOMENT")]
+        from: Option<String>,
+        /// Delete it when this much time has passed and it is not mounted
+        #[arg(long = "for", value_name = "SPAN", value_parser = units::parse_span)]
+        lasts: Option<Duration>,
+    },
+    /// List the branches, oldest first
+    #[command(after_help = "Example:\n  annal branch list ~/work")]
+    List(TargetArg),
+    /// Delete a branch and its history. Its snapshots and the branches made from it stay
+    #[command(after_help = "Example:\n  annal branch delete ~/work experiment")]
+    Delete(Named),
+}
+
+#[derive(Clone, Copy)]
+pub struct Limit(pub Option<u64>);
+
+fn parse_limit(text: &str) -> Result<Limit, String> {
+    if ["none", "off", "unlimited"].contains(&text.trim().to_lowercase().as_str()) {
+        return Ok(Limit(None));
+    }
+    Some(units::parse_size(text)?)
+        .filter(|bytes| *bytes >= 1 << 20)
+        .map(|bytes| Limit(Some(bytes)))
+        .ok_or("give at least 1MiB, or `none`".into())
+}

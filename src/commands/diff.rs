@@ -1,0 +1,80 @@
+//! `annal diff`.
+
+use std::io::IsTerminal;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use annal_volume::Patch;
+
+use super::Answer;
+use super::notes::Listener;
+use crate::cli::{Diff, Global};
+use crate::control::{Query, Reply, TreeQuery};
+use crate::failure::{Failure, Result};
+use crate::output::{emit, printable, say};
+use crate::target::Target;
+
+pub fn run(flags: &Global, diff: &Diff) -> Result<Answer> {
+    let (target, old) = Target::path(flags, &diff.old)?;
+    let new = diff.new.as_ref().map(|typed| target.beside(typed).map(|(other, path)| other.spot(path))).transpose()?;
+    let name = Path::new(diff.new.as_ref().unwrap_or(&diff.old)).file_name().map_or(&b"."[..], OsStrExt::as_bytes);
+    let mut listener = Listener::new(flags, name);
+    target.ask(
+        Query::Tree(TreeQuery::Diff { old, new, with_patches: !diff.name_status && !flags.json }),
+        &mut |reply| {
+            match reply {
+                Reply::Marker(Some(marker)) => {
+                    let end = name.windows(marker.len()).rposition(|part| part == marker).filter(|end| *end > 0);
+                    listener = Listener::new(flags, &name[..end.unwrap_or(name.len())]);
+                }
+                Reply::Note(note) => listener.hear(note),
+                Reply::Patch(patch) => {
+                    listener.has_differences = true;
+                    show(&listener, patch);
+                }
+                _ => {}
+            }
+            true
+        },
+    )?;
+    match listener {
+        Listener { has_unreadable: true, .. } => {
+            Err(Failure::new("not everything could be read", "the past needs the permissions of both then and now"))
+        }
+        Listener { has_differences: true, .. } => Ok(Answer::No),
+        _ => Ok(Answer::Yes),
+    }
+}
+
+fn show(listener: &Listener, patch: Patch) {
+    let (status, from, path) = listener.parts(&patch.difference);
+    let (old, new) = (format!("a/{}", printable(from.as_ref().unwrap_or(&path))), format!("b/{}", printable(&path)));
+    say(format!("diff {old} {new}"));
+    let is_bare = patch.hunks.as_ref().is_some_and(Vec::is_empty);
+    let event = match status {
+        "A" if is_bare => Some("added"),
+        "D" if is_bare => Some("deleted"),
+        "R" => Some("renamed"),
+        _ => None,
+    };
+    event.into_iter().chain(patch.remarks.iter().map(String::as_str)).for_each(say);
+    let (old, new) = (if status == "A" { "/dev/null" } else { &old }, if status == "D" { "/dev/null" } else { &new });
+    let Some(hunks) = patch.hunks else { return say(format!("Binary files {old} and {new} differ")) };
+    if !is_bare {
+        // The tab tells `patch` where a name with spaces ends.
+        let end = |name: &str| if name.contains(' ') { "\t" } else { "" };
+        say(format!("--- {old}{}\n+++ {new}{}", end(old), end(new)));
+    }
+    if !std::io::stdout().is_terminal() {
+        return emit(&hunks);
+    }
+    for line in hunks.split_inclusive(|byte| *byte == b'\n') {
+        say(line
+            .strip_suffix(b"\n")
+            .unwrap_or(line)
+            .split(|byte| *byte == b'\t')
+            .map(printable)
+            .collect::<Vec<_>>()
+            .join("\t"));
+    }
+}

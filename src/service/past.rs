@@ -1,0 +1,46 @@
+//! Answering about which of the past is kept.
+
+use super::Asker;
+use crate::control::{PastQuery, Replies, Reply, Viewpoint};
+use crate::failure::Result;
+
+pub fn answer(asker: &Asker, through: &Viewpoint, query: PastQuery, replies: Replies) -> Result<()> {
+    let (volume, caller, files) = (asker.volume, &asker.caller, || asker.files(through));
+    let progress = &mut |done, total| _ = replies(Reply::Progress { done, total });
+    let limits = |()| {
+        vec![Reply::Limits {
+            policy: volume.policy(),
+            quota_bytes: volume.quota(),
+            stored_bytes: volume.status().stored_bytes,
+        }]
+    };
+    let nothing = |()| Vec::new();
+    let answers = match query {
+        PastQuery::Snapshots => volume.snapshots().into_iter().map(Reply::Snapshot).collect(),
+        PastQuery::CreateSnapshot(name) => files()?.create_snapshot(&name).map(nothing)?,
+        PastQuery::DeleteSnapshot(name) => volume.delete_snapshot(&name).map(nothing)?,
+        PastQuery::Branches => volume.branches()?.into_iter().map(Reply::Branch).collect(),
+        PastQuery::CreateBranch { name, from, lasts } => {
+            files()?.create_branch(caller, &name, from.as_deref(), lasts).map(nothing)?
+        }
+        PastQuery::DeleteBranch(name) => volume.delete_branch(&name).map(nothing)?,
+        PastQuery::Limits => limits(()),
+        PastQuery::SetPolicy(policy) => volume.set_policy(policy).map(limits)?,
+        PastQuery::SetQuota(bytes) => volume.set_quota(bytes).map(limits)?,
+        PastQuery::SetHistory { path, off, glob } => {
+            vec![Reply::Switched(files()?.set_history(caller, &path, off, glob.as_deref())?)]
+        }
+        PastQuery::Forget { path, keeps_present, passphrase } => {
+            // Being at a mounted volume's keyboard must not be enough to erase its past.
+            volume.log().slot_of(&passphrase)?;
+            vec![Reply::Forgotten(files()?.erase(caller, &path, keeps_present, progress)?)]
+        }
+        PastQuery::Collect { dry_run, trusts_clock } => {
+            trusts_clock.then(|| volume.trust_clock()).transpose()?;
+            vec![Reply::Collected(volume.collect(dry_run, progress)?)]
+        }
+        PastQuery::SpaceUse { path } => vec![Reply::SpaceUse(files()?.space_use(caller, &path)?)],
+    };
+    answers.into_iter().all(replies);
+    Ok(())
+}
