@@ -203,7 +203,9 @@ impl Handler for Daemon {
             }
             Request::Ask { through, query } => {
                 let mut mounts = self.state.lock().mounts.clone();
-                mounts.retain(|(order, _)| is_admin || order.view.allow_other);
+                mounts.retain(|(order, _)| {
+                    is_admin || (order.view.allow_other && crate::mounts::is_reachable(&order.point, caller))
+                });
                 let new_store = if let Query::Stores(order) = &query { order.new_location() } else { None };
                 if let Some((store, (order, _))) = new_store.and_then(|store| {
                     Some(store).zip(mounts.iter().find(|(order, _)| stores::overlap(store, &order.point)))

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +18,21 @@ pub struct MountInfo {
 /// The annal mount that an absolute path is in.
 pub fn containing(path: &Path) -> Option<MountInfo> {
     find(&std::fs::read("/proc/self/mountinfo").ok()?, path)
+}
+
+/// Whether the modes of the folders above a mount point let someone through.
+pub fn is_reachable(point: &Path, caller: &annal_fs::Caller) -> bool {
+    let lets_through = |folder: std::fs::Metadata| {
+        let class = if folder.uid() == caller.uid {
+            6
+        } else if caller.is_in(folder.gid()) {
+            3
+        } else {
+            0
+        };
+        folder.mode() >> class & 1 == 1
+    };
+    point.ancestors().skip(1).all(|folder| folder.metadata().is_ok_and(lets_through))
 }
 
 fn find(table: &[u8], path: &Path) -> Option<MountInfo> {

@@ -40,6 +40,14 @@ fn an_import_mirrors_and_changes_only_what_changed() {
 }
 
 #[test]
+fn an_import_keeps_hard_links_apart() {
+    Scratch::mounted().sh(r#"
+        mkdir home; echo 1 | tee home/a >home/f; annal import home mnt/b; cp -al mnt/b mnt/monday
+        echo 2 | tee home/a >home/f; ln home/a home/z; annal import home mnt/b --exclude a
+        same "$(cat mnt/b/{a,z,f} mnt/monday/f | xargs)" "1 2 2 1""#);
+}
+
+#[test]
 fn an_unreadable_entry_keeps_its_last_version() {
     Scratch::new().sh(r#"
         cp "$(command -v annal)" .; mkdir -m 777 state vault; mkdir -p home/d; echo 1 | tee home/{f,g,d/h} >/dev/null

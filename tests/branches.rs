@@ -45,6 +45,17 @@ fn a_branch_expires_once_it_is_not_mounted() {
 }
 
 #[test]
+fn a_merge_drops_no_edit_in_silence() {
+    Scratch::mounted().sh(r#"
+        mkdir work; echo same | tee mnt/{a,b,c} >/dev/null; noise 100K >mnt/db; echo x | dd of=mnt/db seek=9 conv=notrunc status=none
+        annal branch create mnt work; annal mount --branch work store work
+        rm mnt/db; noise 100K | tee plain >work/db; annal merge mnt work --prefer theirs
+        for f in plain mnt/db; do echo y | dd of=$f seek=99 conv=notrunc status=none; done; cmp plain mnt/db@@latest
+        ln -f mnt/a mnt/b; echo 1 >work/a; echo 2 >work/b; mkdir mnt/z; mv mnt/c mnt/z; echo 3 >work/c; echo 4 >work/z
+        same "$(exits 1 annal merge mnt work --prefer theirs | grep -c ^conflict)" 2"#);
+}
+
+#[test]
 fn a_merge_follows_renames_and_saves() {
     Scratch::mounted().sh(r#"
         fill mnt/p; seq 30 >mnt/text; git init -q mnt/repo; echo 0 >mnt/repo/f; mkdir mnt/out work; annal history off mnt/out

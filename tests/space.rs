@@ -54,6 +54,14 @@ fn forgetting_reaches_every_store_and_names_the_copies() {
 }
 
 #[test]
+fn forgetting_follows_renamed_folders_and_no_further() {
+    Scratch::mounted().sh(r#"
+        cd mnt; mkdir -p docs/secret/sub; noise 2M >docs/secret/sub/f; echo kept >docs/secret/keep; annal branch create . b
+        rm -r docs/secret/sub; mv docs papers; mkdir -p docs/secret; mv papers/secret/keep docs/secret; annal snapshot create . s; rm docs/secret/keep
+        annal forget papers/secret --yes; [ $(bytes ../store) -lt 100000 ]; same "$(cat docs/secret/keep@@s; ls docs@@b)" kept"#);
+}
+
+#[test]
 fn a_full_quota_or_disk_can_be_emptied() {
     Scratch::new().sh(r#"
         mkdir disk; mount -t tmpfs -o size=150M none disk; annal mount --create disk/store mnt; annal quota mnt '20 MiB'

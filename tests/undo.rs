@@ -81,6 +81,7 @@ fn other_users_reach_only_what_they_could_by_hand() {
     {
         scratch.refused(&format!("nobody ./annal {command}"), "permission denied");
     }
+    scratch.refused("mkdir -p shut/in; annal mount --at s --allow-other store shut/in; chmod 700 shut; nobody ./annal export shut/in", "only the user");
     for command in
         ["gc mnt", "forget mnt/own --yes", "history off mnt/own", "snapshot delete mnt s --yes", "import /etc mnt/own"]
     {

@@ -108,7 +108,11 @@ impl FolderSource {
             };
             let opened = open(OFlags::NOATIME)
                 .or_else(|errno| if errno == Errno::PERM { open(OFlags::RDONLY) } else { Err(errno) })?;
-            if FileType::from_raw_mode(fs::fstat(&opened)?.st_mode) != FileType::from_raw_mode(current.stat.st_mode) {
+            let identity = |stat: &Stat| (stat.st_dev, stat.st_ino, FileType::from_raw_mode(stat.st_mode));
+            // Opening a folder may set off an automount.
+            if identity(&current.stat).2 != FileType::Directory
+                && identity(&fs::fstat(&opened)?) != identity(&current.stat)
+            {
                 return Err(io::Error::other("it was replaced while it was read"));
             }
             current.opened = Some(opened);
@@ -218,7 +222,16 @@ impl MemberSource for FolderSource {
         }
         let wanted = (*end - *offset).min(buffer.len() as u64) as usize;
         match (wanted > 0).then(|| rustix::io::pread(file, &mut buffer[..wanted], *offset)).transpose()? {
-            None => Ok(None),
+            // What was read of a file that has grown is taken to be its start.
+            None => match fs::fstat(file)? {
+                now if now.st_size > stat.st_size
+                    || (now.st_size, now.st_mtime, now.st_mtime_nsec)
+                        == (stat.st_size, stat.st_mtime, stat.st_mtime_nsec) =>
+                {
+                    Ok(None)
+                }
+                _ => Err(io::Error::other("it was changed while it was read")),
+            },
             Some(0) => Err(io::Error::other("it shrank while it was read")),
             Some(bytes) => Ok(Some((std::mem::replace(offset, *offset + bytes as u64), bytes))),
         }

@@ -11,6 +11,8 @@ use crate::{BLOCK_BYTES, padding, pax};
 
 /// For everything that describes one member, and for what global headers say together.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
+/// What a global record counts as beyond its bytes, since each member has to look at it.
+const RECORD_BYTES: usize = 16 << 10;
 const MAX_REGIONS: usize = 1 << 20;
 
 type Records = Vec<(Vec<u8>, Vec<u8>)>;
@@ -99,7 +101,7 @@ impl TarSource {
                 return Ok(Some((header, [self.global.clone(), records].concat())));
             }
             described = described.saturating_add(size).saturating_add(BLOCK_BYTES as u64);
-            let global: usize = self.global.iter().map(|(key, value)| key.len() + value.len()).sum();
+            let global: usize = self.global.iter().map(|(key, value)| key.len() + value.len() + RECORD_BYTES).sum();
             if described.saturating_add(global as u64) > MAX_HEADER_BYTES {
                 return Err(malformed("a member's headers are larger than 4 MiB"));
             }
@@ -112,7 +114,13 @@ impl TarSource {
                 b'L' => records.push((b"path".to_vec(), text())),
                 b'K' => records.push((b"linkpath".to_vec(), text())),
                 b'x' => records.extend(parsed()?),
-                b'g' => self.global.extend(parsed()?),
+                b'g' => {
+                    let new = Some(parsed()?)
+                        .filter(|new| new.len() * RECORD_BYTES <= MAX_HEADER_BYTES as usize)
+                        .ok_or_else(|| malformed("a global header has too many records"))?;
+                    self.global.retain(|(key, _)| new.iter().all(|(replaced, _)| replaced != key));
+                    self.global.extend(new);
+                }
                 _ => {}
             }
         }

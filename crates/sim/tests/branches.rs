@@ -218,3 +218,29 @@ fn merges_agree_with_the_model() {
         studio.verify();
     });
 }
+
+#[test]
+fn a_deleted_branch_stays_gone() {
+    let mut studio = studio(1);
+    let branch = studio.branch("main", None);
+    studio.bench(&branch).driver.save("/early", b"1").unwrap();
+    studio.bench(&branch).learn(&World::new(1, 1, 1));
+    let snapshot = studio.snapshot(&branch);
+    let driver = &mut studio.bench(&branch).driver;
+    driver.save("/late", b"2").unwrap();
+    let moment = String::from_utf8(driver.read("/late@@stat").unwrap()).unwrap();
+    let late = format!("{}.1", moment.lines().last().unwrap().trim_start_matches("moment: "));
+    // Its mount ends with a deleted file still open.
+    [Op::Open { handle: 0, path: "/open".into(), truncate: false }, Op::Unlink("/open".into())]
+        .iter()
+        .for_each(|op| driver.apply(op).unwrap());
+    studio.merge("main", &branch, None).unwrap();
+    assert_eq!(studio.tree_at("main", &late).unwrap().len(), 2);
+    studio.branches.remove(&branch);
+    studio.volume.delete_branch(&branch).unwrap();
+    studio.volume.collect(false, &mut |_, _| {}).unwrap();
+    studio.branch("main", Some(&snapshot));
+    assert_eq!(studio.tree_at("main", &late), Err(annal_fs::Errno::NOENT));
+    studio.volume.close().unwrap();
+    assert_eq!(studio.world.mount().driver.list("").unwrap(), ["early", "late"]);
+}

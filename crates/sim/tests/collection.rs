@@ -152,13 +152,18 @@ fn forgetting_takes_the_path_and_nothing_else() {
             driver.files.erase(&driver.caller, b"/secret", keeps_present, &mut |_, _| {})
         };
         studio.volume.sync().unwrap();
-        life.failures.store(world.rng.pick(&[0, 0, 10]), Relaxed);
+        let failures = world.rng.pick(&[0, 0, 10]);
+        life.failures.store(failures, Relaxed);
         life.doom(world.rng.pick(&[20, 300, 3000]));
         let _ = erase(&studio);
         life.kill();
         world.cut_power();
         let after = Studio::new(&world, &world.mount().volume);
-        if trees(&after) == before {
+        // A crash leaves all of it or none. An error may leave it deleted and not yet erased.
+        if trees(&after) == before
+            || (failures > 0 && after.branches["main"].driver.list("/secret@@").is_ok_and(|_| !keeps_present))
+            || (failures > 0 && keeps_present)
+        {
             assert_eq!(erase(&after).unwrap().unfinished, None);
         }
         after.volume.collect(false, &mut |_, _| {}).unwrap();
@@ -202,6 +207,38 @@ fn a_folder_without_history_keeps_only_snapshots() {
                 let found = studio.branches["main"].driver.digest(&format!("/.@@{moment}{path}"));
                 let is_off = found == Err(Errno::NODATA) && path.len() > 2;
                 assert!(is_off || found == Ok((summary.kind, summary.digest)), "{path} at {moment}: {found:?}");
+            }
+        }
+    });
+}
+
+/// Any path, after any renames and links on any branch. What has never been near it stays, and all still opens.
+#[test]
+fn forgetting_anything_leaves_every_tree_sound() {
+    for_seeds(100, |seed| {
+        let world = World::new(seed, 1, 1);
+        let (mut studio, _) = busy_studio(&world);
+        studio.branches.values_mut().for_each(|bench| bench.close_all());
+        let (before, path, keeps_present) = (trees(&studio), world.rng.pick(&["/a", "/b", "/a/b"]), seed % 3 == 0);
+        let driver = &studio.branches["main"].driver;
+        let Ok(done) = driver.files.erase(&driver.caller, path.as_bytes(), keeps_present, &mut |_, _| {}) else {
+            return;
+        };
+        assert_eq!(done.unfinished, None);
+        let after = Studio::new(&world, &studio.volume);
+        after.verify();
+        for ((name, old), (_, new)) in before.iter().zip(trees(&after)) {
+            assert!(
+                new.iter().all(|(path, what)| old.get(path).is_some_and(|old| old.digest == what.digest)),
+                "in {name}"
+            );
+            let is_there =
+                |own: &&String| own.strip_prefix(path).is_none_or(|rest| !rest.is_empty() && !rest.starts_with('/'));
+            match after.branches.contains_key(name) {
+                true if keeps_present => assert_eq!(&new, old),
+                true if name == "main" => assert!(new.keys().eq(old.keys().filter(is_there))),
+                true => assert!(!new.contains_key(path)),
+                false => {}
             }
         }
     });

@@ -15,7 +15,7 @@ use crate::history::Target;
 use crate::past::{DOTS, Node, Past, Windows, join_node, split_node};
 use crate::present::acl::READ;
 use crate::present::{Writer, check_xattr_name, seek};
-use crate::rows::{Body, Ino, NOW, Name, View};
+use crate::rows::{Body, Ino, MAIN, NOW, Name, View};
 use crate::watchers::Watcher;
 
 #[derive(Clone, Debug)]
@@ -94,6 +94,10 @@ impl Files {
 
     fn change<T>(&self, need: Need, change: impl FnOnce(&mut Writer) -> crate::Result<T>) -> Result<T> {
         let mut writer = self.volume().writer(&self.past.base, need)?;
+        // A copy of an ended mount can live on in another namespace, while its branch is deleted.
+        if self.past.base.branch() != MAIN {
+            self.volume().require_kept(&self.past.base)?;
+        }
         let (result, stale) = (change(&mut writer), std::mem::take(&mut writer.stale));
         drop(writer);
         self.report(stale);

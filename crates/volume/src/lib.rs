@@ -100,7 +100,9 @@ impl Volume {
             volume.resume(founder)?;
             volume.end_branches(|branch| branch.standing == catalog::Standing::Draft)?;
             volume.end_expired_branches()?;
-            volume.resume_forgetting(false)?;
+            volume
+                .resume_forgetting(false)
+                .unwrap_or_else(|error| tracing::warn!("cannot finish forgetting yet: {error}"));
             // A full disk must not stop a mount. What could not be stored stays queued.
             let _ = volume.sync();
         }

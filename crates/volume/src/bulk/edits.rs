@@ -74,8 +74,9 @@ impl Editor<'_> {
         let off = kind == Kind::Folder
             && (blueprint.inode.history_off.is_some() || name.filter(|_| !is_draft).map_or(Ok(false), ruled)?);
         let inode = self.step(|transaction, _| {
-            let new = Inode::new(kind, 0, blueprint.inode.born);
-            let mut inode = Inode { home: name.cloned().unwrap_or_default(), written: transaction.seq, ..new };
+            // A merge may bring back an inode whose abandoned layouts still have rows.
+            let (new, layouts) = (Inode::new(kind, 0, blueprint.inode.born), transaction.seq * LAYOUTS_PER_SEQ);
+            let mut inode = Inode { home: name.cloned().unwrap_or_default(), written: transaction.seq, layouts, ..new };
             transaction.mark_history(ino, &mut inode, off);
             transaction.take_on(ino, &mut inode, blueprint, is_draft)?;
             if let Some(name) = name {

@@ -159,7 +159,9 @@ impl Volume {
             ((editor.time, set_back), last_ino) = (state.next_time(editor.time), state.counters.last_ino);
             drop(state);
             let result = work(&mut editor)?;
-            Ok((result, editor.commit(set_back)?.then_some((editor.before, last_ino, _held))))
+            let is_changed = editor.commit(set_back)?;
+            // Holding its moment keeps its changes where they are until they have been announced.
+            Ok((result, is_changed.then_some((editor.before, last_ino, self.freeze(view)?))))
         });
         if result.is_err() {
             self.take_back().unwrap_or_else(|error| tracing::warn!("cannot take back a change yet: {error}"));
@@ -179,7 +181,7 @@ impl Volume {
     /// Tells the mounts of a branch what the transaction after `before` did. Inodes after `last_ino` are new to them.
     fn announce(&self, before: &View, last_ino: Ino) -> Result<()> {
         let watchers = self.watchers_of(before.branch());
-        let _no_folding = self.collector.folding.read();
+
         for row in self.tables.moments(before.until() + 1).take(if watchers.is_empty() { 0 } else { usize::MAX }) {
             let (_, part) = match row? {
                 (seq, _) if seq > before.until() + 1 => break,

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use annal_env::WallNanos;
 use annal_fs::Errno;
-use parking_lot::RwLock;
+use parking_lot::{MutexGuard, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::Catalog;
+use crate::present::State;
 use crate::rows::{BranchId, Layer, NOW, Seq, View};
 use crate::{Result, Volume};
 
@@ -182,6 +183,22 @@ impl Volume {
         let mut state = self.state.lock();
         let frozen = if view.until() == NOW { View { is_whole: true, ..view.at(state.seal()) } } else { view.clone() };
         self.hold(&frozen).map(|hold| (frozen, hold))
+    }
+
+    /// Locks the state for a read of a view that is held. A writer elsewhere knows nothing of holds, and may have
+    /// thinned it since.
+    pub(crate) fn lock_to_read(&self, view: &View) -> Result<MutexGuard<'_, State>> {
+        let state = self.state.lock();
+        if self.engine.log.epoch() == 0 {
+            self.require_kept(view)?;
+        }
+        Ok(state)
+    }
+
+    /// Whether a view that was whole when it was made may since have lost what is where history is off.
+    pub(crate) fn may_have_lost_gaps(&self, view: &View) -> bool {
+        let unnamed = self.view_at(&View { is_whole: false, ..view.clone() }, view.until());
+        view.is_whole && view.until() != NOW && unnamed.may_have_gaps()
     }
 
     pub(crate) fn require_kept(&self, view: &View) -> Result<()> {

@@ -220,6 +220,7 @@ impl Volume {
         let mut catalog = self.catalog.write();
         let result = edit(&mut CatalogEdit { catalog: &mut catalog, tables: &self.tables })?;
         catalog.derive();
+        CatalogEdit { catalog: &mut catalog, tables: &self.tables }.drop_lapsed_bases();
         self.engine.note_transaction();
         Ok(result)
     }

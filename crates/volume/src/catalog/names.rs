@@ -89,13 +89,26 @@ impl CatalogEdit<'_> {
         self.change_branch(id, |branch| (branch.standing, branch.merged) = (Standing::Deleted, Default::default()));
     }
 
-    /// Drops the rows of deleted branches that nothing needs, and what others know of them.
+    /// The rows of a base that nothing pins may go, so no later branch must be able to pin it again.
+    pub(super) fn drop_lapsed_bases(&mut self) {
+        let bases = self
+            .branches
+            .iter()
+            .flat_map(|(id, branch)| branch.merged.iter().map(move |(other, (seq, _))| (*id, *other, *seq)));
+        for (id, other, seq) in
+            bases.filter(|(_, other, seq)| !self.pins.lasting.contains(&(*other, *seq))).collect::<Vec<_>>()
+        {
+            let pinned = self.pins.lasting.range((other, 0)..(other, seq)).next_back().map(|(_, seq)| *seq);
+            self.change_branch(id, |branch| match pinned {
+                Some(pinned) => _ = branch.merged.entry(other).and_modify(|(seq, _)| *seq = pinned),
+                None => _ = branch.merged.remove(&other),
+            });
+        }
+    }
+
+    /// For deleted branches that nothing needs, once their rows are gone.
     pub fn drop_branches(&mut self, gone: &[BranchId]) {
         gone.iter().for_each(|id| self.set_branch(*id, None));
-        let knowing = self.branches.iter().filter(|(_, branch)| gone.iter().any(|id| branch.merged.contains_key(id)));
-        for id in knowing.map(|(id, _)| *id).collect::<Vec<_>>() {
-            self.change_branch(id, |branch| branch.merged.retain(|other, _| !gone.contains(other)));
-        }
     }
 }
 

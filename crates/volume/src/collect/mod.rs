@@ -58,6 +58,14 @@ impl Collector {
         self.running.lock()
     }
 
+    /// Call it with the state locked, before acting on what a pass has not met.
+    fn require_none_moved_back(&self, count: u64) -> Result<()> {
+        if self.rows_moved_back.load(Ordering::Relaxed) != count {
+            return Err(declined("a change was taken back while the collection ran", "run it again"));
+        }
+        Ok(())
+    }
+
     pub fn try_exclude(&self) -> Option<MutexGuard<'_, ()>> {
         self.running.try_lock()
     }
@@ -80,16 +88,15 @@ pub(crate) struct Pass<'a> {
     catalog: Catalog,
     /// The newest moment at the start. Later rows are left alone.
     newest: Seq,
+    moved_back: u64,
 }
 
 impl Volume {
     /// Applies retention and frees space now. With `dry_run` it only estimates.
     pub fn collect(self: &Arc<Self>, dry_run: bool, progress: Progress) -> Result<Collected> {
         self.all_watchers().iter().for_each(|watcher| watcher.release_idle());
-        if !dry_run {
-            self.engine.log.recall_stores();
-            self.resume_forgetting(true)?;
-        }
+        self.engine.log.recall_stores();
+        let unforgotten = (!dry_run).then(|| self.resume_forgetting(true).err()).flatten();
         let _one_at_a_time = self.collector.exclude();
         self.sync()?;
         self.engine.count_stored_bytes();
@@ -106,7 +113,8 @@ impl Volume {
         self.apply_retention()?;
         // The open pack and the journal may hold garbage too.
         self.engine.checkpoint_all(&**self)?;
-        let unfinished = self.sweep(Thoroughness::Asked, progress)?.map(|error| error.to_string());
+        let unfinished =
+            self.sweep(Thoroughness::Asked, progress)?.map(Into::into).or(unforgotten).map(|error| error.to_string());
         self.engine.checkpoint_all(&**self)?;
         self.engine.index.merge(u64::MAX)?;
         self.engine.count_stored_bytes();
@@ -167,7 +175,7 @@ impl Volume {
             let volume = self.clone();
             self.engine.start_collection(move || {
                 let unfinished = volume.take_back_abandoned().and_then(|()| volume.resume_forgetting(true));
-                unfinished.and_then(|()| volume.collect_if_due()).map_err(for_engine)
+                unfinished.and(volume.collect_if_due()).map_err(for_engine)
             });
         }
         Ok(())
@@ -192,7 +200,11 @@ impl Volume {
     pub(crate) fn sweep(self: &Arc<Self>, how: Thoroughness, progress: Progress) -> Result<Option<annal_log::Error>> {
         self.engine.log.require_writable()?;
         let mut state = self.state.lock();
-        let pass = Pass { volume: self, newest: state.seal(), catalog: self.catalog.read().clone() };
+        let moved_back = self.collector.rows_moved_back.load(Ordering::Relaxed);
+        let pass = Pass { volume: self, newest: state.seal(), catalog: self.catalog.read().clone(), moved_back };
+        // A mount can end without closing its files.
+        let streams = state.drop_open(|branch| !pass.catalog.is_live(branch));
+        streams.into_iter().for_each(|stream| self.engine.content.end_stream(stream));
         drop(state);
         if how != Thoroughness::Erasing {
             pass.defragment()?;
@@ -238,10 +250,7 @@ impl Volume {
                 self.pace(false)?;
             }
             let _at_rest = self.state.lock();
-            if self.collector.rows_moved_back.load(Ordering::Relaxed) != moved_back {
-                return Err(declined("a change was taken back while the collection ran", "run it again"));
-            }
-            Ok(())
+            self.collector.require_none_moved_back(moved_back)
         };
         collection.trim_streams(&frontier, &|mark| roots(mark).map_err(for_engine), &|changed| self.pace(changed))?;
         drop(held);

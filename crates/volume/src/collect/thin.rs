@@ -59,6 +59,7 @@ impl Pass<'_> {
             let is_dead = is_settled && !self.catalog.sees(row.key.branch(), row.born, lifetimes.end_of(&row)?);
             if is_dead {
                 let _at_rest = volume.state.lock();
+                volume.collector.require_none_moved_back(self.moved_back)?;
                 tables.amend(&row, None)?;
             }
             volume.pace(is_dead)?;

@@ -17,12 +17,12 @@ pub(crate) type Seen<'a> = (&'a View, &'a Side);
 impl Volume {
     /// The next extents of a file that end after `offset`.
     pub(crate) fn extents_after(&self, view: &View, ino: Ino, inode: &Inode, offset: u64) -> Result<Vec<Placed>> {
-        let _at_rest = self.state.lock();
+        let _at_rest = self.lock_to_read(view)?;
         view.extents(ino, inode, offset).take(EXTENTS_PER_LOCK).collect()
     }
 
     pub(crate) fn plan_read(&self, view: &View, ino: Ino, offset: u64, bytes: usize) -> Result<Reading> {
-        let _at_rest = self.state.lock();
+        let _at_rest = self.lock_to_read(view)?;
         Reading::plan(view, ino, offset, bytes as u64, usize::MAX)
     }
 
@@ -33,7 +33,7 @@ impl Volume {
 
     /// The next data or hole, or `None` at the end.
     pub(crate) fn seek_in(&self, view: &View, ino: Ino, offset: u64, to: Seek) -> Result<Option<u64>> {
-        let _at_rest = self.state.lock();
+        let _at_rest = self.lock_to_read(view)?;
         unless(annal_fs::Errno::NXIO, seek(view, ino, offset, to))
     }
 
@@ -48,7 +48,7 @@ impl Volume {
     }
 
     pub(crate) fn xattrs(&self, (view, side): Seen) -> Result<Xattrs> {
-        let _at_rest = (side.inode.xattr_bytes > 0).then(|| self.state.lock());
+        let _at_rest = (side.inode.xattr_bytes > 0).then(|| self.lock_to_read(view)).transpose()?;
         let with_value =
             |name: Vec<u8>| Ok((name.clone(), view.xattr(side.ino, &side.inode, &name)?.unwrap_or_default()));
         view.xattr_names(side.ino, &side.inode)?.into_iter().map(with_value).collect()

@@ -16,6 +16,8 @@ use crate::{Result, Volume, path};
 
 /// A folder with more entries than this is visited in several sorted parts.
 const SORTED_ENTRIES: usize = 1 << 16;
+/// From the root of a walk. Each level holds its path, so this bounds a walk's memory.
+pub(crate) const MAX_PATH_BYTES: usize = 8 << 10;
 const ENTRIES_PER_LOCK: usize = 1024;
 
 /// An entry of one of the trees.
@@ -95,6 +97,9 @@ impl Comparison<'_> {
     }
 
     fn visit(&self, delta: &Delta, visitor: &mut dyn Visitor) -> Result<()> {
+        if delta.path.len() > MAX_PATH_BYTES {
+            return Err(crate::error::declined("a path in it is longer than 8 KiB", "name a folder further down"));
+        }
         if visitor.enter(delta)? && delta.is_folder() {
             stacker::maybe_grow(128 << 10, 2 << 20, || self.visit_inside(delta, visitor))?;
             visitor.leave(delta)?;
@@ -108,8 +113,12 @@ impl Comparison<'_> {
             && folder == same
         {
             return dirty.names_in(folder).try_for_each(|name| {
+                let at_rest =
+                    self.volume.lock_to_read(self.old).map(drop).and_then(|()| self.volume.lock_to_read(self.new))?;
                 let find = |view| Side::find(view, &Name::new(folder, name));
-                self.pair(&path::join(&delta.path, name), find(self.old)?, find(self.new)?, visitor)
+                let (old, new) = (find(self.old)?, find(self.new)?);
+                drop(at_rest);
+                self.pair(&path::join(&delta.path, name), old, new, visitor)
             });
         }
         let mut cookie = Some(0);
@@ -192,7 +201,11 @@ impl Volume {
     ) -> Result<Vec<(u64, Vec<u8>, Entry)>> {
         let mut page = Vec::new();
         loop {
-            let (_at_rest, before) = (self.state.lock(), page.len());
+            let (state, before) = (self.lock_to_read(view)?, page.len());
+            let is_overtaken = self.engine.log.epoch() == 0 && state.counters.seq > view.until();
+            if is_overtaken && self.may_have_lost_gaps(view) && view.is_off_inside(folder)? {
+                return Err(Errno::STALE.into());
+            }
             for row in view.entries(folder, cookie).take(ENTRIES_PER_LOCK.min(limit - before)) {
                 let (key, entry) = row?;
                 cookie = key.number_at(1);

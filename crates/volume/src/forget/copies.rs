@@ -72,12 +72,24 @@ impl Prints {
                 found.insert((row.key.branch(), ino));
             }
         }
-        let mut remnants = BTreeSet::new();
+        let (mut remnants, live) = (BTreeSet::new(), volume.live_views());
         for (branch, ino) in found {
-            let view = volume.present_of(branch);
-            let (path, is_present) = (unless(Errno::NOENT, view.path_of(ino))?, view.linked_inode(ino)?.is_some());
-            let branch = volume.catalog.read().name_of(branch);
-            remnants.extend(path.map(|path| Remnant { path, is_present: is_present && branch.is_some(), branch }));
+            let own = volume.present_of(branch);
+            // A branch may still have what its parent has deleted.
+            let others = if own.linked_inode(ino)?.is_some() { &[][..] } else { &live };
+            for view in [&own].into_iter().chain(others) {
+                let (is_present, name) =
+                    (view.linked_inode(ino)?.is_some(), volume.catalog.read().name_of(view.branch()));
+                let path =
+                    if is_present || view.branch() == branch { unless(Errno::NOENT, view.path_of(ino))? } else { None };
+                // What has no name left cannot be opened.
+                let path = path.filter(|path| !path.ends_with(b"/"));
+                remnants.extend(path.map(|path| Remnant {
+                    path,
+                    is_present: is_present && name.is_some(),
+                    branch: name,
+                }));
+            }
         }
         Ok(remnants.into_iter().collect())
     }

@@ -8,6 +8,7 @@ use annal_log::codec::{decode, encode};
 use super::scope::Scope;
 use super::{Order, Stage};
 use crate::bulk::Editor;
+use crate::catalog::Branch;
 use crate::compare::Side;
 use crate::engine::Need;
 use crate::history::Tracer;
@@ -17,7 +18,7 @@ use crate::{Result, Volume, path};
 const REWRITTEN_BYTES: u64 = 8 << 20;
 
 impl Volume {
-    fn live_views(&self) -> Vec<View> {
+    pub(super) fn live_views(&self) -> Vec<View> {
         let catalog = self.catalog.read();
         catalog
             .branches
@@ -31,9 +32,6 @@ impl Volume {
     pub(super) fn detach(self: &Arc<Self>, order: &Order) -> Result<(Scope, Seq)> {
         let (mut scope, views) = (Scope::find(self, order, true)?, self.live_views());
         let until = if order.keeps_present {
-            views
-                .iter()
-                .try_for_each(|view| scope.inodes.iter().try_for_each(|ino| self.shed_old_bytes(view, *ino)))?;
             self.settle_all()?;
             let until = self.state.lock().seal();
             for view in &views {
@@ -50,14 +48,18 @@ impl Volume {
             open.into_iter().try_for_each(|(branch, ino)| self.lock(&self.present_of(branch)).revoke(ino))?;
             self.state.lock().seal()
         };
-        let stage = Stage::Erasing(scope, until);
-        self.record_stage(Some(&stage))?;
-        let Stage::Erasing(scope, _) = stage else { unreachable!("it was just made") };
+
         Ok((scope, until))
     }
 
-    /// A chunk of which a file uses only a part may still hold bytes that were overwritten.
-    fn shed_old_bytes(self: &Arc<Self>, view: &View, ino: Ino) -> Result<()> {
+    /// A chunk of which a file uses only a part may still hold bytes that were overwritten. This destroys nothing.
+    pub(super) fn shed_old_bytes(self: &Arc<Self>, scope: &Scope) -> Result<()> {
+        self.live_views()
+            .iter()
+            .try_for_each(|view| scope.inodes.iter().try_for_each(|ino| self.shed_from_file(view, *ino)))
+    }
+
+    fn shed_from_file(self: &Arc<Self>, view: &View, ino: Ino) -> Result<()> {
         let mut offset = 0;
         while let Some(inode) = view.find_inode(ino)?
             && let Some(first) = self.extents_after(view, ino, &inode, offset)?.first().copied()
@@ -94,6 +96,7 @@ impl Volume {
     }
 
     pub(super) fn erase(self: &Arc<Self>, scope: &Scope, until: Seq) -> Result<()> {
+        self.record_stage(Some(&Stage::Erasing(scope.clone(), until)))?;
         let eraser = Eraser { volume: self, scope, until, views: self.live_views() };
         // Names go first, so that none is left without its inode.
         let erased = eraser
@@ -114,7 +117,7 @@ impl Volume {
 
 fn remove(editor: &mut Editor, scope: &Scope) -> Result<()> {
     for (at, home) in scope.homes.iter().enumerate() {
-        let Some((parent, name)) = path::split(home) else { continue };
+        let Some((parent, name)) = path::split(&home.path) else { continue };
         let found = editor
             .view
             .walk(parent)?
@@ -206,8 +209,21 @@ impl Eraser<'_> {
             _ if is_own => true,
             _ if key.is_in(Table::Link) => self.scope.has_name(key.number_at(1), key.name_after(2), when),
             Some(inode) if owner != ROOT && self.scope.has_name(inode.home.folder, &inode.home.name, when) => {
-                // It stays for its other names, or for what is in it.
-                let stays = inode.has_other_names() || inode.kind == Kind::Folder;
+                let view = self.volume.present_of(key.branch());
+                let entry = view.tables.name_key(Table::Entry, inode.home.folder, &inode.home.name);
+                // The name stays if it has gone on, with its folder, into a present.
+                if view.at(row.born).get(entry.clone())?.is_some() || view.at(row.died - 1).get(entry)?.is_some() {
+                    return Ok(None);
+                }
+                // The row stays for its other names, for what is in it, or for the extents that a branch shares.
+                let is_forked = |branch: &Branch| {
+                    branch
+                        .parent
+                        .is_some_and(|(parent, seq)| parent == key.branch() && (row.born..row.died).contains(&seq))
+                };
+                let shares_extents =
+                    inode.body == Body::Extents && self.volume.catalog.read().branches.values().any(is_forked);
+                let stays = inode.has_other_names() || inode.kind == Kind::Folder || shares_extents;
                 let nameless = Inode {
                     home: Name::new(if self.has(inode.home.folder) { ROOT } else { inode.home.folder }, b""),
                     ..inode

@@ -88,8 +88,11 @@ impl Volume {
             return Err(Errno::NOENT.into());
         }
         let prints = Prints::of(self, &scope)?;
-        self.record_stage(Some(&Stage::Detaching(order.clone())))?;
-        let (scope, until) = self.detach(&order)?;
+        if keeps_present {
+            self.shed_old_bytes(&scope)?;
+        }
+        let recorded = self.record_stage(Some(&Stage::Detaching(order.clone())));
+        let (scope, until) = self.or_cancel(recorded.and_then(|()| self.detach(&order)))?;
         self.erase(&scope, until)?;
         let unfinished = self.purge(progress)?;
         Ok(Forgotten { erased: scope.inodes.len() as u64, copies: prints.remnants(self, &scope)?, unfinished })
@@ -107,12 +110,17 @@ impl Volume {
         match self.stage()? {
             None => return Ok(()),
             Some(Stage::Detaching(order)) => {
-                self.detach(&order).and_then(|(scope, until)| self.erase(&scope, until))?
+                self.or_cancel(self.detach(&order)).and_then(|(scope, until)| self.erase(&scope, until))?
             }
             Some(Stage::Erasing(scope, until)) => self.erase(&scope, until)?,
             Some(Stage::Purging) => {}
         }
         if purges { self.purge(&mut |_, _| {}).map(drop) } else { Ok(()) }
+    }
+
+    /// An order that has failed before it erased anything must not come back later, and take what is newer than it.
+    fn or_cancel<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|_| _ = self.record_stage(None))
     }
 
     fn stage(&self) -> Result<Option<Stage>> {

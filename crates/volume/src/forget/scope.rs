@@ -12,17 +12,33 @@ use serde::{Deserialize, Serialize};
 
 use super::Order;
 use crate::error::unless;
-use crate::rows::{Entry, Event, Ino, NOW, Name, ROOT, RowKey, Seq, Table, View};
+use crate::rows::{BranchId, Entry, Event, Ino, NOW, Name, ROOT, RowKey, Seq, Table, View};
 use crate::{Result, Volume, path};
 
-#[derive(Default, Serialize, Deserialize)]
+/// A path that has led to what is forgotten.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Home {
+    #[serde(with = "serde_bytes")]
+    pub path: Vec<u8>,
+    /// The branch and the moment of the rename that ended that.
+    left: Option<(BranchId, Seq)>,
+}
+
+impl Home {
+    fn covers(&self, view: &View, path: &[u8]) -> bool {
+        let has_left = |(branch, seq)| view.layers.iter().any(|layer| layer.branch == branch && layer.until >= seq);
+        path::below(path, &self.path).is_some() && !self.left.is_some_and(has_left)
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Scope {
     pub inodes: BTreeSet<Ino>,
     pub spared: BTreeSet<Ino>,
     /// The entries that have been at the path, each with when.
     pub names: Vec<(Name, Range<Seq>)>,
     /// The path, and then its earlier names.
-    pub homes: Vec<Vec<u8>>,
+    pub homes: Vec<Home>,
 }
 
 struct Finder<'a> {
@@ -48,7 +64,7 @@ impl Scope {
             volume,
             order,
             views,
-            scope: Self { homes: vec![order.path.clone()], ..Self::default() },
+            scope: Self { homes: vec![Home { path: order.path.clone(), left: None }], ..Self::default() },
             takes_present,
         };
         let mut waiting: Vec<(Ino, Kind)> = finder.roots()?.into_iter().collect();
@@ -78,8 +94,8 @@ impl Scope {
     }
 
     pub fn has_path(&self, path: &[u8]) -> bool {
-        path == self.homes[0]
-            || self.homes.iter().any(|home| path::below(path, home).is_some_and(|rest| !rest.is_empty()))
+        path == self.homes[0].path
+            || self.homes.iter().any(|home| path::below(path, &home.path).is_some_and(|rest| !rest.is_empty()))
     }
 }
 
@@ -91,13 +107,12 @@ impl Finder<'_> {
         };
         let mut roots = BTreeMap::new();
         for (view, _) in &self.views {
-            let mut lineage = view.lineage(&self.order.path)?;
-            roots.extend(lineage.versions.iter().map(|version| (version.save.ino, version.save.kind)));
-            while let Some((source, counted)) = lineage.continues.clone() {
-                lineage = view.at(counted.end - 1).lineage(&source)?;
-                if !self.scope.homes.contains(&source) {
-                    self.scope.homes.push(source);
-                }
+            roots.extend(
+                view.lineage(&self.order.path)?.versions.iter().map(|version| (version.save.ino, version.save.kind)),
+            );
+            // What another branch has renamed to the path is, on this one, some other file.
+            if view.branch() == self.order.branch {
+                add_earlier_homes(view, &self.order.path, &mut self.scope.homes)?;
             }
             for tenure in &view.lineage(parent)?.tenures {
                 let found = (Name::new(tenure.ino, name), tenure.from..tenure.until);
@@ -150,9 +165,6 @@ impl Finder<'_> {
             else {
                 continue;
             };
-            // On the branch that the order names, a file that is now under an earlier name has been moved back.
-            let homes = &self.scope.homes
-                [..if is_linked && view.branch() == self.order.branch { 1 } else { self.scope.homes.len() }];
             let at_rest = self.volume.state.lock();
             let names =
                 if inode.links > 0 { then.names(ino, &inode).collect::<Result<_>>()? } else { vec![inode.home] };
@@ -160,7 +172,7 @@ impl Finder<'_> {
             for name in names {
                 let path = unless(Errno::NOENT, then.path_to(&name))?;
                 if (is_linked && !self.takes_present)
-                    || path.is_some_and(|path| homes.iter().all(|home| path::below(&path, home).is_none()))
+                    || path.is_some_and(|path| self.scope.homes.iter().all(|home| !home.covers(&then, &path)))
                 {
                     return Ok(false);
                 }
@@ -181,4 +193,30 @@ impl Finder<'_> {
         };
         Ok(last.map(kept).map(|seq| view.at(seq)))
     }
+}
+
+/// Follows the renames that brought a path's history to it: its own, and those of the folders above it.
+fn add_earlier_homes(view: &View, path: &[u8], homes: &mut Vec<Home>) -> Result<()> {
+    let (mut waiting, mut found) = (vec![(path.to_vec(), NOW)], BTreeSet::new());
+    while let Some((path, until)) = waiting.pop() {
+        for end in (1..=path.len()).filter(|end| path.get(*end).is_none_or(|byte| *byte == b'/')) {
+            let lineage = view.at(until).lineage(&path[..end])?;
+            let brought = lineage
+                .tenures
+                .iter()
+                .filter(|_| end < path.len())
+                .filter_map(|tenure| Some((tenure.source.clone()?, tenure.from)));
+            for (source, seq) in
+                lineage.continues.iter().map(|(source, counted)| (source.clone(), counted.end)).chain(brought)
+            {
+                let home =
+                    Home { path: [&source, &path[end..]].concat(), left: Some((view.at(seq).top().branch, seq)) };
+                if found.insert((home.path.clone(), seq)) {
+                    waiting.push((home.path.clone(), seq - 1));
+                    homes.extend((!homes.contains(&home)).then_some(home));
+                }
+            }
+        }
+    }
+    Ok(())
 }

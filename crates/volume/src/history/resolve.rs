@@ -81,9 +81,8 @@ impl Question<'_> {
         // Every version was recorded before a large transaction began, so there is no need to wait for one.
         if self.view.until() == NOW
             && self.volume.engine.log.is_writable()
-            && self.volume.state.lock().counters.staged.is_none()
+            && let Some(mut writer) = self.volume.lock_unless_gated(self.view)
         {
-            let mut writer = self.volume.lock(self.view);
             // The close that ends the last save may still be on its way.
             if let Some(entry) = self.view.walk(self.path)? {
                 writer.settle(entry.ino)?;

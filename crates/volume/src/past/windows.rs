@@ -103,7 +103,13 @@ impl Windows {
         let slot = self.slots.get_mut(&number).filter(|slot| !slot.is_revoked).ok_or(Errno::STALE)?;
         // A writer elsewhere knows nothing of holds.
         if slot.hold.is_none() || volume.engine.log.epoch() == 0 {
-            slot.hold = Some(volume.hold(&slot.window.target.item().view)?);
+            let (view, was_held) = (&slot.window.target.item().view, slot.hold.is_some());
+            slot.hold = Some(volume.hold(view)?);
+            if (!was_held || volume.engine.log.epoch() == 0) && volume.may_have_lost_gaps(view) {
+                slot.is_revoked = true;
+                self.spellings.retain(|_, own| *own != number);
+                return Err(Errno::STALE.into());
+            }
         }
         slot.used = volume.engine.log.env().steady();
         Ok(slot.window.clone())

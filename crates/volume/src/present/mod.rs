@@ -49,6 +49,11 @@ impl Volume {
         Writer { volume: self, view, state, stale: Vec::new() }
     }
 
+    pub(crate) fn lock_unless_gated<'a>(&'a self, view: &'a View) -> Option<Writer<'a>> {
+        let state = Some(self.state.lock()).filter(|state| state.gate.is_none() && state.counters.staged.is_none())?;
+        Some(Writer { volume: self, view, state, stale: Vec::new() })
+    }
+
     /// Finishes what the last writer left open, or makes the root of a new volume.
     pub(crate) fn resume(&self, founder: &Caller) -> Result<()> {
         let view = View::main(&self.tables);

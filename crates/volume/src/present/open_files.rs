@@ -8,7 +8,7 @@ use annal_fs::{Errno, Kind, Open};
 use serde::{Deserialize, Serialize};
 
 use super::{Scope, State, Writer};
-use crate::rows::{BranchId, Change, Event, Ino, Save, Seq};
+use crate::rows::{BranchId, Change, Event, Ino, Save, Seq, View};
 use crate::{Result, Volume};
 
 /// With a tick each second, a file that keeps changing gets a version at most 5 s after its first change.
@@ -154,6 +154,11 @@ impl State {
         self.open.keys().copied()
     }
 
+    /// Lets go of the open files of some branches, and returns their streams.
+    pub fn drop_open(&mut self, is_gone: impl Fn(BranchId) -> bool) -> Vec<StreamId> {
+        self.open.extract_if(.., |(branch, _), _| is_gone(*branch)).filter_map(|(_, file)| file.stream).collect()
+    }
+
     /// The streams that open files are writing.
     pub fn streams(&self) -> std::collections::HashSet<StreamId> {
         self.open.values().filter_map(|file| file.stream).collect()
@@ -161,32 +166,33 @@ impl State {
 }
 
 impl Volume {
-    fn for_open_branches(&self, mut work: impl FnMut(&mut Writer) -> Result<()>) -> Result<()> {
+    fn open_branches(&self) -> Vec<View> {
         let mut branches: Vec<BranchId> = self.state.lock().open.keys().map(|(branch, _)| *branch).collect();
         branches.dedup();
-        branches.into_iter().try_for_each(|branch| work(&mut self.lock(&self.present_of(branch))))
+        branches.into_iter().map(|branch| self.present_of(branch)).collect()
     }
 
+    /// It does not wait for a large transaction, which has recorded every version itself.
     pub(crate) fn settle_overdue(&self) -> Result<()> {
-        // The tick must not wait for a large transaction, before which every version was recorded.
-        if self.state.lock().counters.staged.is_some() {
-            return Ok(());
+        let now = self.engine.log.env().steady();
+        for view in self.open_branches().iter().filter(|_| self.engine.log.is_writable()) {
+            self.lock_unless_gated(view)
+                .map_or(Ok(()), |mut writer| writer.settle_where(|file| now >= file.unsaved_since + SAVE_AFTER))?;
         }
-        let (now, writable) = (self.engine.log.env().steady(), self.engine.log.is_writable());
-        self.for_open_branches(|writer| {
-            if writable { writer.settle_where(|file| now >= file.unsaved_since + SAVE_AFTER) } else { Ok(()) }
-        })
+        Ok(())
     }
 
     pub(crate) fn settle_all(&self) -> Result<()> {
-        self.for_open_branches(|writer| writer.settle_everything())
+        self.open_branches().iter().try_for_each(|view| self.lock(view).settle_everything())
     }
 
     /// Does what closing would have done for the files that a crash left open.
     pub(super) fn close_abandoned(&self) -> Result<()> {
         let mut state = self.state.lock();
         for (branch, ino, unsaved) in std::mem::take(&mut state.counters.left_open) {
-            let nameless = self.present_of(branch).inode(ino)?.links == 0;
+            let is_live = self.catalog.read().is_live(branch);
+            let Some(inode) = self.present_of(branch).find_inode(ino)?.filter(|_| is_live) else { continue };
+            let nameless = inode.links == 0;
             state.open.insert((branch, ino), OpenFile { unsaved, nameless, ..OpenFile::default() });
         }
         drop(state);

@@ -4,6 +4,7 @@
 //! history tree, with the number at which it died appended to its key. A moment sees the rows that had been born and
 //! had not died.
 
+mod footprint;
 mod keys;
 mod read;
 mod sweep;
@@ -49,6 +50,7 @@ pub(crate) struct Trees {
     pub joining_events: parking_lot::RwLock<()>,
     /// Whether history has ever been turned off anywhere.
     pub any_off: AtomicBool,
+    footprints: footprint::Footprints,
     naming_key: annal_seal::Secret,
 }
 
@@ -61,6 +63,7 @@ impl Tables {
             ceiling: NOW.into(),
             joining_events: Default::default(),
             any_off: false.into(),
+            footprints: Default::default(),
             naming_key: engine.log.keys().naming_key("annal 1 folder order"),
         }))
     }

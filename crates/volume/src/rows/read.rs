@@ -87,6 +87,16 @@ impl View {
         (inode.links > 0).then(|| Ok(inode.home.clone())).into_iter().chain(others)
     }
 
+    /// Whether a file with several names has one that is not below a folder.
+    pub fn has_name_outside(&self, ino: Ino, inode: &Inode, folder: Ino) -> Result<bool> {
+        for name in self.names(ino, inode).take(if inode.has_other_names() { usize::MAX } else { 0 }) {
+            if self.ancestry(name?.folder)?.iter().all(|(above, _)| *above != folder) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The inode, unless it has been deleted or has no name.
     pub fn linked_inode(&self, ino: Ino) -> Result<Option<Inode>> {
         Ok(self.find_inode(ino)?.filter(|inode| inode.links > 0))

@@ -86,12 +86,19 @@ impl View {
     /// Leaves out the first `skipped` layers.
     pub fn get_below(&self, skipped: usize, mut key: RowKey) -> Result<Option<(Seq, Bytes)>> {
         for layer in self.capped().skip(skipped) {
+            if !self.may_have(layer, &key) {
+                continue;
+            }
             key = key.on(layer.branch);
             if let Some(row) = self.get_in(layer, &key)? {
                 return Ok(Some(row).filter(|(_, payload)| !payload.is_empty()));
             }
         }
         Ok(None)
+    }
+
+    fn may_have(&self, layer: Layer, key: &[u8]) -> bool {
+        layer.branch == self.branch() || self.tables.may_have(layer, key)
     }
 
     fn get_in(&self, layer: Layer, key: &RowKey) -> Result<Option<(Seq, Bytes)>> {
@@ -137,7 +144,8 @@ impl View {
     pub fn scan(&self, from: RowKey, prefix_bytes: usize) -> impl Iterator<Item = Result<(RowKey, Bytes)>> + use<> {
         let layer =
             |layer: Layer| LayerScan::new(&self.tables, layer, from.clone().on(layer.branch), prefix_bytes).peekable();
-        let mut layers: Vec<Peekable<LayerScan>> = self.capped().map(layer).collect();
+        let mut layers: Vec<Peekable<LayerScan>> =
+            self.capped().filter(|layer| self.may_have(*layer, &from[..prefix_bytes])).map(layer).collect();
         std::iter::from_fn(move || {
             loop {
                 // An error sorts first, and the newest layer wins a tie.

@@ -104,7 +104,7 @@ impl Grafter<'_, '_> {
         let Some((parent, name)) = path::split(self.graft.destination) else {
             return Ok(Some(Side { name: Name::default(), ino: ROOT, inode: self.now.inode(ROOT)? }));
         };
-        path::names(self.graft.destination).try_for_each(check_name)?;
+        path::names(parent).chain([name]).try_for_each(check_name)?;
         let mut folder = ROOT;
         for name in path::names(parent) {
             self.require(folder, SEARCH)?;
@@ -200,6 +200,10 @@ impl Grafter<'_, '_> {
             let is_counterpart = copy.is_none()
                 && (old.ino == new.ino || old.inode.links == new.inode.links)
                 && !self.claimed.contains(&old.ino);
+            // A name elsewhere changes with it only if it is the very file that is put back.
+            let root = self.folders.get(usize::from(!self.graft.destination.is_empty())).map_or(0, |(root, _)| *root);
+            let is_counterpart =
+                is_counterpart && (old.ino == new.ino || !self.now.has_name_outside(old.ino, &old.inode, root)?);
             let same_content = self.volume.shares_content((self.now, old), source)?;
             let is_same = same_content
                 && old.inode.modified == new.inode.modified

@@ -10,7 +10,7 @@ use super::graft::Graft;
 use super::notes::{Excludes, tell};
 use super::{Note, Notes, Outcome, Selection};
 use crate::bulk::{Blueprint, Data, Editor, NewStream};
-use crate::compare::Side;
+use crate::compare::{MAX_PATH_BYTES, Side};
 use crate::error::declined;
 use crate::present::acl::{self, Acl};
 use crate::present::{MAX_TARGET_BYTES, check_name, check_xattr_name};
@@ -68,10 +68,12 @@ impl Files {
                 notes: &mut *notes,
                 folders: HashMap::new(),
                 claimed: HashSet::new(),
+                excludes: &excludes,
+                unreadable: HashSet::new(),
                 buffers: [0, 1].map(|_| vec![0; BUFFER_BYTES]),
                 progress: (0, 0),
             };
-            let (root, unreadable) = importer.take_all(&excludes)?;
+            let (root, unreadable) = importer.take_all()?;
             let root = Side { name: Name::default(), ino: root, inode: editor.view.inode(root)? };
             let graft =
                 Graft { caller, source: (&editor.view, &root), subject: None, destination, excludes: &excludes };
@@ -93,6 +95,8 @@ struct Importer<'a, 'e> {
     folders: HashMap<Vec<u8>, Folders>,
     /// The files with several names that a member has been taken to be.
     claimed: HashSet<Ino>,
+    excludes: &'a Excludes,
+    unreadable: HashSet<Vec<u8>>,
     buffers: [Vec<u8>; 2],
     /// The bytes so far, and when they were last told.
     progress: (u64, u64),
@@ -100,7 +104,7 @@ struct Importer<'a, 'e> {
 
 impl<'e> Importer<'_, 'e> {
     /// Returns the draft's root, and how many members could not be read.
-    fn take_all(&mut self, excludes: &Excludes) -> Result<(Ino, u64)> {
+    fn take_all(&mut self) -> Result<(Ino, u64)> {
         // What an unordered source lacks is known only at its end, so it starts from nothing.
         self.roots.0 = match self.roots.1 {
             Some(old) if self.source.is_ordered() => old,
@@ -116,7 +120,7 @@ impl<'e> Importer<'_, 'e> {
             if ends
                 .rev()
                 .take(if self.source.is_ordered() { 1 } else { usize::MAX })
-                .any(|end| excludes.covers(&path[..end]))
+                .any(|end| self.excludes.covers(&path[..end]))
             {
                 continue;
             }
@@ -131,6 +135,7 @@ impl<'e> Importer<'_, 'e> {
                 }
                 Err(Trouble::Source(error)) => {
                     unreadable += 1;
+                    self.unreadable.insert(path.clone());
                     tell(self.notes, Note::Unreadable { path, reason: error.to_string() })?;
                 }
             }
@@ -192,8 +197,12 @@ impl<'e> Importer<'_, 'e> {
     fn take(&mut self, member: &Member) -> Taken<()> {
         let mut names = path::names(&member.path).chain(path::names(member.same_as.as_deref().unwrap_or_default()));
         names.try_for_each(check_name).map_err(|_| unfit("a name in it is .., or is longer than 255 bytes"))?;
-        if member.size > MAX_FILE_BYTES || member.target.len() > MAX_TARGET_BYTES || member.target.contains(&0) {
-            return Err(unfit("its size or its target is too large"));
+        if member.size > MAX_FILE_BYTES
+            || member.path.len() > MAX_PATH_BYTES
+            || member.target.len() > MAX_TARGET_BYTES
+            || member.target.contains(&0)
+        {
+            return Err(unfit("its size, its path or its target is too large"));
         }
         let Some((parent, name)) = path::split(&member.path) else {
             let root = Side { name: Name::default(), ino: self.roots.0, inode: self.editor.view.inode(self.roots.0)? };
@@ -230,7 +239,11 @@ impl<'e> Importer<'_, 'e> {
         current.map_or(Ok(()), |current| self.editor.remove_tree(current))
     }
 
+    /// What an earlier member became, unless it was left as it was.
     fn file_at(&self, path: &[u8]) -> Result<Option<Ino>> {
+        if self.unreadable.contains(path) || self.excludes.covers(path) {
+            return Ok(None);
+        }
         let mut at = (self.roots.0, Kind::Folder);
         for name in path::names(path) {
             let Some(entry) = self.editor.view.entry(at.0, name)? else { return Ok(None) };
@@ -288,6 +301,8 @@ impl<'e> Importer<'_, 'e> {
         if kept.is_some_and(|(_, origin, _)| member.stamp != 0 && origin == member.stamp) {
             return Ok(());
         }
+        let reaches_out = |side: &Side| self.editor.view.has_name_outside(side.ino, &side.inode, self.roots.0);
+        let kept = if current.as_ref().map_or(Ok(false), reaches_out)? { None } else { kept };
         let mut blueprint = self.blueprint(member)?;
         let mut stream = NewStream::new(self.editor.volume, member.size);
         if member.kind == Kind::File {

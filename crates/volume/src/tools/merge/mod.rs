@@ -61,6 +61,12 @@ impl Files {
         let run = |ours: View, editor: Option<&mut Editor>, notes: Notes| {
             let (theirs, _theirs_held) = volume.freeze(&volume.present_of(source))?;
             let (base, _base_held) = volume.freeze(&volume.merge_base(&ours, source))?;
+            if volume.has_other_base(target, source, &base) {
+                let reason =
+                    "changes that reached both sides by separate merges are compared with the newest of those only"
+                        .into();
+                tell(notes, Note::Skipped { path: Vec::new(), reason })?;
+            }
             let merge = Merge { volume, base, ours, theirs, prefer };
             let deltas = merge.their_changes(&excludes, notes)?;
             let plan = Planner::plan(&merge, &deltas)?;
@@ -97,6 +103,23 @@ impl Files {
 }
 
 impl Volume {
+    /// Whether both sides have changes that the base is not known to have.
+    fn has_other_base(&self, ours: BranchId, theirs: BranchId, base: &View) -> bool {
+        let catalog = self.catalog.read();
+        let (own, other) = (catalog.includes(ours), catalog.includes(theirs));
+        let came_with_base = |side: BranchId, branch: &BranchId| {
+            let merged =
+                catalog.branches.get(&side).map(|side| (side.merged.get(branch), side.merged.get(&base.branch())));
+            let descends = catalog.layers(side).iter().any(|layer| layer.branch == base.branch());
+            matches!(merged, Some((Some((_, at)), with)) if with.is_some_and(|(_, same)| same == at) || (descends && *at <= base.until()))
+        };
+        own.iter().filter_map(|(branch, seq)| Some((branch, *seq.min(other.get(branch)?)))).any(|(branch, seq)| {
+            let is_below =
+                base.layers.iter().any(|layer| layer.branch == *branch && layer.until >= seq.min(base.until()));
+            !is_below && !came_with_base(ours, branch) && !came_with_base(theirs, branch)
+        })
+    }
+
     /// The newest moment, of any branch, whose changes both have.
     fn merge_base(&self, ours: &View, theirs: BranchId) -> View {
         let catalog = self.catalog.read();

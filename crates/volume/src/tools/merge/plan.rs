@@ -57,7 +57,8 @@ pub(super) struct Planner<'a> {
     parents: HashMap<Ino, (Ino, Option<usize>)>,
     /// From the branch's files that have several names to the inodes that stand for them.
     copies: HashMap<Ino, Ino>,
-    updated: HashSet<Ino>,
+    /// From the target's inodes to the branch's that they take on.
+    updated: HashMap<Ino, Ino>,
 }
 
 impl<'a> Planner<'a> {
@@ -77,7 +78,7 @@ impl<'a> Planner<'a> {
                 taken: HashSet::new(),
                 parents: HashMap::new(),
                 copies: HashMap::new(),
-                updated: HashSet::new(),
+                updated: HashMap::new(),
             }
             .round()?;
             if lessons.stuck.len() + lessons.needed.len() == known {
@@ -246,8 +247,10 @@ impl<'a> Planner<'a> {
 
     /// Deletes something of the target's with all that is in it, unless part of that must stay. Returns whether it has.
     fn evict(&mut self, side: &Side) -> Result<bool> {
-        let is_protected =
-            side.name.name == b".git" || side.inode.history_off.is_some() || self.lessons.needed.contains(&side.ino);
+        let is_protected = side.name.name == b".git"
+            || side.inode.history_off.is_some()
+            || self.lessons.needed.contains(&side.ino)
+            || self.updated.contains_key(&side.ino);
         if is_protected {
             return Ok(false);
         }
@@ -384,10 +387,18 @@ impl<'a> Planner<'a> {
     fn update(&mut self, delta: &Delta, recipe: Recipe) -> Result<()> {
         let ino = recipe.ours.as_ref().expect("the target has it").ino;
         self.copies.extend(recipe.theirs.inode.has_other_names().then_some((recipe.theirs.ino, ino)));
-        if !self.updated.insert(ino) {
+        let earlier = self.updated.insert(ino, recipe.theirs.ino);
+        if earlier == Some(recipe.theirs.ino) {
             return Ok(());
         }
         let blend = self.merge.blend(&recipe)?;
+        if earlier.is_some() {
+            let is_lost = blend.differs_from_ours && self.merge.prefer != Some(Prefer::Ours);
+            self.plan.conflicts.extend(is_lost.then(|| {
+                (delta.path.clone(), "the target has linked it to another file that the branch changed".into())
+            }));
+            return Ok(());
+        }
         self.note_conflicts(delta, &blend.conflicts);
         if blend.differs_from_ours {
             self.plan.differences.push(Difference::Modified(delta.path.clone()));
@@ -463,7 +474,7 @@ impl<'a> Planner<'a> {
             self.plan.arrivals.push((name, Arrival::Link(*copy)));
             return Ok(*copy);
         }
-        let is_free = existing.is_none() && self.updated.insert(theirs.ino);
+        let is_free = existing.is_none() && self.updated.insert(theirs.ino, theirs.ino).is_none();
         let ino = if is_free { theirs.ino } else { merge.volume.state.lock().new_ino()? };
         self.copies.extend(is_shared.then_some((theirs.ino, ino)));
         self.parents.extend(theirs.is_folder().then_some((ino, (name.folder, None))));
