@@ -107,7 +107,7 @@ impl From<annal_volume::Error> for Failure {
             }
             annal_volume::Error::Refused(Errno::STALE) => "that moment has been thinned; name another",
             annal_volume::Error::Refused(Errno::NOENT) => {
-                "check the spelling; `ls .@@all` lists every name that a folder has held"
+                "check the spelling and the moment; `ls .@@all` lists every name that a folder has held"
             }
             annal_volume::Error::Refused(Errno::ACCESS) => "the past needs the permissions of both then and now",
             annal_volume::Error::Refused(Errno::NOSPC) => "free some space on the stores' disks",

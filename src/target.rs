@@ -43,14 +43,27 @@ pub fn writer_of(plan: &Plan) -> Result<Option<Client>> {
 impl<'a> Target<'a> {
     /// A store, or any path inside a mount.
     pub fn volume(flags: &'a Global, typed: &OsStr) -> Result<Self> {
+        // A name or a size that is given alone would be taken for the target, and the command would seem to work.
+        let misplaced = || {
+            Failure::new(
+                format!("{} is not a volume or a path", typed.display()),
+                "the target comes first; `.` or `/` will do, and then what is to be set",
+            )
+        };
         if let Some(volume) = &flags.volume {
-            return Self::stored(flags, volume);
+            let is_path = typed == volume || typed.as_bytes().starts_with(b"/") || typed.as_bytes().starts_with(b".");
+            return if is_path { Self::stored(flags, volume) } else { Err(misplaced()) };
         }
         let mount = mounts::resolve(Path::new(typed))
             .ok()
             .filter(|_| !stores::is_remote(typed))
             .and_then(|path| mounts::containing(&path));
         match mount {
+            Some(mount)
+                if mounts::resolve(Path::new(typed)).is_ok_and(|path| path != mount.point) && is_missing(typed) =>
+            {
+                Err(misplaced())
+            }
             // One volume's store may be kept in another's mount.
             Some(mount) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => Ok(Self {
                 flags,
@@ -186,4 +199,8 @@ fn from_root(path: &Path) -> Vec<u8> {
         }
     }
     names.concat()
+}
+
+fn is_missing(path: &OsStr) -> bool {
+    std::fs::symlink_metadata(path).is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }

@@ -11,12 +11,14 @@ fn branches_share_a_process_and_nothing_else() {
         same "$(pid work) $(pid old)" "$(pid mnt) $(pid mnt)"
         echo 3 >work/f; annal snapshot create work s; echo 4 >work/f
         same "$(cat mnt/f work/f old/f mnt/f@@café mnt/f@@s work/f@@main mnt/f@@s,prev work/f@@v2 mnt/d@@café/up | xargs)" "2 4 1 4 3 2 1 3 4"
-        fails read-only touch old/x; exits 1 annal diff mnt work >/dev/null
+        same "$(annal log mnt/f@@café | wc -l) $(annal log mnt/f | wc -l)" "3 2"; fails read-only touch old/x; exits 1 annal diff mnt work >/dev/null
         annal restore work/f mnt/g; same "$(cat mnt/g)" 4"#);
     for (command, cause) in [
         ("annal branch delete mnt café --yes", "in use"),
         ("annal branch delete mnt main --yes", "first branch"),
         ("annal snapshot create mnt café", "taken"),
+        ("cd mnt; annal snapshot create alone", "not a volume or a path"),
+        ("annal --volume store retain all:9d", "not a volume or a path"),
         ("annal snapshot delete mnt s", "no terminal"),
         ("annal branch create mnt x --from soon", "not a moment"),
         ("mkdir -p more; annal mount --branch café store more", "is mounted at"),

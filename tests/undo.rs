@@ -32,6 +32,22 @@ fn a_restore_is_exact_seen_at_once_and_can_be_undone() {
 }
 
 #[test]
+fn an_open_log_goes_on_after_what_was_restored() {
+    Scratch::mounted().sh(r#"
+        cd mnt; seq 3 >log; seq 9 >log; seq 5 >log; exec 4>>log
+        annal restore log@@v2; echo a >&4; echo b >&4; same "$(xargs <log)" "1 2 3 4 5 6 7 8 9 a b"
+        annal restore log@@v1; echo c >&4; same "$(xargs <log)" "1 2 3 c""#);
+}
+
+#[test]
+fn what_has_no_history_is_replaced_only_on_request() {
+    let scratch = Scratch::mounted();
+    scratch.sh("mkdir mnt/c; echo 1 >mnt/c/f; annal history off mnt/c; echo precious >mnt/c/f");
+    scratch.refused("annal restore mnt/c/f@@v1", "cannot be undone");
+    assert_eq!(scratch.json("annal restore mnt/c/f@@v1 --yes")[0]["undo"], serde_json::Value::Null);
+}
+
+#[test]
 fn a_diff_is_a_patch() {
     Scratch::mounted().sh(r#"
         cd mnt; fill p; printf 'no end' >p/'a b'; printf 'x\r\ny\rz\n' >p/dos; annal snapshot create . s; cp -r p ../plain

@@ -173,9 +173,9 @@ pub struct SelectionFlags {
     pub dry_run: bool,
 }
 
-impl From<&SelectionFlags> for Selection {
-    fn from(flags: &SelectionFlags) -> Self {
-        Self { exclude: flags.exclude.clone(), dry_run: flags.dry_run }
+impl SelectionFlags {
+    pub fn with(&self, flags: &super::Global) -> Selection {
+        Selection { exclude: self.exclude.clone(), dry_run: self.dry_run, is_confirmed: flags.yes }
     }
 }
 

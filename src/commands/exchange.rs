@@ -32,10 +32,17 @@ pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
         }
     };
     let descriptor = opened.as_ref().map_or(std::io::stdin().as_raw_fd(), AsRawFd::as_raw_fd);
+    // People also write what to leave out by its whole path.
+    let (mut selection, top) = (import.selection.with(flags), format!("{}/", own_path.display()));
+    selection
+        .exclude
+        .iter_mut()
+        .filter(|pattern| pattern.starts_with(&top))
+        .for_each(|pattern| pattern.replace_range(..top.len(), "/"));
     let source =
         ImportSource { pid: std::process::id(), descriptor, path: own_path, one_file_system: import.one_file_system };
     let (target, path) = Target::path(flags, &import.path)?;
-    let query = TreeQuery::Import { source, path, selection: (&import.selection).into() };
+    let query = TreeQuery::Import { source, path, selection };
     change_tree(flags, &target, query, import.selection.dry_run, "Imported")
 }
 

@@ -52,7 +52,10 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
     let yes = |result: Result<()>| result.map(|()| Answer::Yes);
     match command {
         HistoryCommand::Log(log) => (format!("list the history of {}", log.path.display()), yes(log::run(flags, log))),
-        HistoryCommand::Diff(diff) => (format!("compare {}", diff.old.display()), diff::run(flags, diff)),
+        HistoryCommand::Diff(diff) => {
+            let other = diff.new.as_ref().map_or(String::new(), |new| format!(" with {}", new.display()));
+            (format!("compare {}{other}", diff.old.display()), diff::run(flags, diff))
+        }
         HistoryCommand::Restore(restore) => {
             (format!("restore {}", restore.source.display()), restore::restore(flags, restore))
         }

@@ -14,7 +14,7 @@ pub fn restore(flags: &Global, restore: &Restore) -> Result<Answer> {
         Some(typed) => from.beside(typed).map(|(target, path)| (target, Some(path)))?,
         None => (from, None),
     };
-    let query = TreeQuery::Restore { source, destination, selection: (&restore.selection).into() };
+    let query = TreeQuery::Restore { source, destination, selection: restore.selection.with(flags) };
     change_tree(flags, &target, query, restore.selection.dry_run, "Restored")
 }
 
@@ -22,7 +22,7 @@ pub fn merge(flags: &Global, merge: &Merge) -> Result<Answer> {
     let query = TreeQuery::Merge {
         branch: merge.branch.clone(),
         prefer: merge.prefer.map(Into::into),
-        selection: (&merge.selection).into(),
+        selection: merge.selection.with(flags),
     };
     change_tree(flags, &Target::volume(flags, &merge.target)?, query, merge.selection.dry_run, "Merged")
 }

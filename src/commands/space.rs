@@ -108,7 +108,8 @@ pub fn forget(flags: &Global, typed: &OsStr, keeps_present: bool) -> Result<Answ
             "It can no longer be opened, but the stores may still hold it: {}.\nA mount or `annal gc` finishes this once every store is there.",
             printable(why.as_bytes())
         )),
-        None => say("It is erased from the stores."),
+        None if copies.is_empty() => say("It is erased from the stores."),
+        None => say("The path is erased. What is listed above is still in the stores; forget that too if it must go."),
     }
     Ok(if unfinished.is_some() { Answer::No } else { Answer::Yes })
 }

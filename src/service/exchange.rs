@@ -30,7 +30,8 @@ pub fn import(
     let failed = |error| Failure::at(&source.path, error);
     let opened = std::fs::File::open(format!("/proc/{}/fd/{}", source.pid, source.descriptor)).map_err(failed)?;
     if !opened.metadata().map_err(failed)?.is_dir() {
-        let mut tar = TarSource::new(opened).map_err(failed)?;
+        let mut tar = TarSource::new(opened)
+            .map_err(|error| Failure::new(error, "give a folder, or a tar that is plain, gzip or zstd"))?;
         let outcome = files.import(&asker.caller, &mut tar, path, selection, notes)?;
         if tar.dropped_acls {
             let reason = "ACLs given as text are not read; make the tar with --xattrs-include='*'".into();

@@ -113,8 +113,8 @@ pub fn database(options: &Options) -> Result<()> {
         return Err("SQLite failed".into());
     }
     instance.measure_memory()?;
-    table.print("", "KiB for each commit of that minute", |row| {
-        Some(table.median(row, "stored (MiB)")? * 1024.0 / table.median(row, "commits")?)
+    table.print("", "stored ÷ minute 2", |row| {
+        Some(table.median(row, "stored (MiB)")? / table.median("minute 2", "stored (MiB)")?)
     });
     println!("\nPeak memory: {} MiB", instance.peak_bytes >> 20);
     Ok(())

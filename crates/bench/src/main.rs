@@ -4,7 +4,9 @@
 //! beside a peer's from the same minute.
 
 mod backup;
+mod fairness;
 mod history;
+mod scale;
 mod shell;
 mod stores;
 mod systems;
@@ -53,6 +55,17 @@ enum Suite {
     Backup,
     /// The size of a volume while SQLite writes to it for ten minutes, with history kept for 30 s
     Database,
+    /// What an entry, a mount and memory cost as a volume grows
+    Scale {
+        /// How many files it grows to
+        #[arg(long, default_value_t = 2_000_000)]
+        files: usize,
+        /// The size of one large file, in GiB
+        #[arg(long, default_value_t = 20)]
+        large: usize,
+    },
+    /// The latency of small requests while the volume works in the background, beside that when it is idle
+    Fairness,
 }
 
 fn main() -> Result<()> {
@@ -63,6 +76,8 @@ fn main() -> Result<()> {
         Suite::History => history::run(&options),
         Suite::Backup => backup::run(&options),
         Suite::Database => history::database(&options),
+        Suite::Scale { files, large } => scale::run(&options, files, large),
+        Suite::Fairness => fairness::run(&options),
         Suite::Peers => workloads::run(&options),
     }
 }

@@ -94,12 +94,14 @@ impl Instance {
         self.system.unmount.contains("ANNAL")
     }
 
+    pub fn pid(&self) -> Result<String> {
+        Ok(serde_json::from_str::<serde_json::Value>(&self.sh("$ANNAL status mnt --json")?)?["pid"].to_string())
+    }
+
     /// Notes the most memory that annal's daemon has had so far.
     pub fn measure_memory(&mut self) -> Result<()> {
         if self.is_annal() {
-            let pid =
-                serde_json::from_str::<serde_json::Value>(&self.sh("$ANNAL status mnt --json")?)?["pid"].to_string();
-            let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+            let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()?))?;
             let kib = status
                 .lines()
                 .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());

@@ -4,6 +4,7 @@
 //! write is a finished transaction while workers still cut, name, compress and seal its bytes. Pointing files straight
 //! at chunks was rejected: their rows, and the history of those rows, would have to be patched behind the reply.
 
+mod ahead;
 mod chunker;
 mod collect;
 mod intake;
@@ -21,6 +22,7 @@ use annal_log::{Log, Result};
 use annal_seal::Secret;
 use parking_lot::{Condvar, Mutex};
 
+pub use ahead::ReadaheadCounts;
 pub use collect::{Collection, PackUse};
 pub use intake::{Frontier, Ticket};
 pub use packer::Cut;
@@ -43,6 +45,7 @@ pub struct Budget {
     pub pack_bytes: usize,
     /// For bytes on their way to the stores, apart from the open pack.
     pub writing_bytes: usize,
+    /// For the cache, and as much again for what is read ahead.
     pub cache_bytes: usize,
 }
 

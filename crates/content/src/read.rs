@@ -27,6 +27,7 @@ pub(crate) struct Caches {
     packs: Cache<PackId, Arc<(PackRow, Segment)>>,
     /// Compressed chunks of which only a part was asked for. The kernel caches the rest.
     chunks: Cache<ChunkName, Bytes, ByLength>,
+    pub ahead: crate::ahead::Ahead,
 }
 
 #[derive(Clone)]
@@ -40,11 +41,16 @@ impl Weighter<ChunkName, Bytes> for ByLength {
 
 impl Caches {
     pub fn new(bytes: usize) -> Self {
-        Self { packs: Cache::new(512), chunks: Cache::with_weighter(bytes / (64 << 10) + 1, bytes as u64, ByLength) }
+        Self {
+            ahead: Default::default(),
+            packs: Cache::new(512),
+            chunks: Cache::with_weighter(bytes / (64 << 10) + 1, bytes as u64, ByLength),
+        }
     }
 
     pub fn forget_chunks(&self) {
         self.chunks.clear();
+        self.ahead.clear();
     }
 
     pub fn forget_pack(&self, id: PackId) {
@@ -139,7 +145,9 @@ impl Content {
 
     pub(crate) fn read_chunk(&self, chunk: ChunkRef, start: usize, out: &mut [u8]) -> Result<()> {
         let whole = out.len() == chunk.bytes as usize;
-        if !whole && let Some(cached) = self.caches.chunks.get(&chunk.name) {
+        if let Some(cached) =
+            self.caches.ahead.get(&chunk.name).or_else(|| (!whole).then(|| self.caches.chunks.get(&chunk.name))?)
+        {
             out.copy_from_slice(&cached[start..start + out.len()]);
             return Ok(());
         }

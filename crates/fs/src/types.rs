@@ -170,6 +170,8 @@ pub struct Open {
 pub struct Write {
     /// The bytes were put in a shared mapping at some earlier time.
     pub from_mapping: bool,
+    /// The offset is where the caller takes the file to end.
+    pub appends: bool,
     pub drop_privileges: bool,
 }
 

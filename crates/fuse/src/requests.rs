@@ -406,13 +406,14 @@ impl fuser::Filesystem for Adapter {
         offset: u64,
         bytes: &[u8],
         flags: WriteFlags,
-        _: OpenFlags,
+        OpenFlags(opened): OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
         self.take_opener(request, ino);
         let how = Write {
             from_mapping: flags.contains(WriteFlags::FUSE_WRITE_CACHE),
+            appends: opened & libc::O_APPEND != 0 && !flags.contains(WriteFlags::FUSE_WRITE_CACHE),
             drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
         let (turn, caller) = (self.crew.serve(request.pid()), caller(request));

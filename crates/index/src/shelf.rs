@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use annal_log::{Error, Log, ObjectId, Result, Shelf, Spread};
 use annal_seal::TAG_BYTES;
@@ -14,6 +15,9 @@ use quick_cache::sync::Cache;
 use crate::block::Block;
 use crate::run::{Run, RunInfo, Summary, unpack_block};
 
+/// A scan uses each block many times in a row. Only a use later than this shows that a block is worth keeping.
+const ONE_VISIT: Duration = Duration::from_secs(1);
+
 pub(crate) struct RunShelf {
     pub log: Arc<Log>,
     /// Sealed like the originals, so a damaged or stale copy fails to open and costs only time.
@@ -21,7 +25,8 @@ pub(crate) struct RunShelf {
     mirror_is_stale: AtomicBool,
     /// Apart from the blocks, so that no scan can push out what every lookup needs.
     summaries: Cache<[u8; 8], Arc<Summary>, ByBytes>,
-    blocks: Cache<([u8; 8], u32), Arc<Block>, ByBytes>,
+    /// Each with when it was loaded.
+    blocks: Cache<([u8; 8], u32), (Arc<Block>, Duration), ByBytes>,
 }
 
 #[derive(Clone)]
@@ -33,8 +38,8 @@ impl<K> Weighter<K, Arc<Summary>> for ByBytes {
     }
 }
 
-impl<K> Weighter<K, Arc<Block>> for ByBytes {
-    fn weight(&self, _: &K, block: &Arc<Block>) -> u64 {
+impl<K> Weighter<K, (Arc<Block>, Duration)> for ByBytes {
+    fn weight(&self, _: &K, (block, _): &(Arc<Block>, Duration)) -> u64 {
         block.weight() as u64
     }
 }
@@ -42,12 +47,20 @@ impl<K> Weighter<K, Arc<Block>> for ByBytes {
 impl RunShelf {
     pub fn new(log: Arc<Log>, mirror: Arc<dyn Store>, cache_bytes: usize) -> Self {
         let (summary_bytes, block_bytes) = (cache_bytes / 3, cache_bytes / 3 * 2);
+        // A quarter is for newcomers, so that a scan is done with a block before it is pushed out.
+        let mut options = quick_cache::OptionsBuilder::new();
+        let options = options
+            .estimated_items_capacity(block_bytes / 5000 + 1)
+            .weight_capacity(block_bytes as u64)
+            .hot_allocation(0.75)
+            .build()
+            .expect("they are valid");
         Self {
             log,
             mirror,
             mirror_is_stale: true.into(),
             summaries: Cache::with_weighter(32, summary_bytes as u64, ByBytes),
-            blocks: Cache::with_weighter(block_bytes / 5000 + 1, block_bytes as u64, ByBytes),
+            blocks: Cache::with_options(options, ByBytes, Default::default(), Default::default()),
         }
     }
 
@@ -79,8 +92,18 @@ impl RunShelf {
 
     pub fn block(&self, run: &Run, (offset, size): (u32, u32), remember: bool) -> Result<Arc<Block>> {
         let key = (run.info.spread.id.random, offset);
-        let load = || Ok(Arc::new(unpack_block(self.frame(run, offset, size)?)?));
-        if remember { self.blocks.get_or_insert_with(&key, load) } else { self.blocks.peek(&key).map_or_else(load, Ok) }
+        let now = self.log.env().steady();
+        if let Some((block, loaded)) = self.blocks.peek(&key) {
+            if remember && now >= loaded + ONE_VISIT {
+                self.blocks.get(&key);
+            }
+            return Ok(block);
+        }
+        let block = Arc::new(unpack_block(self.frame(run, offset, size)?)?);
+        if remember {
+            self.blocks.insert(key, (block.clone(), now));
+        }
+        Ok(block)
     }
 
     fn frame(&self, run: &Run, offset: u32, size: u32) -> Result<Vec<u8>> {

@@ -97,6 +97,11 @@ impl Life {
         self.interruption.lock().take();
     }
 
+    /// How many calls it has made to disks.
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
     pub fn is_dead(&self) -> bool {
         self.dead.load(Relaxed)
     }

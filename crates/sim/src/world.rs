@@ -47,6 +47,8 @@ impl Random for Rng {
 struct SimClock {
     elapsed: AtomicI64,
     error: AtomicI64,
+    /// How many nanoseconds pass between two looks at it.
+    drag: AtomicI64,
     meanwhile: Mutex<Option<Box<dyn FnMut() + Send>>>,
 }
 
@@ -56,7 +58,7 @@ impl Clock for SimClock {
     }
 
     fn steady(&self) -> Duration {
-        Duration::from_nanos(self.elapsed.load(Relaxed) as u64)
+        Duration::from_nanos(self.elapsed.fetch_add(self.drag.load(Relaxed), Relaxed) as u64)
     }
 
     fn give_way(&self) {
@@ -187,6 +189,11 @@ impl World {
         let result = work();
         self.clock.meanwhile.lock().take();
         result
+    }
+
+    /// Makes whatever is timed take this long.
+    pub fn set_drag(&self, drag: Duration) {
+        self.clock.drag.store(drag.as_nanos() as i64, Relaxed);
     }
 
     /// Makes the time of day wrong by this much.

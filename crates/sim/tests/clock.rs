@@ -18,6 +18,10 @@ fn a_wrong_clock_neither_reorders_nor_hides_versions() {
     let read = |moment: &str| String::from_utf8(driver.read(&format!("/f@@{moment}")).unwrap()).unwrap();
     assert_eq!(["v1", "v2", "v3", "v4", "v5", "0s"].map(read), ["1", "2", "3", "4", "5", "5"]);
     assert_eq!([0, 2, 3].map(|at| read(&moments[at])), ["1", "3", "4"]);
+    world.set_clock_error(-1_000_000_000);
+    driver.save("/f", b"6").unwrap();
+    world.set_clock_error(0);
+    assert_eq!(driver.read(&format!("/f@@{}", moments[2])).unwrap(), b"3");
 }
 
 #[test]

@@ -270,7 +270,7 @@ impl FileSystem for Files {
             return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
         }
         let (volume, (view, ino)) = (self.volume(), self.past.inode_of(node)?.ok_or(Errno::ISDIR)?);
-        Ok(volume.read_at(&view, ino, offset, out)?)
+        Ok(volume.read_and_look_ahead(&view, ino, offset, out)?)
     }
 
     fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {

@@ -23,6 +23,7 @@ mod history;
 mod past;
 mod path;
 mod present;
+mod readahead;
 mod rows;
 mod tools;
 mod watchers;
@@ -59,6 +60,7 @@ pub struct Volume {
     collector: collect::Collector,
     /// Held for writing while a path is forgotten, which is the one way in which a held moment can change.
     erasing: RwLock<()>,
+    readahead: readahead::Readahead,
     lineages: history::LineageCache,
     memory_bytes: usize,
 }
@@ -90,6 +92,7 @@ impl Volume {
             watchers: Mutex::default(),
             collector: collect::Collector::default(),
             erasing: RwLock::default(),
+            readahead: readahead::Readahead::default(),
             lineages: history::LineageCache::new(memory_bytes / 32),
             memory_bytes,
         });

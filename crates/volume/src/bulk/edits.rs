@@ -93,8 +93,9 @@ impl Editor<'_> {
     /// Changes an inode where it is, so that programs which have it open see the change.
     pub fn update(&mut self, ino: Ino, blueprint: &Blueprint) -> Result<()> {
         let is_draft = self.is_draft;
-        let inode = self.step(|transaction, _| {
+        let inode = self.step(|transaction, state| {
             let mut inode = transaction.inode(ino)?;
+            state.note_replaced(transaction.view.branch(), ino);
             transaction.take_on(ino, &mut inode, blueprint, is_draft)?;
             if inode.kind == Kind::Folder || matches!(blueprint.data, Data::Unchanged) {
                 transaction.changes.push(Change::Attributes(ino));

@@ -103,11 +103,12 @@ pub struct Status {
     pub stores: Vec<StoreStatus>,
     /// Why no history is being thinned.
     pub retention_paused: Option<String>,
+    pub readahead: annal_content::ReadaheadCounts,
 }
 
 impl Engine {
     pub fn open(log: Arc<Log>, recovered: Recovered, resources: Resources) -> Result<Arc<Self>> {
-        // The shares add up to three quarters. The rest is for records in flight, threads and the allocator.
+        // The shares add up to about four fifths. The rest is for records in flight, threads and the allocator.
         let memory = resources.memory_bytes;
         let index = Index::open(
             log.clone(),
@@ -211,6 +212,7 @@ impl Engine {
             need: self.log.need(),
             stores,
             retention_paused: None,
+            readahead: self.content.readahead_counts(),
         }
     }
 

@@ -22,27 +22,32 @@ impl Tables {
         })
     }
 
-    /// The last moment up to `until` whose clock read `time` or earlier.
+    /// The moment up to `until` whose clock read closest to `time`, and no later.
     pub fn seq_at(&self, time: WallNanos, until: Seq) -> Result<Option<Seq>> {
-        // Times rise within an era. A later era overrules an earlier one that covers the same times.
-        let (mut first, mut last) = (0, until);
-        let mut ended = false;
-        for row in self.history.scan_prefix(&RowKey::new(Table::Era), RowKey::prefix_bytes(0)) {
-            let row = row?;
-            let (began, seq) = (decode::<WallNanos>(&row.value)?, RowKey(row.key).number_at(0));
-            if seq > until {
-                break;
-            } else if began <= time {
-                (first, last, ended) = (seq, until, false);
-            } else if !ended {
-                (last, ended) = (seq - 1, true);
-            }
-        }
+        // Times rise within an era. One change by a clock that is years behind must not stand for all those years.
+        let eras = self
+            .history
+            .scan_prefix(&RowKey::new(Table::Era), RowKey::prefix_bytes(0))
+            .map(|row| Ok(RowKey(row?.key).number_at(0)));
+        let mut starts = [Ok(0)].into_iter().chain(eras).collect::<Result<Vec<Seq>>>()?;
+        starts.retain(|start| *start <= until);
+        let ends = starts[1..].iter().map(|next| next - 1).chain([until]);
+        let found = starts
+            .iter()
+            .zip(ends)
+            .map(|(first, last)| self.last_in_era(time, *first, last))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(found.into_iter().flatten().max().map(|(_, seq)| seq))
+    }
+
+    fn last_in_era(&self, time: WallNanos, mut first: Seq, mut last: Seq) -> Result<Option<(WallNanos, Seq)>> {
         let mut found = None;
         while first <= last {
             let middle = first + (last - first) / 2;
             match self.moments(middle).next().transpose()? {
-                Some((seq, moment)) if seq <= last && moment.time <= time => (found, first) = (Some(seq), seq + 1),
+                Some((seq, moment)) if seq <= last && moment.time <= time => {
+                    (found, first) = (Some((moment.time, seq)), seq + 1)
+                }
                 _ if middle == 0 => break,
                 _ => last = middle - 1,
             }

@@ -160,8 +160,13 @@ impl Writer<'_> {
         }
     }
 
-    pub fn write(&mut self, caller: &Caller, ino: Ino, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
-        let (mut inode, range) = (regular(self.view.inode(ino)?)?, checked_range(offset, bytes.len() as u64)?);
+    pub fn write(&mut self, caller: &Caller, ino: Ino, mut offset: u64, bytes: &[u8], how: Write) -> Result<()> {
+        let mut inode = regular(self.view.inode(ino)?)?;
+        if how.appends && offset != inode.size && self.open_file(ino).is_some_and(|file| file.was_replaced) {
+            offset = inode.size;
+            self.stale.extend([Stale::Attributes(NodeId(ino)), Stale::Node(NodeId(ino))]);
+        }
+        let range = checked_range(offset, bytes.len() as u64)?;
         if bytes.is_empty() {
             return Ok(());
         }

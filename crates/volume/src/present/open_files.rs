@@ -25,6 +25,8 @@ pub(crate) struct OpenFile {
     pub nameless: bool,
     /// Its times were set after its last ordinary write, so bytes that arrive late from a mapping leave them alone.
     pub times_were_set: bool,
+    /// A command has changed it. The kernel appends at the size that it last saw, and does not ask first.
+    pub was_replaced: bool,
 }
 
 /// The last change that is in no version yet.
@@ -148,6 +150,10 @@ impl Writer<'_> {
 impl State {
     pub fn is_open(&self, branch: BranchId, ino: Ino) -> bool {
         self.open.contains_key(&(branch, ino))
+    }
+
+    pub fn note_replaced(&mut self, branch: BranchId, ino: Ino) {
+        self.open.entry((branch, ino)).and_modify(|file| file.was_replaced = true);
     }
 
     pub fn open_files(&self) -> impl Iterator<Item = (BranchId, Ino)> {

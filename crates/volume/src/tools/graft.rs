@@ -7,7 +7,7 @@ use annal_fs::{Caller, Errno, Kind};
 
 use super::notes::{Excludes, deferring, tell};
 use super::subject::Subject;
-use super::{Difference, Note, Notes, Outcome};
+use super::{Difference, Note, Notes, Outcome, Selection};
 use crate::bulk::{Blueprint, Data, Editor};
 use crate::compare::{Comparison, Delta, Side, Visitor};
 use crate::engine::Need;
@@ -30,13 +30,27 @@ pub(super) struct Graft<'a> {
 }
 
 impl Files {
-    pub(super) fn graft(&self, graft: &Graft, dry_run: bool, notes: Notes) -> Result<Outcome> {
-        let volume = self.volume();
+    /// Whether a change to a path can be undone. If it cannot, it must have been confirmed.
+    pub(super) fn require_undoable(&self, path: &[u8], selection: &Selection) -> Result<bool> {
+        let view = &self.past.base;
+        let Some(entry) = view.walk(path)? else { return Ok(true) };
+        let is_off = view.is_off_inside(entry.ino)?;
+        if is_off && !selection.is_confirmed && !selection.dry_run {
+            return Err(declined(
+                "history is off there, so replacing it cannot be undone",
+                "take a snapshot first if you need it, and pass --yes",
+            ));
+        }
+        Ok(!is_off)
+    }
+
+    pub(super) fn graft(&self, graft: &Graft, selection: &Selection, notes: Notes) -> Result<Outcome> {
+        let (volume, is_undoable) = (self.volume(), self.require_undoable(graft.destination, selection)?);
         let rehearse = |notes: Notes| {
             let (now, _held) = volume.freeze(&self.past.base)?;
             graft.run(volume, &now, None, notes)
         };
-        if dry_run {
+        if selection.dry_run {
             return rehearse(notes);
         }
         // A refusal halfway would be slow to take back.
@@ -48,7 +62,7 @@ impl Files {
                 graft.run(volume, &editor.before.clone(), Some(editor), notes)
             })
         })?;
-        Ok(Outcome { before: before.map(|before| self.past.spell_moment(&before)), ..outcome })
+        Ok(Outcome { before: before.filter(|_| is_undoable).map(|before| self.past.spell_moment(&before)), ..outcome })
     }
 }
 

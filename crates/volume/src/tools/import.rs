@@ -54,6 +54,7 @@ impl Files {
         let (volume, excludes) = (self.volume(), Excludes::new(&selection.exclude)?);
         let _no_forgetting = volume.erasing.read();
         self.require_present(destination)?;
+        self.require_undoable(destination, selection)?;
         volume.draft(self.branch_to_change()?, |editor| {
             let old_root = match editor.before.walk(destination)? {
                 Some(entry) if entry.kind != Kind::Folder => return Err(Errno::NOTDIR.into()),
@@ -77,7 +78,7 @@ impl Files {
             let root = Side { name: Name::default(), ino: root, inode: editor.view.inode(root)? };
             let graft =
                 Graft { caller, source: (&editor.view, &root), subject: None, destination, excludes: &excludes };
-            Ok(Outcome { unreadable, ..self.graft(&graft, selection.dry_run, notes)? })
+            Ok(Outcome { unreadable, ..self.graft(&graft, selection, notes)? })
         })
     }
 }
@@ -143,7 +144,7 @@ impl<'e> Importer<'_, 'e> {
         }
         if members + unreadable == 0 {
             return Err(declined(
-                "the source is empty",
+                "the source is empty, or all of it is excluded",
                 "if it is a disk, see that it is mounted; nothing has changed",
             ));
         }

@@ -18,6 +18,8 @@ pub struct Selection {
     /// Patterns for what to leave alone. One without a `/` matches a name at any depth.
     pub exclude: Vec<String>,
     pub dry_run: bool,
+    /// Whether it may replace what has no history, which cannot be undone.
+    pub is_confirmed: bool,
 }
 
 /// Paths are from the root of the tree in question: empty, or `/a/b`.

@@ -42,6 +42,6 @@ impl Files {
             destination: destination.unwrap_or(&subject.path),
             excludes: &excludes,
         };
-        self.graft(&graft, selection.dry_run, notes)
+        self.graft(&graft, selection, notes)
     }
 }

@@ -5,6 +5,7 @@ use annal_fs::{Caller, Errno, FileSystem, Kind};
 
 use super::subject::Walk;
 use crate::error::unless;
+use crate::history::{Step, parse_steps};
 use crate::present::acl::SEARCH;
 use crate::{Error, Files, Result, path};
 
@@ -34,6 +35,19 @@ impl Files {
 
     /// The versions of a path, oldest first. It need not exist any more, and nor need its folder.
     pub fn versions(&self, caller: &Caller, path: &[u8]) -> Result<Vec<VersionInfo>> {
+        // The versions on a branch, or up to a snapshot, are those of the same path below that root.
+        if let Some((folder, (name, moment))) =
+            path::split(path).and_then(|(folder, name)| Some((folder, self.past.split_moment(name)?)))
+            && let Some([Step::Name(named), ..]) = parse_steps(moment, &self.volume().local_time()).as_deref()
+            && name != b"."
+            && self.past.base.walk(folder)?.is_some()
+            && self.past.base.walk(path)?.is_none()
+        {
+            let marker = self.past.options.marker.as_deref().unwrap_or_default();
+            return self
+                .versions(caller, &[b"/.", marker, named.as_bytes(), folder, b"/", name].concat())
+                .map_err(|error| self.explain(path, error));
+        }
         // A version stands for its file, unless there is a real entry of that name.
         let base =
             path::split(path).and_then(|(folder, name)| Some(path::join(folder, self.past.split_moment(name)?.0)));

@@ -1,0 +1,86 @@
+//! What is read ahead, and what stays in memory.
+
+use std::time::Duration;
+
+use annal_fs::FileSystem;
+use annal_sim::{Op, Process, World};
+
+fn noise(bytes: usize, seed: u64) -> Vec<u8> {
+    let mut noise = vec![0; bytes];
+    fastrand::Rng::with_seed(seed).fill(&mut noise);
+    noise
+}
+
+fn remounted(memory_bytes: usize, fill: impl FnOnce(&mut Process)) -> (World, Process) {
+    let mut world = World::new(1, 1, 1);
+    world.memory_bytes = memory_bytes;
+    let mut process = world.mount();
+    fill(&mut process);
+    process.volume.close().unwrap();
+    let process = world.mount();
+    (world, process)
+}
+
+#[test]
+fn readahead_serves_regular_readers_of_slow_stores_only() {
+    const PAGE: usize = 4096;
+    let content = noise(24 << 20, 1);
+    let sequential: Vec<usize> = (0..content.len() / PAGE).collect();
+    let strided: Vec<usize> = sequential.iter().copied().step_by(40).collect();
+    let random = fastrand::Rng::with_seed(1).choose_multiple(0..sequential.len(), 500);
+    for (pages, is_slow, is_foreseen) in
+        [(&sequential, true, true), (&strided, true, true), (&random, true, false), (&sequential, false, false)]
+    {
+        let (world, process) = remounted(64 << 20, |process| process.driver.save("/f", &content).unwrap());
+        world.set_drag(Duration::from_millis(is_slow.into()));
+        let (node, mut page) = (process.driver.at("/f", |found| Ok(found.node)).unwrap(), [0; PAGE]);
+        for offset in pages.iter().map(|page| page * PAGE) {
+            process.driver.files.read(node, offset as u64, &mut page).unwrap();
+            assert_eq!(page, content[offset..offset + PAGE]);
+        }
+        let counts = process.volume.status().readahead;
+        let (used, read) = (counts.fetched_bytes - counts.wasted_bytes, (pages.len() * PAGE) as u64);
+        assert!(
+            if is_foreseen {
+                used > read * 9 / 10 && counts.wasted_bytes < read / 20
+            } else {
+                counts.fetched_bytes < read / 20
+            },
+            "{counts:?}"
+        );
+    }
+}
+
+#[test]
+fn a_walk_over_small_files_is_read_ahead_and_a_stop_is_counted() {
+    let (world, process) = remounted(64 << 20, |process| {
+        (0..300).for_each(|file| process.driver.save(&format!("/{file}"), &noise(2000, file)).unwrap())
+    });
+    world.set_drag(Duration::from_millis(1));
+    let read = |file: u64| assert_eq!(process.driver.read(&format!("/{file}")).unwrap(), noise(2000, file));
+    (0..10).for_each(read);
+    assert!(process.volume.status().readahead.wasted_bytes > 10 * 2000);
+    (10..300).for_each(read);
+    let counts = process.volume.status().readahead;
+    assert!(counts.fetched_bytes - counts.wasted_bytes > 140 * 2000, "{counts:?}");
+}
+
+#[test]
+fn one_long_scan_does_not_flush_the_cache() {
+    let (world, process) = remounted(24 << 20, |process| {
+        for folder in 0..400 {
+            process.driver.apply(&Op::Mkdir(format!("/{folder}"))).unwrap();
+            (0..100).for_each(|file| process.driver.save(&format!("/{folder}/{file}"), &noise(250, file)).unwrap());
+        }
+    });
+    let calls_for = |folders: std::ops::Range<usize>| {
+        world.advance(Duration::from_secs(2));
+        let before = process.life.calls();
+        folders.for_each(|folder| assert_eq!(process.driver.list(&format!("/{folder}")).unwrap().len(), 100));
+        process.life.calls() - before
+    };
+    let (cold, warm) = (calls_for(0..5), calls_for(0..5));
+    let (scan, again) = (calls_for(5..400), calls_for(0..5));
+    assert!(warm == 0 && again <= cold / 5, "{cold} cold, {warm} warm, {again} after a scan");
+    assert!(calls_for(5..400) > scan / 2, "the scan must not fit");
+}
