@@ -25,9 +25,11 @@ pub(crate) struct RunShelf {
     mirror_is_stale: AtomicBool,
     /// Apart from the blocks, so that no scan can push out what every lookup needs.
     summaries: Cache<[u8; 8], Arc<Summary>, ByBytes>,
-    /// Each with when it was loaded.
-    blocks: Cache<([u8; 8], u32), (Arc<Block>, Duration), ByBytes>,
+    blocks: Cache<([u8; 8], u32), Loaded, ByBytes>,
 }
+
+/// A block, and when it was loaded.
+type Loaded = (Arc<Block>, Duration);
 
 #[derive(Clone)]
 struct ByBytes;
@@ -38,8 +40,8 @@ impl<K> Weighter<K, Arc<Summary>> for ByBytes {
     }
 }
 
-impl<K> Weighter<K, (Arc<Block>, Duration)> for ByBytes {
-    fn weight(&self, _: &K, (block, _): &(Arc<Block>, Duration)) -> u64 {
+impl<K> Weighter<K, Loaded> for ByBytes {
+    fn weight(&self, _: &K, (block, _): &Loaded) -> u64 {
         block.weight() as u64
     }
 }
