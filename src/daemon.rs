@@ -13,6 +13,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use crate::control::{self, Handler, KeyOrder, MountOrder, MountPoint, Query, Replies, Reply, Request};
 use crate::failure::{Failure, Result};
 use crate::session::{Plan, Session, this_user};
+use crate::state::VolumeState;
 use crate::{service, stores};
 
 /// The kernel keeps a mount alive while another mount namespace has a copy of it.
@@ -23,6 +24,7 @@ pub struct Daemon {
     itself: Weak<Self>,
     session: Session,
     state_root: PathBuf,
+    own_state: VolumeState,
     socket: String,
     state: Mutex<State>,
     changed: Condvar,
@@ -39,10 +41,12 @@ impl Daemon {
     /// Returns once the mount can be used.
     pub fn start(plan: &Plan, passphrase: &[u8], order: MountOrder) -> Result<Arc<Self>> {
         let session = plan.open(passphrase)?;
+        let own_state = plan.state()?;
         let socket = format!("annal-{:016x}", u64::from_le_bytes(session.volume.log().env().random()));
         let daemon = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
             state_root: plan.state_root.clone(),
+            own_state,
             session,
             socket,
             state: Mutex::default(),
@@ -57,7 +61,7 @@ impl Daemon {
             crate::health::watch(Arc::downgrade(&daemon.session.volume), command.clone());
         }
         if daemon.session.volume.log().is_writable() {
-            plan.state()?.set_writer(&daemon.socket);
+            daemon.own_state.set_writer(&daemon.socket);
         }
         Ok(daemon)
     }
@@ -128,7 +132,12 @@ impl Daemon {
 
     fn remove(&self, files: &Arc<Files>) {
         files.detach();
-        self.state.lock().mounts.retain(|(_, mounted)| !Arc::ptr_eq(mounted, files));
+        let mut state = self.state.lock();
+        state.mounts.retain(|(_, mounted)| !Arc::ptr_eq(mounted, files));
+        // A command that follows the last unmount must not find a process that is about to end.
+        if state.mounts.is_empty() && self.own_state.writer().as_ref() == Some(&self.socket) {
+            self.own_state.clear_writer();
+        }
         self.changed.notify_all();
     }
 

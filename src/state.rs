@@ -62,6 +62,10 @@ impl VolumeState {
     }
 
     /// The socket of the last daemon that wrote the volume from here. It may be gone.
+    pub fn clear_writer(&self) {
+        let _ = std::fs::remove_file(self.0.join("writer"));
+    }
+
     pub fn writer(&self) -> Option<String> {
         std::fs::read_to_string(self.0.join("writer")).ok()
     }

@@ -37,6 +37,12 @@ fn branches_share_a_process_and_nothing_else() {
 }
 
 #[test]
+fn nothing_is_left_to_share_after_the_last_unmount() {
+    Scratch::mounted()
+        .sh("ls state/*/writer; annal unmount mnt; fails 'no such' ls state/*/writer; annal mount store mnt");
+}
+
+#[test]
 fn a_branch_expires_once_it_is_not_mounted() {
     let scratch = Scratch::mounted();
     scratch.sh("mkdir job; annal branch create mnt job --for 3s; annal branch create mnt idle --for 3s; annal mount --branch job store job");
