@@ -31,8 +31,12 @@ fn return_memory_at_once() {
 }
 
 fn main() -> ExitCode {
-    return_memory_at_once();
-    match commands::run(cli::Cli::parse()) {
+    let cli = cli::Cli::parse();
+    // A command's own use is far below the limit, and taking pages afresh would slow it.
+    if matches!(cli.command, cli::Command::Daemon | cli::Command::Mount(_)) {
+        return_memory_at_once();
+    }
+    match commands::run(cli) {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),
         Err(failure) => {

@@ -79,7 +79,7 @@ impl<'a> Editor<'a> {
         self.volume.engine.admit(self.volume, self.need)?;
         let mut state = self.volume.state.lock();
         let mut transaction = Transaction::new(&self.view, self.seq, self.time, self.user);
-        transaction.keeps_times = self.is_draft;
+        transaction.keeps_folders = self.is_draft;
         let result = change(&mut transaction, &mut state)?;
         if self.is_draft {
             transaction.drop_events();

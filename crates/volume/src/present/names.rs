@@ -34,15 +34,16 @@ impl Transaction<'_> {
 
     /// Changes an entry from `old` to `new`, and its folder's counts and times with it.
     pub(crate) fn replace_entry(&mut self, name: &Name, old: Option<Entry>, new: Option<Entry>) -> Result<()> {
+        self.set_entry(name, new);
+        if self.keeps_folders {
+            return Ok(());
+        }
         let mut folder = self.folder(name.folder)?;
         let is_folder = |entry: Option<Entry>| u32::from(entry.is_some_and(|entry| entry.kind == Kind::Folder));
         folder.size = (folder.size + u64::from(new.is_some())).saturating_sub(old.is_some().into());
         folder.links = folder.links.saturating_sub(is_folder(old)).checked_add(is_folder(new)).ok_or(Errno::MLINK)?;
-        if !self.keeps_times {
-            (folder.modified, folder.changed, folder.origin) = (self.now(), self.now(), 0);
-        }
+        (folder.modified, folder.changed, folder.origin) = (self.now(), self.now(), 0);
         self.put_inode(name.folder, &folder);
-        self.set_entry(name, new);
         Ok(())
     }
 

@@ -23,8 +23,8 @@ pub(crate) struct Transaction<'a> {
     /// Inodes and folders whose rows leave no history if they were born after a moment. A folder stands for its entries.
     pub(super) unkept: Vec<(Ino, bool, Seq)>,
     pub moves_folder: bool,
-    /// Changing an entry leaves its folder's times as they are.
-    pub keeps_times: bool,
+    /// Changing an entry leaves its folder's inode as it is, times and counts alike.
+    pub keeps_folders: bool,
 }
 
 impl<'a> Transaction<'a> {
@@ -39,7 +39,7 @@ impl<'a> Transaction<'a> {
             events: Vec::new(),
             unkept: Vec::new(),
             moves_folder: false,
-            keeps_times: false,
+            keeps_folders: false,
         }
     }
 
