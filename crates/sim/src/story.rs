@@ -50,6 +50,8 @@ impl Story {
             match world.rng.below(20) {
                 0 => self.past.push((moment, model.tree())),
                 1 | 2 => match process.volume.sync() {
+                    // One that was killed during the call has answered nobody, although its code ran on without that store.
+                    Ok(()) if process.life.is_dead() => {}
                     Ok(()) => self.all_is_durable(),
                     Err(error) => assert!(failing || process.life.is_dead(), "{error}"),
                 },
