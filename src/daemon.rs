@@ -203,7 +203,13 @@ impl Handler for Daemon {
         match request {
             Request::Hello => Ok(()),
             Request::Mount { .. } | Request::Unmount { .. } if !is_admin => Err(service::not_an_admin()),
-            Request::Unmount { point } => self.unmount(&point),
+            Request::Unmount { point } => {
+                self.unmount(&point)?;
+                let mounts =
+                    self.state.lock().mounts.iter().map(|(order, _)| MountPoint(order.point.clone())).collect();
+                replies(Reply::Daemon { pid: std::process::id(), mounts });
+                Ok(())
+            }
             Request::Mount { order, passphrase } => {
                 self.session.volume.log().slot_of(&passphrase)?;
                 self.itself.upgrade().expect("it is being called").mount(order, false)?;
@@ -232,7 +238,7 @@ impl Handler for Daemon {
                     mounts: mounts.into_iter().map(|(order, files)| (order.point, files)).collect(),
                     state_root: self.state_root.clone(),
                 };
-                service::answer(&asker, &through, query, replies)?;
+                asker.volume.log().env().in_background(|| service::answer(&asker, &through, query, replies))?;
                 // This process holds the last copy of the keys.
                 if destroys {
                     self.state.lock().unmounting.push(std::thread::current().id());

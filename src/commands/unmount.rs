@@ -3,10 +3,12 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::json;
 
 use crate::cli::Global;
-use crate::control::Request;
+use crate::control::{Reply, Request};
 use crate::failure::{Failure, Result};
 use crate::output::{say, warn, with_path};
 use crate::{mounts, target};
@@ -20,7 +22,21 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
     };
     let daemon = target::daemon_of(&mount);
     match &daemon {
-        Ok(daemon) => daemon.ask(&Request::Unmount { point: point.clone() }, &mut |_| true)?,
+        Ok(daemon) => {
+            let mut ending = None;
+            daemon.ask(&Request::Unmount { point: point.clone() }, &mut |reply| {
+                if let Reply::Daemon { pid, mounts } = reply
+                    && mounts.is_empty()
+                {
+                    ending = Pid::from_raw(pid as i32).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+                }
+                true
+            })?;
+            // Until it has ended it has files open in the stores, and their disk cannot be taken away.
+            if let Some(process) = ending {
+                let _ = poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec { tv_sec: 5, tv_nsec: 0 }));
+            }
+        }
         Err(_) => {
             annal_fuse::unmount(&point, true).map_err(|error| Failure::at(&point, error))?;
             warn("warning: its daemon had ended, so changes from its last seconds that were not synced may be lost");

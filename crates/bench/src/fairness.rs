@@ -63,7 +63,11 @@ pub fn run(options: &Options) -> Result<()> {
             instance.sync()?;
             let began = Instant::now();
             let [read, stat] = std::thread::scope(|scope| {
-                let worker = scope.spawn(|| instance.sh(work).map_err(|error| error.to_string()));
+                let worker = scope.spawn(|| {
+                    // Starting the command is not the volume's work, which the daemon does.
+                    rustix::process::setpriority_process(None, 19).map_err(|error| error.to_string())?;
+                    instance.sh(work).map_err(|error| error.to_string())
+                });
                 let latencies = probe(&instance.root().join("small"), || !worker.is_finished());
                 worker.join().expect("it does not panic")?;
                 latencies

@@ -4,6 +4,8 @@
 //! beside a peer's from the same minute.
 
 mod backup;
+mod chart;
+mod costs;
 mod fairness;
 mod history;
 mod scale;
@@ -44,7 +46,13 @@ pub struct Options {
 #[derive(Subcommand)]
 enum Suite {
     /// Everyday work, beside gocryptfs, securefs and the bare disk
-    Peers,
+    Peers {
+        /// Also draw the result in this SVG file
+        #[arg(long)]
+        chart: Option<PathBuf>,
+    },
+    /// What the daemon does for each workload of `peers`, counted with strace
+    Costs,
     /// Any 4 of 6 folders, beside one folder
     Spread,
     /// A volume on MinIO, beside rclone. Needs `minio` on the PATH
@@ -78,6 +86,7 @@ fn main() -> Result<()> {
         Suite::Database => history::database(&options),
         Suite::Scale { files, large } => scale::run(&options, files, large),
         Suite::Fairness => fairness::run(&options),
-        Suite::Peers => workloads::run(&options),
+        Suite::Peers { ref chart } => workloads::run(&options, chart.as_deref()),
+        Suite::Costs => costs::run(&options),
     }
 }

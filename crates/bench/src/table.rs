@@ -2,7 +2,7 @@
 
 #[derive(Default)]
 pub struct Table {
-    rows: Vec<String>,
+    pub rows: Vec<String>,
     columns: Vec<String>,
     samples: Vec<(String, String, f64)>,
 }

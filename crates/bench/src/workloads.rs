@@ -15,14 +15,14 @@ const PAGE: usize = 4096;
 const RANDOM_PAGES: usize = 5000;
 
 /// What the workloads read.
-pub struct Inputs<'a> {
+pub struct Inputs {
     /// Holds `tree.tar`, `commits.sql`, a git repository `origin` of the tree, and a C project `project.tar`.
-    folder: &'a Path,
-    noise: &'a [u8],
+    folder: tempfile::TempDir,
+    noise: Vec<u8>,
 }
 
-struct Workload {
-    name: &'static str,
+pub struct Workload {
+    pub name: &'static str,
     /// The workload that makes what this one needs.
     after: Option<&'static str>,
     writes: bool,
@@ -30,12 +30,12 @@ struct Workload {
 }
 
 fn script(root: &Path, inputs: &Inputs, script: &str) -> Result<()> {
-    sh(root, script, &[inputs.folder]).map(drop)
+    sh(root, script, &[inputs.folder.path()]).map(drop)
 }
 
 const UNTAR: &str = "untar";
 const WRITE: &str = "write 1 GiB of noise";
-const WORKLOADS: [Workload; 12] = [
+pub const WORKLOADS: [Workload; 12] = [
     Workload {
         name: UNTAR,
         after: None,
@@ -64,7 +64,7 @@ const WORKLOADS: [Workload; 12] = [
         name: WRITE,
         after: None,
         writes: true,
-        run: |root, inputs| write_file(&root.join("big"), inputs.noise),
+        run: |root, inputs| write_file(&root.join("big"), &inputs.noise),
     },
     Workload {
         name: "read it",
@@ -111,11 +111,23 @@ pub fn noise(bytes: usize, seed: u64) -> Vec<u8> {
     noise
 }
 
-pub fn run(options: &Options) -> Result<()> {
-    let folder = tempfile::TempDir::with_prefix_in("annal-bench-", &options.scratch)?;
-    sh(folder.path(), PREPARE, &[&options.tree.canonicalize()?])?;
-    let (noise, mut table) = (noise(GIB, 1), Table::default());
-    let inputs = Inputs { folder: folder.path(), noise: &noise };
+impl Workload {
+    pub fn perform(&self, instance: &Instance, inputs: &Inputs) -> Result<()> {
+        (self.run)(&instance.root(), inputs)?;
+        if self.writes { instance.sync() } else { Ok(()) }
+    }
+}
+
+impl Inputs {
+    pub fn prepare(options: &Options) -> Result<Self> {
+        let folder = tempfile::TempDir::with_prefix_in("annal-bench-", &options.scratch)?;
+        sh(folder.path(), PREPARE, &[&options.tree.canonicalize()?])?;
+        Ok(Self { folder, noise: noise(GIB, 1) })
+    }
+}
+
+pub fn run(options: &Options, chart: Option<&Path>) -> Result<()> {
+    let (inputs, mut table) = (Inputs::prepare(options)?, Table::default());
     let asked =
         |workload: &&Workload| options.only.is_empty() || options.only.iter().any(|part| workload.name.contains(part));
     let needed = |workload: &&Workload| {
@@ -131,11 +143,7 @@ pub fn run(options: &Options) -> Result<()> {
         let mut instance = Instance::new(system, &options.scratch)?;
         for workload in WORKLOADS.iter().filter(needed) {
             instance.remount()?;
-            let work = || {
-                (workload.run)(&instance.root(), &inputs)
-                    .and_then(|()| if workload.writes { instance.sync() } else { Ok(()) })
-            };
-            table.add(workload.name, system.name, seconds(work)?);
+            table.add(workload.name, system.name, seconds(|| workload.perform(&instance, &inputs))?);
         }
         instance.measure_memory()?;
         peak_bytes = peak_bytes.max(instance.peak_bytes);
@@ -145,7 +153,7 @@ pub fn run(options: &Options) -> Result<()> {
         Some(peers.min_by(f64::total_cmp)? / table.median(row, "annal")?)
     });
     println!("\nannal's peak memory: {} MiB", peak_bytes >> 20);
-    Ok(())
+    chart.map_or(Ok(()), |path| Ok(std::fs::write(path, crate::chart::draw(&table))?))
 }
 
 pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {

@@ -87,6 +87,7 @@ impl Content {
                 let mut coded = vec![0; listed.coded_bytes as usize];
                 let frames = object.get(listed.frames(&(0..coded.len())));
                 frames.filter(|frames| listed.open(&pack.1, frames, 0, &mut coded)).ok_or_else(damaged)?;
+                self.log.env().rest();
                 self.wait_for_room()?;
                 self.pack_chunk(name, listed.coding, &coded);
             }

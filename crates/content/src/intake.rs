@@ -132,8 +132,10 @@ impl Content {
             start.get_or_insert(tail.offset + tail.bytes.len() as u64);
             let part = bytes.split_off(..bytes.len().min(PIECE_BYTES - tail.bytes.len())).expect("it was limited");
             let before = tail.bytes.capacity();
-            if tail.previous.is_some() || (before > 0 && tail.bytes.len() + part.len() > PIECE_BYTES / 8) {
-                tail.bytes.reserve_exact(PIECE_BYTES - tail.bytes.len());
+            let is_long = tail.previous.is_some() || (before > 0 && tail.bytes.len() + part.len() > PIECE_BYTES / 8);
+            if is_long && before < PIECE_BYTES {
+                let short = std::mem::replace(&mut tail.bytes, self.spare_pieces.take());
+                tail.bytes.extend_from_slice(&short);
             }
             tail.bytes.extend_from_slice(part);
             let (grown, full) = (tail.bytes.capacity() - before, tail.bytes.len() == PIECE_BYTES);
@@ -237,7 +239,10 @@ impl Content {
         intake.running.insert(number);
         MutexGuard::unlocked(intake, || self.run(&job));
         intake.running.remove(&number);
-        [&job.piece].into_iter().chain(&job.previous).for_each(|piece| intake.release(piece));
+        for piece in [job.piece].into_iter().chain(job.previous) {
+            intake.release(&piece);
+            Arc::into_inner(piece).into_iter().for_each(|piece| self.spare_pieces.give(piece.bytes));
+        }
         self.progress.notify_all();
     }
 }

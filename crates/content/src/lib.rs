@@ -13,6 +13,7 @@ mod pack;
 mod packer;
 mod read;
 mod rows;
+mod spares;
 mod verify;
 
 use std::sync::Arc;
@@ -61,6 +62,8 @@ pub struct Content {
     progress: Condvar,
     packer: Mutex<packer::Packer>,
     pack_written: Condvar,
+    spare_pieces: spares::Spares,
+    spare_packs: spares::Spares,
     caches: read::Caches,
     /// While a collection runs, the chunks that new data has used.
     reused: Mutex<Option<collect::Reused>>,
@@ -76,11 +79,20 @@ impl Content {
             progress: Condvar::new(),
             packer: Mutex::default(),
             pack_written: Condvar::new(),
+            spare_pieces: spares::Spares::new(chunker::PIECE_BYTES),
+            // Memory that is never touched costs nothing, and growing would copy.
+            spare_packs: spares::Spares::new(budget.pack_bytes + budget.pack_bytes / 16),
             caches: read::Caches::new(budget.cache_bytes),
             reused: Mutex::default(),
             log,
             tables,
             budget,
         }))
+    }
+
+    /// For when nothing is being written.
+    pub fn release_spare_memory(&self) {
+        self.spare_pieces.clear();
+        self.spare_packs.clear();
     }
 }

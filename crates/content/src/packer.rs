@@ -86,8 +86,7 @@ impl Content {
         let open = packer.open.get_or_insert_with(|| {
             packer.pack_count += 1;
             let segment = Arc::new(self.log.keys().begin(Kind::Pack));
-            // Memory that is never touched costs nothing, and growing would copy.
-            let mut bytes = Vec::with_capacity(self.budget.pack_bytes + self.budget.pack_bytes / 16);
+            let mut bytes = self.spare_packs.take();
             bytes.extend(segment.header().as_bytes());
             let id = PackId { epoch: self.log.epoch(), number: packer.pack_count };
             OpenPack { id, segment, bytes, listing: Vec::new(), journaled: (0, 0) }
@@ -137,7 +136,11 @@ impl Content {
         let result = spread.and_then(|spread| self.put_pack_row(&PackRow { id, spread, header, chunks }, 0));
         let mut intake = self.intake.lock();
         match result {
-            Ok(()) => intake.closed_bytes -= packer.closed.remove(&id).map_or(0, |pack| pack.bytes.len()),
+            Ok(()) => {
+                packer.closed.remove(&id);
+                intake.closed_bytes -= bytes.len();
+                bytes.try_into_mut().into_iter().for_each(|buffer| self.spare_packs.give(buffer.into()));
+            }
             Err(_) => packer.closed.get_mut(&id).expect("only its writer removes it").writing = false,
         }
         let stuck = packer.closed.values().any(|pack| !pack.writing);

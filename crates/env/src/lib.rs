@@ -4,6 +4,7 @@
 //! one thread and replay it from a seed. An async runtime was rejected: the hot path is a blocking kernel request.
 
 mod pool;
+mod urgency;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -36,6 +37,7 @@ pub struct Env {
     clock: Arc<dyn Clock>,
     random: Arc<dyn Random>,
     pool: Option<Arc<pool::Pool>>,
+    pacer: Arc<urgency::Pacer>,
 }
 
 impl Env {
@@ -45,12 +47,13 @@ impl Env {
             clock: Arc::new(SystemClock(Instant::now())),
             random: Arc::new(SystemRandom),
             pool: Some(Arc::default()),
+            pacer: Arc::default(),
         }
     }
 
     /// A machine without threads: spawned work runs at once, on the caller's stack.
     pub fn single_threaded(clock: Arc<dyn Clock>, random: Arc<dyn Random>) -> Self {
-        Self { clock, random, pool: None }
+        Self { clock, random, pool: None, pacer: Arc::default() }
     }
 
     pub fn wall(&self) -> WallNanos {
@@ -67,6 +70,21 @@ impl Env {
 
     pub fn give_way(&self) {
         self.clock.give_way();
+        self.rest();
+    }
+
+    /// Says that someone is waiting for a short request.
+    pub fn note_request(&self) {
+        if self.has_threads() && !urgency::is_background() {
+            self.pacer.note_request(self.steady());
+        }
+    }
+
+    /// In the background, sleeps a little if requests are coming. Call it often, with no lock that a short one takes.
+    pub fn rest(&self) {
+        if urgency::is_background() {
+            std::thread::sleep(self.pacer.rest_due(self.steady()));
+        }
     }
 
     pub fn random<const N: usize>(&self) -> [u8; N] {
@@ -79,10 +97,27 @@ impl Env {
         self.pool.is_some()
     }
 
+    /// Runs long work, and all that it spawns, so that short requests go first.
+    pub fn in_background<T>(&self, work: impl FnOnce() -> T) -> T {
+        if !self.has_threads() || urgency::is_background() {
+            return work();
+        }
+        urgency::set_background(true);
+        let result = work();
+        urgency::set_background(false);
+        result
+    }
+
     /// Starts `work` without queueing it. Callers bound how much they have running, and hold no lock that it takes.
     pub fn spawn(&self, work: impl FnOnce() + Send + 'static) {
         match &self.pool {
-            Some(pool) => pool.spawn(Box::new(work)),
+            Some(pool) => {
+                let background = urgency::is_background();
+                pool.spawn(Box::new(move || {
+                    urgency::set_background(background);
+                    work()
+                }))
+            }
             None => work(),
         }
     }

@@ -19,6 +19,10 @@ const STUCK_AFTER: Duration = Duration::from_millis(2);
 const LOOKS_BEFORE_IDLE: u32 = 25;
 /// A program's next request usually comes sooner than a thread could sleep and wake.
 const SPIN: Duration = Duration::from_micros(60);
+/// A thread that spins cannot be woken. If it has lost the processor for this long, others have work for it, and
+/// sleeping gets the next request served sooner for a while.
+const OUTRUN: Duration = Duration::from_micros(700);
+const SLEEP_INSTEAD_FOR: Duration = Duration::from_millis(100);
 /// For this many requests after one from another process, several are taken to be at work.
 const CROWDED_REQUESTS: u64 = 64;
 
@@ -41,6 +45,7 @@ struct State {
     idle: bool,
     last_process: u32,
     crowded_until: u64,
+    outrun_at: Option<Instant>,
 }
 
 /// Held while a request is served. Drop it after the reply.
@@ -119,10 +124,16 @@ impl Drop for Turn<'_> {
             state.parked -= 1;
         }
         state.occupied -= 1;
-        drop(state);
         let start = Instant::now();
-        while !parks && !self.0.has_request() && start.elapsed() < SPIN {
+        if parks || state.outrun_at.is_some_and(|at| start < at + SLEEP_INSTEAD_FOR) {
+            return;
+        }
+        drop(state);
+        while !self.0.has_request() && start.elapsed() < SPIN {
             std::thread::yield_now();
+        }
+        if start.elapsed() > OUTRUN {
+            self.0.state.lock().outrun_at = Some(start);
         }
     }
 }

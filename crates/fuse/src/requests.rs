@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use annal_fs::{
@@ -71,9 +71,22 @@ fn new_node(kind: Kind, mode: u32, umask: u32) -> NewNode<'static> {
     NewNode { umask: (umask & 0o777) as u16, ..NewNode::new(kind, (mode & 0o7777) as u16) }
 }
 
-/// Closing needs no request of its own: writes have already arrived, and the last close is a release.
-fn file_flags(keep_cache: bool) -> FopenFlags {
-    FopenFlags::FOPEN_NOFLUSH | if keep_cache { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() }
+/// Whether the kernel drops a range from its cache after a write that bypassed it, as it does from 6.19 on. Before, a
+/// reader could keep what it had read during the write.
+static BYPASS_IS_COHERENT: LazyLock<bool> = LazyLock::new(|| {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let numbers = release.split(|character: char| !character.is_ascii_digit()).take(2);
+    numbers.map(|number| number.parse().unwrap_or(0)).ge([6u32, 19])
+});
+
+/// Closing needs no request of its own: writes have already arrived, and the last close is a release. What is opened
+/// only to be written cannot be mapped, and bypassing the kernel's cache spares it a copy and a page for each 4 KiB.
+fn file_flags(keep_cache: bool, opened: i32) -> FopenFlags {
+    let mut flags = FopenFlags::FOPEN_NOFLUSH;
+    flags.set(FopenFlags::FOPEN_KEEP_CACHE, keep_cache);
+    flags.set(FopenFlags::FOPEN_DIRECT_IO, opened & libc::O_ACCMODE == libc::O_WRONLY && *BYPASS_IS_COHERENT);
+    flags
 }
 
 impl Adapter {
@@ -99,14 +112,21 @@ impl Adapter {
         position.and_then(|position| openers.remove(position)).is_some()
     }
 
-    fn create_open(&self, request: &Request, parent: INodeNo, name: Option<&OsStr>, new: NewNode, reply: ReplyCreate) {
+    fn create_open(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: Option<&OsStr>,
+        (new, opened): (NewNode, i32),
+        reply: ReplyCreate,
+    ) {
         let create = || self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new);
         answer!(self, request, reply, create(), |made| reply.created(
             &self.lifetime(true),
             &attributes(&made),
             GENERATION,
             WRITING,
-            file_flags(true)
+            file_flags(true, opened)
         ));
     }
 
@@ -269,12 +289,12 @@ impl fuser::Filesystem for Adapter {
         name: &OsStr,
         mode: u32,
         umask: u32,
-        _: i32,
+        opened: i32,
         _: bool,
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.create_open(request, parent, Some(name), new_node(Kind::File, mode, umask), reply);
+        self.create_open(request, parent, Some(name), (new_node(Kind::File, mode, umask), opened), reply);
     }
 
     fn tmpfile(
@@ -283,12 +303,12 @@ impl fuser::Filesystem for Adapter {
         parent: INodeNo,
         mode: u32,
         umask: u32,
-        _: i32,
+        opened: i32,
         _: bool,
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.create_open(request, parent, None, new_node(Kind::File, mode, umask), reply);
+        self.create_open(request, parent, None, (new_node(Kind::File, mode, umask), opened), reply);
     }
 
     fn link(&self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -332,7 +352,7 @@ impl fuser::Filesystem for Adapter {
         }
         let handle = if how.writing { WRITING } else { READING };
         answer!(self, request, reply, self.files.open(&caller(request), node(ino), how), |keep| reply
-            .opened(handle, file_flags(keep && !self.volatile)));
+            .opened(handle, file_flags(keep && !self.volatile, flags)));
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {

@@ -7,6 +7,7 @@
 mod block;
 mod checkpoint;
 mod filter;
+mod haste;
 mod memtable;
 mod merge;
 mod run;

@@ -136,6 +136,7 @@ impl<'a> LevelWriter<'a> {
         run.last = key;
         if run.block.len() >= BLOCK_BYTES {
             run.end_block(&mut self.zstd);
+            self.shelf.log.env().rest();
         }
         if run.plain_bytes >= RUN_BYTES { self.end_run() } else { Ok(()) }
     }

@@ -84,12 +84,23 @@ impl RunShelf {
         let _ = self.mirror.delete(&run.info.spread.id.name());
     }
 
+    /// Reads nothing: without the run's summary at hand, it may.
+    pub fn may_hold(&self, run: &Run, hash: u64) -> bool {
+        self.summaries
+            .peek(&run.info.spread.id.random)
+            .is_none_or(|summary| crate::filter::may_hold(&summary.filter, hash))
+    }
+
     pub fn summary(&self, run: &Run) -> Result<Arc<Summary>> {
         let info = &run.info;
-        self.summaries.get_or_insert_with(&info.spread.id.random, || {
-            let size = info.spread.bytes.saturating_sub(info.summary_offset);
-            Ok(Arc::new(Summary::parse(&self.frame(run, info.summary_offset, size)?)?))
-        })
+        // Two threads may load it at once. Waiting for the other could be waiting for a store.
+        if let Some(summary) = self.summaries.get(&info.spread.id.random) {
+            return Ok(summary);
+        }
+        let size = info.spread.bytes.saturating_sub(info.summary_offset);
+        let summary = Arc::new(Summary::parse(&self.frame(run, info.summary_offset, size)?)?);
+        self.summaries.insert(info.spread.id.random, summary.clone());
+        Ok(summary)
     }
 
     pub fn block(&self, run: &Run, (offset, size): (u32, u32), remember: bool) -> Result<Arc<Block>> {
@@ -117,6 +128,7 @@ impl RunShelf {
             if found != Err(annal_store::Error::NotFound) && self.mirror.delete(&name).is_ok() {
                 self.doubt_mirror();
             }
+            crate::haste::may_wait_for(run.info.spread.id, (offset, size))?;
             self.log.read_object(&run.info.spread, offset as usize, &mut sealed, &mut open)?;
         }
         Ok(plain)

@@ -130,7 +130,11 @@ impl Tree {
     fn apply(&self, key: &[u8], value: Option<Bytes>) {
         let version = self.version();
         // A row that came and went since the last checkpoint needs no tombstone for scans to step over.
-        let shadows = || version.frozen.is_some() || version.covering(key).next().is_some();
+        let shadows = || {
+            let hash = filter::hash(key, self.suffix_bytes);
+            version.frozen.as_ref().is_some_and(|frozen| frozen.get(key).is_some())
+                || version.covering(key).any(|run| self.shelf.may_hold(run, hash))
+        };
         if value.is_some() || shadows() { version.active.insert(key, value) } else { version.active.erase(key) }
     }
 

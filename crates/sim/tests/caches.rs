@@ -84,3 +84,38 @@ fn one_long_scan_does_not_flush_the_cache() {
     assert!(warm == 0 && again <= cold / 5, "{cold} cold, {warm} warm, {again} after a scan");
     assert!(calls_for(5..400) > scan / 2, "the scan must not fit");
 }
+
+#[test]
+fn a_store_that_hangs_holds_up_only_the_request_that_needs_it() {
+    const FILES: usize = 3000;
+    let fill = |process: &mut Process| (0..FILES).for_each(|n| process.driver.save(&format!("/{n}"), b"x").unwrap());
+    let (world, process) = remounted(64 << 20, fill);
+    process.volume.close().unwrap();
+    let (world, slow) = (world.elsewhere(), world.life());
+    let store = world.store(0, &slow);
+    let mut process = world
+        .open_with(&world.life(), 0, |open| {
+            (open.env, open.stores) = (annal_env::Env::system(), vec![store.clone()]);
+            open.connect = std::sync::Arc::new(move |_| store.clone());
+        })
+        .unwrap();
+    process.driver.save("/near", b"at hand").unwrap();
+    let (outcome, outcomes) = std::sync::mpsc::channel();
+    for n in 0..60 {
+        let (other, outcome) = (annal_sim::Driver::new(process.driver.files.clone()), outcome.clone());
+        slow.interrupt_after(0, move || {
+            let (done, is_done) = std::sync::mpsc::channel();
+            std::thread::spawn(move || done.send(other.read("/near")));
+            outcome.send(is_done.recv_timeout(Duration::from_secs(60))).unwrap();
+        });
+        let path = format!("/{}", n * FILES / 60);
+        match n % 3 {
+            0 => assert_eq!(process.driver.read(&path).unwrap(), b"x"),
+            1 => process.driver.save(&path, b"y").unwrap(),
+            _ => process.driver.apply(&Op::Mkdir(format!("{path}d"))).unwrap(),
+        }
+    }
+    let outcomes: Vec<_> = outcomes.try_iter().collect();
+    assert!(outcomes.len() > 10 && outcomes.iter().all(|read| *read == Ok(Ok(b"at hand".to_vec()))), "{outcomes:?}");
+    assert_eq!(process.driver.list("/").unwrap().len(), FILES + 21);
+}

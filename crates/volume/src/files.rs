@@ -92,14 +92,21 @@ impl Files {
         Ok(Name::new(self.changeable(folder)?, name))
     }
 
-    fn change<T>(&self, need: Need, change: impl FnOnce(&mut Writer) -> crate::Result<T>) -> Result<T> {
-        let mut writer = self.volume().writer(&self.past.base, need)?;
-        // A copy of an ended mount can live on in another namespace, while its branch is deleted.
-        if self.past.base.branch() != MAIN {
-            self.volume().require_kept(&self.past.base)?;
-        }
-        let (result, stale) = (change(&mut writer), std::mem::take(&mut writer.stale));
-        drop(writer);
+    fn change<T>(&self, need: Need, mut change: impl FnMut(&mut Writer) -> crate::Result<T>) -> Result<T> {
+        let (volume, mut stale) = (self.volume(), Vec::new());
+        volume.engine.admit(volume, need)?;
+        let result = volume.locked(
+            || volume.lock(&self.past.base),
+            |writer| {
+                // A copy of an ended mount can live on in another namespace, while its branch is deleted.
+                if self.past.base.branch() != MAIN {
+                    volume.require_kept(&self.past.base)?;
+                }
+                let result = change(writer);
+                stale.append(&mut writer.stale);
+                result
+            },
+        );
         self.report(stale);
         Ok(result?)
     }
@@ -109,21 +116,20 @@ impl Files {
     }
 
     /// Changes a name. One that is missing because it is really a moment is refused as the past.
-    fn change_name(
-        &self,
-        name: &[u8],
-        need: Need,
-        change: impl FnOnce(&mut Writer) -> crate::Result<()>,
-    ) -> Result<()> {
+    fn change_name(&self, name: &[u8], need: Need, change: impl FnMut(&mut Writer) -> crate::Result<()>) -> Result<()> {
         let is_moment =
             |errno| matches!(errno, Errno::NOENT | Errno::NAMETOOLONG) && self.past.split_moment(name).is_some();
         self.change(need, change).map_err(|errno| if is_moment(errno) { Errno::ROFS } else { errno })
     }
 
-    fn read_rows<T>(&self, node: NodeId, made: Errno, read: impl FnOnce(&View, Ino) -> crate::Result<T>) -> Result<T> {
+    fn read_rows<T>(
+        &self,
+        node: NodeId,
+        made: Errno,
+        mut read: impl FnMut(&View, Ino) -> crate::Result<T>,
+    ) -> Result<T> {
         let (view, ino) = self.past.inode_of(node)?.ok_or(made)?;
-        let _at_rest = self.volume().state.lock();
-        Ok(read(&view, ino)?)
+        Ok(self.volume().read_locked(|| read(&view, ino))?)
     }
 
     fn new_node(
@@ -140,10 +146,12 @@ impl Files {
     }
 
     fn lookup_present(&self, folder: Ino, name: &[u8]) -> crate::Result<Option<Attributes>> {
-        let (view, _at_rest) = (&self.past.base, self.volume().state.lock());
-        view.entry(folder, name)?
-            .map(|entry| Ok(view.named_inode(entry.ino)?.attributes(NodeId(entry.ino))))
-            .transpose()
+        let view = &self.past.base;
+        self.volume().read_locked(|| {
+            view.entry(folder, name)?
+                .map(|entry| Ok(view.named_inode(entry.ino)?.attributes(NodeId(entry.ino))))
+                .transpose()
+        })
     }
 }
 
@@ -316,7 +324,7 @@ impl FileSystem for Files {
         if let Node::Made(window) = node {
             return Ok(self.past.list_made(caller, folder, &window, cookie, accept)?);
         }
-        let mut lookups = 0;
+        let (mut lookups, mut cookie) = (0, cookie);
         let listed = self.read_rows(folder, Errno::NOTDIR, |view, ino| {
             for row in view.entries(ino, cookie) {
                 let (key, entry) = row?;
@@ -339,6 +347,7 @@ impl FileSystem for Files {
                     break;
                 }
                 lookups += i64::from(lookup.is_some());
+                cookie = key.number_at(1);
             }
             Ok(())
         });

@@ -22,8 +22,8 @@ impl Volume {
     }
 
     pub(crate) fn plan_read(&self, view: &View, ino: Ino, offset: u64, bytes: usize) -> Result<Reading> {
-        let _at_rest = self.lock_to_read(view)?;
-        Reading::plan(view, ino, offset, bytes as u64, usize::MAX)
+        let plan = || Reading::plan(view, ino, offset, bytes as u64, usize::MAX);
+        self.locked(|| self.lock_to_read(view), |locked| locked.as_ref().map_err(Clone::clone).and_then(|_| plan()))
     }
 
     /// Returns less than `out` holds only at the end of the file.

@@ -44,9 +44,20 @@ impl Engine {
         if is_durable() || self.log.epoch() == 0 {
             return Ok(());
         }
-        // All who queue here during one flush are served by the next.
-        let mut flusher = self.flusher.lock();
-        if is_durable() { Ok(()) } else { self.flush(&mut flusher, source, false) }
+        // All who wait during one flush are served by the next, and none of them has to wait for a third.
+        let mut is_led = self.sync_leader.lock();
+        self.sync_ended.wait_while(&mut is_led, |is_led| *is_led && !is_durable());
+        if is_durable() {
+            return Ok(());
+        }
+        *is_led = true;
+        let result = parking_lot::MutexGuard::unlocked(&mut is_led, || {
+            let mut flusher = self.flusher.lock();
+            if is_durable() { Ok(()) } else { self.flush(&mut flusher, source, false) }
+        });
+        *is_led = false;
+        self.sync_ended.notify_all();
+        result
     }
 
     /// With `freeze`, also sets every row aside for a checkpoint, unless some already are.

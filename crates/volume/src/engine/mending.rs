@@ -51,6 +51,7 @@ impl Engine {
     }
 
     pub fn inspect(&self, object: &Object) -> Inspection {
+        self.log.env().rest();
         let mut inspection = self.log.inspect(object.spread(), &|bytes| self.is_authentic(object, bytes));
         if let (Object::Run(held, spread), None) = (object, &inspection.object) {
             inspection.object = held.mirrored(spread);

@@ -44,6 +44,9 @@ pub(crate) struct Engine {
     pub index: Index,
     pub content: Arc<Content>,
     flusher: Mutex<flush::Flusher>,
+    /// Whether a caller of `sync` is flushing for the others.
+    sync_leader: Mutex<bool>,
+    sync_ended: parking_lot::Condvar,
     /// How many transactions have been applied, and how many of them are durable.
     applied: AtomicU64,
     durable: AtomicU64,
@@ -134,6 +137,8 @@ impl Engine {
             scrub: Mutex::default(),
             closing: false.into(),
             flusher: Mutex::default(),
+            sync_leader: Mutex::default(),
+            sync_ended: Default::default(),
             applied: 0.into(),
             durable: 0.into(),
             checkpointing: Mutex::default(),

@@ -45,7 +45,7 @@ impl Engine {
         }
         let engine = self.clone();
         self.log.env().spawn(move || {
-            if let Err(error) = chore(&engine)
+            if let Err(error) = engine.log.env().in_background(|| chore(&engine))
                 && engine.log.is_writable()
                 && engine.require_open().is_ok()
             {
@@ -133,6 +133,7 @@ impl Engine {
         let idle = !self.is_dirty();
         self.flush(&mut flusher, source, false)?;
         if idle && std::mem::take(&mut flusher.needs_closing) {
+            self.content.release_spare_memory();
             self.log.append(&[])?;
             self.flush(&mut flusher, source, false)?;
         }

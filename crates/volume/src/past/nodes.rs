@@ -29,6 +29,7 @@ pub(crate) struct Spot {
 
 impl Past {
     pub fn node(&self, node: NodeId) -> Result<Node> {
+        self.volume.engine.log.env().note_request();
         let (number, ino) = split_node(node);
         if number == 0 {
             // A writer elsewhere may thin the moment that is mounted here, or delete the branch.

@@ -25,6 +25,9 @@ use crate::engine::Need;
 use crate::rows::View;
 use crate::{Result, Volume};
 
+/// Work that needs more blocks than this waits for them under the lock, so that it ends even if the cache is small.
+const FETCHES_UNLOCKED: usize = 64;
+
 /// The right to change one branch, for as long as it is held.
 pub(crate) struct Writer<'a> {
     volume: &'a Volume,
@@ -39,6 +42,27 @@ impl Volume {
     pub(crate) fn writer<'a>(self: &'a Arc<Self>, view: &'a View, need: Need) -> Result<Writer<'a>> {
         self.engine.admit(self, need)?;
         Ok(self.lock(view))
+    }
+
+    /// Runs `work` with what `lock` gives. Rows that it needs from a store are fetched with the lock let go, and it is
+    /// then run again.
+    pub(crate) fn locked<G, T>(&self, lock: impl Fn() -> G, mut work: impl FnMut(&mut G) -> Result<T>) -> Result<T> {
+        for _ in 0..FETCHES_UNLOCKED {
+            let mut guard = lock();
+            match self.engine.index.in_haste(|| work(&mut guard)) {
+                (Err(_), Some(missed)) => {
+                    drop(guard);
+                    self.engine.index.fetch(missed)?;
+                }
+                (result, _) => return result,
+            }
+        }
+        work(&mut lock())
+    }
+
+    /// Runs a read that spans rows.
+    pub(crate) fn read_locked<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
+        self.locked(|| self.state.lock(), |_| read())
     }
 
     /// For changes that must not fail, and so are small and few. It waits only for a large transaction to end.

@@ -158,6 +158,7 @@ impl Writer<'_> {
         }
         let moves_folder = transaction.moves_folder;
         let changes = transaction.apply()?;
+        self.volume.engine.index.end_haste();
         if moves_folder {
             state.off_folders.clear();
         }
