@@ -29,6 +29,10 @@ impl Failure {
         self
     }
 
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
     /// An error from the system about a path.
     pub fn at(path: impl AsRef<std::path::Path>, error: std::io::Error) -> Self {
         Self::new(format!("{}: {error}", path.as_ref().display()), "check the path and its permissions")
@@ -109,11 +113,19 @@ impl From<annal_volume::Error> for Failure {
             annal_volume::Error::Refused(Errno::NOENT) => {
                 "check the spelling and the moment; `ls .@@all` lists every name that a folder has held"
             }
-            annal_volume::Error::Refused(Errno::ACCESS) => "the past needs the permissions of both then and now",
+            annal_volume::Error::Refused(Errno::ACCESS) => {
+                "the past needs the permissions of both then and now; on a served volume, see `annal acl explain`"
+            }
             annal_volume::Error::Refused(Errno::NOSPC) => "free some space on the stores' disks",
             annal_volume::Error::Refused(Errno::IO) => "run `annal check`",
             annal_volume::Error::Refused(_) => "check the path",
         };
         Self::new(&error, hint)
+    }
+}
+
+impl From<annal_wire::Refusal> for Failure {
+    fn from(refusal: annal_wire::Refusal) -> Self {
+        Self::new(refusal.cause, refusal.hint)
     }
 }

@@ -1,16 +1,20 @@
-//! The `annal` program: the commands, and the daemon behind a mount.
+//! The `annal` program: the commands, the daemon behind a mount, and the server.
 
+mod allocator;
 mod cli;
 mod commands;
 mod control;
 mod daemon;
 mod failure;
 mod health;
+mod identity;
 mod mounts;
 mod output;
 mod passphrase;
+mod remote;
 mod service;
 mod session;
+mod source;
 mod state;
 mod stores;
 mod target;
@@ -20,23 +24,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-/// By default the allocator keeps freed memory for a second, which during a fast write doubles what is resident.
-#[expect(unsafe_code)]
-fn return_memory_at_once() {
-    // SAFETY: options are plain integers, and no other thread exists yet to read them.
-    unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) }
-}
-
 fn main() -> ExitCode {
-    let cli = cli::Cli::parse();
-    // A command's own use is far below the limit, and taking pages afresh would slow it.
-    if matches!(cli.command, cli::Command::Daemon | cli::Command::Mount(_)) {
-        return_memory_at_once();
-    }
-    match commands::run(cli) {
+    match commands::run(cli::Cli::parse()) {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),
         Err(failure) => {

@@ -41,6 +41,12 @@ impl Plan {
         Ok(Self { location, state_root: crate::state::root()?, writing, flags: OpenFlags::default() })
     }
 
+    /// From what was typed.
+    pub fn with(volume: &std::ffi::OsStr, writing: bool, flags: &OpenFlags) -> Result<Self> {
+        let moved = flags.moved.iter().map(|store| stores::locate(store.as_ref())).collect::<Result<_>>()?;
+        Ok(Self { flags: OpenFlags { moved, ..flags.clone() }, ..Self::new(stores::locate(volume)?, writing)? })
+    }
+
     /// Fails if the location holds no volume. It needs no passphrase.
     pub fn state(&self) -> Result<VolumeState> {
         Ok(VolumeState::of(&self.state_root, annal_log::volume_id(&*stores::connect(&self.location))?))

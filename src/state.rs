@@ -13,11 +13,15 @@ use crate::failure::{Failure, Result};
 const LOG_BYTES: u64 = 4 << 20;
 
 pub fn root() -> Result<PathBuf> {
+    directory("ANNAL_STATE_DIR", "XDG_STATE_HOME", ".local/state")
+}
+
+/// By annal's own variable, or else by XDG's, or else below the home folder.
+pub fn directory(own: &str, xdg: &str, below_home: &str) -> Result<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let root = variable("ANNAL_STATE_DIR")
-        .or_else(|| Some(variable("XDG_STATE_HOME")?.join("annal")))
-        .or_else(|| Some(std::env::home_dir()?.join(".local/state/annal")))
-        .ok_or_else(|| Failure::new("there is no home folder to keep state in", "set ANNAL_STATE_DIR"))?;
+    let root = variable(own)
+        .or_else(|| Some(variable(xdg).or_else(|| Some(std::env::home_dir()?.join(below_home)))?.join("annal")))
+        .ok_or_else(|| Failure::new("there is no home folder", format!("set {own}")))?;
     crate::mounts::resolve(&root).map_err(|error| Failure::at(root, error))
 }
 
@@ -27,6 +31,11 @@ impl VolumeState {
     /// Makes nothing.
     pub fn of(root: &Path, volume: VolumeId) -> Self {
         Self(root.join(volume.to_string()))
+    }
+
+    /// For all the volumes of one server.
+    pub fn of_server(root: &Path, key: annal_wire::PublicKey) -> Self {
+        Self(root.join(key.to_string()))
     }
 
     pub fn prepare(&self) -> Result<()> {
@@ -61,11 +70,11 @@ impl VolumeState {
         File::options().create(true).append(true).mode(0o600).open(&path).map_err(|error| Failure::at(path, error))
     }
 
-    /// The socket of the last daemon that wrote the volume from here. It may be gone.
     pub fn clear_writer(&self) {
         let _ = std::fs::remove_file(self.0.join("writer"));
     }
 
+    /// The socket of the last daemon that wrote the volume from here. It may be gone.
     pub fn writer(&self) -> Option<String> {
         std::fs::read_to_string(self.0.join("writer")).ok()
     }

@@ -1,16 +1,17 @@
-//! Finding the volume that a command is about: mounted here, or else opened for the command's own use.
+//! Finding the volume that a command is about: mounted here, served, or else opened for the command's own use.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::cli::Global;
-use crate::control::{Client, MountPoint, Query, Replies, Request, Spot, Viewpoint};
+use crate::control::{Client, MountPoint, Query, Replies, Reply, Request, Spot, Viewpoint};
 use crate::failure::{Failure, Result};
 use crate::mounts::{self, MountInfo};
 use crate::session::{Plan, this_user};
-use crate::{passphrase, service, stores};
+use crate::{passphrase, remote, service, stores};
 
 pub struct Target<'a> {
     flags: &'a Global,
@@ -18,10 +19,12 @@ pub struct Target<'a> {
     /// The store by which it was named, unless that was by a path in a mount.
     location: Option<String>,
     passphrase: OnceCell<passphrase::Passphrase>,
+    names: RefCell<HashMap<u32, String>>,
 }
 
 enum Place {
     Mounted(Client, Option<MountInfo>),
+    Served(Box<annal_client::Address>),
     Stored(Plan),
 }
 
@@ -65,12 +68,9 @@ impl<'a> Target<'a> {
                 Err(misplaced())
             }
             // One volume's store may be kept in another's mount.
-            Some(mount) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => Ok(Self {
-                flags,
-                passphrase: OnceCell::new(),
-                location: None,
-                place: Place::Mounted(daemon_of(&mount)?, Some(mount)),
-            }),
+            Some(mount) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => {
+                Ok(Self::new(flags, None, Place::Mounted(daemon_of(&mount)?, Some(mount))))
+            }
             _ => Self::stored(flags, typed),
         }
     }
@@ -97,25 +97,35 @@ impl<'a> Target<'a> {
         };
         let mount = mounts::containing(&path).ok_or_else(outside)?;
         let inside = from_root(&mount.root.join(path.strip_prefix(&mount.point).expect("the mount contains it")));
-        Ok((
-            Self {
-                flags,
-                passphrase: OnceCell::new(),
-                location: None,
-                place: Place::Mounted(daemon_of(&mount)?, Some(mount)),
-            },
-            inside,
-        ))
+        Ok((Self::new(flags, None, Place::Mounted(daemon_of(&mount)?, Some(mount))), inside))
+    }
+
+    fn new(flags: &'a Global, location: Option<String>, place: Place) -> Self {
+        Self { flags, location, place, passphrase: OnceCell::new(), names: RefCell::default() }
     }
 
     fn stored(flags: &'a Global, typed: &OsStr) -> Result<Self> {
+        if remote::is_url(typed) {
+            let view = annal_wire::View {
+                branch: flags.branch.clone(),
+                marker: Some(b"@@".to_vec().into()),
+                ..Default::default()
+            };
+            let address = Box::new(remote::address(flags, typed, view)?);
+            return Ok(Self::new(flags, Some(address.url()), Place::Served(address)));
+        }
         let plan = Plan::new(stores::locate(typed)?, false)?;
-        Ok(Self {
+        let location = Some(plan.location.clone());
+        Ok(Self::new(
             flags,
-            passphrase: OnceCell::new(),
-            location: Some(plan.location.clone()),
-            place: writer_of(&plan)?.map_or(Place::Stored(plan), |client| Place::Mounted(client, None)),
-        })
+            location,
+            writer_of(&plan)?.map_or(Place::Stored(plan), |client| Place::Mounted(client, None)),
+        ))
+    }
+
+    /// For a number in a reply.
+    pub fn user_name(&self, user: u32) -> String {
+        self.names.borrow().get(&user).cloned().unwrap_or_else(|| user.to_string())
     }
 
     /// A path from the volume's root, as the user can open it.
@@ -126,6 +136,11 @@ impl<'a> Target<'a> {
         below.map_or(path.to_vec(), |below| {
             mount.point.iter().chain(below).collect::<PathBuf>().as_os_str().as_bytes().to_vec()
         })
+    }
+
+    /// Like [`Self::show`], and the root is never empty.
+    pub fn show_whole(&self, path: &[u8]) -> Vec<u8> {
+        self.show(if path.is_empty() { b"/" } else { path })
     }
 
     pub fn unmounted_volume(&self) -> Option<&str> {
@@ -162,10 +177,24 @@ impl<'a> Target<'a> {
     }
 
     pub fn ask(&self, query: Query, replies: Replies) -> Result<()> {
-        let plan = match &self.place {
-            Place::Mounted(client, _) => {
-                return client.ask(&Request::Ask { through: self.viewpoint(), query }, replies);
+        let replies: Replies = &mut |reply| match reply {
+            Reply::Name(user, name) => {
+                self.names.borrow_mut().insert(user, name);
+                true
             }
+            reply => replies(reply),
+        };
+        let plan = match &self.place {
+            Place::Mounted(client, mount) => {
+                let (request, mut elsewhere) = (Request::Ask { through: self.viewpoint(), query }, None);
+                client.ask(&request, &mut |reply| match reply {
+                    Reply::Elsewhere(address) => elsewhere.replace(address).is_none(),
+                    reply => replies(reply),
+                })?;
+                let (Some(address), Request::Ask { query, .. }) = (elsewhere, request) else { return Ok(()) };
+                return remote::ask(&address, mount.as_ref().map(|mount| &*mount.point), query, replies);
+            }
+            Place::Served(address) => return remote::ask(address, None, query, replies),
             Place::Stored(plan) => plan,
         };
         let session = Plan { writing: query.writes(), ..plan.clone() }.open(&self.passphrase()?)?;
@@ -177,6 +206,8 @@ impl<'a> Target<'a> {
             caller: this_user().as_admin(),
             mounts: Vec::new(),
             state_root: plan.state_root.clone(),
+            served: None,
+            visit: None,
         };
         let answered = service::answer(&asker, &self.viewpoint(), query, replies);
         if collects && let Err(error) = session.volume.collect_if_due() {

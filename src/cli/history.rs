@@ -70,13 +70,16 @@ pub enum HistoryCommand {
         path: OsString,
     },
     /// Show or set the limit on stored bytes
-    #[command(after_help = "Example:\n  annal quota ~/work 2TB")]
+    #[command(after_help = "Examples:\n  annal quota ~/work 2TB\n  annal quota ~/team 50GB --user design")]
     Quota {
         #[command(flatten)]
         target: TargetArg,
         /// In all stores together, or `none`
         #[arg(value_parser = parse_limit)]
         size: Option<Limit>,
+        /// Limit the bytes in this user's files instead
+        #[arg(long)]
+        user: Option<String>,
     },
     /// Make a folder mirror an outside folder or tar file, in one change
     #[command(
@@ -196,7 +199,7 @@ pub enum Switch {
 
 #[derive(Args)]
 pub struct Named {
-    /// One of the volume's stores, or any path inside a mount
+    /// One of the volume's stores, its URL, or any path inside a mount
     pub target: OsString,
     pub name: String,
 }
@@ -206,7 +209,7 @@ pub enum SnapshotCommand {
     /// Name this moment, with all that has been written so far
     #[command(after_help = "Example:\n  annal snapshot create ~/work before-upgrade\n  ls ~/work/.@@before-upgrade")]
     Create {
-        /// One of the volume's stores, or any path inside a mount
+        /// One of the volume's stores, its URL, or any path inside a mount
         target: OsString,
         /// [default: one made of the time]
         name: Option<String>,

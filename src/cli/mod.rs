@@ -1,6 +1,7 @@
 //! The commands and their flags.
 
 mod history;
+mod sharing;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use clap::{Args, Parser, Subcommand};
 use serde::{Deserialize, Serialize};
 
 pub use self::history::*;
+pub use self::sharing::*;
 use crate::units;
 
 const MOMENTS: &str = "\
@@ -50,6 +52,12 @@ pub struct Global {
     /// Take the passphrase from the first line that this shell command prints
     #[arg(long, global = true, value_name = "COMMAND")]
     pub passphrase_command: Option<OsString>,
+    /// The key that the server at an annal:// URL must have, as `annal identity` prints it there. It is remembered
+    #[arg(long, global = true, value_name = "KEY")]
+    pub server_key: Option<annal_wire::PublicKey>,
+    /// Come to a server with this token from `annal share`, or with ANNAL_TOKEN, instead of as a user
+    #[arg(long, global = true, value_name = "TOKEN")]
+    pub token: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -58,7 +66,9 @@ pub enum Command {
     #[command(after_help = "Example:\n  annal init ~/vault")]
     Init(Init),
     /// Mount a volume, and return once it is ready
-    #[command(after_help = "Example:\n  annal mount --create ~/vault ~/work")]
+    #[command(
+        after_help = "Examples:\n  annal mount --create ~/vault ~/work\n  annal mount annal://files.example:7447/team ~/team"
+    )]
     Mount(Mount),
     /// Unmount, and return once everything is in the stores
     #[command(alias = "umount", after_help = "Example:\n  annal unmount ~/work")]
@@ -86,6 +96,8 @@ pub enum Command {
     /// List or change the passphrases that open a volume
     #[command(subcommand)]
     Key(KeyCommand),
+    #[command(flatten)]
+    Sharing(SharingCommand),
     /// Serve the mount that is described on standard input
     #[command(hide = true)]
     Daemon,
@@ -174,7 +186,7 @@ pub struct NewPassphrase {
 
 #[derive(Args)]
 pub struct TargetArg {
-    /// One of the volume's stores, or any path inside a mount
+    /// One of the volume's stores, its URL, or any path inside a mount
     #[arg(default_value = ".")]
     pub target: OsString,
 }
@@ -191,7 +203,7 @@ pub struct Init {
 
 #[derive(Args)]
 pub struct Mount {
-    /// Any one of the volume's stores
+    /// Any one of the volume's stores, or annal://HOST:PORT/NAME
     pub volume: OsString,
     /// An empty folder
     pub dir: PathBuf,
@@ -201,6 +213,12 @@ pub struct Mount {
     /// Stay in the foreground, and unmount on Ctrl-C
     #[arg(long)]
     pub foreground: bool,
+    /// How long a call waits for a server that cannot be reached, before it fails [default: 2m]
+    #[arg(long, value_name = "SPAN", value_parser = units::parse_span)]
+    pub timeout: Option<std::time::Duration>,
+    /// Show and set a served volume's owners by their numbers, as a local mount does. It takes an admin
+    #[arg(long)]
+    pub numeric_owners: bool,
     #[command(flatten)]
     pub view: ViewFlags,
     #[command(flatten)]
@@ -227,13 +245,19 @@ pub struct ViewFlags {
     pub time_marker: String,
 }
 
+impl ViewFlags {
+    pub fn marker(&self) -> Option<Vec<u8>> {
+        Some(self.time_marker.clone().into_bytes()).filter(|marker| marker != b"none")
+    }
+}
+
 /// How a volume is opened.
 #[derive(Args, Clone, Serialize, Deserialize)]
 pub struct OpenFlags {
     /// How much memory to use, at least 128MiB
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_memory)]
     pub memory: u64,
-    /// How much of S3's data to keep, sealed, in the state directory
+    /// How much of S3's or a server's data to keep, sealed, in the state directory
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = units::parse_size)]
     pub cache: u64,
     /// Where one of the stores has moved to. May be given several times

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::cli::{Global, Log};
 use crate::control::{Query, Reply, TreeQuery};
 use crate::failure::Result;
-use crate::output::{local_time, printable, say, timestamp, user_name, with_path};
+use crate::output::{local_time, printable, say, timestamp, with_path};
 use crate::target::Target;
 use crate::units::show_size;
 
@@ -28,7 +28,7 @@ fn add_path(object: Value, name: &str, path: Option<Vec<u8>>) -> Value {
 }
 
 fn show_version(flags: &Global, target: &Target, version: VersionInfo, gone: Option<Vec<u8>>) {
-    let (path, user) = (version.path.map(|path| target.show(&path)), user_name(version.user));
+    let (path, user) = (version.path.map(|path| target.show(&path)), target.user_name(version.user));
     if flags.json {
         let time = timestamp(version.time).to_string();
         let object = json!({ "version": version.number, "time": time, "size": version.size, "user": user, "uid": version.user, "path": null });
@@ -41,7 +41,7 @@ fn show_version(flags: &Global, target: &Target, version: VersionInfo, gone: Opt
 
 fn show_change(flags: &Global, target: &Target, change: FolderChange) {
     let (path, from, user) =
-        (target.show(&change.path), change.from.map(|from| target.show(&from)), user_name(change.user));
+        (target.show(&change.path), change.from.map(|from| target.show(&from)), target.user_name(change.user));
     if flags.json {
         let time = timestamp(change.time).to_string();
         let object =

@@ -1,5 +1,6 @@
 //! The commands. Each turns its flags into a request, and the replies into text or JSON.
 
+mod access;
 mod check;
 mod diff;
 mod exchange;
@@ -10,12 +11,14 @@ mod mount;
 mod names;
 mod notes;
 mod restore;
+mod serve;
 mod space;
 mod status;
 mod store;
+mod team;
 mod unmount;
 
-use crate::cli::{Cli, Command, Global, HistoryCommand, StoreCommand};
+use crate::cli::{Cli, Command, Global, HistoryCommand, SharingCommand, StoreCommand};
 use crate::failure::Result;
 
 /// The outcome of a command that worked.
@@ -40,6 +43,10 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
             (format!("show the status of {}", of.target.display()), yes(status::run(flags, &of.target)))
         }
         Command::History(command) => run_history(flags, command),
+        Command::Sharing(command) => {
+            let (what, result) = run_sharing(flags, command);
+            (what.into(), yes(result))
+        }
         Command::Check { target: of, repair } => {
             (format!("check {}", of.target.display()), check::run(flags, &of.target, *repair))
         }
@@ -65,7 +72,10 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
         HistoryCommand::Retain { target, policy } => {
             ("manage the retention policy".into(), yes(space::retain(flags, &target.target, policy.as_ref())))
         }
-        HistoryCommand::Quota { target, size } => {
+        HistoryCommand::Quota { target, size, user: Some(user) } => {
+            (format!("manage the quota of {user}"), yes(team::quota(flags, &target.target, user, *size)))
+        }
+        HistoryCommand::Quota { target, size, user: None } => {
             ("manage the quota".into(), yes(space::quota(flags, &target.target, *size)))
         }
         HistoryCommand::History(switching) => {
@@ -82,5 +92,17 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
             (format!("import {}", import.source.display()), exchange::import(flags, import))
         }
         HistoryCommand::Export { path } => (format!("export {}", path.display()), exchange::export(flags, path)),
+    }
+}
+
+fn run_sharing(flags: &Global, command: &SharingCommand) -> (&'static str, Result<()>) {
+    match command {
+        SharingCommand::Identity => ("find this user's key", serve::identity(flags)),
+        SharingCommand::Serve(serve) => ("serve", serve::run(flags, serve)),
+        SharingCommand::User(command) => ("manage the users", team::user(flags, command)),
+        SharingCommand::Group(command) => ("manage the groups", team::group(flags, command)),
+        SharingCommand::Acl(command) => ("manage the access rules", access::acl(flags, command)),
+        SharingCommand::Share(share) => ("manage the shares", access::share(flags, share)),
+        SharingCommand::Audit(audit) => ("list the audit", team::audit(flags, audit)),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use annal_log::Error as LogError;
@@ -11,20 +11,27 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use zeroize::Zeroizing;
 
-use crate::cli::{Global, Mount, OpenFlags};
+use crate::cli::{Global, Mount};
 use crate::control::{MountOrder, Reply, Request};
-use crate::daemon::Daemon;
+use crate::daemon::{Mounted, local, remote};
 use crate::failure::{Failure, Result};
 use crate::output::{printable, say, warn, with_path};
 use crate::session::Plan;
 use crate::{mounts, passphrase, stores, target};
 
-/// Sent to the daemon on a pipe, so that the passphrase is in no argument or variable of it.
+const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
+
+/// Sent to the daemon on a pipe, so that a passphrase or a key is in no argument or variable of it.
 #[derive(Serialize, Deserialize)]
 struct Launch {
-    plan: Plan,
+    source: Source,
     order: MountOrder,
-    passphrase: Zeroizing<Vec<u8>>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Source {
+    Stored(Plan, Zeroizing<Vec<u8>>),
+    Served(remote::Plan),
 }
 
 /// The daemon's one line of output: a warning, if there is one.
@@ -32,21 +39,56 @@ type Started = Result<Option<String>>;
 
 pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     let point = mounts::resolve(&mount.dir).map_err(|error| Failure::at(&mount.dir, error))?;
-    let moved = mount.open.moved.iter().map(|store| stores::locate(store.as_ref())).collect::<Result<_>>()?;
-    let plan = Plan {
-        flags: OpenFlags { moved, ..mount.open.clone() },
-        ..Plan::new(stores::locate(&mount.volume)?, !mount.view.read_only && mount.view.at.is_none())?
-    };
-    if stores::overlap(&plan.location, &point) {
-        return Err(stores::overlap_failure(&plan.location, &point));
-    }
-    if plan.state_root.starts_with(&point) {
+    let (state_root, order) = (crate::state::root()?, MountOrder { point: point.clone(), view: mount.view.clone() });
+    if state_root.starts_with(&point) {
         return Err(Failure::new(
-            format!("the state directory {} is inside the mount point", plan.state_root.display()),
+            format!("the state directory {} is inside the mount point", state_root.display()),
             "set ANNAL_STATE_DIR to a folder elsewhere",
         ));
     }
-    check_point(&point, mount.create)?;
+    let report = |pid: u32, warning: Option<String>| {
+        warning.inspect(|warning| warn(&format!("warning: {}", printable(warning.as_bytes()))));
+        if flags.json {
+            say(with_path(json!({ "pid": pid }), "mount", point.as_os_str().as_bytes()));
+        }
+    };
+    let source = if crate::remote::is_url(&mount.volume) {
+        Source::Served(served(flags, mount, &point, state_root)?)
+    } else {
+        let (plan, passphrase) = stored(flags, mount, &point)?;
+        // A mount that follows, or one that is to replace the writer, needs a process of its own.
+        let may_share = !mount.foreground && !mount.open.take_over && (plan.writing || mount.view.at.is_some());
+        if let Some(daemon) = may_share.then(|| target::writer_of(&plan)).transpose()?.flatten() {
+            return daemon.ask(&Request::Mount { order, passphrase }, &mut |reply| {
+                if let Reply::Daemon { pid, .. } = reply {
+                    report(pid, None);
+                }
+                true
+            });
+        }
+        Source::Stored(plan, passphrase)
+    };
+    if !mount.foreground {
+        return spawn(&Launch { source, order }).map(|(pid, warning)| report(pid, warning));
+    }
+    let daemon = start(Launch { source, order })?;
+    report(std::process::id(), daemon.warning());
+    daemon.run();
+    Ok(())
+}
+
+fn stored(flags: &Global, mount: &Mount, point: &Path) -> Result<(Plan, passphrase::Passphrase)> {
+    if mount.numeric_owners || mount.timeout.is_some() || flags.token.is_some() {
+        return Err(Failure::new(
+            "--token, --timeout and --numeric-owners are for a served volume",
+            "give its URL, or leave them out",
+        ));
+    }
+    let plan = Plan::with(&mount.volume, !mount.view.read_only && mount.view.at.is_none(), &mount.open)?;
+    if stores::overlap(&plan.location, point) {
+        return Err(stores::overlap_failure(&plan.location, point));
+    }
+    check_point(point, mount.create)?;
     let passphrase = match annal_log::volume_id(&*stores::connect(&plan.location)) {
         Err(LogError::NotAVolume { contents: Contents::Missing | Contents::Empty, .. }) if mount.create => {
             super::init::create(flags, std::slice::from_ref(&plan.location), None)?
@@ -54,31 +96,36 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
         Err(error) => return Err(error.into()),
         Ok(_) => passphrase::get(flags, false)?,
     };
-    std::fs::create_dir_all(&point).map_err(|error| Failure::at(&point, error))?;
-    let launch = Launch { plan, order: MountOrder { point: point.clone(), view: mount.view.clone() }, passphrase };
-    let report = |pid: u32, warning: Option<String>| {
-        warning.inspect(|warning| warn(&format!("warning: {}", printable(warning.as_bytes()))));
-        if flags.json {
-            say(with_path(json!({ "pid": pid }), "mount", point.as_os_str().as_bytes()));
-        }
+    std::fs::create_dir_all(point).map_err(|error| Failure::at(point, error))?;
+    Ok((plan, passphrase))
+}
+
+fn served(flags: &Global, mount: &Mount, point: &Path, state_root: PathBuf) -> Result<remote::Plan> {
+    let (open, view) = (&mount.open, &mount.view);
+    if mount.create
+        || open.take_over
+        || open.degraded
+        || open.accept_rollback
+        || open.on_health.is_some()
+        || !open.moved.is_empty()
+    {
+        return Err(Failure::new(
+            "--create, --store, --take-over, --degraded, --accept-rollback and --on-health are about stores, which the server holds",
+            "leave them out here",
+        ));
+    }
+    check_point(point, false)?;
+    let view = annal_wire::View {
+        branch: view.branch.clone(),
+        at: view.at.clone(),
+        marker: view.marker().map(Into::into),
+        read_only: view.read_only,
+        numeric_owners: mount.numeric_owners,
+        mount_point: Some(point.as_os_str().as_bytes().to_vec().into()),
     };
-    // A mount that follows, or one that is to replace the writer, needs a process of its own.
-    let may_share = !mount.foreground && !mount.open.take_over && (launch.plan.writing || mount.view.at.is_some());
-    if let Some(daemon) = may_share.then(|| target::writer_of(&launch.plan)).transpose()?.flatten() {
-        return daemon.ask(&Request::Mount { order: launch.order, passphrase: launch.passphrase }, &mut |reply| {
-            if let Reply::Daemon { pid, .. } = reply {
-                report(pid, None);
-            }
-            true
-        });
-    }
-    if !mount.foreground {
-        return spawn(&launch).map(|(pid, warning)| report(pid, warning));
-    }
-    let daemon = start(launch)?;
-    report(std::process::id(), daemon.warning());
-    daemon.run();
-    Ok(())
+    let (address, timeout) =
+        (crate::remote::address(flags, &mount.volume, view)?, mount.timeout.unwrap_or(DEFAULT_TIMEOUT));
+    Ok(remote::Plan { address, state_root, memory_bytes: open.memory, cache_bytes: open.cache, timeout })
 }
 
 /// Clears a mount whose daemon has died, and refuses a folder whose contents a mount would hide.
@@ -105,7 +152,10 @@ fn check_point(point: &Path, may_be_missing: bool) -> Result<()> {
 }
 
 fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
-    let state = launch.plan.state()?;
+    let state = match &launch.source {
+        Source::Stored(plan, _) => plan.state()?,
+        Source::Served(plan) => plan.state(),
+    };
     state.prepare()?;
     let failed = |cause: String| {
         Failure::new(format!("the daemon did not start: {cause}"), format!("see {}", state.log_path().display()))
@@ -119,6 +169,7 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
         .arg("daemon")
         .env_remove(passphrase::VARIABLE)
         .env_remove(passphrase::NEW_VARIABLE)
+        .env_remove(crate::remote::TOKEN_VARIABLE)
         .env("PATH", std::env::join_paths(outside).unwrap_or_default());
     let mut child = command
         .stdin(Stdio::piped())
@@ -145,9 +196,15 @@ pub fn serve() -> Result<()> {
     daemon.map(|daemon| daemon.run())
 }
 
-fn start(Launch { plan, order, passphrase }: Launch) -> Result<std::sync::Arc<Daemon>> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+fn start(Launch { source, order }: Launch) -> Result<std::sync::Arc<dyn Mounted>> {
+    crate::daemon::start_logging();
     // It must not keep any file system busy, its own least of all.
     std::env::set_current_dir("/").map_err(|error| Failure::at("/", error))?;
-    Daemon::start(&plan, &passphrase, order)
+    Ok(match source {
+        Source::Stored(plan, passphrase) => {
+            crate::allocator::return_memory_at_once();
+            local::Daemon::start(&plan, &passphrase, order)?
+        }
+        Source::Served(plan) => remote::Daemon::start(plan, order)?,
+    })
 }

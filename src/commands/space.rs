@@ -54,12 +54,19 @@ pub fn retain(flags: &Global, typed: &OsStr, new: Option<&Policy>) -> Result<()>
 pub fn quota(flags: &Global, typed: &OsStr, new: Option<Limit>) -> Result<()> {
     let query = new.map_or(PastQuery::Limits, |Limit(bytes)| PastQuery::SetQuota(bytes));
     let (_, quota, stored) = limits(&Target::volume(flags, typed)?, query)?;
-    match quota {
-        _ if flags.json => say(json!({ "quota_bytes": quota, "stored_bytes": stored })),
-        Some(quota) => say(format!("{} of {} is used.", show_size(stored), show_size(quota))),
-        None => say(format!("{} is used, and there is no quota.", show_size(stored))),
+    if flags.json {
+        say(json!({ "quota_bytes": quota, "stored_bytes": stored }))
+    } else {
+        show_quota(quota, stored)
     }
     Ok(())
+}
+
+pub fn show_quota(quota: Option<u64>, used: u64) {
+    match quota {
+        Some(quota) => say(format!("{} of {} is used.", show_size(used), show_size(quota))),
+        None => say(format!("{} is used, and there is no quota.", show_size(used))),
+    }
 }
 
 pub fn switch(flags: &Global, Switching { switch, path, glob }: &Switching) -> Result<()> {

@@ -3,7 +3,8 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use annal_volume::Status;
+use annal_client::Report;
+use annal_volume::{Health, Status};
 use serde_json::json;
 
 use crate::cli::Global;
@@ -13,36 +14,99 @@ use crate::output::{printable, say};
 use crate::target::Target;
 use crate::units::{count, show_size};
 
+#[derive(Default)]
+struct Facts {
+    pid: Option<u32>,
+    points: Vec<MountPoint>,
+    /// `None` if the server was not asked, or did not answer.
+    status: Option<Status>,
+    link: Option<(String, Report)>,
+    clients: Option<Vec<String>>,
+}
+
 pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
-    let (mut pid, mut points) = (None, Vec::new());
-    Target::volume(flags, target)?.ask(Query::Status, &mut |reply| {
+    let mut facts = Facts::default();
+    let asked = Target::volume(flags, target)?.ask(Query::Status, &mut |reply| {
         match reply {
-            Reply::Daemon { pid: daemon, mounts } => (pid, points) = (Some(daemon), mounts),
-            Reply::Status(status) if flags.json => {
-                let mut object = json!(status);
-                object["stores"] = status.stores.iter().map(super::store::as_json).collect();
-                object["pid"] = json!(pid);
-                object["mounts"] = points.iter().map(|point| point.0.to_string_lossy()).collect();
-                say(object);
-            }
-            Reply::Status(status) => show(&status, pid, &points),
+            Reply::Daemon { pid, mounts } => (facts.pid, facts.points) = (Some(pid), mounts),
+            Reply::Status(status) => facts.status = Some(status),
+            Reply::Link(url, report) => facts.link = Some((url, report)),
+            Reply::Clients(clients) => facts.clients = Some(clients),
             _ => {}
         }
         true
-    })
+    });
+    // A remote mount has a status of its own, which matters most when its server is away.
+    let (health, problem) = match (&facts.status, &facts.link, asked) {
+        (_, None, Err(failure)) => return Err(failure),
+        (_, _, Err(failure)) => (Health::Degraded, Some(failure.cause().into())),
+        (_, Some((_, link)), _) if !link.is_connected => (
+            Health::Degraded,
+            Some(link.refusal.as_ref().map_or("the server cannot be reached".into(), |refusal| refusal.cause.clone())),
+        ),
+        (status, ..) => status.as_ref().map_or((Health::Ok, None), |status| (status.health, status.problem.clone())),
+    };
+    let pending_bytes = facts.status.as_ref().map_or(0, |status| status.pending_bytes)
+        + facts.link.as_ref().map_or(0, |(_, link)| link.pending_bytes);
+    if flags.json {
+        show_json(&facts, (health, problem), pending_bytes)
+    } else {
+        show(&facts, (health, problem), pending_bytes)
+    }
+    Ok(())
 }
 
-fn show(status: &Status, pid: Option<u32>, points: &[MountPoint]) {
-    let problem =
-        status.problem.as_ref().map_or(String::new(), |problem| format!(": {}", printable(problem.as_bytes())));
-    say(format!("health   {}{problem}", status.health));
-    status.retention_paused.iter().for_each(|why| say(format!("paused   no history is thinned: {why}")));
-    for point in points {
-        say(format!("mounted  {} (process {})", printable(point.0.as_os_str().as_bytes()), pid.unwrap_or(0)));
+fn show_json(facts: &Facts, (health, problem): (Health, Option<String>), pending_bytes: u64) {
+    let mut object = facts.status.as_ref().map_or(json!({ "stored_bytes": null }), |status| json!(status));
+    object["stores"] = facts.status.iter().flat_map(|status| &status.stores).map(super::store::as_json).collect();
+    (object["health"], object["problem"], object["pending_bytes"]) =
+        (json!(health), json!(problem), json!(pending_bytes));
+    object["pid"] = json!(facts.pid);
+    object["mounts"] = facts.points.iter().map(|point| point.0.to_string_lossy()).collect();
+    facts.clients.as_ref().inspect(|clients| object["clients"] = json!(clients));
+    if let Some((url, link)) = &facts.link {
+        object["server"] = json!({ "url": url, "user": link.user, "connected": link.is_connected, "round_trips": link.round_trips, "round_trip_micros": link.round_trip_micros });
+        (object["unsent_branches"], object["dropped_changes"]) =
+            (json!(link.unsent_branches), json!(link.dropped_changes));
     }
+    say(object);
+}
+
+fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_bytes: u64) {
+    let line = |text: String| say(printable(text.as_bytes()));
+    line(format!("health   {health}{}", problem.map_or(String::new(), |problem| format!(": {problem}"))));
+    for point in &facts.points {
+        say(format!("mounted  {} (process {})", printable(point.0.as_os_str().as_bytes()), facts.pid.unwrap_or(0)));
+    }
+    if let Some((url, link)) = &facts.link {
+        let distance = if link.is_connected {
+            format!(", {:.1} ms away", link.round_trip_micros as f64 / 1000.0)
+        } else {
+            String::new()
+        };
+        line(format!("server   {url} as {}{distance}", link.user));
+        losses(link).for_each(|loss| line(format!("unsent   {loss}")));
+    }
+    facts.clients.iter().for_each(|clients| {
+        line(format!("clients  {}", if clients.is_empty() { "none".into() } else { clients.join(" ") }))
+    });
+    say(format!("pending  {}", show_size(pending_bytes)));
+    let Some(status) = &facts.status else { return };
     say(format!("stored   {}", show_size(status.stored_bytes)));
-    say(format!("pending  {}", show_size(status.pending_bytes)));
+    status.retention_paused.iter().for_each(|why| line(format!("paused   no history is thinned: {why}")));
     let members = status.stores.iter().filter(|store| store.role == annal_log::StoreRole::Member).count();
-    say(format!("needs    {} of {}", status.need, count(members as u64, "store")));
+    if members > 0 {
+        say(format!("needs    {} of {}", status.need, count(members as u64, "store")));
+    }
     status.stores.iter().for_each(|store| say(format!("store    {}", super::store::describe(store))));
+}
+
+/// A line for each way in which a remote mount's changes did not reach their branch.
+pub fn losses(link: &Report) -> impl Iterator<Item = String> {
+    let branches =
+        link.unsent_branches.iter().map(|branch| format!("some changes went to the branch {branch}; see .@@{branch}"));
+    branches.chain(
+        (link.dropped_changes > 0)
+            .then(|| format!("the server could not keep {}", count(link.dropped_changes, "change"))),
+    )
 }

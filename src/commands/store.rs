@@ -34,6 +34,10 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
             Reply::Status(status) => {
                 bar.finish_and_clear();
                 status.stores.iter().for_each(|store| say(describe(store)));
+                if status.stores.is_empty() {
+                    crate::output::warn("Only an admin is shown the stores.");
+                    return true;
+                }
                 say(super::init::survival(
                     status.stores.iter().filter(|store| store.role == StoreRole::Member).count(),
                     status.need,

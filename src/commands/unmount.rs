@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cli::Global;
 use crate::control::{Reply, Request};
 use crate::failure::{Failure, Result};
-use crate::output::{say, warn, with_path};
+use crate::output::{printable, say, warn, with_path};
 use crate::{mounts, target};
 
 pub fn run(flags: &Global, dir: &Path) -> Result<()> {
@@ -25,6 +25,10 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
         Ok(daemon) => {
             let mut ending = None;
             daemon.ask(&Request::Unmount { point: point.clone() }, &mut |reply| {
+                if let Reply::Link(_, link) = &reply {
+                    super::status::losses(link)
+                        .for_each(|loss| warn(&format!("warning: {}", printable(loss.as_bytes()))));
+                }
                 if let Reply::Daemon { pid, mounts } = reply
                     && mounts.is_empty()
                 {

@@ -1,12 +1,14 @@
-//! What commands ask, and what they are told.
+//! What commands ask, and what they are told. Queries and replies also go to servers, so their JSON is in the protocol.
 
 use std::path::PathBuf;
 
 use std::time::Duration;
 
+use annal_fs::Rights;
 use annal_volume::{
-    BranchInfo, Collected, FolderChange, Forgotten, Note, Outcome, Patch, Policy, Prefer, Report, Selection,
-    SnapshotInfo, SpaceUse, Status, VersionInfo,
+    AuditEntry, BranchInfo, Collected, Explanation, FolderChange, Forgotten, GroupInfo, Note, Outcome, Patch, Policy,
+    Prefer, Report, RuleInfo, Selection, ShareInfo, ShareOrder, SnapshotInfo, SpaceUse, Status, TeamChange, UserInfo,
+    VersionInfo,
 };
 use serde::{Deserialize, Serialize};
 
@@ -64,6 +66,7 @@ pub enum Query {
     Status,
     Tree(TreeQuery),
     Past(PastQuery),
+    Team(TeamQuery),
     Check { repair: bool },
     Stores(StoreOrder),
     Keys { passphrase: Passphrase, order: KeyOrder },
@@ -109,6 +112,22 @@ pub enum PastQuery {
     SpaceUse { path: Vec<u8> },
 }
 
+/// About who may do what.
+#[derive(Serialize, Deserialize)]
+pub enum TeamQuery {
+    Users,
+    Groups,
+    Change(TeamChange),
+    Usage { user: String },
+    SetRule { path: Vec<u8>, who: String, rights: Option<Rights>, is_ceiling: bool },
+    Rules { path: Vec<u8> },
+    Explain { path: Vec<u8>, user: String },
+    Share { path: Vec<u8>, order: ShareOrder },
+    Shares,
+    Revoke(String),
+    Audit { user: Option<String>, since: Option<String>, limit: Option<u64> },
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum StoreOrder {
     Add { location: String, need: Option<usize> },
@@ -150,10 +169,51 @@ impl Query {
                 false
             }
             Self::Past(PastQuery::Collect { dry_run, .. }) => !dry_run,
+            Self::Team(query) => matches!(
+                query,
+                TeamQuery::Change(_) | TeamQuery::SetRule { .. } | TeamQuery::Share { .. } | TeamQuery::Revoke(_)
+            ),
             _ => true,
         }
     }
 
+    /// For the audit. It holds no path.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Status => "status",
+            Self::Check { .. } => "check",
+            Self::Stores(_) => "store",
+            Self::Keys { .. } => "key",
+            Self::Tree(TreeQuery::Log { .. }) => "log",
+            Self::Tree(TreeQuery::Diff { .. }) => "diff",
+            Self::Tree(TreeQuery::Restore { .. }) => "restore",
+            Self::Tree(TreeQuery::Merge { .. }) => "merge",
+            Self::Tree(TreeQuery::Import { .. }) => "import",
+            Self::Tree(TreeQuery::Export { .. }) => "export",
+            Self::Past(PastQuery::Snapshots) => "snapshot list",
+            Self::Past(PastQuery::CreateSnapshot(_)) => "snapshot create",
+            Self::Past(PastQuery::DeleteSnapshot(_)) => "snapshot delete",
+            Self::Past(PastQuery::Branches) => "branch list",
+            Self::Past(PastQuery::CreateBranch { .. }) => "branch create",
+            Self::Past(PastQuery::DeleteBranch(_)) => "branch delete",
+            Self::Past(PastQuery::SetPolicy(_)) => "retain",
+            Self::Past(PastQuery::Limits | PastQuery::SetQuota(_)) => "quota",
+            Self::Past(PastQuery::SetHistory { .. }) => "history",
+            Self::Past(PastQuery::Forget { .. }) => "forget",
+            Self::Past(PastQuery::Collect { .. }) => "gc",
+            Self::Past(PastQuery::SpaceUse { .. }) => "du",
+            Self::Team(TeamQuery::Usage { .. } | TeamQuery::Change(TeamChange::SetQuota { .. })) => "quota",
+            Self::Team(
+                TeamQuery::Users | TeamQuery::Change(TeamChange::AddUser { .. } | TeamChange::RemoveUser(_)),
+            ) => "user",
+            Self::Team(TeamQuery::Groups | TeamQuery::Change(_)) => "group",
+            Self::Team(TeamQuery::SetRule { .. } | TeamQuery::Rules { .. } | TeamQuery::Explain { .. }) => "acl",
+            Self::Team(TeamQuery::Share { .. } | TeamQuery::Shares | TeamQuery::Revoke(_)) => "share",
+            Self::Team(TeamQuery::Audit { .. }) => "audit",
+        }
+    }
+
+    /// For a caller on this machine.
     pub fn needs_admin(&self) -> bool {
         match self {
             Self::Status | Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits) => false,
@@ -204,4 +264,31 @@ pub enum Reply {
     },
     /// A store that a change of keys did not reach.
     KeepsOldKeys(String),
+    /// The name of a user, before the first reply that has their number.
+    Name(u32, String),
+    User(UserInfo),
+    Group(GroupInfo),
+    Usage {
+        quota_bytes: Option<u64>,
+        used_bytes: u64,
+    },
+    Rule(RuleInfo),
+    Explanation(Explanation),
+    Token {
+        id: u32,
+        token: String,
+    },
+    Share(ShareInfo),
+    Audit(AuditEntry),
+    /// The users who have a served volume mounted.
+    Clients(Vec<String>),
+    /// Of the files that an import need not send.
+    Stamps {
+        stamps: Vec<u64>,
+        is_last: bool,
+    },
+    /// From the daemon of a remote mount: its URL, and how it is doing.
+    Link(String, annal_client::Report),
+    /// From the same: whom to ask instead.
+    Elsewhere(Box<annal_client::Address>),
 }

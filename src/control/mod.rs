@@ -19,6 +19,7 @@ use serde::de::DeserializeOwned;
 use crate::failure::{Failure, Result};
 
 const MAX_REQUEST_BYTES: u64 = 1 << 20;
+const MAX_REPLY_BYTES: usize = 512 << 20;
 /// For each user, so that one cannot shut the others out.
 const MAX_CONNECTIONS: usize = 32;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,16 +35,34 @@ enum Frame {
     End(Result<()>),
 }
 
-fn send(mut to: &UnixStream, message: &impl Serialize) -> io::Result<()> {
+fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     to.write_all(&line)
 }
 
-fn send_reply(mut to: &UnixStream, reply: Reply) -> io::Result<()> {
-    match reply {
-        Reply::Output(bytes) => send(to, &Frame::Output(bytes.len())).and_then(|()| to.write_all(&bytes)),
-        reply => send(to, &Frame::Reply(reply)),
+/// Sends the replies that `work` gives, and then its result.
+pub fn answer(mut to: impl Write, work: impl FnOnce(Replies) -> Result<()>) {
+    let result = work(&mut |reply| match reply {
+        Reply::Output(bytes) => send(&mut to, &Frame::Output(bytes.len())).and_then(|()| to.write_all(&bytes)).is_ok(),
+        reply => send(&mut to, &Frame::Reply(reply)).is_ok(),
+    });
+    let _ = send(to, &Frame::End(result));
+}
+
+/// The other end of [`answer`].
+pub fn hear(mut lines: impl BufRead, replies: Replies) -> io::Result<Result<()>> {
+    loop {
+        match receive(&mut lines.by_ref().take(MAX_REPLY_BYTES as u64))? {
+            Frame::Reply(reply) => _ = replies(reply),
+            Frame::Output(size) if size > MAX_REPLY_BYTES => return Err(io::ErrorKind::InvalidData.into()),
+            Frame::Output(size) => {
+                let mut bytes = vec![0; size];
+                lines.read_exact(&mut bytes)?;
+                replies(Reply::Output(bytes));
+            }
+            Frame::End(result) => return Ok(result),
+        }
     }
 }
 
@@ -89,25 +108,18 @@ impl Client {
         }
         // A refusal may have been sent, and the socket closed, before the request was read.
         let _ = send(&stream, request);
-        let mut lines = BufReader::new(&stream);
-        loop {
-            match receive(&mut lines)? {
-                Frame::Reply(reply) => _ = replies(reply),
-                Frame::Output(size) => {
-                    let mut bytes = vec![0; size];
-                    lines.read_exact(&mut bytes)?;
-                    replies(Reply::Output(bytes));
-                }
-                Frame::End(result) => return Ok(result),
-            }
-        }
+        hear(BufReader::new(&stream), replies)
     }
 }
 
 pub trait Handler: Send + Sync + 'static {
     fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()>;
     /// Called once the last reply has been sent.
-    fn answered(&self);
+    fn answered(&self) {}
+}
+
+pub fn new_socket_name() -> String {
+    format!("annal-{:016x}", u64::from_le_bytes(annal_env::Env::system().random()))
 }
 
 pub fn listen(socket: &str, handler: Arc<dyn Handler>) -> io::Result<()> {
@@ -143,10 +155,7 @@ fn serve(stream: &UnixStream, caller: &Caller, handler: &dyn Handler) {
             "if annal was upgraded, unmount and mount again",
         )
     };
-    let result = request
-        .map_err(unknown)
-        .and_then(|request| handler.handle(caller, request, &mut |reply| send_reply(stream, reply).is_ok()));
-    let _ = send(stream, &Frame::End(result));
+    answer(stream, |replies| handler.handle(caller, request.map_err(unknown)?, replies));
     handler.answered();
 }
 

@@ -1,53 +1,52 @@
 //! Joining a volume to the folders and tar files outside it.
 
 use std::io::{self, BufWriter, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use annal_archive::{FolderSource, TarSource, TarWriter};
+use annal_archive::TarWriter;
 use annal_fs::Caller;
-use annal_volume::{Files, Note, Notes, Outcome, Selection};
+use annal_volume::{Files, Note, Outcome, Selection};
 
 use super::Asker;
 use crate::control::{ImportSource, Reply};
 use crate::failure::{Failure, Result};
+use crate::remote::upload::{Arriving, stamp_of};
+use crate::source;
 
 const PART_BYTES: usize = 1 << 20;
+const STAMPS_PER_REPLY: usize = 8192;
 
 pub fn import(
     asker: &Asker,
     files: &Files,
     source: &ImportSource,
     (path, selection): (&[u8], &Selection),
-    notes: Notes,
+    reply: &dyn Fn(Reply) -> bool,
 ) -> Result<Outcome> {
-    if asker.mounts.iter().any(|(point, _)| source.path.starts_with(point)) {
-        return Err(Failure::new(
-            "the source is in the same volume",
-            "copy it with `annal restore SOURCE DEST`, or pipe a tar in as -",
-        ));
+    let (caller, notes) = (&asker.caller, &mut |note| reply(Reply::Note(note)));
+    // The source that a visitor names is on their machine, and must never be looked for on this one.
+    if let Some(visit) = &asker.visit {
+        let mut stamps = Vec::new();
+        let accept = &mut |exported: annal_volume::Exported| {
+            stamps.extend(stamp_of(&exported.member));
+            Ok(stamps.len() < STAMPS_PER_REPLY
+                || reply(Reply::Stamps { stamps: std::mem::take(&mut stamps), is_last: false }))
+        };
+        let _what_is_not_listed_is_sent = files.export(caller, path, accept, &mut |_| true);
+        reply(Reply::Stamps { stamps, is_last: true });
+        return Ok(files.import(
+            caller,
+            &mut Arriving::new(&mut visit.receiver.borrow_mut()),
+            path,
+            selection,
+            notes,
+        )?);
     }
-    let failed = |error| Failure::at(&source.path, error);
-    let opened = std::fs::File::open(format!("/proc/{}/fd/{}", source.pid, source.descriptor)).map_err(failed)?;
-    if !opened.metadata().map_err(failed)?.is_dir() {
-        let mut tar = TarSource::new(opened)
-            .map_err(|error| Failure::new(error, "give a folder, or a tar that is plain, gzip or zstd"))?;
-        let outcome = files.import(&asker.caller, &mut tar, path, selection, notes)?;
-        if tar.dropped_acls {
-            let reason = "ACLs given as text are not read; make the tar with --xattrs-include='*'".into();
-            notes(Note::Skipped { path: Vec::new(), reason });
-        }
-        return Ok(outcome);
-    }
-    // A volume that took in its own stores would double with each backup.
+    source::require_outside(source, asker.mounts.iter().map(|(point, _)| point.as_path()))?;
     let stores = asker.volume.log().stores().into_iter().map(|store| PathBuf::from(store.location));
     let own: Vec<PathBuf> =
         asker.mounts.iter().map(|(point, _)| point.clone()).chain(stores).chain([asker.state_root.clone()]).collect();
-    let inside =
-        |own: &PathBuf| Some(Path::new("/").join(own.strip_prefix(&source.path).ok()?).as_os_str().as_bytes().to_vec());
-    let mut folder = FolderSource::new(opened.into(), source.one_file_system, own.iter().filter_map(inside).collect())
-        .map_err(failed)?;
-    Ok(files.import(&asker.caller, &mut folder, path, selection, notes)?)
+    source::read(source, &own, notes, |source, notes| Ok(files.import(caller, source, path, selection, notes)?))
 }
 
 struct Output<'a>(&'a dyn Fn(Reply) -> bool);

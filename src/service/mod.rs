@@ -2,7 +2,9 @@
 
 mod exchange;
 mod past;
+mod team;
 mod trees;
+pub mod visitors;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -25,10 +27,22 @@ pub struct Asker<'a> {
     pub mounts: Vec<(PathBuf, Arc<Files>)>,
     /// This machine's state directory.
     pub state_root: PathBuf,
+    /// Set if the volume is being served.
+    pub served: Option<&'a Arc<annal_server::Served>>,
+    /// Set if the caller is on another machine.
+    pub visit: Option<visitors::Visit<'a>>,
 }
 
 impl Asker<'_> {
+    /// While it lasts, no client changes anything. Afterwards, none has anything cached.
+    fn pause_clients(&self) -> Option<annal_server::Pause> {
+        self.served.map(|served| served.pause(None))
+    }
+
     fn files(&self, viewpoint: &Viewpoint) -> Result<Arc<Files>> {
+        if let Some(visit) = &self.visit {
+            return Ok(visit.files.clone());
+        }
         let mount = if let Viewpoint::Mount(point) = viewpoint {
             self.mounts.iter().find(|(own, _)| *own == point.0)
         } else {
@@ -54,13 +68,41 @@ pub fn not_an_admin() -> Failure {
     Failure::new("only the user who mounted the volume, or root, may do this", "ask that user")
 }
 
+/// Answers, and puts in the audit what leaves no other trace.
 pub fn answer(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) -> Result<()> {
-    if !asker.caller.is_root() && (query.needs_admin() || asker.files(through).is_err()) {
+    let act = Some(query.name()).filter(|_| query.writes() && !matches!(query, Query::Team(_)));
+    dispatch(asker, through, query, replies)?;
+    // A volume that has never had a user has nobody to account to.
+    act.filter(|_| asker.volume.has_team()).inspect(|act| {
+        asker.volume.note_act(asker.visit.as_ref().map_or(asker.caller.uid, |visit| visit.author), act, None)
+    });
+    Ok(())
+}
+
+fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) -> Result<()> {
+    if asker.visit.is_none() && !asker.caller.is_root() && (query.needs_admin() || asker.files(through).is_err()) {
         return Err(not_an_admin());
     }
-    let volume = asker.volume;
+    let (volume, mut named) = (asker.volume, std::collections::HashSet::new());
+    if matches!(query, Query::Tree(_) | Query::Past(_) | Query::Team(_)) {
+        asker.served.inspect(|served| served.drain());
+    }
+    let replies: Replies = &mut |reply| {
+        let user = match &reply {
+            Reply::Version(version) | Reply::Deleted(_, version) => Some(version.user),
+            Reply::Change(change) => Some(change.user),
+            Reply::Audit(entry) => Some(entry.user),
+            _ => None,
+        };
+        user.filter(|user| named.insert(*user)).is_none_or(|user| replies(Reply::Name(user, name_of(volume, user))))
+            && replies(reply)
+    };
     match query {
-        Query::Status => replies(Reply::Status(volume.status())),
+        Query::Status => {
+            asker.served.is_none_or(|served| replies(Reply::Clients(served.clients())))
+                && replies(Reply::Status(volume.status()))
+        }
+        Query::Team(query) => return team::answer(asker, through, query, replies),
         Query::Tree(query) => return trees::answer(asker, &*asker.files(through)?, query, replies),
         Query::Past(query) => return past::answer(asker, through, query, replies),
         Query::Check { repair } => {
@@ -73,9 +115,19 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies
             })?;
             replies(Reply::Status(volume.status()))
         }
-        Query::Keys { passphrase, order } => return change_keys(volume, &passphrase, order, replies),
+        Query::Keys { passphrase, order } => {
+            let destroys = matches!(order, KeyOrder::Destroy);
+            change_keys(volume, &passphrase, order, replies)?;
+            asker.served.filter(|_| destroys).inspect(|served| served.close(std::time::Duration::ZERO));
+            true
+        }
     };
     Ok(())
+}
+
+/// A user of the volume, or else one of this machine.
+fn name_of(volume: &Volume, user: u32) -> String {
+    volume.name_of(user).unwrap_or_else(|| crate::output::user_name(user))
 }
 
 fn store_change(volume: &Volume, order: StoreOrder) -> Result<StoreChange> {

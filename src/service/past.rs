@@ -26,13 +26,17 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: PastQuery, replies: Rep
         PastQuery::DeleteBranch(name) => volume.delete_branch(&name).map(nothing)?,
         PastQuery::Limits => limits(()),
         PastQuery::SetPolicy(policy) => volume.set_policy(policy).map(limits)?,
-        PastQuery::SetQuota(bytes) => volume.set_quota(bytes).map(limits)?,
+        PastQuery::SetQuota(bytes) => {
+            let _paused = asker.pause_clients();
+            volume.set_quota(bytes).map(limits)?
+        }
         PastQuery::SetHistory { path, off, glob } => {
             vec![Reply::Switched(files()?.set_history(caller, &path, off, glob.as_deref())?)]
         }
         PastQuery::Forget { path, keeps_present, passphrase } => {
             // Being at a mounted volume's keyboard must not be enough to erase its past.
             volume.log().slot_of(&passphrase)?;
+            let _paused = asker.pause_clients();
             vec![Reply::Forgotten(files()?.erase(caller, &path, keeps_present, progress)?)]
         }
         PastQuery::Collect { dry_run, trusts_clock } => {

@@ -33,7 +33,7 @@ pub fn answer(asker: &Asker, files: &Files, query: TreeQuery, replies: Replies) 
         )?,
         TreeQuery::Merge { branch, prefer, selection } => files.merge(caller, &branch, prefer, &selection, notes)?,
         TreeQuery::Import { source, path, selection } => {
-            exchange::import(asker, files, &source, (&path, &selection), notes)?
+            exchange::import(asker, files, &source, (&path, &selection), &reply)?
         }
     };
     reply(Reply::Outcome(outcome));

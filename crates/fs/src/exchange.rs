@@ -8,7 +8,7 @@ use crate::{Kind, Time};
 pub type Xattrs = Vec<(Vec<u8>, Vec<u8>)>;
 
 /// One entry of a tree.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Member {
     /// Empty for the tree's own folder, and otherwise `/a/b`.
     pub path: Vec<u8>,

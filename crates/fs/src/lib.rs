@@ -4,10 +4,12 @@
 //! translates. A path-based interface was rejected because open files outlive their names.
 
 mod exchange;
+mod sharing;
 mod types;
 
 pub use exchange::*;
 pub use rustix::io::Errno;
+pub use sharing::*;
 pub use types::*;
 
 pub type Result<T> = std::result::Result<T, Errno>;
@@ -50,6 +52,22 @@ pub trait FileSystem: Send + Sync {
     fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64>;
     /// Returns once every change so far is durable.
     fn sync(&self) -> Result<()>;
+
+    /// Like [`Self::sync`], and it also fails if an earlier change to this node has been lost.
+    fn sync_node(&self, _node: NodeId) -> Result<()> {
+        self.sync()
+    }
+
+    /// Only a shared file system has locks of its own. Gives `EAGAIN` if another is in the way, which with `wait` it
+    /// may take a second to do.
+    fn lock(&self, _node: NodeId, _lock: Lock, _wait: bool) -> Result<()> {
+        Err(Errno::NOSYS)
+    }
+
+    /// A lock that is in the way of this one.
+    fn test_lock(&self, _node: NodeId, _lock: Lock) -> Result<Option<Lock>> {
+        Err(Errno::NOSYS)
+    }
 
     /// Offers the entries after `cookie`, with 0 for the start, until `accept` returns false. `.` and `..` are among
     /// them. An entry that stays in the folder is offered exactly once, whatever else changes.

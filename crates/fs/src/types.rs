@@ -1,15 +1,19 @@
 //! What passes through the interface.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Behind, Guest};
+
 /// A file, folder or other node. It doubles as the inode number, so no two share one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
 impl NodeId {
     pub const ROOT: Self = Self(1);
+    /// The bits above these say which view of the past a node is in, and are 0 for the present.
+    pub const INODE_BITS: u32 = 40;
 }
 
 /// On whose behalf a call is made.
@@ -19,18 +23,22 @@ pub struct Caller {
     pub gid: u32,
     /// 0 if it is not a process of this machine.
     pub pid: u32,
+    /// If set, a volume's access rules decide what it may do, and not owners and modes.
+    pub guest: Option<Arc<Guest>>,
+    /// If set, the call repeats a change that a client has made in its cache.
+    pub behind: Option<Behind>,
     groups: OnceLock<Vec<u32>>,
     is_admin: bool,
 }
 
 impl Caller {
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>) -> Self {
-        Self { uid, gid, pid: 0, groups: groups.into(), is_admin: false }
+        Self { groups: groups.into(), ..Self::process(uid, gid, 0) }
     }
 
     /// A process of this machine. Its other groups are looked up only if they matter.
     pub fn process(uid: u32, gid: u32, pid: u32) -> Self {
-        Self { uid, gid, pid, groups: OnceLock::new(), is_admin: false }
+        Self { uid, gid, pid, guest: None, behind: None, groups: OnceLock::new(), is_admin: false }
     }
 
     /// The same user with every right, as whoever holds a volume's key has in effect.
@@ -39,17 +47,21 @@ impl Caller {
     }
 
     pub fn is_root(&self) -> bool {
-        self.uid == 0 || self.is_admin
+        self.guest.is_none() && (self.uid == 0 || self.is_admin)
     }
 
     pub fn is_in(&self, group: u32) -> bool {
+        self.gid == group || self.groups().contains(&group)
+    }
+
+    pub fn groups(&self) -> &[u32] {
         let of_process = || {
             let status = std::fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
             let status = String::from_utf8_lossy(&status);
             let groups = status.lines().find_map(|line| line.strip_prefix("Groups:")).unwrap_or_default();
             groups.split_whitespace().filter_map(|group| group.parse().ok()).collect()
         };
-        self.gid == group || self.groups.get_or_init(of_process).contains(&group)
+        self.groups.get_or_init(of_process)
     }
 }
 
@@ -80,7 +92,7 @@ impl Time {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attributes {
     pub node: NodeId,
     pub kind: Kind,
@@ -135,7 +147,7 @@ impl NewNode<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct AttributeChange {
     pub mode: Option<u16>,
     pub uid: Option<u32>,
@@ -148,13 +160,13 @@ pub struct AttributeChange {
     pub drop_privileges: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum SetTime {
     Now,
     To(Time),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rename {
     Replace,
     NoReplace,
@@ -166,7 +178,7 @@ pub struct Open {
     pub writing: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Write {
     /// The bytes were put in a shared mapping at some earlier time.
     pub from_mapping: bool,
@@ -175,14 +187,14 @@ pub struct Write {
     pub drop_privileges: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Allocate {
     /// Makes the range a hole.
     pub zero: bool,
     pub keep_size: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Seek {
     Data,
     Hole,
@@ -196,7 +208,7 @@ pub enum Xattr<'a> {
     Remove,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub used_bytes: u64,
     pub free_bytes: u64,
@@ -206,6 +218,8 @@ pub struct Usage {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stale {
     Name(NodeId, Vec<u8>),
+    /// Every name. Like [`Self::Attributes`], it is dropped at once. Only a shared file system reports it.
+    Names,
     /// Only its attributes. The front end must have dropped them when the call that reports this returns.
     Attributes(NodeId),
     /// Its attributes and its content or listing.

@@ -1,10 +1,11 @@
 //! The FUSE front end. It translates, and decides only how long the kernel may cache each answer.
 //!
-//! The kernel's round trip is the main cost, so everything that can be cached is, and locks are left to the kernel. Its
+//! The kernel's round trip is the main cost, so everything that can be cached is, and locks are left to the kernel unless the files are shared. Its
 //! write-back cache was rejected: it reorders writes and renames, and a crash could then leave a state that never was.
 
 mod convert;
 mod crew;
+mod locks;
 mod requests;
 mod waiting;
 
@@ -13,6 +14,7 @@ use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 
 use annal_fs::{FileSystem, Origin, Stale};
@@ -31,6 +33,8 @@ pub struct Options {
     pub allow_other: bool,
     /// The files change by themselves, unannounced, so the kernel may keep nothing for long.
     pub volatile: bool,
+    /// Other machines use the files too, so locks are the file system's, and it may have every name dropped at once.
+    pub shared: bool,
 }
 
 /// Mounts `files`, and calls `ended` once the kernel has let go of the mount.
@@ -52,6 +56,7 @@ pub fn mount(
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(crew::THREADS);
     let crew = Arc::new(crew::Crew::default());
+    let keeps_names = Arc::new(AtomicBool::new(!options.shared));
     let session = Session::new(
         requests::Adapter {
             files: files.clone(),
@@ -59,6 +64,8 @@ pub fn mount(
             openers: Default::default(),
             waiting: Arc::default(),
             volatile: options.volatile,
+            shared: options.shared,
+            keeps_names: keeps_names.clone(),
         },
         at,
         &config,
@@ -68,9 +75,12 @@ pub fn mount(
     // The kernel holds locks while it waits for a reply, so it is told of changes from a thread that serves no request.
     let (notifier, (sender, stale)) = (session.notifier(), mpsc::sync_channel(STALE_QUEUE));
     let at_once = session.notifier();
+    // Dropping one name waits for its folder's lock, which a call that waits for another machine may hold. Dropping
+    // all of them does not, and takes Linux 6.16. Without that, the kernel asks for each name each time.
+    keeps_names.fetch_or(options.shared && at_once.inc_epoch().is_ok(), Ordering::Relaxed);
     files.observe(Box::new(move |change, origin| match change {
         _ if origin == Origin::Command => notify(&at_once, change),
-        Stale::Attributes(_) => notify(&at_once, change), // This takes none of those locks.
+        Stale::Attributes(_) | Stale::Names => notify(&at_once, change), // These take none of those locks.
         _ => _ = sender.try_send(change),
     }));
     std::thread::Builder::new()
@@ -89,6 +99,7 @@ pub fn mount(
 fn notify(kernel: &Notifier, change: Stale) {
     let _ = match change {
         Stale::Name(folder, name) => kernel.inval_entry(INodeNo(folder.0), std::ffi::OsStr::from_bytes(&name)),
+        Stale::Names => kernel.inc_epoch(),
         Stale::Attributes(node) => kernel.inval_inode(INodeNo(node.0), -1, 0),
         Stale::Node(node) => kernel.inval_inode(INodeNo(node.0), 0, 0),
     };

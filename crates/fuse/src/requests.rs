@@ -6,6 +6,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
@@ -22,6 +23,7 @@ use parking_lot::Mutex;
 
 use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, node, set_time};
 use crate::crew::Crew;
+use crate::locks::{WHOLE_FILE, lock, send_lock};
 use crate::waiting::{Unanswered, Waiting};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -40,6 +42,8 @@ pub(crate) struct Adapter {
     pub crew: Arc<Crew>,
     pub waiting: Arc<Waiting>,
     pub volatile: bool,
+    pub shared: bool,
+    pub keeps_names: Arc<AtomicBool>,
     /// The threads that have opened a file for writing and done nothing with it yet, oldest first. The truncation that
     /// `O_TRUNC` asks for follows its open without a handle, and could otherwise not be told from one by name.
     pub openers: Mutex<VecDeque<(u32, INodeNo)>>,
@@ -80,22 +84,27 @@ static BYPASS_IS_COHERENT: LazyLock<bool> = LazyLock::new(|| {
     numbers.map(|number| number.parse().unwrap_or(0)).ge([6u32, 19])
 });
 
-/// Closing needs no request of its own: writes have already arrived, and the last close is a release. What is opened
-/// only to be written cannot be mapped, and bypassing the kernel's cache spares it a copy and a page for each 4 KiB.
-fn file_flags(keep_cache: bool, opened: i32) -> FopenFlags {
-    let mut flags = FopenFlags::FOPEN_NOFLUSH;
-    flags.set(FopenFlags::FOPEN_KEEP_CACHE, keep_cache);
-    flags.set(FopenFlags::FOPEN_DIRECT_IO, opened & libc::O_ACCMODE == libc::O_WRONLY && *BYPASS_IS_COHERENT);
-    flags
-}
-
 impl Adapter {
+    /// Closing needs a request of its own only to free locks: writes have already arrived, and the last close is a release.
+    /// What is opened only to be written cannot be mapped, and bypassing the kernel's cache spares it a copy.
+    fn file_flags(&self, keep_cache: bool, opened: i32) -> FopenFlags {
+        let mut flags = FopenFlags::empty();
+        flags.set(FopenFlags::FOPEN_NOFLUSH, !self.shared);
+        flags.set(FopenFlags::FOPEN_KEEP_CACHE, keep_cache);
+        flags.set(FopenFlags::FOPEN_DIRECT_IO, opened & libc::O_ACCMODE == libc::O_WRONLY && *BYPASS_IS_COHERENT);
+        flags
+    }
+
+    fn name_lifetime(&self, cacheable: bool) -> Duration {
+        self.lifetime(cacheable && self.keeps_names.load(Ordering::Relaxed))
+    }
+
     fn lifetime(&self, cacheable: bool) -> Duration {
         Duration::from_secs(if self.volatile { 1 } else { 1 << 24 }) * u32::from(cacheable)
     }
 
     fn send_entry(&self, reply: ReplyEntry, made: &Attributes) {
-        reply.entry(&self.lifetime(true), &attributes(made), GENERATION);
+        reply.entry(&self.name_lifetime(true), &attributes(made), GENERATION);
     }
 
     fn note_opener(&self, request: &Request, ino: INodeNo) {
@@ -122,11 +131,11 @@ impl Adapter {
     ) {
         let create = || self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new);
         answer!(self, request, reply, create(), |made| reply.created(
-            &self.lifetime(true),
+            &self.name_lifetime(true),
             &attributes(&made),
             GENERATION,
             WRITING,
-            file_flags(true, opened)
+            self.file_flags(true, opened)
         ));
     }
 
@@ -140,12 +149,12 @@ impl Adapter {
         answer!(self, request, reply, call(), |()| reply.ok());
     }
 
-    fn sync(&self, request: &Request, reply: ReplyEmpty) {
+    fn sync(&self, request: &Request, ino: INodeNo, reply: ReplyEmpty) {
         let turn = self.crew.serve(request.pid());
         turn.will_be_slow();
         let (files, waiting, id) =
             (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Empty(reply)));
-        turn.may_wait(move || waiting.answer(id, files.sync().map(|()| &[][..]).map_err(errno)));
+        turn.may_wait(move || waiting.answer(id, files.sync_node(node(ino)).map(|()| &[][..]).map_err(errno)));
     }
 
     /// Entries that were accepted before an error have been counted as lookups, so they must be sent.
@@ -177,6 +186,8 @@ impl fuser::Filesystem for Adapter {
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_CACHE_SYMLINKS;
         let wanted = wanted | if self.volatile { InitFlags::FUSE_AUTO_INVAL_DATA } else { InitFlags::empty() };
+        let locks = InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS;
+        let wanted = wanted | if self.shared { locks } else { InitFlags::empty() };
         config.add_capabilities(wanted & config.capabilities()).map_err(|_| io::ErrorKind::Unsupported)?;
         let _ = config.set_max_write(MAX_WRITE_BYTES);
         let _ = config.set_max_background(64);
@@ -188,7 +199,7 @@ impl fuser::Filesystem for Adapter {
             // Node 0 is an absence that the kernel may remember.
             let found = lookup.found.as_ref().map_or(bare(0, Kind::File), attributes);
             let attributes_last = self.lifetime(lookup.found.is_some_and(|found| found.cacheable));
-            reply.entry_with_ttls(&attributes_last, &self.lifetime(lookup.cacheable), &found, GENERATION);
+            reply.entry_with_ttls(&attributes_last, &self.name_lifetime(lookup.cacheable), &found, GENERATION);
         });
     }
 
@@ -352,7 +363,7 @@ impl fuser::Filesystem for Adapter {
         }
         let handle = if how.writing { WRITING } else { READING };
         answer!(self, request, reply, self.files.open(&caller(request), node(ino), how), |keep| reply
-            .opened(handle, file_flags(keep && !self.volatile, flags)));
+            .opened(handle, self.file_flags(keep && !self.volatile, flags)));
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
@@ -374,13 +385,71 @@ impl fuser::Filesystem for Adapter {
         ino: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        flocker: Option<LockOwner>,
         _: bool,
         reply: ReplyEmpty,
     ) {
         let _turn = self.crew.serve(0);
+        flocker.inspect(|owner| self.unlock_all(ino, *owner, true));
         self.files.release(node(ino), handle == WRITING);
         reply.ok();
+    }
+
+    fn flush(&self, request: &Request, ino: INodeNo, _: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+        let _turn = self.crew.serve(request.pid());
+        self.unlock_all(ino, owner, false);
+        reply.ok();
+    }
+
+    fn getlk(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        reply: fuser::ReplyLock,
+    ) {
+        answer!(
+            self,
+            request,
+            reply,
+            self.files.test_lock(node(ino), lock(owner, false, (first, last), kind, pid)),
+            |found| send_lock(reply, found)
+        );
+    }
+
+    fn setlk(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.set_lock(request, ino, lock(owner, false, (first, last), kind, pid), wait, reply);
+    }
+
+    fn flock(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        pid: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.set_lock(request, ino, lock(owner, true, WHOLE_FILE, kind, pid), wait, reply);
     }
 
     fn releasedir(&self, request: &Request, ino: INodeNo, handle: FileHandle, flags: OpenFlags, reply: ReplyEmpty) {
@@ -448,16 +517,16 @@ impl fuser::Filesystem for Adapter {
         }
     }
 
-    fn fsync(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.sync(request, reply);
+    fn fsync(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.sync(request, ino, reply);
     }
 
-    fn fsyncdir(&self, request: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.sync(request, reply);
+    fn fsyncdir(&self, request: &Request, ino: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        self.sync(request, ino, reply);
     }
 
-    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
-        self.sync(request, reply);
+    fn syncfs(&self, request: &Request, ino: INodeNo, reply: ReplyEmpty) {
+        self.sync(request, ino, reply);
     }
 
     fn readdir(&self, request: &Request, ino: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory) {
@@ -477,9 +546,10 @@ impl fuser::Filesystem for Adapter {
             let unknown =
                 bare(if matches!(entry.name, b"." | b"..") { entry.node.0 } else { INodeNo::ROOT.0 }, entry.kind);
             let shown = found.as_ref().map_or(unknown, attributes);
-            let lasts =
-                [found.is_some_and(|found| found.cacheable), entry.lookup.is_some_and(|lookup| lookup.cacheable)]
-                    .map(|cacheable| self.lifetime(cacheable));
+            let lasts = [
+                self.lifetime(found.is_some_and(|found| found.cacheable)),
+                self.name_lifetime(entry.lookup.is_some_and(|lookup| lookup.cacheable)),
+            ];
             reply.add_with_ttls(
                 shown.ino,
                 entry.cookie,

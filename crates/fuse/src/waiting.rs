@@ -19,17 +19,34 @@ pub(crate) enum Unanswered {
 }
 
 #[derive(Default)]
-pub(crate) struct Waiting(Mutex<HashMap<RequestId, (u32, Instant, Unanswered)>>);
+pub(crate) struct Waiting {
+    calls: Mutex<HashMap<RequestId, (u32, Instant, Unanswered)>>,
+    /// Those that wait for a lock, each with whether a signal has come. Any signal ends that wait.
+    lockers: Mutex<HashMap<RequestId, bool>>,
+}
 
 impl Waiting {
     pub fn add(&self, request: &Request, reply: Unanswered) -> RequestId {
-        self.0.lock().insert(request.request_id(), (request.pid(), Instant::now(), reply));
+        self.calls.lock().insert(request.request_id(), (request.pid(), Instant::now(), reply));
         request.request_id()
+    }
+
+    pub fn add_locker(&self, request: &Request) -> RequestId {
+        self.lockers.lock().insert(request.request_id(), false);
+        request.request_id()
+    }
+
+    pub fn is_interrupted(&self, locker: RequestId) -> bool {
+        self.lockers.lock().get(&locker) == Some(&true)
+    }
+
+    pub fn remove_locker(&self, locker: RequestId) {
+        self.lockers.lock().remove(&locker);
     }
 
     /// Does nothing if the request was interrupted.
     pub fn answer(&self, id: RequestId, result: Result<&[u8], Errno>) {
-        let waiting = self.0.lock().remove(&id);
+        let waiting = self.calls.lock().remove(&id);
         match (waiting.map(|(.., reply)| reply), result) {
             (Some(Unanswered::Data(reply)), Ok(bytes)) => reply.data(bytes),
             (Some(Unanswered::Data(reply)), Err(errno)) => reply.error(errno),
@@ -41,7 +58,11 @@ impl Waiting {
 
     /// `EAGAIN` has this called again later, for as long as the request is unanswered.
     pub fn interrupt(&self, id: RequestId) -> Result<(), Errno> {
-        let waiting = self.0.lock().get(&id).map(|(process, since, _)| (*process, *since));
+        if let Some(is_interrupted) = self.lockers.lock().get_mut(&id) {
+            *is_interrupted = true;
+            return Ok(());
+        }
+        let waiting = self.calls.lock().get(&id).map(|(process, since, _)| (*process, *since));
         waiting
             .filter(|(process, since)| since.elapsed() > STUCK_AFTER && is_being_ended(*process))
             .ok_or(Errno::EAGAIN)?;

@@ -32,6 +32,16 @@ impl Secret {
         blake3::keyed_hash(&self.0, bytes).into()
     }
 
+    /// Whether `hash` is that of `bytes`, in a time that does not depend on where they differ.
+    pub fn verifies(&self, bytes: &[u8], hash: &[u8; 32]) -> bool {
+        blake3::keyed_hash(&self.0, bytes) == *hash
+    }
+
+    /// A key for one purpose, from 256 secret bits that also have others.
+    pub fn derived_from(material: &[u8; 32], purpose: &str) -> Self {
+        Self(blake3::derive_key(purpose, material))
+    }
+
     pub(crate) fn derive(&self, purpose: &str) -> Self {
         Self(blake3::derive_key(purpose, &self.0))
     }

@@ -23,6 +23,8 @@ pub enum Kind {
     Listing = 5,
     Run = 6,
     Shard = 7,
+    /// In a client's cache only.
+    Cached = 8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

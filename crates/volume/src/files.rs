@@ -29,11 +29,20 @@ pub struct FilesOptions {
     pub at: Option<String>,
     /// Where the root appears on this machine, if it does.
     pub mount_point: Option<PathBuf>,
+    /// Whether it is one of many, for a client. Its node numbers of the past are then unlikely to be an earlier one's.
+    pub is_served: bool,
 }
 
 impl Default for FilesOptions {
     fn default() -> Self {
-        Self { marker: Some(b"@@".to_vec()), read_only: false, branch: None, at: None, mount_point: None }
+        Self {
+            marker: Some(b"@@".to_vec()),
+            read_only: false,
+            branch: None,
+            at: None,
+            mount_point: None,
+            is_served: false,
+        }
     }
 }
 
@@ -49,12 +58,19 @@ impl Files {
             Some(moment) => volume.freeze(&volume.moment(&present, moment)?)?,
             None => volume.hold(&present).map(|hold| (present, hold))?,
         };
-        let windows = Mutex::new(Windows::new(volume.memory_bytes / 32));
+        let windows = Mutex::new(match options.is_served {
+            true => Windows::for_client(u32::from_le_bytes(volume.log().env().random())),
+            false => Windows::new(volume.memory_bytes / 32),
+        });
         let past = Arc::new(Past { base, _base_held, volume, options, windows, observer: OnceLock::new() });
         let mut watchers = past.volume.watchers.lock();
         past.volume.require_kept(&past.base)?; // The branch may have been deleted meanwhile.
         let watcher: Weak<Past> = Arc::downgrade(&past);
-        watchers.add(past.options.at.is_none().then_some(branch), past.options.mount_point.is_some(), watcher);
+        watchers.add(
+            past.options.at.is_none().then_some(branch),
+            past.options.mount_point.is_some() || past.options.is_served,
+            watcher,
+        );
         drop(watchers);
         Ok(Self { past })
     }
@@ -92,7 +108,12 @@ impl Files {
         Ok(Name::new(self.changeable(folder)?, name))
     }
 
-    fn change<T>(&self, need: Need, mut change: impl FnMut(&mut Writer) -> crate::Result<T>) -> Result<T> {
+    fn change<T>(
+        &self,
+        caller: &Caller,
+        need: Need,
+        mut change: impl FnMut(&mut Writer) -> crate::Result<T>,
+    ) -> Result<T> {
         let (volume, mut stale) = (self.volume(), Vec::new());
         volume.engine.admit(volume, need)?;
         let result = volume.locked(
@@ -102,7 +123,8 @@ impl Files {
                 if self.past.base.branch() != MAIN {
                     volume.require_kept(&self.past.base)?;
                 }
-                let result = change(writer);
+                writer.behind = caller.behind;
+                let result = change(writer).inspect(|_| writer.receipt());
                 stale.append(&mut writer.stale);
                 result
             },
@@ -116,10 +138,16 @@ impl Files {
     }
 
     /// Changes a name. One that is missing because it is really a moment is refused as the past.
-    fn change_name(&self, name: &[u8], need: Need, change: impl FnMut(&mut Writer) -> crate::Result<()>) -> Result<()> {
+    fn change_name(
+        &self,
+        caller: &Caller,
+        name: &[u8],
+        need: Need,
+        change: impl FnMut(&mut Writer) -> crate::Result<()>,
+    ) -> Result<()> {
         let is_moment =
             |errno| matches!(errno, Errno::NOENT | Errno::NAMETOOLONG) && self.past.split_moment(name).is_some();
-        self.change(need, change).map_err(|errno| if is_moment(errno) { Errno::ROFS } else { errno })
+        self.change(caller, need, change).map_err(|errno| if is_moment(errno) { Errno::ROFS } else { errno })
     }
 
     fn read_rows<T>(
@@ -141,7 +169,7 @@ impl Files {
         open: bool,
     ) -> Result<Attributes> {
         let folder = self.changeable(folder)?;
-        let (ino, inode) = self.change(Need::Rows, |writer| writer.make(caller, folder, name, new, open))?;
+        let (ino, inode) = self.change(caller, Need::Rows, |writer| writer.make(caller, folder, name, new, open))?;
         Ok(inode.attributes(NodeId(ino)))
     }
 
@@ -199,7 +227,7 @@ impl FileSystem for Files {
 
     fn set_attributes(&self, caller: &Caller, node: NodeId, change: &AttributeChange) -> Result<Attributes> {
         let (ino, need) = (self.changeable(node)?, if change.size == Some(0) { Need::Nothing } else { Need::Rows });
-        Ok(self.change(need, |writer| writer.set_attributes(caller, ino, change))?.attributes(node))
+        Ok(self.change(caller, need, |writer| writer.set_attributes(caller, ino, change))?.attributes(node))
     }
 
     fn read_link(&self, node: NodeId) -> Result<Vec<u8>> {
@@ -223,17 +251,17 @@ impl FileSystem for Files {
 
     fn link(&self, caller: &Caller, node: NodeId, folder: NodeId, name: &[u8]) -> Result<Attributes> {
         let (name, ino) = (self.name(folder, name)?, self.changeable(node).map_err(|_| Errno::XDEV)?);
-        Ok(self.change(Need::Rows, |writer| writer.link(caller, ino, &name))?.attributes(node))
+        Ok(self.change(caller, Need::Rows, |writer| writer.link(caller, ino, &name))?.attributes(node))
     }
 
     fn unlink(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
         let entry = self.name(folder, name)?;
-        self.change_name(name, Need::Nothing, |writer| writer.remove(caller, &entry, false))
+        self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, false))
     }
 
     fn remove_folder(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
         let entry = self.name(folder, name)?;
-        self.change_name(name, Need::Nothing, |writer| writer.remove(caller, &entry, true))
+        self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, true))
     }
 
     fn rename(&self, caller: &Caller, from: (NodeId, &[u8]), to: (NodeId, &[u8]), how: Rename) -> Result<()> {
@@ -245,13 +273,13 @@ impl FileSystem for Files {
             self.forget(shown.node, 1);
             self.changeable(shown.node)?;
         }
-        self.change_name(from.1, Need::Rows, |writer| writer.rename(caller, &source, &target, how))
+        self.change_name(caller, from.1, Need::Rows, |writer| writer.rename(caller, &source, &target, how))
     }
 
     fn open(&self, caller: &Caller, node: NodeId, how: Open) -> Result<bool> {
         if how.writing {
             let ino = self.changeable(node)?;
-            return self.change(Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
+            return self.change(caller, Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
         }
         let keep = match self.past.node(node)? {
             Node::Base(_) if self.past.base.until() != NOW => return Ok(true),
@@ -283,12 +311,12 @@ impl FileSystem for Files {
 
     fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
         let ino = self.changeable(node)?;
-        self.change(Need::Content(bytes.len()), |writer| writer.write(caller, ino, offset, bytes, how))
+        self.change(caller, Need::Content(bytes.len()), |writer| writer.write(caller, ino, offset, bytes, how))
     }
 
     fn allocate(&self, caller: &Caller, node: NodeId, offset: u64, bytes: u64, how: Allocate) -> Result<()> {
         let ino = self.changeable(node)?;
-        self.change(Need::Rows, |writer| writer.allocate(caller, ino, offset, bytes, how))
+        self.change(caller, Need::Rows, |writer| writer.allocate(caller, ino, offset, bytes, how))
     }
 
     fn seek(&self, node: NodeId, offset: u64, to: Seek) -> Result<u64> {
@@ -301,7 +329,9 @@ impl FileSystem for Files {
 
     fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64> {
         let (target, (view, source)) = (self.changeable(to.0)?, self.past.inode_of(from.0)?.ok_or(Errno::XDEV)?);
-        self.change(Need::Content(0), |writer| writer.copy(caller, (&view, source, from.1), (target, to.1), bytes))
+        self.change(caller, Need::Content(0), |writer| {
+            writer.copy(caller, (&view, source, from.1), (target, to.1), bytes)
+        })
     }
 
     fn sync(&self) -> Result<()> {
@@ -379,7 +409,7 @@ impl FileSystem for Files {
 
     fn set_xattr(&self, caller: &Caller, node: NodeId, name: &[u8], change: Xattr) -> Result<()> {
         let ino = self.changeable(node)?;
-        self.change(Need::Rows, |writer| writer.set_xattr(caller, ino, name, change))
+        self.change(caller, Need::Rows, |writer| writer.set_xattr(caller, ino, name, change))
     }
 
     fn usage(&self) -> Usage {

@@ -4,10 +4,10 @@
 //! the history table, so the present never steps over the past and any moment can be read as a whole tree. A
 //! copy-on-write tree was rejected: a version for each save would copy a path of nodes for each save.
 //!
-//! From the bottom up: `engine` makes rows durable, `rows` versions them, `catalog` says which moments exist, `present`
+//! From the bottom up: `engine` makes rows durable, `rows` versions them, `rules` guards them, `catalog` says which moments exist, `present`
 //! changes files, `history` says what a name meant when, `compare` walks two trees, `bulk` changes many files at once,
 //! `collect` and `forget` let go of the past, `past` makes nodes of it, [`Files`] joins the present and the past into
-//! one file system, and `tools` has what commands do with that.
+//! one file system, `tools` has what commands do with that, and `team` and `serving` what a server needs.
 
 mod admin;
 mod bulk;
@@ -25,6 +25,9 @@ mod path;
 mod present;
 mod readahead;
 mod rows;
+mod rules;
+mod serving;
+mod team;
 mod tools;
 mod watchers;
 
@@ -43,8 +46,12 @@ pub use error::{Error, Result};
 pub use files::{Files, FilesOptions};
 pub use forget::{Forgotten, Remnant};
 pub use history::parse_span;
+pub use present::SessionRecord;
+pub use serving::{Description, Hush, Inspector};
+pub use team::{AuditEntry, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange, UserInfo};
 pub use tools::{
-    Action, Difference, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection, VersionInfo,
+    Action, Difference, Excludes, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection,
+    VersionInfo,
 };
 
 /// An open volume. Call [`Self::tick`] every second, and [`Self::close`] at the end.
@@ -62,6 +69,8 @@ pub struct Volume {
     erasing: RwLock<()>,
     readahead: readahead::Readahead,
     lineages: history::LineageCache,
+    hush: std::sync::OnceLock<Hush>,
+    usage: Mutex<team::UsageByOwner>,
     memory_bytes: usize,
 }
 
@@ -93,6 +102,8 @@ impl Volume {
             collector: collect::Collector::default(),
             erasing: RwLock::default(),
             readahead: readahead::Readahead::default(),
+            hush: Default::default(),
+            usage: Mutex::default(),
             lineages: history::LineageCache::new(memory_bytes / 32),
             memory_bytes,
         });

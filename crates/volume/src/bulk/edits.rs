@@ -4,7 +4,7 @@ use annal_fs::{Errno, Kind, Xattrs};
 
 use super::Editor;
 use crate::compare::{Delta, Side, Visitor};
-use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Name, Placed, RowKey, Transaction, View};
+use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Name, Placed, RowKey, Table, Transaction, View};
 use crate::{Result, Volume};
 
 const EXTENTS_PER_STEP: usize = 1024;
@@ -78,6 +78,12 @@ impl Editor<'_> {
             let (new, layouts) = (Inode::new(kind, 0, blueprint.inode.born), transaction.seq * LAYOUTS_PER_SEQ);
             let mut inode = Inode { home: name.cloned().unwrap_or_default(), written: transaction.seq, layouts, ..new };
             transaction.mark_history(ino, &mut inode, off);
+            // What is made again must not come back unguarded.
+            if let Data::Of(_, source) = &blueprint.data
+                && let rules @ [_, ..] = &transaction.view.rules(*source)?[..]
+            {
+                transaction.put(RowKey::new(Table::Rules).number(ino), rules);
+            }
             transaction.take_on(ino, &mut inode, blueprint, is_draft)?;
             if let Some(name) = name {
                 transaction.replace_entry(name, None, Some(Entry { ino, kind, renamed: true }))?;

@@ -145,6 +145,7 @@ impl Volume {
         need: Need,
         work: impl FnOnce(&mut Editor) -> Result<T>,
     ) -> Result<(T, Option<View>)> {
+        let _clients_are_told_at_the_end = self.hush.get().map(|hush| hush(view.branch()));
         let mut writer = self.writer(view, need)?;
         if writer.state.counters.staged.is_some() {
             return Err(declined("a large change that failed has not been taken back yet", "run `annal status`"));
@@ -167,6 +168,7 @@ impl Volume {
             self.take_back().unwrap_or_else(|error| tracing::warn!("cannot take back a change yet: {error}"));
         }
         self.open_gate();
+        self.doubt_usage();
         let (result, committed) = result?;
         let announced = committed.as_ref().map_or(Ok(()), |(before, last_ino, _)| self.announce(before, *last_ino));
         self.sync().and(announced)?;

@@ -5,6 +5,7 @@
 mod kept;
 mod names;
 mod policy;
+mod team;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub(crate) use kept::{Doubt, Hold, Kept, Pins, Point};
 pub use names::{BranchInfo, SnapshotInfo};
 pub use policy::Policy;
 pub(crate) use policy::periods_ended;
+pub(crate) use team::{Group, Share, Team, User};
 
 use crate::error::declined;
 use crate::rows::{BranchId, Ino, Layer, MAIN, NOW, RowKey, Seq, Table, Tables, View};
@@ -65,6 +67,7 @@ pub(crate) struct Catalog {
     pub branches: BTreeMap<BranchId, Branch>,
     pub snapshots: BTreeMap<String, Snapshot>,
     pub settings: Settings,
+    pub team: Arc<Team>,
     pub kept: Kept,
     pub pins: Pins,
     /// The moments of snapshots, which also have what lies where history is off.
@@ -94,6 +97,7 @@ impl Catalog {
         }
         let single = |table| tables.present.get(&RowKey::new(table));
         self.settings = single(Table::Settings)?.map_or(Ok(Settings::default()), |row| decode(&row))?;
+        self.team = single(Table::Team)?.map_or(Ok(Arc::default()), |row| decode(&row))?;
         self.kept = single(Table::Kept)?.map_or(Ok(Kept::default()), |row| decode(&row))?;
         (self.branches, self.snapshots) = (branches, snapshots);
         self.derive();
@@ -205,6 +209,11 @@ impl CatalogEdit<'_> {
     pub fn change_settings(&mut self, change: impl FnOnce(&mut Settings)) {
         change(&mut self.catalog.settings);
         self.put(RowKey::new(Table::Settings), Some(&self.settings));
+    }
+
+    pub fn set_team(&mut self, team: Team) {
+        self.put(RowKey::new(Table::Team), Some(&team));
+        self.catalog.team = Arc::new(team);
     }
 
     pub fn change_kept(&mut self, change: impl FnOnce(&mut Kept)) {

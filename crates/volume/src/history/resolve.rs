@@ -64,6 +64,15 @@ impl Volume {
         found.ok_or_else(|| declined(format!("{text:?} is not a moment that this volume has"), super::MOMENT_FORMS))
     }
 
+    /// When a moment that a command names was. A day counts from its end, as everywhere.
+    pub(crate) fn start_of(&self, view: &View, text: &str) -> Result<annal_env::WallNanos> {
+        if let Some([Step::At(time)]) = super::parse_steps(text.as_bytes(), &self.local_time()).as_deref() {
+            return Ok(time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64);
+        }
+        let seq = self.moment(view, text)?.until().min(self.moment_now());
+        Ok(self.tables.moments(seq).next().transpose()?.map_or(0, |(_, moment)| moment.time + 1))
+    }
+
     pub(crate) fn local_time(&self) -> ZonedDateTime {
         Timestamp::from_nanosecond(self.engine.log.env().wall().into())
             .unwrap_or_default()

@@ -49,14 +49,15 @@ impl Past {
             _ => now.require_reach(caller, ino, wanted),
         })?;
         let (then, root) = (item.view.path_of(ino)?, item.view.path_of(item.ino)?);
-        let Some(below) = path::below(&then, &root) else { return Ok(()) };
-        let (path, kind) = ([&window.path, below].concat(), item.view.inode(ino)?.kind);
+        let path = path::below(&then, &root).map_or(then.clone(), |below| [&window.path, below].concat());
+        let kind = item.view.inode(ino)?.kind;
         self.in_each_present(&item.view, |now| self.require_on_name(caller, now, &path, kind, wanted))
     }
 
     /// An editor's save makes a new inode, so a `chmod` of the name must reach the old ones.
     fn require_on_name(&self, caller: &Caller, now: &View, path: &[u8], kind: Kind, wanted: u16) -> Result<()> {
-        let last = match now.walk(path)? {
+        let present = now.walk(path)?;
+        let last = match present {
             Some(entry) => Some((entry.ino, entry.kind)),
             None => {
                 self.question(now, path).lineage(|_| false)?.versions.last().map(|last| (last.save.ino, last.save.kind))
@@ -70,7 +71,12 @@ impl Past {
             let Some(entry) = now.entry(folder, name)?.filter(|entry| entry.kind == Kind::Folder) else { break };
             folder = entry.ino;
         }
-        now.require_reach(caller, folder, SEARCH)
+        // Rules are inherited, so those of the folder that is now in its place count for what is gone.
+        now.require_reach(
+            caller,
+            folder,
+            if caller.guest.is_some() && present.is_none() { wanted | SEARCH } else { SEARCH },
+        )
     }
 
     /// Requires the right to list an `all` folder.

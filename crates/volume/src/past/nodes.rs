@@ -64,19 +64,23 @@ impl Past {
 
     /// Looks up a name in a folder of the past, or a name with a moment in any folder.
     pub fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Attributes> {
-        let node = self.node(folder)?;
+        let (node, sees_past) = (self.node(folder)?, caller.guest.as_ref().is_none_or(|guest| guest.sees_past));
         let plain = match &node {
             Node::Base(_) => Err(Errno::NOENT.into()),
             Node::Past(window, ino) => self.lookup_entry(caller, folder, window, *ino, name),
             Node::Made(window) => self.lookup_made(caller, folder, window, name),
         };
-        let Some((base, moment)) = self.split_moment(name).filter(|_| plain == Err(Errno::NOENT.into())) else {
+        let Some((base, moment)) = self.split_moment(name).filter(|_| sees_past && plain == Err(Errno::NOENT.into()))
+        else {
             return plain;
         };
         let steps = parse_steps(moment, &self.volume.local_time()).ok_or(Errno::NOENT)?;
         let spot = self.spot(&node)?;
         let path = match base {
             b"." => spot.path,
+            b".." if caller.guest.as_ref().is_some_and(|guest| guest.root != NodeId::ROOT) => {
+                return Err(Errno::NOENT.into());
+            }
             b".." => path::split(&spot.path).ok_or(Errno::NOENT)?.0.to_vec(),
             _ => path::join(&spot.path, base),
         };

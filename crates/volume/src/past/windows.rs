@@ -19,6 +19,7 @@ const WINDOW_LIMIT: u32 = 1 << (63 - INO_BITS);
 /// A process that has left a folder alone this long, has nothing open in it and is not working in it, is done with it.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 const USERS_KEPT: usize = 8;
+const CLIENT_WINDOWS: usize = 512;
 /// About what a window costs.
 const WINDOW_BYTES: usize = 600;
 
@@ -53,6 +54,8 @@ pub(crate) struct Windows {
     spellings: HashMap<(NodeId, Vec<u8>), u32>,
     last_number: u32,
     budget: usize,
+    /// No more are opened than this.
+    limit: usize,
     /// The count at which the kernel is next asked to let go of some.
     prune_at: usize,
 }
@@ -95,7 +98,22 @@ impl Window {
 impl Windows {
     pub fn new(budget_bytes: usize) -> Self {
         let budget = budget_bytes / WINDOW_BYTES;
-        Self { slots: HashMap::new(), spellings: HashMap::new(), last_number: 0, budget, prune_at: budget }
+        Self {
+            slots: HashMap::new(),
+            spellings: HashMap::new(),
+            last_number: 0,
+            budget,
+            limit: usize::MAX,
+            prune_at: budget,
+        }
+    }
+
+    pub fn for_client(random: u32) -> Self {
+        Self {
+            last_number: random % WINDOW_LIMIT,
+            limit: 8 * CLIENT_WINDOWS,
+            ..Self::new(CLIENT_WINDOWS * WINDOW_BYTES)
+        }
     }
 
     /// Fails with `ESTALE` if its moment has been thinned.
@@ -158,6 +176,7 @@ impl Windows {
         };
         let number = match self.spellings.get(&key).filter(|number| stays(&self.slots[number])) {
             Some(number) => *number,
+            None if self.slots.len() >= self.limit => return Err(Errno::NFILE.into()),
             None => {
                 let numbers = (self.last_number + 1..WINDOW_LIMIT).chain(1..=self.last_number);
                 self.last_number = { numbers }.find(|number| !self.slots.contains_key(number)).ok_or(Errno::NFILE)?;

@@ -99,6 +99,8 @@ impl View {
     pub fn require(&self, caller: &Caller, ino: Ino, inode: &Inode, wanted: u16) -> Result<()> {
         if caller.is_root() {
             return Ok(());
+        } else if let Some(guest) = &caller.guest {
+            return crate::rules::require(guest, self, ino, annal_fs::Rights(wanted as u8));
         }
         let stored = if inode.xattr_bytes == 0 { None } else { self.xattr_even_if_deleted(ino, ACCESS)? };
         let acl = stored.map_or_else(|| Ok(Acl::of_mode(inode.mode)), |bytes| Acl::parse(&bytes))?;
@@ -107,6 +109,9 @@ impl View {
 
     /// Requires `wanted` on an inode, and the right to pass through each folder above it.
     pub fn require_reach(&self, caller: &Caller, ino: Ino, wanted: u16) -> Result<()> {
+        if caller.guest.is_some() {
+            return self.require(caller, ino, &self.last_inode(ino)?.ok_or(Errno::NOENT)?, wanted);
+        }
         let ancestry = if caller.is_root() { Vec::new() } else { self.ancestry(ino)? };
         let rights = [wanted].into_iter().chain(std::iter::repeat(SEARCH));
         ancestry.iter().zip(rights).try_for_each(|((ino, inode), wanted)| self.require(caller, *ino, inode, wanted))

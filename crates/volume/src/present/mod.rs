@@ -8,11 +8,13 @@ mod layout;
 mod names;
 mod open_files;
 mod rename;
+mod sessions;
 mod state;
 mod xattr;
 
 pub(crate) use data::{INLINE_BYTES, Reading, seek};
 pub(crate) use names::{INO_BITS, MAX_TARGET_BYTES, check_name};
+pub use sessions::SessionRecord;
 pub(crate) use state::{Scope, State};
 pub(crate) use xattr::{check_xattr_name, xattrs_fit};
 
@@ -35,6 +37,7 @@ pub(crate) struct Writer<'a> {
     pub state: MutexGuard<'a, State>,
     /// What has changed that the front end would not expect from its call.
     pub stale: Vec<annal_fs::Stale>,
+    pub behind: Option<annal_fs::Behind>,
 }
 
 impl Volume {
@@ -70,12 +73,12 @@ impl Volume {
         let mut state = self.state.lock();
         self.gate_opened
             .wait_while(&mut state, |state| state.gate.is_some_and(|owner| owner != std::thread::current().id()));
-        Writer { volume: self, view, state, stale: Vec::new() }
+        Writer { volume: self, view, state, stale: Vec::new(), behind: None }
     }
 
     pub(crate) fn lock_unless_gated<'a>(&'a self, view: &'a View) -> Option<Writer<'a>> {
         let state = Some(self.state.lock()).filter(|state| state.gate.is_none() && state.counters.staged.is_none())?;
-        Some(Writer { volume: self, view, state, stale: Vec::new() })
+        Some(Writer { volume: self, view, state, stale: Vec::new(), behind: None })
     }
 
     /// Finishes what the last writer left open, or makes the root of a new volume.

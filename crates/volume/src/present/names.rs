@@ -10,7 +10,7 @@ use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Name, ROOT, RowKey, Tr
 const MAX_LINKS: u32 = 65_000;
 pub(crate) const MAX_TARGET_BYTES: usize = 4095;
 /// Node numbers of the past are made of a view and an inode number of this many bits.
-pub(crate) const INO_BITS: u32 = 40;
+pub(crate) const INO_BITS: u32 = annal_fs::NodeId::INODE_BITS;
 pub(super) const SETGID: u16 = 0o2000;
 
 pub(crate) fn check_name(name: &[u8]) -> Result<()> {
@@ -152,7 +152,7 @@ impl Writer<'_> {
         new: &NewNode,
         open: bool,
     ) -> Result<(Ino, Inode)> {
-        let (ino, home) = (self.state.new_ino()?, Name::new(folder, name.unwrap_or_default()));
+        let (ino, home) = (self.new_ino()?, Name::new(folder, name.unwrap_or_default()));
         if new.target.len() > MAX_TARGET_BYTES {
             return Err(Errno::NAMETOOLONG.into());
         }

@@ -84,6 +84,7 @@ impl Writer<'_> {
 
     /// Notes that the transaction just made changed the content of a file. One that is not open is saved at once.
     pub(super) fn note_unsaved(&mut self, ino: Ino, user: u32) {
+        let user = self.behind.map_or(user, |behind| behind.author);
         let unsaved = Unsaved { at: self.state.counters.seq, time: self.state.counters.time, user };
         let now = self.volume.engine.log.env().steady();
         let file = self.state.open.entry((self.view.branch(), ino)).or_default();

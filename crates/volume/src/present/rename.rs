@@ -85,7 +85,7 @@ impl Transaction<'_> {
         }
         inode.changed = self.now();
         self.put_inode(entry.ino, &inode);
-        let age = i128::from(self.time) - inode.born.as_nanos();
+        let age = self.now().as_nanos() - inode.born.as_nanos();
         let temporary = entry.kind != Kind::Folder && !entry.renamed && (0..TEMPORARY_NANOS).contains(&age);
         let path = before.path_to(from)?;
         self.moves_folder |= entry.kind == Kind::Folder;

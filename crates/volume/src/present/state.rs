@@ -31,6 +31,8 @@ pub(crate) struct Counters {
     pub staged: Option<BranchId>,
     /// Whether history has ever been turned off anywhere.
     pub any_off: bool,
+    /// How many acts and how many refusals have been put in the audit table.
+    pub audited: [u64; 2],
 }
 
 pub(crate) struct State {
@@ -42,6 +44,7 @@ pub(crate) struct State {
     /// The thread that is writing a large transaction. Other changes wait for it.
     pub gate: Option<ThreadId>,
     pub off_folders: OffFolders,
+    pub(super) sessions: super::sessions::Sessions,
 }
 
 struct Joinable {
@@ -71,6 +74,7 @@ impl State {
             joinable: None,
             gate: None,
             off_folders: OffFolders::default(),
+            sessions: super::sessions::Sessions::load(tables)?,
         };
         state.reload(tables)?;
         Ok(state)
@@ -105,6 +109,7 @@ impl State {
 
     /// Puts the counters in their row, just before a cut.
     pub fn save(&mut self, tables: &Tables) {
+        self.sessions.save(tables);
         let unfinished = self.open.iter().filter(|(_, file)| file.unsaved.is_some() || file.nameless);
         let open = unfinished.map(|((branch, ino), file)| (*branch, *ino, file.unsaved));
         let counters = Counters {
@@ -141,6 +146,8 @@ impl Writer<'_> {
             ));
         }
         let (time, set_back) = state.next_time(self.volume.engine.log.env().wall());
+        // A version that is recorded on the way is still that of whoever wrote it.
+        let user = self.behind.filter(|_| !matches!(scope, Scope::Settles(_))).map_or(user, |behind| behind.author);
         let joins = state.joinable.as_ref().is_some_and(|last| {
             let in_time = !set_back && time - last.began < MOMENT_NANOS && last.moment.user == user;
             last.moment.branch == branch
@@ -148,6 +155,7 @@ impl Writer<'_> {
         });
         let seq = state.counters.seq + u64::from(!joins);
         let mut transaction = Transaction::new(self.view, seq, time, user);
+        transaction.shown_time = self.behind.map_or(transaction.shown_time, |behind| behind.time);
         let result = change(&mut transaction, state)?;
         if transaction.is_empty() {
             return Ok(result);

@@ -7,6 +7,8 @@ use super::{BranchId, Ino, MAIN, Seq};
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub(crate) enum Table {
+    /// Inode: its access rules. They outlast it, since they still guard its past.
+    Rules = b'a',
     /// Present only, not versioned: a branch's number.
     Branch = b'b',
     /// Present only, not versioned: the counters.
@@ -25,8 +27,12 @@ pub(crate) enum Table {
     Inode = b'i',
     /// Present only, not versioned: the moments that retention has kept.
     Kept = b'k',
+    /// History only: whether it was a refusal, and a count.
+    Audit = b'l',
     /// History only: the sequence number at which a folder was renamed.
     Move = b'm',
+    /// Present only, not versioned: the two halves of a client's session number.
+    Session = b'n',
     /// Inode: a folder whose history is off.
     Off = b'o',
     /// History only: the first sequence number after the clock was set back.
@@ -35,6 +41,8 @@ pub(crate) enum Table {
     Snapshot = b's',
     /// History only: a sequence number, and the number of a part.
     Moment = b't',
+    /// Present only, not versioned: users, groups and shares.
+    Team = b'u',
     /// History only: folder, cookie, name, sequence number.
     Event = b'v',
     /// Inode, name.
@@ -81,7 +89,7 @@ impl RowKey {
 
     /// Whether its value has a birth, and its old values are in the history tree.
     pub fn is_versioned(&self) -> bool {
-        [Table::Entry, Table::Extent, Table::Link, Table::Inode, Table::Off, Table::Xattr]
+        [Table::Entry, Table::Extent, Table::Link, Table::Inode, Table::Off, Table::Rules, Table::Xattr]
             .iter()
             .any(|table| self.is_in(*table))
     }

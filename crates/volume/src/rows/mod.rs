@@ -68,6 +68,11 @@ impl Tables {
         }))
     }
 
+    /// Stands for some bytes, and tells nothing of them.
+    pub fn tag(&self, bytes: &[u8]) -> [u8; 16] {
+        *self.naming_key.hash(bytes).last_chunk().expect("a hash is longer")
+    }
+
     /// A name's place in its folder, which is also its cookie in a listing. It is keyed so that nobody can choose names
     /// that collide, and it leaves room for `.` and `..` below and for a sign bit above.
     pub fn cookie(&self, name: &[u8]) -> u64 {

@@ -16,6 +16,8 @@ pub(crate) struct Transaction<'a> {
     pub view: &'a View,
     pub seq: Seq,
     pub time: WallNanos,
+    /// What its files show as the time. A client decides that for its own changes.
+    pub shown_time: Time,
     pub user: u32,
     pub changes: Vec<Change>,
     pub(super) rows: BTreeMap<RowKey, Option<Bytes>>,
@@ -33,6 +35,7 @@ impl<'a> Transaction<'a> {
             view,
             seq,
             time,
+            shown_time: Time::from_nanos(time),
             user,
             changes: Vec::new(),
             rows: BTreeMap::new(),
@@ -44,7 +47,7 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn now(&self) -> Time {
-        Time::from_nanos(self.time)
+        self.shown_time
     }
 
     pub fn is_empty(&self) -> bool {

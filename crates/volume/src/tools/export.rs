@@ -84,7 +84,7 @@ impl Files {
                     Vec::new()
                 },
                 same_as,
-                stamp: 0,
+                stamp: inode.origin,
             };
             let mut xattrs = volume.xattrs((view, side))?;
             xattrs.retain(|(name, _)| caller.is_root() || !name.starts_with(b"trusted."));

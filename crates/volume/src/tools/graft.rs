@@ -147,6 +147,11 @@ impl Grafter<'_, '_> {
         existing.map_or(Ok(()), |inode| self.now.require(self.graft.caller, folder, &inode, wanted))
     }
 
+    /// Under access rules, it takes the right to write something itself to replace or change it.
+    fn require_as_guest(&self, ino: Ino) -> Result<()> {
+        if self.graft.caller.guest.is_some() { self.require(ino, WRITE) } else { Ok(()) }
+    }
+
     fn owns(&self, inode: &Inode) -> bool {
         self.graft.caller.is_root() || self.graft.caller.uid == inode.uid
     }
@@ -160,6 +165,7 @@ impl Grafter<'_, '_> {
 
     fn unlink(&mut self, old: &Side) -> Result<()> {
         self.require(old.name.folder, WRITE)?;
+        self.require_as_guest(old.ino)?;
         if !self.owns(&old.inode)
             && self.now.inode(old.name.folder).map(|folder| folder.mode & STICKY != 0 && !self.owns(&folder))?
         {
@@ -227,6 +233,7 @@ impl Grafter<'_, '_> {
                 self.claimed.extend(old.inode.has_other_names().then_some(old.ino));
                 self.copies.extend(new.inode.has_other_names().then_some((new.ino, old.ino)));
                 if !is_same || (self.graft.subject.is_none() && old.inode.origin != new.inode.origin) {
+                    self.require_as_guest(old.ino)?;
                     let blueprint = self.blueprint(new)?;
                     let blueprint =
                         if same_content { Blueprint { data: Data::Unchanged, ..blueprint } } else { blueprint };
@@ -320,6 +327,7 @@ impl Visitor for Grafter<'_, '_> {
             || current.modified != new.inode.modified
             || (self.graft.subject.is_none() && current.origin != new.inode.origin)
         {
+            self.require_as_guest(ino)?;
             let blueprint = self.blueprint(new)?;
             self.editor.as_mut().map_or(Ok(()), |editor| editor.update(ino, &blueprint))?;
         }

@@ -17,5 +17,5 @@ pub use changes::{Action, FolderChange};
 pub use diff::Patch;
 pub use export::{Exported, FileData};
 pub use merge::Prefer;
-pub use notes::{Difference, Note, Notes, Outcome, Selection};
+pub use notes::{Difference, Excludes, Note, Notes, Outcome, Selection};
 pub use versions::VersionInfo;

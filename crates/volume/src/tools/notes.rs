@@ -100,7 +100,8 @@ impl Outcome {
     }
 }
 
-pub(super) struct Excludes(GlobSet);
+/// What a [`Selection`] leaves alone.
+pub struct Excludes(GlobSet);
 
 impl Excludes {
     pub fn new(patterns: &[String]) -> Result<Self> {

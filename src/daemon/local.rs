@@ -1,24 +1,18 @@
-//! The process behind a mount.
+//! The process behind the mounts of a volume whose stores it holds.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use annal_fs::Caller;
 use annal_volume::{Files, FilesOptions};
 use parking_lot::{Condvar, Mutex};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-
+use super::{LET_GO_WITHIN, Mounted, mount_failure};
 use crate::control::{self, Handler, KeyOrder, MountOrder, MountPoint, Query, Replies, Reply, Request};
 use crate::failure::{Failure, Result};
-use crate::session::{Plan, Session, this_user};
+use crate::session::{Plan, Session};
 use crate::state::VolumeState;
 use crate::{service, stores};
-
-/// The kernel keeps a mount alive while another mount namespace has a copy of it.
-const LET_GO_WITHIN: Duration = Duration::from_secs(2);
-const RETRY_CLOSE_EVERY: Duration = Duration::from_secs(3);
 
 pub struct Daemon {
     itself: Weak<Self>,
@@ -42,7 +36,7 @@ impl Daemon {
     pub fn start(plan: &Plan, passphrase: &[u8], order: MountOrder) -> Result<Arc<Self>> {
         let session = plan.open(passphrase)?;
         let own_state = plan.state()?;
-        let socket = format!("annal-{:016x}", u64::from_le_bytes(session.volume.log().env().random()));
+        let socket = control::new_socket_name();
         let daemon = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
             state_root: plan.state_root.clone(),
@@ -52,9 +46,9 @@ impl Daemon {
             state: Mutex::default(),
             changed: Condvar::new(),
         });
-        let system = |error| Failure::new(error, "check this user's limits on processes and open files");
-        let started = (control::listen(&daemon.socket, daemon.clone()).map_err(system))
-            .and_then(|()| daemon.unmount_on_signal().map_err(system))
+        let stopped = daemon.clone();
+        let started = (control::listen(&daemon.socket, daemon.clone()).map_err(super::out_of_resources))
+            .and_then(|()| super::on_signal(move || stopped.detach_all()))
             .and_then(|()| daemon.mount(order, true));
         started.inspect_err(|_| _ = daemon.session.volume.close())?;
         if let Some(command) = &plan.flags.on_health {
@@ -66,35 +60,13 @@ impl Daemon {
         Ok(daemon)
     }
 
-    /// What the user should know about a mount that worked.
-    pub fn warning(&self) -> Option<String> {
-        let status = self.session.volume.status();
-        let read_only = status.health == annal_volume::Health::ReadOnly;
-        status.problem.map(|problem| {
-            format!("the volume is {}: {problem}", if read_only { "read-only and may be stale" } else { "degraded" })
-        })
-    }
-
-    /// Returns once nothing is mounted and everything is in the stores.
-    pub fn run(&self) {
-        self.changed
-            .wait_while(&mut self.state.lock(), |state| !state.mounts.is_empty() || !state.unmounting.is_empty());
-        while let Err(error) = self.session.volume.close() {
-            tracing::error!("cannot store the last changes: {error}");
-            if !self.session.volume.log().is_writable() {
-                return;
-            }
-            std::thread::sleep(RETRY_CLOSE_EVERY);
-        }
-    }
-
     fn mount(self: &Arc<Self>, order: MountOrder, is_first: bool) -> Result<()> {
         let volume = &self.session.volume;
         if let Some(store) = volume.log().stores().iter().find(|store| stores::overlap(&store.location, &order.point)) {
             return Err(stores::overlap_failure(&store.location, &order.point));
         }
         let read_only = order.view.read_only || order.view.at.is_some() || !volume.log().is_writable();
-        let marker = Some(order.view.time_marker.clone().into_bytes()).filter(|marker| marker != b"none");
+        let marker = order.view.marker();
         let files = Arc::new(Files::new(
             volume.clone(),
             FilesOptions {
@@ -103,6 +75,7 @@ impl Daemon {
                 branch: order.view.branch.clone(),
                 at: order.view.at.clone(),
                 mount_point: Some(order.point.clone()),
+                is_served: false,
             },
         )?);
         let options = annal_fuse::Options {
@@ -110,6 +83,7 @@ impl Daemon {
             read_only,
             allow_other: order.view.allow_other,
             volatile: volume.log().epoch() == 0,
+            shared: false,
         };
         let (daemon, ended) = (self.clone(), files.clone());
         let mut state = self.state.lock();
@@ -146,22 +120,14 @@ impl Daemon {
     }
 
     fn unmount(&self, point: &Path) -> Result<()> {
-        let files = self
-            .files_at(point)
-            .ok_or_else(|| Failure::new("it is a copy of a mount that was made elsewhere", "use `umount`"))?;
+        let files = self.files_at(point).ok_or_else(super::not_the_original)?;
         let volume = &self.session.volume;
         // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
         if volume.log().is_writable() {
             volume.sync()?;
         }
         self.state.lock().unmounting.push(std::thread::current().id());
-        annal_fuse::unmount(point, false).map_err(|error| match error.kind() {
-            std::io::ErrorKind::ResourceBusy => Failure::new(
-                "it is in use",
-                format!("leave it and close its files; `fuser -vm {}` shows who has not", point.display()),
-            ),
-            _ => Failure::at(point, error),
-        })?;
+        super::unmount(point)?;
         let is_mounted = |state: &mut State| state.mounts.iter().any(|(_, mounted)| Arc::ptr_eq(mounted, &files));
         self.changed.wait_while_for(&mut self.state.lock(), is_mounted, LET_GO_WITHIN);
         self.remove(&files);
@@ -179,27 +145,27 @@ impl Daemon {
     fn detach_all(&self) {
         let mounts = self.state.lock().mounts.clone();
         for (order, files) in mounts {
-            if let Err(error) = annal_fuse::unmount(&order.point, true) {
-                tracing::warn!("cannot unmount: {error}");
-            }
+            super::detach(&order.point);
             self.remove(&files);
         }
     }
+}
 
-    fn unmount_on_signal(self: &Arc<Self>) -> std::io::Result<()> {
-        let (mut signals, daemon) = (signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP])?, self.clone());
-        std::thread::Builder::new().name("annal-signals".into()).spawn(move || {
-            for _ in signals.forever() {
-                daemon.detach_all();
-            }
-        })?;
-        Ok(())
+impl Mounted for Daemon {
+    fn warning(&self) -> Option<String> {
+        super::trouble(&self.session.volume)
+    }
+
+    fn run(&self) {
+        self.changed
+            .wait_while(&mut self.state.lock(), |state| !state.mounts.is_empty() || !state.unmounting.is_empty());
+        super::close(&self.session.volume);
     }
 }
 
 impl Handler for Daemon {
     fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()> {
-        let is_admin = caller.is_root() || caller.uid == this_user().uid;
+        let is_admin = super::is_admin(caller);
         match request {
             Request::Hello => Ok(()),
             Request::Mount { .. } | Request::Unmount { .. } if !is_admin => Err(service::not_an_admin()),
@@ -237,6 +203,8 @@ impl Handler for Daemon {
                     caller: if is_admin { caller.as_admin() } else { caller.clone() },
                     mounts: mounts.into_iter().map(|(order, files)| (order.point, files)).collect(),
                     state_root: self.state_root.clone(),
+                    served: None,
+                    visit: None,
                 };
                 asker.volume.log().env().in_background(|| service::answer(&asker, &through, query, replies))?;
                 // This process holds the last copy of the keys.
@@ -253,13 +221,4 @@ impl Handler for Daemon {
         self.state.lock().unmounting.retain(|thread| *thread != std::thread::current().id());
         self.changed.notify_all();
     }
-}
-
-fn mount_failure(order: &MountOrder, error: std::io::Error) -> Failure {
-    let hint = if order.view.allow_other && !this_user().is_root() {
-        "--allow-other needs the line user_allow_other in /etc/fuse.conf"
-    } else {
-        "install fuse3, and check that you may open /dev/fuse and write the folder"
-    };
-    Failure::new(format!("the kernel did not mount it: {}", error.to_string().trim()), hint)
 }

@@ -1,0 +1,280 @@
+//! How a call runs: it is tried against the cache, and says what it lacks until nothing is left to ask for.
+
+use std::time::Duration;
+
+use annal_fs::{Caller, Errno, NodeId, Result, Rights, Time};
+use annal_wire::{
+    Change, Ending, MAX_GROUPS_IN_FLIGHT, NodeFact, Numbered, Outcome, Owner, Step, is_made_up, window_of,
+};
+use parking_lot::MutexGuard;
+
+use crate::Remote;
+use crate::blocks::BlockId;
+use crate::state::State;
+
+/// An answer that keeps being of no use means that the two ends disagree.
+const MAX_ASKS: usize = 1000;
+const MAX_GROUPS_SENT: usize = 1024;
+
+pub(crate) enum Need {
+    Ask(Vec<Step>),
+    /// The steps bring these blocks.
+    Fetch(Vec<Step>, Vec<BlockId>),
+    /// The server is told, for its audit.
+    Denied(NodeId, Rights),
+    Wait,
+    Fail(Errno),
+}
+
+impl From<Errno> for Need {
+    fn from(errno: Errno) -> Self {
+        Self::Fail(errno)
+    }
+}
+
+pub(crate) type Attempt<T> = std::result::Result<T, Need>;
+
+/// Who makes a change, and when.
+pub(crate) struct Stamp {
+    pub time: Time,
+    pub owner: Option<Owner>,
+}
+
+impl State {
+    pub fn owner(&self, caller: &Caller, with_groups: bool) -> Option<Owner> {
+        let groups =
+            || if with_groups { caller.groups().iter().copied().take(MAX_GROUPS_SENT).collect() } else { Vec::new() };
+        self.shown_owner.is_none().then(|| Owner { uid: caller.uid, gid: caller.gid, groups: groups() })
+    }
+
+    /// Waits until the server has the changes that a question about this node depends on.
+    pub fn require_arrived(&self, node: NodeId) -> Attempt<()> {
+        let changed_at = self.cache.nodes.get(&node).map_or(0, |node| node.changed_at);
+        if self.queue.applied >= changed_at { Ok(()) } else { Err(Need::Wait) }
+    }
+
+    pub fn node(&self, node: NodeId, wanted: Rights) -> Attempt<&NodeFact> {
+        match self.cache.fact(node) {
+            Some(fact) if fact.rights.has(wanted) => Ok(fact),
+            Some(_) => Err(Need::Denied(node, wanted)),
+            None => self.require_arrived(node).and(Err(Need::Ask(vec![Step::At(node), Step::Stat]))),
+        }
+    }
+
+    /// Exclusive leases on nodes that the user may write. They come together, so none is lost while another is awaited.
+    pub fn own(&mut self, nodes: &[NodeId]) -> Attempt<()> {
+        if self.read_only || nodes.iter().any(|node| window_of(*node) != 0) {
+            return Err(Errno::ROFS.into());
+        }
+        for node in nodes {
+            match self.cache.fact(*node) {
+                Some(fact) if !fact.rights.has(Rights::WRITE) => return Err(Need::Denied(*node, Rights::WRITE)),
+                Some(_) => {}
+                None => self.require_arrived(*node)?,
+            }
+        }
+        let is_owned =
+            |node: &&NodeId| self.cache.nodes.get(node).is_some_and(|node| node.is_exclusive && node.fact.is_some());
+        if let Some(lacking) = nodes.iter().rfind(|node| !is_owned(node)) {
+            // One that was made here must be there before it is named.
+            nodes
+                .iter()
+                .filter(|node| self.cache.nodes.get(node).is_some_and(|node| node.is_new))
+                .try_for_each(|node| self.require_arrived(*node))?;
+            return Err(Need::Ask([self.claim_ahead(*lacking), vec![Step::Own(nodes.to_vec())]].concat()));
+        }
+        self.wrote_at = Some(self.env.uptime());
+        if self.queue.is_full() { Err(Need::Wait) } else { Ok(()) }
+    }
+
+    pub fn stamp(&self, caller: &Caller) -> Stamp {
+        Stamp { time: Time::from_nanos(self.env.wall()), owner: self.owner(caller, false) }
+    }
+
+    /// Queues a change that has been made in the cache.
+    pub fn submit(&mut self, Stamp { time, owner }: &Stamp, change: Change, also: &[NodeId]) {
+        let nodes = change.nodes();
+        let number =
+            self.queue.push(Numbered { number: 0, time: *time, owner: owner.clone(), aside: None, change }, true);
+        nodes.chain(also.iter().copied()).for_each(|node| self.cache.add(node).changed_at = number);
+    }
+
+    /// Queues a change whose result only the server can tell. Give its number to [`Remote::outcome`].
+    pub fn defer(&mut self, caller: &Caller, change: Change, also: &[NodeId]) -> u64 {
+        let (nodes, time, owner) = (change.nodes(), Time::from_nanos(self.env.wall()), self.owner(caller, true));
+        let number = self.queue.push(Numbered { number: 0, time, owner, aside: None, change }, false);
+        nodes.chain(also.iter().copied()).for_each(|node| self.cache.doubt(node, number));
+        self.queue.awaited.insert(number, None);
+        self.link.round_trips += 1;
+        number
+    }
+
+    fn is_leased(&self) -> bool {
+        self.env.uptime() < self.link.leases_end
+    }
+
+    pub fn may_ask(&self) -> bool {
+        self.link.is_up && self.queue.applied >= self.floor && self.link.groups.len() < MAX_GROUPS_IN_FLIGHT
+    }
+}
+
+/// One call's hold on the state.
+struct Call<'a> {
+    remote: &'a Remote,
+    state: MutexGuard<'a, State>,
+    cut_off_since: Option<Duration>,
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        if self.state.cache.bytes > self.state.cache_budget_bytes {
+            self.state.give_up();
+        }
+        self.let_others_on();
+    }
+}
+
+impl<'a> Call<'a> {
+    fn new(remote: &'a Remote) -> Self {
+        Self { remote, state: remote.state.lock(), cut_off_since: None }
+    }
+
+    fn let_others_on(&mut self) {
+        self.state.answer_recalls(false);
+        if self.state.has_frame() {
+            self.remote.sendable.notify_all();
+        }
+    }
+
+    fn require_welcome(&self) -> Result<()> {
+        if self.state.link.refusal.as_ref().is_some_and(|refusal| refusal.is_denial) {
+            Err(Errno::ACCESS)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Returns when something has changed. Fails once the server has been out of reach for too long.
+    fn wait(&mut self) -> Result<()> {
+        let (env, is_in_touch) = (&self.remote.env, self.state.link.is_up && self.state.is_leased());
+        self.require_welcome()?;
+        self.cut_off_since = self.cut_off_since.or(Some(env.uptime())).filter(|_| !is_in_touch);
+        if self.cut_off_since.is_some_and(|since| env.uptime() > since + self.remote.timeout) {
+            return Err(Errno::IO);
+        }
+        self.state.queue.is_urgent = true;
+        self.let_others_on();
+        match env.has_threads() {
+            true => self.remote.changed.wait(&mut self.state),
+            false => MutexGuard::unlocked(&mut self.state, || env.give_way()),
+        }
+        Ok(())
+    }
+
+    /// `None` if the group could not be sent, or its connection ended. Either way, things may have changed.
+    fn exchange(
+        &mut self,
+        owner: Option<Owner>,
+        steps: Vec<Step>,
+        blocks: Vec<BlockId>,
+    ) -> Result<Option<Vec<Outcome>>> {
+        if !self.state.may_ask() {
+            return self.wait().map(|()| None);
+        }
+        let link = &mut self.state.link;
+        let tag = link.send_group(owner, steps, blocks, false);
+        link.awaited.insert(tag, None);
+        link.round_trips += 1;
+        while self.state.link.awaited.get(&tag).is_some_and(Option::is_none) {
+            self.wait().inspect_err(|_| _ = self.state.link.awaited.remove(&tag))?;
+        }
+        match self.state.link.awaited.remove(&tag).flatten() {
+            Some(Ending { failure: Some(failure), .. }) => Err(failure.into()),
+            ending => Ok(ending.map(|ending| ending.outcomes)),
+        }
+    }
+}
+
+impl Remote {
+    /// `attempt` must change nothing that shows unless it succeeds.
+    pub(crate) fn run<T>(&self, mut attempt: impl FnMut(&mut State) -> Attempt<T>) -> Result<T> {
+        let (mut call, mut asks) = (Call::new(self), 0);
+        while asks < MAX_ASKS {
+            call.require_welcome()?;
+            let answer = match if call.state.is_leased() { attempt(&mut call.state) } else { Err(Need::Wait) } {
+                Ok(result) => return Ok(result),
+                Err(Need::Fail(errno)) => return Err(errno),
+                Err(Need::Wait) => call.wait().map(|()| None)?,
+                Err(Need::Ask(steps)) => call.exchange(None, steps, Vec::new())?,
+                Err(Need::Fetch(steps, blocks)) => call.exchange(None, steps, blocks)?,
+                Err(Need::Denied(node, wanted)) => {
+                    call.state.hint(vec![Step::At(node), Step::Require(wanted)], Vec::new());
+                    return Err(Errno::ACCESS);
+                }
+            };
+            for outcome in answer.inspect(|_| asks += 1).into_iter().flatten() {
+                if let Outcome::Numbers(numbers) = outcome
+                    && numbers.start >= call.state.numbers.end
+                {
+                    call.state.numbers = numbers;
+                }
+            }
+        }
+        Err(Errno::IO)
+    }
+
+    /// Asks about a node, past the cache, once the server has this client's changes to it. `take` gets the last outcome
+    /// before anything else can happen.
+    pub(crate) fn ask<T>(
+        &self,
+        caller: Option<&Caller>,
+        node: NodeId,
+        steps: &[Step],
+        take: impl FnOnce(&mut State, Option<Outcome>) -> Option<T>,
+    ) -> Result<T> {
+        let mut call = Call::new(self);
+        let is_about_all = is_made_up(node) || matches!(steps.first(), Some(Step::Drain));
+        let needed = if is_about_all {
+            call.state.queue.last
+        } else {
+            call.state.cache.nodes.get(&node).map_or(0, |node| node.changed_at)
+        };
+        let owner = caller.and_then(|caller| call.state.owner(caller, true));
+        loop {
+            call.require_welcome()?;
+            if call.state.queue.applied < needed {
+                call.wait()?;
+            } else if let Some(mut outcomes) =
+                call.exchange(owner.clone(), [&[Step::At(node)], steps].concat(), Vec::new())?
+            {
+                return take(&mut call.state, outcomes.pop()).ok_or(Errno::IO);
+            }
+        }
+    }
+
+    /// Needs no lease.
+    pub(crate) fn wait_until<T>(&self, mut result: impl FnMut(&mut State) -> Option<Result<T>>) -> Result<T> {
+        let mut call = Call::new(self);
+        loop {
+            match result(&mut call.state) {
+                Some(result) => return result,
+                None => call.wait()?,
+            }
+        }
+    }
+
+    /// For what never waits.
+    pub(crate) fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
+        work(&mut Call::new(self).state)
+    }
+
+    /// The result of changes that were deferred.
+    pub(crate) fn outcome(&self, numbers: impl IntoIterator<Item = u64>) -> Result<()> {
+        let wait = |number: u64| {
+            let result = self.wait_until(|state| *state.queue.awaited.get(&number)?);
+            self.state.lock().queue.awaited.remove(&number);
+            result
+        };
+        numbers.into_iter().map(wait).fold(Ok(()), Result::and)
+    }
+}

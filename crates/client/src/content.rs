@@ -1,0 +1,190 @@
+//! Opening, writing and setting attributes, in the cache and as the server will.
+
+use annal_fs::{
+    AttributeChange, Caller, Errno, Kind, LockKind, MAX_FILE_BYTES, NodeId, Open, Rights, SetTime, Stale, Write,
+};
+use annal_wire::{Change, Holding, MAX_OPEN_FILES, Step, window_of};
+
+use crate::blocks::BLOCK_BYTES;
+use crate::calls::Attempt;
+use crate::queue::PIECE_BYTES;
+use crate::state::State;
+
+/// What is written is kept for reading back only this far into a file.
+const KEPT_BLOCKS: u64 = 8;
+const PRIVILEGES: u16 = 0o6000;
+
+impl State {
+    /// Returns whether it is a file.
+    pub fn open(&mut self, node: NodeId, how: Open) -> Attempt<bool> {
+        if how.writing && (self.read_only || window_of(node) != 0) {
+            return Err(Errno::ROFS.into());
+        }
+        match self.node(node, if how.writing { Rights::WRITE } else { Rights::READ })?.attributes.kind {
+            Kind::Folder if how.writing => return Err(Errno::ISDIR.into()),
+            Kind::Folder => return Ok(false),
+            _ if self.open.len() >= MAX_OPEN_FILES && !self.open.contains_key(&node) => return Err(Errno::NFILE.into()),
+            _ => {}
+        }
+        let file = self.open.entry(node).or_default();
+        (file.handles, file.writers) = (file.handles + 1, file.writers + u32::from(how.writing));
+        // The close that ended the last save may still be on its way.
+        if how.writing && file.held == Holding::Writing {
+            self.tell(Change::Hold { node, how: Holding::Writing });
+        }
+        Ok(true)
+    }
+
+    pub fn close(&mut self, node: NodeId, writing: bool) {
+        let Some(file) = self.open.get_mut(&node) else { return };
+        (file.handles, file.writers) = (file.handles.saturating_sub(1), file.writers.saturating_sub(writing.into()));
+        let how = match file.held {
+            _ if file.handles == 0 => Holding::Closed,
+            Holding::Writing if file.writers == 0 => Holding::Reading,
+            held => held,
+        };
+        let is_closed = file.handles == 0;
+        if std::mem::replace(&mut file.held, how) != how {
+            self.tell(Change::Hold { node, how });
+        }
+        if is_closed {
+            self.open.remove(&node);
+            // The kernel does not say when the owner of an open file description's lock has gone.
+            for (_, lock) in self.locks.on(node).to_vec() {
+                self.unlock_later(node, annal_fs::Lock { kind: LockKind::Unlocked, ..lock });
+            }
+        }
+    }
+
+    /// If the connection is lost first, the next one does not reclaim it.
+    pub fn unlock_later(&mut self, node: NodeId, unlock: annal_fs::Lock) {
+        self.locks.set(node, (), unlock);
+        self.link.unlocks.push(vec![Step::At(node), Step::Lock(unlock, false)]);
+        self.send_unlocks();
+    }
+
+    /// An exclusive lease on a file whose content is to change.
+    pub fn own_content(&mut self, node: NodeId) -> Attempt<()> {
+        if self.open.get(&node).is_some_and(|file| file.is_spoilt) {
+            return Err(Errno::IO.into());
+        }
+        self.own(&[node])?;
+        match self.edit(node).attributes.kind {
+            Kind::File => Ok(()),
+            kind => Err(if kind == Kind::Folder { Errno::ISDIR } else { Errno::INVAL }.into()),
+        }
+    }
+
+    /// The server opens a file whose content is changed. This has it closed again in the end.
+    pub fn note_written(&mut self, node: NodeId) {
+        match self.open.get_mut(&node) {
+            Some(file) => file.held = Holding::Writing,
+            None => _ = self.tell(Change::Hold { node, how: Holding::Closed }),
+        }
+    }
+
+    /// Returns the changes that the server must be heard on.
+    pub fn write(
+        &mut self,
+        caller: &Caller,
+        node: NodeId,
+        mut offset: u64,
+        bytes: &[u8],
+        how: Write,
+    ) -> Attempt<Vec<u64>> {
+        self.own_content(node)?;
+        let fact = self.edit(node);
+        let (old, is_charged_to_other) = (fact.attributes, fact.is_charged_to_other);
+        // Another client has appended since the kernel last asked for the size.
+        if how.appends && offset != old.size {
+            offset = old.size;
+            [Stale::Attributes(node), Stale::Node(node)].into_iter().for_each(|stale| self.report(stale));
+        }
+        let end = offset.checked_add(bytes.len() as u64).filter(|end| *end <= MAX_FILE_BYTES).ok_or(Errno::FBIG)?;
+        let pieces = (offset..).step_by(PIECE_BYTES).zip(bytes.chunks(PIECE_BYTES));
+        let changes = pieces.map(|(offset, piece)| Change::Write { node, offset, how, bytes: piece.to_vec().into() });
+        let may_be_refused = is_charged_to_other || self.queue.unapplied_bytes() + bytes.len() as u64 > self.room_bytes;
+        if bytes.is_empty() || may_be_refused || old.mode & PRIVILEGES != 0 {
+            let numbers = changes.map(|change| self.defer(caller, change, &[])).collect();
+            self.report(Stale::Attributes(node));
+            self.note_written(node);
+            return Ok(numbers);
+        }
+        let (stamp, generation) = (self.stamp(caller), self.cache.add(node).generation);
+        changes.for_each(|change| self.submit(&stamp, change, &[]));
+        for block in offset / BLOCK_BYTES..end.div_ceil(BLOCK_BYTES) {
+            let (id, start) = ((generation, block), block * BLOCK_BYTES);
+            if start >= old.size && block < KEPT_BLOCKS {
+                self.blocks.insert(id, Vec::new());
+            }
+            let (from, to) = (offset.max(start), end.min(start + BLOCK_BYTES));
+            self.blocks.patch(id, (from - start) as usize, &bytes[(from - offset) as usize..(to - offset) as usize]);
+        }
+        let keeps_times = self.open.get_mut(&node).is_some_and(|file| {
+            file.times_were_set &= how.from_mapping;
+            file.times_were_set
+        });
+        let (fact, size) = (self.edit(node), old.size.max(end));
+        let (allocated, modified) =
+            ((old.allocated + bytes.len() as u64).min(size), if keeps_times { old.modified } else { stamp.time });
+        (fact.attributes, fact.content_tag) =
+            (annal_fs::Attributes { size, allocated, modified, changed: stamp.time, ..old }, None);
+        self.note_written(node);
+        Ok(Vec::new())
+    }
+
+    /// Returns the number of the change if the server must be heard.
+    pub fn set_attributes(
+        &mut self,
+        caller: &Caller,
+        node: NodeId,
+        mut change: AttributeChange,
+    ) -> Attempt<Option<u64>> {
+        // Everything appears to be the mounting user's, so there is no owner to change.
+        if self.shown_owner.is_some() {
+            (change.uid, change.gid) = (None, None);
+        }
+        change.through_open_file &= change.size.is_some();
+        if change.size.is_some() { self.own_content(node) } else { self.own(&[node]) }?;
+        if change.size.is_some_and(|size| size > MAX_FILE_BYTES) {
+            return Err(Errno::FBIG.into());
+        }
+        let (stamp, is_new) = (self.stamp(caller), self.cache.add(node).is_new);
+        let (is_admin, fact) = (self.is_admin, self.edit(node));
+        let changes_more = fact.attributes.mode & PRIVILEGES != 0 && fact.attributes.kind != Kind::Folder;
+        let changes_rights = change.mode.is_some() && (fact.has_xattrs || !(is_admin || is_new));
+        let deferred = if changes_more
+            || changes_rights
+            || fact.attributes.links == 0 && fact.attributes.kind != Kind::File
+        {
+            Some(self.defer(caller, Change::Set { node, change }, &[]))
+        } else {
+            let (old, time) = (fact.attributes, |time| if let SetTime::To(time) = time { time } else { stamp.time });
+            let size = change.size.unwrap_or(old.size);
+            fact.attributes = annal_fs::Attributes {
+                mode: change.mode.map_or(old.mode, |mode| mode & 0o7777),
+                uid: change.uid.unwrap_or(old.uid),
+                gid: change.gid.unwrap_or(old.gid),
+                size,
+                allocated: old.allocated.min(size),
+                accessed: change.accessed.map_or(old.accessed, time),
+                modified: change.modified.map_or(if change.size.is_some() { stamp.time } else { old.modified }, time),
+                changed: stamp.time,
+                ..old
+            };
+            fact.content_tag = fact.content_tag.filter(|_| change.size.is_none());
+            if size < old.size {
+                self.cache.add(node).generation = self.cache.new_generation();
+            }
+            self.submit(&stamp, Change::Set { node, change }, &[]);
+            None
+        };
+        self.open
+            .entry(node)
+            .and_modify(|file| file.times_were_set |= change.modified.is_some() && change.size.is_none());
+        if change.through_open_file {
+            self.note_written(node);
+        }
+        Ok(deferred)
+    }
+}

@@ -1,0 +1,114 @@
+//! Reaching a server, and reaching it again.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use annal_wire::{
+    Channel, ConnectError, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_CLIENT_BYTES, MAX_HELLO_BYTES,
+    PublicKey, Refusal, VERSIONS, View, Welcome, decode, encode,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::Remote;
+
+const TICK: Duration = Duration::from_millis(250);
+const RETRY_AFTER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
+const RETRY_DENIAL_AFTER: Duration = Duration::from_secs(10);
+
+/// A served volume, and who asks for it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Address {
+    /// Each is `HOST:PORT`. They are tried in turn, and their names are looked up anew each time.
+    pub hosts: Vec<String>,
+    pub volume: String,
+    pub server_key: PublicKey,
+    pub identity: Identity,
+    pub token: Option<String>,
+    pub view: View,
+}
+
+impl Address {
+    pub fn url(&self) -> String {
+        format!("annal://{}/{}", self.hosts.join(","), self.volume)
+    }
+
+    /// Without a session it is for a command.
+    pub fn connect(&self, session: Option<u128>) -> Result<(Channel, Welcome), Refusal> {
+        let (volume, token, view) = (self.volume.clone(), self.token.clone(), self.view.clone());
+        let hello = encode(&Hello { versions: VERSIONS, volume, token, view, session });
+        let mut result = Err(Refusal::denial("the URL names no host", "write annal://HOST:PORT/NAME"));
+        for host in &self.hosts {
+            result = result.or_else(|_| self.greet(host, &hello));
+        }
+        result
+    }
+
+    fn greet(&self, host: &str, hello: &[u8]) -> Result<(Channel, Welcome), Refusal> {
+        let unreachable = |error: std::io::Error| {
+            Refusal::for_now(
+                format!("{host} does not answer as an annal server: {error}"),
+                "check the address, and that `annal serve` runs there",
+            )
+        };
+        let mut channel =
+            Channel::connect(host, &self.identity, Some(self.server_key)).map_err(|error| match error {
+                ConnectError::Failed(error) => unreachable(error),
+                ConnectError::WrongKey => Refusal::for_now(
+                    format!("the server at {host} does not have the key {}", self.server_key),
+                    "someone may be posing as it; compare with `annal identity` there, and pass that as --server-key",
+                ),
+            })?;
+        let greeting =
+            channel.sender.send(hello).and_then(|()| channel.receiver.receive(MAX_HELLO_BYTES)).map_err(unreachable)?;
+        let welcome =
+            decode::<Greeting>(&greeting).ok_or_else(|| unreachable(std::io::ErrorKind::InvalidData.into()))??;
+        channel.be_patient(None).map_err(unreachable).map(|()| (channel, welcome))
+    }
+}
+
+impl Remote {
+    /// Connects, and from then on stays connected for as long as it lasts.
+    pub fn dial(self: &Arc<Self>, address: Address) -> Result<(), Refusal> {
+        let (channel, welcome) = address.connect(Some(self.session))?;
+        let (ticked, remote, number) = (Arc::downgrade(self), self.clone(), self.connected(welcome));
+        std::thread::spawn(move || {
+            while Weak::upgrade(&ticked).inspect(|remote| remote.tick()).is_some() {
+                std::thread::sleep(TICK);
+            }
+        });
+        std::thread::spawn(move || {
+            remote.carry(channel, number);
+            let mut pause = RETRY_AFTER.0;
+            while !remote.state.lock().link.is_leaving {
+                std::thread::sleep(pause);
+                pause = match address.connect(Some(remote.session)) {
+                    Ok((channel, welcome)) => {
+                        remote.carry(channel, remote.connected(welcome));
+                        RETRY_AFTER.0
+                    }
+                    Err(refusal) => {
+                        let pause = if refusal.is_denial { RETRY_DENIAL_AFTER } else { (2 * pause).min(RETRY_AFTER.1) };
+                        remote.refused(refusal);
+                        pause
+                    }
+                };
+            }
+        });
+        Ok(())
+    }
+
+    /// Returns when the connection has ended. A link that has gone silent for a whole term is taken for cut.
+    fn carry(self: &Arc<Self>, mut channel: Channel, number: u64) {
+        let _ = channel.be_patient(Some(LEASE_TERM));
+        let (closers, Channel { mut sender, mut receiver, .. }) = ([channel.closer(), channel.closer()], channel);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while self.next_frame(number, true).is_some_and(|frame| sender.send(&frame).is_ok()) {}
+                closers[0]();
+            });
+            while receiver.receive(MAX_FRAME_TO_CLIENT_BYTES).is_ok_and(|frame| self.receive(&frame)) {}
+            self.disconnected(number);
+            closers[1]();
+        });
+    }
+}

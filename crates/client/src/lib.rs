@@ -1,0 +1,125 @@
+//! A served volume as a file system.
+//!
+//! A call is answered from the cache if leases cover it. A change is made in the cache, under an exclusive lease, and
+//! queued. Asking the server at each open and close, as NFS does, was rejected: at 50 ms it is the whole cost.
+//!
+//! Apart from `dial`, nothing here touches a socket, so a simulation can drive it.
+
+mod blocks;
+mod cache;
+mod calls;
+mod content;
+mod dial;
+mod disk;
+mod files;
+mod link;
+mod names;
+mod past;
+mod prefetch;
+mod queue;
+mod reading;
+mod state;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_env::Env;
+use annal_fs::Result;
+use annal_wire::{Refusal, ToServer};
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+pub use dial::Address;
+pub use disk::DiskCache;
+
+pub struct Options {
+    pub env: Env,
+    pub memory_bytes: usize,
+    pub disk: Option<Arc<DiskCache>>,
+    /// How long a call waits while the server cannot be reached.
+    pub timeout: Duration,
+    pub marker: Option<Vec<u8>>,
+    /// Who everything appears to belong to. With `None`, owners are numeric.
+    pub shown_owner: Option<(u32, u32)>,
+}
+
+pub struct Remote {
+    env: Env,
+    timeout: Duration,
+    session: u128,
+    state: Mutex<state::State>,
+    /// For calls that wait.
+    changed: Condvar,
+    /// For the thread that sends.
+    sendable: Condvar,
+}
+
+/// What a client knows of itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub user: String,
+    pub is_connected: bool,
+    /// Why it is not.
+    pub refusal: Option<Refusal>,
+    pub read_only: bool,
+    /// Written, and not yet durable.
+    pub pending_bytes: u64,
+    /// How often a call has waited for an answer.
+    pub round_trips: u64,
+    pub round_trip_micros: u64,
+    /// The branches that changes have gone to instead.
+    pub unsent_branches: Vec<String>,
+    /// Changes that could not be made even there.
+    pub dropped_changes: u64,
+}
+
+impl Remote {
+    /// It does nothing until it is connected. Call [`Self::tick`] several times a second.
+    pub fn new(options: Options) -> Arc<Self> {
+        Arc::new(Self {
+            env: options.env.clone(),
+            timeout: options.timeout,
+            session: u128::from_le_bytes(options.env.random()),
+            state: Mutex::new(state::State::new(options)),
+            changed: Condvar::new(),
+            sendable: Condvar::new(),
+        })
+    }
+
+    pub fn session(&self) -> u128 {
+        self.session
+    }
+
+    /// Never waits for the server.
+    pub fn report(&self) -> Report {
+        let state = self.state.lock();
+        Report {
+            user: state.user.clone(),
+            is_connected: state.link.is_up,
+            refusal: state.link.refusal.clone(),
+            read_only: state.read_only,
+            pending_bytes: state.queue.pending_bytes(),
+            round_trips: state.link.round_trips,
+            round_trip_micros: state.link.round_trip.as_micros() as u64,
+            unsent_branches: state.losses.branches.keys().flatten().cloned().collect(),
+            dropped_changes: state.losses.branches.values().sum(),
+        }
+    }
+
+    /// Returns once the server has made every change so far.
+    pub fn drain(&self) -> Result<()> {
+        let last = self.state.lock().queue.last_change;
+        self.wait_until(|state| (state.queue.applied >= last).then_some(Ok(())))
+    }
+
+    /// Ends the session, so that nobody waits for its leases. What has not been synced is lost.
+    pub fn leave(&self) {
+        let mut state = self.state.lock();
+        state.link.is_leaving = true;
+        state.link.frames.push_back(ToServer::Goodbye);
+        self.sendable.notify_all();
+        if self.env.has_threads() {
+            self.changed.wait_while_for(&mut state, |state| state.link.is_up, Duration::from_secs(2));
+        }
+    }
+}

@@ -1,0 +1,301 @@
+//! What goes to the server and comes from it, and keeping the leases alive.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use annal_fs::{Errno, NodeId, Stale};
+use annal_wire::{
+    Change, Ending, Fact, Holding, LEASE_TERM, MAX_GROUPS_IN_FLIGHT, Owner, Refusal, Step, ToClient, ToServer, Welcome,
+    decode, encode,
+};
+use foldhash::HashSet;
+
+use crate::Remote;
+use crate::blocks::{BLOCK_BYTES, BlockId};
+use crate::state::State;
+
+const PING_EVERY: Duration = Duration::from_millis(LEASE_TERM.as_millis() as u64 / 4);
+/// Exclusive leases that have not been used for this long are given back, so that nobody waits for a closed laptop.
+const YIELD_AFTER: Duration = Duration::from_secs(3);
+/// A change that the server's stores fail is tried for this long.
+const RETRY_FOR: Duration = Duration::from_secs(60);
+/// Over a link quicker than this, only the start of a file is worth keeping on the disk.
+const NEAR: (Duration, u64) = (Duration::from_millis(3), 8);
+
+#[derive(Default)]
+pub(crate) struct Link {
+    /// Counts connections.
+    pub number: u64,
+    pub is_up: bool,
+    pub is_leaving: bool,
+    pub refusal: Option<Refusal>,
+    /// By the clock that runs during sleep.
+    pub leases_end: Duration,
+    has_lapsed: bool,
+    pinged_at: Duration,
+    /// The shortest on this connection.
+    pub round_trip: Duration,
+    pub round_trips: u64,
+    pub frames: VecDeque<ToServer>,
+    /// They go after the frames.
+    hints: VecDeque<ToServer>,
+    /// Groups that nobody waits for, and that must not be dropped for want of room.
+    pub unlocks: Vec<Vec<Step>>,
+    last_tag: u64,
+    /// Each group that is in flight, with the blocks that it is to bring.
+    pub groups: BTreeMap<u64, Vec<BlockId>>,
+    pub fetching: HashSet<BlockId>,
+    /// Those that a call waits for.
+    pub awaited: BTreeMap<u64, Option<Ending>>,
+    /// Recalls wait while an answer has not been used, or two clients could pass a lease to and fro for ever.
+    recalls: Vec<(u64, Option<Vec<NodeId>>, bool)>,
+}
+
+impl Link {
+    pub fn send_group(&mut self, owner: Option<Owner>, steps: Vec<Step>, blocks: Vec<BlockId>, is_hint: bool) -> u64 {
+        self.last_tag += 1;
+        self.fetching.extend(&blocks);
+        self.groups.insert(self.last_tag, blocks);
+        if is_hint { &mut self.hints } else { &mut self.frames }.push_back(ToServer::Group {
+            tag: self.last_tag,
+            owner,
+            steps,
+        });
+        self.last_tag
+    }
+
+    fn ping(&mut self, now: Duration) {
+        self.pinged_at = now;
+        self.frames.push_back(ToServer::Ping(now.as_micros() as u64));
+    }
+
+    fn end(&mut self) {
+        (self.is_up, self.frames, self.hints) = (false, VecDeque::new(), VecDeque::new());
+        (self.groups, self.fetching, self.awaited) = Default::default();
+    }
+}
+
+impl State {
+    pub fn has_frame(&self) -> bool {
+        !self.link.frames.is_empty() || !self.link.hints.is_empty() || self.queue.has_frame()
+    }
+
+    pub fn send_unlocks(&mut self) {
+        while let Some(steps) =
+            self.link.unlocks.pop_if(|_| self.link.is_up && self.link.groups.len() < MAX_GROUPS_IN_FLIGHT)
+        {
+            self.link.send_group(None, steps, Vec::new(), false);
+        }
+    }
+
+    pub fn answer_recalls(&mut self, regardless: bool) {
+        if self.link.recalls.is_empty() || (!regardless && self.link.awaited.values().any(Option::is_some)) {
+            return;
+        }
+        for (id, nodes, stays_shared) in std::mem::take(&mut self.link.recalls) {
+            self.release(nodes.as_deref(), stays_shared);
+            let number = self.tell(Change::Return(id));
+            if nodes.is_none() && !stays_shared {
+                self.floor = number;
+            }
+        }
+    }
+
+    fn learn(&mut self, fact: Fact, after: u64) {
+        match fact {
+            Fact::Node(fact) => {
+                self.wrote_at = fact.is_exclusive.then(|| self.env.uptime()).or(self.wrote_at);
+                self.cache.learn_node(*fact, after);
+            }
+            Fact::Entry { folder, name, found } => self.cache.learn_entry(folder, &name, found, after),
+            Fact::Listed(folder) => self.cache.learn_listed(folder, after),
+            Fact::Outlined(folder) => _ = self.cache.outlined.insert(folder),
+            Fact::Data { node, offset, bytes } => {
+                let Some(node) = self.cache.nodes.get(&node).filter(|node| after >= node.changed_at) else { return };
+                let Some(fact) = node.fact.as_ref().filter(|_| offset.is_multiple_of(BLOCK_BYTES)) else { return };
+                for (number, block) in (offset / BLOCK_BYTES..).zip(bytes.chunks(BLOCK_BYTES as usize)) {
+                    if block.len() as u64 != fact.attributes.size.saturating_sub(number * BLOCK_BYTES).min(BLOCK_BYTES)
+                    {
+                        return;
+                    }
+                    let tag = fact.content_tag.filter(|_| number < NEAR.1 || self.link.round_trip > NEAR.0);
+                    self.disk.as_ref().zip(tag).inspect(|(disk, tag)| disk.put((*tag, number), block));
+                    self.blocks.insert((node.generation, number), block.to_vec());
+                }
+            }
+        }
+    }
+
+    fn note_failure(&mut self, number: u64, errno: Errno) {
+        let now = self.env.uptime();
+        let Some(failed) = self.queue.from(number).next().filter(|failed| failed.number == number) else { return };
+        let (is_aside, is_of_a_file) = (failed.aside.is_some(), failed.change.nodes().next().is_some());
+        let is_hopeless = now > *self.losses.failing_since.get_or_insert(now) + RETRY_FOR;
+        if self.queue.awaited.contains_key(&number) && errno != Errno::STALE {
+            self.withdraw(number, errno);
+        } else if !is_of_a_file || ((is_aside || errno == Errno::IO) && !is_hopeless) {
+            self.queue.is_stalled = true;
+        } else if is_aside {
+            self.withdraw(number, errno);
+            *self.losses.branches.entry(None).or_default() += 1;
+        } else {
+            tracing::warn!("a change was refused ({errno}), so it and those after it go to a branch");
+            self.set_aside(number);
+        }
+        self.queue.rewind(number - 1);
+    }
+
+    fn hear(&mut self, message: ToClient) {
+        match message {
+            ToClient::Pong { clock, term_millis, usage, room_bytes } => {
+                let (now, term) = (self.env.uptime(), Duration::from_millis(term_millis).min(LEASE_TERM));
+                let sent = Duration::from_micros(clock).min(now);
+                // The fifth that is left covers a clock that runs slow, and the time that it takes to notice.
+                (self.link.leases_end, self.link.has_lapsed) = (sent + term * 4 / 5, false);
+                (self.link.round_trip, self.usage) = (self.link.round_trip.min(now - sent), usage);
+                self.room_bytes = room_bytes;
+            }
+            ToClient::Answer { after, facts, end } => {
+                if after >= self.floor {
+                    facts.into_iter().for_each(|fact| self.learn(fact, after));
+                }
+                let Some(end) = end else { return };
+                self.link
+                    .groups
+                    .remove(&end.tag)
+                    .iter()
+                    .flatten()
+                    .for_each(|block| _ = self.link.fetching.remove(block));
+                self.link.awaited.entry(end.tag).and_modify(|answer| *answer = Some(end));
+            }
+            ToClient::Applied { number, room_bytes, failed } => {
+                self.room_bytes = room_bytes;
+                if number > self.queue.applied && failed.is_none() {
+                    self.losses.failing_since = None;
+                }
+                self.queue.note_applied(number);
+                failed.inspect(|(number, failure)| self.note_failure(*number, (*failure).into()));
+            }
+            ToClient::Durable(Ok(number)) => self.queue.note_durable(number),
+            ToClient::Durable(Err(failure)) => self.queue.note_sync_failed(failure.into()),
+            ToClient::Recall { id, nodes, stays_shared } => {
+                self.link.recalls.push((id, nodes, stays_shared));
+                self.answer_recalls(false);
+            }
+            ToClient::SetAside { branch, dropped } => {
+                let known = self.losses.branches.entry(branch).or_default();
+                *known = dropped.max(*known);
+            }
+            ToClient::Surplus(folder, name) => self.report(Stale::Name(folder, name.into_vec())),
+            ToClient::Refused(refusal) => self.note_refusal(refusal),
+        }
+    }
+
+    fn note_refusal(&mut self, refusal: Refusal) {
+        if self.link.refusal.as_ref() != Some(&refusal) {
+            tracing::warn!("{}", refusal.cause);
+        }
+        if refusal.is_denial && !self.cache.nodes.is_empty() {
+            self.give_up();
+        }
+        self.link.refusal = Some(refusal);
+    }
+}
+
+impl Remote {
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        self.changed.notify_all();
+        if state.has_frame() || !state.link.is_up {
+            self.sendable.notify_all();
+        }
+    }
+
+    /// Returns the connection's number. Nothing that was cached is kept, since a recall may have been missed.
+    pub fn connected(&self, welcome: Welcome) -> u64 {
+        let mut number = 0;
+        self.update(|state| {
+            number = state.link.number + 1;
+            let round_trips = state.link.round_trips;
+            state.link = Link {
+                number,
+                is_up: true,
+                round_trip: LEASE_TERM,
+                round_trips,
+                last_tag: state.link.last_tag,
+                ..Link::default()
+            };
+            (state.user, state.is_admin, state.read_only) = (welcome.user, welcome.is_admin, welcome.read_only);
+            if welcome.applied.is_none() {
+                state.numbers = 0..0;
+            }
+            state.queue.rewind(welcome.applied.unwrap_or(state.queue.applied));
+            if !welcome.keeps_locks {
+                for (node, _) in std::mem::take(&mut state.locks).of(()) {
+                    state.open.entry(node).and_modify(|file| file.is_spoilt = true);
+                }
+            }
+            let held = state.open.iter().filter(|(_, file)| file.held != Holding::Closed).map(|(node, _)| *node);
+            state
+                .link
+                .frames
+                .push_back(ToServer::Reclaim { open: held.collect(), locks: state.locks.of(()).collect() });
+            state.link.ping(self.env.uptime());
+            state.give_up();
+        });
+        number
+    }
+
+    /// The cache goes on being used until its leases end.
+    pub fn disconnected(&self, connection: u64) {
+        self.update(|state| {
+            if state.link.number == connection {
+                state.link.end();
+                state.answer_recalls(true);
+            }
+        });
+    }
+
+    pub fn refused(&self, refusal: Refusal) {
+        self.update(|state| state.note_refusal(refusal));
+    }
+
+    /// Returns false if the frame does not parse.
+    pub fn receive(&self, frame: &[u8]) -> bool {
+        decode(frame).map(|message| self.update(|state| state.hear(message))).is_some()
+    }
+
+    /// With `wait`, gives `None` only once the connection is over.
+    pub fn next_frame(&self, connection: u64, wait: bool) -> Option<Vec<u8>> {
+        let (mut state, is_over) =
+            (self.state.lock(), |state: &State| !state.link.is_up || state.link.number != connection);
+        self.sendable.wait_while(&mut state, |state| wait && !is_over(state) && !state.has_frame());
+        if is_over(&state) || !state.has_frame() {
+            return None;
+        }
+        let State { link, queue, .. } = &mut *state;
+        let message = link.frames.pop_front().or_else(|| link.hints.pop_front()).unwrap_or_else(|| queue.take_frame());
+        drop(state);
+        Some(encode(&message))
+    }
+
+    pub fn tick(&self) {
+        let now = self.env.uptime();
+        self.update(|state| {
+            state.queue.tick(now);
+            state.send_unlocks();
+            state.answer_recalls(true);
+            if now >= state.link.leases_end && !std::mem::replace(&mut state.link.has_lapsed, true) {
+                state.invalidate(None);
+            }
+            if state.link.is_up && now >= state.link.pinged_at + PING_EVERY {
+                state.link.ping(now);
+            }
+            if state.wrote_at.is_some_and(|at| now >= at + YIELD_AFTER) && state.link.groups.is_empty() {
+                state.release(None, true);
+                state.floor = state.tell(Change::Yield);
+            }
+        });
+    }
+}

@@ -1,0 +1,200 @@
+//! All that a client has in memory, and giving it up when a lease ends.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_env::Env;
+use annal_fs::{Attributes, Errno, NodeId, Observer, Origin, Stale, Time, Usage};
+use annal_wire::{Change, Holding, Locks, Numbered};
+use foldhash::HashSet;
+
+use crate::blocks::Blocks;
+use crate::cache::Cache;
+use crate::link::Link;
+use crate::past::Past;
+use crate::prefetch::{Ahead, Walk};
+use crate::queue::Queue;
+use crate::{DiskCache, Options};
+
+pub(crate) struct State {
+    pub env: Env,
+    pub marker: Option<Vec<u8>>,
+    pub shown_owner: Option<(u32, u32)>,
+    pub observer: Option<Arc<Observer>>,
+    pub user: String,
+    pub is_admin: bool,
+    pub read_only: bool,
+    pub usage: Usage,
+    pub room_bytes: u64,
+    pub link: Link,
+    pub cache: Cache,
+    pub cache_budget_bytes: usize,
+    /// Facts from before the change with this number are void, since it gave up leases.
+    pub floor: u64,
+    pub blocks: Blocks,
+    pub disk: Option<Arc<DiskCache>>,
+    pub queue: Queue,
+    /// When an exclusive lease was last used, if it may have one.
+    pub wrote_at: Option<Duration>,
+    /// Inode numbers to give out.
+    pub numbers: Range<u64>,
+    pub open: BTreeMap<NodeId, OpenFile>,
+    pub locks: Locks,
+    pub past: Past,
+    pub walk: Walk,
+    pub page: crate::reading::Page,
+    pub losses: Losses,
+}
+
+#[derive(Default)]
+pub(crate) struct OpenFile {
+    pub handles: u32,
+    pub writers: u32,
+    /// What the server has been told.
+    pub held: Holding,
+    /// As on the server: bytes that arrive late from a mapping leave its times alone.
+    pub times_were_set: bool,
+    /// A change to it or a lock on it has been lost, so using it further would do harm.
+    pub is_spoilt: bool,
+    pub ahead: Ahead,
+}
+
+/// Changes that did not reach their branch.
+#[derive(Default)]
+pub(crate) struct Losses {
+    /// Where they went, with how many could not be made even there.
+    pub branches: BTreeMap<Option<String>, u64>,
+    /// The next sync fails, and so does the next of each of these.
+    pub is_unreported: bool,
+    pub nodes: HashSet<NodeId>,
+    pub failing_since: Option<Duration>,
+}
+
+impl State {
+    pub fn new(Options { env, memory_bytes, disk, marker, shown_owner, .. }: Options) -> Self {
+        let mut queue = Queue::default();
+        queue.budget_bytes = memory_bytes as u64 / 5;
+        Self {
+            cache: Cache::new(u64::from_le_bytes(env.random())),
+            env,
+            marker,
+            shown_owner,
+            observer: None,
+            user: String::new(),
+            is_admin: false,
+            read_only: false,
+            usage: Usage::default(),
+            room_bytes: 0,
+            link: Link::default(),
+            cache_budget_bytes: memory_bytes / 4,
+            floor: 0,
+            blocks: Blocks::new(memory_bytes / 6),
+            disk,
+            queue,
+            wrote_at: None,
+            numbers: 0..0,
+            open: BTreeMap::new(),
+            locks: Locks::default(),
+            past: Past::default(),
+            walk: Walk::default(),
+            page: Default::default(),
+            losses: Losses::default(),
+        }
+    }
+
+    pub fn shown(&self, attributes: Attributes) -> Attributes {
+        let (uid, gid) = self.shown_owner.unwrap_or((attributes.uid, attributes.gid));
+        Attributes { uid, gid, ..attributes }
+    }
+
+    pub fn has_marker(&self, name: &[u8]) -> bool {
+        self.marker.as_ref().is_some_and(|marker| name.windows(marker.len().max(1)).skip(1).any(|part| part == marker))
+    }
+
+    pub fn report(&self, stale: Stale) {
+        self.observer.as_ref().inspect(|observer| observer(stale, Origin::Call));
+    }
+
+    /// Queues something that changes no file.
+    pub fn tell(&mut self, change: Change) -> u64 {
+        self.queue.is_urgent |= !matches!(change, Change::Hold { .. });
+        self.queue.push(
+            Numbered { number: 0, time: Time::from_nanos(self.env.wall()), owner: None, aside: None, change },
+            false,
+        )
+    }
+
+    /// Has the server keep a file that is open here, before anyone can remove it.
+    pub fn hold_if_open(&mut self, node: NodeId) {
+        if let Some(file) =
+            self.open.get_mut(&node).filter(|file| file.held == Holding::Closed && annal_wire::window_of(node) == 0)
+        {
+            file.held = Holding::Reading;
+            self.tell(Change::Hold { node, how: Holding::Reading });
+        }
+    }
+
+    /// Has the kernel drop what it has of some nodes, or of all.
+    pub fn invalidate(&self, nodes: Option<&[NodeId]>) {
+        self.report(Stale::Names);
+        let invalidate = |node: &NodeId| {
+            self.report(Stale::Attributes(*node));
+            if self.open.contains_key(node) {
+                self.report(Stale::Node(*node));
+            }
+        };
+        nodes.map_or_else(|| self.cache.nodes.keys().for_each(invalidate), |nodes| nodes.iter().for_each(invalidate));
+    }
+
+    /// Stops relying on the leases on some nodes, or on all.
+    pub fn release(&mut self, nodes: Option<&[NodeId]>, stays_shared: bool) {
+        let demote = |node: &mut crate::cache::Node| (node.is_exclusive, node.is_new) = (false, false);
+        self.wrote_at = self.wrote_at.filter(|_| nodes.is_some());
+        match nodes {
+            None if stays_shared => return self.cache.nodes.values_mut().for_each(demote),
+            Some(nodes) if stays_shared => {
+                return nodes.iter().for_each(|node| _ = self.cache.nodes.get_mut(node).map(demote));
+            }
+            _ => self.invalidate(nodes),
+        }
+        nodes
+            .map_or_else(|| self.open.keys().copied().collect(), <[_]>::to_vec)
+            .into_iter()
+            .for_each(|node| self.hold_if_open(node));
+        match nodes {
+            Some(nodes) => nodes.iter().for_each(|node| self.cache.remove(*node)),
+            None => {
+                self.cache.clear();
+                self.past.unpin_all();
+                self.page = Default::default();
+            }
+        }
+    }
+
+    pub fn give_up(&mut self) {
+        self.release(None, false);
+        self.floor = self.tell(Change::GiveUp);
+    }
+
+    /// Sends a change that has failed, and all that may depend on it, to a branch of their own.
+    pub fn set_aside(&mut self, number: u64) {
+        for numbered in self.queue.from(number) {
+            numbered.aside.get_or_insert(number);
+            self.losses.nodes.extend(numbered.change.nodes());
+        }
+        // Whoever is still waiting can simply be told.
+        for awaited in self.queue.awaited.range(number..).map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.withdraw(awaited, Errno::IO);
+        }
+        self.open.iter_mut().for_each(|(node, file)| file.is_spoilt |= self.losses.nodes.contains(node));
+        self.losses.is_unreported = true;
+        self.give_up();
+    }
+
+    pub fn withdraw(&mut self, number: u64, errno: Errno) {
+        self.queue.from(number).take(1).for_each(|numbered| numbered.change = Change::Nothing);
+        self.queue.awaited.entry(number).and_modify(|result| *result = Some(Err(errno)));
+    }
+}

@@ -1,0 +1,22 @@
+//! Serves volumes to clients, under leases and access rules.
+//!
+//! A client changes only what it holds an exclusive lease on, and a lease passes on only once those changes are
+//! durable. So what a crash loses is still with the clients, and the order in which they send it again does not matter.
+//! A cache of replies was rejected: with that rule, one number for each session makes each change happen once.
+//!
+//! Apart from `listener`, nothing here touches a socket or waits for another client, so a simulation can drive it.
+
+mod changes;
+mod facts;
+mod fair;
+mod groups;
+mod leases;
+mod listener;
+mod outbox;
+mod served;
+mod session;
+
+pub use listener::{Commands, Listener};
+
+pub use served::{Pause, Served};
+pub use session::{Connection, Visitor};

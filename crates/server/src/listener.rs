@@ -1,0 +1,164 @@
+//! Taking connections, and carrying their frames.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::ErrorKind;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use annal_wire::{
+    Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES, Refusal, VERSIONS,
+    Welcome, decode, encode,
+};
+use parking_lot::Mutex;
+
+use crate::{Connection, Served, Visitor};
+
+/// One more ends the oldest, so that those who stall cannot shut out those who do not.
+const MAX_HANDSHAKES: usize = 256;
+const COMMANDS_PER_USER: usize = 16;
+const MAX_COMMANDS: usize = 128;
+/// A command's output may wait for someone at a pager, but not for ever, since it holds up `forget`.
+const COMMAND_STALLS_FOR: Duration = Duration::from_secs(600);
+const STACK_BYTES: usize = 1 << 20;
+
+/// Answers a command, whose frames are the program's own.
+pub type Commands = Box<dyn Fn(&Arc<Served>, &Visitor, &mut Channel) + Send + Sync>;
+
+pub struct Listener {
+    volumes: BTreeMap<String, Arc<Served>>,
+    identity: Identity,
+    commands: Commands,
+    handshakes: Mutex<VecDeque<Weak<TcpStream>>>,
+    /// The user of each command that is running.
+    running: Mutex<Vec<u32>>,
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
+    let started = std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(work);
+    started.map(drop).unwrap_or_else(|error| tracing::warn!("cannot start a thread for a client: {error}"));
+}
+
+impl Listener {
+    pub fn new(volumes: BTreeMap<String, Arc<Served>>, identity: Identity, commands: Commands) -> Arc<Self> {
+        Arc::new(Self { volumes, identity, commands, handshakes: Mutex::default(), running: Mutex::default() })
+    }
+
+    pub fn run(self: Arc<Self>, socket: &TcpListener) {
+        for accepted in socket.incoming() {
+            // The process is out of descriptors, most likely.
+            let Ok(socket) = accepted.map(Arc::new).inspect_err(|_| std::thread::sleep(Duration::from_millis(50)))
+            else {
+                continue;
+            };
+            let mut handshakes = self.handshakes.lock();
+            handshakes.retain(|socket| socket.strong_count() > 0);
+            if handshakes.len() >= MAX_HANDSHAKES {
+                handshakes
+                    .pop_front()
+                    .and_then(|oldest| oldest.upgrade())
+                    .inspect(|oldest| _ = oldest.shutdown(Shutdown::Both));
+            }
+            handshakes.push_back(Arc::downgrade(&socket));
+            let listener = self.clone();
+            spawn("annal-client", move || _ = listener.serve(socket));
+        }
+    }
+
+    fn serve(&self, socket: Arc<TcpStream>) -> std::io::Result<()> {
+        let mut channel = Channel::accept(socket.clone(), &self.identity)?;
+        let hello = channel.receiver.receive(MAX_HELLO_BYTES)?;
+        let greeted = self.greet(&mut channel, &hello, &socket);
+        greeted
+            .or_else(|refusal| channel.sender.send(&encode(&Greeting::Err(refusal))).map(|()| None))?
+            .map_or(Ok(()), |connection| carry(channel, connection))
+    }
+
+    /// Runs a command to its end, or returns a mount's connection.
+    fn greet(
+        &self,
+        channel: &mut Channel,
+        hello: &[u8],
+        socket: &Arc<TcpStream>,
+    ) -> Result<Option<Arc<Connection>>, Refusal> {
+        let (lowest, highest): (u16, u16) = decode(hello).unwrap_or_default();
+        let hello =
+            decode::<Hello>(hello).filter(|_| lowest <= VERSIONS.1 && highest >= VERSIONS.0).ok_or_else(|| {
+                let cause = format!(
+                    "the client speaks versions {lowest} to {highest} of the protocol, and the server {} to {}",
+                    VERSIONS.0, VERSIONS.1
+                );
+                Refusal::denial(cause, "upgrade annal at the older end")
+            })?;
+        let missing = || {
+            Refusal::denial(
+                format!("the server has no volume named {:?}", hello.volume),
+                "check the name at the end of the URL",
+            )
+        };
+        let served = self.volumes.get(&hello.volume).ok_or_else(missing)?;
+        let refused = |refusal: &Refusal| served.note_stranger(refusal);
+        let let_in = |channel: &mut Channel, welcome, patience| {
+            self.handshakes.lock().retain(|other| other.as_ptr() != Arc::as_ptr(socket));
+            channel.be_patient(Some(patience)).and_then(|()| channel.sender.send(&encode(&Greeting::Ok(welcome))))
+        };
+        if let Some(id) = hello.session {
+            let (connection, welcome) = served.connect(channel.peer, &hello, id).inspect_err(refused)?;
+            return Ok(let_in(channel, welcome, 3 * LEASE_TERM)
+                .inspect_err(|_| connection.end())
+                .ok()
+                .map(|()| connection));
+        }
+        if served.table.lock().is_closing {
+            return Err(Refusal::for_now("the server is stopping", "try again"));
+        }
+        let visitor = Visitor::admit(&served.volume, channel.peer, &hello).inspect_err(refused)?;
+        let (standing, mut running) = (visitor.standing()?, self.running.lock());
+        if running.len() >= MAX_COMMANDS
+            || running.iter().filter(|user| **user == standing.author).count() >= COMMANDS_PER_USER
+        {
+            let cause =
+                format!("the server runs at most {COMMANDS_PER_USER} commands for a user, and {MAX_COMMANDS} in all");
+            return Err(Refusal::for_now(cause, "wait for one to finish"));
+        }
+        running.push(standing.author);
+        drop(running);
+        let (user, is_admin) = (standing.name.clone(), standing.caller.is_root());
+        let welcome = Welcome {
+            version: VERSIONS.1,
+            user,
+            is_admin,
+            read_only: visitor.read_only,
+            applied: None,
+            keeps_locks: false,
+        };
+        if let_in(channel, welcome, COMMAND_STALLS_FOR).is_ok() {
+            (self.commands)(served, &visitor, channel);
+        }
+        let mut running = self.running.lock();
+        running.iter().position(|user| *user == standing.author).map(|own| running.swap_remove(own));
+        Ok(None)
+    }
+}
+
+fn carry(channel: Channel, connection: Arc<Connection>) -> std::io::Result<()> {
+    let (close, Channel { mut sender, mut receiver, .. }, sending) = (channel.closer(), channel, connection.clone());
+    spawn("annal-sender", move || {
+        while sending.next_frame(true).is_some_and(|frame| sender.send(&frame).is_ok()) {}
+        sending.end();
+        close();
+    });
+    while !connection.is_over() {
+        match receiver.receive(MAX_FRAME_TO_SERVER_BYTES) {
+            Ok(frame) => connection.receive(&frame),
+            Err(error) if error.kind() == ErrorKind::FileTooLarge => {
+                connection
+                    .outbox
+                    .refuse(Refusal::for_now("a frame is larger than 1 MiB", "upgrade annal at both ends"));
+            }
+            Err(_) => break,
+        }
+    }
+    connection.end();
+    Ok(())
+}

@@ -1,0 +1,340 @@
+//! One volume and its clients: letting them in, keeping time for them, and pausing them for a command.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use annal_env::Env;
+use annal_fs::NodeId;
+use annal_volume::Volume;
+use annal_wire::{Hello, Locks, PublicKey, Refusal, VERSIONS, Welcome};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::fair::Fair;
+use crate::groups::Job;
+use crate::leases::{Leases, Lessee, SessionId, Space};
+use crate::outbox::Outbox;
+use crate::session::{Connection, Session, Visitor};
+
+const MAX_SESSIONS: usize = 1024;
+const SESSIONS_PER_USER: usize = 256;
+/// For all strangers together, and for each token.
+const SESSIONS_PER_GUEST: usize = 32;
+/// A client that has been away keeps its leases this long, unless others need them.
+const LEASES_KEPT: Duration = Duration::from_secs(24 * 3600);
+/// Of sessions that did not end tidily, this many can still be resumed.
+const RECORDS_KEPT: usize = 4096;
+const LEASE_BYTES: usize = 32;
+
+pub struct Served {
+    pub volume: Arc<Volume>,
+    pub(crate) env: Env,
+    memory_bytes: usize,
+    pub(crate) table: Mutex<Table>,
+    released: Condvar,
+    pub(crate) queue: Mutex<Fair<Job>>,
+    pub(crate) last_age: AtomicU64,
+    last_stranger: AtomicU64,
+    /// How much one connection may have waiting to be sent.
+    pub(crate) allowance_bytes: AtomicUsize,
+}
+
+pub(crate) struct Table {
+    pub leases: Leases,
+    pub locks: Locks<(Space, NodeId), SessionId>,
+    pub sessions: BTreeMap<SessionId, Arc<Session>>,
+    /// Groups that wait for a lease or a lock, and the count of releases that they have seen.
+    pub parked: Vec<Job>,
+    pub parked_at: u64,
+    pub is_closing: bool,
+}
+
+/// While it lasts, clients have sent their changes and make no more. When it ends, they have dropped their caches.
+pub struct Pause {
+    served: Arc<Served>,
+    branch: Option<u32>,
+}
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        let (served, branch) = (&self.served, self.branch);
+        served.recall_and_wait(|lessee| branch.is_none() || lessee.space == branch, false);
+        let mut table = served.table.lock();
+        let own = table.leases.pauses.iter().position(|pause| *pause == branch).expect("it was added");
+        table.leases.pauses.remove(own);
+        table.leases.releases += 1;
+        served.settle(table);
+    }
+}
+
+impl Served {
+    /// `memory_bytes` is for leases and frames. Call [`Self::tick`] several times a second.
+    pub fn new(volume: Arc<Volume>, memory_bytes: usize) -> Arc<Self> {
+        let env = volume.log().env().clone();
+        let mut leases = Leases::new(u64::from_le_bytes(env.random()), env.steady());
+        for (id, _) in volume.sessions().into_iter().filter(|(_, record)| record.is_active) {
+            let lessee = leases.lessees.entry(id).or_default();
+            (lessee.is_recovering, lessee.heard) = (true, env.steady());
+        }
+        let table = Table {
+            leases,
+            locks: Locks::default(),
+            sessions: BTreeMap::new(),
+            parked: Vec::new(),
+            parked_at: 0,
+            is_closing: false,
+        };
+        let served = Arc::new(Self {
+            volume,
+            env,
+            memory_bytes,
+            table: Mutex::new(table),
+            released: Condvar::new(),
+            queue: Mutex::new(Fair::new()),
+            last_age: 0.into(),
+            last_stranger: 0.into(),
+            allowance_bytes: (1 << 20).into(),
+        });
+        let hushed = Arc::downgrade(&served);
+        served
+            .volume
+            .set_hush(Box::new(move |branch| Box::new(hushed.upgrade().map(|served| served.pause(Some(branch))))));
+        served
+    }
+
+    /// Lets go of the table, and has those who were waiting look again if anything was released.
+    pub(crate) fn settle(self: &Arc<Self>, mut table: MutexGuard<Table>) {
+        let releases = table.leases.releases;
+        if std::mem::replace(&mut table.parked_at, releases) == releases {
+            return;
+        }
+        let parked = std::mem::take(&mut table.parked);
+        drop(table);
+        self.released.notify_all();
+        parked.into_iter().for_each(|job| self.submit(job));
+    }
+
+    fn recall_and_wait(&self, is_meant: impl Fn(&Lessee) -> bool, stays_shared: bool) {
+        let mut table = self.table.lock();
+        self.released.wait_while(&mut table, |table| {
+            !table.is_closing
+                && table
+                    .leases
+                    .lessees
+                    .values()
+                    .any(|lessee| lessee.is_recovering && (lessee.outbox.is_none() || is_meant(lessee)))
+        });
+        let is_due = |_, lessee: &Lessee| is_meant(lessee) && (stays_shared || !lessee.is_silent(self.env.steady()));
+        let recalls = table.leases.recall_all(is_due, stays_shared, self.env.steady());
+        self.released.wait_while(&mut table, |table| !table.is_closing && !table.leases.are_answered(&recalls));
+    }
+
+    /// Returns once what the clients that are there have written so far has arrived.
+    pub fn drain(&self) {
+        self.recall_and_wait(|lessee| !lessee.is_silent(self.env.steady()), true);
+    }
+
+    /// On one branch, or on all.
+    pub fn pause(self: &Arc<Self>, branch: Option<u32>) -> Pause {
+        self.table.lock().leases.pauses.push(branch);
+        // A client that is away keeps its leases through a change of rights, since each change of its is checked anyway.
+        let is_meant = |lessee: &Lessee| {
+            if branch.is_some() { lessee.space == branch } else { !lessee.is_silent(self.env.steady()) }
+        };
+        self.recall_and_wait(is_meant, true);
+        Pause { served: self.clone(), branch }
+    }
+
+    /// Starts or resumes a session.
+    pub fn connect(
+        self: &Arc<Self>,
+        key: PublicKey,
+        hello: &Hello,
+        id: SessionId,
+    ) -> Result<(Arc<Connection>, Welcome), Refusal> {
+        let known = self.table.lock().sessions.get(&id).cloned();
+        let session = known
+            .map_or_else(|| Visitor::admit(&self.volume, key, hello).map(|visitor| Session::new(id, visitor)), Ok)?;
+        let (records, standing) = (self.volume.sessions(), session.visitor.standing()?);
+        if session.visitor.key != key || records.get(&id).is_some_and(|record| record.key != key.0) {
+            return Err(Refusal::denial("the session is someone else's", "mount again"));
+        }
+        self.require_room(id, &standing)?;
+        // Changes from an earlier connection must not be made after the client has been told how far they came.
+        let mut stream = session.stream.lock();
+        stream.is_halted = false;
+        let is_writable = self.volume.log().is_writable();
+        if is_writable {
+            let inactive = records.iter().filter(|(_, record)| !record.is_active && records.len() >= RECORDS_KEPT);
+            inactive.min_by_key(|(_, record)| record.seen).inspect(|(oldest, _)| self.volume.end_session(**oldest));
+            self.volume.change_session(id, |record| {
+                (record.key, record.is_active, record.seen) = (key.0, true, self.env.wall())
+            });
+            if records.get(&id).is_none_or(|record| !record.is_active) {
+                self.volume.sync().unwrap_or_else(|error| tracing::warn!("a session may not outlive a crash: {error}"));
+            }
+        }
+        let (outbox, mut table) = (Arc::new(Outbox::default()), self.table.lock());
+        if !Arc::ptr_eq(table.sessions.entry(id).or_insert_with(|| session.clone()), &session) || table.is_closing {
+            return Err(Refusal::for_now("the server is stopping, or the session is being resumed twice", "try again"));
+        }
+        let lessee = table.leases.lessees.entry(id).or_default();
+        lessee.outbox.replace(outbox.clone()).inspect(|old| old.close());
+        (lessee.space, lessee.heard) = (session.visitor.space(), self.env.steady());
+        lessee.applied = lessee.applied.max(records.get(&id).map_or(0, |record| record.applied));
+        let was_present = std::mem::replace(&mut stream.is_present, true);
+        let welcome = Welcome {
+            version: VERSIONS.1,
+            user: standing.name.clone(),
+            is_admin: standing.caller.is_root(),
+            read_only: session.visitor.read_only || !is_writable,
+            applied: records.contains_key(&id).then_some(lessee.applied),
+            keeps_locks: was_present || lessee.is_recovering,
+        };
+        drop((table, stream));
+        Ok((Connection::new(self.clone(), session, outbox), welcome))
+    }
+
+    fn require_room(&self, id: SessionId, standing: &annal_volume::Standing) -> Result<(), Refusal> {
+        let table = self.table.lock();
+        let is_there = |other: &&Arc<Session>| {
+            other.id != id && table.leases.lessees.get(&other.id).is_some_and(|lessee| lessee.outbox.is_some())
+        };
+        let others: Vec<u32> = table.sessions.values().filter(is_there).map(|other| other.visitor.author).collect();
+        let own_limit = if standing.is_user { SESSIONS_PER_USER } else { SESSIONS_PER_GUEST };
+        let cause = match others.iter().filter(|author| **author == standing.author).count() {
+            own if own >= own_limit => format!("{} has {own_limit} mounts of this volume already", standing.name),
+            _ if others.len() >= MAX_SESSIONS => format!("the volume has {MAX_SESSIONS} mounts already"),
+            _ => return Ok(()),
+        };
+        Err(Refusal::for_now(cause, "unmount one, and try again"))
+    }
+
+    /// Takes leases and locks from clients that have gone silent, and leases from those that have too many.
+    pub fn tick(self: &Arc<Self>) {
+        let (now, mut table) = (self.env.steady(), self.table.lock());
+        table.leases.end_grace_of_absent(now);
+        let overdue = table.leases.overdue(now);
+        let is_cut =
+            |id: &SessionId, lessee: &Lessee| lessee.is_silent(now) || overdue.iter().any(|(late, _)| late == id);
+        for (_, lessee) in table.leases.lessees.iter_mut().filter(|(id, lessee)| is_cut(id, lessee)) {
+            lessee.outbox.take().inspect(|outbox| outbox.close());
+        }
+        let present = table.leases.lessees.values().filter(|lessee| lessee.outbox.is_some()).count().max(1);
+        self.allowance_bytes.store((self.memory_bytes / 8 / present).clamp(128 << 10, 8 << 20), Ordering::Relaxed);
+        let (budget, total) =
+            (self.memory_bytes / 4 / LEASE_BYTES, table.leases.lessees.values().map(Lessee::count).sum::<usize>());
+        let largest = table.leases.lessees.iter().filter(|(_, lessee)| total > budget && !lessee.is_all_recalled());
+        if let Some(id) = largest.max_by_key(|(_, lessee)| lessee.count()).map(|(id, _)| *id) {
+            table.leases.recall(id, None, false, now);
+        }
+        let silent = table.leases.lessees.iter().filter(|(_, lessee)| lessee.is_silent(now));
+        let silent: Vec<_> =
+            silent.map(|(id, lessee)| (*id, now > lessee.heard + LEASES_KEPT || !lessee.may_be_writing())).collect();
+        // Waits for a lock end by the clock.
+        table.leases.releases += u64::from(!table.parked.is_empty());
+        self.settle(table);
+        for (id, is_done_with) in silent {
+            let served = self.clone();
+            self.env.spawn(move || served.set_aside(id, is_done_with));
+        }
+        if !overdue.is_empty() {
+            let served = self.clone();
+            self.env.spawn(move || served.forfeit(overdue));
+        }
+    }
+
+    fn forfeit(self: &Arc<Self>, overdue: Vec<(SessionId, u64)>) {
+        for (id, recall) in overdue {
+            let session = self.table.lock().sessions.get(&id).cloned();
+            let mut stream = session.as_ref().map(|session| session.stream.try_lock());
+            // What it has changed must be durable before others build on it. The next tick tries again.
+            if stream
+                .as_mut()
+                .is_some_and(|stream| stream.as_mut().is_none_or(|stream| stream.make_durable(&self.volume).is_err()))
+            {
+                continue;
+            }
+            let mut table = self.table.lock();
+            if table.leases.lessees.get(&id).is_some_and(|lessee| lessee.outbox.is_none()) {
+                table.leases.take_back(id, recall);
+            }
+            drop(stream);
+            self.settle(table);
+        }
+    }
+
+    /// Frees the files and locks of a silent session, and if it is `done_with`, all that is kept of it in memory.
+    fn set_aside(self: &Arc<Self>, id: SessionId, is_done_with: bool) {
+        let session = self.table.lock().sessions.get(&id).cloned();
+        let mut stream = match session.as_ref().map(|session| session.stream.try_lock()) {
+            Some(None) => return,
+            stream => stream.flatten(),
+        };
+        let mut table = self.table.lock();
+        if table.leases.lessees.get(&id).is_none_or(|lessee| !lessee.is_silent(self.env.steady())) {
+            return;
+        }
+        let was_present = stream.as_mut().is_none_or(|stream| std::mem::take(&mut stream.is_present));
+        if was_present || is_done_with {
+            table.remove(id, is_done_with);
+        }
+        drop(table);
+        if let Some((session, stream)) = session.as_ref().zip(stream.as_mut()) {
+            stream.close_files(&session.visitor.files);
+        }
+        if was_present && self.volume.log().is_writable() {
+            let moment = stream.as_ref().map_or(0, |stream| stream.moment);
+            self.volume
+                .change_session(id, |record| (record.is_active, record.moment) = (false, record.moment.max(moment)));
+        }
+        drop(stream);
+        self.settle(self.table.lock());
+    }
+
+    /// Gets what the clients have written so far, and sends them away. They go on with the next server.
+    pub fn close(self: &Arc<Self>, patience: Duration) {
+        let mut table = self.table.lock();
+        table.leases.pauses.push(None);
+        let recalls = table.leases.recall_all(|_, lessee| lessee.outbox.is_some(), true, self.env.steady());
+        self.released.wait_while_for(&mut table, |table| !table.leases.are_answered(&recalls), patience);
+        table.is_closing = true;
+        for outbox in table.leases.lessees.values_mut().filter_map(|lessee| lessee.outbox.take()) {
+            outbox.refuse(Refusal::for_now("the server is stopping", "wait for it to start again"));
+        }
+        let sessions = table.sessions.clone();
+        drop(table);
+        self.released.notify_all();
+        sessions.values().for_each(|session| drop(session.stream.lock()));
+    }
+
+    /// Audits that someone was not let in, at most once a second.
+    pub(crate) fn note_stranger(&self, refusal: &Refusal) {
+        let second = self.env.steady().as_secs() + 1;
+        if refusal.is_denial && self.last_stranger.swap(second, Ordering::Relaxed) != second {
+            self.volume.note_refusal(Volume::STRANGER, &format!("connect: {}", refusal.cause), None);
+        }
+    }
+
+    /// The users who have it mounted, once for each mount.
+    pub fn clients(&self) -> Vec<String> {
+        let table = self.table.lock();
+        let present = table.leases.lessees.iter().filter(|(_, lessee)| lessee.outbox.is_some());
+        let authors: Vec<u32> = present.filter_map(|(id, _)| Some(table.sessions.get(id)?.visitor.author)).collect();
+        drop(table);
+        authors.into_iter().filter_map(|author| self.volume.name_of(author)).collect()
+    }
+}
+
+impl Table {
+    /// Frees a session's locks, and `wholly` its leases too.
+    pub fn remove(&mut self, id: SessionId, wholly: bool) {
+        self.locks.free(id);
+        if wholly {
+            self.leases.lessees.remove(&id);
+            self.sessions.remove(&id).inspect(|session| session.visitor.files.detach());
+        }
+        self.leases.releases += 1;
+    }
+}

@@ -1,0 +1,323 @@
+//! Who a client is, its session, and one connection of that session.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use annal_fs::{Caller, FileSystem, Lock, NodeId, Origin, Stale};
+use annal_volume::{Error, Files, FilesOptions, Standing, Volume};
+use annal_wire::{
+    Hello, Holding, LEASE_TERM, MAX_CHANGES_PER_FRAME, MAX_GROUP_STEPS, MAX_GROUPS_IN_FLIGHT, MAX_LOCKS,
+    MAX_OPEN_FILES, Owner, PublicKey, Refusal, ToClient, ToServer, decode,
+};
+use parking_lot::Mutex;
+
+use crate::Served;
+use crate::changes::Stream;
+use crate::groups::Job;
+use crate::leases::{SessionId, Space};
+use crate::outbox::Outbox;
+
+/// No more of one client's refusals are audited than this, and then one in each such time.
+const REFUSALS_AUDITED: (u32, Duration) = (100, Duration::from_secs(1));
+
+/// Someone who has been let in, and what they see.
+pub struct Visitor {
+    pub files: Arc<Files>,
+    /// What they take for the root.
+    pub root: NodeId,
+    pub(crate) key: PublicKey,
+    pub(crate) author: u32,
+    pub(crate) read_only: bool,
+    pub(crate) numeric_owners: bool,
+    is_fixed: bool,
+    token: Option<String>,
+    standing: Mutex<Arc<Standing>>,
+    audited_until: Mutex<Duration>,
+}
+
+fn refusal(error: Error) -> Refusal {
+    match error {
+        Error::Declined { cause, hint } => Refusal::denial(cause, hint),
+        error => Refusal::for_now(error, "see the server's log"),
+    }
+}
+
+impl Visitor {
+    pub fn admit(volume: &Arc<Volume>, key: PublicKey, Hello { token, view, .. }: &Hello) -> Result<Self, Refusal> {
+        let standing = volume.standing(&key.0, token.as_deref()).map_err(refusal)?;
+        let guest = standing.caller.guest.clone();
+        if guest.as_ref().is_some_and(|guest| !guest.sees_past) && view.at.is_some() {
+            return Err(Refusal::denial("the token does not open the past", "mount it without --at"));
+        } else if view.numeric_owners && guest.is_some() {
+            return Err(Refusal::denial("only an admin may set owners", "mount without --numeric-owners"));
+        }
+        let read_only = view.read_only
+            || view.at.is_some()
+            || guest.as_ref().is_some_and(|guest| !guest.most.has(annal_fs::Rights::WRITE));
+        let options = FilesOptions {
+            marker: view.marker.as_deref().filter(|marker| !marker.is_empty()).cloned(),
+            read_only,
+            branch: view.branch.clone().or(standing.share.clone().map(|(_, branch)| branch)),
+            at: view.at.clone(),
+            mount_point: view.mount_point.as_ref().map(|path| OsStr::from_bytes(path).into()),
+            is_served: true,
+        };
+        // A stranger learns nothing of the branches before it is known that they may come in.
+        if !standing.is_user && standing.share.is_none() {
+            let main = Files::new(volume.clone(), FilesOptions::default()).map_err(refusal)?;
+            if main
+                .inspector(&standing.caller)
+                .rights(NodeId::ROOT)
+                .is_ok_and(|rights| rights == annal_fs::Rights::NONE)
+            {
+                return Err(unknown(key));
+            }
+        }
+        let visitor = Self {
+            files: Arc::new(Files::new(volume.clone(), options).map_err(refusal)?),
+            root: guest.map_or(NodeId::ROOT, |guest| guest.root),
+            key,
+            author: standing.author,
+            read_only,
+            numeric_owners: view.numeric_owners,
+            is_fixed: view.at.is_some(),
+            token: token.clone(),
+            standing: Mutex::new(Arc::new(standing)),
+            audited_until: Mutex::default(),
+        };
+        let standing = visitor.standing()?;
+        if visitor.files.inspector(&standing.caller).rights(visitor.root).is_err() {
+            let cause = "what the token shares is not there, or its issuer may no longer reach it";
+            return Err(Refusal::denial(cause, "mount it without --branch and --at, or ask for a new token"));
+        }
+        Ok(visitor)
+    }
+
+    /// Fails once they may no longer be here.
+    pub fn standing(&self) -> Result<Arc<Standing>, Refusal> {
+        let (volume, mut standing) = (self.files.volume(), self.standing.lock());
+        if !volume.still_stands(&standing) {
+            let now = volume.standing(&self.key.0, self.token.as_deref()).map_err(refusal)?;
+            if now.author != self.author || (self.numeric_owners && !now.caller.is_root()) {
+                return Err(Refusal::denial("your user has been removed or changed", "ask an admin, and mount again"));
+            }
+            *standing = Arc::new(now);
+        }
+        Ok(standing.clone())
+    }
+
+    pub(crate) fn is_guest(&self) -> bool {
+        self.standing.lock().caller.guest.is_some()
+    }
+
+    pub(crate) fn caller(&self, standing: &Standing, owner: Option<&Owner>) -> Caller {
+        let owner = owner.filter(|_| self.numeric_owners);
+        owner.map_or_else(|| standing.caller.clone(), |owner| Caller::new(owner.uid, owner.gid, owner.groups.clone()))
+    }
+
+    pub(crate) fn space(&self) -> Space {
+        (!self.is_fixed).then(|| self.files.branch())
+    }
+
+    /// Between the client's numbers and the volume's, either way.
+    pub(crate) fn translate(&self, node: NodeId) -> NodeId {
+        match node {
+            NodeId::ROOT => self.root,
+            _ if node == self.root => NodeId::ROOT,
+            _ => node,
+        }
+    }
+
+    pub fn note_refusal(&self, act: &str, node: Option<NodeId>) {
+        let (volume, mut until) = (self.files.volume(), self.audited_until.lock());
+        let (now, (burst, each)) = (volume.log().env().steady(), REFUSALS_AUDITED);
+        if *until < now + each * burst {
+            *until = now.max(*until) + each;
+            volume.note_refusal(self.author, act, node.map(|node| (self.files.branch(), node)));
+        }
+    }
+}
+
+fn unknown(key: PublicKey) -> Refusal {
+    Refusal::denial(
+        "you are not a user of this volume",
+        format!("ask an admin to run `annal user add TARGET NAME {key}`"),
+    )
+}
+
+pub(crate) struct Session {
+    pub id: SessionId,
+    pub visitor: Visitor,
+    /// Held while its changes are made. It comes before the table.
+    pub stream: Mutex<Stream>,
+    outbox: Arc<Mutex<Weak<Outbox>>>,
+}
+
+impl Session {
+    pub fn new(id: SessionId, visitor: Visitor) -> Arc<Self> {
+        let outbox = Arc::new(Mutex::new(Weak::<Outbox>::new()));
+        let (told, root) = (outbox.clone(), visitor.root);
+        // All else that changes is covered by leases.
+        visitor.files.observe(Box::new(move |stale, origin| {
+            if let (Stale::Name(folder, name), Origin::Call, Some(outbox)) = (stale, origin, told.lock().upgrade()) {
+                outbox.push(&ToClient::Surplus(if folder == root { NodeId::ROOT } else { folder }, name.into()));
+            }
+        }));
+        Arc::new(Self { id, visitor, stream: Mutex::default(), outbox })
+    }
+}
+
+pub struct Connection {
+    pub(crate) served: Arc<Served>,
+    pub(crate) session: Arc<Session>,
+    pub(crate) outbox: Arc<Outbox>,
+    pub(crate) groups: AtomicUsize,
+    /// Whether a sync is running, and whether another is wanted after it.
+    pub(crate) syncing: Mutex<(bool, bool)>,
+    has_reclaimed: AtomicBool,
+}
+
+impl Connection {
+    pub(crate) fn new(served: Arc<Served>, session: Arc<Session>, outbox: Arc<Outbox>) -> Arc<Self> {
+        *session.outbox.lock() = Arc::downgrade(&outbox);
+        Arc::new(Self {
+            served,
+            session,
+            outbox,
+            groups: 0.into(),
+            syncing: Mutex::default(),
+            has_reclaimed: false.into(),
+        })
+    }
+
+    /// With `wait`, gives `None` only once the connection is over.
+    pub fn next_frame(&self, wait: bool) -> Option<Vec<u8>> {
+        self.outbox.pop(wait).inspect(|_| self.served.dispatch())
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.outbox.is_closed()
+    }
+
+    /// The session stays.
+    pub fn end(&self) {
+        self.outbox.close();
+        self.served.dispatch();
+    }
+
+    /// Call it for one frame at a time. It returns once changes have been made, and before a group has been answered.
+    pub fn receive(self: &Arc<Self>, frame: &[u8]) {
+        self.handle(frame).unwrap_or_else(|refusal| self.outbox.refuse(refusal));
+    }
+
+    fn handle(self: &Arc<Self>, frame: &[u8]) -> Result<(), Refusal> {
+        let broken = |rule: &str| {
+            Refusal::for_now(format!("the client broke the protocol: {rule}"), "upgrade annal at both ends")
+        };
+        let (served, visitor) = (&self.served, &self.session.visitor);
+        let message = decode(frame).ok_or_else(|| broken("a frame does not parse"))?;
+        let standing = visitor.standing().inspect_err(|_| self.take_last_answers(&message))?;
+        match served.table.lock().leases.lessees.get_mut(&self.session.id).filter(|_| !self.is_over()) {
+            Some(lessee) => lessee.heard = served.env.steady(),
+            None => return Err(Refusal::for_now("the session has lapsed", "connect again")),
+        }
+        match message {
+            ToServer::Ping(clock) => {
+                self.session.stream.lock().moment = served.volume.moment_now();
+                let left =
+                    |(expires, _): &(i64, _)| expires.saturating_sub(served.env.wall()).max(0) as u64 / 1_000_000;
+                let term_millis = standing.share.as_ref().map_or(u64::MAX, left).min(LEASE_TERM.as_millis() as u64);
+                let (usage, room_bytes) = (visitor.files.usage(), self.room_bytes(&standing));
+                self.outbox.push(&ToClient::Pong { clock, term_millis, usage, room_bytes });
+            }
+            ToServer::Reclaim { open, locks } => {
+                if open.len() > MAX_OPEN_FILES
+                    || locks.len() > MAX_LOCKS
+                    || self.has_reclaimed.swap(true, Ordering::Relaxed)
+                {
+                    return Err(broken("it reclaims too much"));
+                }
+                self.reclaim(&standing.caller, open, locks);
+            }
+            ToServer::Group { tag, owner, steps } => {
+                if steps.len() > MAX_GROUP_STEPS || frame.len() > 64 << 10 {
+                    return Err(broken("a group is too long"));
+                } else if self.groups.fetch_add(1, Ordering::Relaxed) >= MAX_GROUPS_IN_FLIGHT {
+                    return Err(broken("too many groups are in flight"));
+                }
+                served.submit(Job::new(self.clone(), tag, owner, steps));
+            }
+            ToServer::Changes { changes, .. } if changes.len() > MAX_CHANGES_PER_FRAME => {
+                return Err(broken("a frame has too many changes"));
+            }
+            ToServer::Changes { resumes, sync, changes } if frame.len() < 64 << 10 => {
+                self.apply(&standing, resumes, sync, changes)
+            }
+            // A bulk copy gives way to those who browse.
+            ToServer::Changes { resumes, sync, changes } => served.env.in_background(|| {
+                self.apply(&standing, resumes, sync, changes);
+                served.env.rest();
+            }),
+            ToServer::Forget(node, lookups) => visitor.files.forget(node, lookups.min(u32::MAX.into())),
+            ToServer::Goodbye => self.leave(),
+        }
+        Ok(())
+    }
+
+    /// Whoever has removed a user waits for these, and would otherwise wait out the lease.
+    fn take_last_answers(&self, message: &ToServer) {
+        let ToServer::Changes { changes, .. } = message else { return };
+        let mut table = self.served.table.lock();
+        for numbered in changes {
+            if let annal_wire::Change::Return(recall) = numbered.change {
+                table.leases.take_back(self.session.id, recall);
+            }
+        }
+        self.served.settle(table);
+    }
+
+    pub(crate) fn room_bytes(&self, standing: &Standing) -> u64 {
+        let volume = &self.served.volume;
+        (volume.free_bytes() / 4).min(volume.charge(standing.caller.uid, 0).unwrap_or(0))
+    }
+
+    fn reclaim(self: &Arc<Self>, caller: &Caller, open: Vec<NodeId>, locks: Vec<(NodeId, Lock)>) {
+        let (visitor, mut stream) = (&self.session.visitor, self.session.stream.lock());
+        let mut inspector = visitor.files.inspector(caller);
+        for node in open.into_iter().map(|node| visitor.translate(node)) {
+            if !stream.holds(node) && inspector.rights(node).is_ok() {
+                let _it_may_be_gone = stream.hold(&visitor.files, caller, node, Holding::Reading);
+            }
+        }
+        let locks = locks.into_iter().map(|(node, lock)| (visitor.translate(node), lock));
+        let locks: Vec<_> = locks
+            .filter(|(node, lock)| inspector.rights(*node).is_ok_and(|held| crate::groups::may_lock(held, lock)))
+            .collect();
+        let mut table = self.served.table.lock();
+        table.remove(self.session.id, false);
+        for (node, lock) in locks {
+            if table.locks.in_the_way((visitor.space(), node), self.session.id, &lock).is_none() {
+                table.locks.set((visitor.space(), node), self.session.id, lock);
+            }
+        }
+        drop(stream);
+        self.served.settle(table);
+    }
+
+    fn leave(&self) {
+        let (volume, mut stream) = (&self.served.volume, self.session.stream.lock());
+        stream.close_files(&self.session.visitor.files);
+        if stream.make_durable(volume).is_ok() {
+            self.served.table.lock().remove(self.session.id, true);
+            if volume.log().is_writable() {
+                volume.end_session(self.session.id);
+            }
+        }
+        drop(stream);
+        self.served.settle(self.served.table.lock());
+        self.outbox.close();
+    }
+}

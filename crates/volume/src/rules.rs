@@ -1,0 +1,164 @@
+//! Access rules, and the rights that they give a guest.
+//!
+//! A rule sits on an inode and is inherited by what is below, so moving a tree or changing a rule touches one row.
+
+use std::collections::HashMap;
+
+use annal_fs::{Errno, Guest, Kind, Rights};
+use annal_log::codec::decode;
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::error::unless;
+use crate::rows::{BranchId, Ino, Inode, MAIN, NOW, ROOT, RowKey, Seq, Table, View};
+
+const FOLDERS_REMEMBERED: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Who {
+    /// A user or a group.
+    Member(u32),
+    Others,
+    Anyone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Rule {
+    pub who: Who,
+    pub rights: Rights,
+    /// It grants nothing, and limits what other rules grant here and below.
+    pub is_ceiling: bool,
+}
+
+impl View {
+    pub(crate) fn rules(&self, ino: Ino) -> Result<Vec<Rule>> {
+        let row = self.get(RowKey::new(Table::Rules).number(ino))?;
+        Ok(row.map_or(Ok(Vec::new()), |(_, payload)| decode(&payload))?)
+    }
+}
+
+/// Of one inode's grants or ceilings, those that are nearest to a guest.
+pub(crate) fn deciding(guest: &Guest, rules: &[Rule], ceilings: bool) -> Vec<Rule> {
+    let distance = |rule: &Rule| match rule.who {
+        _ if rule.is_ceiling != ceilings => None,
+        Who::Member(id) if Some(id) == guest.user => Some(0),
+        Who::Member(id) => guest.groups.iter().find(|(group, _)| *group == id).map(|(_, distance)| *distance),
+        Who::Others => guest.user.map(|_| u32::MAX - 1),
+        Who::Anyone => Some(u32::MAX),
+    };
+    let nearest = rules.iter().filter_map(distance).min();
+    rules.iter().filter(|rule| nearest.is_some() && distance(rule) == nearest).copied().collect()
+}
+
+pub(crate) fn is_confined(guest: &Guest, inode: &Inode) -> bool {
+    inode.mode & 0o077 == 0 && Some(inode.uid) != guest.user
+}
+
+/// What holds at an inode, by way of one of its names.
+#[derive(Clone, Copy)]
+struct Place {
+    granted: Rights,
+    ceiling: Rights,
+    /// Whether each folder on the way may be passed.
+    is_reached: bool,
+    /// Whether it is at or below the guest's root.
+    is_inside: bool,
+    rights: Rights,
+}
+
+const ABOVE_ROOT: Place =
+    Place { granted: Rights::NONE, ceiling: Rights::ALL, is_reached: true, is_inside: false, rights: Rights::PASS };
+
+/// It remembers folders, so it must not outlast a change to them.
+pub(crate) struct Judge<'a> {
+    guest: &'a Guest,
+    folders: HashMap<(BranchId, Seq, Ino), Place>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(guest: &'a Guest) -> Self {
+        Self { guest, folders: HashMap::new() }
+    }
+
+    fn enter(&self, view: &View, above: Place, ino: Ino, inode: &Inode) -> Result<Place> {
+        let (guest, is_inside) = (self.guest, above.is_inside || ino == self.guest.root.0);
+        if guest.ignores_rules {
+            return Ok(Place { is_inside, rights: Rights::ALL, ..above });
+        }
+        let rules = view.rules(ino)?;
+        let joined = |ceilings| deciding(guest, &rules, ceilings).iter().map(|rule| rule.rights).reduce(|a, b| a | b);
+        let (granted, ceiling) =
+            (joined(false).unwrap_or(above.granted), above.ceiling & joined(true).unwrap_or(Rights::ALL));
+        let is_reached = above.rights.has(Rights::PASS);
+        let rights = if is_reached && !is_confined(guest, inode) { granted & ceiling } else { Rights::NONE };
+        Ok(Place { granted, ceiling, is_reached, is_inside, rights })
+    }
+
+    fn folder(&mut self, view: &View, ino: Ino) -> Result<Place> {
+        let key = |ino| (view.branch(), view.until(), ino);
+        if let Some(known) = self.folders.get(&key(ino)) {
+            return Ok(*known);
+        } else if self.folders.len() > FOLDERS_REMEMBERED {
+            self.folders.clear();
+        }
+        view.ancestry(ino)?.iter().rev().try_fold(ABOVE_ROOT, |above, (ino, inode)| {
+            let known = self.folders.get(&key(*ino)).copied();
+            let place = known.map_or_else(|| self.enter(view, above, *ino, inode), Ok)?;
+            self.folders.insert(key(*ino), place);
+            Ok(place)
+        })
+    }
+
+    /// A file with several names has only the rights that it has under each, or a link would be a way round a rule.
+    fn place(&mut self, view: &View, ino: Ino) -> Result<Place> {
+        let inode = view.last_inode(ino)?.ok_or(Errno::NOENT)?;
+        if inode.kind == Kind::Folder {
+            return self.folder(view, ino);
+        }
+        let above = self.folder(view, inode.home.folder)?;
+        let mut place = self.enter(view, above, ino, &inode)?;
+        for name in view.names(ino, &inode).skip(1) {
+            let above = self.folder(view, name?.folder)?;
+            let other = self.enter(view, above, ino, &inode)?;
+            place.rights = place.rights & other.rights;
+            place.is_reached |= other.is_reached;
+            place.is_inside |= other.is_inside;
+        }
+        Ok(place)
+    }
+
+    /// The rights in the present of the first branch, on the inode or on the nearest folder above it that is there.
+    fn on_main(&mut self, view: &View, ino: Ino) -> Result<Place> {
+        let main = View::main(&view.tables);
+        if let Some(place) = unless(Errno::NOENT, self.place(&main, ino))? {
+            return Ok(place);
+        }
+        for (folder, _) in view.ancestry(ino)?.into_iter().skip(1) {
+            if let Some(place) = unless(Errno::NOENT, self.folder(&main, folder))? {
+                let is_reached = place.rights.has(Rights::PASS);
+                return Ok(Place { is_reached, rights: if is_reached { place.rights } else { Rights::NONE }, ..place });
+            }
+        }
+        self.folder(&main, ROOT)
+    }
+
+    /// `None` if the guest may not even know that it is there.
+    pub fn rights(&mut self, view: &View, ino: Ino) -> Result<Option<Rights>> {
+        if self.guest.branch.is_some_and(|branch| branch != view.branch()) {
+            return Ok(None);
+        }
+        let own = self.place(view, ino)?;
+        let cap = if (view.branch(), view.until()) == (MAIN, NOW) { own } else { self.on_main(view, ino)? };
+        Ok((own.is_inside && own.is_reached && cap.is_reached).then_some(own.rights & cap.rights & self.guest.most))
+    }
+}
+
+/// For paths, which start at the volume's root and so pass the folders above the guest's.
+pub(crate) fn require(guest: &Guest, view: &View, ino: Ino, wanted: Rights) -> Result<()> {
+    let leads_to_root = || {
+        let way = unless(Errno::NOENT, view.ancestry(guest.root.0))?.unwrap_or_default();
+        Ok::<_, crate::Error>(way.iter().skip(1).any(|(above, _)| *above == ino))
+    };
+    let has_it = Judge::new(guest).rights(view, ino)?.is_some_and(|rights| rights.has(wanted));
+    if has_it || (wanted == Rights::PASS && leads_to_root()?) { Ok(()) } else { Err(Errno::ACCESS.into()) }
+}

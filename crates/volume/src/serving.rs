@@ -1,0 +1,96 @@
+//! What a server asks about nodes, beyond the file system interface.
+
+use std::any::Any;
+
+use annal_fs::{Attributes, Caller, Errno, FileSystem, Kind, NodeId, Rights};
+use annal_log::codec::encode;
+
+use crate::error::unless;
+use crate::past::{Node, join_node, split_node};
+use crate::present::acl::{READ, SEARCH};
+use crate::rows::NOW;
+use crate::rules::Judge;
+use crate::{Files, Result, Volume};
+
+/// Called with a branch before a command changes many of its files. What it returns is dropped afterwards.
+pub type Hush = Box<dyn Fn(u32) -> Box<dyn Any> + Send + Sync>;
+
+pub struct Description {
+    pub attributes: Attributes,
+    pub parent: NodeId,
+    pub has_xattrs: bool,
+    /// Differs whenever the content does.
+    pub content_tag: [u8; 16],
+    /// For a symbolic link.
+    pub target: Vec<u8>,
+}
+
+/// Says what one caller may do. It remembers folders, so it must not outlast a change to them.
+pub struct Inspector<'a> {
+    files: &'a Files,
+    caller: &'a Caller,
+    judge: Option<Judge<'a>>,
+}
+
+impl Inspector<'_> {
+    /// Fails with `EACCES` if the caller may not even know that the node is there.
+    pub fn rights(&mut self, node: NodeId) -> annal_fs::Result<Rights> {
+        let (Some(judge), past, caller) = (&mut self.judge, &self.files.past, self.caller) else {
+            return Ok(Rights::ALL);
+        };
+        let allows =
+            |check: Result<()>, right| Ok::<_, Errno>(unless(Errno::ACCESS, check)?.map_or(Rights::NONE, |()| right));
+        match past.node(node)? {
+            Node::Base(ino) => {
+                let then = judge.rights(&past.base, ino)?.ok_or(Errno::ACCESS)?;
+                let now =
+                    (past.base.until() != NOW).then(|| judge.rights(&past.volume.present_of(past.base.branch()), ino));
+                Ok(unless(Errno::NOENT, now.transpose())?.flatten().unwrap_or(Some(then)).ok_or(Errno::ACCESS)? & then)
+            }
+            Node::Past(window, ino) => {
+                let then = judge.rights(&window.target.item().view, ino)?.ok_or(Errno::ACCESS)?;
+                let read = allows(past.require_now(caller, &window, ino, READ), Rights::READ)?;
+                Ok(then & (read | allows(past.require_now(caller, &window, ino, SEARCH), Rights::PASS)?))
+            }
+            Node::Made(window) => {
+                past.require_way_to(caller, &window.target)?;
+                Ok(Rights::PASS | allows(past.require_listing(caller, &window), Rights::READ)?)
+            }
+        }
+    }
+}
+
+impl Files {
+    pub fn inspector<'a>(&'a self, caller: &'a Caller) -> Inspector<'a> {
+        Inspector { files: self, caller, judge: caller.guest.as_deref().map(Judge::new) }
+    }
+
+    pub fn branch(&self) -> u32 {
+        self.past.base.branch()
+    }
+
+    /// `None` for a node that only lists or describes the past.
+    pub fn describe(&self, node: NodeId) -> annal_fs::Result<Option<Description>> {
+        let Some((view, ino)) = self.past.inode_of(node)? else { return Ok(None) };
+        let (attributes, inode) = (self.attributes(node)?, view.last_inode(ino)?.ok_or(Errno::NOENT)?);
+        let version = encode(&(ino, inode.written, inode.changed, inode.size, &inode.body));
+        Ok(Some(Description {
+            attributes,
+            parent: join_node(split_node(node).0, inode.home.folder.max(1)),
+            has_xattrs: inode.xattr_bytes > 0,
+            content_tag: view.tables.tag(&version),
+            target: if inode.kind == Kind::Symlink && inode.links > 0 { self.read_link(node)? } else { Vec::new() },
+        }))
+    }
+}
+
+impl Volume {
+    pub fn set_hush(&self, hush: Hush) {
+        assert!(self.hush.set(hush).is_ok(), "a volume has one server");
+    }
+
+    /// What can still be written, as last measured.
+    pub fn free_bytes(&self) -> u64 {
+        self.engine.free_bytes()
+    }
+}

@@ -1,0 +1,192 @@
+//! Setting, showing and explaining access rules.
+
+use annal_fs::{Caller, Errno, Guest, Rights};
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::Team;
+use crate::engine::Need;
+use crate::error::declined;
+use crate::present::Scope;
+use crate::rows::{Change, Ino, MAIN, RowKey, Table, View};
+use crate::rules::{Judge, Rule, Who, deciding, is_confined};
+use crate::{Files, Result, path};
+
+const MAX_RULES: usize = 1000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleInfo {
+    /// Where it is set.
+    pub path: Vec<u8>,
+    pub who: String,
+    pub rights: Rights,
+    pub is_ceiling: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub rights: Rights,
+    /// The grants that decide, and the ceilings that apply.
+    pub rules: Vec<RuleInfo>,
+    /// Whatever else bears on it, each with the path that it is about.
+    pub remarks: Vec<(Vec<u8>, String)>,
+}
+
+impl Team {
+    fn who(&self, name: &str) -> Result<Who> {
+        Ok(match name.to_lowercase().as_str() {
+            "others" => Who::Others,
+            "anyone" => Who::Anyone,
+            _ => Who::Member(self.require(name)?),
+        })
+    }
+
+    fn is_in_force(&self, rule: &Rule) -> bool {
+        !matches!(rule.who, Who::Member(id) if !self.users.contains_key(&id) && !self.groups.contains_key(&id))
+    }
+
+    fn describe(&self, path: &[u8], rule: &Rule) -> RuleInfo {
+        let who = match rule.who {
+            Who::Member(id) => self.name_of(id).unwrap_or_default(),
+            Who::Others => "others".into(),
+            Who::Anyone => "anyone".into(),
+        };
+        RuleInfo { path: path.to_vec(), who, rights: rule.rights, is_ceiling: rule.is_ceiling }
+    }
+
+    /// Whether any user who is no admin would own an inode, with these rules on it and on the folders above.
+    fn has_owner(&self, chain: &[Vec<Rule>]) -> bool {
+        let owns = |guest: Guest| {
+            let gives_it = |rules: &Vec<Rule>, ceilings| {
+                deciding(&guest, rules, ceilings).iter().map(|rule| rule.rights.has(Rights::OWN)).max()
+            };
+            chain.iter().find_map(|rules| gives_it(rules, false)) == Some(true)
+                && chain.iter().all(|rules| gives_it(rules, true) != Some(false))
+        };
+        self.users.iter().any(|(id, user)| !user.is_admin && owns(self.guest(Some(*id))))
+    }
+}
+
+impl Files {
+    pub(super) fn require_rights(&self, caller: &Caller, ino: Ino, wanted: Rights) -> Result<()> {
+        let held = match &caller.guest {
+            Some(guest) => Judge::new(guest).rights(&self.past.base, ino)?.unwrap_or(Rights::NONE),
+            None if caller.is_root() => Rights::ALL,
+            None => Rights::NONE,
+        };
+        if held.has(wanted) {
+            return Ok(());
+        }
+        Err(declined(format!("that needs the rights {wanted} there, and you have {held}"), "ask an owner or an admin"))
+    }
+
+    /// Fails unless the caller may edit the rules of a path.
+    pub fn require_ownership(&self, caller: &Caller, path: &[u8]) -> Result<()> {
+        self.require_rights(caller, self.subject(caller, path)?.root.ino, Rights::OWN)
+    }
+
+    /// With no rights, removes the rule. Returns whether there was one.
+    pub fn set_rule(
+        &self,
+        caller: &Caller,
+        path: &[u8],
+        who: &str,
+        rights: Option<Rights>,
+        is_ceiling: bool,
+    ) -> Result<bool> {
+        let (volume, view) = (self.volume(), self.branch_to_change()?);
+        self.require_present(path)?;
+        let (ino, team) = (self.subject(caller, path)?.root.ino, volume.team());
+        self.require_rights(caller, ino, Rights::OWN)?;
+        let who_is_meant = team.who(who)?;
+        let existed = volume.writer(view, Need::Nothing)?.transact(caller.uid, Scope::Alone, |transaction, _| {
+            let mut chain = view.ancestry(ino)?.iter().map(|(ino, _)| view.rules(*ino)).collect::<Result<Vec<_>>>()?;
+            let rules = &mut chain[0];
+            rules.retain(|rule| team.is_in_force(rule));
+            let existed =
+                rules.extract_if(.., |rule| (rule.who, rule.is_ceiling) == (who_is_meant, is_ceiling)).count() > 0;
+            rules.extend(rights.map(|rights| Rule { who: who_is_meant, rights, is_ceiling }));
+            rules.sort_by_key(|rule| (rule.is_ceiling, rule.who));
+            if rules.len() > MAX_RULES {
+                return Err(declined(format!("a path has at most {MAX_RULES} rules"), "put the users in a group"));
+            } else if !caller.is_root() && !team.has_owner(&chain) {
+                return Err(declined("that would remove the last owner", "first give someone else the right o there"));
+            }
+            transaction.put(RowKey::new(Table::Rules).number(ino), &chain[0]);
+            transaction.changes.push(Change::Touched(ino));
+            Ok(existed)
+        })?;
+        let act = rights.map_or(format!("acl remove {who}"), |rights| format!("acl set {who} {rights}"));
+        volume.note_act(caller.uid, &(act + if is_ceiling { " --ceiling" } else { "" }), Some((view.branch(), ino)));
+        volume.sync().map(|()| existed)
+    }
+
+    /// The rules on a path and on the folders above it, from the root down.
+    pub fn rules(&self, caller: &Caller, path: &[u8]) -> Result<Vec<RuleInfo>> {
+        let (subject, team, mut found) = (self.subject(caller, path)?, self.volume().team(), Vec::new());
+        for (ino, _) in subject.view.ancestry(subject.root.ino)?.iter().rev() {
+            let (path, rules) = (subject.view.path_of(*ino)?, subject.view.rules(*ino)?);
+            found.extend(rules.iter().filter(|rule| team.is_in_force(rule)).map(|rule| team.describe(&path, rule)));
+        }
+        Ok(found)
+    }
+
+    /// `user` may also be `anyone`, for a stranger.
+    pub fn explain_rights(&self, caller: &Caller, path: &[u8], user: &str) -> Result<Explanation> {
+        self.require_present(path)?;
+        let (root, team, view) = (self.subject(caller, path)?.root, self.volume().team(), &self.past.base);
+        let guest = team.guest((team.who(user)? != Who::Anyone).then(|| team.require_user(user)).transpose()?);
+        if guest.user != Some(caller.uid) {
+            self.require_rights(caller, root.ino, Rights::OWN)?;
+        }
+        let rights = Judge::new(&guest).rights(view, root.ino)?.unwrap_or(Rights::NONE);
+        let mut explanation = Explanation { rights, rules: Vec::new(), remarks: Vec::new() };
+        let mut remark = |path: &[u8], text: &str| explanation.remarks.push((path.to_vec(), text.to_owned()));
+        if guest.ignores_rules {
+            remark(path, "an admin has every right");
+            return Ok(explanation);
+        }
+        let (mut grants, mut ceilings, mut is_open) = (Vec::new(), Vec::new(), true);
+        for (ino, inode) in view.ancestry(root.ino)?.iter().rev() {
+            let (at, rules) = (view.path_of(*ino)?, view.rules(*ino)?);
+            let described = |ceilings| {
+                deciding(&guest, &rules, ceilings).iter().map(|rule| team.describe(&at, rule)).collect::<Vec<_>>()
+            };
+            grants = Some(described(false)).filter(|own| !own.is_empty()).unwrap_or(grants);
+            ceilings.extend(described(true));
+            if is_confined(&guest, inode) {
+                remark(&at, "its mode has no bits for the group or for others, which confines it to its creator");
+            }
+            let passes = || {
+                Ok::<_, crate::Error>(
+                    Judge::new(&guest).rights(view, *ino)?.is_some_and(|rights| rights.has(Rights::PASS)),
+                )
+            };
+            if is_open && *ino != root.ino && !passes()? {
+                is_open = false;
+                remark(&at, "this folder is on the way, and they lack x on it");
+            }
+        }
+        if grants.is_empty() {
+            remark(path, "no rule here or above applies to them");
+        }
+        if root.inode.has_other_names() {
+            remark(path, "it has other names, and only the rights that it has under each of them");
+        }
+        if view.branch() != MAIN {
+            let shared = path::show(&self.nearest_on_main(root.ino)?).into_owned();
+            remark(path, &format!("it has at most the rights that {shared} has on main"));
+        }
+        Ok(Explanation { rules: [grants, ceilings].concat(), ..explanation })
+    }
+
+    /// The path here of an inode, or of the nearest folder above it, that the first branch knows too.
+    fn nearest_on_main(&self, ino: Ino) -> Result<Vec<u8>> {
+        let (view, main) = (&self.past.base, View::main(&self.past.base.tables));
+        for (ino, _) in view.ancestry(ino)? {
+            if main.last_inode(ino)?.is_some() {
+                return view.path_of(ino);
+            }
+        }
+        Err(Errno::NOENT.into())
+    }
+}

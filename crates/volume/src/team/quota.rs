@@ -1,0 +1,76 @@
+//! The bytes in each user's files.
+//!
+//! They are counted when a quota first needs them. From then on growth is added and nothing is taken off, so the figure
+//! is never too low, and it is counted afresh before anyone is refused. An exact running total was rejected: every
+//! write on every volume would pay for it.
+
+use std::collections::HashMap;
+
+use annal_fs::{Errno, Kind};
+use annal_log::codec::decode;
+
+use crate::rows::{Inode, RowKey, Seq, Table, split_born};
+use crate::{Result, Volume};
+
+#[derive(Default)]
+pub(crate) struct UsageByOwner {
+    bytes: HashMap<u32, u64>,
+    counted_at: Option<Seq>,
+}
+
+impl Volume {
+    /// A file counts on each branch that has changed it.
+    fn count_usage(&self, usage: &mut UsageByOwner) -> Result<()> {
+        let (moment, catalog) = (self.moment_now(), self.catalog.read());
+        let branches: Vec<_> = catalog.branches.keys().copied().filter(|id| catalog.name_of(*id).is_some()).collect();
+        let (team, mut bytes) = (catalog.team.clone(), HashMap::new());
+        drop(catalog);
+        for branch in branches {
+            for row in self.tables.present.sweep(&RowKey::new(Table::Inode).on(branch), RowKey::prefix_bytes(0)) {
+                let payload = split_born(&row?.value)?.1;
+                let inode = (!payload.is_empty()).then(|| decode::<Inode>(&payload)).transpose()?;
+                if let Some(file) =
+                    inode.filter(|inode| inode.kind == Kind::File && team.users.contains_key(&inode.uid))
+                {
+                    let sum: &mut u64 = bytes.entry(file.uid).or_default();
+                    *sum = sum.saturating_add(file.allocated);
+                }
+            }
+        }
+        *usage = UsageByOwner { bytes, counted_at: Some(moment) };
+        Ok(())
+    }
+
+    /// For after a change that was not charged.
+    pub(crate) fn doubt_usage(&self) {
+        self.usage.lock().counted_at = None;
+    }
+
+    pub fn quota_of(&self, owner: u32) -> Option<u64> {
+        self.catalog.read().team.users.get(&owner)?.quota_bytes
+    }
+
+    /// A user's quota, and the bytes in their files.
+    pub fn usage_of(&self, user: &str) -> Result<(Option<u64>, u64)> {
+        let (id, mut usage) = (self.team().require_user(user)?, self.usage.lock());
+        self.count_usage(&mut usage)?;
+        Ok((self.quota_of(id), usage.bytes.get(&id).copied().unwrap_or(0)))
+    }
+
+    /// Adds to an owner's bytes, or fails with `EDQUOT`. Returns how many more there is surely room for.
+    pub fn charge(&self, owner: u32, bytes: u64) -> Result<u64> {
+        let Some(quota) = self.quota_of(owner) else { return Ok(u64::MAX) };
+        let mut usage = self.usage.lock();
+        let after = |usage: &UsageByOwner| usage.bytes.get(&owner).map_or(bytes, |used| used.saturating_add(bytes));
+        let is_over = |usage: &UsageByOwner| bytes > 0 && after(usage) > quota;
+        if usage.counted_at.is_none_or(|counted| is_over(&usage) && counted != self.moment_now()) {
+            self.count_usage(&mut usage)?;
+        }
+        if is_over(&usage) {
+            return Err(Errno::DQUOT.into());
+        }
+        let used = after(&usage);
+        usage.bytes.insert(owner, used);
+        Ok(quota.saturating_sub(used))
+    }
+}

@@ -1,0 +1,188 @@
+//! The commands that share a volume, and their flags.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use annal_fs::Rights;
+use annal_wire::PublicKey;
+use clap::{Args, Subcommand, ValueEnum};
+
+use super::{OpenFlags, TargetArg};
+use crate::units;
+
+#[derive(Subcommand)]
+pub enum SharingCommand {
+    /// Print this user's public key, making one if needed
+    #[command(after_help = "Example:\n  annal identity")]
+    Identity,
+    /// Offer volumes to other machines, until SIGTERM or Ctrl-C
+    #[command(after_help = "Example:\n  annal serve team=/srv/vault --listen 0.0.0.0:7447")]
+    Serve(Serve),
+    /// Add, list or remove the users of a served volume
+    #[command(subcommand)]
+    User(UserCommand),
+    /// Put users and groups in groups
+    #[command(subcommand)]
+    Group(GroupCommand),
+    /// Set, show or explain who may do what on a served volume
+    #[command(subcommand)]
+    Acl(AclCommand),
+    /// Print a token that lends a folder for a time, or list or revoke such tokens
+    #[command(
+        after_help = "Example:\n  annal share ~/team/photos --rights r --for 7d\n  annal mount annal://files.example:7447/team ~/photos --token TOKEN"
+    )]
+    Share(Share),
+    /// List who changed what and who was refused, newest first
+    #[command(after_help = "Example:\n  annal audit ~/team --user design --since yesterday")]
+    Audit(Audit),
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// The name that a volume has in URLs, and any one of its stores
+    #[arg(required = true, value_name = "NAME=VOLUME")]
+    pub volumes: Vec<OsString>,
+    /// Where to take connections
+    #[arg(long, value_name = "HOST:PORT")]
+    pub listen: String,
+    #[command(flatten)]
+    pub open: OpenFlags,
+}
+
+#[derive(Subcommand)]
+pub enum UserCommand {
+    /// Let someone in. For a user who is there with this key, it sets whether they are an admin
+    #[command(after_help = "Example:\n  annal user add /srv/vault design annal-key-…")]
+    Add {
+        target: OsString,
+        name: String,
+        /// What `annal identity` prints for them
+        key: PublicKey,
+        /// Give them every right
+        #[arg(long)]
+        admin: bool,
+    },
+    /// List the users, with their keys and groups
+    #[command(after_help = "Example:\n  annal user list ~/team")]
+    List(TargetArg),
+    /// Shut someone out, and end their tokens. Their files stay
+    #[command(after_help = "Example:\n  annal user remove ~/team design")]
+    Remove { target: OsString, name: String },
+}
+
+#[derive(Subcommand)]
+pub enum GroupCommand {
+    /// Add users or groups to a group, making it if needed
+    #[command(after_help = "Example:\n  annal group add ~/team staff design sales")]
+    Add {
+        target: OsString,
+        group: String,
+        #[arg(value_name = "MEMBER")]
+        members: Vec<String>,
+    },
+    /// List the groups and their members
+    #[command(after_help = "Example:\n  annal group list ~/team")]
+    List(TargetArg),
+    /// Take members out of a group, or with none, remove the group
+    #[command(after_help = "Example:\n  annal group remove ~/team staff sales")]
+    Remove {
+        target: OsString,
+        group: String,
+        #[arg(value_name = "MEMBER")]
+        members: Vec<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum AclCommand {
+    /// Give rights on a path and on all below it
+    #[command(after_help = "Examples:\n  annal acl set ~/team others rx\n  annal acl set ~/team/docs staff rwx")]
+    Set {
+        #[command(flatten)]
+        rule: Rule,
+        /// Some of r, w, x (pass through a folder) and o (edit the rules), or `none`
+        rights: Rights,
+    },
+    /// Remove a rule, so that those of the folders above apply again
+    #[command(after_help = "Example:\n  annal acl remove ~/team/docs staff")]
+    Remove(Rule),
+    /// List the rules on a path and on the folders above it
+    #[command(after_help = "Example:\n  annal acl show ~/team/docs")]
+    Show {
+        #[arg(default_value = ".")]
+        path: OsString,
+    },
+    /// Say which rights a user has on a path, and why
+    #[command(after_help = "Example:\n  annal acl explain ~/team/docs/plan.txt sales")]
+    Explain {
+        path: OsString,
+        /// A user, or `anyone` for a stranger
+        user: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Rule {
+    pub path: OsString,
+    /// A user, a group, `others` for every user, or `anyone` for strangers too
+    pub who: String,
+    /// The rule grants nothing, and caps what any rule here or below grants
+    #[arg(long)]
+    pub ceiling: bool,
+}
+
+#[derive(Args)]
+#[command(subcommand_negates_reqs = true)]
+pub struct Share {
+    #[command(subcommand)]
+    pub command: Option<ShareCommand>,
+    /// A folder. Write one that is named list or revoke as ./list
+    #[arg(required = true)]
+    pub path: Option<OsString>,
+    #[arg(long, default_value = "r", ignore_case = true)]
+    pub rights: Lent,
+    /// How long the token works
+    #[arg(long = "for", value_name = "SPAN", default_value = "7d", value_parser = units::parse_span)]
+    pub lasts: Duration,
+    /// Open this branch, and no other
+    #[arg(long)]
+    pub branch: Option<String>,
+    /// Open only the present
+    #[arg(long)]
+    pub no_history: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Lent {
+    R,
+    Rw,
+}
+
+#[derive(Subcommand)]
+pub enum ShareCommand {
+    /// List your tokens that still work, or as an admin everyone's
+    #[command(after_help = "Example:\n  annal share list ~/team")]
+    List(TargetArg),
+    /// End a token now
+    #[command(after_help = "Example:\n  annal share revoke ~/team 4")]
+    Revoke {
+        target: OsString,
+        /// Its number in the list, or the token itself
+        share: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Audit {
+    #[command(flatten)]
+    pub target: TargetArg,
+    /// Only this user, or `stranger`, or `share:NUMBER`
+    #[arg(long)]
+    pub user: Option<String>,
+    /// Only from this moment on. A day counts from its start
+    #[arg(long, value_name = "MOMENT")]
+    pub since: Option<String>,
+    /// List at most this many
+    #[arg(long, short = 'n', value_name = "COUNT")]
+    pub limit: Option<u64>,
+}

@@ -1,0 +1,92 @@
+//! The processes that stay: behind a local mount, behind a remote one, and a server.
+
+pub mod local;
+pub mod remote;
+pub mod server;
+
+use std::path::Path;
+use std::time::Duration;
+
+use annal_fs::Caller;
+use annal_volume::Volume;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::control::MountOrder;
+use crate::failure::{Failure, Result};
+use crate::session::this_user;
+
+/// The kernel keeps a mount alive while another mount namespace has a copy of it.
+const LET_GO_WITHIN: Duration = Duration::from_secs(2);
+const RETRY_CLOSE_EVERY: Duration = Duration::from_secs(3);
+
+/// The process behind a mount.
+pub trait Mounted {
+    /// What the user should know about a mount that worked.
+    fn warning(&self) -> Option<String>;
+    /// Returns once nothing is mounted and everything is in the stores.
+    fn run(&self);
+}
+
+pub fn start_logging() {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+}
+
+fn trouble(volume: &Volume) -> Option<String> {
+    let status = volume.status();
+    let state = if status.health == annal_volume::Health::ReadOnly { "read-only and may be stale" } else { "degraded" };
+    status.problem.map(|problem| format!("the volume is {state}: {problem}"))
+}
+
+fn is_admin(caller: &Caller) -> bool {
+    caller.is_root() || caller.uid == this_user().uid
+}
+
+fn out_of_resources(error: std::io::Error) -> Failure {
+    Failure::new(error, "check this user's limits on processes and open files")
+}
+
+/// Calls `stop` each time that the process is asked to end.
+fn on_signal(stop: impl Fn() + Send + 'static) -> Result<()> {
+    let mut signals = signal_hook::iterator::Signals::new([SIGTERM, SIGINT, SIGHUP]).map_err(out_of_resources)?;
+    let thread = std::thread::Builder::new().name("annal-signals".into());
+    thread.spawn(move || signals.forever().for_each(|_| stop())).map(drop).map_err(out_of_resources)
+}
+
+/// Keeps trying for as long as the stores may still take the last changes. Returns whether they did.
+fn close(volume: &Volume) -> bool {
+    while let Err(error) = volume.close() {
+        tracing::error!("cannot store the last changes: {error}");
+        if !volume.log().is_writable() {
+            return false;
+        }
+        std::thread::sleep(RETRY_CLOSE_EVERY);
+    }
+    true
+}
+
+fn unmount(point: &Path) -> Result<()> {
+    annal_fuse::unmount(point, false).map_err(|error| match error.kind() {
+        std::io::ErrorKind::ResourceBusy => Failure::new(
+            "it is in use",
+            format!("leave it and close its files; `fuser -vm {}` shows who has not", point.display()),
+        ),
+        _ => Failure::at(point, error),
+    })
+}
+
+fn detach(point: &Path) {
+    annal_fuse::unmount(point, true).unwrap_or_else(|error| tracing::warn!("cannot unmount: {error}"));
+}
+
+fn not_the_original() -> Failure {
+    Failure::new("it is a copy of a mount that was made elsewhere", "use `umount`")
+}
+
+fn mount_failure(order: &MountOrder, error: std::io::Error) -> Failure {
+    let hint = if order.view.allow_other && !this_user().is_root() {
+        "--allow-other needs the line user_allow_other in /etc/fuse.conf"
+    } else {
+        "install fuse3, and check that you may open /dev/fuse and write the folder"
+    };
+    Failure::new(format!("the kernel did not mount it: {}", error.to_string().trim()), hint)
+}

@@ -1,0 +1,181 @@
+//! The process behind a mount of a served volume. Commands ask it only where the server is.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_client::{Address, DiskCache, Options, Remote};
+use annal_env::Env;
+use annal_fs::{Caller, Errno, FileSystem, NodeId};
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use super::{LET_GO_WITHIN, Mounted, mount_failure};
+use crate::control::{self, Handler, MountOrder, MountPoint, Query, Replies, Reply, Request};
+use crate::failure::{Failure, Result};
+use crate::service::not_an_admin;
+use crate::session::this_user;
+use crate::state::VolumeState;
+
+/// Which served volume to mount, and how.
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub address: Address,
+    #[serde(with = "crate::control::path_bytes")]
+    pub state_root: PathBuf,
+    pub memory_bytes: u64,
+    pub cache_bytes: u64,
+    pub timeout: Duration,
+}
+
+pub struct Daemon {
+    address: Address,
+    order: MountOrder,
+    remote: Arc<Remote>,
+    disk: Option<Arc<DiskCache>>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    has_ended: bool,
+    /// Commands that are unmounting. Each gets its answer before the process ends.
+    unmounting: Vec<std::thread::ThreadId>,
+}
+
+impl Plan {
+    pub fn state(&self) -> VolumeState {
+        VolumeState::of_server(&self.state_root, self.address.server_key)
+    }
+}
+
+impl Daemon {
+    /// Returns once the mount can be used.
+    pub fn start(plan: Plan, order: MountOrder) -> Result<Arc<Self>> {
+        let (env, user, state, address) = (Env::system(), this_user(), plan.state(), plan.address);
+        state.prepare()?;
+        let disk = DiskCache::open(&state.cache_path(), plan.cache_bytes, address.identity.seed(), env.clone());
+        let remote = Remote::new(Options {
+            env,
+            memory_bytes: plan.memory_bytes as usize,
+            disk: disk.clone(),
+            timeout: plan.timeout,
+            marker: order.view.marker(),
+            shown_owner: (!address.view.numeric_owners).then_some((user.uid, user.gid)),
+        });
+        remote.dial(address.clone())?;
+        crate::identity::remember(&address.hosts, address.server_key);
+        let daemon = Arc::new(Self { address, order, remote, disk, state: Mutex::default(), changed: Condvar::new() });
+        daemon.mount().inspect_err(|_| daemon.remote.leave()).map(|()| daemon)
+    }
+
+    fn mount(self: &Arc<Self>) -> Result<()> {
+        self.remote.attributes(NodeId::ROOT).map_err(|errno| self.failure(errno, "try again"))?;
+        let (source, stopped, ended) = (control::new_socket_name(), self.clone(), self.clone());
+        control::listen(&source, self.clone()).map_err(super::out_of_resources)?;
+        super::on_signal(move || {
+            super::detach(&stopped.order.point);
+            stopped.end();
+        })?;
+        let (read_only, allow_other) = (self.remote.report().read_only, self.order.view.allow_other);
+        let options = annal_fuse::Options { source, read_only, allow_other, volatile: false, shared: true };
+        annal_fuse::mount(self.remote.clone(), &self.order.point, options, move || ended.end())
+            .map_err(|error| mount_failure(&self.order, error))
+    }
+
+    fn end(&self) {
+        self.state.lock().has_ended = true;
+        self.changed.notify_all();
+    }
+
+    fn failure(&self, errno: Errno, hint: &str) -> Failure {
+        let report = self.remote.report();
+        match report.refusal {
+            Some(refusal) if refusal.is_denial => refusal.into(),
+            Some(refusal) => Failure::new(refusal.cause, hint),
+            None if report.is_connected => Failure::new(format!("the server failed: {errno}"), hint),
+            None => Failure::new("the server cannot be reached", hint),
+        }
+    }
+
+    /// Fails only if changes remain that the server may yet take.
+    fn send_all(&self) -> Result<()> {
+        let (synced, report) = (self.remote.sync(), self.remote.report());
+        if report.pending_bytes == 0 || report.refusal.is_some_and(|refusal| refusal.is_denial) {
+            return Ok(());
+        }
+        synced.map_err(|errno| {
+            self.failure(errno, "this mount has the only copy of its last changes; try again once the server is back")
+        })
+    }
+
+    fn unmount(&self) -> Result<()> {
+        self.send_all()?;
+        self.state.lock().unmounting.push(std::thread::current().id());
+        super::unmount(&self.order.point)?;
+        self.changed.wait_while_for(&mut self.state.lock(), |state| !state.has_ended, LET_GO_WITHIN);
+        self.end();
+        self.send_all().map_err(|failure| failure.during("it is unmounted, but its last changes were not stored"))?;
+        match self.remote.report() {
+            report if report.pending_bytes > 0 => {
+                Err(self.failure(Errno::ACCESS, "").during("it is unmounted, and its last changes are lost"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Mounted for Daemon {
+    fn warning(&self) -> Option<String> {
+        let is_unasked = self.remote.report().read_only && !self.order.view.read_only && self.order.view.at.is_none();
+        (is_unasked && self.address.token.is_none()).then(|| "the server has the volume read-only".into())
+    }
+
+    fn run(&self) {
+        self.changed.wait_while(&mut self.state.lock(), |state| !state.has_ended || !state.unmounting.is_empty());
+        while let Err(failure) = self.send_all() {
+            tracing::error!("cannot store the last changes: {}", failure.cause());
+            std::thread::sleep(super::RETRY_CLOSE_EVERY);
+        }
+        self.remote.leave();
+        self.disk.as_ref().inspect(|disk| disk.flush());
+    }
+}
+
+impl Handler for Daemon {
+    fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()> {
+        let (is_admin, pid, point) = (super::is_admin(caller), std::process::id(), &self.order.point);
+        let link = || Reply::Link(self.address.url(), self.remote.report());
+        match request {
+            Request::Hello => return Ok(()),
+            Request::Ask { query: Query::Status, .. }
+                if is_admin || (self.order.view.allow_other && crate::mounts::is_reachable(point, caller)) =>
+            {
+                replies(Reply::Daemon { pid, mounts: vec![MountPoint(point.clone())] });
+                replies(link());
+                if !is_admin || !self.remote.report().is_connected {
+                    return Ok(());
+                }
+            }
+            Request::Ask { .. } if is_admin => {
+                self.remote.drain().map_err(|errno| self.failure(errno, "try again once the server is back"))?
+            }
+            Request::Unmount { point: asked } if is_admin && asked != *point => return Err(super::not_the_original()),
+            Request::Unmount { .. } if is_admin => {
+                self.unmount()?;
+                replies(link());
+                replies(Reply::Daemon { pid, mounts: Vec::new() });
+                return Ok(());
+            }
+            _ => return Err(not_an_admin()),
+        }
+        replies(Reply::Elsewhere(Box::new(self.address.clone())));
+        Ok(())
+    }
+
+    fn answered(&self) {
+        self.state.lock().unmounting.retain(|thread| *thread != std::thread::current().id());
+        self.changed.notify_all();
+    }
+}

@@ -1,0 +1,121 @@
+//! The process behind `annal serve`.
+
+use std::net::TcpListener;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use annal_fs::Caller;
+use annal_server::{Listener, Served};
+use annal_wire::Identity;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::control::{self, Handler, Replies, Reply, Request};
+use crate::failure::{Failure, Result};
+use crate::service;
+use crate::session::{Plan, Session};
+use crate::state::VolumeState;
+
+const TICK: Duration = Duration::from_millis(200);
+/// How long a server that is stopping waits for what its clients have written. They keep the rest for the next one.
+const LAST_CHANGES_WITHIN: Duration = Duration::from_secs(5);
+
+/// One volume of a server. Commands on this machine reach it as they would a mount's daemon.
+pub struct Offered {
+    name: String,
+    session: Session,
+    served: Arc<Served>,
+    state_root: PathBuf,
+    own_state: VolumeState,
+}
+
+impl Offered {
+    /// The plan's memory is for the volume and its clients together.
+    pub fn open(name: &str, mut plan: Plan, passphrase: &[u8]) -> Result<Arc<Self>> {
+        let clients_bytes = plan.flags.memory / 2;
+        plan.flags.memory -= clients_bytes;
+        let (own_state, session, socket) = (plan.state()?, plan.open(passphrase)?, control::new_socket_name());
+        let served = Served::new(session.volume.clone(), clients_bytes as usize);
+        let offered = Arc::new(Self { name: name.into(), session, served, state_root: plan.state_root, own_state });
+        control::listen(&socket, offered.clone())
+            .map_err(super::out_of_resources)
+            .inspect_err(|_| _ = offered.close())?;
+        let volume = &offered.session.volume;
+        super::trouble(volume).inspect(|trouble| tracing::warn!("{name}: {trouble}"));
+        plan.flags.on_health.inspect(|command| crate::health::watch(Arc::downgrade(volume), command.clone()));
+        if volume.log().is_writable() {
+            offered.own_state.set_writer(&socket);
+        }
+        Ok(offered)
+    }
+
+    /// Returns whether everything is in the stores.
+    pub fn close(&self) -> bool {
+        self.served.close(LAST_CHANGES_WITHIN);
+        if self.session.volume.log().is_writable() {
+            self.own_state.clear_writer();
+        }
+        super::close(&self.session.volume)
+    }
+}
+
+impl Handler for Offered {
+    fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()> {
+        match request {
+            Request::Hello => Ok(()),
+            _ if !super::is_admin(caller) => Err(service::not_an_admin()),
+            Request::Mount { .. } | Request::Unmount { .. } => Err(Failure::new(
+                format!("the volume is being served, by process {}", std::process::id()),
+                format!("mount it as annal://HOST:PORT/{}", self.name),
+            )),
+            Request::Ask { through, query } => {
+                replies(Reply::Daemon { pid: std::process::id(), mounts: Vec::new() });
+                let asker = service::Asker {
+                    volume: &self.session.volume,
+                    caller: caller.as_admin(),
+                    mounts: Vec::new(),
+                    state_root: self.state_root.clone(),
+                    served: Some(&self.served),
+                    visit: None,
+                };
+                asker.volume.log().env().in_background(|| service::answer(&asker, &through, query, replies))
+            }
+        }
+    }
+}
+
+/// Returns once the process has been asked to end, and everything is in the stores.
+pub fn run(volumes: &[Arc<Offered>], identity: Identity, socket: TcpListener, ready: impl FnOnce()) -> Result<()> {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let (stop, is_stopped) = mpsc::channel();
+    super::on_signal(move || _ = stop.send(()))?;
+    let (state_root, ticked) = (crate::state::root()?, volumes.to_vec());
+    let commands = Box::new(move |served: &_, visitor: &_, channel: &mut _| {
+        service::visitors::serve(&state_root, served, visitor, channel)
+    });
+    let listener = Listener::new(
+        volumes.iter().map(|volume| (volume.name.clone(), volume.served.clone())).collect(),
+        identity,
+        commands,
+    );
+    std::thread::spawn(move || listener.run(&socket));
+    std::thread::spawn(move || {
+        loop {
+            ticked.iter().for_each(|volume| volume.served.tick());
+            std::thread::sleep(TICK);
+        }
+    });
+    ready();
+    let _ = is_stopped.recv();
+    let are_stored = std::thread::scope(|scope| {
+        let closing: Vec<_> = volumes.iter().map(|volume| scope.spawn(|| volume.close())).collect();
+        closing.into_iter().all(|thread| thread.join().unwrap_or(false))
+    });
+    are_stored.then_some(()).ok_or_else(|| {
+        Failure::new(
+            "the last changes were not stored",
+            "see the lines above; clients send them again to the next server",
+        )
+    })
+}

@@ -1,0 +1,137 @@
+//! Answering a command from another machine: what its user may ask, and what they are shown.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use annal_fs::NodeId;
+use annal_server::{Served, Visitor};
+use annal_volume::{Files, Standing, VersionInfo};
+use annal_wire::{Channel, MAX_FRAME_TO_SERVER_BYTES, Receiver};
+
+use super::Asker;
+use crate::control::{self, PastQuery, Query, Replies, Reply, TeamQuery, TreeQuery, Viewpoint};
+use crate::failure::{Failure, Result};
+use crate::remote::Outgoing;
+
+/// For the query to come, and for the client to hang up.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Visit<'a> {
+    pub(super) files: &'a Arc<Files>,
+    pub(super) author: u32,
+    pub(super) receiver: RefCell<&'a mut Receiver>,
+}
+
+pub fn serve(
+    state_root: &Path,
+    served: &Arc<Served>,
+    visitor: &Visitor,
+    Channel { sender, receiver, .. }: &mut Channel,
+) {
+    let Ok(frame) = receiver.receive_by(Instant::now() + PATIENCE, MAX_FRAME_TO_SERVER_BYTES) else { return };
+    control::answer(Outgoing(sender), |replies| {
+        let unknown =
+            |error| Failure::new(format!("the server does not know that command: {error}"), "upgrade annal there");
+        let (query, standing): (Query, _) = (serde_json::from_slice(&frame).map_err(unknown)?, visitor.standing()?);
+        let (name, is_a_change) = (query.name(), query.writes());
+        permit(&standing, &query).inspect_err(|_| visitor.note_refusal(name, None))?;
+        let asker = Asker {
+            volume: &served.volume,
+            caller: standing.caller.clone(),
+            mounts: Vec::new(),
+            state_root: state_root.into(),
+            served: Some(served),
+            visit: Some(Visit { files: &visitor.files, author: standing.author, receiver: RefCell::new(receiver) }),
+        };
+        let answered = served.volume.log().env().in_background(|| answer(&asker, visitor, &standing, query, replies));
+        answered
+            .inspect_err(|_| _ = (is_a_change && !standing.caller.is_root()).then(|| visitor.note_refusal(name, None)))
+    });
+    // Closing with frames unread would reset the connection, and the client might lose the end of the answer.
+    let deadline = Instant::now() + PATIENCE;
+    while receiver.receive_by(deadline, MAX_FRAME_TO_SERVER_BYTES).is_ok() {}
+}
+
+/// What passes here is still subject to the rules on each path.
+fn permit(standing: &Standing, query: &Query) -> Result<()> {
+    let Some(guest) = &standing.caller.guest else { return Ok(()) };
+    let is_for_users = match query {
+        Query::Status | Query::Tree(TreeQuery::Diff { .. } | TreeQuery::Export { .. } | TreeQuery::Restore { .. }) => {
+            return Ok(());
+        }
+        Query::Tree(TreeQuery::Log { .. }) if guest.sees_past => return Ok(()),
+        Query::Tree(TreeQuery::Log { .. }) => {
+            return Err(Failure::new("the token does not open the past", "ask for one that does"));
+        }
+        Query::Past(query) => matches!(
+            query,
+            PastQuery::Snapshots
+                | PastQuery::CreateSnapshot(_)
+                | PastQuery::Branches
+                | PastQuery::CreateBranch { .. }
+                | PastQuery::Limits
+        ),
+        Query::Team(TeamQuery::Usage { user }) => user.to_lowercase() == standing.name.to_lowercase(),
+        Query::Team(query) => !matches!(query, TeamQuery::Change(_) | TeamQuery::Audit { .. }),
+        Query::Tree(_) | Query::Check { .. } | Query::Stores(_) | Query::Keys { .. } => false,
+    };
+    match (is_for_users, standing.is_user) {
+        (true, true) => Ok(()),
+        (true, false) => {
+            Err(Failure::new("only a user of the volume may do this", "a token is not enough; ask an admin to add you"))
+        }
+        (false, _) => Err(Failure::new(
+            format!("only an admin may do this, and {} is not one", standing.name),
+            "`annal user list` shows the admins",
+        )),
+    }
+}
+
+/// The holder of a token takes a folder for the root, and is told nothing of where that is.
+fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Query, replies: Replies) -> Result<()> {
+    let root = match visitor.root {
+        NodeId::ROOT => Some(Vec::new()),
+        root => asker.volume.visible_path(&asker.caller, visitor.files.branch(), root.0)?,
+    };
+    let root = root.ok_or_else(|| Failure::new("what the token shares is gone", "ask for a new token"))?;
+    let paths = match &mut query {
+        Query::Tree(TreeQuery::Log { path, .. } | TreeQuery::Export { path }) => [Some(path), None],
+        Query::Tree(TreeQuery::Diff { old, new, .. }) => [Some(old), new.as_mut().map(|new| &mut new.path)],
+        Query::Tree(TreeQuery::Restore { source, destination, .. }) => [Some(&mut source.path), destination.as_mut()],
+        _ => [None, None],
+    };
+    paths
+        .into_iter()
+        .flatten()
+        .filter(|_| !root.is_empty())
+        .for_each(|path| *path = [&root[..], b"/", path.strip_prefix(b"/").unwrap_or(path)].concat());
+    let inside =
+        |path: &[u8]| path.strip_prefix(&root[..]).filter(|rest| matches!(rest, [] | [b'/', ..])).map(<[u8]>::to_vec);
+    let version = |version: VersionInfo| VersionInfo { path: version.path.as_deref().and_then(inside), ..version };
+    let shown = |reply| {
+        Some(match reply {
+            Reply::Version(own) => Reply::Version(version(own)),
+            Reply::Deleted(path, own) => Reply::Deleted(inside(&path)?, version(own)),
+            Reply::Change(mut change) => {
+                (change.path, change.from) = (inside(&change.path)?, change.from.as_deref().and_then(inside));
+                Reply::Change(change)
+            }
+            Reply::Outcome(outcome) => {
+                Reply::Outcome(annal_volume::Outcome { path: inside(&outcome.path)?, ..outcome })
+            }
+            Reply::Clients(_) if !standing.is_user => return None,
+            // A problem may name a store.
+            Reply::Status(status) if !standing.caller.is_root() => {
+                Reply::Status(annal_volume::Status { stores: Vec::new(), problem: None, ..status })
+            }
+            reply => reply,
+        })
+    };
+    // A long answer stops when its reader is removed, or the token ends.
+    let is_welcome = || visitor.standing().is_ok();
+    super::answer(asker, &Viewpoint::Branch(None), query, &mut |reply| {
+        is_welcome() && shown(reply).is_none_or(&mut *replies)
+    })
+}
