@@ -202,6 +202,7 @@ pub struct Init {
 }
 
 #[derive(Args)]
+#[command(mut_arg("read_only", |flag| flag.conflicts_with_all(["take_over", "degraded"])))]
 pub struct Mount {
     /// Any one of the volume's stores, or annal://HOST:PORT/NAME
     pub volume: OsString,
@@ -264,10 +265,10 @@ pub struct OpenFlags {
     #[arg(long = "store", value_name = "LOCATION")]
     pub moved: Vec<String>,
     /// Replace a writer that may still be running, or make an off-site copy writable
-    #[arg(long, conflicts_with = "read_only")]
+    #[arg(long)]
     pub take_over: bool,
     /// Write without a majority of the stores, and evict those that are absent
-    #[arg(long, conflicts_with = "read_only")]
+    #[arg(long)]
     pub degraded: bool,
     /// Run this shell command whenever the health changes, with ANNAL_HEALTH and ANNAL_PROBLEM set
     #[arg(long, value_name = "COMMAND")]
@@ -303,4 +304,9 @@ fn parse_marker(text: &str) -> Result<String, String> {
     is_valid
         .then(|| text.to_owned())
         .ok_or("give up to 16 bytes with a sign such as @, % or ~ among them, and no /".into())
+}
+
+#[test]
+fn the_flags_of_every_command_fit_together() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
 }

@@ -75,7 +75,7 @@ impl Daemon {
                 branch: order.view.branch.clone(),
                 at: order.view.at.clone(),
                 mount_point: Some(order.point.clone()),
-                is_served: false,
+                served_root: None,
             },
         )?);
         let options = annal_fuse::Options {

@@ -116,6 +116,7 @@ impl Upload {
 /// The server's end.
 pub struct Arriving<'a> {
     from: &'a mut Receiver,
+    is_welcome: &'a dyn Fn() -> bool,
     is_ordered: bool,
     /// A part that has come and has not been used. What ends the whole stays here.
     held: Option<Part>,
@@ -125,8 +126,8 @@ pub struct Arriving<'a> {
 }
 
 impl<'a> Arriving<'a> {
-    pub fn new(from: &'a mut Receiver) -> Self {
-        let mut source = Self { from, is_ordered: false, held: None, names: Vec::new(), unentered: None };
+    pub fn new(from: &'a mut Receiver, is_welcome: &'a dyn Fn() -> bool) -> Self {
+        let mut source = Self { from, is_welcome, is_ordered: false, held: None, names: Vec::new(), unentered: None };
         match source.take() {
             Part::Begin { is_ordered } => source.is_ordered = is_ordered,
             part => source.held = Some(part),
@@ -162,6 +163,7 @@ impl MemberSource for Arriving<'_> {
     fn next(&mut self) -> io::Result<Option<Found>> {
         loop {
             let found = match self.take() {
+                Part::End(_) if !(self.is_welcome)() => return Err(io::ErrorKind::PermissionDenied.into()),
                 Part::End(cause) => return cause.map_or(Ok(None), |cause| Err(io::Error::other(cause))),
                 Part::Member(member) => Ok(member),
                 Part::Unreadable(path, cause) => Err((path, io::Error::other(cause))),

@@ -36,7 +36,7 @@ pub fn import(
         reply(Reply::Stamps { stamps, is_last: true });
         return Ok(files.import(
             caller,
-            &mut Arriving::new(&mut visit.receiver.borrow_mut()),
+            &mut Arriving::new(&mut visit.receiver.borrow_mut(), visit.is_welcome),
             path,
             selection,
             notes,

@@ -35,8 +35,15 @@ pub struct Asker<'a> {
 
 impl Asker<'_> {
     /// While it lasts, no client changes anything. Afterwards, none has anything cached.
-    fn pause_clients(&self) -> Option<annal_server::Pause> {
-        self.served.map(|served| served.pause(None))
+    fn pause_clients(&self) -> Result<Option<annal_server::Pause>> {
+        let paused = self.served.map(|served| served.pause(None));
+        self.require_welcome().map(|()| paused)
+    }
+
+    /// For after a wait, during which the caller may have been removed.
+    fn require_welcome(&self) -> Result<()> {
+        let is_welcome = self.visit.as_ref().is_none_or(|visit| (visit.is_welcome)());
+        is_welcome.then_some(()).ok_or_else(|| Failure::new("your rights were taken away meanwhile", "ask an admin"))
     }
 
     fn files(&self, viewpoint: &Viewpoint) -> Result<Arc<Files>> {
@@ -86,6 +93,7 @@ fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) 
     let (volume, mut named) = (asker.volume, std::collections::HashSet::new());
     if matches!(query, Query::Tree(_) | Query::Past(_) | Query::Team(_)) {
         asker.served.inspect(|served| served.drain());
+        asker.require_welcome()?;
     }
     let replies: Replies = &mut |reply| {
         let user = match &reply {

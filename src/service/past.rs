@@ -27,7 +27,7 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: PastQuery, replies: Rep
         PastQuery::Limits => limits(()),
         PastQuery::SetPolicy(policy) => volume.set_policy(policy).map(limits)?,
         PastQuery::SetQuota(bytes) => {
-            let _paused = asker.pause_clients();
+            let _paused = asker.pause_clients()?;
             volume.set_quota(bytes).map(limits)?
         }
         PastQuery::SetHistory { path, off, glob } => {
@@ -36,7 +36,7 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: PastQuery, replies: Rep
         PastQuery::Forget { path, keeps_present, passphrase } => {
             // Being at a mounted volume's keyboard must not be enough to erase its past.
             volume.log().slot_of(&passphrase)?;
-            let _paused = asker.pause_clients();
+            let _paused = asker.pause_clients()?;
             vec![Reply::Forgotten(files()?.erase(caller, &path, keeps_present, progress)?)]
         }
         PastQuery::Collect { dry_run, trusts_clock } => {

@@ -12,7 +12,7 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: TeamQuery, replies: Rep
         TeamQuery::Users => volume.users().into_iter().map(Reply::User).collect(),
         TeamQuery::Groups => volume.groups().into_iter().map(Reply::Group).collect(),
         TeamQuery::Change(change) => {
-            let _paused = asker.pause_clients();
+            let _paused = asker.pause_clients()?;
             return Ok(volume.change_team(caller, &change)?);
         }
         TeamQuery::Usage { user } => {
@@ -22,7 +22,7 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: TeamQuery, replies: Rep
         TeamQuery::SetRule { path, who, rights, is_ceiling } => {
             // Someone who is refused must not be able to empty everyone's caches.
             files.require_ownership(caller, &path)?;
-            let _paused = asker.pause_clients();
+            let _paused = asker.pause_clients()?;
             if !files.set_rule(caller, &path, &who, rights, is_ceiling)? && rights.is_none() {
                 let kind = if is_ceiling { "ceiling" } else { "rule" };
                 return Err(Failure::new(

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use annal_fs::NodeId;
+use annal_fs::{NodeId, Rights};
 use annal_server::{Served, Visitor};
 use annal_volume::{Files, Standing, VersionInfo};
 use annal_wire::{Channel, MAX_FRAME_TO_SERVER_BYTES, Receiver};
@@ -18,9 +18,13 @@ use crate::remote::Outgoing;
 /// For the query to come, and for the client to hang up.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+const MAX_PATH_BYTES: usize = 4096;
+
 pub struct Visit<'a> {
     pub(super) files: &'a Arc<Files>,
     pub(super) author: u32,
+    /// Whether they still have the standing that the command began with.
+    pub(super) is_welcome: &'a dyn Fn() -> bool,
     pub(super) receiver: RefCell<&'a mut Receiver>,
 }
 
@@ -36,14 +40,20 @@ pub fn serve(
             |error| Failure::new(format!("the server does not know that command: {error}"), "upgrade annal there");
         let (query, standing): (Query, _) = (serde_json::from_slice(&frame).map_err(unknown)?, visitor.standing()?);
         let (name, is_a_change) = (query.name(), query.writes());
-        permit(&standing, &query).inspect_err(|_| visitor.note_refusal(name, None))?;
+        permit(visitor, &standing, &query).inspect_err(|_| visitor.note_refusal(name, None))?;
+        let is_welcome = &|| visitor.standing().is_ok_and(|now| now.caller.is_root() || !standing.caller.is_root());
         let asker = Asker {
             volume: &served.volume,
             caller: standing.caller.clone(),
             mounts: Vec::new(),
             state_root: state_root.into(),
             served: Some(served),
-            visit: Some(Visit { files: &visitor.files, author: standing.author, receiver: RefCell::new(receiver) }),
+            visit: Some(Visit {
+                files: &visitor.files,
+                author: standing.author,
+                is_welcome,
+                receiver: RefCell::new(receiver),
+            }),
         };
         let answered = served.volume.log().env().in_background(|| answer(&asker, visitor, &standing, query, replies));
         answered
@@ -55,9 +65,14 @@ pub fn serve(
 }
 
 /// What passes here is still subject to the rules on each path.
-fn permit(standing: &Standing, query: &Query) -> Result<()> {
+fn permit(visitor: &Visitor, standing: &Standing, query: &Query) -> Result<()> {
     let Some(guest) = &standing.caller.guest else { return Ok(()) };
+    let is_inside =
+        || visitor.files.inspector(&standing.caller).rights(visitor.root).is_ok_and(|held| held.has(Rights::PASS));
     let is_for_users = match query {
+        Query::Past(_) if !is_inside() => {
+            return Err(Failure::new("you may not enter the volume's root", "ask an admin for the right x there"));
+        }
         Query::Status | Query::Tree(TreeQuery::Diff { .. } | TreeQuery::Export { .. } | TreeQuery::Restore { .. }) => {
             return Ok(());
         }
@@ -102,11 +117,13 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
         Query::Tree(TreeQuery::Restore { source, destination, .. }) => [Some(&mut source.path), destination.as_mut()],
         _ => [None, None],
     };
-    paths
-        .into_iter()
-        .flatten()
-        .filter(|_| !root.is_empty())
-        .for_each(|path| *path = [&root[..], b"/", path.strip_prefix(b"/").unwrap_or(path)].concat());
+    for path in paths.into_iter().flatten() {
+        if path.len() > MAX_PATH_BYTES {
+            return Err(Failure::new(format!("a path has at most {MAX_PATH_BYTES} bytes"), "name a folder above it"));
+        } else if !root.is_empty() {
+            *path = [&root[..], b"/", path.strip_prefix(b"/").unwrap_or(path)].concat();
+        }
+    }
     let inside =
         |path: &[u8]| path.strip_prefix(&root[..]).filter(|rest| matches!(rest, [] | [b'/', ..])).map(<[u8]>::to_vec);
     let version = |version: VersionInfo| VersionInfo { path: version.path.as_deref().and_then(inside), ..version };
@@ -130,8 +147,7 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
         })
     };
     // A long answer stops when its reader is removed, or the token ends.
-    let is_welcome = || visitor.standing().is_ok();
     super::answer(asker, &Viewpoint::Branch(None), query, &mut |reply| {
-        is_welcome() && shown(reply).is_none_or(&mut *replies)
+        asker.require_welcome().is_ok() && shown(reply).is_none_or(&mut *replies)
     })
 }

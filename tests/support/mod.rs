@@ -1,6 +1,7 @@
 //! Drives the built program from outside, on real mounts in a scratch folder.
 
 pub mod servers;
+pub mod team;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -49,7 +50,7 @@ impl Scratch {
             .stdin(Stdio::null())
             .env("PATH", search_path)
             .env("TOP", self.folder.path());
-        command.env("ANNAL_STATE_DIR", self.path("state")).envs([
+        command.env("ANNAL_CONFIG_DIR", self.path("config")).env("ANNAL_STATE_DIR", self.path("state")).envs([
             ("ANNAL_PASSPHRASE", "correct horse"),
             ("TZ", "UTC"),
             ("LC_ALL", "C.UTF-8"),
@@ -128,6 +129,9 @@ pid() { annal status "$1" --json | grep -oP '"pid":\K\d+'; }
 crash() { local p; p=$(pid "$1"); kill -9 "$p"; while [ -e /proc/$p/fd/0 ]; do sleep 0.02; done; }
 nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
 elsewhere() { ANNAL_STATE_DIR=$(mktemp -dp "$TOP") "$@"; }
+as() { local user=$1; shift; ANNAL_CONFIG_DIR=$TOP/$user-config ANNAL_STATE_DIR=$TOP/$user-state ANNAL_PASSPHRASE= "$@"; }
+enter() { mkdir -p "$1"; as "$1" annal mount "$URL" "$1" --server-key "$(annal identity)" "${@:2}"; }
+join() { annal user add store "$1" "$(as "$1" annal identity)" "${@:2}"; enter "$1"; }
 health() { annal status "$1" --json | grep -oP '"health":"\K[a-z-]+'; }
 fill() { cp -r /usr/include/linux "$1"; noise "${2:-3M}" >"$1/big"; }
 sums() { (cd "$1"; find . -type f -exec md5sum {} + | sort); }

@@ -8,6 +8,8 @@ mod chart;
 mod costs;
 mod fairness;
 mod history;
+mod network;
+mod relay;
 mod scale;
 mod shell;
 mod stores;
@@ -74,6 +76,8 @@ enum Suite {
     },
     /// The latency of small requests while the volume works in the background, beside that when it is idle
     Fairness,
+    /// A served volume through a relay that adds delay, beside sshfs. Needs root, for sshd
+    Network,
 }
 
 fn main() -> Result<()> {
@@ -87,6 +91,7 @@ fn main() -> Result<()> {
         Suite::Scale { files, large } => scale::run(&options, files, large),
         Suite::Fairness => fairness::run(&options),
         Suite::Peers { ref chart } => workloads::run(&options, chart.as_deref()),
+        Suite::Network => network::run(&options),
         Suite::Costs => costs::run(&options),
     }
 }

@@ -8,6 +8,14 @@ use crate::Result;
 
 /// Runs a script in `folder`, with `arguments` as `$1` and on, and returns what it printed.
 pub fn sh(folder: &Path, script: &str, arguments: &[&Path]) -> Result<String> {
+    let done = command(folder, script, arguments)?.output()?;
+    if !done.status.success() {
+        return Err(format!("`{script}` failed: {}", String::from_utf8_lossy(&done.stderr)).into());
+    }
+    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+}
+
+pub fn command(folder: &Path, script: &str, arguments: &[&Path]) -> Result<Command> {
     let program = std::env::current_exe()?.with_file_name("annal");
     let mut command = Command::new("bash");
     command.args(["-euo", "pipefail", "-c", script, "bench"]).args(arguments).current_dir(folder);
@@ -18,11 +26,7 @@ pub fn sh(folder: &Path, script: &str, arguments: &[&Path]) -> Result<String> {
         ("AWS_SECRET_ACCESS_KEY", "benchmark"),
         ("NO_PROXY", "127.0.0.1"),
     ]);
-    let done = command.output()?;
-    if !done.status.success() {
-        return Err(format!("`{script}` failed: {}", String::from_utf8_lossy(&done.stderr)).into());
-    }
-    Ok(String::from_utf8_lossy(&done.stdout).into_owned())
+    Ok(command)
 }
 
 pub fn seconds(work: impl FnOnce() -> Result<()>) -> Result<f64> {

@@ -101,11 +101,7 @@ impl Instance {
     /// Notes the most memory that annal's daemon has had so far.
     pub fn measure_memory(&mut self) -> Result<()> {
         if self.is_annal() {
-            let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid()?))?;
-            let kib = status
-                .lines()
-                .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
-            self.peak_bytes = self.peak_bytes.max(kib.ok_or("the kernel reports no peak")? << 10);
+            self.peak_bytes = self.peak_bytes.max(peak_bytes(&self.pid()?)?);
         }
         Ok(())
     }
@@ -130,4 +126,12 @@ impl Drop for Instance {
     fn drop(&mut self) {
         let _ = self.sh(self.system.unmount);
     }
+}
+
+/// The most memory that a process has had.
+pub fn peak_bytes(pid: &str) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kib =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
+    Ok(kib.ok_or("the kernel reports no peak")? << 10)
 }

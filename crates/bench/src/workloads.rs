@@ -17,8 +17,8 @@ const RANDOM_PAGES: usize = 5000;
 /// What the workloads read.
 pub struct Inputs {
     /// Holds `tree.tar`, `commits.sql`, a git repository `origin` of the tree, and a C project `project.tar`.
-    folder: tempfile::TempDir,
-    noise: Vec<u8>,
+    pub folder: tempfile::TempDir,
+    pub noise: Vec<u8>,
 }
 
 pub struct Workload {

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 pub(crate) const BLOCK_BYTES: u64 = 128 << 10;
+const MAX_AHEAD_BYTES: u64 = 16 << 20;
 const KEY_BYTES: usize = 96;
 
 /// A node's generation, and the number of a block.
@@ -22,6 +23,11 @@ pub(crate) struct Blocks {
 impl Blocks {
     pub fn new(budget_bytes: usize) -> Self {
         Self { blocks: HashMap::default(), order: VecDeque::new(), bytes: 0, budget_bytes }
+    }
+
+    /// How much may be fetched ahead for one reader.
+    pub fn window_bytes(&self) -> u64 {
+        MAX_AHEAD_BYTES.min(self.budget_bytes as u64 / 3)
     }
 
     pub fn get(&self, id: BlockId) -> Option<&[u8]> {

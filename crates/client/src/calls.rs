@@ -76,6 +76,7 @@ impl State {
         let is_owned =
             |node: &&NodeId| self.cache.nodes.get(node).is_some_and(|node| node.is_exclusive && node.fact.is_some());
         if let Some(lacking) = nodes.iter().rfind(|node| !is_owned(node)) {
+            self.habit.note_wanted(*lacking, self.queue.last);
             // One that was made here must be there before it is named.
             nodes
                 .iter()

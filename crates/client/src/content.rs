@@ -1,9 +1,7 @@
 //! Opening, writing and setting attributes, in the cache and as the server will.
 
-use annal_fs::{
-    AttributeChange, Caller, Errno, Kind, LockKind, MAX_FILE_BYTES, NodeId, Open, Rights, SetTime, Stale, Write,
-};
-use annal_wire::{Change, Holding, MAX_OPEN_FILES, Step, window_of};
+use annal_fs::{AttributeChange, Caller, Errno, Kind, MAX_FILE_BYTES, NodeId, Open, Rights, SetTime, Stale, Write};
+use annal_wire::{Change, Holding, MAX_OPEN_FILES, window_of};
 
 use crate::blocks::BLOCK_BYTES;
 use crate::calls::Attempt;
@@ -49,18 +47,7 @@ impl State {
         }
         if is_closed {
             self.open.remove(&node);
-            // The kernel does not say when the owner of an open file description's lock has gone.
-            for (_, lock) in self.locks.on(node).to_vec() {
-                self.unlock_later(node, annal_fs::Lock { kind: LockKind::Unlocked, ..lock });
-            }
         }
-    }
-
-    /// If the connection is lost first, the next one does not reclaim it.
-    pub fn unlock_later(&mut self, node: NodeId, unlock: annal_fs::Lock) {
-        self.locks.set(node, (), unlock);
-        self.link.unlocks.push(vec![Step::At(node), Step::Lock(unlock, false)]);
-        self.send_unlocks();
     }
 
     /// An exclusive lease on a file whose content is to change.

@@ -26,7 +26,9 @@ impl Remote {
     fn freshen(&self, node: NodeId) -> Result<()> {
         let stale = self.run(|state| {
             state.node(node, Rights::NONE)?;
+            let is_first_time = !state.ever_opened.add(node);
             let cached = state.cache.add(node);
+            cached.has_current_pages |= is_first_time;
             Ok((!cached.has_current_pages).then_some((cached.generation, state.observer.clone())))
         })?;
         if let Some((generation, observer)) = stale {
@@ -202,7 +204,10 @@ impl FileSystem for Remote {
         if is_unlock && has_none {
             return Ok(());
         }
-        self.ask(None, node, &[Step::Lock(lock, wait)], |state, _| { state.locks.set(node, (), lock); Some(()) })?;
+        self.ask(None, node, &[Step::Lock(lock, wait)], |state, _| {
+            state.locks.set(node, (), lock);
+            Some(())
+        })?;
         if is_unlock || is_made_up(node) { Ok(()) } else { self.freshen(node) }
     }
 

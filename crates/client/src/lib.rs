@@ -101,8 +101,8 @@ impl Remote {
             pending_bytes: state.queue.pending_bytes(),
             round_trips: state.link.round_trips,
             round_trip_micros: state.link.round_trip.as_micros() as u64,
-            unsent_branches: state.losses.branches.keys().flatten().cloned().collect(),
-            dropped_changes: state.losses.branches.values().sum(),
+            unsent_branches: state.losses.branches.clone(),
+            dropped_changes: state.losses.dropped.saturating_add(state.losses.withdrawn),
         }
     }
 

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use annal_fs::{Errno, NodeId, Stale};
 use annal_wire::{
-    Change, Ending, Fact, Holding, LEASE_TERM, MAX_GROUPS_IN_FLIGHT, Owner, Refusal, Step, ToClient, ToServer, Welcome,
-    decode, encode,
+    Change, Ending, Fact, Holding, LEASE_TERM, Owner, Refusal, Step, ToClient, ToServer, Welcome, decode, encode,
 };
 use foldhash::HashSet;
 
@@ -15,8 +14,10 @@ use crate::blocks::{BLOCK_BYTES, BlockId};
 use crate::state::State;
 
 const PING_EVERY: Duration = Duration::from_millis(LEASE_TERM.as_millis() as u64 / 4);
-/// Exclusive leases that have not been used for this long are given back, so that nobody waits for a closed laptop.
+/// Exclusive leases that have not been used for this long are given back, so that others can fetch ahead past them.
 const YIELD_AFTER: Duration = Duration::from_secs(3);
+/// A few that were wanted again after that are kept for longer. `git status` makes a lock file each time.
+const HABIT: (usize, Duration) = (64, Duration::from_secs(300));
 /// A change that the server's stores fail is tried for this long.
 const RETRY_FOR: Duration = Duration::from_secs(60);
 /// Over a link quicker than this, only the start of a file is worth keeping on the disk.
@@ -39,8 +40,6 @@ pub(crate) struct Link {
     pub frames: VecDeque<ToServer>,
     /// They go after the frames.
     hints: VecDeque<ToServer>,
-    /// Groups that nobody waits for, and that must not be dropped for want of room.
-    pub unlocks: Vec<Vec<Step>>,
     last_tag: u64,
     /// Each group that is in flight, with the blocks that it is to bring.
     pub groups: BTreeMap<u64, Vec<BlockId>>,
@@ -49,6 +48,19 @@ pub(crate) struct Link {
     pub awaited: BTreeMap<u64, Option<Ending>>,
     /// Recalls wait while an answer has not been used, or two clients could pass a lease to and fro for ever.
     recalls: Vec<(u64, Option<Vec<NodeId>>, bool)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Habit {
+    yielded: Vec<NodeId>,
+    /// The number of the change at which one of those was wanted again.
+    since: Option<u64>,
+}
+
+impl Habit {
+    pub fn note_wanted(&mut self, node: NodeId, last_change: u64) {
+        self.since = self.since.or(self.yielded.contains(&node).then_some(last_change));
+    }
 }
 
 impl Link {
@@ -80,19 +92,12 @@ impl State {
         !self.link.frames.is_empty() || !self.link.hints.is_empty() || self.queue.has_frame()
     }
 
-    pub fn send_unlocks(&mut self) {
-        while let Some(steps) =
-            self.link.unlocks.pop_if(|_| self.link.is_up && self.link.groups.len() < MAX_GROUPS_IN_FLIGHT)
-        {
-            self.link.send_group(None, steps, Vec::new(), false);
-        }
-    }
-
     pub fn answer_recalls(&mut self, regardless: bool) {
         if self.link.recalls.is_empty() || (!regardless && self.link.awaited.values().any(Option::is_some)) {
             return;
         }
         for (id, nodes, stays_shared) in std::mem::take(&mut self.link.recalls) {
+            self.habit = Habit::default();
             self.release(nodes.as_deref(), stays_shared);
             let number = self.tell(Change::Return(id));
             if nodes.is_none() && !stays_shared {
@@ -133,11 +138,11 @@ impl State {
         let is_hopeless = now > *self.losses.failing_since.get_or_insert(now) + RETRY_FOR;
         if self.queue.awaited.contains_key(&number) && errno != Errno::STALE {
             self.withdraw(number, errno);
-        } else if !is_of_a_file || ((is_aside || errno == Errno::IO) && !is_hopeless) {
+        } else if !is_of_a_file || errno == Errno::AGAIN || ((is_aside || errno == Errno::IO) && !is_hopeless) {
             self.queue.is_stalled = true;
         } else if is_aside {
             self.withdraw(number, errno);
-            *self.losses.branches.entry(None).or_default() += 1;
+            self.losses.withdrawn += 1;
         } else {
             tracing::warn!("a change was refused ({errno}), so it and those after it go to a branch");
             self.set_aside(number);
@@ -182,9 +187,8 @@ impl State {
                 self.link.recalls.push((id, nodes, stays_shared));
                 self.answer_recalls(false);
             }
-            ToClient::SetAside { branch, dropped } => {
-                let known = self.losses.branches.entry(branch).or_default();
-                *known = dropped.max(*known);
+            ToClient::SetAside { branches, dropped } => {
+                (self.losses.branches, self.losses.dropped) = (branches, dropped)
             }
             ToClient::Surplus(folder, name) => self.report(Stale::Name(folder, name.into_vec())),
             ToClient::Refused(refusal) => self.note_refusal(refusal),
@@ -284,7 +288,7 @@ impl Remote {
         let now = self.env.uptime();
         self.update(|state| {
             state.queue.tick(now);
-            state.send_unlocks();
+
             state.answer_recalls(true);
             if now >= state.link.leases_end && !std::mem::replace(&mut state.link.has_lapsed, true) {
                 state.invalidate(None);
@@ -292,7 +296,13 @@ impl Remote {
             if state.link.is_up && now >= state.link.pinged_at + PING_EVERY {
                 state.link.ping(now);
             }
-            if state.wrote_at.is_some_and(|at| now >= at + YIELD_AFTER) && state.link.groups.is_empty() {
+            let is_habit = state.habit.since.is_some_and(|since| state.queue.last < since + 16 * HABIT.0 as u64);
+            let patience = if is_habit { HABIT.1 } else { YIELD_AFTER };
+            if state.wrote_at.is_some_and(|at| now >= at + patience) && state.link.groups.is_empty() {
+                let owned = state.cache.nodes.iter().filter(|(_, node)| node.is_exclusive);
+                let folders = owned.filter(|(_, node)| !node.entries.is_empty()).map(|(node, _)| *node);
+                let yielded = Some(folders.take(HABIT.0 + 1).collect::<Vec<_>>()).filter(|few| few.len() <= HABIT.0);
+                state.habit = Habit { yielded: yielded.unwrap_or_default(), since: None };
                 state.release(None, true);
                 state.floor = state.tell(Change::Yield);
             }

@@ -74,7 +74,7 @@ impl State {
         }
         match self.own(&[folder]) {
             Err(Need::Ask(steps)) if self.numbers.is_empty() => {
-                return Err(Need::Ask([vec![Step::Numbers], steps].concat()));
+                return Err(Need::Ask([steps, vec![Step::Numbers]].concat()));
             }
             Ok(()) if self.numbers.is_empty() => return Err(Need::Ask(vec![Step::Numbers])),
             owned => owned?,
@@ -88,6 +88,7 @@ impl State {
         let new = New { kind, mode, umask, device, target: target.to_vec().into() };
         let change = Change::Make { folder, name: name.map(|name| name.to_vec().into()), node, new, open };
         if open {
+            self.ever_opened.add(node);
             let file = self.open.entry(node).or_default();
             (file.handles, file.writers, file.held) = (1, 1, Holding::Writing);
         }
@@ -137,10 +138,14 @@ impl State {
         self.usage.free_bytes / 4
     }
 
+    fn rights(&self, node: NodeId) -> Option<Rights> {
+        self.cache.fact(node).map(|fact| fact.rights)
+    }
+
     /// The rights on a file follow its names. Those on one that was made here are its folder's.
     fn can_tell_rights(&self, node: NodeId, folder: NodeId) -> bool {
-        let rights = |node| self.cache.fact(node).map(|fact| fact.rights);
-        self.is_admin || (self.cache.nodes.get(&node).is_some_and(|node| node.is_new) && rights(node) == rights(folder))
+        self.is_admin
+            || (self.cache.nodes.get(&node).is_some_and(|node| node.is_new) && self.rights(node) == self.rights(folder))
     }
 
     fn link(&mut self, caller: &Caller, node: NodeId, name: Name) -> Attempt<Option<u64>> {
@@ -204,7 +209,9 @@ impl State {
             && (from.0 == to.0 || (!is_folder && self.can_tell_rights(moved.0, to.0)))
             && !replaced.is_some_and(|replaced| self.is_full_folder(replaced))
             && self.edit(to.0).attributes.links > 0
-            && !self.has_marker(to.1);
+            && !self.has_marker(to.1)
+// It takes over the rules of what it replaces.
+&& replaced.is_none_or(|(old, _)| self.rights(old) == self.rights(moved.0));
         if !is_foreseeable {
             let number = self.defer(caller, change, &children);
             // The rights below a folder that moves are those of its new place.

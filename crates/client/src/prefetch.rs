@@ -10,15 +10,16 @@ use crate::state::State;
 
 /// A pause this long ends a pattern.
 const PAUSE: Duration = Duration::from_secs(2);
-const MAX_AHEAD_BYTES: u64 = 16 << 20;
 /// A lookup brings its whole folder, up to this size.
 const SMALL_FOLDER_ENTRIES: u64 = 1024;
 const OUTLINE_ENTRIES: u32 = 32_768;
-const MAX_ROOTS: usize = 256;
+const MAX_ROOTS: usize = 2048;
 /// Misses in this many folders in a row are a walk.
 const WALK_FROM: u64 = 3;
 /// What a file counts for, beyond its bytes.
 const FILE_BYTES: u64 = 2048;
+/// Of a larger file, a walk fetches only this much ahead.
+const WALKED_FILE_BYTES: u64 = 4 << 20;
 const MAX_DEPTH: usize = 64;
 
 /// Something that has been happening without a pause.
@@ -62,10 +63,29 @@ impl State {
         has_room.then(|| self.link.send_group(None, steps, blocks, true)).is_some()
     }
 
-    fn unlisted_in(&self, folder: NodeId) -> impl Iterator<Item = NodeId> {
-        let folders =
-            self.cache.entries(folder, 0).filter(|(.., kind)| *kind == Kind::Folder).map(|(_, _, node, _)| node);
-        folders.filter(|node| self.cache.nodes.get(node).is_none_or(|node| !node.is_listed))
+    /// The folders that have not been listed, nearest to this one first.
+    fn frontier(&self, folder: NodeId) -> Vec<NodeId> {
+        let above = std::iter::successors(Some(folder), |node| {
+            Some(self.cache.fact(*node)?.parent).filter(|parent| parent != node)
+        });
+        let way: Vec<NodeId> = above.take(MAX_DEPTH).collect();
+        let (mut roots, mut waiting, mut left) =
+            (vec![folder], Vec::from_iter(way[1..].iter().rev().copied()), OUTLINE_ENTRIES as usize);
+        while let Some(listed) = waiting.pop() {
+            for (_, _, node, kind) in self.cache.entries(listed, 0).take(left) {
+                left -= 1;
+                if kind == Kind::Folder && !way.contains(&node) {
+                    if self.cache.nodes.get(&node).is_some_and(|node| node.is_listed) {
+                        &mut waiting
+                    } else {
+                        &mut roots
+                    }
+                    .push(node);
+                }
+            }
+        }
+        roots.truncate(MAX_ROOTS);
+        roots
     }
 
     /// The hints to send with a question about a folder. The kernel asks for a path name by name, so the first lookup
@@ -83,16 +103,11 @@ impl State {
         }
         let (walked, mut steps) = (self.walk.folders.add(is_new.into(), self.env.uptime()), Vec::new());
         if walked >= WALK_FROM && is_new {
-            let above = std::iter::successors(Some(folder), |node| {
-                Some(self.cache.fact(*node)?.parent).filter(|parent| parent != node)
+            steps.push(Step::Explore {
+                roots: self.frontier(folder),
+                entries: 1024 << (walked - WALK_FROM).min(4),
+                folders_only: false,
             });
-            let others = above
-                .skip(1)
-                .take(MAX_DEPTH)
-                .flat_map(|above| self.unlisted_in(above))
-                .filter(|other| *other != folder);
-            let roots = [folder].into_iter().chain(others).take(MAX_ROOTS).collect();
-            steps.push(Step::Explore { roots, entries: 1024 << (walked - WALK_FROM).min(4), folders_only: false });
         } else if is_lookup {
             let entries = size.filter(|size| *size <= SMALL_FOLDER_ENTRIES).map(|size| size as u32 + 1);
             steps.extend(entries.map(|entries| Step::Explore { roots: vec![folder], entries, folders_only: false }));
@@ -133,14 +148,10 @@ impl State {
 
     /// For a read of these blocks.
     pub fn read_ahead(&mut self, node: NodeId, blocks: std::ops::Range<u64>, is_miss: bool) {
-        let Some((fact, generation)) =
-            self.cache.nodes.get(&node).and_then(|node| Some((node.fact.as_ref()?, node.generation)))
-        else {
-            return;
-        };
+        let Some(fact) = self.cache.fact(node) else { return };
         let (size, parent) = (fact.attributes.size, fact.parent);
         if blocks.start == 0 && self.walk.last_file.replace(node) != Some(node) {
-            self.fetch_neighbours(node, parent, size.min(MAX_DATA_BYTES as u64), is_miss);
+            self.fetch_neighbours(node, parent, size.min(WALKED_FILE_BYTES), is_miss);
         }
         let Some(Ahead { next_block, run_blocks, asked_to_block }) =
             self.open.get_mut(&node).map(|file| &mut file.ahead)
@@ -152,30 +163,35 @@ impl State {
         }
         *run_blocks += blocks.end.saturating_sub(*next_block);
         *next_block = blocks.end.max(*next_block);
-        let per_group = MAX_DATA_BYTES as u64 / BLOCK_BYTES;
-        let window = if *run_blocks < 2 { 0 } else { (4 * *run_blocks).min(MAX_AHEAD_BYTES / BLOCK_BYTES) };
-        let (mut from, end) = (blocks.end.max(*asked_to_block), (blocks.end + window).min(size.div_ceil(BLOCK_BYTES)));
-        while from < end {
-            let wanted: Vec<BlockId> = (from..size.div_ceil(BLOCK_BYTES))
-                .take(per_group as usize)
-                .take_while(|block| self.lacks(node, *block))
-                .map(|block| (generation, block))
-                .collect();
-            let (count, offset) = (wanted.len() as u64, from * BLOCK_BYTES);
-            if count > 0
-                && !self.hint(vec![Step::At(node), Step::Read { offset, bytes: (count * BLOCK_BYTES) as u32 }], wanted)
+        let window = if *run_blocks < 2 { 0 } else { (4 * *run_blocks).min(self.blocks.window_bytes() / BLOCK_BYTES) };
+        let wanted = blocks.end.max(*asked_to_block)..blocks.end + window;
+        let reached = self.fetch_blocks(node, wanted);
+        self.open.entry(node).and_modify(|file| file.ahead.asked_to_block = reached);
+    }
+
+    /// Asks for those that are lacking, in full groups. Returns the block that it has come to.
+    fn fetch_blocks(&mut self, node: NodeId, std::ops::Range { start: mut from, end }: std::ops::Range<u64>) -> u64 {
+        let count = self.cache.fact(node).map_or(0, |fact| fact.attributes.size.div_ceil(BLOCK_BYTES));
+        let generation = self.cache.add(node).generation;
+        while from < end.min(count) {
+            let group = (from..count).take(MAX_DATA_BYTES / BLOCK_BYTES as usize);
+            let wanted: Vec<BlockId> =
+                group.take_while(|block| self.lacks(node, *block)).map(|block| (generation, block)).collect();
+            let (asked, offset) = (wanted.len() as u64, from * BLOCK_BYTES);
+            if asked > 0
+                && !self.hint(vec![Step::At(node), Step::Read { offset, bytes: (asked * BLOCK_BYTES) as u32 }], wanted)
             {
                 break;
             }
-            from += count.max(1);
+            from += asked.max(1);
         }
-        self.open.entry(node).and_modify(|file| file.ahead.asked_to_block = from);
+        from
     }
 
     /// Programs walk a tree in many orders, so this takes the nearest files: those beside, below, and then further up.
     fn fetch_neighbours(&mut self, file: NodeId, mut folder: NodeId, bytes: u64, is_miss: bool) {
         let (read, walk) = (self.walk.read_bytes.add(bytes + FILE_BYTES, self.env.uptime()), &mut self.walk);
-        let window = (4 * read).min(MAX_AHEAD_BYTES);
+        let window = (4 * read).min(self.blocks.window_bytes());
         walk.ahead_bytes = if is_miss { 0 } else { walk.ahead_bytes.saturating_sub(bytes + FILE_BYTES) };
         self.cache.add(file).was_fetched = true;
         if read == bytes + FILE_BYTES || self.walk.ahead_bytes > window / 2 || !self.may_ask() {
@@ -192,7 +208,8 @@ impl State {
             };
             folder = parent;
         }
-        let mut files = files.into_iter().peekable();
+        let (small, large): (Vec<_>, Vec<_>) = files.into_iter().partition(|(.., size)| *size <= MAX_DATA_BYTES as u64);
+        let mut files = small.into_iter().peekable();
         while files.peek().is_some() {
             let (mut steps, mut blocks, mut nodes, mut room) =
                 (Vec::new(), Vec::new(), Vec::new(), MAX_DATA_BYTES as u64);
@@ -208,9 +225,10 @@ impl State {
                 nodes.into_iter().for_each(|node| self.cache.add(node).was_fetched = false);
             }
         }
+        large.into_iter().for_each(|(node, _, size)| _ = self.fetch_blocks(node, 0..size.div_ceil(BLOCK_BYTES)));
     }
 
-    /// Adds small files at and below a folder. Returns whether none is left there.
+    /// Adds files at and below a folder. Returns whether none is left there.
     fn gather(&mut self, folder: NodeId, depth: usize, left: &mut u64, files: &mut Vec<(NodeId, u64, u64)>) -> bool {
         let is_due = |node: &NodeId| self.cache.nodes.get(node).is_some_and(|node| !node.was_fetched);
         let entries = self
@@ -232,7 +250,9 @@ impl State {
             let is_wanted =
                 |fact: &&annal_wire::NodeFact| fact.attributes.kind == Kind::File && fact.rights.has(Rights::READ);
             let size = self.cache.fact(node).filter(is_wanted).map_or(0, |fact| fact.attributes.size);
-            let is_lacking = (1..=MAX_DATA_BYTES as u64).contains(&size) && self.lacks(node, 0);
+            // A short walk leaves large files alone.
+            let is_due = size <= MAX_DATA_BYTES as u64 || self.walk.ahead_bytes >= WALKED_FILE_BYTES;
+            let (size, is_lacking) = (size.min(WALKED_FILE_BYTES), size > 0 && is_due && self.lacks(node, 0));
             *left = left.saturating_sub(FILE_BYTES + if is_lacking { size } else { 0 });
             let cached = self.cache.add(node);
             cached.was_fetched = true;

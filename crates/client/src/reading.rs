@@ -68,6 +68,7 @@ impl State {
         }
     }
 
+    /// Fills the start of `out`, as far as the blocks are here.
     fn read(&mut self, node: NodeId, offset: u64, out: &mut [u8], is_first_try: bool) -> Attempt<usize> {
         if self.open.get(&node).is_some_and(|file| file.is_spoilt) {
             return Err(Errno::IO.into());
@@ -102,7 +103,7 @@ impl State {
         if is_first_try {
             self.read_ahead(node, blocks.clone(), missing.is_some_and(|block| is_unasked(self, block)));
         }
-        if let Some(first) = missing {
+        if let Some(first) = missing.filter(|first| *first == blocks.start) {
             self.require_arrived(node)?;
             let run = (first..blocks.end)
                 .take(MAX_DATA_BYTES / BLOCK_BYTES as usize)
@@ -111,7 +112,8 @@ impl State {
             let read = Step::Read { offset: first * BLOCK_BYTES, bytes: wanted.len() as u32 * BLOCK_BYTES as u32 };
             return Err(if wanted.is_empty() { Need::Wait } else { Need::Fetch(vec![Step::At(node), read], wanted) });
         }
-        for block in blocks {
+        let end = missing.map_or(end, |block| block * BLOCK_BYTES);
+        for block in blocks.start..missing.unwrap_or(blocks.end) {
             let (from, to) = (offset.max(block * BLOCK_BYTES), end.min((block + 1) * BLOCK_BYTES));
             let part = &mut out[(from - offset) as usize..(to - offset) as usize];
             let held = self
@@ -155,11 +157,18 @@ impl Remote {
 
     pub(crate) fn read_at(&self, node: NodeId, offset: u64, out: &mut [u8]) -> Result<usize> {
         if !is_made_up(node) {
-            let mut is_first_try = true;
-            return self.run(|state| {
-                let is_first_try = state.cache.fact(node).is_some() && std::mem::take(&mut is_first_try);
-                state.read(node, offset, out, is_first_try)
-            });
+            let (mut is_first_try, mut done) = (true, 0);
+            while done < out.len() {
+                let read = self.run(|state| {
+                    let is_first_try = state.cache.fact(node).is_some() && std::mem::take(&mut is_first_try);
+                    state.read(node, offset + done as u64, &mut out[done..], is_first_try)
+                })?;
+                match read {
+                    0 => break,
+                    read => done += read,
+                }
+            }
+            return Ok(done);
         }
         self.ask(None, node, &[Step::Read { offset, bytes: out.len().min(MAX_DATA_BYTES) as u32 }], |_, outcome| {
             let Outcome::Text(text) = outcome? else { return None };

@@ -38,9 +38,11 @@ pub(crate) struct State {
     pub queue: Queue,
     /// When an exclusive lease was last used, if it may have one.
     pub wrote_at: Option<Duration>,
+    pub habit: crate::link::Habit,
     /// Inode numbers to give out.
     pub numbers: Range<u64>,
     pub open: BTreeMap<NodeId, OpenFile>,
+    pub ever_opened: EverOpened,
     pub locks: Locks,
     pub past: Past,
     pub walk: Walk,
@@ -61,11 +63,26 @@ pub(crate) struct OpenFile {
     pub ahead: Ahead,
 }
 
+/// The files that the kernel may have pages of. Several share a bit.
+pub(crate) struct EverOpened(Vec<u64>);
+
+impl EverOpened {
+    /// Returns whether it may have been there.
+    pub fn add(&mut self, node: NodeId) -> bool {
+        let (word, bit) = ((node.0 / 64) as usize % self.0.len(), 1 << (node.0 % 64));
+        let before = self.0[word];
+        self.0[word] |= bit;
+        before & bit != 0
+    }
+}
+
 /// Changes that did not reach their branch.
 #[derive(Default)]
 pub(crate) struct Losses {
-    /// Where they went, with how many could not be made even there.
-    pub branches: BTreeMap<Option<String>, u64>,
+    pub branches: Vec<String>,
+    /// Those that could not be made even there, and those that the server kept failing on.
+    pub dropped: u64,
+    pub withdrawn: u64,
     /// The next sync fails, and so does the next of each of these.
     pub is_unreported: bool,
     pub nodes: HashSet<NodeId>,
@@ -96,6 +113,8 @@ impl State {
             wrote_at: None,
             numbers: 0..0,
             open: BTreeMap::new(),
+            ever_opened: EverOpened(vec![0; 1 << 14]),
+            habit: Default::default(),
             locks: Locks::default(),
             past: Past::default(),
             walk: Walk::default(),

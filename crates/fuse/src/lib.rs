@@ -62,6 +62,8 @@ pub fn mount(
             files: files.clone(),
             crew: crew.clone(),
             openers: Default::default(),
+            last_handle: 0.into(),
+            lockers: Default::default(),
             waiting: Arc::default(),
             volatile: options.volatile,
             shared: options.shared,

@@ -1,12 +1,16 @@
 //! Locks that the file system keeps, because other machines must see them.
 
 use annal_fs::{Errno, Lock, LockKind};
-use fuser::{INodeNo, LockOwner, ReplyEmpty, ReplyLock, Request};
+use fuser::{FileHandle, INodeNo, LockOwner, ReplyEmpty, ReplyLock, Request};
 
 use crate::convert::{errno, node};
 use crate::requests::Adapter;
 
 pub(crate) const WHOLE_FILE: (u64, u64) = (0, i64::MAX as u64);
+
+/// By inode and owner, the handle that a byte range was last locked through. A process is taken out when it closes the
+/// file, so those that are left at a release are open file descriptions, whose end the kernel does not otherwise tell.
+pub(crate) type Lockers = parking_lot::Mutex<std::collections::BTreeMap<(u64, u64), FileHandle>>;
 
 pub(crate) fn lock(owner: LockOwner, is_flock: bool, (first, last): (u64, u64), kind: i32, pid: u32) -> Lock {
     let kind = match kind {
@@ -29,6 +33,12 @@ impl Adapter {
     /// A close cannot fail. The file system sees to it that the locks go in the end.
     pub(crate) fn unlock_all(&self, ino: INodeNo, owner: LockOwner, is_flock: bool) {
         let _ = self.files.lock(node(ino), lock(owner, is_flock, WHOLE_FILE, libc::F_UNLCK, 0), false);
+    }
+
+    pub(crate) fn unlock_through(&self, ino: INodeNo, handle: FileHandle) {
+        let ended: Vec<_> =
+            self.lockers.lock().extract_if((ino.0, 0)..=(ino.0, u64::MAX), |_, own| *own == handle).collect();
+        ended.into_iter().for_each(|((_, owner), _)| self.unlock_all(ino, LockOwner(owner), false));
     }
 
     pub(crate) fn set_lock(&self, request: &Request, ino: INodeNo, lock: Lock, wait: bool, reply: ReplyEmpty) {

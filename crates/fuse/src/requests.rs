@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
@@ -31,9 +31,8 @@ const MAX_WRITE_BYTES: u32 = 1 << 20;
 const MAX_COPY_BYTES: u64 = 1 << 31;
 const OPENERS_KEPT: usize = 256;
 const BLOCK_BYTES: u32 = 4096;
-/// A handle says only whether its file was opened for writing.
-const WRITING: FileHandle = FileHandle(1);
-const READING: FileHandle = FileHandle(0);
+/// The lowest bit of a handle says whether its file was opened for writing.
+const WRITING: u64 = 1;
 /// Node numbers are not reused while the kernel knows them.
 const GENERATION: Generation = Generation(0);
 
@@ -44,6 +43,8 @@ pub(crate) struct Adapter {
     pub volatile: bool,
     pub shared: bool,
     pub keeps_names: Arc<AtomicBool>,
+    pub last_handle: AtomicU64,
+    pub lockers: crate::locks::Lockers,
     /// The threads that have opened a file for writing and done nothing with it yet, oldest first. The truncation that
     /// `O_TRUNC` asks for follows its open without a handle, and could otherwise not be told from one by name.
     pub openers: Mutex<VecDeque<(u32, INodeNo)>>,
@@ -95,6 +96,10 @@ impl Adapter {
         flags
     }
 
+    fn new_handle(&self, writing: bool) -> FileHandle {
+        FileHandle(self.last_handle.fetch_add(2, Ordering::Relaxed) | u64::from(writing))
+    }
+
     fn name_lifetime(&self, cacheable: bool) -> Duration {
         self.lifetime(cacheable && self.keeps_names.load(Ordering::Relaxed))
     }
@@ -134,7 +139,7 @@ impl Adapter {
             &self.name_lifetime(true),
             &attributes(&made),
             GENERATION,
-            WRITING,
+            self.new_handle(true),
             self.file_flags(true, opened)
         ));
     }
@@ -361,7 +366,7 @@ impl fuser::Filesystem for Adapter {
         if how.writing {
             self.note_opener(request, ino);
         }
-        let handle = if how.writing { WRITING } else { READING };
+        let handle = self.new_handle(how.writing);
         answer!(self, request, reply, self.files.open(&caller(request), node(ino), how), |keep| reply
             .opened(handle, self.file_flags(keep && !self.volatile, flags)));
     }
@@ -369,7 +374,7 @@ impl fuser::Filesystem for Adapter {
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         answer!(self, request, reply, self.files.open(&caller(request), node(ino), Open::default()), |keep| {
             reply.opened(
-                READING,
+                self.new_handle(false),
                 if keep && !self.volatile {
                     FopenFlags::FOPEN_CACHE_DIR | FopenFlags::FOPEN_KEEP_CACHE
                 } else {
@@ -391,12 +396,14 @@ impl fuser::Filesystem for Adapter {
     ) {
         let _turn = self.crew.serve(0);
         flocker.inspect(|owner| self.unlock_all(ino, *owner, true));
-        self.files.release(node(ino), handle == WRITING);
+        self.unlock_through(ino, handle);
+        self.files.release(node(ino), handle.0 & WRITING != 0);
         reply.ok();
     }
 
     fn flush(&self, request: &Request, ino: INodeNo, _: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
         let _turn = self.crew.serve(request.pid());
+        self.lockers.lock().remove(&(ino.0, owner.0));
         self.unlock_all(ino, owner, false);
         reply.ok();
     }
@@ -426,7 +433,7 @@ impl fuser::Filesystem for Adapter {
         &self,
         request: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         owner: LockOwner,
         first: u64,
         last: u64,
@@ -435,6 +442,7 @@ impl fuser::Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
+        self.lockers.lock().insert((ino.0, owner.0), handle);
         self.set_lock(request, ino, lock(owner, false, (first, last), kind, pid), wait, reply);
     }
 

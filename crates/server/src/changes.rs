@@ -1,13 +1,13 @@
-//! Making a client's changes, in order and each once, after checking its leases and its rights.
+//! A client's stream of changes: each is made once and in order, or else set aside on a branch.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use annal_fs::{Behind, Caller, Errno, FileSystem, Kind, NewNode, NodeId, Open, Result, Rights, Xattr};
+use annal_fs::{Behind, Caller, Errno, NodeId, Result, Rights};
 use annal_volume::{Files, FilesOptions, Inspector, Standing, Volume};
-use annal_wire::{Change, Holding, MAX_DATA_BYTES, MAX_OPEN_FILES, Numbered, ToClient, window_of};
+use annal_wire::{Change, Holding, Numbered, ToClient};
 
 use crate::Connection;
+use crate::work::{Handles, Work};
 
 /// For each user. Beyond it, what they could not send is dropped, and they are told so.
 const MAX_UNSENT_BRANCHES: usize = 64;
@@ -17,52 +17,19 @@ pub(crate) struct Stream {
     /// Whether its files and locks are being kept for it.
     pub is_present: bool,
     pub is_halted: bool,
-    /// The newest moment when the client was last known to have its leases.
-    pub moment: u64,
+    /// As in its record.
+    lapsed_at: Option<u64>,
+    /// A copy that is made again after a crash must find its source as it was.
+    has_unsynced_copy: bool,
     has_unsynced: bool,
     handles: Handles,
     aside: Option<Aside>,
 }
 
-/// Each open file, with whether it is open for writing.
-#[derive(Default)]
-struct Handles(BTreeMap<NodeId, bool>);
-
 struct Aside {
     id: u64,
-    branch: Option<(String, Files)>,
+    branch: Option<Files>,
     handles: Handles,
-    dropped: u64,
-}
-
-impl Handles {
-    /// Opening anew ends a version, as it does on one machine.
-    fn set(&mut self, files: &Files, caller: &Caller, node: NodeId, how: Holding) -> Result<()> {
-        let writing = how == Holding::Writing;
-        let old = match how {
-            Holding::Closed => self.0.remove(&node),
-            _ if window_of(node) != 0 => return Err(Errno::ROFS),
-            _ if self.0.len() >= MAX_OPEN_FILES && !self.0.contains_key(&node) => return Err(Errno::NFILE),
-            _ => files.open(&plainly(caller), node, Open { writing }).map(|_| self.0.insert(node, writing))?,
-        };
-        old.inspect(|was_writing| files.release(node, *was_writing));
-        Ok(())
-    }
-
-    fn require_writing(&mut self, files: &Files, caller: &Caller, node: NodeId) -> Result<()> {
-        if self.0.get(&node) == Some(&true) { Ok(()) } else { self.set(files, caller, node, Holding::Writing) }
-    }
-
-    fn close(&mut self, files: &Files) {
-        std::mem::take(&mut self.0).into_iter().for_each(|(node, writing)| files.release(node, writing));
-    }
-}
-
-/// For a call that is only a part of a change, and so must not count as having made it.
-fn plainly(caller: &Caller) -> Caller {
-    let mut plain = caller.clone();
-    plain.behind = caller.behind.map(|behind| Behind { number: None, node: None, ..behind });
-    plain
 }
 
 impl Stream {
@@ -75,7 +42,7 @@ impl Stream {
     }
 
     fn close_aside(&mut self) {
-        if let Some(Aside { branch: Some((_, files)), mut handles, .. }) = self.aside.take() {
+        if let Some(Aside { branch: Some(files), mut handles, .. }) = self.aside.take() {
             handles.close(&files);
         }
     }
@@ -89,26 +56,17 @@ impl Stream {
         if self.has_unsynced {
             volume.sync()?;
         }
-        self.has_unsynced = false;
+        (self.has_unsynced, self.has_unsynced_copy) = (false, false);
         Ok(())
     }
-}
-
-/// One change on its way to one branch.
-struct Work<'a, 'b> {
-    connection: &'a Connection,
-    files: &'a Files,
-    caller: &'a Caller,
-    inspector: &'a mut Inspector<'b>,
-    handles: &'a mut Handles,
-    needs_leases: bool,
 }
 
 impl Connection {
     pub(crate) fn apply(self: &Arc<Self>, standing: &Standing, resumes: bool, sync: bool, changes: Vec<Numbered>) {
         let (served, session, mut stream) = (&self.served, &self.session, self.session.stream.lock());
         stream.is_halted &= !resumes;
-        let began = served.env.steady();
+        stream.lapsed_at = served.volume.session(session.id).and_then(|record| record.lapsed_at);
+        let (began, has_aside) = (served.env.steady(), changes.iter().any(|numbered| numbered.aside.is_some()));
         let begin = |lessee: &mut crate::leases::Lessee| {
             lessee.is_applying = true;
             lessee.applied
@@ -139,7 +97,9 @@ impl Connection {
             (lessee.is_applying, lessee.heard, lessee.applied) = (false, served.env.steady(), applied);
         }
         served.settle(table);
-        self.report_aside(&stream);
+        if has_aside {
+            self.report_aside();
+        }
         drop(stream);
         self.outbox.push(&ToClient::Applied { number: applied, room_bytes: self.room_bytes(standing), failed });
         if sync {
@@ -147,14 +107,14 @@ impl Connection {
         }
     }
 
-    fn with_lessee<T>(&self, work: impl FnOnce(&mut crate::leases::Lessee) -> T) -> Option<T> {
+    pub(crate) fn with_lessee<T>(&self, work: impl FnOnce(&mut crate::leases::Lessee) -> T) -> Option<T> {
         self.served.table.lock().leases.lessees.get_mut(&self.session.id).map(work)
     }
 
-    fn report_aside(&self, stream: &Stream) {
-        if let Some(aside) = &stream.aside {
-            let branch = aside.branch.as_ref().map(|(name, _)| name.clone());
-            self.outbox.push(&ToClient::SetAside { branch, dropped: aside.dropped });
+    pub(crate) fn report_aside(&self) {
+        let (branches, dropped) = self.served.volume.session(self.session.id).unwrap_or_default().unsent;
+        if !branches.is_empty() || dropped > 0 {
+            self.outbox.push(&ToClient::SetAside { branches, dropped });
         }
     }
 
@@ -191,7 +151,11 @@ impl Connection {
             Some(Behind { session: id, number: Some(numbered.number), time, author: standing.author, node: None });
         // The number moves together with the leases, so that the client can tell which facts came before.
         let release = |stream: &mut Stream, hands_over: bool, release: &dyn Fn(&mut crate::leases::Leases)| {
-            hands_over.then(|| stream.make_durable(&served.volume)).transpose()?;
+            if hands_over {
+                stream.make_durable(&served.volume)?;
+                // Whoever is being removed must know that nothing of theirs was lost.
+                self.outbox.push(&ToClient::Durable(Ok(numbered.number)));
+            }
             let mut table = served.table.lock();
             release(&mut table.leases);
             table.leases.lessees.entry(id).and_modify(|lessee| lessee.applied = numbered.number);
@@ -201,15 +165,17 @@ impl Connection {
         match (&numbered.change, numbered.aside) {
             (Change::Nothing, _) => Ok(()),
             (Change::Return(recall), _) => {
-                let hands_over = served.table.lock().leases.hands_over(id, *recall);
+                let hands_over = stream.has_unsynced_copy || served.table.lock().leases.hands_over(id, *recall);
                 release(stream, hands_over, &|leases| leases.take_back(id, *recall))
             }
             (Change::Yield, _) => release(stream, true, &|leases| leases.take_back_all(id, true)),
             (Change::GiveUp, aside) => {
                 if aside.is_none() {
-                    self.report_aside(stream);
                     stream.close_aside();
                 }
+                // It ends the grace after a restart, so it must never be sent again ahead of changes that need the grace.
+                served.volume.change_session(id, |record| (record.applied, record.lapsed_at) = (numbered.number, None));
+                (stream.has_unsynced, stream.lapsed_at) = (served.volume.log().is_writable(), None);
                 release(stream, true, &|leases| leases.take_back_all(id, false))
             }
             // A file that cannot be held is gone, and whoever uses it will be told that.
@@ -219,34 +185,41 @@ impl Connection {
                 if *how == Holding::Closed || inspector.rights(node).is_ok_and(|held| held.has(wanted)) {
                     let _ = stream.hold(&visitor.files, &caller, node, *how);
                 }
-                if let Some(Aside { branch: Some((_, files)), handles, .. }) = &mut stream.aside {
+                if let Some(Aside { branch: Some(files), handles, .. }) = &mut stream.aside {
                     handles.set(files, &caller, node, Holding::Closed)?;
                 }
                 Ok(())
             }
             (_, _) if visitor.read_only => Err(Errno::ROFS),
+            (_, None) if stream.lapsed_at.is_some() => Err(Errno::STALE),
             (change, None) => {
                 stream.has_unsynced = true;
+                stream.has_unsynced_copy |= matches!(change, Change::Copy { .. });
                 let (files, handles) = (&*visitor.files, &mut stream.handles);
                 Work { connection: self, files, caller: &caller, inspector, handles, needs_leases: true }.run(change)
             }
             (change, Some(number)) => {
                 if stream.aside.as_ref().is_none_or(|aside| aside.id != number) {
-                    self.report_aside(stream);
                     stream.close_aside();
-                    let branch = self.unsent_branch(standing, number, stream.moment)?;
-                    stream.aside = Some(Aside { id: number, branch, handles: Handles::default(), dropped: 0 });
+                    let branch = self.unsent_branch(standing, number, stream.lapsed_at)?;
+                    stream.aside = Some(Aside { id: number, branch, handles: Handles::default() });
                 }
                 stream.has_unsynced = true;
-                let Aside { branch, handles, dropped, .. } = stream.aside.as_mut().expect("it was made");
-                let made = branch.as_ref().map(|(_, files)| {
-                    let inspector = &mut files.inspector(&standing.caller);
+                let Aside { branch, handles, .. } = stream.aside.as_mut().expect("it was made");
+                let made = branch.as_ref().map(|files| {
+                    // A token that is confined to one branch must reach this one too.
+                    caller.guest =
+                        caller.guest.take().map(|guest| Arc::new(annal_fs::Guest { branch: None, ..(*guest).clone() }));
+                    let inspector = &mut files.inspector(&caller);
                     Work { connection: self, files, caller: &caller, inspector, handles, needs_leases: false }
                         .run(change)
                 });
                 match made {
                     Some(Err(Errno::IO)) => return Err(Errno::IO),
-                    made => *dropped += u64::from(made != Some(Ok(()))),
+                    Some(Ok(())) => {}
+                    _ => served.volume.change_session(id, |record| {
+                        (record.applied, record.unsent.1) = (numbered.number, record.unsent.1 + 1)
+                    }),
                 }
                 Ok(())
             }
@@ -254,22 +227,17 @@ impl Connection {
     }
 
     /// It starts from what the client last knew, so that its changes fit and a merge can find the conflicts.
-    fn unsent_branch(&self, standing: &Standing, number: u64, heard_at: u64) -> Result<Option<(String, Files)>> {
+    fn unsent_branch(&self, standing: &Standing, number: u64, lapsed_at: Option<u64>) -> Result<Option<Files>> {
         let (volume, files) = (&self.served.volume, &self.session.visitor.files);
         let start = format!("unsent-{}-", standing.name.replace([':', '@'], "-"));
         let (name, branches) = (format!("{start}{:08x}-{number}", self.session.id as u32), volume.branches()?);
         if branches.iter().all(|branch| branch.name != name) {
-            let may_write = standing.is_user
-                || standing.share.is_some()
-                || volume.sessions().get(&self.session.id).is_some_and(|record| record.applied > 0);
-            if !may_write
-                || branches.iter().filter(|branch| branch.name.starts_with(&start)).count() >= MAX_UNSENT_BRANCHES
-            {
+            let is_too_many =
+                branches.iter().filter(|branch| branch.name.starts_with(&start)).count() >= MAX_UNSENT_BRANCHES;
+            if is_too_many || !(standing.is_user || standing.share.is_some() || lapsed_at.is_some()) {
                 return Ok(None);
             }
-            let moment = volume.sessions().get(&self.session.id).map_or(0, |record| record.moment).max(heard_at);
-            let create = |from: Option<&str>| files.create_branch(&standing.caller, &name, from, None);
-            match create(Some(&format!("={moment}"))).or_else(|_| create(None)) {
+            match files.create_branch_for_unsent(standing.author, &name, lapsed_at) {
                 Err(annal_volume::Error::Declined { .. }) => return Ok(None),
                 created => created?,
             }
@@ -278,192 +246,10 @@ impl Connection {
             volume.clone(),
             FilesOptions { branch: Some(name.clone()), marker: None, ..FilesOptions::default() },
         )?;
-        Ok(Some((name, files)))
-    }
-}
-
-impl Work<'_, '_> {
-    /// The volume's number for a node that the client may change in this way.
-    fn permit(&mut self, node: NodeId, wanted: Rights) -> Result<NodeId> {
-        let node = self.connection.session.visitor.translate(node);
-        self.require(node, wanted).map(|()| node)
-    }
-
-    fn require(&mut self, node: NodeId, wanted: Rights) -> Result<()> {
-        if window_of(node) != 0 {
-            return Err(Errno::ROFS);
-        } else if !self.inspector.rights(node)?.has(wanted) {
-            self.connection.session.visitor.note_refusal("write", Some(node));
-            return Err(Errno::ACCESS);
-        }
-        let is_leased =
-            || self.connection.with_lessee(|lessee| lessee.is_recovering || lessee.holds(node) == Some(true));
-        if !self.needs_leases || is_leased() == Some(true) { Ok(()) } else { Err(Errno::STALE) }
-    }
-
-    /// A folder, and what has a name in it. It takes the right to write that too, or a rule could be got round by
-    /// replacing a file.
-    fn permit_name(&mut self, folder: NodeId, name: &[u8], wanted: Rights) -> Result<(NodeId, Option<NodeId>)> {
-        let folder = self.permit(folder, Rights::WRITE | Rights::PASS)?;
-        let found = self.files.lookup(self.caller, folder, name)?.found.map(|found| found.node);
-        found.inspect(|node| self.files.forget(*node, 1));
-        found.map_or(Ok(()), |node| self.require(node, wanted)).map(|()| (folder, found))
-    }
-
-    fn permit_content(&mut self, node: NodeId, offset: u64, bytes: u64) -> Result<NodeId> {
-        let node = self.permit(node, Rights::WRITE)?;
-        let (file, volume) = (self.files.attributes(node)?, self.files.volume());
-        let growth = file.size.max(offset.saturating_add(bytes)).saturating_sub(file.allocated).min(bytes);
-        volume.charge(file.uid, growth)?;
-        self.handles.require_writing(self.files, self.caller, node).map(|()| node)
-    }
-
-    /// Others' rights below a folder depend on its place and its mode, and no lease on the folder covers those.
-    fn reshape(&self, node: NodeId) {
-        let (served, own) = (&self.connection.served, self.connection.session.id);
-        let mut table = served.table.lock();
-        let is_bound = |(id, session): (&u128, &Arc<crate::session::Session>)| {
-            (*id != own && session.visitor.is_guest()).then_some(*id)
-        };
-        let guests: Vec<u128> = table.sessions.iter().filter_map(is_bound).collect();
-        if table.leases.lessees.get(&own).is_none_or(|lessee| !lessee.has_made(node)) {
-            let now = served.env.steady();
-            table.leases.recall_all(
-                |id, lessee| guests.contains(&id) && lessee.count() > 0 && !lessee.is_silent(now),
-                false,
-                now,
-            );
-        }
-    }
-
-    fn run(mut self, change: &Change) -> Result<()> {
-        let result = self.make(change);
-        // A file that had no name is gone after a crash of the server, and nobody misses what was written to it.
-        let is_gone = |node| {
-            self.files.attributes(node).is_ok_and(|found| found.links == 0) && !self.handles.0.contains_key(&node)
-        };
-        match change {
-            Change::Write { node, .. } | Change::Set { node, .. }
-                if result == Err(Errno::NOENT) && self.needs_leases && is_gone(*node) =>
-            {
-                Ok(())
-            }
-            _ => result,
-        }
-    }
-
-    fn make(&mut self, change: &Change) -> Result<()> {
-        let (files, caller, is_guest) = (self.files, self.caller, self.caller.guest.is_some());
-        match change {
-            Change::Make { new, .. } if is_guest && matches!(new.kind, Kind::BlockDevice | Kind::CharacterDevice) => {
-                Err(Errno::PERM)
-            }
-            Change::Make { folder, name, node, new, open } => {
-                let folder = self.permit(*folder, Rights::WRITE | Rights::PASS)?;
-                let (mut caller, name) = (caller.clone(), name.as_deref().map(Vec::as_slice));
-                caller.behind = caller.behind.map(|behind| Behind { node: Some(*node), ..behind });
-                let target = if new.kind == Kind::Symlink { &new.target[..] } else { &[] };
-                let new = NewNode { kind: new.kind, mode: new.mode, umask: new.umask, device: new.device, target };
-                match (open, name) {
-                    (true, _) if self.handles.0.len() >= MAX_OPEN_FILES => return Err(Errno::NFILE),
-                    (true, _) => {
-                        files.create(&caller, folder, name, &new).map(|_| _ = self.handles.0.insert(*node, true))?
-                    }
-                    (false, name) => files.make(&caller, folder, name.ok_or(Errno::INVAL)?, &new).map(drop)?,
-                }
-                self.needs_leases
-                    .then(|| self.connection.with_lessee(|lessee| lessee.add_made(*node, new.kind == Kind::Folder)));
-                Ok(())
-            }
-            Change::Link { node, folder, name } => {
-                let node = self.permit(*node, Rights::READ | Rights::WRITE)?;
-                files.link(caller, node, self.permit(*folder, Rights::WRITE | Rights::PASS)?, name).map(drop)
-            }
-            Change::Remove { folder, name, is_folder } => {
-                let (folder, _) = self.permit_name(*folder, name, Rights::WRITE)?;
-                if *is_folder { files.remove_folder(caller, folder, name) } else { files.unlink(caller, folder, name) }
-            }
-            Change::Rename { from, to, how } => {
-                // What is moved takes on the rights of its new place, which must not let its mover read it.
-                let wanted = |moves| Rights::WRITE | if moves && from.0 != to.0 { Rights::READ } else { Rights::NONE };
-                let (source, moved) = self.permit_name(from.0, &from.1, wanted(true))?;
-                let (target, other) = self.permit_name(to.0, &to.1, wanted(*how == annal_fs::Rename::Exchange))?;
-                let is_folder = |node: &NodeId| {
-                    source != target && files.attributes(*node).is_ok_and(|found| found.kind == Kind::Folder)
-                };
-                let folders: Vec<NodeId> = moved.into_iter().chain(other).filter(is_folder).collect();
-                files.rename(caller, (source, &from.1), (target, &to.1), *how)?;
-                folders.into_iter().for_each(|folder| self.reshape(folder));
-                Ok(())
-            }
-            Change::Set { change, .. }
-                if (change.uid.is_some() || change.gid.is_some())
-                    && !self.connection.session.visitor.numeric_owners =>
-            {
-                Err(Errno::PERM)
-            }
-            Change::Set { node, change } => {
-                let node = if change.through_open_file {
-                    self.permit_content(*node, 0, 0)
-                } else {
-                    self.permit(*node, Rights::WRITE)
-                }?;
-                let old = files.attributes(node)?;
-                let gains =
-                    |mode: u16| mode & !old.mode & 0o6000 != 0 && old.kind != Kind::Folder && old.uid != caller.uid;
-
-                if is_guest && change.mode.is_some_and(gains) {
-                    return Err(Errno::PERM);
-                }
-                let change = annal_fs::AttributeChange {
-                    drop_privileges: change.drop_privileges || (is_guest && change.size.is_some()),
-                    ..*change
-                };
-                let new = files.set_attributes(caller, node, &change)?;
-                (old.kind == Kind::Folder && (old.mode & 0o077 == 0) != (new.mode & 0o077 == 0))
-                    .then(|| self.reshape(node));
-                Ok(())
-            }
-            Change::Write { bytes, .. } if bytes.len() > MAX_DATA_BYTES => Err(Errno::INVAL),
-            Change::Write { node, offset, how, bytes } => {
-                let how = annal_fs::Write { appends: false, drop_privileges: how.drop_privileges || is_guest, ..*how };
-                files.write(caller, self.permit_content(*node, *offset, bytes.len() as u64)?, *offset, bytes, how)
-            }
-            Change::Allocate { node, offset, bytes, how } => {
-                files.allocate(caller, self.permit_content(*node, 0, 0)?, *offset, *bytes, *how)
-            }
-            Change::Copy { from, to, bytes } => {
-                let source = self.connection.session.visitor.translate(from.0);
-                if !self.inspector.rights(source)?.has(Rights::READ) {
-                    return Err(Errno::ACCESS);
-                }
-                let bytes = files.attributes(source)?.size.saturating_sub(from.1).min(*bytes);
-                let (target, mut done) = (self.permit_content(to.0, to.1, bytes)?, 0);
-                // The parts that a crash leaves are the same when they are copied again.
-                while done < bytes {
-                    let offset = to.1.checked_add(done).ok_or(Errno::FBIG)?;
-                    match files.copy(&plainly(caller), (source, from.1 + done), (target, offset), bytes - done)? {
-                        0 => break,
-                        copied => done += copied,
-                    }
-                }
-                files.write(caller, target, 0, &[], annal_fs::Write::default())
-            }
-            Change::Xattr { name, .. } if is_guest && !name.starts_with(b"user.") && !name.starts_with(b"system.") => {
-                Err(Errno::PERM)
-            }
-            Change::Xattr { node, name, value, exists } => {
-                let change = match (value, exists) {
-                    (None, _) => Xattr::Remove,
-                    (Some(value), None) => Xattr::Set(value),
-                    (Some(value), Some(true)) => Xattr::Replace(value),
-                    (Some(value), Some(false)) => Xattr::Create(value),
-                };
-                files.set_xattr(caller, self.permit(*node, Rights::WRITE)?, name, change)
-            }
-            Change::Hold { .. } | Change::Return(_) | Change::Yield | Change::GiveUp | Change::Nothing => {
-                Err(Errno::INVAL)
-            }
-        }
+        volume.change_session(self.session.id, |record| {
+            record.unsent.0.retain(|other| *other != name && branches.iter().any(|branch| branch.name == *other));
+            record.unsent.0.push(name);
+        });
+        Ok(Some(files))
     }
 }

@@ -260,6 +260,20 @@ impl Job {
                 None
             }
             Step::Numbers if visitor.read_only => return Err(Errno::ROFS.into()),
+            // Numbers are never reused, so only someone who is about to make a node gets any.
+            Step::Numbers if !self.steps.is_empty() => return Err(Errno::INVAL.into()),
+            Step::Numbers
+                if !connection
+                    .served
+                    .table
+                    .lock()
+                    .leases
+                    .lessees
+                    .get(&connection.session.id)
+                    .is_some_and(|own| own.may_be_writing()) =>
+            {
+                None
+            }
             Step::Numbers => {
                 let granted =
                     files.volume().grant_numbers(connection.session.id, NUMBERS_PER_GRANT).map_err(Errno::from)?;

@@ -15,7 +15,7 @@ use crate::outbox::Outbox;
 
 /// A client that is heard from may take this long to answer a recall, since its changes come first.
 const ANSWER_WITHIN: Duration = Duration::from_secs(3 * LEASE_TERM.as_secs());
-/// After a restart, nobody waits longer than this for a client that is still sending.
+/// After a restart or a recall, nobody waits longer than this for a client that is still sending.
 const RECOVER_WITHIN: Duration = Duration::from_secs(12 * LEASE_TERM.as_secs());
 
 pub(crate) type SessionId = u128;
@@ -30,7 +30,7 @@ pub(crate) struct Leases {
     pub pauses: Vec<Option<u32>>,
     /// It starts at random, so that an answer to an earlier server means nothing.
     last_recall: u64,
-    pub began: Duration,
+    began: Option<Duration>,
     /// Counts whatever may have ended somebody's wait.
     pub releases: u64,
 }
@@ -42,6 +42,8 @@ pub(crate) struct Lessee {
     pub heard: Duration,
     /// It had leases from the last server, and may still be sending what it did under them.
     pub is_recovering: bool,
+    /// Its files and locks have been freed.
+    pub is_set_aside: bool,
     /// While its changes are being made, it is the server that keeps it waiting.
     pub is_applying: bool,
     /// The number of its last change that has been dealt with.
@@ -49,7 +51,7 @@ pub(crate) struct Lessee {
     /// Each with whether it is exclusive.
     nodes: HashMap<NodeId, bool>,
     may_have_exclusive: bool,
-    /// Folders that it has made, and that nobody else has been let into.
+    /// Nodes that it has made, and that nobody else has seen.
     made: HashSet<NodeId>,
     recalls: BTreeMap<u64, Recall>,
     /// Answers that have leases in them and are not yet in the outbox. A recall must not overtake them.
@@ -62,6 +64,7 @@ struct Recall {
     nodes: Option<Vec<NodeId>>,
     stays_shared: bool,
     since: Duration,
+    excused: Duration,
     is_sent: bool,
 }
 
@@ -94,13 +97,13 @@ impl Lessee {
         self.may_have_exclusive |= is_exclusive;
     }
 
-    pub fn add_made(&mut self, node: NodeId, is_folder: bool) {
+    pub fn add_made(&mut self, node: NodeId) {
         self.add(node, true);
-        self.made.extend(is_folder.then_some(node));
+        self.made.insert(node);
     }
 
-    pub fn has_made(&self, folder: NodeId) -> bool {
-        self.made.contains(&folder)
+    pub fn has_made(&self, node: NodeId) -> bool {
+        self.made.contains(&node)
     }
 
     fn is_recalled(&self, node: NodeId) -> bool {
@@ -150,13 +153,13 @@ impl Lessee {
 }
 
 impl Leases {
-    pub fn new(random: u64, began: Duration) -> Self {
+    pub fn new(random: u64) -> Self {
         Self {
             lessees: BTreeMap::new(),
             wants: BTreeMap::new(),
             pauses: Vec::new(),
             last_recall: random >> 1,
-            began,
+            began: None,
             releases: 0,
         }
     }
@@ -174,7 +177,10 @@ impl Leases {
     ) -> u64 {
         self.last_recall += 1;
         if let Some(lessee) = self.lessees.get_mut(&session) {
-            lessee.recalls.insert(self.last_recall, Recall { nodes, stays_shared, since, is_sent: false });
+            lessee.recalls.insert(
+                self.last_recall,
+                Recall { nodes, stays_shared, since, excused: Duration::ZERO, is_sent: false },
+            );
             lessee.send_recalls();
         }
         self.last_recall
@@ -275,8 +281,14 @@ impl Leases {
     /// The recalls that will not be answered in time.
     pub fn overdue(&self, now: Duration) -> Vec<(SessionId, u64)> {
         let of = |(session, lessee): (&SessionId, &Lessee)| {
-            let is_late =
-                |recall: &Recall| lessee.is_silent(now) || (!lessee.is_applying && now > recall.since + ANSWER_WITHIN);
+            let is_late = |recall: &Recall| {
+                let allowed = if lessee.is_applying {
+                    RECOVER_WITHIN
+                } else {
+                    (ANSWER_WITHIN + recall.excused).min(RECOVER_WITHIN)
+                };
+                lessee.is_silent(now) || now > recall.since + allowed
+            };
             lessee
                 .recalls
                 .iter()
@@ -290,16 +302,16 @@ impl Leases {
     /// The time that the server has kept a client waiting is not held against it.
     pub fn excuse(&mut self, session: SessionId, waited: Duration) {
         let recalls = self.lessees.get_mut(&session).into_iter().flat_map(|lessee| lessee.recalls.values_mut());
-        recalls.for_each(|recall| recall.since += waited);
+        recalls.for_each(|recall| recall.excused += waited);
     }
 
-    pub fn end_grace_of_absent(&mut self, now: Duration) {
-        let is_over = now > self.began + RECOVER_WITHIN;
-        for lessee in
-            self.lessees.values_mut().filter(|lessee| lessee.is_recovering && (is_over || lessee.is_silent(now)))
-        {
-            lessee.is_recovering = false;
-            self.releases += 1;
-        }
+    /// Those whose grace after a restart has run out. It runs from when clients can come.
+    pub fn out_of_grace(&mut self, now: Duration) -> Vec<SessionId> {
+        let (is_first, began) = (self.began.is_none(), *self.began.get_or_insert(now));
+        self.lessees.values_mut().filter(|_| is_first).for_each(|lessee| lessee.heard = now);
+        let is_out = |(_, lessee): &(&SessionId, &Lessee)| {
+            lessee.is_recovering && (now > began + RECOVER_WITHIN || lessee.is_silent(now))
+        };
+        self.lessees.iter().filter(is_out).map(|(id, _)| *id).collect()
     }
 }

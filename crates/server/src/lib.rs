@@ -15,6 +15,7 @@ mod listener;
 mod outbox;
 mod served;
 mod session;
+mod work;
 
 pub use listener::{Commands, Listener};
 

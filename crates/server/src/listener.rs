@@ -142,6 +142,7 @@ impl Listener {
 }
 
 fn carry(channel: Channel, connection: Arc<Connection>) -> std::io::Result<()> {
+    let _ = connection.outbox.closer.set(Box::new(channel.closer()));
     let (close, Channel { mut sender, mut receiver, .. }, sending) = (channel.closer(), channel, connection.clone());
     spawn("annal-sender", move || {
         while sending.next_frame(true).is_some_and(|frame| sender.send(&frame).is_ok()) {}

@@ -1,6 +1,7 @@
 //! The frames that wait to be sent on one connection.
 
 use std::collections::VecDeque;
+use std::sync::OnceLock;
 
 use annal_wire::{MAX_FRAME_TO_CLIENT_BYTES, Refusal, ToClient, encode};
 use parking_lot::{Condvar, Mutex};
@@ -9,6 +10,8 @@ use parking_lot::{Condvar, Mutex};
 pub struct Outbox {
     state: Mutex<State>,
     changed: Condvar,
+    /// Ends the socket.
+    pub(crate) closer: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -26,7 +29,8 @@ impl Outbox {
     pub(crate) fn push(&self, message: &ToClient) {
         let (frame, mut state) = (encode(message), self.state.lock());
         if state.bytes > MAX_FRAME_TO_CLIENT_BYTES {
-            *state = State { is_closed: true, ..State::default() };
+            drop(state);
+            return self.abort();
         } else if !state.is_closed {
             state.bytes += frame.len() + FRAME_BYTES;
             state.frames.push_back(frame);
@@ -42,6 +46,13 @@ impl Outbox {
     /// What is in it is still sent.
     pub fn close(&self) {
         self.state.lock().is_closed = true;
+        self.changed.notify_one();
+    }
+
+    /// What is in it is dropped, and so is what is being sent.
+    pub(crate) fn abort(&self) {
+        *self.state.lock() = State { is_closed: true, ..State::default() };
+        self.closer.get().inspect(|close| close());
         self.changed.notify_one();
     }
 

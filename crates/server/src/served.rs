@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use annal_env::Env;
 use annal_fs::NodeId;
 use annal_volume::Volume;
-use annal_wire::{Hello, Locks, PublicKey, Refusal, VERSIONS, Welcome};
+use annal_wire::{Hello, Locks, MAX_FRAME_TO_CLIENT_BYTES, PublicKey, Refusal, VERSIONS, Welcome};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::changes::Stream;
 use crate::fair::Fair;
 use crate::groups::Job;
 use crate::leases::{Leases, Lessee, SessionId, Space};
@@ -23,6 +24,7 @@ const SESSIONS_PER_USER: usize = 256;
 const SESSIONS_PER_GUEST: usize = 32;
 /// A client that has been away keeps its leases this long, unless others need them.
 const LEASES_KEPT: Duration = Duration::from_secs(24 * 3600);
+const ABSENT_PER_USER: usize = 32;
 /// Of sessions that did not end tidily, this many can still be resumed.
 const RECORDS_KEPT: usize = 4096;
 const LEASE_BYTES: usize = 32;
@@ -36,6 +38,7 @@ pub struct Served {
     pub(crate) queue: Mutex<Fair<Job>>,
     pub(crate) last_age: AtomicU64,
     last_stranger: AtomicU64,
+    is_tidying: AtomicBool,
     /// How much one connection may have waiting to be sent.
     pub(crate) allowance_bytes: AtomicUsize,
 }
@@ -72,11 +75,14 @@ impl Served {
     /// `memory_bytes` is for leases and frames. Call [`Self::tick`] several times a second.
     pub fn new(volume: Arc<Volume>, memory_bytes: usize) -> Arc<Self> {
         let env = volume.log().env().clone();
-        let mut leases = Leases::new(u64::from_le_bytes(env.random()), env.steady());
-        for (id, _) in volume.sessions().into_iter().filter(|(_, record)| record.is_active) {
-            let lessee = leases.lessees.entry(id).or_default();
-            (lessee.is_recovering, lessee.heard) = (true, env.steady());
+        let mut leases = Leases::new(u64::from_le_bytes(env.random()));
+        for (id, record) in volume.sessions() {
+            match record.is_active {
+                true => leases.lessees.entry(id).or_default().is_recovering = true,
+                false => volume.lapse_session(id),
+            }
         }
+        leases.lessees.values_mut().for_each(|lessee| lessee.heard = env.steady());
         let table = Table {
             leases,
             locks: Locks::default(),
@@ -94,6 +100,7 @@ impl Served {
             queue: Mutex::new(Fair::new()),
             last_age: 0.into(),
             last_stranger: 0.into(),
+            is_tidying: false.into(),
             allowance_bytes: (1 << 20).into(),
         });
         let hushed = Arc::downgrade(&served);
@@ -165,32 +172,38 @@ impl Served {
         let mut stream = session.stream.lock();
         stream.is_halted = false;
         let is_writable = self.volume.log().is_writable();
+        let is_recovering = self.table.lock().leases.lessees.get(&id).is_some_and(|lessee| lessee.is_recovering);
+        let keeps_locks =
+            (stream.is_present || is_recovering) && self.volume.session(id).is_none_or(|record| !record.has_lost_locks);
         if is_writable {
-            let inactive = records.iter().filter(|(_, record)| !record.is_active && records.len() >= RECORDS_KEPT);
-            inactive.min_by_key(|(_, record)| record.seen).inspect(|(oldest, _)| self.volume.end_session(**oldest));
-            self.volume.change_session(id, |record| {
-                (record.key, record.is_active, record.seen) = (key.0, true, self.env.wall())
-            });
-            if records.get(&id).is_none_or(|record| !record.is_active) {
-                self.volume.sync().unwrap_or_else(|error| tracing::warn!("a session may not outlive a crash: {error}"));
-            }
+            let inactive = records
+                .iter()
+                .filter(|(other, record)| **other != id && !record.is_active && records.len() >= RECORDS_KEPT);
+            inactive
+                .min_by_key(|(_, record)| (record.key != key.0, record.seen))
+                .inspect(|(oldest, _)| self.volume.end_session(**oldest));
         }
+        // No lease is granted before the client's first change, which is durable together with this.
+        self.volume.change_session(id, |record| {
+            (record.key, record.is_active, record.seen, record.has_lost_locks) =
+                (key.0, true, self.env.wall(), !keeps_locks)
+        });
         let (outbox, mut table) = (Arc::new(Outbox::default()), self.table.lock());
         if !Arc::ptr_eq(table.sessions.entry(id).or_insert_with(|| session.clone()), &session) || table.is_closing {
             return Err(Refusal::for_now("the server is stopping, or the session is being resumed twice", "try again"));
         }
         let lessee = table.leases.lessees.entry(id).or_default();
-        lessee.outbox.replace(outbox.clone()).inspect(|old| old.close());
-        (lessee.space, lessee.heard) = (session.visitor.space(), self.env.steady());
+        lessee.outbox.replace(outbox.clone()).inspect(|old| old.abort());
+        (lessee.space, lessee.heard, lessee.is_set_aside) = (session.visitor.space(), self.env.steady(), false);
         lessee.applied = lessee.applied.max(records.get(&id).map_or(0, |record| record.applied));
-        let was_present = std::mem::replace(&mut stream.is_present, true);
+        stream.is_present = true;
         let welcome = Welcome {
             version: VERSIONS.1,
             user: standing.name.clone(),
             is_admin: standing.caller.is_root(),
             read_only: session.visitor.read_only || !is_writable,
             applied: records.contains_key(&id).then_some(lessee.applied),
-            keeps_locks: was_present || lessee.is_recovering,
+            keeps_locks,
         };
         drop((table, stream));
         Ok((Connection::new(self.clone(), session, outbox), welcome))
@@ -214,12 +227,17 @@ impl Served {
     /// Takes leases and locks from clients that have gone silent, and leases from those that have too many.
     pub fn tick(self: &Arc<Self>) {
         let (now, mut table) = (self.env.steady(), self.table.lock());
-        table.leases.end_grace_of_absent(now);
-        let overdue = table.leases.overdue(now);
+        let (out_of_grace, overdue) = (table.leases.out_of_grace(now), table.leases.overdue(now));
         let is_cut =
             |id: &SessionId, lessee: &Lessee| lessee.is_silent(now) || overdue.iter().any(|(late, _)| late == id);
         for (_, lessee) in table.leases.lessees.iter_mut().filter(|(id, lessee)| is_cut(id, lessee)) {
-            lessee.outbox.take().inspect(|outbox| outbox.close());
+            lessee.outbox.take().inspect(|outbox| outbox.abort());
+        }
+        let outboxes = || table.leases.lessees.values().filter_map(|lessee| lessee.outbox.as_ref());
+        if outboxes().map(|outbox| outbox.bytes()).sum::<usize>()
+            > (self.memory_bytes / 2).max(2 * MAX_FRAME_TO_CLIENT_BYTES)
+        {
+            outboxes().max_by_key(|outbox| outbox.bytes()).inspect(|fullest| fullest.abort());
         }
         let present = table.leases.lessees.values().filter(|lessee| lessee.outbox.is_some()).count().max(1);
         self.allowance_bytes.store((self.memory_bytes / 8 / present).clamp(128 << 10, 8 << 20), Ordering::Relaxed);
@@ -229,67 +247,100 @@ impl Served {
         if let Some(id) = largest.max_by_key(|(_, lessee)| lessee.count()).map(|(id, _)| *id) {
             table.leases.recall(id, None, false, now);
         }
-        let silent = table.leases.lessees.iter().filter(|(_, lessee)| lessee.is_silent(now));
-        let silent: Vec<_> =
-            silent.map(|(id, lessee)| (*id, now > lessee.heard + LEASES_KEPT || !lessee.may_be_writing())).collect();
+        let silent = table.silent(now);
         // Waits for a lock end by the clock.
         table.leases.releases += u64::from(!table.parked.is_empty());
         self.settle(table);
-        for (id, is_done_with) in silent {
+        if silent.len() + overdue.len() + out_of_grace.len() > 0 && !self.is_tidying.swap(true, Ordering::Acquire) {
             let served = self.clone();
-            self.env.spawn(move || served.set_aside(id, is_done_with));
-        }
-        if !overdue.is_empty() {
-            let served = self.clone();
-            self.env.spawn(move || served.forfeit(overdue));
+            self.env.spawn(move || {
+                out_of_grace.into_iter().for_each(|id| served.end_grace(id));
+                silent.into_iter().for_each(|(id, is_done_with)| served.set_aside(id, is_done_with));
+                overdue.into_iter().for_each(|(id, recall)| served.forfeit(id, recall));
+                served.is_tidying.store(false, Ordering::Release);
+            });
         }
     }
 
-    fn forfeit(self: &Arc<Self>, overdue: Vec<(SessionId, u64)>) {
-        for (id, recall) in overdue {
-            let session = self.table.lock().sessions.get(&id).cloned();
-            let mut stream = session.as_ref().map(|session| session.stream.try_lock());
-            // What it has changed must be durable before others build on it. The next tick tries again.
-            if stream
-                .as_mut()
-                .is_some_and(|stream| stream.as_mut().is_none_or(|stream| stream.make_durable(&self.volume).is_err()))
-            {
-                continue;
+    /// Returns whether others may have what a session had exclusively. That takes its changes and the lapse to be
+    /// durable, or after a crash it and they would both send changes again. The next tick tries once more.
+    fn lapse(&self, id: SessionId) -> bool {
+        self.volume.lapse_session(id);
+        !self.volume.log().is_writable() || self.volume.sync().is_ok()
+    }
+
+    /// Runs `work` unless the session is making changes. It cannot be resumed meanwhile.
+    fn with_stream(&self, id: SessionId, work: impl FnOnce(Option<(&Session, &mut Stream)>)) {
+        let session = self.table.lock().sessions.get(&id).cloned();
+        match &session {
+            Some(session) => {
+                if let Some(mut stream) = session.stream.try_lock() {
+                    work(Some((session, &mut stream)));
+                }
             }
-            let mut table = self.table.lock();
-            if table.leases.lessees.get(&id).is_some_and(|lessee| lessee.outbox.is_none()) {
-                table.leases.take_back(id, recall);
-            }
-            drop(stream);
-            self.settle(table);
+            None => work(None),
         }
+    }
+
+    fn end_grace(self: &Arc<Self>, id: SessionId) {
+        self.with_stream(id, |_| {
+            let is_recovering = self.table.lock().leases.lessees.get(&id).is_some_and(|lessee| lessee.is_recovering);
+            if is_recovering && self.lapse(id) {
+                let leases = &mut self.table.lock().leases;
+                leases.lessees.entry(id).and_modify(|lessee| lessee.is_recovering = false);
+                leases.releases += 1;
+            }
+        });
+        self.settle(self.table.lock());
+    }
+
+    fn forfeit(self: &Arc<Self>, id: SessionId, recall: u64) {
+        self.with_stream(id, |stream| {
+            let table = self.table.lock();
+            let (is_cut, hands_over) = (
+                table.leases.lessees.get(&id).is_some_and(|lessee| lessee.outbox.is_none()),
+                table.leases.hands_over(id, recall),
+            );
+            drop(table);
+            if is_cut
+                && (!hands_over || self.lapse(id))
+                && stream.is_none_or(|(_, stream)| stream.make_durable(&self.volume).is_ok())
+            {
+                self.table.lock().leases.take_back(id, recall);
+            }
+        });
+        self.settle(self.table.lock());
     }
 
     /// Frees the files and locks of a silent session, and if it is `done_with`, all that is kept of it in memory.
     fn set_aside(self: &Arc<Self>, id: SessionId, is_done_with: bool) {
-        let session = self.table.lock().sessions.get(&id).cloned();
-        let mut stream = match session.as_ref().map(|session| session.stream.try_lock()) {
-            Some(None) => return,
-            stream => stream.flatten(),
+        let is_silent = |table: &Table| {
+            table
+                .leases
+                .lessees
+                .get(&id)
+                .is_some_and(|lessee| lessee.is_silent(self.env.steady()) && !lessee.is_recovering)
         };
-        let mut table = self.table.lock();
-        if table.leases.lessees.get(&id).is_none_or(|lessee| !lessee.is_silent(self.env.steady())) {
-            return;
-        }
-        let was_present = stream.as_mut().is_none_or(|stream| std::mem::take(&mut stream.is_present));
-        if was_present || is_done_with {
+        self.with_stream(id, |stream| {
+            let table = self.table.lock();
+            let loses_leases = is_done_with && is_silent(&table) && table.leases.lessees[&id].may_be_writing();
+            drop(table);
+            if loses_leases && !self.lapse(id) {
+                return;
+            }
+            let mut table = self.table.lock();
+            if !is_silent(&table) {
+                return;
+            }
+            table.leases.lessees.entry(id).and_modify(|lessee| lessee.is_set_aside = true);
+            self.volume.change_session(id, |record| (record.is_active, record.has_lost_locks) = (false, true));
             table.remove(id, is_done_with);
-        }
-        drop(table);
-        if let Some((session, stream)) = session.as_ref().zip(stream.as_mut()) {
-            stream.close_files(&session.visitor.files);
-        }
-        if was_present && self.volume.log().is_writable() {
-            let moment = stream.as_ref().map_or(0, |stream| stream.moment);
-            self.volume
-                .change_session(id, |record| (record.is_active, record.moment) = (false, record.moment.max(moment)));
-        }
-        drop(stream);
+            drop(table);
+            if let Some((session, stream)) = stream {
+                stream.is_present = false;
+                stream.close_files(&session.visitor.files);
+            }
+        });
         self.settle(self.table.lock());
     }
 
@@ -328,6 +379,22 @@ impl Served {
 }
 
 impl Table {
+    /// The silent sessions that there is something to do about, each with whether its leases go too.
+    fn silent(&self, now: Duration) -> Vec<(SessionId, bool)> {
+        let mut silent: Vec<_> = self.leases.lessees.iter().filter(|(_, lessee)| lessee.is_silent(now)).collect();
+        silent.sort_by_key(|(_, lessee)| std::cmp::Reverse(lessee.heard));
+        let mut absent = BTreeMap::new();
+        let judge = |(id, lessee): (&SessionId, &Lessee)| {
+            let own = *absent
+                .entry(self.sessions.get(id).map(|session| session.visitor.author))
+                .and_modify(|own| *own += 1)
+                .or_insert(1);
+            let is_done_with = own > ABSENT_PER_USER || now > lessee.heard + LEASES_KEPT || !lessee.may_be_writing();
+            (is_done_with || !lessee.is_set_aside).then_some((*id, is_done_with))
+        };
+        silent.into_iter().filter_map(judge).collect()
+    }
+
     /// Frees a session's locks, and `wholly` its leases too.
     pub fn remove(&mut self, id: SessionId, wholly: bool) {
         self.locks.free(id);

@@ -57,13 +57,14 @@ impl Visitor {
         let read_only = view.read_only
             || view.at.is_some()
             || guest.as_ref().is_some_and(|guest| !guest.most.has(annal_fs::Rights::WRITE));
+        let root = guest.as_ref().map_or(NodeId::ROOT, |guest| guest.root);
         let options = FilesOptions {
             marker: view.marker.as_deref().filter(|marker| !marker.is_empty()).cloned(),
             read_only,
             branch: view.branch.clone().or(standing.share.clone().map(|(_, branch)| branch)),
             at: view.at.clone(),
             mount_point: view.mount_point.as_ref().map(|path| OsStr::from_bytes(path).into()),
-            is_served: true,
+            served_root: Some(root),
         };
         // A stranger learns nothing of the branches before it is known that they may come in.
         if !standing.is_user && standing.share.is_none() {
@@ -78,7 +79,7 @@ impl Visitor {
         }
         let visitor = Self {
             files: Arc::new(Files::new(volume.clone(), options).map_err(refusal)?),
-            root: guest.map_or(NodeId::ROOT, |guest| guest.root),
+            root,
             key,
             author: standing.author,
             read_only,
@@ -226,7 +227,6 @@ impl Connection {
         }
         match message {
             ToServer::Ping(clock) => {
-                self.session.stream.lock().moment = served.volume.moment_now();
                 let left =
                     |(expires, _): &(i64, _)| expires.saturating_sub(served.env.wall()).max(0) as u64 / 1_000_000;
                 let term_millis = standing.share.as_ref().map_or(u64::MAX, left).min(LEASE_TERM.as_millis() as u64);
@@ -241,6 +241,7 @@ impl Connection {
                     return Err(broken("it reclaims too much"));
                 }
                 self.reclaim(&standing.caller, open, locks);
+                self.report_aside();
             }
             ToServer::Group { tag, owner, steps } => {
                 if steps.len() > MAX_GROUP_STEPS || frame.len() > 64 << 10 {
@@ -286,6 +287,10 @@ impl Connection {
 
     fn reclaim(self: &Arc<Self>, caller: &Caller, open: Vec<NodeId>, locks: Vec<(NodeId, Lock)>) {
         let (visitor, mut stream) = (&self.session.visitor, self.session.stream.lock());
+        if self.is_over() {
+            return;
+        }
+        self.served.volume.change_session(self.session.id, |record| record.has_lost_locks = false);
         let mut inspector = visitor.files.inspector(caller);
         for node in open.into_iter().map(|node| visitor.translate(node)) {
             if !stream.holds(node) && inspector.rights(node).is_ok() {

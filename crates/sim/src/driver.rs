@@ -32,20 +32,28 @@ pub(crate) fn digest(bytes: &[u8]) -> u64 {
     xxhash_rust::xxh3::xxh3_64(bytes)
 }
 
-pub struct Driver {
-    pub files: Arc<Files>,
+pub struct Driver<F = Files> {
+    pub files: Arc<F>,
+    /// A client only estimates how much of a file is not holes.
+    pub knows_holes: bool,
     pub caller: Caller,
     handles: BTreeMap<usize, NodeId>,
 }
 
 impl Driver {
-    pub fn new(files: Arc<Files>) -> Self {
-        Self { files, caller: Caller::new(0, 0, Vec::new()), handles: BTreeMap::new() }
-    }
-
     pub fn on_branch(volume: &Arc<Volume>, branch: &str) -> annal_volume::Result<Self> {
         let options = FilesOptions { branch: Some(branch.into()), ..FilesOptions::default() };
         Files::new(volume.clone(), options).map(|files| Self::new(Arc::new(files)))
+    }
+}
+
+impl<F: FileSystem> Driver<F> {
+    pub fn new(files: Arc<F>) -> Self {
+        Self { files, knows_holes: true, caller: Caller::new(0, 0, Vec::new()), handles: BTreeMap::new() }
+    }
+
+    pub fn has_handle(&self, handle: usize) -> bool {
+        self.handles.contains_key(&handle)
     }
 
     pub fn add_ballast(&mut self) {
@@ -190,7 +198,10 @@ impl Driver {
             offset = if data < found.size { self.files.seek(found.node, data, Seek::Hole)? } else { data };
             allocated += offset - data;
         }
-        assert!(!found.cacheable || allocated == found.allocated, "{allocated} bytes of data in {found:?}");
+        assert!(
+            !found.cacheable || !self.knows_holes || allocated == found.allocated,
+            "{allocated} bytes of data in {found:?}"
+        );
         Ok(bytes)
     }
 

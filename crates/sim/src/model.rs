@@ -58,7 +58,7 @@ fn parent(path: &str) -> &str {
 
 impl Model {
     /// One that starts from what a volume has, with no history and nothing open.
-    pub fn learn(driver: &Driver) -> Result<Self> {
+    pub fn learn(driver: &Driver<impl annal_fs::FileSystem>) -> Result<Self> {
         let (mut model, tree) = (Self::default(), driver.tree("")?);
         for (path, Summary { kind, mode, xattr, first_name, .. }) in tree {
             let node = if path == first_name {

@@ -46,6 +46,17 @@ pub enum Op {
     Rename(String, String, Rename),
 }
 
+impl Op {
+    /// The open file that it needs.
+    pub fn handle(&self) -> Option<usize> {
+        match *self {
+            Self::Close(handle) | Self::Resize(handle, _) => Some(handle),
+            Self::Write { handle, .. } | Self::Punch { handle, .. } | Self::Copy { handle, .. } => Some(handle),
+            _ => None,
+        }
+    }
+}
+
 /// Bytes that are never zero. Even patterns compress, and a pattern always gives the same bytes.
 pub(crate) fn pattern_bytes(pattern: u64, count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];

@@ -29,8 +29,8 @@ pub struct FilesOptions {
     pub at: Option<String>,
     /// Where the root appears on this machine, if it does.
     pub mount_point: Option<PathBuf>,
-    /// Whether it is one of many, for a client. Its node numbers of the past are then unlikely to be an earlier one's.
-    pub is_served: bool,
+    /// For a client, what it takes for the root. Its node numbers of the past are unlikely to be an earlier one's.
+    pub served_root: Option<NodeId>,
 }
 
 impl Default for FilesOptions {
@@ -41,7 +41,7 @@ impl Default for FilesOptions {
             branch: None,
             at: None,
             mount_point: None,
-            is_served: false,
+            served_root: None,
         }
     }
 }
@@ -58,7 +58,7 @@ impl Files {
             Some(moment) => volume.freeze(&volume.moment(&present, moment)?)?,
             None => volume.hold(&present).map(|hold| (present, hold))?,
         };
-        let windows = Mutex::new(match options.is_served {
+        let windows = Mutex::new(match options.served_root.is_some() {
             true => Windows::for_client(u32::from_le_bytes(volume.log().env().random())),
             false => Windows::new(volume.memory_bytes / 32),
         });
@@ -68,7 +68,7 @@ impl Files {
         let watcher: Weak<Past> = Arc::downgrade(&past);
         watchers.add(
             past.options.at.is_none().then_some(branch),
-            past.options.mount_point.is_some() || past.options.is_served,
+            past.options.mount_point.is_some() || past.options.served_root.is_some(),
             watcher,
         );
         drop(watchers);
@@ -122,6 +122,9 @@ impl Files {
                 // A copy of an ended mount can live on in another namespace, while its branch is deleted.
                 if self.past.base.branch() != MAIN {
                     volume.require_kept(&self.past.base)?;
+                }
+                if volume.hush.get().is_none() {
+                    writer.state.lapse_sessions();
                 }
                 writer.behind = caller.behind;
                 let result = change(writer).inspect(|_| writer.receipt());

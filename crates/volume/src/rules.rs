@@ -127,19 +127,42 @@ impl<'a> Judge<'a> {
         Ok(place)
     }
 
-    /// The rights in the present of the first branch, on the inode or on the nearest folder above it that is there.
-    fn on_main(&mut self, view: &View, ino: Ino) -> Result<Place> {
-        let main = View::main(&view.tables);
-        if let Some(place) = unless(Errno::NOENT, self.place(&main, ino))? {
-            return Ok(place);
+    /// What a present allows of an inode from another view: by the inode itself, and if that has no name there, by what
+    /// has its name, as after an editor's save, or else by the nearest folder above.
+    fn in_present(&mut self, present: &View, view: &View, ino: Ino) -> Result<Place> {
+        if present.linked_inode(ino)?.is_some() {
+            return self.place(present, ino);
         }
-        for (folder, _) in view.ancestry(ino)?.into_iter().skip(1) {
-            if let Some(place) = unless(Errno::NOENT, self.folder(&main, folder))? {
-                let is_reached = place.rights.has(Rights::PASS);
-                return Ok(Place { is_reached, rights: if is_reached { place.rights } else { Rights::NONE }, ..place });
+        let (mut at, mut below) = (ROOT, Vec::new());
+        for (above, inode) in view.ancestry(ino)? {
+            if present.linked_inode(above)?.is_some() {
+                at = above;
+                break;
             }
+            below.push(inode);
         }
-        self.folder(&main, ROOT)
+        while let Some(next) = below.last()
+            && let Some(entry) = present.entry(at, &next.home.name)?.filter(|entry| entry.kind == next.kind)
+        {
+            at = entry.ino;
+            below.pop();
+        }
+        let mut place = self.place(present, at)?;
+        place.is_reached &= below.is_empty() || place.rights.has(Rights::PASS);
+        let own = unless(Errno::NOENT, self.place(present, ino))?.unwrap_or(place);
+        Ok(Place {
+            rights: own.rights & place.rights,
+            is_reached: own.is_reached && place.is_reached,
+            is_inside: own.is_inside,
+            ..place
+        })
+    }
+
+    /// The most that a present allows of an inode from another view.
+    pub fn cap(&mut self, present: &View, view: &View, ino: Ino) -> Result<Option<Rights>> {
+        let place = self.in_present(present, view, ino)?;
+        let is_inside = place.is_inside || present.linked_inode(self.guest.root.0)?.is_none();
+        Ok((is_inside && place.is_reached).then_some(place.rights))
     }
 
     /// `None` if the guest may not even know that it is there.
@@ -148,8 +171,12 @@ impl<'a> Judge<'a> {
             return Ok(None);
         }
         let own = self.place(view, ino)?;
-        let cap = if (view.branch(), view.until()) == (MAIN, NOW) { own } else { self.on_main(view, ino)? };
-        Ok((own.is_inside && own.is_reached && cap.is_reached).then_some(own.rights & cap.rights & self.guest.most))
+        let cap = if (view.branch(), view.until()) == (MAIN, NOW) {
+            Some(Rights::ALL)
+        } else {
+            self.cap(&View::main(&view.tables), view, ino)?
+        };
+        Ok(cap.filter(|_| own.is_inside && own.is_reached).map(|cap| own.rights & cap & self.guest.most))
     }
 }
 

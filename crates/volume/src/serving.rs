@@ -8,7 +8,6 @@ use annal_log::codec::encode;
 use crate::error::unless;
 use crate::past::{Node, join_node, split_node};
 use crate::present::acl::{READ, SEARCH};
-use crate::rows::NOW;
 use crate::rules::Judge;
 use crate::{Files, Result, Volume};
 
@@ -43,9 +42,7 @@ impl Inspector<'_> {
         match past.node(node)? {
             Node::Base(ino) => {
                 let then = judge.rights(&past.base, ino)?.ok_or(Errno::ACCESS)?;
-                let now =
-                    (past.base.until() != NOW).then(|| judge.rights(&past.volume.present_of(past.base.branch()), ino));
-                Ok(unless(Errno::NOENT, now.transpose())?.flatten().unwrap_or(Some(then)).ok_or(Errno::ACCESS)? & then)
+                Ok(then & past.cap_on_base(judge, ino)?)
             }
             Node::Past(window, ino) => {
                 let then = judge.rights(&window.target.item().view, ino)?.ok_or(Errno::ACCESS)?;
@@ -67,6 +64,11 @@ impl Files {
 
     pub fn branch(&self) -> u32 {
         self.past.base.branch()
+    }
+
+    /// For before a file's name is removed, while some clients have not said what they have open.
+    pub fn await_clients(&self, file: NodeId) {
+        self.volume().lock(&self.past.base).await_clients(file.0);
     }
 
     /// `None` for a node that only lists or describes the past.

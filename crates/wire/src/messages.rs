@@ -145,7 +145,7 @@ pub enum Step {
     TestLock(Lock),
     /// Waits until what other clients have written so far has arrived.
     Drain,
-    /// Gives `Numbers`.
+    /// The last of its group. Gives `Numbers`, to a session that has an exclusive lease.
     Numbers,
     /// Exclusive leases on those entries of the current folder that the caller may write.
     Claim,
@@ -331,9 +331,9 @@ pub enum ToClient {
         nodes: Option<Vec<NodeId>>,
         stays_shared: bool,
     },
-    /// Changes have gone to this branch, and so many could not be made even there.
+    /// The branches that the session's changes have gone to, and how many could not be made even there.
     SetAside {
-        branch: Option<String>,
+        branches: Vec<String>,
         dropped: u64,
     },
     /// Asks the client to let go of a name of the past.

@@ -150,6 +150,9 @@ impl Volume {
         if writer.state.counters.staged.is_some() {
             return Err(declined("a large change that failed has not been taken back yet", "run `annal status`"));
         }
+        if self.hush.get().is_none() {
+            writer.state.lapse_sessions();
+        }
         writer.state.gate = Some(std::thread::current().id());
         drop(writer);
         let result = self.settle_all().and_then(|()| {

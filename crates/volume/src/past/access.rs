@@ -3,13 +3,14 @@
 //! The front end checks the attributes of then, from the window down. Here are the folders above the window as they
 //! were then, and everything as it is now: the same inode wherever it has gone, and whatever now has its name.
 
-use annal_fs::{Caller, Errno, Kind};
+use annal_fs::{Caller, Errno, Kind, Rights};
 
 use super::{Past, Window};
 use crate::error::unless;
 use crate::history::{Item, Target};
 use crate::present::acl::{READ, SEARCH};
-use crate::rows::{Ino, ROOT, View};
+use crate::rows::{Ino, NOW, ROOT, View};
+use crate::rules::Judge;
 use crate::{Result, path};
 
 impl Past {
@@ -19,6 +20,14 @@ impl Past {
         let own = Some(then.branch()).filter(|branch| *branch != self.base.branch());
         let mut branches = [self.base.branch()].into_iter().chain(own);
         branches.try_for_each(|branch| unless(Errno::NOENT, check(&self.volume.present_of(branch))).map(drop))
+    }
+
+    /// A mount of a moment is capped by the present of its branch.
+    pub fn cap_on_base(&self, judge: &mut Judge, ino: Ino) -> Result<Rights> {
+        if self.base.until() == NOW {
+            return Ok(Rights::ALL);
+        }
+        Ok(judge.cap(&self.volume.present_of(self.base.branch()), &self.base, ino)?.ok_or(Errno::ACCESS)?)
     }
 
     pub fn require_way_to(&self, caller: &Caller, target: &Target) -> Result<()> {

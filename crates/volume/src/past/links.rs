@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 
 use super::{Past, Window};
-use crate::rows::{Ino, View};
+use crate::rows::{Ino, ROOT, View};
 use crate::{Result, path};
 
 impl Past {
@@ -43,17 +43,22 @@ impl Past {
         }
         let folder =
             item.view.path_of(if ino == item.ino { item.folder } else { item.view.inode(ino)?.home.folder })?;
-        let folder_depth = path::names(&folder).count();
+        // A client with a token takes another folder for the root.
+        let top = self.options.served_root.map_or(ROOT, |root| root.0);
+        let (top_then, top_depth) =
+            (item.view.path_of(top).unwrap_or_default(), path::names(&self.base.path_of(top)?).count());
+        let (own_depth, folder) = (path::names(&folder).count(), path::below(&folder, &top_then).unwrap_or_default());
+        let folder_depth = path::names(folder).count();
         // How many names lead from the window to the link.
         let below = if ino == item.ino {
             0
         } else {
-            (folder_depth + 1).saturating_sub(path::names(&item.view.path_of(item.ino)?).count())
+            (own_depth + 1).saturating_sub(path::names(&item.view.path_of(item.ino)?).count())
         };
-        let to_mount_root = b"../".repeat(window.depth + below - 1);
+        let to_mount_root = b"../".repeat((window.depth + below).saturating_sub(1 + top_depth));
         Ok(match ups {
             _ if ups < below => target.to_vec(),
-            _ if ups <= folder_depth => [&to_mount_root[..], &root_then, &folder, b"/", target].concat(),
+            _ if ups <= folder_depth => [&to_mount_root[..], &root_then, folder, b"/", target].concat(),
             _ => [to_mount_root, b"../".repeat(ups - folder_depth), rest.join(&b'/')].concat(),
         })
     }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::{Past, Window};
 use crate::error::unless;
 use crate::history::{Item, Target, Tracer, Version};
-use crate::present::acl::READ;
+use crate::present::acl::{READ, SEARCH};
 use crate::rows::{Ino, NOW, RowKey, Table, View};
 use crate::{Result, path};
 
@@ -45,7 +45,9 @@ impl Past {
                 let lineage = question.lineage(|lineage| listed > 0 && lineage.last_number() > listed)?;
                 for version in &lineage.versions[lineage.versions.partition_point(|version| version.number <= listed)..]
                 {
-                    let is_kept = unless(Errno::NOENT, question.item_of(version))?.is_some();
+                    let is_shown = |item: Item| unless(Errno::ACCESS, self.require_in(caller, &item, SEARCH));
+                    let is_kept =
+                        unless(Errno::NOENT, question.item_of(version))?.map_or(Ok(None), is_shown)?.is_some();
                     if is_kept && !offer(version_name(version).as_bytes(), version.number + DOTS, version.save.kind) {
                         break;
                     }

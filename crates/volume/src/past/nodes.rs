@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use annal_fs::{Attributes, Caller, Errno, Kind, NodeId};
+use annal_fs::{Attributes, Caller, Errno, Kind, MAX_NAME_BYTES, NodeId};
 
 use super::windows::join_node;
 use super::{Past, Window, split_node};
@@ -65,6 +65,17 @@ impl Past {
     /// Looks up a name in a folder of the past, or a name with a moment in any folder.
     pub fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Attributes> {
         let (node, sees_past) = (self.node(folder)?, caller.guest.as_ref().is_none_or(|guest| guest.sees_past));
+        // A name is joined to paths below, so it must be one name, and of a length that one could have.
+        let own = self.split_moment(name).map_or(name, |(base, _)| base);
+        if name.contains(&b'/') || name.contains(&0) || own.len() > MAX_NAME_BYTES || name.len() > 4 * MAX_NAME_BYTES {
+            return Err(Errno::NOENT.into());
+        }
+        if let Node::Made(window) = &node
+            && let Target::All(_, folder) = &window.target
+            && caller.guest.is_some()
+        {
+            self.require_now(caller, window, folder.ino, crate::present::acl::SEARCH)?;
+        }
         let plain = match &node {
             Node::Base(_) => Err(Errno::NOENT.into()),
             Node::Past(window, ino) => self.lookup_entry(caller, folder, window, *ino, name),

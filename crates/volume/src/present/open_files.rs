@@ -14,6 +14,8 @@ use crate::{Result, Volume};
 /// With a tick each second, a file that keeps changing gets a version at most 5 s after its first change.
 const SAVE_AFTER: Duration = Duration::from_millis(4100);
 
+const AWAIT_CLIENTS_FOR: Duration = Duration::from_secs(150);
+
 #[derive(Default)]
 pub(crate) struct OpenFile {
     handles: u32,
@@ -23,6 +25,8 @@ pub(crate) struct OpenFile {
     unsaved_since: Duration,
     /// It goes when the last handle does.
     pub nameless: bool,
+    /// One of its handles stands for a client that had it open before a restart.
+    awaited_until: Option<Duration>,
     /// Its times were set after its last ordinary write, so bytes that arrive late from a mapping leave them alone.
     pub times_were_set: bool,
     /// A command has changed it. The kernel appends at the size that it last saw, and does not ask first.
@@ -60,6 +64,13 @@ impl Writer<'_> {
         }
         self.add_handle(ino, how.writing);
         Ok(())
+    }
+
+    /// Keeps a file for a while, in case a client that has not come back yet has it open.
+    pub fn await_clients(&mut self, ino: Ino) {
+        if self.open_file(ino).is_none_or(|file| file.awaited_until.is_none()) {
+            self.add_handle(ino, false).awaited_until = Some(self.volume.engine.log.env().steady() + AWAIT_CLIENTS_FOR);
+        }
     }
 
     pub fn release(&mut self, ino: Ino, writing: bool) {
@@ -182,6 +193,10 @@ impl Volume {
     /// It does not wait for a large transaction, which has recorded every version itself.
     pub(crate) fn settle_overdue(&self) -> Result<()> {
         let now = self.engine.log.env().steady();
+        for file in self.state.lock().open.values_mut() {
+            file.handles =
+                file.handles.saturating_sub(file.awaited_until.take_if(|until| now > *until).is_some().into());
+        }
         for view in self.open_branches().iter().filter(|_| self.engine.log.is_writable()) {
             self.lock_unless_gated(view)
                 .map_or(Ok(()), |mut writer| writer.settle_where(|file| now >= file.unsaved_since + SAVE_AFTER))?;
@@ -200,7 +215,12 @@ impl Volume {
             let is_live = self.catalog.read().is_live(branch);
             let Some(inode) = self.present_of(branch).find_inode(ino)?.filter(|_| is_live) else { continue };
             let nameless = inode.links == 0;
-            state.open.insert((branch, ino), OpenFile { unsaved, nameless, ..OpenFile::default() });
+            let is_awaited = nameless && state.sessions.any_is_active();
+            let awaited_until = is_awaited.then(|| self.engine.log.env().steady() + AWAIT_CLIENTS_FOR);
+            state.open.insert(
+                (branch, ino),
+                OpenFile { unsaved, nameless, awaited_until, handles: is_awaited.into(), ..OpenFile::default() },
+            );
         }
         drop(state);
         self.settle_all()

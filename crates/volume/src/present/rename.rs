@@ -5,7 +5,7 @@ use annal_fs::{Caller, Errno, Kind, Rename};
 use super::names::check_name;
 use super::{Scope, Writer};
 use crate::Result;
-use crate::rows::{Change, Entry, Event, Name, RowKey, Seq, Transaction, View};
+use crate::rows::{Change, Entry, Event, Name, RowKey, Seq, Table, Transaction, View};
 
 /// A file that is renamed this soon after it was created is a temporary, and leaves its first name's past behind.
 const TEMPORARY_NANOS: i128 = 5_000_000_000;
@@ -41,6 +41,12 @@ impl Writer<'_> {
                 }
                 _ => {
                     if let Some(replaced) = replaced {
+                        // An editor's save must not shed the rules of the name.
+                        if let rules @ [_, ..] = &transaction.view.rules(replaced.ino)?[..]
+                            && transaction.view.rules(moved.ino)?.is_empty()
+                        {
+                            transaction.put(RowKey::new(Table::Rules).number(moved.ino), rules);
+                        }
                         nameless = transaction.drop_name(replaced.ino, to, replaced_is_open)?.then_some(replaced.ino);
                     }
                     transaction.replace_entry(from, Some(moved), None)?;

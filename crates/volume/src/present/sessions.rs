@@ -8,7 +8,7 @@ use annal_fs::Errno;
 use annal_log::codec::{decode, encode};
 use serde::{Deserialize, Serialize};
 
-use super::{INO_BITS, Writer};
+use super::{INO_BITS, State, Writer};
 use crate::rows::{Ino, RowKey, Seq, Table, Tables};
 use crate::{Result, Volume};
 
@@ -20,8 +20,13 @@ pub struct SessionRecord {
     pub key: [u8; 32],
     /// The number of its last change that has taken effect.
     pub applied: u64,
-    /// A moment that has that change, and at which it still had its leases.
-    pub moment: Seq,
+    /// The last moment at which it had all its exclusive leases, if it has lost one since. Until it has given up the
+    /// rest, its changes go to a branch that starts there.
+    pub lapsed_at: Option<Seq>,
+    /// Its locks have been freed, and it may not know.
+    pub has_lost_locks: bool,
+    /// The branches that its changes have gone to, and how many could not be made even there.
+    pub unsent: (Vec<String>, u64),
     /// Whether it may be relying on a lease.
     pub is_active: bool,
     pub seen: WallNanos,
@@ -54,6 +59,10 @@ impl Sessions {
         }
     }
 
+    pub fn any_is_active(&self) -> bool {
+        self.records.values().any(|record| record.is_active)
+    }
+
     fn change(&mut self, id: u128) -> Option<&mut SessionRecord> {
         self.changed.insert(id);
         self.records.get_mut(&id)
@@ -71,9 +80,9 @@ impl Writer<'_> {
 
     /// Notes that a client's change has been made, before a flush can come between the two.
     pub fn receipt(&mut self) {
-        let (Some(behind), moment) = (self.behind, self.state.counters.seq) else { return };
+        let Some(behind) = self.behind else { return };
         let Some(record) = self.state.sessions.change(behind.session) else { return };
-        (record.applied, record.moment) = (behind.number.unwrap_or(record.applied), moment);
+        record.applied = behind.number.unwrap_or(record.applied);
         if let Some(node) = behind.node {
             record.numbers.iter_mut().for_each(|range| range.start = range.start.max(node.0 + 1));
             record.numbers.retain(|range| !range.is_empty());
@@ -82,18 +91,47 @@ impl Writer<'_> {
     }
 }
 
+impl State {
+    /// For before a change that no server has recalled leases for.
+    pub fn lapse_sessions(&mut self) {
+        let held = self.sessions.records.iter().filter(|(_, record)| record.lapsed_at.is_none());
+        for id in held.map(|(id, _)| *id).collect::<Vec<_>>() {
+            let moment = self.seal();
+            self.sessions.change(id).into_iter().for_each(|record| record.lapsed_at = Some(moment));
+        }
+    }
+}
+
 impl Volume {
+    pub fn session(&self, id: u128) -> Option<SessionRecord> {
+        self.state.lock().sessions.records.get(&id).cloned()
+    }
+
+    /// Call it before anyone else can be given what the session had an exclusive lease on.
+    pub fn lapse_session(&self, id: u128) {
+        let mut state = self.state.lock();
+        if state.sessions.records.get(&id).is_some_and(|record| record.lapsed_at.is_none()) && self.log().is_writable()
+        {
+            let moment = state.seal();
+            state.sessions.change(id).into_iter().for_each(|record| record.lapsed_at = Some(moment));
+            self.engine.note_transaction();
+        }
+    }
+
     pub fn sessions(&self) -> BTreeMap<u128, SessionRecord> {
         self.state.lock().sessions.records.clone()
     }
 
     /// The newest moment.
-    pub fn moment_now(&self) -> u64 {
+    pub(crate) fn moment_now(&self) -> u64 {
         self.state.lock().counters.seq
     }
 
-    /// Makes the record if there is none. It is durable with the next flush.
+    /// Makes the record if there is none. It is durable with the next flush. A read-only volume keeps none.
     pub fn change_session(&self, id: u128, change: impl FnOnce(&mut SessionRecord)) {
+        if !self.log().is_writable() {
+            return;
+        }
         let sessions = &mut self.state.lock().sessions;
         change(sessions.records.entry(id).or_default());
         sessions.changed.insert(id);

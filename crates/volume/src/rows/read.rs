@@ -60,9 +60,10 @@ impl View {
         let (single, rows) = match inode.body {
             Body::Inline(_) => (None, None),
             Body::Single(extent) => ((extent.bytes > offset).then_some(Ok(Placed { start: 0, extent })), None),
-            Body::Extents => {
-                (None, Some(self.scan(RowKey::extent(ino, inode.layouts, offset + 1), RowKey::prefix_bytes(2))))
-            }
+            Body::Extents => (
+                None,
+                Some(self.scan(RowKey::extent(ino, inode.layouts, offset.saturating_add(1)), RowKey::prefix_bytes(2))),
+            ),
         };
         single.into_iter().chain(rows.into_iter().flatten().map(|row| {
             let (key, payload) = row?;

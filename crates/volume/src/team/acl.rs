@@ -7,7 +7,7 @@ use crate::catalog::Team;
 use crate::engine::Need;
 use crate::error::declined;
 use crate::present::Scope;
-use crate::rows::{Change, Ino, MAIN, RowKey, Table, View};
+use crate::rows::{Change, Ino, MAIN, ROOT, RowKey, Table, View};
 use crate::rules::{Judge, Rule, Who, deciding, is_confined};
 use crate::{Files, Result, path};
 
@@ -54,16 +54,27 @@ impl Team {
     }
 
     /// Whether any user who is no admin would own an inode, with these rules on it and on the folders above.
-    fn has_owner(&self, chain: &[Vec<Rule>]) -> bool {
+    fn has_owner(&self, chain: &[Vec<Rule>], reaches: impl Fn(&Guest) -> bool) -> bool {
         let owns = |guest: Guest| {
             let gives_it = |rules: &Vec<Rule>, ceilings| {
                 deciding(&guest, rules, ceilings).iter().map(|rule| rule.rights.has(Rights::OWN)).max()
             };
             chain.iter().find_map(|rules| gives_it(rules, false)) == Some(true)
                 && chain.iter().all(|rules| gives_it(rules, true) != Some(false))
+                && reaches(&guest)
         };
         self.users.iter().any(|(id, user)| !user.is_admin && owns(self.guest(Some(*id))))
     }
+}
+
+/// From the root down, by the names that were asked for. A file's first name may be one that the caller must not learn.
+fn way_to(view: &View, path: &[u8]) -> Result<Vec<(Ino, Vec<u8>)>> {
+    let mut way = vec![(ROOT, Vec::new())];
+    for name in path::names(path) {
+        let (folder, above) = &way[way.len() - 1];
+        way.push((view.entry(*folder, name)?.ok_or(Errno::NOENT)?.ino, path::join(above, name)));
+    }
+    Ok(way)
 }
 
 impl Files {
@@ -98,6 +109,10 @@ impl Files {
         let (ino, team) = (self.subject(caller, path)?.root.ino, volume.team());
         self.require_rights(caller, ino, Rights::OWN)?;
         let who_is_meant = team.who(who)?;
+        let inode = view.inode(ino)?;
+        let reaches = |guest: &Guest| {
+            !is_confined(guest, &inode) && Judge::new(guest).rights(view, ino).is_ok_and(|rights| rights.is_some())
+        };
         let existed = volume.writer(view, Need::Nothing)?.transact(caller.uid, Scope::Alone, |transaction, _| {
             let mut chain = view.ancestry(ino)?.iter().map(|(ino, _)| view.rules(*ino)).collect::<Result<Vec<_>>>()?;
             let rules = &mut chain[0];
@@ -108,7 +123,7 @@ impl Files {
             rules.sort_by_key(|rule| (rule.is_ceiling, rule.who));
             if rules.len() > MAX_RULES {
                 return Err(declined(format!("a path has at most {MAX_RULES} rules"), "put the users in a group"));
-            } else if !caller.is_root() && !team.has_owner(&chain) {
+            } else if !caller.is_root() && !team.has_owner(&chain, reaches) {
                 return Err(declined("that would remove the last owner", "first give someone else the right o there"));
             }
             transaction.put(RowKey::new(Table::Rules).number(ino), &chain[0]);
@@ -122,9 +137,10 @@ impl Files {
 
     /// The rules on a path and on the folders above it, from the root down.
     pub fn rules(&self, caller: &Caller, path: &[u8]) -> Result<Vec<RuleInfo>> {
+        self.require_present(path)?;
         let (subject, team, mut found) = (self.subject(caller, path)?, self.volume().team(), Vec::new());
-        for (ino, _) in subject.view.ancestry(subject.root.ino)?.iter().rev() {
-            let (path, rules) = (subject.view.path_of(*ino)?, subject.view.rules(*ino)?);
+        for (ino, path) in way_to(&subject.view, &subject.path)? {
+            let rules = subject.view.rules(ino)?;
             found.extend(rules.iter().filter(|rule| team.is_in_force(rule)).map(|rule| team.describe(&path, rule)));
         }
         Ok(found)
@@ -146,8 +162,8 @@ impl Files {
             return Ok(explanation);
         }
         let (mut grants, mut ceilings, mut is_open) = (Vec::new(), Vec::new(), true);
-        for (ino, inode) in view.ancestry(root.ino)?.iter().rev() {
-            let (at, rules) = (view.path_of(*ino)?, view.rules(*ino)?);
+        for (ino, at) in way_to(view, path)? {
+            let (ino, inode, rules) = (&ino, &view.inode(ino)?, view.rules(ino)?);
             let described = |ceilings| {
                 deciding(&guest, &rules, ceilings).iter().map(|rule| team.describe(&at, rule)).collect::<Vec<_>>()
             };
@@ -173,20 +189,8 @@ impl Files {
             remark(path, "it has other names, and only the rights that it has under each of them");
         }
         if view.branch() != MAIN {
-            let shared = path::show(&self.nearest_on_main(root.ino)?).into_owned();
-            remark(path, &format!("it has at most the rights that {shared} has on main"));
+            remark(path, "it has at most the rights that it has on main");
         }
         Ok(Explanation { rules: [grants, ceilings].concat(), ..explanation })
-    }
-
-    /// The path here of an inode, or of the nearest folder above it, that the first branch knows too.
-    fn nearest_on_main(&self, ino: Ino) -> Result<Vec<u8>> {
-        let (view, main) = (&self.past.base, View::main(&self.past.base.tables));
-        for (ino, _) in view.ancestry(ino)? {
-            if main.last_inode(ino)?.is_some() {
-                return view.path_of(ino);
-            }
-        }
-        Err(Errno::NOENT.into())
     }
 }

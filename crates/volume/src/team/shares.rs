@@ -171,7 +171,10 @@ impl Files {
         let (salt, expires) = (env.random(), env.wall().saturating_add(lasts));
         volume.edit_team(caller.uid, |team| {
             team.shares.retain(|_, share| share.expires > env.wall());
-            let issuer = team.users.contains_key(&caller.uid).then_some(caller.uid);
+            let issuer = team.names.contains_key(&caller.uid).then_some(caller.uid);
+            if issuer.is_some_and(|issuer| !team.users.contains_key(&issuer)) {
+                return Err(declined("your user has been removed", "ask an admin"));
+            }
             if team.shares.values().filter(|share| share.issuer == issuer).count() >= SHARES_PER_ISSUER {
                 return Err(declined(format!("you have {SHARES_PER_ISSUER} shares already"), "revoke some"));
             }

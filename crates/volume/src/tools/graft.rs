@@ -79,6 +79,7 @@ impl Graft<'_> {
             folders: Vec::new(),
             copies: HashMap::new(),
             claimed: HashSet::new(),
+            growth: 0,
         };
         let old = grafter.reach_destination()?;
         grafter.outcome.existed = old.is_some();
@@ -91,6 +92,9 @@ impl Graft<'_> {
             Some(root.clone()),
             &mut grafter,
         )?;
+        if self.caller.guest.is_some() && grafter.editor.is_none() {
+            volume.charge(self.caller.uid, grafter.growth.clamp(0, u64::MAX.into()) as u64)?;
+        }
         Ok(grafter.outcome)
     }
 }
@@ -109,6 +113,8 @@ struct Grafter<'a, 'e> {
     copies: HashMap<Ino, Ino>,
     /// The present's files that have several names, and already stand for one of the source's.
     claimed: HashSet<Ino>,
+    /// Of the bytes in the caller's files.
+    growth: i128,
 }
 
 impl Grafter<'_, '_> {
@@ -158,6 +164,7 @@ impl Grafter<'_, '_> {
 
     fn create(&mut self, name: &Name, blueprint: &Blueprint) -> Result<Ino> {
         self.require(name.folder, WRITE)?;
+        self.growth += i128::from(blueprint.inode.allocated);
         let Some(editor) = &mut self.editor else { return Ok(0) };
         let ino = editor.new_ino()?;
         editor.create(Some(name), ino, blueprint).map(|()| ino)
@@ -171,6 +178,7 @@ impl Grafter<'_, '_> {
         {
             return Err(Errno::PERM.into());
         }
+        self.growth -= i128::from(if self.owns(&old.inode) && old.inode.links == 1 { old.inode.allocated } else { 0 });
         self.editor.as_mut().map_or(Ok(()), |editor| editor.unlink(&old.name))
     }
 
@@ -234,6 +242,7 @@ impl Grafter<'_, '_> {
                 self.copies.extend(new.inode.has_other_names().then_some((new.ino, old.ino)));
                 if !is_same || (self.graft.subject.is_none() && old.inode.origin != new.inode.origin) {
                     self.require_as_guest(old.ino)?;
+                    self.growth += i128::from(new.inode.allocated) - i128::from(old.inode.allocated);
                     let blueprint = self.blueprint(new)?;
                     let blueprint =
                         if same_content { Blueprint { data: Data::Unchanged, ..blueprint } } else { blueprint };

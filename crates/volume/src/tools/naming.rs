@@ -11,7 +11,7 @@ use crate::catalog::Standing;
 use crate::compare::{Delta, Side};
 use crate::engine::Need;
 use crate::error::declined;
-use crate::rows::{Change, Entry, Ino, Inode, ROOT, View};
+use crate::rows::{Change, Entry, Ino, Inode, MAIN, NOW, ROOT, View};
 use crate::{Files, Result, path};
 
 const MAX_GLOBS: usize = 1000;
@@ -29,9 +29,36 @@ impl Files {
         from: Option<&str>,
         lasts: Option<Duration>,
     ) -> Result<()> {
-        let (volume, base) = (self.volume(), &self.past.base);
-        let (name, _no_forgetting) = (volume.check_name(name)?, volume.erasing.read());
+        self.add_branch(caller, name, from, lasts, &self.volume().erasing.read())
+    }
+
+    /// For a client's changes that came too late. Gives `EAGAIN` while a path is being forgotten, since that waits for
+    /// the client.
+    pub fn create_branch_for_unsent(&self, author: u32, name: &str, from: Option<u64>) -> Result<()> {
+        let no_forgetting = self.volume().erasing.try_read().ok_or(Errno::AGAIN)?;
+        let add = |from: Option<String>| {
+            self.add_branch(&Caller::new(author, author, Vec::new()), name, from.as_deref(), None, &no_forgetting)
+        };
+        add(from.map(|moment| format!("={moment}"))).or_else(|_| add(None))
+    }
+
+    fn add_branch(
+        &self,
+        caller: &Caller,
+        name: &str,
+        from: Option<&str>,
+        lasts: Option<Duration>,
+        _no_forgetting: &parking_lot::RwLockReadGuard<()>,
+    ) -> Result<()> {
+        let (volume, base, name) = (self.volume(), &self.past.base, self.volume().check_name(name)?);
         let from = from.map_or(Ok(base.clone()), |moment| volume.moment(base, moment))?;
+        // Only the rules of main would cap it, and not those that its parent has been given since.
+        if caller.guest.is_some() && from.branch() != MAIN && from.until() != NOW {
+            return Err(declined(
+                "only an admin may branch from the past of a branch other than main",
+                "branch from its present",
+            ));
+        }
         volume.engine.log.require_writable()?;
         volume.settle_all()?;
         let ((from, _held), now) = (volume.freeze(&from)?, volume.engine.log.env().wall());

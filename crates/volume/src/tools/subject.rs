@@ -52,6 +52,11 @@ impl Subject<'_> {
             _ => return Ok(()),
         };
         self.view.require(caller, ino, inode, wanted)?;
+        if let (Some(guest), None) = (&caller.guest, &self.window)
+            && !self.past.cap_on_base(&mut crate::rules::Judge::new(guest), ino)?.has(annal_fs::Rights(wanted as u8))
+        {
+            return Err(Errno::ACCESS.into());
+        }
         self.window.as_ref().map_or(Ok(()), |window| self.past.require_now(caller, window, ino, wanted))
     }
 

@@ -142,6 +142,15 @@ impl Merge<'_> {
         let dirty = volume.dirty(&self.base, &self.theirs, ROOT)?;
         let comparison = Comparison { volume, old: &self.base, new: &self.theirs, dirty, roots: Some((ROOT, ROOT)) };
         comparison.walk(b"", root(&self.base)?, root(&self.theirs)?, &mut |delta: &Delta| {
+            if let Some(new) = &delta.new
+                && let rules = self.theirs.rules(new.ino)?
+                && rules != delta.old.as_ref().map_or(Ok(Vec::new()), |old| self.base.rules(old.ino))?
+            {
+                tell(
+                    notes,
+                    Note::Skipped { path: delta.path.clone(), reason: "its access rules are not merged".into() },
+                )?;
+            }
             let is_unchanged = delta.moved_from.is_none()
                 && delta
                     .old

@@ -1,0 +1,285 @@
+//! Making one change of a client's, after checking its leases and its rights.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use annal_fs::{Behind, Caller, Errno, FileSystem, Kind, NewNode, NodeId, Open, Result, Rights, Xattr};
+use annal_volume::{Files, Inspector};
+use annal_wire::{Change, Holding, MAX_DATA_BYTES, MAX_OPEN_FILES, window_of};
+
+use crate::Connection;
+
+/// Each open file, with whether it is open for writing.
+#[derive(Default)]
+pub(crate) struct Handles(pub BTreeMap<NodeId, bool>);
+
+impl Handles {
+    /// Opening anew ends a version, as it does on one machine.
+    pub fn set(&mut self, files: &Files, caller: &Caller, node: NodeId, how: Holding) -> Result<()> {
+        let writing = how == Holding::Writing;
+        let old = match how {
+            Holding::Closed => self.0.remove(&node),
+            _ if window_of(node) != 0 => return Err(Errno::ROFS),
+            _ if self.0.len() >= MAX_OPEN_FILES && !self.0.contains_key(&node) => return Err(Errno::NFILE),
+            _ => files.open(&plainly(caller), node, Open { writing }).map(|_| self.0.insert(node, writing))?,
+        };
+        old.inspect(|was_writing| files.release(node, *was_writing));
+        Ok(())
+    }
+
+    fn require_writing(&mut self, files: &Files, caller: &Caller, node: NodeId) -> Result<()> {
+        if self.0.get(&node) == Some(&true) { Ok(()) } else { self.set(files, caller, node, Holding::Writing) }
+    }
+
+    pub fn close(&mut self, files: &Files) {
+        std::mem::take(&mut self.0).into_iter().for_each(|(node, writing)| files.release(node, writing));
+    }
+}
+
+/// For a call that is only a part of a change, and so must not count as having made it.
+fn plainly(caller: &Caller) -> Caller {
+    let mut plain = caller.clone();
+    plain.behind = caller.behind.map(|behind| Behind { number: None, node: None, ..behind });
+    plain
+}
+
+/// One change on its way to one branch.
+pub(crate) struct Work<'a, 'b> {
+    pub connection: &'a Connection,
+    pub files: &'a Files,
+    pub caller: &'a Caller,
+    pub inspector: &'a mut Inspector<'b>,
+    pub handles: &'a mut Handles,
+    pub needs_leases: bool,
+}
+
+impl Work<'_, '_> {
+    /// The volume's number for a node that the client may change in this way.
+    fn permit(&mut self, node: NodeId, wanted: Rights) -> Result<NodeId> {
+        let node = self.connection.session.visitor.translate(node);
+        self.require(node, wanted).map(|()| node)
+    }
+
+    fn require(&mut self, node: NodeId, wanted: Rights) -> Result<()> {
+        if window_of(node) != 0 {
+            return Err(Errno::ROFS);
+        } else if !self.inspector.rights(node)?.has(wanted) {
+            self.connection.session.visitor.note_refusal("write", Some(node));
+            return Err(Errno::ACCESS);
+        }
+        let is_leased =
+            || self.connection.with_lessee(|lessee| lessee.is_recovering || lessee.holds(node) == Some(true));
+        if !self.needs_leases || is_leased() == Some(true) { Ok(()) } else { Err(Errno::STALE) }
+    }
+
+    /// A folder, and what has a name in it. It takes the right to write that too, or a rule could be got round by
+    /// replacing a file.
+    fn permit_name(&mut self, folder: NodeId, name: &[u8], wanted: Rights) -> Result<(NodeId, Option<NodeId>)> {
+        let folder = self.permit(folder, Rights::WRITE | Rights::PASS)?;
+        let found = self.files.lookup(self.caller, folder, name)?.found;
+        let is_in_grace = || self.connection.served.table.lock().leases.is_in_grace();
+        if let Some(file) =
+            found.filter(|found| found.kind == Kind::File && window_of(found.node) == 0 && is_in_grace())
+        {
+            self.files.await_clients(file.node);
+        }
+        let found = found.map(|found| found.node);
+        found.inspect(|node| self.files.forget(*node, 1));
+        found.map_or(Ok(()), |node| self.require(node, wanted)).map(|()| (folder, found))
+    }
+
+    fn permit_content(&mut self, node: NodeId, offset: u64, bytes: u64) -> Result<NodeId> {
+        let node = self.permit(node, Rights::WRITE)?;
+        let (file, volume) = (self.files.attributes(node)?, self.files.volume());
+        let growth = file.size.max(offset.saturating_add(bytes)).saturating_sub(file.allocated).min(bytes);
+        volume.charge(file.uid, growth)?;
+        self.handles.require_writing(self.files, self.caller, node).map(|()| node)
+    }
+
+    /// Whether the caller may do to a node what takes rights from others.
+    fn may_restrict(&mut self, node: NodeId) -> Result<bool> {
+        Ok(self.inspector.rights(node)?.has(Rights::OWN) || self.files.attributes(node)?.uid == self.caller.uid)
+    }
+
+    /// `EXDEV` makes `mv` copy what would otherwise take rules or a restriction to a place where its mover has no say.
+    fn permit_move(&mut self, node: NodeId, folder: NodeId) -> Result<()> {
+        let moved = self.files.attributes(node)?;
+        let is_linked = moved.kind != Kind::Folder && moved.links > 1;
+        let takes_more = is_linked || self.inspector.rights(folder)?.has(Rights::OWN);
+        let may = if moved.kind == Kind::Folder {
+            self.inspector.rights(node)?.has(Rights::OWN)
+        } else {
+            self.may_restrict(node)?
+        };
+        if takes_more && !may { Err(Errno::XDEV) } else { Ok(()) }
+    }
+
+    /// A node's mode and place decide rights below it and on other branches, which no lease on it covers.
+    fn reshape(&self, node: NodeId, kind: Kind) {
+        let (served, own) = (&self.connection.served, self.connection.session.id);
+        let mut table = served.table.lock();
+        let is_bound = |(id, session): (&u128, &Arc<crate::session::Session>)| {
+            let is_elsewhere = session.visitor.space() != self.connection.session.visitor.space();
+            (*id != own && session.visitor.is_guest() && (kind == Kind::Folder || is_elsewhere)).then_some(*id)
+        };
+        let guests: Vec<u128> = table.sessions.iter().filter_map(is_bound).collect();
+        if table.leases.lessees.get(&own).is_none_or(|lessee| !lessee.has_made(node)) {
+            let now = served.env.steady();
+            table.leases.recall_all(
+                |id, lessee| guests.contains(&id) && lessee.count() > 0 && !lessee.is_silent(now),
+                false,
+                now,
+            );
+        }
+    }
+
+    pub fn run(mut self, change: &Change) -> Result<()> {
+        let result = self.make(change);
+        // When changes are made again, a file may go with its name, since the client has closed it meanwhile.
+        let is_gone = |node| {
+            self.files.attributes(node).is_ok_and(|found| found.links == 0) && !self.handles.0.contains_key(&node)
+        };
+        let is_of_content =
+            matches!(change, Change::Write { .. } | Change::Set { .. } | Change::Allocate { .. } | Change::Copy { .. });
+        if result == Err(Errno::NOENT) && is_of_content && change.nodes().all(is_gone) { Ok(()) } else { result }
+    }
+
+    fn make(&mut self, change: &Change) -> Result<()> {
+        let (files, caller, is_guest) = (self.files, self.caller, self.caller.guest.is_some());
+        match change {
+            Change::Make { new, .. } if is_guest && matches!(new.kind, Kind::BlockDevice | Kind::CharacterDevice) => {
+                Err(Errno::PERM)
+            }
+            Change::Make { new, open: true, .. } if new.kind != Kind::File => Err(Errno::INVAL),
+            Change::Make { folder, name, node, new, open } => {
+                let folder = self.permit(*folder, Rights::WRITE | Rights::PASS)?;
+                let (mut caller, name) = (caller.clone(), name.as_deref().map(Vec::as_slice));
+                caller.behind = caller.behind.map(|behind| Behind { node: Some(*node), ..behind });
+                let target = if new.kind == Kind::Symlink { &new.target[..] } else { &[] };
+                let new = NewNode { kind: new.kind, mode: new.mode, umask: new.umask, device: new.device, target };
+                match (open, name) {
+                    (true, _) if self.handles.0.len() >= MAX_OPEN_FILES => return Err(Errno::NFILE),
+                    (true, _) => {
+                        files.create(&caller, folder, name, &new).map(|_| _ = self.handles.0.insert(*node, true))?
+                    }
+                    (false, name) => files.make(&caller, folder, name.ok_or(Errno::INVAL)?, &new).map(drop)?,
+                }
+                self.needs_leases.then(|| self.connection.with_lessee(|lessee| lessee.add_made(*node)));
+                Ok(())
+            }
+            Change::Link { node, folder, name } => {
+                let node = self.permit(*node, Rights::READ | Rights::WRITE)?;
+                let folder = self.permit(*folder, Rights::WRITE | Rights::PASS)?;
+                // A name in another folder limits everyone to the rights that they have there.
+                if !self.may_restrict(node)? && files.describe(node)?.is_none_or(|file| file.parent != folder) {
+                    return Err(Errno::PERM);
+                }
+                files.link(caller, node, folder, name).map(drop)
+            }
+            Change::Remove { folder, name, is_folder } => {
+                let (folder, _) = self.permit_name(*folder, name, Rights::WRITE)?;
+                if *is_folder { files.remove_folder(caller, folder, name) } else { files.unlink(caller, folder, name) }
+            }
+            Change::Rename { from, to, how } => {
+                // What is moved takes on the rights of its new place, which must not let its mover read it.
+                let wanted = |moves| Rights::WRITE | if moves && from.0 != to.0 { Rights::READ } else { Rights::NONE };
+                let (source, moved) = self.permit_name(from.0, &from.1, wanted(true))?;
+                let (target, other) = self.permit_name(to.0, &to.1, wanted(*how == annal_fs::Rename::Exchange))?;
+                if source != target {
+                    moved.map_or(Ok(()), |node| self.permit_move(node, target))?;
+                    other
+                        .filter(|_| *how == annal_fs::Rename::Exchange)
+                        .map_or(Ok(()), |node| self.permit_move(node, source))?;
+                }
+                let is_folder = |node: &NodeId| {
+                    source != target && files.attributes(*node).is_ok_and(|found| found.kind == Kind::Folder)
+                };
+                let folders: Vec<NodeId> = moved.into_iter().chain(other).filter(is_folder).collect();
+                files.rename(caller, (source, &from.1), (target, &to.1), *how)?;
+                folders.into_iter().for_each(|folder| self.reshape(folder, Kind::Folder));
+                Ok(())
+            }
+            Change::Set { change, .. }
+                if (change.uid.is_some() || change.gid.is_some())
+                    && !self.connection.session.visitor.numeric_owners =>
+            {
+                Err(Errno::PERM)
+            }
+            Change::Set { node, change } => {
+                let node = if change.through_open_file {
+                    self.permit_content(*node, 0, 0)
+                } else {
+                    self.permit(*node, Rights::WRITE)
+                }?;
+                let old = files.attributes(node)?;
+                let gains =
+                    |mode: u16| mode & !old.mode & 0o6000 != 0 && old.kind != Kind::Folder && old.uid != caller.uid;
+
+                let is_private = |mode: u16| mode & 0o077 == 0;
+                let confines = |mode| is_private(mode) && !is_private(old.mode);
+                if is_guest
+                    && (change.mode.is_some_and(gains)
+                        || (change.mode.is_some_and(confines) && !self.may_restrict(node)?))
+                {
+                    return Err(Errno::PERM);
+                }
+                let change = annal_fs::AttributeChange {
+                    drop_privileges: change.drop_privileges || (is_guest && change.size.is_some()),
+                    ..*change
+                };
+                let new = files.set_attributes(caller, node, &change)?;
+                (is_private(old.mode) != is_private(new.mode)).then(|| self.reshape(node, old.kind));
+                Ok(())
+            }
+            Change::Write { bytes, .. } if bytes.len() > MAX_DATA_BYTES => Err(Errno::INVAL),
+            Change::Write { node, offset, how, bytes } => {
+                let how = annal_fs::Write { appends: false, drop_privileges: how.drop_privileges || is_guest, ..*how };
+                files.write(caller, self.permit_content(*node, *offset, bytes.len() as u64)?, *offset, bytes, how)
+            }
+            Change::Allocate { node, offset, bytes, how } => {
+                files.allocate(caller, self.permit_content(*node, 0, 0)?, *offset, *bytes, *how)
+            }
+            Change::Copy { from, to, bytes } => {
+                let source = self.connection.session.visitor.translate(from.0);
+                if !self.inspector.rights(source)?.has(Rights::READ) {
+                    return Err(Errno::ACCESS);
+                }
+                let bytes = files.attributes(source)?.size.saturating_sub(from.1).min(*bytes);
+                let (target, mut done) = (self.permit_content(to.0, to.1, bytes)?, 0);
+                // The parts that a crash leaves are the same when they are copied again.
+                while done < bytes {
+                    let offset = to.1.checked_add(done).ok_or(Errno::FBIG)?;
+                    match files.copy(&plainly(caller), (source, from.1 + done), (target, offset), bytes - done)? {
+                        0 => break,
+                        copied => done += copied,
+                    }
+                }
+                files.write(caller, target, 0, &[], annal_fs::Write::default())
+            }
+            Change::Xattr { name, .. } if is_guest && !name.starts_with(b"user.") && !name.starts_with(b"system.") => {
+                Err(Errno::PERM)
+            }
+            Change::Xattr { node, name, value, exists } => {
+                let change = match (value, exists) {
+                    (None, _) => Xattr::Remove,
+                    (Some(value), None) => Xattr::Set(value),
+                    (Some(value), Some(true)) => Xattr::Replace(value),
+                    (Some(value), Some(false)) => Xattr::Create(value),
+                };
+                let node = self.permit(*node, Rights::WRITE)?;
+                // An ACL sets the mode.
+                let is_acl = name.starts_with(b"system.");
+                if is_acl && !self.may_restrict(node)? {
+                    return Err(Errno::PERM);
+                }
+                let old = files.attributes(node)?;
+                files.set_xattr(caller, node, name, change)?;
+                (is_acl && files.attributes(node)?.mode != old.mode).then(|| self.reshape(node, old.kind));
+                Ok(())
+            }
+            Change::Hold { .. } | Change::Return(_) | Change::Yield | Change::GiveUp | Change::Nothing => {
+                Err(Errno::INVAL)
+            }
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! A server, its clients, and the lines between them. Frames move, and time passes, whenever a client waits.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_client::{Options, Remote};
+use annal_server::{Connection, Served};
+use annal_volume::{TeamChange, Volume};
+use annal_wire::{Hello, PublicKey, VERSIONS, View};
+use parking_lot::Mutex;
+
+use crate::{Driver, Process, Rng, World};
+
+const STEP: Duration = Duration::from_millis(10);
+const STEPS_PER_TICK: u64 = 20;
+const STEPS_PER_SECOND: u64 = 100;
+
+/// How one client's line behaves. Each fault happens once in so many steps or frames, or with 0 never.
+#[derive(Clone, Copy, Default)]
+pub struct Line {
+    /// The most that a frame takes, to the server and back from it.
+    pub delays: [Duration; 2],
+    pub cut_one_in: usize,
+    pub garble_one_in: usize,
+    pub is_down: bool,
+}
+
+/// Each with when it arrives.
+type Frames = VecDeque<(Duration, Vec<u8>)>;
+
+struct Client {
+    remote: Arc<Remote>,
+    key: PublicKey,
+    line: Line,
+    /// The server's end, and the number that the client has for it.
+    connection: Option<(Arc<Connection>, u64)>,
+    /// To the server, and from it.
+    flying: [Frames; 2],
+    /// After a cut, the server may still get frames of the old connection, even after those of a new one.
+    stragglers: Vec<(Arc<Connection>, Frames)>,
+}
+
+struct State {
+    server: Process,
+    served: Arc<Served>,
+    clients: Vec<Client>,
+    steps: u64,
+    crash_one_in: usize,
+    crashes: u64,
+}
+
+#[derive(Clone)]
+pub struct Network {
+    world: World,
+    state: Arc<Mutex<State>>,
+}
+
+fn happens(rng: &Rng, one_in: usize) -> bool {
+    one_in > 0 && rng.one_in(one_in)
+}
+
+/// Numbers are varints, so a run of high bytes makes a huge one.
+fn garble(rng: &Rng, frame: &mut Vec<u8>) {
+    let at = rng.below(frame.len().min(rng.pick(&[8, 64, usize::MAX])).max(1));
+    let new = match rng.below(4) {
+        0 => vec![rng.below(256) as u8],
+        1 => vec![rng.below(20) as u8],
+        2 => [vec![0xff; rng.pick(&[1, 4, 5, 8, 9])], vec![rng.pick(&[1, 0x0f, 0x7f])]].concat(),
+        _ => Vec::new(),
+    };
+    frame.splice(at..frame.len().min(at + rng.pick(&[1, 1, 1, 0, 2])), new);
+}
+
+impl Client {
+    fn cut(&mut self) {
+        let Some((connection, number)) = self.connection.take() else { return };
+        let [sent, _] = std::mem::take(&mut self.flying);
+        self.remote.disconnected(number);
+        self.stragglers.extend((!self.line.is_down).then_some((connection, sent)));
+    }
+
+    fn connect(&mut self, served: &Arc<Served>) {
+        let view = View { marker: Some(b"@@".to_vec().into()), ..View::default() };
+        let hello = Hello { versions: VERSIONS, volume: String::new(), token: None, view, session: None };
+        match served.connect(self.key, &hello, self.remote.session()) {
+            Ok((connection, welcome)) => self.connection = Some((connection, self.remote.connected(welcome))),
+            Err(refusal) => self.remote.refused(refusal),
+        }
+    }
+
+    fn step(&mut self, served: &Arc<Served>, rng: &Rng, now: Duration) {
+        self.stragglers.retain_mut(|(connection, frames)| {
+            frames.pop_front_if(|_| rng.one_in(3)).inspect(|(_, frame)| connection.receive(frame));
+            !frames.is_empty() && !rng.one_in(20)
+        });
+        if self.line.is_down || happens(rng, self.line.cut_one_in) {
+            return self.cut();
+        } else if self.connection.is_none() && rng.one_in(5) {
+            self.connect(served);
+        }
+        let Some((connection, number)) = self.connection.clone() else { return };
+        let mut send = |way: usize, mut frame: Vec<u8>| {
+            if happens(rng, self.line.garble_one_in) {
+                garble(rng, &mut frame);
+            }
+            self.flying[way].push_back((now + self.line.delays[way] * rng.below(11) as u32 / 10, frame));
+        };
+        std::iter::from_fn(|| self.remote.next_frame(number, false)).for_each(|frame| send(0, frame));
+        std::iter::from_fn(|| connection.next_frame(false)).for_each(|frame| send(1, frame));
+        let is_over = connection.is_over();
+        let [up, down] = &mut self.flying;
+        std::iter::from_fn(|| up.pop_front_if(|(due, _)| *due <= now))
+            .for_each(|(_, frame)| connection.receive(&frame));
+        let is_understood = std::iter::from_fn(|| down.pop_front_if(|(due, _)| *due <= now))
+            .all(|(_, frame)| self.remote.receive(&frame));
+        if !is_understood || (is_over && down.is_empty()) {
+            self.cut();
+        }
+    }
+}
+
+impl Network {
+    /// Runs `test` with a server of the world's volume.
+    pub fn run(world: &World, test: impl FnOnce(&Self)) {
+        let (server, served) = Self::start(world);
+        let state = State { server, served, clients: Vec::new(), steps: 0, crash_one_in: 0, crashes: 0 };
+        let network = Self { world: world.clone(), state: Arc::new(Mutex::new(state)) };
+        let stepped = network.clone();
+        world.interleaving(move || stepped.step(), || test(&network));
+    }
+
+    fn start(world: &World) -> (Process, Arc<Served>) {
+        let server = world.mount();
+        let served = Served::new(server.volume.clone(), world.rng.pick(&[4000, 64 << 20, 64 << 20]));
+        (server, served)
+    }
+
+    fn step(&self) {
+        // Whoever has the state is the server at work, and has only offered to give way.
+        let Some(mut state) = self.state.try_lock() else { return };
+        let (state, rng) = (&mut *state, &self.world.rng);
+        self.world.advance(STEP);
+        state.steps += 1;
+        if happens(rng, state.crash_one_in) {
+            self.restart(state);
+        }
+        state.clients.iter_mut().for_each(|client| client.step(&state.served, rng, self.world.elapsed()));
+        if state.steps.is_multiple_of(STEPS_PER_TICK) {
+            state.served.tick();
+            state.clients.iter().for_each(|client| client.remote.tick());
+        }
+        if state.steps.is_multiple_of(STEPS_PER_SECOND) {
+            state.server.volume.tick();
+        }
+    }
+
+    fn restart(&self, state: &mut State) {
+        state.server.life.kill();
+        self.world.cut_power();
+        for client in &mut state.clients {
+            client.cut();
+            client.stragglers.clear();
+        }
+        (state.server, state.served) = Self::start(&self.world);
+        state.crashes += 1;
+    }
+
+    /// The server loses power, and starts again.
+    pub fn crash(&self) {
+        self.restart(&mut self.state.lock());
+    }
+
+    pub fn crash_one_in(&self, steps: usize) {
+        self.state.lock().crash_one_in = steps;
+    }
+
+    pub fn crashes(&self) -> u64 {
+        self.state.lock().crashes
+    }
+
+    /// Works on the volume directly. Nothing else happens meanwhile.
+    pub fn at_server<T>(&self, work: impl FnOnce(&Arc<Volume>, &mut Driver) -> T) -> T {
+        let server = &mut self.state.lock().server;
+        work(&server.volume, &mut server.driver)
+    }
+
+    /// Adds the user `uN`, where N counts the clients from 0, and gives them a mount.
+    pub fn join(&self, is_admin: bool, line: Line) -> Driver<Remote> {
+        let (mut state, env) = (self.state.lock(), self.world.env());
+        let (name, key) = (format!("u{}", state.clients.len()), PublicKey(env.random()));
+        let change = TeamChange::AddUser { name, key: key.0, is_admin };
+        state.server.volume.change_team(&state.server.driver.caller, &change).unwrap();
+        let remote = Remote::new(Options {
+            env,
+            memory_bytes: self.world.rng.pick(&[4 << 20, 64 << 20]),
+            disk: None,
+            timeout: Duration::from_secs(120),
+            marker: Some(b"@@".to_vec()),
+            shown_owner: Some((0, 0)),
+        });
+        state.clients.push(Client {
+            remote: remote.clone(),
+            key,
+            line,
+            connection: None,
+            flying: Default::default(),
+            stragglers: Vec::new(),
+        });
+        let mut driver = Driver::new(remote);
+        driver.knows_holes = false;
+        driver
+    }
+
+    pub fn set_line(&self, client: usize, line: Line) {
+        self.state.lock().clients[client].line = line;
+    }
+
+    pub fn pass(&self, time: Duration) {
+        (0..time.div_duration_f32(STEP) as usize).for_each(|_| self.world.env().give_way());
+    }
+}

@@ -1,0 +1,171 @@
+//! Access decisions agree with the rules as the manual words them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use annal_fs::{AttributeChange, Caller, FileSystem, Kind, NewNode, Rights};
+use annal_sim::{Driver, Rng, World, for_seeds};
+use annal_volume::TeamChange;
+
+const USERS: [&str; 4] = ["admin", "u1", "u2", "u3"];
+const STRANGER: &str = "stranger";
+const GROUPS: [&str; 4] = ["g1", "g2", "g3", "g4"];
+const PATHS: [&str; 9] = ["", "/a", "/b", "/a/a", "/a/b", "/a/a/a", "/a/f", "/b/f", "/a/a/a/f"];
+
+type Name = &'static str;
+/// Each is a group and one of its members.
+type Memberships = BTreeSet<(Name, Name)>;
+
+#[derive(Clone, Default)]
+struct Tree {
+    /// By path, by whether it is a ceiling, and by whom it is for.
+    rules: BTreeMap<(Name, bool, Name), Rights>,
+    creators: BTreeMap<Name, Name>,
+    private: BTreeSet<Name>,
+}
+
+/// The path itself, and then each folder above it.
+fn upwards(path: Name) -> impl Iterator<Item = Name> {
+    std::iter::successors(Some(path), |path| Some(path.rsplit_once('/')?.0))
+}
+
+impl Tree {
+    /// The user's own rule decides; else the rules of the nearest groups, joined; else `others`; else `anyone`.
+    fn rule_at(&self, groups: &Memberships, path: Name, is_ceiling: bool, user: Name) -> Option<Rights> {
+        let mut circles = vec![vec![user]];
+        for _ in GROUPS {
+            let inner = &circles[circles.len() - 1];
+            circles.push(groups.iter().filter(|(_, member)| inner.contains(member)).map(|(group, _)| *group).collect());
+        }
+        circles.extend([if user == STRANGER { vec![] } else { vec!["others"] }, vec!["anyone"]]);
+        let joined = |circle: &Vec<Name>| {
+            circle.iter().filter_map(|who| self.rules.get(&(path, is_ceiling, who)).copied()).reduce(|a, b| a | b)
+        };
+        circles.iter().find_map(joined)
+    }
+
+    /// With no rule the parent is asked, and at the root the answer is no. A ceiling caps everything below it. A mode
+    /// with no bits for the group or others confines to the creator.
+    fn at_object(&self, groups: &Memberships, path: Name, user: Name) -> Rights {
+        let granted = upwards(path).find_map(|path| self.rule_at(groups, path, false, user)).unwrap_or(Rights::NONE);
+        let capped =
+            upwards(path).filter_map(|path| self.rule_at(groups, path, true, user)).fold(granted, |a, b| a & b);
+        if self.private.contains(path) && self.creators.get(path) != Some(&user) { Rights::NONE } else { capped }
+    }
+
+    /// Admins have every right. Anyone else needs `x` on each folder on the way.
+    fn rights(&self, groups: &Memberships, path: Name, user: Name) -> Rights {
+        let passes = upwards(path).skip(1).all(|folder| self.at_object(groups, folder, user).has(Rights::PASS));
+        match (user, passes) {
+            ("admin", _) => Rights::ALL,
+            (_, true) => self.at_object(groups, path, user),
+            (_, false) => Rights::NONE,
+        }
+    }
+
+    fn change(&mut self, rng: &Rng, driver: &Driver, count: usize) {
+        for _ in 0..count {
+            let (path, is_ceiling) = (rng.pick(&PATHS), rng.one_in(8));
+            let who = rng.pick(&[&USERS[1..], &GROUPS, &["others", "others", "anyone"]].concat());
+            let rights = (!rng.one_in(6)).then(|| Rights(rng.below(16) as u8 | u8::from(!rng.one_in(3))));
+            driver.files.set_rule(&driver.caller, path.as_bytes(), who, rights, is_ceiling).unwrap();
+            self.rules.remove(&(path, is_ceiling, who));
+            self.rules.extend(rights.map(|rights| ((path, is_ceiling, who), rights)));
+            if rng.one_in(12) {
+                let mode = Some(if self.private.remove(path) {
+                    0o701
+                } else {
+                    self.private.insert(path);
+                    0o700
+                });
+                driver
+                    .at(path, |found| {
+                        driver.files.set_attributes(
+                            &driver.caller,
+                            found.node,
+                            &AttributeChange { mode, ..Default::default() },
+                        )
+                    })
+                    .unwrap();
+            }
+        }
+    }
+}
+
+fn key_of(user: Name) -> [u8; 32] {
+    std::array::from_fn(|at| user.as_bytes()[at % user.len()])
+}
+
+#[test]
+fn decisions_agree_with_a_transcription_of_the_rules() {
+    let seen = parking_lot::Mutex::new(BTreeSet::new());
+    for_seeds(150, |seed| {
+        let world = World::new(seed, 1, 1);
+        let (rng, process, mut groups, mut main) = (&world.rng, world.mount(), Memberships::new(), Tree::default());
+        let (volume, driver) = (&process.volume, &process.driver);
+        let change = |change| volume.change_team(&driver.caller, &change).unwrap();
+        let caller = |user| volume.standing(&key_of(user), None).unwrap().caller;
+        USERS.into_iter().for_each(|user| {
+            change(TeamChange::AddUser { name: user.into(), key: key_of(user), is_admin: user == "admin" })
+        });
+        GROUPS
+            .into_iter()
+            .for_each(|group| change(TeamChange::AddToGroup { group: group.into(), members: Vec::new() }));
+        let mut regroup = || {
+            for _ in 0..rng.below(7) {
+                let (group, member) = (rng.pick(&GROUPS), rng.pick(&[&USERS[1..], &GROUPS].concat()));
+                groups.insert((group, member));
+                change(TeamChange::AddToGroup { group: group.into(), members: vec![member.into()] });
+            }
+        };
+        for path in &PATHS[1..] {
+            let (creator, (folder, name)) = (rng.pick(&USERS), path.rsplit_once('/').unwrap());
+            let (owner, new) = (
+                Caller::new(caller(creator).uid, 0, Vec::new()),
+                NewNode::new(if name == "f" { Kind::File } else { Kind::Folder }, 0o755),
+            );
+            driver.at(folder, |folder| driver.files.make(&owner, folder.node, name.as_bytes(), &new)).unwrap();
+            main.creators.insert(path, creator);
+        }
+        regroup();
+        main.change(rng, driver, 5 + rng.below(30));
+        let (then, mut branch) = (main.clone(), main.clone());
+        driver.files.create_snapshot("then").unwrap();
+        driver.files.create_branch(&driver.caller, "side", None, None).unwrap();
+        let side = Driver::on_branch(volume, "side").unwrap();
+        branch.change(rng, &side, rng.below(6));
+        main.change(rng, driver, rng.below(6));
+        regroup();
+        for (user, path) in USERS.into_iter().chain([STRANGER]).flat_map(|user| PATHS.map(|path| (user, path))) {
+            let (caller, [now, then, branch]) =
+                (caller(user), [&main, &then, &branch].map(|tree| tree.rights(&groups, path, user)));
+            let decided = |driver: &Driver, root: &str| {
+                driver
+                    .at(&format!("{root}{path}"), |found| driver.files.inspector(&caller).rights(found.node))
+                    .unwrap_or(Rights::NONE)
+            };
+            // A moment of the root is a name in the root, which takes `x` there.
+            let readable = match path {
+                "" => Rights::PASS,
+                _ if path.ends_with('f') => Rights::READ,
+                _ => Rights::READ | Rights::PASS,
+            };
+            assert_eq!(decided(driver, ""), now, "{user} at {path:?}");
+            // The present rules of main cap every branch. The past takes the right under the rules of then and of now.
+            assert_eq!(decided(&side, ""), branch & now, "{user} at {path:?} on the branch");
+            assert_eq!(decided(driver, "/.@@then") & readable, then & now & readable, "{user} at {path:?} then");
+            assert_eq!(
+                decided(driver, "/.@@side") & readable,
+                branch & now & readable,
+                "{user} at {path:?} of the branch"
+            );
+            let explained = driver.files.explain_rights(
+                &driver.caller,
+                path.as_bytes(),
+                if user == STRANGER { "anyone" } else { user },
+            );
+            assert_eq!(explained.unwrap().rights, now);
+            seen.lock().insert(now.0);
+        }
+    });
+    assert!(seen.into_inner().len() == 16 || std::env::var("ANNAL_SEED").is_ok());
+}

@@ -1,0 +1,192 @@
+//! Several clients of one server, through delays, cuts, lapsed leases and crashes.
+
+use std::time::Duration;
+
+use annal_client::Remote;
+use annal_fs::{Errno, FileSystem, Lock, LockKind, Open, Rights, Write};
+use annal_sim::{Driver, Line, Model, Network, Op, Rng, Script, World, for_seeds};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+fn shaky(rng: &Rng) -> Line {
+    let delays = [0, 1].map(|_| Duration::from_millis(rng.pick(&[0, 0, 30, 150])));
+    Line { delays, cut_one_in: rng.pick(&[0, 150, 600]), ..Line::default() }
+}
+
+fn assert_nothing_unsent(client: &Driver<Remote>) {
+    let report = client.files.report();
+    assert_eq!((report.unsent_branches, report.dropped_changes), (Vec::new(), 0));
+}
+
+/// Whichever client makes an operation, the result is that of one file system on one machine.
+#[test]
+fn clients_agree_with_the_model() {
+    for_seeds(60, |seed| {
+        let world = World::new(seed, 1, 1);
+        Network::run(&world, |network| {
+            let (rng, mut model, mut current) = (&world.rng, Model::default(), 0);
+            let mut clients: Vec<_> = (0..3).map(|_| network.join(true, shaky(rng))).collect();
+            let mut script = if seed % 20 == 0 { Script::new(rng).with_large_files() } else { Script::new(rng) };
+            network.crash_one_in(rng.pick(&[0, 400, 2000]));
+            for _ in 0..200 {
+                let op = script.next(&model);
+                current = if rng.one_in(6) { rng.below(clients.len()) } else { current };
+                let holder = op.handle().and_then(|handle| clients.iter().position(|client| client.has_handle(handle)));
+                let client = &mut clients[holder.unwrap_or(current)];
+                assert_eq!(client.apply(&op), model.apply(&op), "{op:?}");
+                match rng.below(100) {
+                    0..4 => assert_eq!(clients[rng.below(3)].tree(""), Ok(model.tree()), "after {op:?}"),
+                    4..7 => client.files.sync().unwrap(),
+                    7..9 => network.pass(SECOND * rng.below(5) as u32),
+                    9..30 => network.pass(SECOND / 20),
+                    _ => {}
+                }
+            }
+            for client in &mut clients {
+                client.close_all();
+                client.files.sync().unwrap();
+                assert_nothing_unsent(client);
+            }
+            network.crash();
+            network.at_server(|volume, direct| {
+                assert_eq!(direct.tree(""), Ok(model.tree()));
+                assert!(volume.check(false, &mut |_, _| true).unwrap().is_whole());
+            });
+        });
+    });
+}
+
+/// The others see a state that the absent client's files really had, and it keeps all its work on a branch.
+#[test]
+fn work_under_a_lapsed_lease_goes_to_a_branch() {
+    let branches = std::sync::atomic::AtomicU64::new(0);
+    for_seeds(60, |seed| {
+        let world = World::new(seed, 1, 1);
+        Network::run(&world, |network| {
+            let (rng, line) = (&world.rng, Line { delays: [SECOND / 2, Duration::ZERO], ..Line::default() });
+            let (mut laptop, mut desk) = (network.join(true, line), network.join(true, shaky(rng)));
+            let (mut script, mut model) = (Script::new(rng), Model::default());
+            let mut states = vec![model.tree()];
+            for _ in 0..rng.below(60) {
+                let op = script.next(&model);
+                assert_eq!(laptop.apply(&op), model.apply(&op), "{op:?}");
+                if rng.one_in(15) {
+                    laptop.files.sync().unwrap();
+                    states.clear();
+                }
+                states.push(model.tree());
+            }
+            laptop.close_all();
+            network.set_line(0, Line { is_down: true, ..line });
+            let crash_now_and_then = || rng.one_in(4).then(|| network.crash());
+            crash_now_and_then();
+            let (mut script, mut others) = (Script::new(rng), Model::learn(&desk).unwrap());
+            let seen = others.tree();
+            assert!(states.contains(&seen), "{seen:?}");
+            for _ in 0..rng.below(30) {
+                let op = script.next(&others);
+                assert_eq!(desk.apply(&op), others.apply(&op), "{op:?}");
+            }
+            desk.close_all();
+            desk.files.sync().unwrap();
+            crash_now_and_then();
+            network.set_line(0, shaky(rng));
+            let (synced, report) = (laptop.files.sync(), laptop.files.report());
+            assert_eq!(report.dropped_changes, 0);
+            match &report.unsent_branches[..] {
+                [] => assert_eq!((synced, seen), (Ok(()), model.tree())),
+                [branch] => {
+                    assert_eq!((synced, desk.tree(&format!("/.@@{branch}"))), (Err(Errno::IO), Ok(model.tree())));
+                    branches.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+                }
+                several => panic!("{several:?}"),
+            }
+            assert_eq!([laptop.tree(""), desk.tree("")], [Ok(others.tree()), Ok(others.tree())]);
+            assert_nothing_unsent(&desk);
+        });
+    });
+    assert!(branches.into_inner() > 0 || std::env::var("ANNAL_SEED").is_ok());
+}
+
+#[test]
+fn appends_are_each_made_once_and_in_order() {
+    for_seeds(20, |seed| {
+        let world = World::new(seed, 1, 1);
+        Network::run(&world, |network| {
+            let mut clients: Vec<_> = (0..3).map(|_| network.join(true, shaky(&world.rng))).collect();
+            clients[0].save("/log", b"").unwrap();
+            let open = |client: &Driver<Remote>| {
+                client.at("/log", |log| {
+                    client.files.open(&client.caller, log.node, Open { writing: true }).map(|_| log.node)
+                })
+            };
+            let node = clients.iter().map(open).last().unwrap().unwrap();
+            network.crash_one_in(500);
+            for number in 0..150 {
+                // The kernel's idea of where the file ends may be old.
+                let (client, how) = (&clients[world.rng.below(3)], Write { appends: true, ..Write::default() });
+                client.files.write(&client.caller, node, 0, &[number], how).unwrap();
+            }
+            assert_eq!(clients[0].read("/log"), Ok((0..150).collect()));
+        });
+    });
+}
+
+#[test]
+fn a_lock_outlasts_cuts_and_crashes_but_not_its_holder() {
+    for_seeds(20, |seed| {
+        let world = World::new(seed, 1, 1);
+        Network::run(&world, |network| {
+            let [mut holder, rival] = [0, 1].map(|_| network.join(true, shaky(&world.rng)));
+            holder.apply(&Op::Open { handle: 0, path: "/f".into(), truncate: true }).unwrap();
+            let node = rival.at("/f", |file| Ok(file.node)).unwrap();
+            let lock = Lock { owner: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Exclusive, pid: 0 };
+            holder.files.lock(node, lock, false).unwrap();
+            network.crash_one_in(300);
+            (0..15).for_each(|_| assert_eq!(rival.files.lock(node, lock, true), Err(Errno::AGAIN)));
+            network.crash_one_in(0);
+            network.set_line(0, Line { is_down: true, ..Line::default() });
+            network.pass(SECOND * 12);
+            assert_eq!(rival.files.lock(node, lock, false), Ok(()));
+            // The old holder must not go on as if it had it.
+            network.set_line(0, Line::default());
+            assert_eq!(holder.apply(&Op::Write { handle: 0, offset: 0, bytes: 1, pattern: 1 }), Err(Errno::IO));
+        });
+    });
+}
+
+/// Frames are damaged in both directions, which fuzzes both ends with messages that nearly make sense.
+#[test]
+fn a_garbled_client_harms_no_one_else() {
+    for_seeds(40, |seed| {
+        let world = World::new(seed, 1, 1);
+        Network::run(&world, |network| {
+            let rng = &world.rng;
+            let (mut honest, mut garbled) = (
+                network.join(true, Line::default()),
+                network.join(false, Line { garble_one_in: 8, ..Line::default() }),
+            );
+            network.at_server(|_, direct| {
+                direct.apply(&Op::Mkdir("/kept".into())).unwrap();
+                direct.files.set_rule(&direct.caller, b"", "u1", Some(Rights::ALL), false).unwrap();
+                direct.files.set_rule(&direct.caller, b"/kept", "u1", Some(Rights::PASS), false).unwrap();
+            });
+            let (mut script, mut model) = (Script::new(rng), Model::default());
+            for round in 0..100 {
+                honest.save("/kept/f", &[round; 300]).unwrap();
+                let op = script.next(&model);
+                _ = garbled.apply(&op).and_then(|()| model.apply(&op));
+                _ = garbled.at(rng.pick(&["/a@@v1", "/.@@all/b", "/a/c", "/kept/f@@prev"]), |found| {
+                    garbled.files.read(found.node, 0, &mut [0; 9])
+                });
+                assert_eq!(honest.read("/kept/f"), Ok(vec![round; 300]));
+            }
+            honest.files.sync().unwrap();
+            network.crash();
+            network.at_server(|volume, direct| {
+                assert_eq!((direct.list("/kept"), direct.read("/kept/f")), (Ok(vec!["f".into()]), Ok(vec![99; 300])));
+                assert!(volume.check(false, &mut |_, _| true).unwrap().is_whole());
+            });
+        });
+    });
+}
