@@ -10,3 +10,8 @@ pub fn return_memory_at_once() {
     // SAFETY: options are plain integers, and no thread is at work that could read this one meanwhile.
     unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) }
 }
+
+/// With many threads that each use a little, huge pages would be mostly empty.
+pub fn use_small_pages() {
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
+}

@@ -11,6 +11,7 @@ mod identity;
 mod mounts;
 mod output;
 mod passphrase;
+mod patterns;
 mod remote;
 mod service;
 mod session;
@@ -25,9 +26,10 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
-    match commands::run(cli::Cli::parse()) {
+    match commands::run(cli::Cli::parse_from(cli::spell_out_errors(std::env::args_os().collect()))) {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),
+        Ok(commands::Answer::Failed) => ExitCode::from(2),
         Err(failure) => {
             output::warn(&failure.to_string());
             ExitCode::from(2)

@@ -100,6 +100,14 @@ impl<'a> Target<'a> {
         Ok((Self::new(flags, None, Place::Mounted(daemon_of(&mount)?, Some(mount))), inside))
     }
 
+    /// Like [`Self::path`], for a command that goes into the folder that a link leads to.
+    pub fn followed_path(flags: &'a Global, typed: &OsStr) -> Result<(Self, Vec<u8>)> {
+        let folder = std::fs::canonicalize(typed)
+            .ok()
+            .filter(|path| flags.volume.is_none() && path.is_dir() && Path::new(typed).is_symlink());
+        Self::path(flags, folder.as_ref().map_or(typed, |folder| folder.as_os_str()))
+    }
+
     fn new(flags: &'a Global, location: Option<String>, place: Place) -> Self {
         Self { flags, location, place, passphrase: OnceCell::new(), names: RefCell::default() }
     }
@@ -136,6 +144,16 @@ impl<'a> Target<'a> {
         below.map_or(path.to_vec(), |below| {
             mount.point.iter().chain(below).collect::<PathBuf>().as_os_str().as_bytes().to_vec()
         })
+    }
+
+    /// Like [`Self::show`], but if it is below a path that was typed, it starts as that did.
+    pub fn show_below(&self, typed: &OsStr, resolved: &[u8], path: &[u8]) -> Vec<u8> {
+        let start = typed.as_bytes().strip_suffix(b"/").unwrap_or(typed.as_bytes());
+        let is_same_name = Path::new(typed).file_name() == Path::new(OsStr::from_bytes(resolved)).file_name();
+        match path.strip_prefix(resolved).filter(|_| self.flags.volume.is_none()) {
+            Some(rest) if rest.starts_with(b"/") || is_same_name => [start, rest].concat(),
+            _ => self.show(path),
+        }
     }
 
     /// Like [`Self::show`], and the root is never empty.

@@ -1,6 +1,7 @@
 //! The commands and their flags.
 
 mod history;
+mod search;
 mod sharing;
 
 use std::ffi::OsString;
@@ -10,6 +11,7 @@ use clap::{Args, Parser, Subcommand};
 use serde::{Deserialize, Serialize};
 
 pub use self::history::*;
+pub use self::search::*;
 pub use self::sharing::*;
 use crate::units;
 
@@ -81,6 +83,8 @@ pub enum Command {
     Status(TargetArg),
     #[command(flatten)]
     History(HistoryCommand),
+    #[command(flatten)]
+    Search(SearchCommand),
     /// Read and verify everything, and name the files that damage affects
     #[command(after_help = "Exits with 1 if damage remains.\n\nExample:\n  annal check ~/work")]
     Check {

@@ -4,6 +4,8 @@ mod access;
 mod check;
 mod diff;
 mod exchange;
+mod find;
+mod grep;
 mod init;
 mod key;
 mod log;
@@ -16,9 +18,11 @@ mod space;
 mod status;
 mod store;
 mod team;
+mod trace;
 mod unmount;
+mod watch;
 
-use crate::cli::{Cli, Command, Global, HistoryCommand, SharingCommand, StoreCommand};
+use crate::cli::{Cli, Command, Global, HistoryCommand, SearchCommand, SharingCommand, StoreCommand};
 use crate::failure::Result;
 
 /// The outcome of a command that worked.
@@ -26,6 +30,8 @@ pub enum Answer {
     Yes,
     /// Differences, conflicts or damage were found.
     No,
+    /// A part could not be done, and what the user wants to hear of that has been said.
+    Failed,
 }
 
 pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
@@ -43,6 +49,7 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
             (format!("show the status of {}", of.target.display()), yes(status::run(flags, &of.target)))
         }
         Command::History(command) => run_history(flags, command),
+        Command::Search(command) => run_search(flags, command),
         Command::Sharing(command) => {
             let (what, result) = run_sharing(flags, command);
             (what.into(), yes(result))
@@ -92,6 +99,19 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
             (format!("import {}", import.source.display()), exchange::import(flags, import))
         }
         HistoryCommand::Export { path } => (format!("export {}", path.display()), exchange::export(flags, path)),
+    }
+}
+
+fn run_search(flags: &Global, command: &SearchCommand) -> (String, Result<Answer>) {
+    let yes = |result: Result<()>| result.map(|()| Answer::Yes);
+    match command {
+        SearchCommand::Grep(grep) => ("search".into(), grep::run(flags, grep)),
+        SearchCommand::Find(find) => (format!("search {}", find.path.display()), find::find(flags, find)),
+        SearchCommand::Where { words } => ("search this folder".into(), find::folder(flags, words)),
+        SearchCommand::ShellInit { shell } => (String::new(), Ok(find::shell_init(*shell))),
+        SearchCommand::Watch(watch) => (format!("watch {}", watch.path.display()), yes(watch::run(flags, watch))),
+        SearchCommand::Trace(of) => (format!("trace {}", of.target.display()), yes(trace::trace(flags, &of.target))),
+        SearchCommand::Top(top) => (format!("trace {}", top.target.target.display()), yes(trace::top(flags, top))),
     }
 }
 

@@ -205,6 +205,9 @@ fn start(Launch { source, order }: Launch) -> Result<std::sync::Arc<dyn Mounted>
             crate::allocator::return_memory_at_once();
             local::Daemon::start(&plan, &passphrase, order)?
         }
-        Source::Served(plan) => remote::Daemon::start(plan, order)?,
+        Source::Served(plan) => {
+            crate::allocator::use_small_pages();
+            remote::Daemon::start(plan, order)?
+        }
     })
 }

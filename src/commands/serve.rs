@@ -48,6 +48,8 @@ fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
 }
 
 pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
+    crate::allocator::use_small_pages();
+    crate::allocator::return_memory_at_once();
     let (plans, identity, mut volumes) = (plans(serve)?, identity::own()?, Vec::new());
     crate::daemon::start_logging();
     let listen = || {

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use annal_fs::Rights;
 use annal_volume::{
-    AuditEntry, BranchInfo, Collected, Explanation, FolderChange, Forgotten, GroupInfo, Note, Outcome, Patch, Policy,
-    Prefer, Report, RuleInfo, Selection, ShareInfo, ShareOrder, SnapshotInfo, SpaceUse, Status, TeamChange, UserInfo,
-    VersionInfo,
+    AuditEntry, BranchInfo, Collected, Explanation, FolderChange, Forgotten, GroupInfo, Note, Operation, Outcome,
+    Patch, Policy, Prefer, Report, RuleInfo, Selection, ShareInfo, ShareOrder, SnapshotInfo, SpaceUse, Span, Status,
+    TeamChange, TextInfo, UserInfo, VersionInfo,
 };
 use serde::{Deserialize, Serialize};
 
@@ -67,6 +67,7 @@ pub enum Query {
     Tree(TreeQuery),
     Past(PastQuery),
     Team(TeamQuery),
+    Search(SearchQuery),
     Check { repair: bool },
     Stores(StoreOrder),
     Keys { passphrase: Passphrase, order: KeyOrder },
@@ -81,6 +82,56 @@ pub enum TreeQuery {
     Merge { branch: String, prefer: Option<Prefer>, selection: Selection },
     Import { source: ImportSource, path: Vec<u8>, selection: Selection },
     Export { path: Vec<u8> },
+}
+
+/// About finding and watching.
+#[derive(Serialize, Deserialize)]
+pub enum SearchQuery {
+    Grep { path: Vec<u8>, order: GrepOrder },
+    Find { path: Vec<u8>, pattern: annal_matcher::Query, history: bool },
+    Where { path: Vec<u8>, words: Vec<Vec<u8>> },
+    Watch { path: Vec<u8>, cursor: Option<String>, existing: bool },
+    Trace,
+    Top { period: Duration },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GrepOrder {
+    pub pattern: annal_matcher::Query,
+    /// Without it, the present is searched.
+    pub history: Option<Span>,
+    /// Globs for the names of files. With none to include, all are.
+    pub include: Vec<Vec<u8>>,
+    pub exclude: Vec<Vec<u8>>,
+    pub inverts: bool,
+    pub before: usize,
+    pub after: usize,
+    pub is_text: bool,
+    /// How many records to select in one file.
+    pub most: u64,
+}
+
+/// A record that was found, or is beside one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Line {
+    pub bytes: Vec<u8>,
+    pub number: u64,
+    pub is_selected: bool,
+    pub is_adjacent: bool,
+    pub is_binary: bool,
+}
+
+/// What one user has done to one file in a period, or without a path to all.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Load {
+    pub user: u32,
+    pub path: Option<Vec<u8>>,
+    pub operations: u64,
+    pub errors: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub working: Duration,
+    pub waiting: Duration,
 }
 
 /// Something that the command has open. Whoever answers reaches it through `/proc`, so it may also be a pipe.
@@ -137,6 +188,17 @@ pub enum StoreOrder {
     Need(usize),
 }
 
+impl SearchQuery {
+    pub fn path(&mut self) -> Option<&mut Vec<u8>> {
+        match self {
+            Self::Grep { path, .. } | Self::Find { path, .. } | Self::Where { path, .. } | Self::Watch { path, .. } => {
+                Some(path)
+            }
+            Self::Trace | Self::Top { .. } => None,
+        }
+    }
+}
+
 impl StoreOrder {
     pub fn new_location(&self) -> Option<&str> {
         match self {
@@ -162,7 +224,10 @@ impl Query {
     /// Whether an unmounted volume must be opened for writing.
     pub fn writes(&self) -> bool {
         match self {
-            Self::Status | Self::Check { repair: false } | Self::Keys { order: KeyOrder::List, .. } => false,
+            Self::Status
+            | Self::Search(_)
+            | Self::Check { repair: false }
+            | Self::Keys { order: KeyOrder::List, .. } => false,
             Self::Tree(TreeQuery::Restore { selection, .. } | TreeQuery::Merge { selection, .. }) => !selection.dry_run,
             Self::Tree(query) => matches!(query, TreeQuery::Import { .. }),
             Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits | PastQuery::SpaceUse { .. }) => {
@@ -190,6 +255,10 @@ impl Query {
             Self::Tree(TreeQuery::Merge { .. }) => "merge",
             Self::Tree(TreeQuery::Import { .. }) => "import",
             Self::Tree(TreeQuery::Export { .. }) => "export",
+            Self::Search(SearchQuery::Grep { .. }) => "grep",
+            Self::Search(SearchQuery::Find { .. } | SearchQuery::Where { .. }) => "find",
+            Self::Search(SearchQuery::Watch { .. }) => "watch",
+            Self::Search(SearchQuery::Trace | SearchQuery::Top { .. }) => "trace",
             Self::Past(PastQuery::Snapshots) => "snapshot list",
             Self::Past(PastQuery::CreateSnapshot(_)) => "snapshot create",
             Self::Past(PastQuery::DeleteSnapshot(_)) => "snapshot delete",
@@ -216,7 +285,8 @@ impl Query {
     /// For a caller on this machine.
     pub fn needs_admin(&self) -> bool {
         match self {
-            Self::Status | Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits) => false,
+            Self::Status | Self::Search(_) => false,
+            Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits) => false,
             Self::Tree(query) => matches!(query, TreeQuery::Merge { .. } | TreeQuery::Import { .. }),
             _ => true,
         }
@@ -280,6 +350,22 @@ pub enum Reply {
     },
     Share(ShareInfo),
     Audit(AuditEntry),
+    /// Some of a file's lines. The last, which may be none, say so.
+    Lines {
+        of: TextInfo,
+        lines: Vec<Line>,
+        is_last: bool,
+    },
+    /// Paths, each with whether its name is gone.
+    Found(Vec<(Vec<u8>, bool)>),
+    /// A change, whose paths start at what is watched, and the cursor after it.
+    Event(FolderChange, String),
+    Operation(Operation),
+    /// How many operations a trace could not keep up with.
+    Missed(u64),
+    Load(Load),
+    /// All that there is for now has been told. It also finds out whether anyone is still listening.
+    Pause,
     /// The users who have a served volume mounted.
     Clients(Vec<String>),
     /// Of the files that an import need not send.

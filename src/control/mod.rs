@@ -54,7 +54,11 @@ pub fn answer(mut to: impl Write, work: impl FnOnce(Replies) -> Result<()>) {
 pub fn hear(mut lines: impl BufRead, replies: Replies) -> io::Result<Result<()>> {
     loop {
         match receive(&mut lines.by_ref().take(MAX_REPLY_BYTES as u64))? {
-            Frame::Reply(reply) => _ = replies(reply),
+            Frame::Reply(reply) => {
+                if !replies(reply) {
+                    return Ok(Ok(()));
+                }
+            }
             Frame::Output(size) if size > MAX_REPLY_BYTES => return Err(io::ErrorKind::InvalidData.into()),
             Frame::Output(size) => {
                 let mut bytes = vec![0; size];

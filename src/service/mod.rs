@@ -1,7 +1,10 @@
 //! Answering a query, in a daemon or in the command's own process.
 
 mod exchange;
+mod grep;
+mod live;
 mod past;
+mod search;
 mod team;
 mod trees;
 pub mod visitors;
@@ -46,9 +49,14 @@ impl Asker<'_> {
         is_welcome.then_some(()).ok_or_else(|| Failure::new("your rights were taken away meanwhile", "ask an admin"))
     }
 
+    /// For an answer that goes on, with the groups that the caller has by now.
+    fn caller_now(&self) -> Result<Caller> {
+        self.visit.as_ref().map_or(Ok(self.caller.clone()), |visit| Ok(visit.visitor.standing()?.caller.clone()))
+    }
+
     fn files(&self, viewpoint: &Viewpoint) -> Result<Arc<Files>> {
         if let Some(visit) = &self.visit {
-            return Ok(visit.files.clone());
+            return Ok(visit.visitor.files.clone());
         }
         let mount = if let Viewpoint::Mount(point) = viewpoint {
             self.mounts.iter().find(|(own, _)| *own == point.0)
@@ -91,14 +99,16 @@ fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) 
         return Err(not_an_admin());
     }
     let (volume, mut named) = (asker.volume, std::collections::HashSet::new());
-    if matches!(query, Query::Tree(_) | Query::Past(_) | Query::Team(_)) {
+    if matches!(query, Query::Tree(_) | Query::Past(_) | Query::Team(_) | Query::Search(_)) {
         asker.served.inspect(|served| served.drain());
         asker.require_welcome()?;
     }
     let replies: Replies = &mut |reply| {
         let user = match &reply {
             Reply::Version(version) | Reply::Deleted(_, version) => Some(version.user),
-            Reply::Change(change) => Some(change.user),
+            Reply::Change(change) | Reply::Event(change, _) => Some(change.user),
+            Reply::Operation(operation) => Some(operation.user),
+            Reply::Load(load) => Some(load.user),
             Reply::Audit(entry) => Some(entry.user),
             _ => None,
         };
@@ -112,6 +122,7 @@ fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) 
         }
         Query::Team(query) => return team::answer(asker, through, query, replies),
         Query::Tree(query) => return trees::answer(asker, &*asker.files(through)?, query, replies),
+        Query::Search(query) => return search::answer(asker, &*asker.files(through)?, query, replies),
         Query::Past(query) => return past::answer(asker, through, query, replies),
         Query::Check { repair } => {
             let report = volume.check(repair, &mut |done, total| replies(Reply::Progress { done, total }))?;

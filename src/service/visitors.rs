@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use annal_fs::{NodeId, Rights};
 use annal_server::{Served, Visitor};
-use annal_volume::{Files, Standing, VersionInfo};
+use annal_volume::{Note, Standing, VersionInfo};
 use annal_wire::{Channel, MAX_FRAME_TO_SERVER_BYTES, Receiver};
 
 use super::Asker;
-use crate::control::{self, PastQuery, Query, Replies, Reply, TeamQuery, TreeQuery, Viewpoint};
+use crate::control::{self, GrepOrder, PastQuery, Query, Replies, Reply, SearchQuery, TeamQuery, TreeQuery, Viewpoint};
 use crate::failure::{Failure, Result};
 use crate::remote::Outgoing;
 
@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_PATH_BYTES: usize = 4096;
 
 pub struct Visit<'a> {
-    pub(super) files: &'a Arc<Files>,
+    pub(super) visitor: &'a Visitor,
     pub(super) author: u32,
     /// Whether they still have the standing that the command began with.
     pub(super) is_welcome: &'a dyn Fn() -> bool,
@@ -48,12 +48,7 @@ pub fn serve(
             mounts: Vec::new(),
             state_root: state_root.into(),
             served: Some(served),
-            visit: Some(Visit {
-                files: &visitor.files,
-                author: standing.author,
-                is_welcome,
-                receiver: RefCell::new(receiver),
-            }),
+            visit: Some(Visit { visitor, author: standing.author, is_welcome, receiver: RefCell::new(receiver) }),
         };
         let answered = served.volume.log().env().in_background(|| answer(&asker, visitor, &standing, query, replies));
         answered
@@ -76,8 +71,15 @@ fn permit(visitor: &Visitor, standing: &Standing, query: &Query) -> Result<()> {
         Query::Status | Query::Tree(TreeQuery::Diff { .. } | TreeQuery::Export { .. } | TreeQuery::Restore { .. }) => {
             return Ok(());
         }
-        Query::Tree(TreeQuery::Log { .. }) if guest.sees_past => return Ok(()),
-        Query::Tree(TreeQuery::Log { .. }) => {
+        Query::Search(SearchQuery::Trace | SearchQuery::Top { .. }) => true,
+        Query::Search(
+            SearchQuery::Grep { order: GrepOrder { history: None, .. }, .. }
+            | SearchQuery::Find { history: false, .. }
+            | SearchQuery::Where { .. }
+            | SearchQuery::Watch { cursor: None, .. },
+        ) => return Ok(()),
+        Query::Tree(TreeQuery::Log { .. }) | Query::Search(_) if guest.sees_past => return Ok(()),
+        Query::Tree(TreeQuery::Log { .. }) | Query::Search(_) => {
             return Err(Failure::new("the token does not open the past", "ask for one that does"));
         }
         Query::Past(query) => matches!(
@@ -115,6 +117,7 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
         Query::Tree(TreeQuery::Log { path, .. } | TreeQuery::Export { path }) => [Some(path), None],
         Query::Tree(TreeQuery::Diff { old, new, .. }) => [Some(old), new.as_mut().map(|new| &mut new.path)],
         Query::Tree(TreeQuery::Restore { source, destination, .. }) => [Some(&mut source.path), destination.as_mut()],
+        Query::Search(query) => [query.path(), None],
         _ => [None, None],
     };
     for path in paths.into_iter().flatten() {
@@ -124,6 +127,7 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
             *path = [&root[..], b"/", path.strip_prefix(b"/").unwrap_or(path)].concat();
         }
     }
+    let is_search = matches!(query, Query::Search(_));
     let inside =
         |path: &[u8]| path.strip_prefix(&root[..]).filter(|rest| matches!(rest, [] | [b'/', ..])).map(<[u8]>::to_vec);
     let version = |version: VersionInfo| VersionInfo { path: version.path.as_deref().and_then(inside), ..version };
@@ -138,6 +142,15 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
             Reply::Outcome(outcome) => {
                 Reply::Outcome(annal_volume::Outcome { path: inside(&outcome.path)?, ..outcome })
             }
+            Reply::Lines { of, lines, is_last } => {
+                Reply::Lines { of: annal_volume::TextInfo { path: inside(&of.path)?, ..of }, lines, is_last }
+            }
+            Reply::Found(found) => {
+                Reply::Found(found.into_iter().filter_map(|(path, is_gone)| Some((inside(&path)?, is_gone))).collect())
+            }
+            Reply::Note(Note::Unreadable { path, reason }) if is_search => {
+                Reply::Note(Note::Unreadable { path: inside(&path)?, reason })
+            }
             Reply::Clients(_) if !standing.is_user => return None,
             // A problem may name a store.
             Reply::Status(status) if !standing.caller.is_root() => {
@@ -149,5 +162,7 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
     // A long answer stops when its reader is removed, or the token ends.
     super::answer(asker, &Viewpoint::Branch(None), query, &mut |reply| {
         asker.require_welcome().is_ok() && shown(reply).is_none_or(&mut *replies)
-    })
+    })?;
+    // What has been cut short must not pass for whole.
+    if is_search { asker.require_welcome() } else { Ok(()) }
 }

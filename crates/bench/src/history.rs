@@ -18,7 +18,7 @@ fn path_of(file: usize) -> String {
     format!("{:02}/{:02}/{file}", file / 10_000, file / 100 % 100)
 }
 
-fn write_tar(path: &Path, files: usize) -> Result<()> {
+pub fn write_tar(path: &Path, files: usize) -> Result<()> {
     let mut tar = tar::Builder::new(BufWriter::new(std::fs::File::create(path)?));
     for file in 0..files {
         let (mut header, text) = (tar::Header::new_gnu(), format!("{file}\n").repeat(60));

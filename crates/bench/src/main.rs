@@ -11,6 +11,7 @@ mod history;
 mod network;
 mod relay;
 mod scale;
+mod search;
 mod shell;
 mod stores;
 mod systems;
@@ -78,6 +79,8 @@ enum Suite {
     Fairness,
     /// A served volume through a relay that adds delay, beside sshfs. Needs root, for sshd
     Network,
+    /// Searching the tree's text beside agrep, ugrep and ripgrep, a million names, and a hundred snapshots
+    Search,
 }
 
 fn main() -> Result<()> {
@@ -92,6 +95,7 @@ fn main() -> Result<()> {
         Suite::Fairness => fairness::run(&options),
         Suite::Peers { ref chart } => workloads::run(&options, chart.as_deref()),
         Suite::Network => network::run(&options),
+        Suite::Search => search::run(&options),
         Suite::Costs => costs::run(&options),
     }
 }

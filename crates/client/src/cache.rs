@@ -22,6 +22,8 @@ pub(crate) struct Cache {
     pub outlined: HashSet<NodeId>,
     /// Files that an exclusive lease has been asked for, and folders all of whose files have.
     pub claimed: HashSet<NodeId>,
+    /// Folders that were listed until a recall. What is below them is likely to be here still.
+    pub recalled: HashSet<NodeId>,
     /// About how much it takes.
     pub bytes: usize,
     seed: u64,
@@ -55,6 +57,7 @@ impl Cache {
             nodes: HashMap::default(),
             outlined: HashSet::default(),
             claimed: HashSet::default(),
+            recalled: HashSet::default(),
             bytes: 0,
             seed,
             last_generation: 0,
@@ -115,6 +118,9 @@ impl Cache {
     }
 
     pub fn remove(&mut self, id: NodeId) {
+        if self.nodes.get(&id).is_some_and(|node| node.is_listed) && self.recalled.insert(id) {
+            self.bytes += ENTRY_BYTES;
+        }
         let freed = self.nodes.remove(&id).map_or(0, |node| NODE_BYTES + node.entries.len() * ENTRY_BYTES);
         self.bytes = self.bytes.saturating_sub(freed);
     }

@@ -74,7 +74,7 @@ impl State {
         while let Some(listed) = waiting.pop() {
             for (_, _, node, kind) in self.cache.entries(listed, 0).take(left) {
                 left -= 1;
-                if kind == Kind::Folder && !way.contains(&node) {
+                if kind == Kind::Folder && !way.contains(&node) && !self.cache.recalled.contains(&node) {
                     if self.cache.nodes.get(&node).is_some_and(|node| node.is_listed) {
                         &mut waiting
                     } else {
@@ -96,7 +96,7 @@ impl State {
         if !self.may_ask() || (size.is_none_or(|size| size > MAX_LISTED_ENTRIES) && self.cache.fact(folder).is_some()) {
             return Vec::new();
         }
-        let is_new = !self.walk.recent_folders.contains(&Some(folder));
+        let is_new = !self.walk.recent_folders.contains(&Some(folder)) && !self.cache.recalled.contains(&folder);
         if is_new {
             self.walk.recent_folders.rotate_right(1);
             self.walk.recent_folders[0] = Some(folder);

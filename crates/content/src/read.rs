@@ -20,7 +20,17 @@ pub struct Chunk {
     pub fingerprint: u64,
     /// Whether the range covers all of it.
     pub is_whole: bool,
+    /// The part that it covers.
+    pub part: Range<usize>,
     name: ChunkName,
+}
+
+impl Chunk {
+    /// The same for the same part of chunks with the same bytes, and otherwise as good as never.
+    pub fn identity(&self) -> u128 {
+        let name = u128::from_le_bytes(*self.name.first_chunk().expect("a name is longer"));
+        name ^ ((self.part.start as u128) << 64 | self.part.end as u128)
+    }
 }
 
 pub(crate) struct Caches {
@@ -102,6 +112,7 @@ impl Content {
                 visit(Chunk {
                     fingerprint: crate::rows::fingerprint(&name),
                     is_whole: part.len() == bytes as usize,
+                    part,
                     name,
                 })
             })?;

@@ -68,6 +68,11 @@ impl Env {
         self.clock.uptime()
     }
 
+    /// How long this thread has had a processor.
+    pub fn thread_time(&self) -> Duration {
+        rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    }
+
     pub fn give_way(&self) {
         self.clock.give_way();
         self.rest();

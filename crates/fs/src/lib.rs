@@ -3,10 +3,12 @@
 //! It is shaped like the kernel's (nodes, lookups, offsets) and holds no FUSE types, so that a front end only
 //! translates. A path-based interface was rejected because open files outlive their names.
 
+mod acting;
 mod exchange;
 mod sharing;
 mod types;
 
+pub use acting::Acting;
 pub use exchange::*;
 pub use rustix::io::Errno;
 pub use sharing::*;

@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use annal_fs::Acting;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -49,22 +50,26 @@ struct State {
 }
 
 /// Held while a request is served. Drop it after the reply.
-pub(crate) struct Turn<'a>(&'a Crew);
+pub(crate) struct Turn<'a> {
+    crew: &'a Crew,
+    user: Option<u32>,
+    _acting: Acting,
+}
 
 impl Crew {
     pub fn watch(&self, device: OwnedFd) {
         let _ = self.device.set(device);
     }
 
-    pub fn serve(&self, process: u32) -> Turn<'_> {
-        let mut state = self.state.lock();
+    pub fn serve(&self, request: &fuser::Request) -> Turn<'_> {
+        let (process, user, mut state) = (request.pid(), request.uid(), self.state.lock());
         state.occupied += 1;
         state.requests += 1;
         state.idle = false;
         if process != 0 && std::mem::replace(&mut state.last_process, process) != process {
             state.crowded_until = state.requests + CROWDED_REQUESTS;
         }
-        Turn(self)
+        Turn { crew: self, user, _acting: Acting::new(user) }
     }
 
     fn has_request(&self) -> bool {
@@ -93,34 +98,39 @@ impl Crew {
 impl Turn<'_> {
     /// Whether nearly every thread is stuck in a request.
     pub fn is_short_handed(&self) -> bool {
-        let state = self.0.state.lock();
+        let state = self.crew.state.lock();
         state.occupied - state.parked > THREADS - KEPT_FREE
     }
 
     /// Runs work that may wait for a store. If few threads are left it gets one of its own, so that `df` and `stat` are
     /// still served. The kernel has only one such request for each waiting process, and 64 of its own.
     pub fn may_wait(&self, work: impl FnOnce() + Send + 'static) {
+        let user = self.user;
+        let work = move || {
+            let _acting = Acting::new(user);
+            work()
+        };
         if self.is_short_handed() { drop(std::thread::spawn(work)) } else { work() }
     }
 
     /// Says that this request will take a while, so that another thread listens if anyone would have to wait.
     pub fn will_be_slow(&self) {
-        let state = self.0.state.lock();
+        let state = self.crew.state.lock();
         let (alone, crowded) = (state.occupied == THREADS, state.requests < state.crowded_until);
         drop(state);
-        if alone && (crowded || self.0.has_request()) {
-            self.0.lookout_wanted.notify_one();
+        if alone && (crowded || self.crew.has_request()) {
+            self.crew.lookout_wanted.notify_one();
         }
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
+        let mut state = self.crew.state.lock();
         let parks = state.occupied < THREADS;
         if parks {
             state.parked += 1;
-            self.0.park(&mut state);
+            self.crew.park(&mut state);
             state.parked -= 1;
         }
         state.occupied -= 1;
@@ -129,11 +139,11 @@ impl Drop for Turn<'_> {
             return;
         }
         drop(state);
-        while !self.0.has_request() && start.elapsed() < SPIN {
+        while !self.crew.has_request() && start.elapsed() < SPIN {
             std::thread::yield_now();
         }
         if start.elapsed() > OUTRUN {
-            self.0.state.lock().outrun_at = Some(start);
+            self.crew.state.lock().outrun_at = Some(start);
         }
     }
 }

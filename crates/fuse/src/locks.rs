@@ -42,7 +42,7 @@ impl Adapter {
     }
 
     pub(crate) fn set_lock(&self, request: &Request, ino: INodeNo, lock: Lock, wait: bool, reply: ReplyEmpty) {
-        let (turn, files, waiting) = (self.crew.serve(request.pid()), self.files.clone(), self.waiting.clone());
+        let (turn, files, waiting) = (self.crew.serve(request), self.files.clone(), self.waiting.clone());
         turn.will_be_slow();
         let id = waiting.add_locker(request);
         turn.may_wait(move || {

@@ -53,7 +53,7 @@ pub(crate) struct Adapter {
 /// Takes a turn, runs the call, and sends its error or hands its value to the reply.
 macro_rules! answer {
     ($self:ident, $request:ident, $reply:ident, $call:expr, |$value:pat_param| $send:expr) => {{
-        let _turn = $self.crew.serve($request.pid());
+        let _turn = $self.crew.serve($request);
         answer!($reply, $call, |$value| $send)
     }};
     ($reply:ident, $call:expr, |$value:pat_param| $send:expr) => {
@@ -155,7 +155,7 @@ impl Adapter {
     }
 
     fn sync(&self, request: &Request, ino: INodeNo, reply: ReplyEmpty) {
-        let turn = self.crew.serve(request.pid());
+        let turn = self.crew.serve(request);
         turn.will_be_slow();
         let (files, waiting, id) =
             (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Empty(reply)));
@@ -386,7 +386,7 @@ impl fuser::Filesystem for Adapter {
 
     fn release(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
@@ -394,7 +394,7 @@ impl fuser::Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _turn = self.crew.serve(0);
+        let _turn = self.crew.serve(request);
         flocker.inspect(|owner| self.unlock_all(ino, *owner, true));
         self.unlock_through(ino, handle);
         self.files.release(node(ino), handle.0 & WRITING != 0);
@@ -402,7 +402,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn flush(&self, request: &Request, ino: INodeNo, _: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
-        let _turn = self.crew.serve(request.pid());
+        let _turn = self.crew.serve(request);
         self.lockers.lock().remove(&(ino.0, owner.0));
         self.unlock_all(ino, owner, false);
         reply.ok();
@@ -476,7 +476,7 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyData,
     ) {
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-        let turn = self.crew.serve(request.pid());
+        let turn = self.crew.serve(request);
         if size > 32 << 10 {
             turn.will_be_slow();
         }
@@ -513,7 +513,7 @@ impl fuser::Filesystem for Adapter {
             appends: opened & libc::O_APPEND != 0 && !flags.contains(WriteFlags::FUSE_WRITE_CACHE),
             drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
-        let (turn, caller) = (self.crew.serve(request.pid()), caller(request));
+        let (turn, caller) = (self.crew.serve(request), caller(request));
         let write = move |files: &dyn FileSystem, bytes: &[u8]| {
             answer!(reply, files.write(&caller, node(ino), offset, bytes, how), |()| reply.written(bytes.len() as u32))
         };
@@ -572,7 +572,7 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let _turn = self.crew.serve(request.pid());
+        let _turn = self.crew.serve(request);
         let usage = self.files.usage();
         let (used, free) = (usage.used_bytes.div_ceil(BLOCK_BYTES.into()), usage.free_bytes / u64::from(BLOCK_BYTES));
         // Inodes are limited only by space, of which each takes about half a KiB.

@@ -64,6 +64,7 @@ impl Stream {
 impl Connection {
     pub(crate) fn apply(self: &Arc<Self>, standing: &Standing, resumes: bool, sync: bool, changes: Vec<Numbered>) {
         let (served, session, mut stream) = (&self.served, &self.session, self.session.stream.lock());
+        let _acting = annal_fs::Acting::new(Some(standing.author));
         stream.is_halted &= !resumes;
         stream.lapsed_at = served.volume.session(session.id).and_then(|record| record.lapsed_at);
         let (began, has_aside) = (served.env.steady(), changes.iter().any(|numbered| numbered.aside.is_some()));
@@ -153,6 +154,7 @@ impl Connection {
         let release = |stream: &mut Stream, hands_over: bool, release: &dyn Fn(&mut crate::leases::Leases)| {
             if hands_over {
                 stream.make_durable(&served.volume)?;
+                self.report_aside();
                 // Whoever is being removed must know that nothing of theirs was lost.
                 self.outbox.push(&ToClient::Durable(Ok(numbered.number)));
             }

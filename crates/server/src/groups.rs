@@ -23,14 +23,14 @@ const MAX_ANSWER_BYTES: usize = 8 << 20;
 const GROUP_BYTES: u64 = 4096;
 
 pub(crate) struct Job {
-    connection: Arc<Connection>,
+    pub connection: Arc<Connection>,
     tag: u64,
     owner: Option<Owner>,
     /// Those that are still to run, last first.
     steps: Vec<Step>,
     current: NodeId,
     outcomes: Vec<Outcome>,
-    age: u64,
+    pub age: u64,
     began: Duration,
     data_bytes: usize,
     has_waited: bool,
@@ -117,7 +117,7 @@ impl Job {
     fn advance(&mut self, connection: &Connection, bytes: &mut usize) -> Option<u64> {
         // Rights are read only once the answer is open, so that a recall which follows a change to them covers it.
         let visitor = &connection.session.visitor;
-        let opened = Opening::new(connection);
+        let (_acting, opened) = (annal_fs::Acting::new(Some(visitor.author)), Opening::new(connection));
         let standing = visitor.standing().map_err(|refusal| connection.outbox.refuse(refusal));
         let caller = standing.map(|standing| visitor.caller(&standing, self.owner.as_ref()));
         let (mut answer, mut result) = match (opened, &caller) {

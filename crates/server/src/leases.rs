@@ -243,6 +243,13 @@ impl Leases {
         self.wants.insert(age, want);
     }
 
+    /// Whether someone with a place in the queue must go on waiting. If so, it asks for the leases that are now in the way.
+    pub fn must_wait(&mut self, age: u64, now: Duration) -> bool {
+        let is_busy =
+            |want: &&Want| want.nodes.iter().any(|node| !self.is_free(want.session, *node, want.is_exclusive, age));
+        self.wants.get(&age).filter(is_busy).cloned().map(|want| self.want(age, want, now)).is_some()
+    }
+
     pub fn withdraw(&mut self, age: u64) {
         self.releases += u64::from(self.wants.remove(&age).is_some());
     }

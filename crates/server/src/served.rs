@@ -116,7 +116,10 @@ impl Served {
         if std::mem::replace(&mut table.parked_at, releases) == releases {
             return;
         }
-        let parked = std::mem::take(&mut table.parked);
+        // With a hundred clients to answer a recall, running all who wait after each answer would be most of the work.
+        let (Table { parked, leases, .. }, now) = (&mut *table, self.env.steady());
+        let parked: Vec<Job> =
+            parked.extract_if(.., |job| job.connection.is_over() || !leases.must_wait(job.age, now)).collect();
         drop(table);
         self.released.notify_all();
         parked.into_iter().for_each(|job| self.submit(job));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use annal_fs::{AttributeChange, Caller, FileSystem, Kind, NewNode, Rights};
 use annal_sim::{Driver, Rng, World, for_seeds};
-use annal_volume::TeamChange;
+use annal_volume::{Span, TeamChange, Verdict};
 
 const USERS: [&str; 4] = ["admin", "u1", "u2", "u3"];
 const STRANGER: &str = "stranger";
@@ -164,6 +164,20 @@ fn decisions_agree_with_a_transcription_of_the_rules() {
                 if user == STRANGER { "anyone" } else { user },
             );
             assert_eq!(explained.unwrap().rights, now);
+            // A search shows what listing and reading could have found.
+            let lists = |tree: &Tree| {
+                upwards(path).skip(1).all(|folder| tree.rights(&groups, folder, user).has(Rights::READ | Rights::PASS))
+            };
+            let (files, mut found) = (&driver.files, [false; 3]);
+            let mut note = |which: usize, other: &[u8]| {
+                found[which] |= other.strip_suffix(b"@@v1").unwrap_or(other) == path.as_bytes();
+                true
+            };
+            let _ = files.find(&caller, b"", &mut |_, _, _| Verdict::Take, &mut |other| note(0, &other));
+            let _ = files.texts(&caller, b"", &mut |text| note(1, &text.info.path), &mut |_| true);
+            let _ = files.texts_ever(&caller, b"", &Span::default(), &mut |text| note(2, &text.info.path));
+            let reads = path.ends_with('f') && lists(&main) && now.has(Rights::READ);
+            assert_eq!(found, [lists(&main) && !path.is_empty(), reads, reads], "{user} finds {path:?}");
             seen.lock().insert(now.0);
         }
     });

@@ -16,6 +16,7 @@ use crate::past::{DOTS, Node, Past, Windows, join_node, split_node};
 use crate::present::acl::READ;
 use crate::present::{Writer, check_xattr_name, seek};
 use crate::rows::{Body, Ino, MAIN, NOW, Name, View};
+use crate::trace::Call;
 use crate::watchers::Watcher;
 
 #[derive(Clone, Debug)]
@@ -188,23 +189,25 @@ impl Files {
 
 impl FileSystem for Files {
     fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
-        let ((window, ino), has_moment) = (split_node(folder), self.past.split_moment(name).is_some());
-        if window == 0 && name.len() <= MAX_NAME_BYTES {
-            self.past.node(folder)?;
-            let found = self.volume().reading(|| self.lookup_present(ino, name))?;
-            if found.is_some() || !has_moment {
-                return Ok(Lookup { found, cacheable: true });
+        self.traced(Call::named("lookup", folder, name), || {
+            let ((window, ino), has_moment) = (split_node(folder), self.past.split_moment(name).is_some());
+            if window == 0 && name.len() <= MAX_NAME_BYTES {
+                self.past.node(folder)?;
+                let found = self.volume().reading(|| self.lookup_present(ino, name))?;
+                if found.is_some() || !has_moment {
+                    return Ok(Lookup { found, cacheable: true });
+                }
             }
-        }
-        let found = match self.past.lookup(caller, folder, name).map_err(Errno::from) {
-            Err(Errno::NOENT) if name.len() > MAX_NAME_BYTES => return Err(Errno::NAMETOOLONG),
-            Err(Errno::NOENT) => None,
-            found => Some(found?),
-        };
-        let now = self.volume().engine.log.env().steady();
-        let surplus = self.past.windows.lock().surplus(now, self.past.options.mount_point.as_deref());
-        self.report(surplus);
-        Ok(Lookup { found, cacheable: false })
+            let found = match self.past.lookup(caller, folder, name).map_err(Errno::from) {
+                Err(Errno::NOENT) if name.len() > MAX_NAME_BYTES => return Err(Errno::NAMETOOLONG),
+                Err(Errno::NOENT) => None,
+                found => Some(found?),
+            };
+            let now = self.volume().engine.log.env().steady();
+            let surplus = self.past.windows.lock().surplus(now, self.past.options.mount_point.as_deref());
+            self.report(surplus);
+            Ok(Lookup { found, cacheable: false })
+        })
     }
 
     fn forget(&self, node: NodeId, lookups: u64) {
@@ -214,84 +217,105 @@ impl FileSystem for Files {
     }
 
     fn attributes(&self, node: NodeId) -> Result<Attributes> {
-        match self.past.node(node)? {
-            Node::Base(ino) => match self.past.base.find_inode(ino)? {
-                Some(inode) => Ok(inode.attributes(node)),
-                // The kernel can hold a deleted node without having it open: a working directory, or a pipe.
-                None => {
-                    Ok(Attributes { links: 0, ..self.past.base.last_inode(ino)?.ok_or(Errno::NOENT)?.attributes(node) })
+        self.traced(Call::on("stat", node), || {
+            match self.past.node(node)? {
+                Node::Base(ino) => match self.past.base.find_inode(ino)? {
+                    Some(inode) => Ok(inode.attributes(node)),
+                    // The kernel can hold a deleted node without having it open: a working directory, or a pipe.
+                    None => Ok(Attributes {
+                        links: 0,
+                        ..self.past.base.last_inode(ino)?.ok_or(Errno::NOENT)?.attributes(node)
+                    }),
+                },
+                Node::Past(window, _) | Node::Made(window) => {
+                    Ok(self.past.describe(split_node(node).0, &window, split_node(node).1)?)
                 }
-            },
-            Node::Past(window, _) | Node::Made(window) => {
-                Ok(self.past.describe(split_node(node).0, &window, split_node(node).1)?)
             }
-        }
+        })
     }
 
     fn set_attributes(&self, caller: &Caller, node: NodeId, change: &AttributeChange) -> Result<Attributes> {
-        let (ino, need) = (self.changeable(node)?, if change.size == Some(0) { Need::Nothing } else { Need::Rows });
-        Ok(self.change(caller, need, |writer| writer.set_attributes(caller, ino, change))?.attributes(node))
+        self.traced(Call::on("attr", node), || {
+            let (ino, need) = (self.changeable(node)?, if change.size == Some(0) { Need::Nothing } else { Need::Rows });
+            Ok(self.change(caller, need, |writer| writer.set_attributes(caller, ino, change))?.attributes(node))
+        })
     }
 
     fn read_link(&self, node: NodeId) -> Result<Vec<u8>> {
-        let inode = self.read_rows(node, Errno::INVAL, View::inode)?;
-        match (inode.kind, inode.body, self.past.node(node)?) {
-            (Kind::Symlink, Body::Inline(target), Node::Past(window, ino)) => {
-                Ok(self.past.link_target(&window, ino, &target)?)
+        self.traced(Call::on("readlink", node), || {
+            let inode = self.read_rows(node, Errno::INVAL, View::inode)?;
+            match (inode.kind, inode.body, self.past.node(node)?) {
+                (Kind::Symlink, Body::Inline(target), Node::Past(window, ino)) => {
+                    Ok(self.past.link_target(&window, ino, &target)?)
+                }
+                (Kind::Symlink, Body::Inline(target), _) => Ok(target),
+                _ => Err(Errno::INVAL),
             }
-            (Kind::Symlink, Body::Inline(target), _) => Ok(target),
-            _ => Err(Errno::INVAL),
-        }
+        })
     }
 
     fn make(&self, caller: &Caller, folder: NodeId, name: &[u8], new: &NewNode) -> Result<Attributes> {
-        self.new_node(caller, folder, Some(name), new, false)
+        self.traced(Call::named(if new.kind == Kind::Folder { "mkdir" } else { "create" }, folder, name), || {
+            self.new_node(caller, folder, Some(name), new, false)
+        })
     }
 
     fn create(&self, caller: &Caller, folder: NodeId, name: Option<&[u8]>, new: &NewNode) -> Result<Attributes> {
-        self.new_node(caller, folder, name, &NewNode { kind: Kind::File, ..*new }, true)
+        self.traced(Call::named("create", folder, name.unwrap_or_default()), || {
+            self.new_node(caller, folder, name, &NewNode { kind: Kind::File, ..*new }, true)
+        })
     }
 
     fn link(&self, caller: &Caller, node: NodeId, folder: NodeId, name: &[u8]) -> Result<Attributes> {
-        let (name, ino) = (self.name(folder, name)?, self.changeable(node).map_err(|_| Errno::XDEV)?);
-        Ok(self.change(caller, Need::Rows, |writer| writer.link(caller, ino, &name))?.attributes(node))
+        self.traced(Call::named("link", folder, name), || {
+            let (name, ino) = (self.name(folder, name)?, self.changeable(node).map_err(|_| Errno::XDEV)?);
+            Ok(self.change(caller, Need::Rows, |writer| writer.link(caller, ino, &name))?.attributes(node))
+        })
     }
 
     fn unlink(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
-        let entry = self.name(folder, name)?;
-        self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, false))
+        self.traced(Call::named("delete", folder, name), || {
+            let entry = self.name(folder, name)?;
+            self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, false))
+        })
     }
 
     fn remove_folder(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
-        let entry = self.name(folder, name)?;
-        self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, true))
+        self.traced(Call::named("rmdir", folder, name), || {
+            let entry = self.name(folder, name)?;
+            self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, true))
+        })
     }
 
     fn rename(&self, caller: &Caller, from: (NodeId, &[u8]), to: (NodeId, &[u8]), how: Rename) -> Result<()> {
-        let (source, target) = (self.name(from.0, from.1)?, self.name(to.0, to.1)?);
-        // Replacing what a moment shows is a change to the past, although no entry has that name.
-        if self.past.split_moment(to.1).is_some()
-            && let Some(shown) = self.lookup(caller, to.0, to.1)?.found
-        {
-            self.forget(shown.node, 1);
-            self.changeable(shown.node)?;
-        }
-        self.change_name(caller, from.1, Need::Rows, |writer| writer.rename(caller, &source, &target, how))
+        self.traced(Call::named("rename", to.0, to.1), || {
+            let (source, target) = (self.name(from.0, from.1)?, self.name(to.0, to.1)?);
+            // Replacing what a moment shows is a change to the past, although no entry has that name.
+            if self.past.split_moment(to.1).is_some()
+                && let Some(shown) = self.lookup(caller, to.0, to.1)?.found
+            {
+                self.forget(shown.node, 1);
+                self.changeable(shown.node)?;
+            }
+            self.change_name(caller, from.1, Need::Rows, |writer| writer.rename(caller, &source, &target, how))
+        })
     }
 
     fn open(&self, caller: &Caller, node: NodeId, how: Open) -> Result<bool> {
-        if how.writing {
-            let ino = self.changeable(node)?;
-            return self.change(caller, Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
-        }
-        let keep = match self.past.node(node)? {
-            Node::Base(_) if self.past.base.until() != NOW => return Ok(true),
-            Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(ino, how).map(|()| true)?),
-            Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
-            Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
-        };
-        self.past.windows.lock().count(split_node(node).0, 0, 1);
-        Ok(keep)
+        self.traced(Call::on("open", node), || {
+            if how.writing {
+                let ino = self.changeable(node)?;
+                return self.change(caller, Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
+            }
+            let keep = match self.past.node(node)? {
+                Node::Base(_) if self.past.base.until() != NOW => return Ok(true),
+                Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(ino, how).map(|()| true)?),
+                Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
+                Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
+            };
+            self.past.windows.lock().count(split_node(node).0, 0, 1);
+            Ok(keep)
+        })
     }
 
     fn release(&self, node: NodeId, writing: bool) {
@@ -303,116 +327,151 @@ impl FileSystem for Files {
     }
 
     fn read(&self, node: NodeId, offset: u64, out: &mut [u8]) -> Result<usize> {
-        if let Node::Made(window) = self.past.node(node)? {
-            let Target::Stat(text, _) = &window.target else { return Err(Errno::ISDIR) };
-            let mut rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
-            return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
-        }
-        let (volume, (view, ino)) = (self.volume(), self.past.inode_of(node)?.ok_or(Errno::ISDIR)?);
-        Ok(volume.read_and_look_ahead(&view, ino, offset, out)?)
+        self.traced_moving(
+            Call::on("read", node),
+            |read| *read as u64,
+            || {
+                if let Node::Made(window) = self.past.node(node)? {
+                    let Target::Stat(text, _) = &window.target else { return Err(Errno::ISDIR) };
+                    let mut rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
+                    return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
+                }
+                let (volume, (view, ino)) = (self.volume(), self.past.inode_of(node)?.ok_or(Errno::ISDIR)?);
+                Ok(volume.read_and_look_ahead(&view, ino, offset, out)?)
+            },
+        )
     }
 
     fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
-        let ino = self.changeable(node)?;
-        self.change(caller, Need::Content(bytes.len()), |writer| writer.write(caller, ino, offset, bytes, how))
+        self.traced_moving(
+            Call::on("write", node),
+            |()| bytes.len() as u64,
+            || {
+                let ino = self.changeable(node)?;
+                self.change(caller, Need::Content(bytes.len()), |writer| writer.write(caller, ino, offset, bytes, how))
+            },
+        )
     }
 
     fn allocate(&self, caller: &Caller, node: NodeId, offset: u64, bytes: u64, how: Allocate) -> Result<()> {
-        let ino = self.changeable(node)?;
-        self.change(caller, Need::Rows, |writer| writer.allocate(caller, ino, offset, bytes, how))
-    }
-
-    fn seek(&self, node: NodeId, offset: u64, to: Seek) -> Result<u64> {
-        if let Node::Made(_) = self.past.node(node)? {
-            let size = Some(self.attributes(node)?.size).filter(|size| offset < *size).ok_or(Errno::NXIO)?;
-            return Ok(if to == Seek::Data { offset } else { size });
-        }
-        self.read_rows(node, Errno::INVAL, |view, ino| seek(view, ino, offset, to))
-    }
-
-    fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64> {
-        let (target, (view, source)) = (self.changeable(to.0)?, self.past.inode_of(from.0)?.ok_or(Errno::XDEV)?);
-        self.change(caller, Need::Content(0), |writer| {
-            writer.copy(caller, (&view, source, from.1), (target, to.1), bytes)
+        self.traced(Call::on("allocate", node), || {
+            let ino = self.changeable(node)?;
+            self.change(caller, Need::Rows, |writer| writer.allocate(caller, ino, offset, bytes, how))
         })
     }
 
+    fn seek(&self, node: NodeId, offset: u64, to: Seek) -> Result<u64> {
+        self.traced(Call::on("seek", node), || {
+            if let Node::Made(_) = self.past.node(node)? {
+                let size = Some(self.attributes(node)?.size).filter(|size| offset < *size).ok_or(Errno::NXIO)?;
+                return Ok(if to == Seek::Data { offset } else { size });
+            }
+            self.read_rows(node, Errno::INVAL, |view, ino| seek(view, ino, offset, to))
+        })
+    }
+
+    fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64> {
+        self.traced_moving(
+            Call::on("copy", to.0),
+            |copied| *copied,
+            || {
+                let (target, (view, source)) =
+                    (self.changeable(to.0)?, self.past.inode_of(from.0)?.ok_or(Errno::XDEV)?);
+                self.change(caller, Need::Content(0), |writer| {
+                    writer.copy(caller, (&view, source, from.1), (target, to.1), bytes)
+                })
+            },
+        )
+    }
+
     fn sync(&self) -> Result<()> {
-        Ok(self.volume().sync()?)
+        self.traced(Call::on("sync", NodeId::ROOT), || Ok(self.volume().sync()?))
+    }
+
+    fn sync_node(&self, node: NodeId) -> Result<()> {
+        self.traced(Call::on("sync", node), || self.sync())
     }
 
     fn list(&self, caller: &Caller, folder: NodeId, cookie: u64, accept: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
-        let (node, (number, ino)) = (self.past.node(folder)?, split_node(folder));
-        let parent = match &node {
-            Node::Past(window, _) | Node::Made(window) if ino == window.root() => window.parent,
-            _ => join_node(number, self.read_rows(folder, Errno::NOTDIR, View::inode)?.home.folder.max(1)),
-        };
-        for (cookie, name, node) in
-            [(1, &b"."[..], folder), (DOTS, b"..", parent)].into_iter().skip(cookie.min(DOTS) as usize)
-        {
-            if !accept(Listed { name, cookie, node, kind: Kind::Folder, lookup: None }) {
-                return Ok(());
-            }
-        }
-        if let Node::Made(window) = node {
-            return Ok(self.past.list_made(caller, folder, &window, cookie, accept)?);
-        }
-        let (mut lookups, mut cookie) = (0, cookie);
-        let listed = self.read_rows(folder, Errno::NOTDIR, |view, ino| {
-            for row in view.entries(ino, cookie) {
-                let (key, entry) = row?;
-                let attributes = match &node {
-                    Node::Past(window, _) => self.past.describe(number, window, entry.ino),
-                    _ => view.named_inode(entry.ino).map(|inode| inode.attributes(NodeId(entry.ino))),
-                };
-                // One damaged inode must not hide its neighbours. Looking it up reports the error.
-                let (name, lookup) = (
-                    key.name_after(2),
-                    attributes.ok().map(|found| Lookup { found: Some(found), cacheable: number == 0 }),
-                );
-                if !accept(Listed {
-                    name,
-                    cookie: key.number_at(1),
-                    node: join_node(number, entry.ino),
-                    kind: entry.kind,
-                    lookup,
-                }) {
-                    break;
+        self.traced(Call::on("list", folder), || {
+            let (node, (number, ino)) = (self.past.node(folder)?, split_node(folder));
+            let parent = match &node {
+                Node::Past(window, _) | Node::Made(window) if ino == window.root() => window.parent,
+                _ => join_node(number, self.read_rows(folder, Errno::NOTDIR, View::inode)?.home.folder.max(1)),
+            };
+            for (cookie, name, node) in
+                [(1, &b"."[..], folder), (DOTS, b"..", parent)].into_iter().skip(cookie.min(DOTS) as usize)
+            {
+                if !accept(Listed { name, cookie, node, kind: Kind::Folder, lookup: None }) {
+                    return Ok(());
                 }
-                lookups += i64::from(lookup.is_some());
-                cookie = key.number_at(1);
             }
-            Ok(())
-        });
-        self.past.windows.lock().count(number, lookups, 0);
-        listed
+            if let Node::Made(window) = node {
+                return Ok(self.past.list_made(caller, folder, &window, cookie, accept)?);
+            }
+            let (mut lookups, mut cookie) = (0, cookie);
+            let listed = self.read_rows(folder, Errno::NOTDIR, |view, ino| {
+                for row in view.entries(ino, cookie) {
+                    let (key, entry) = row?;
+                    let attributes = match &node {
+                        Node::Past(window, _) => self.past.describe(number, window, entry.ino),
+                        _ => view.named_inode(entry.ino).map(|inode| inode.attributes(NodeId(entry.ino))),
+                    };
+                    // One damaged inode must not hide its neighbours. Looking it up reports the error.
+                    let (name, lookup) = (
+                        key.name_after(2),
+                        attributes.ok().map(|found| Lookup { found: Some(found), cacheable: number == 0 }),
+                    );
+                    if !accept(Listed {
+                        name,
+                        cookie: key.number_at(1),
+                        node: join_node(number, entry.ino),
+                        kind: entry.kind,
+                        lookup,
+                    }) {
+                        break;
+                    }
+                    lookups += i64::from(lookup.is_some());
+                    cookie = key.number_at(1);
+                }
+                Ok(())
+            });
+            self.past.windows.lock().count(number, lookups, 0);
+            listed
+        })
     }
 
     fn get_xattr(&self, caller: &Caller, node: NodeId, name: &[u8]) -> Result<Vec<u8>> {
-        check_xattr_name(name)?;
-        match self.past.node(node)? {
-            Node::Past(..) if name == b"security.capability" => return Err(Errno::NODATA),
-            Node::Past(window, ino) if name.starts_with(b"user.") => {
-                self.past.require_now(caller, &window, ino, READ)?
+        self.traced(Call::on("getxattr", node), || {
+            check_xattr_name(name)?;
+            match self.past.node(node)? {
+                Node::Past(..) if name == b"security.capability" => return Err(Errno::NODATA),
+                Node::Past(window, ino) if name.starts_with(b"user.") => {
+                    self.past.require_now(caller, &window, ino, READ)?
+                }
+                _ => {}
             }
-            _ => {}
-        }
-        self.read_rows(node, Errno::NODATA, |view, ino| {
-            view.find_inode(ino)?.map_or(Ok(None), |inode| view.xattr(ino, &inode, name))
-        })?
-        .ok_or(Errno::NODATA)
+            self.read_rows(node, Errno::NODATA, |view, ino| {
+                view.find_inode(ino)?.map_or(Ok(None), |inode| view.xattr(ino, &inode, name))
+            })?
+            .ok_or(Errno::NODATA)
+        })
     }
 
     fn list_xattrs(&self, node: NodeId) -> Result<Vec<Vec<u8>>> {
-        let names = self.read_rows(node, Errno::NODATA, |view, ino| view.xattr_names(ino, &view.inode(ino)?));
-        let mut names = if names == Err(Errno::NODATA) { Vec::new() } else { names? };
-        names.retain(|name| split_node(node).0 == 0 || name != b"security.capability");
-        Ok(names)
+        self.traced(Call::on("listxattr", node), || {
+            let names = self.read_rows(node, Errno::NODATA, |view, ino| view.xattr_names(ino, &view.inode(ino)?));
+            let mut names = if names == Err(Errno::NODATA) { Vec::new() } else { names? };
+            names.retain(|name| split_node(node).0 == 0 || name != b"security.capability");
+            Ok(names)
+        })
     }
 
     fn set_xattr(&self, caller: &Caller, node: NodeId, name: &[u8], change: Xattr) -> Result<()> {
-        let ino = self.changeable(node)?;
-        self.change(caller, Need::Rows, |writer| writer.set_xattr(caller, ino, name, change))
+        self.traced(Call::on("setxattr", node), || {
+            let ino = self.changeable(node)?;
+            self.change(caller, Need::Rows, |writer| writer.set_xattr(caller, ino, name, change))
+        })
     }
 
     fn usage(&self) -> Usage {

@@ -7,7 +7,8 @@
 //! From the bottom up: `engine` makes rows durable, `rows` versions them, `rules` guards them, `catalog` says which moments exist, `present`
 //! changes files, `history` says what a name meant when, `compare` walks two trees, `bulk` changes many files at once,
 //! `collect` and `forget` let go of the past, `past` makes nodes of it, [`Files`] joins the present and the past into
-//! one file system, `tools` has what commands do with that, and `team` and `serving` what a server needs.
+//! one file system, `tools`, `search` and `trace` have what commands do with that,
+//! and `team` and `serving` what a server needs.
 
 mod admin;
 mod bulk;
@@ -26,9 +27,11 @@ mod present;
 mod readahead;
 mod rows;
 mod rules;
+mod search;
 mod serving;
 mod team;
 mod tools;
+mod trace;
 mod watchers;
 
 use std::sync::Arc;
@@ -47,12 +50,14 @@ pub use files::{Files, FilesOptions};
 pub use forget::{Forgotten, Remnant};
 pub use history::parse_span;
 pub use present::SessionRecord;
+pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};
 pub use serving::{Description, Hush, Inspector};
 pub use team::{AuditEntry, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange, UserInfo};
 pub use tools::{
     Action, Difference, Excludes, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection,
     VersionInfo,
 };
+pub use trace::{Operation, Tap};
 
 /// An open volume. Call [`Self::tick`] every second, and [`Self::close`] at the end.
 pub struct Volume {
@@ -71,6 +76,7 @@ pub struct Volume {
     lineages: history::LineageCache,
     hush: std::sync::OnceLock<Hush>,
     usage: Mutex<team::UsageByOwner>,
+    taps: trace::Taps,
     memory_bytes: usize,
 }
 
@@ -104,6 +110,7 @@ impl Volume {
             readahead: readahead::Readahead::default(),
             hush: Default::default(),
             usage: Mutex::default(),
+            taps: trace::Taps::default(),
             lineages: history::LineageCache::new(memory_bytes / 32),
             memory_bytes,
         });
@@ -125,6 +132,10 @@ impl Volume {
 
     pub fn log(&self) -> &Arc<Log> {
         &self.engine.log
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_bytes
     }
 
     /// Returns once every change so far is in the stores.

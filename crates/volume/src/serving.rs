@@ -73,6 +73,7 @@ impl Files {
 
     /// `None` for a node that only lists or describes the past.
     pub fn describe(&self, node: NodeId) -> annal_fs::Result<Option<Description>> {
+        let _untraced = annal_fs::Acting::new(None);
         let Some((view, ino)) = self.past.inode_of(node)? else { return Ok(None) };
         let (attributes, inode) = (self.attributes(node)?, view.last_inode(ino)?.ok_or(Errno::NOENT)?);
         let version = encode(&(ino, inode.written, inode.changed, inode.size, &inode.body));

@@ -78,7 +78,17 @@ impl Volume {
             ));
         }
         self.resume_forgetting(false)?;
-        let (_alone, _no_collection) = (self.erasing.write(), self.collector.exclude());
+        // Others wait behind this, and a command whose output sits in a pager may never end.
+        let busy = || {
+            declined(
+                "a search, export, diff, import or restore is still running",
+                "let it finish or end it, and try again",
+            )
+        };
+        let (_alone, _no_collection) = (
+            self.erasing.try_write_for(std::time::Duration::from_secs(10)).ok_or_else(busy)?,
+            self.collector.exclude(),
+        );
         self.engine.log.require_writable()?;
         self.settle_all()?;
         self.sync()?;

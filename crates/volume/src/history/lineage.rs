@@ -108,6 +108,7 @@ impl<'a> Tracer<'a> {
     }
 
     pub fn trace(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
+        self.paths = 0;
         let _no_joining = self.view.tables.joining_events.read();
         self.trace_deeper(path, until)
     }

@@ -48,8 +48,7 @@ pub(crate) fn parse_steps(text: &[u8], now: &ZonedDateTime) -> Option<Vec<Step>>
 }
 
 fn parse_step(word: &str, now: &ZonedDateTime) -> Step {
-    // Other spaces come from dates that were copied out of a page.
-    let lower = word.trim().to_lowercase().replace(char::is_whitespace, " ");
+    let lower = plain(word);
     let number = |digits: &str| digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()));
     match lower.as_str() {
         "latest" => Step::Latest,
@@ -65,6 +64,17 @@ fn parse_step(word: &str, now: &ZonedDateTime) -> Step {
             .or_else(|| parse_time(text, now).map(Step::At))
             .unwrap_or_else(|| Step::Name(word.to_owned())),
     }
+}
+
+/// The start of a day, where a step would give its end.
+pub(crate) fn parse_dawn(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
+    let date = parse_date(&plain(text), now.date())?;
+    Some(DateTime::from(date).to_zoned_datetime(now.time_zone().clone()).ok()?.timestamp())
+}
+
+/// Other spaces come from dates that were copied out of a page.
+fn plain(word: &str) -> String {
+    word.trim().to_lowercase().replace(char::is_whitespace, " ")
 }
 
 fn parse_time(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
@@ -94,7 +104,7 @@ fn parse_time(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
 
 /// A length of time, like `90s`, `1h30m` or `2 weeks`. A month or a year is taken at its longest.
 pub fn parse_span(text: &str) -> Option<std::time::Duration> {
-    let text = text.trim().to_lowercase().replace(char::is_whitespace, " ");
+    let text = plain(text);
     let span = text.parse::<Span>().ok().filter(|span| !span.is_negative() && !text.contains(':'))?;
     span.to_duration(Date::new(2000, 1, 1).ok()?).ok()?.try_into().ok()
 }

@@ -64,10 +64,16 @@ impl Volume {
         found.ok_or_else(|| declined(format!("{text:?} is not a moment that this volume has"), super::MOMENT_FORMS))
     }
 
-    /// When a moment that a command names was. A day counts from its end, as everywhere.
+    /// Like [`Self::end_of`], but a day counts from its start.
     pub(crate) fn start_of(&self, view: &View, text: &str) -> Result<annal_env::WallNanos> {
+        super::moment::parse_dawn(text, &self.local_time())
+            .map_or_else(|| self.end_of(view, text), |dawn| Ok(nanos(dawn)))
+    }
+
+    /// When a moment that a command names was.
+    pub(crate) fn end_of(&self, view: &View, text: &str) -> Result<annal_env::WallNanos> {
         if let Some([Step::At(time)]) = super::parse_steps(text.as_bytes(), &self.local_time()).as_deref() {
-            return Ok(time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64);
+            return Ok(nanos(*time));
         }
         let seq = self.moment(view, text)?.until().min(self.moment_now());
         Ok(self.tables.moments(seq).next().transpose()?.map_or(0, |(_, moment)| moment.time + 1))
@@ -156,7 +162,7 @@ impl Question<'_> {
         };
         match (step, position) {
             (Step::At(time), _) => {
-                let time = time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+                let time = nanos(*time);
                 // The present is the answer for now and later, even if the clock has been set back since the last change.
                 let (end, is_past) = (self.end(), time < self.volume.engine.log.env().wall());
                 kept(if is_past { self.view.tables.seq_at(time, end)? } else { Some(end) })
@@ -329,4 +335,8 @@ fn count_at(lineage: &Lineage, seq: Seq) -> (usize, bool) {
     let count = lineage.versions.partition_point(|version| version.since <= seq);
     let current = count.checked_sub(1).map(|index| lineage.versions[index].left);
     (count, current.is_some_and(|left| left > seq || left == NOW))
+}
+
+fn nanos(time: Timestamp) -> annal_env::WallNanos {
+    time.as_nanosecond().clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }

@@ -107,6 +107,14 @@ impl View {
         if acl.grants(caller, inode, wanted) { Ok(()) } else { Err(Errno::ACCESS.into()) }
     }
 
+    /// Requires the right to list each folder above an inode, which is what it takes to learn its path.
+    pub fn require_way(&self, caller: &Caller, ino: Ino) -> Result<()> {
+        let root = caller.guest.as_ref().map_or(crate::rows::ROOT, |guest| guest.root.0);
+        let ancestry = if caller.is_root() { Vec::new() } else { self.ancestry(ino)? };
+        let mut below_root = ancestry.windows(2).take_while(|pair| pair[0].0 != root);
+        below_root.try_for_each(|pair| self.require(caller, pair[1].0, &pair[1].1, READ | SEARCH))
+    }
+
     /// Requires `wanted` on an inode, and the right to pass through each folder above it.
     pub fn require_reach(&self, caller: &Caller, ino: Ino, wanted: u16) -> Result<()> {
         if caller.guest.is_some() {

@@ -8,12 +8,14 @@ use super::VersionInfo;
 use crate::compare::Delta;
 use crate::error::unless;
 use crate::present::acl::{READ, SEARCH};
-use crate::rows::{Change, Moment, Name, Seq, View};
+use crate::rows::{Change, Ino, Moment, Name, ROOT, Seq, View};
 use crate::{Files, Result, path};
 
 const MOMENTS_PER_PAGE: Seq = 256;
 /// Bounds the memory that one page takes, when a large transaction is in it.
 const CHANGES_PER_PAGE: usize = 100_000;
+/// Of a file with several.
+const NAMES_DESCRIBED: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,6 +38,14 @@ pub struct FolderChange {
     pub from: Option<Vec<u8>>,
     /// What follows the marker to name the moment just after it.
     pub moment: String,
+}
+
+/// The folder whose changes are asked for.
+pub(crate) struct Followed<'a> {
+    pub view: &'a View,
+    /// If set, it is followed to other paths, and a rename may name a path that is not below it.
+    pub ino: Option<Ino>,
+    pub path: &'a [u8],
 }
 
 impl Files {
@@ -68,9 +78,12 @@ impl Files {
             }
             for (seq, moment, change) in page.into_iter().rev() {
                 let Some(_held) = unless(Errno::STALE, volume.hold(&view.at(seq - 1)))? else { return Ok(()) };
-                let described = self.describe_change(caller, &subject, seq, &moment, &change);
-                let described = unless(Errno::ACCESS, unless(Errno::NOENT, described))?.flatten().flatten();
-                if described.is_some_and(|change| !accept(change)) {
+                let folder = Followed { view, ino: Some(subject.root.ino), path: &subject.path };
+                if !self
+                    .describe_change(caller, &folder, (seq, &moment, &change))?
+                    .into_iter()
+                    .all(|(change, _)| accept(change))
+                {
                     return Ok(());
                 }
             }
@@ -79,73 +92,112 @@ impl Files {
         Ok(())
     }
 
-    fn describe_change(
+    /// What a change means to a caller who follows a folder, each with its inode. A file's has one for each name.
+    pub(crate) fn describe_change(
         &self,
         caller: &Caller,
-        subject: &super::subject::Subject,
-        seq: Seq,
-        moment: &Moment,
-        change: &Change,
-    ) -> Result<Option<FolderChange>> {
-        let (before, after) = (subject.view.at(seq - 1), subject.view.at(seq));
+        folder: &Followed,
+        (seq, moment, change): (Seq, &Moment, &Change),
+    ) -> Result<Vec<(FolderChange, Ino)>> {
+        Ok(unless(Errno::NOENT, self.describe_kept_change(caller, folder, (seq, moment, change)))?.unwrap_or_default())
+    }
+
+    fn describe_kept_change(
+        &self,
+        caller: &Caller,
+        folder: &Followed,
+        (seq, moment, change): (Seq, &Moment, &Change),
+    ) -> Result<Vec<(FolderChange, Ino)>> {
+        let (before, after) = (folder.view.at(seq - 1), folder.view.at(seq));
         let has_version = |name: &Name| {
             let key =
                 after.tables.name_key(crate::rows::Table::Event, name.folder, &name.name).on(moment.branch).number(seq);
             Ok::<_, crate::Error>(after.tables.history.get(&key)?.is_some())
         };
-        let (action, view, name, from) = match change {
-            Change::Linked(ino, name) if after.inode(*ino)?.kind == Kind::Folder => {
-                (Action::Mkdir, &after, name.clone(), None)
+        let names = |ino: Ino| after.names(ino, &after.inode(ino)?).take(NAMES_DESCRIBED).collect::<Result<Vec<_>>>();
+        let arrival = |ino: Ino| {
+            Ok::<_, crate::Error>(if after.inode(ino)?.kind == Kind::Folder { Action::Mkdir } else { Action::Save })
+        };
+        let is_exchange = |from: &Name, to: &Name| {
+            let at = |view: &View, name: &Name| {
+                unless(Errno::NODATA, view.entry(name.folder, &name.name))
+                    .map(|entry| entry.flatten().map(|entry| entry.ino))
+            };
+            Ok::<_, crate::Error>(at(&after, from)?.is_some() && at(&after, from)? == at(&before, to)?)
+        };
+        let (action, view, names, from) = match change {
+            Change::Linked(ino, name) if arrival(*ino)? == Action::Mkdir => {
+                (Action::Mkdir, &after, vec![name.clone()], None)
             }
             // A file that was created open is told of when it is saved.
             Change::Linked(ino, name) if has_version(name)? && !self.saves_too(seq, *ino)? => {
-                (Action::Save, &after, name.clone(), None)
+                (Action::Save, &after, vec![name.clone()], None)
             }
-            Change::Saved(ino) => (Action::Save, &after, after.inode(*ino)?.home, None),
-            Change::Attributes(ino) if after.inode(*ino)?.written != seq => {
-                (Action::Attr, &after, after.inode(*ino)?.home, None)
+            Change::Saved(ino) => (Action::Save, &after, names(*ino)?, None),
+            // So are the attributes that it gets before that.
+            Change::Attributes(ino)
+                if after.inode(*ino)?.written != seq
+                    && (*ino == ROOT || after.has_events(&after.inode(*ino)?.home)?) =>
+            {
+                (Action::Attr, &after, names(*ino)?, None)
             }
             Change::Unlinked(_, name)
                 if after.get(after.tables.name_key(crate::rows::Table::Entry, name.folder, &name.name))?.is_none() =>
             {
-                (Action::Delete, &before, name.clone(), None)
+                (Action::Delete, &before, vec![name.clone()], None)
             }
-            Change::Renamed { from, to, .. } => (Action::Rename, &after, to.clone(), Some(from)),
-            _ => return Ok(None),
+            Change::Renamed { ino, .. } if Some(*ino) == folder.ino => return Ok(Vec::new()),
+            // Half of an exchange replaces what had the name, which has not gone the way of a rename.
+            Change::Renamed { ino, from, to } if is_exchange(from, to)? => {
+                (arrival(*ino)?, &after, vec![to.clone()], None)
+            }
+            Change::Renamed { from, to, .. } => (Action::Rename, &after, vec![to.clone()], Some(from)),
+            _ => return Ok(Vec::new()),
         };
-        // The folder may have had another path then, or another folder this one's.
-        let place = |view: &View, name: &Name| {
-            let (path, chain) = (view.path_to(name)?, view.ancestry(name.folder)?);
-            let own = chain
-                .iter()
-                .any(|(ino, _)| *ino == subject.root.ino)
-                .then(|| view.path_of(subject.root.ino))
-                .transpose()?;
-            let rest =
-                path::below(&path, own.as_ref().unwrap_or(&subject.path)).map(|rest| [&subject.path, rest].concat());
-            view.require_reach(caller, name.folder, READ | SEARCH)?;
-            unless(
-                Errno::NOENT,
-                self.volume().present_of(subject.view.branch()).require_reach(caller, name.folder, READ | SEARCH),
-            )?;
-            let is_inside = rest.is_some() && chain.iter().all(|(_, folder)| folder.history_off.is_none());
-            Ok::<_, crate::Error>((is_inside, rest.unwrap_or(path)))
-        };
-        let ((is_inside, path), from) = (place(view, &name)?, from.map(|from| place(&before, from)).transpose()?);
-        let counts = is_inside || from.as_ref().is_some_and(|(was_inside, _)| *was_inside);
-        let (from, spelling) = (from.map(|(_, path)| path), self.past.spell_moment(&after));
-        Ok(counts.then_some(FolderChange {
-            time: moment.time,
-            user: moment.user,
-            action,
-            path,
-            from,
-            moment: spelling,
-        }))
+        let mut described = Vec::new();
+        for name in names {
+            let from = from.map(|from| self.place(caller, folder, &before, from)).transpose()?;
+            let (action, (is_inside, path), from) = match (self.place(caller, folder, view, &name)?, from) {
+                (Some((is_inside, to)), Some(Some((was_inside, from)))) => {
+                    (action, (is_inside || was_inside, to), Some(from))
+                }
+                // To whoever cannot see one end of a rename, it is an arrival or a deletion.
+                (Some(to), Some(None)) => (arrival(change.ino())?, to, None),
+                (None, Some(Some(from))) => (Action::Delete, from, None),
+                (Some(to), None) => (action, to, None),
+                (None, _) => continue,
+            };
+            let (time, user, moment) = (moment.time, moment.user, self.past.spell_moment(&after));
+            described
+                .extend(is_inside.then_some((FolderChange { time, user, action, path, from, moment }, change.ino())));
+        }
+        Ok(described)
+    }
+
+    /// Whether a name was inside a folder, and its path; or `None` if it is not to be shown. The folder may have had another
+    /// path then, or another folder this one's.
+    fn place(&self, caller: &Caller, folder: &Followed, view: &View, name: &Name) -> Result<Option<(bool, Vec<u8>)>> {
+        if name.name.is_empty() {
+            return Ok(path::names(folder.path).next().is_none().then(|| (true, folder.path.to_vec())));
+        }
+        let (path, chain) = (view.path_to(name)?, view.ancestry(name.folder)?);
+        let depth = chain.iter().position(|(ino, _)| Some(*ino) == folder.ino);
+        let own = depth.map(|depth| view.path_of(chain[depth].0)).transpose()?;
+        let rest = path::below(&path, own.as_deref().unwrap_or(folder.path));
+        let is_inside = rest.is_some() && chain.iter().all(|(_, above)| above.history_off.is_none());
+        // Each name that is shown takes the right to list its folder, then and now.
+        let shown = rest.map_or(1, |rest| path::names(rest).count().max(1));
+        let present = self.volume().present_of(folder.view.branch());
+        let may_list = chain.iter().take(shown).filter(|_| !caller.is_root()).try_for_each(|(ino, _)| {
+            view.require_reach(caller, *ino, READ | SEARCH)?;
+            unless(Errno::NOENT, present.require_reach(caller, *ino, READ | SEARCH)).map(drop)
+        });
+        let path = rest.map_or(path.clone(), |rest| [folder.path, rest].concat());
+        Ok(unless(Errno::ACCESS, may_list)?.filter(|()| is_inside || folder.ino.is_some()).map(|()| (is_inside, path)))
     }
 
     /// Whether a small transaction both made a file and saved it.
-    fn saves_too(&self, seq: Seq, ino: crate::rows::Ino) -> Result<bool> {
+    fn saves_too(&self, seq: Seq, ino: Ino) -> Result<bool> {
         let first = self.volume().tables.moments(seq).next().transpose()?;
         Ok(first.is_some_and(|(_, moment)| moment.changes.contains(&Change::Saved(ino))))
     }

@@ -13,9 +13,12 @@ mod space;
 mod subject;
 mod versions;
 
+pub(crate) use changes::Followed;
 pub use changes::{Action, FolderChange};
 pub use diff::Patch;
 pub use export::{Exported, FileData};
 pub use merge::Prefer;
+pub(crate) use notes::tell;
 pub use notes::{Difference, Excludes, Note, Notes, Outcome, Selection};
+pub(crate) use subject::Subject;
 pub use versions::VersionInfo;

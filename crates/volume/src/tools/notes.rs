@@ -57,7 +57,7 @@ pub enum Note {
 /// Takes each note, and returns whether to go on.
 pub type Notes<'a> = &'a mut dyn FnMut(Note) -> bool;
 
-pub(super) fn tell(notes: Notes, note: Note) -> Result<()> {
+pub(crate) fn tell(notes: Notes, note: Note) -> Result<()> {
     if notes(note) { Ok(()) } else { Err(Errno::INTR.into()) }
 }
 

@@ -22,7 +22,7 @@ pub struct VersionInfo {
 
 impl Files {
     /// The nearest folder above a path that exists. It decides which view the path is in.
-    fn deepest_folder<'a>(&self, caller: &Caller, mut path: &'a [u8]) -> Result<(&'a [u8], Walk<'_>)> {
+    pub(crate) fn deepest_folder<'a>(&self, caller: &Caller, mut path: &'a [u8]) -> Result<(&'a [u8], Walk<'_>)> {
         loop {
             path = path::split(path).map_or(&[], |(parent, _)| parent);
             match self.walk(caller, path) {

@@ -1,0 +1,68 @@
+//! A part of a text, cut down to what a search could report, so that texts that share it need not each scan it.
+
+use crate::blocks::{Block, is_utf16};
+use crate::{Search, text};
+
+/// Searching it in place of its part gives the same records and line numbers, wherever that part stands.
+pub struct Digest {
+    /// The lines that matter, each run followed by a count of lines that now are empty.
+    runs: Vec<(Vec<u8>, usize)>,
+}
+
+impl Digest {
+    pub fn weight(&self) -> usize {
+        self.runs.iter().map(|(kept, _)| kept.len() + 32).sum()
+    }
+
+    pub fn write_to(&self, out: &mut Vec<u8>) {
+        for (kept, blanked) in &self.runs {
+            out.extend(kept);
+            out.resize(out.len() + blanked, b'\n');
+        }
+    }
+}
+
+impl Search<'_> {
+    /// Whether digests can stand for the parts of a text that begins with these bytes.
+    pub fn can_digest(&self, start: &[u8]) -> bool {
+        self.matcher.delimiter.is_none() && !is_utf16(start) && self.matcher.is_match(b"") == self.inverts
+    }
+
+    pub fn digest(&self, mut part: Vec<u8>) -> Digest {
+        let is_binary = !self.is_text && memchr::memchr(0, &part).is_some();
+        if is_binary {
+            part.iter_mut().for_each(|byte| *byte = if *byte == 0 { b'\n' } else { *byte });
+        }
+        let mut block = Block::default();
+        (block.records, block.buffer) = (0..part.len(), part);
+        let scanned = Search { counts_lines: false, ..*self }.scan(block);
+        let (block, context) = (&scanned.block, self.before.max(self.after));
+        let part = block.text();
+        // The first and the last line may be pieces of longer ones, and so may match.
+        let last = memchr::memrchr(b'\n', part).map_or(0, |newline| newline + 1);
+        let needed = [block.record_at(0)]
+            .into_iter()
+            .chain(scanned.selected.iter().cloned())
+            .chain(std::iter::once(last..part.len()));
+        let (mut runs, mut kept) = (Vec::new(), 0..0);
+        for mut lines in needed {
+            for _ in (0..context).take(part.len()) {
+                if lines.start <= kept.end && lines.end == part.len() {
+                    break;
+                }
+                lines.start = if lines.start > kept.end { block.record_at(lines.start - 1).start } else { lines.start };
+                lines.end = block.record_at(lines.end).end;
+            }
+            if lines.start > kept.end {
+                runs.push((part[kept.clone()].to_vec(), text::newlines(&part[kept.end..lines.start])));
+                kept.start = lines.start;
+            }
+            kept.end = kept.end.max(lines.end);
+        }
+        runs.push((part[kept].to_vec(), 0));
+        if let Some(end) = runs[0].0.iter_mut().find(|byte| is_binary && **byte == b'\n') {
+            *end = 0;
+        }
+        Digest { runs }
+    }
+}

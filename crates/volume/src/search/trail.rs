@@ -1,0 +1,336 @@
+//! Every name that a tree has ever held, and the versions of each.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use annal_env::WallNanos;
+use annal_fs::{Caller, Errno, Kind, NodeId};
+use annal_log::codec::decode;
+use serde::{Deserialize, Serialize};
+
+use super::{SORTED_NAMES, Text, TextInfo};
+use crate::compare::MAX_PATH_BYTES;
+use crate::error::{declined, unless};
+use crate::history::{Item, Lineage, Target, Tracer, Version};
+use crate::past::Window;
+use crate::present::acl::{READ, SEARCH};
+use crate::rows::{Entry, Event, Ino, NOW, RowKey, Table, View};
+use crate::{Files, Result, path};
+
+/// A tracer remembers the folders that it has met, so it is renewed.
+const NAMES_PER_TRACER: usize = 256;
+
+/// Moments, as a command names them. A version counts if it was saved between them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Span {
+    pub since: Option<String>,
+    pub until: Option<String>,
+}
+
+/// A name, as the walk meets it.
+struct Name<'a> {
+    /// In the view.
+    path: Vec<u8>,
+    /// From the root, through whatever moments lead to its folder.
+    spelling: Vec<u8>,
+    /// Whether that does lead to it. A version can outlast every moment of the folders that it was saved in.
+    has_way: bool,
+    /// Whether its folder is spelt as one with all the names that it has held. So is then each folder in that.
+    is_among_all: bool,
+    /// The folder that has it now, and its entry there.
+    present: Option<(Ino, Entry)>,
+    /// On the folders that held it, for it to be shown.
+    rights: u16,
+    lineage: &'a Lineage,
+}
+
+struct Trail<'a> {
+    files: &'a Files,
+    caller: &'a Caller,
+    view: View,
+    marker: Option<&'a [u8]>,
+}
+
+/// Which names are of interest, and what is done with each. That returns whether to go on.
+type Wants<'a> = &'a dyn Fn(&[u8]) -> bool;
+type Visit<'a> = &'a mut dyn FnMut(&Trail, &Name) -> Result<bool>;
+
+/// Names by their cookies, each with whether it has ever been a folder's.
+type Page = BTreeMap<(u64, Vec<u8>), bool>;
+
+impl Trail<'_> {
+    /// The item, if it is kept and the caller has `wanted` on it then and now.
+    fn allowed(&self, name: &Name, item: Result<Item>, wanted: Option<u16>) -> Result<Option<Item>> {
+        let (past, caller) = (&self.files.past, self.caller);
+        let check = |item: Item| {
+            past.require_in(caller, &item, name.rights)?;
+            if let Some(wanted) = wanted.filter(|_| !caller.is_root()) {
+                item.view.require(caller, item.ino, &item.view.inode(item.ino)?, wanted)?;
+                let (path, target) = (name.path.clone(), Target::Item(item.clone()));
+                past.require_now(
+                    caller,
+                    &Window { parent: NodeId::ROOT, spelling: Vec::new(), depth: 0, path, target },
+                    item.ino,
+                    wanted,
+                )?;
+            }
+            Ok(item)
+        };
+        Ok(unless(Errno::ACCESS, unless(Errno::NOENT, item.and_then(check)))?.flatten())
+    }
+
+    fn version(&self, name: &Name, version: &Version, wanted: Option<u16>) -> Result<Option<Item>> {
+        self.allowed(name, self.files.past.question(&self.view, &name.path).item_of(version), wanted)
+    }
+
+    fn present(&self, name: &Name, wanted: Option<u16>) -> Result<Option<Item>> {
+        let item =
+            name.present.map(|(folder, Entry { ino, kind, .. })| Item { view: self.view.clone(), ino, kind, folder });
+        self.allowed(name, item.ok_or(Errno::NOENT.into()), wanted)
+    }
+
+    /// A path that opens a version.
+    fn opening(&self, name: &Name, version: &Version, item: &Item) -> Result<Vec<u8>> {
+        Ok(match self.marker {
+            None => name.spelling.clone(),
+            Some(marker) if name.has_way => {
+                [&name.spelling, marker, format!("v{}", version.number).as_bytes()].concat()
+            }
+            Some(marker) => {
+                let (root, whole) = (
+                    self.caller.guest.as_ref().map_or(NodeId::ROOT, |guest| guest.root).0,
+                    item.view.path_of(item.ino)?,
+                );
+                let (moment, root_then) =
+                    (self.files.past.spell_moment(&item.view), unless(Errno::NOENT, item.view.path_of(root))?);
+                [
+                    &self.view.path_of(root)?[..],
+                    b"/.",
+                    marker,
+                    moment.as_bytes(),
+                    path::below(&whole, &root_then.unwrap_or_default()).unwrap_or_default(),
+                ]
+                .concat()
+            }
+        })
+    }
+
+    /// The next names of interest that some folders have held.
+    fn page(&self, folders: &BTreeSet<Ino>, present: Option<Ino>, cookie: u64, wants: Wants) -> Result<Page> {
+        let mut page = Page::new();
+        // Returns whether later names may still be in the page.
+        let mut add = |key: RowKey, is_folder: &dyn Fn() -> Result<bool>| {
+            let (found, is_folder) = ((key.number_at(1), key.name_after(2)), is_folder()?);
+            if page.len() == SORTED_NAMES
+                && page.last_key_value().is_some_and(|(last, _)| (last.0, &last.1[..]) < found)
+            {
+                return Ok(false);
+            } else if is_folder || wants(found.1) {
+                *page.entry((found.0, found.1.to_vec())).or_default() |= is_folder;
+            }
+            (page.len() > SORTED_NAMES).then(|| page.pop_last());
+            Ok::<_, crate::Error>(true)
+        };
+        for (folder, layer) in
+            folders.iter().flat_map(|folder| self.view.layers.iter().map(move |layer| (folder, layer)))
+        {
+            let from = RowKey::new(Table::Event).on(layer.branch).number(*folder).number(cookie + 1);
+            for row in self.view.tables.history.scan_prefix(&from, RowKey::prefix_bytes(1)) {
+                let row = row?;
+                let is_folder =
+                    || Ok(decode::<Event>(&row.value)?.save().is_some_and(|save| save.kind == Kind::Folder));
+                if !add(RowKey(row.key.clone()), &is_folder)? {
+                    break;
+                }
+            }
+        }
+        // Where history is off, names have no events.
+        if let Some(folder) = present.filter(|_| self.view.tables.any_off.load(std::sync::atomic::Ordering::Relaxed)) {
+            let mut after = Some(cookie);
+            while let Some(cookie) = after.take() {
+                let entries =
+                    unless(Errno::NODATA, self.files.volume().page(&self.view, folder, cookie, SORTED_NAMES))?;
+                for (number, (at, name, entry)) in entries.into_iter().flatten().enumerate() {
+                    let key = RowKey::new(Table::Entry).number(folder).number(at).name(&name);
+                    after = (add(key, &|| Ok(entry.kind == Kind::Folder))? && number + 1 == SORTED_NAMES).then_some(at);
+                }
+            }
+        }
+        Ok(page)
+    }
+
+    /// Goes through what has been in a name while it was a folder's.
+    fn enter(&self, folder: &Name, wants: Wants, visit: Visit) -> Result<()> {
+        let present =
+            self.present(folder, Some(READ | SEARCH))?.filter(|item| item.kind == Kind::Folder).map(|item| item.ino);
+        let is_there = folder.present.is_some_and(|(_, entry)| entry.kind == Kind::Folder);
+        let was_folder =
+            folder.lineage.versions.iter().rev().filter(|version| version.save.kind == Kind::Folder && !is_there);
+        let last = unless(Errno::NOENT, self.files.past.question(&self.view, &folder.path).first_kept(was_folder))?;
+        let is_last = last.as_ref().is_some_and(|(version, _)| version.number == folder.lineage.last_number());
+        let last = last.map_or(Ok(None), |(_, item)| self.allowed(folder, Ok(item), Some(READ | SEARCH)))?;
+        if present.is_none() && last.is_none() && !self.caller.is_root() {
+            return Ok(());
+        } else if folder.path.len() > MAX_PATH_BYTES {
+            return Err(declined("a path in it is longer than 8 KiB", "name a folder further down"));
+        }
+        let all = self
+            .marker
+            .filter(|_| !(is_there || folder.is_among_all && is_last))
+            .map(|marker| [marker, b"all"].concat());
+        let (spelling, has_way) =
+            ([&folder.spelling[..], &all.unwrap_or_default()].concat(), folder.has_way && (is_there || last.is_some()));
+        let (folders, mut cookie) = (folder.lineage.tenures.iter().map(|tenure| tenure.ino).collect(), Some(0));
+        while let Some(after) = cookie {
+            let page = self.page(&folders, present, after, wants)?;
+            cookie = page.last_key_value().filter(|_| page.len() == SORTED_NAMES).map(|((cookie, _), _)| *cookie);
+            let mut names: Vec<_> = page.into_iter().map(|((_, name), was_folder)| (name, was_folder)).collect();
+            names.sort_unstable();
+            for names in names.chunks(NAMES_PER_TRACER) {
+                let mut tracer = Tracer::new(&self.view);
+                for (own, was_folder) in names {
+                    let (path, spelling) = (path::join(&folder.path, own), path::join(&spelling, own));
+                    let entry =
+                        present.map_or(Ok(None), |present| unless(Errno::NODATA, self.view.entry(present, own)))?;
+                    let (lineage, present) = (&tracer.trace(&path, self.view.until())?, present.zip(entry.flatten()));
+                    let name = Name {
+                        path,
+                        spelling,
+                        has_way,
+                        is_among_all: !is_there,
+                        present,
+                        rights: READ | SEARCH,
+                        lineage,
+                    };
+                    self.files.volume().log().env().rest();
+                    if wants(own) && !visit(self, &name)? {
+                        return Err(Errno::INTR.into());
+                    } else if *was_folder {
+                        stacker::maybe_grow(128 << 10, 2 << 20, || self.enter(&name, wants, visit))?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Files {
+    /// Visits what is below a path, and `with_top` the path itself. It need not exist any more, and nor need its folder.
+    fn follow_trail(&self, caller: &Caller, typed: &[u8], with_top: bool, wants: Wants, visit: Visit) -> Result<()> {
+        let (volume, marker) = (self.volume(), self.past.options.marker.as_deref());
+        if volume.log().is_writable() {
+            volume.settle_all()?;
+        }
+        let (view, path, spelling) = match self.find_subject(caller, typed)? {
+            Some(subject) if subject.window.is_some() && !subject.root.is_folder() => {
+                return Err(declined(
+                    "it is one version",
+                    "name the file without a moment, and use --since and --until",
+                ));
+            }
+            Some(subject) if subject.window.is_some() => {
+                (subject.view.clone(), subject.view.path_of(subject.root.ino)?, typed.to_vec())
+            }
+            _ => {
+                let (folder, walk) = self.deepest_folder(caller, typed)?;
+                self.require(caller, walk.end(), SEARCH)?;
+                let (spot, rest) = (self.past.spot(&self.past.node(walk.end())?)?, &typed[folder.len()..]);
+                let through_all =
+                    [marker.map(|marker| [marker, b"all"].concat()).unwrap_or_default(), b"/".to_vec()].concat();
+                let below = path::names(rest).collect::<Vec<_>>().join(&through_all[..]);
+                (
+                    spot.view,
+                    [&spot.path, rest].concat(),
+                    if rest.is_empty() { folder.to_vec() } else { path::join(folder, &below) },
+                )
+            }
+        };
+        let (view, _held) = volume.freeze(&view)?;
+        let above = path::split(&path)
+            .map_or(Ok(None), |(above, _)| view.walk(above))?
+            .map_or(NodeId::ROOT.0, |above| above.ino);
+        let (present, lineage) = (view.walk(&path)?.map(|entry| (above, entry)), &*view.lineage(&path)?);
+        let (trail, top) = (
+            Trail { files: self, caller, view, marker },
+            Name { path, spelling, has_way: true, is_among_all: false, present, rights: SEARCH, lineage },
+        );
+        let is_known = |version| trail.version(&top, version, Some(READ)).transpose();
+        if trail.present(&top, Some(READ))?.is_none()
+            && lineage.versions.iter().rev().find_map(is_known).transpose()?.is_none()
+        {
+            return Err(self.explain(typed, if present.is_some() { Errno::ACCESS } else { Errno::NOENT }.into()));
+        }
+        if with_top && !visit(&trail, &top)? {
+            return Ok(());
+        }
+        unless(Errno::INTR, trail.enter(&top, wants, visit)).map(drop)
+    }
+
+    /// Offers a path for each name that has ever been below a folder and that `wants` takes, with whether it is gone.
+    pub fn find_ever(
+        &self,
+        caller: &Caller,
+        path: &[u8],
+        wants: Wants,
+        accept: &mut dyn FnMut(Vec<u8>, bool) -> bool,
+    ) -> Result<()> {
+        self.follow_trail(caller, path, false, wants, &mut |trail, name| {
+            if trail.present(name, None)?.is_some() {
+                return Ok(accept(name.spelling.clone(), false));
+            }
+            for version in name.lineage.versions.iter().rev() {
+                if let Some(item) = trail.version(name, version, None)? {
+                    return Ok(accept(trail.opening(name, version, &item)?, true));
+                }
+            }
+            Ok(true)
+        })
+    }
+
+    /// Offers each kept version of a file, or of each file that has ever been below a folder, oldest first.
+    pub fn texts_ever(
+        &self,
+        caller: &Caller,
+        path: &[u8],
+        span: &Span,
+        accept: &mut dyn FnMut(Text) -> bool,
+    ) -> Result<()> {
+        let (volume, base) = (self.volume(), &self.past.base);
+        let since = span.since.as_ref().map_or(Ok(WallNanos::MIN), |moment| volume.start_of(base, moment))?;
+        let times = since..=span.until.as_ref().map_or(Ok(WallNanos::MAX), |moment| volume.end_of(base, moment))?;
+        self.follow_trail(caller, path, true, &|_| true, &mut |trail, name| {
+            let mut offer = |item: Item, info| {
+                Ok::<_, crate::Error>(
+                    unless(Errno::STALE, Text::new(volume, &item.view, item.ino, &name.path, info))?
+                        .is_none_or(&mut *accept),
+                )
+            };
+            let (mut is_last_refused, is_due) =
+                (false, |version: &&Version| version.save.kind == Kind::File && times.contains(&version.save.time));
+            for version in name.lineage.versions.iter().filter(is_due) {
+                let item = trail.version(name, version, Some(READ))?;
+                is_last_refused = item.is_none() && version.number == name.lineage.last_number();
+                if let Some(item) = item {
+                    let info = TextInfo {
+                        path: trail.opening(name, version, &item)?,
+                        version: Some((version.number, version.save.time)),
+                    };
+                    if !offer(item, info)? {
+                        return Ok(false);
+                    }
+                }
+            }
+            // The present counts by itself if it is no version, or if that was saved before the caller could read it.
+            let Some((_, entry)) = name.present.filter(|(_, entry)| entry.kind == Kind::File) else { return Ok(true) };
+            let (inode, last) = (trail.view.named_inode(entry.ino)?, name.lineage.versions.last());
+            let is_a_version = last
+                .is_some_and(|last| (last.save.ino, last.save.written, last.left) == (entry.ino, inode.written, NOW));
+            if !(if is_a_version { is_last_refused } else { times.contains(&(inode.changed.as_nanos() as i64)) }) {
+                return Ok(true);
+            }
+            trail
+                .present(name, Some(READ))?
+                .map_or(Ok(true), |item| offer(item, TextInfo { path: name.spelling.clone(), version: None }))
+        })
+    }
+}
