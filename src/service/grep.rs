@@ -150,10 +150,7 @@ impl<'a> Scanner<'a> {
     fn open(&'a self, job: &Job) -> io::Result<Source<'a>> {
         let (text, digests) = (job.text.clone(), job.text.size() >= DIGESTED_FROM_BYTES && self.search.can_digest(b""));
         let pieces = text.pieces().take(if job.is_repeat { 0 } else { usize::MAX });
-        Ok(Source {
-            reader: Box::new(Reader { scanner: self, text, pieces, digests, piece: Cursor::default() }),
-            is_live: false,
-        })
+        Ok(Source::Reader(Box::new(Reader { scanner: self, text, pieces, digests, piece: Cursor::default() })))
     }
 
     fn send(&self, reply: Reply) -> Flow {

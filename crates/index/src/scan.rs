@@ -31,6 +31,16 @@ impl Scan {
     pub(crate) fn new(merged: Merged, wasted_steps: Arc<AtomicU64>) -> Self {
         Self { merged, wasted_steps }
     }
+
+    /// Lends each key and value for as long as `take` returns true, which is several times as fast as iterating.
+    pub fn visit(mut self, mut take: impl FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
+        while let Some(row) = self.next().transpose()? {
+            if !take(&row.key, &row.value) || !self.merged.visit_block(&mut take) {
+                break;
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Iterator for Scan {
@@ -128,6 +138,28 @@ impl Merged {
             self.sources.iter_mut().for_each(|(_, head)| _ = head.take_if(|(older, _)| older == key));
         }
         Ok(least)
+    }
+
+    /// If only the last row's source has moved on, goes on in its block up to a tombstone or another source's next row.
+    fn visit_block(&mut self, take: &mut impl FnMut(&[u8], &[u8]) -> bool) -> bool {
+        let (mut moved, mut end) = (None, &self.range.to[..]);
+        for (source, head) in &mut self.sources {
+            if let Some((key, _)) = head {
+                end = end.min(key);
+            } else if moved.replace(source).is_some() {
+                return true;
+            }
+        }
+        let Some(Source::Level { at: Some(InRun { block: Some((block, position)), .. }), .. }) = moved else {
+            return true;
+        };
+        while let Some((key, Some(value))) = block.row(*position).filter(|(key, _)| *key < end) {
+            *position += 1;
+            if !take(key, value) {
+                return false;
+            }
+        }
+        true
     }
 }
 

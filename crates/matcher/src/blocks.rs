@@ -1,9 +1,12 @@
 //! Reading a source in blocks of whole records.
 
+use std::fs::File;
 use std::io::{self, Cursor, ErrorKind, Read};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
-use crate::Matcher;
+use crate::Search;
 
 pub(crate) const BLOCK_BYTES: usize = 256 << 10;
 /// A delimiter that is longer may be missed where two reads meet.
@@ -48,12 +51,12 @@ pub fn decoded(reader: impl Read) -> impl Read {
 }
 
 pub(crate) struct Blocks<'a> {
-    pub matcher: &'a Matcher,
+    pub search: Search<'a>,
     pub reader: Box<dyn Read + Send + 'a>,
     /// Whether a read may wait for more to be written, so that what has come must not wait with it.
     pub is_live: bool,
-    pub is_text: bool,
-    pub max_record_bytes: usize,
+    /// What the reader reads from its start, and its size, if threads can each read a part of that.
+    pub file: Option<(Arc<File>, u64)>,
     pub state: State,
 }
 
@@ -62,10 +65,70 @@ pub(crate) struct State {
     /// What has been read of the next record. After the first block it starts with a byte of the one before.
     rest: Vec<u8>,
     has_begun: bool,
-    is_binary: bool,
+    read_bytes: u64,
+}
+
+/// The lines of a file that start in a range.
+pub(crate) struct Part {
+    file: Arc<File>,
+    offset: u64,
+    pub is_last: bool,
+}
+
+impl Search<'_> {
+    /// As in grep, a zero byte ends a line of a binary file, which may have no other line ends. Returns whether it has one.
+    pub(crate) fn end_lines_at_zeros(&self, bytes: &mut [u8]) -> bool {
+        let is_binary = !self.is_text && memchr::memchr(0, bytes).is_some();
+        if is_binary {
+            bytes.iter_mut().for_each(|byte| *byte = if *byte == 0 { b'\n' } else { *byte });
+        }
+        is_binary
+    }
+
+    fn require_short(&self, record_bytes: usize) -> io::Result<()> {
+        let cause = || format!("it has a line or record of more than {} MiB", self.max_record_bytes >> 20);
+        if record_bytes > self.max_record_bytes {
+            Err(io::Error::new(ErrorKind::FileTooLarge, cause()))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Part {
+    pub fn read(self, search: &Search, mut buffer: Vec<u8>) -> io::Result<Block> {
+        let (mut filled, mut is_binary) = (0, false);
+        loop {
+            let wanted = (BLOCK_BYTES + 1024).max(filled + filled / 4);
+            buffer.resize(buffer.len().max(wanted), 0);
+            let (known, read) =
+                (filled, self.file.read_at(&mut buffer[filled..wanted], self.offset - 1 + filled as u64)?);
+            filled += read;
+            is_binary |= search.end_lines_at_zeros(&mut buffer[known..filled]);
+            let after_newline = |from: usize, to: usize| Some(from + memchr::memchr(b'\n', buffer.get(from..to)?)? + 1);
+            let end = after_newline(known.max(BLOCK_BYTES), filled).or((read == 0).then_some(filled));
+            let records = match (after_newline(0, filled.min(BLOCK_BYTES)), end) {
+                (Some(start), Some(end)) => start..end,
+                (None, _) if read == 0 || filled >= BLOCK_BYTES => 0..0,
+                _ => {
+                    search.require_short(filled.saturating_sub(BLOCK_BYTES))?;
+                    continue;
+                }
+            };
+            return Ok(Block { buffer, records, starts: None, is_binary, is_last: self.is_last });
+        }
+    }
 }
 
 impl Blocks<'_> {
+    /// The next part, if the rest can be read in parts. That is known after the first block.
+    pub fn next_part(&mut self) -> Option<Part> {
+        let (file, size) = self.file.as_ref().filter(|_| self.search.matcher.delimiter.is_none())?;
+        let offset = self.state.read_bytes - std::mem::take(&mut self.state.rest).len().saturating_sub(1) as u64;
+        self.state.read_bytes = offset + BLOCK_BYTES as u64;
+        Some(Part { file: file.clone(), offset, is_last: self.state.read_bytes >= *size })
+    }
+
     /// Reads at least once. Returns false at the end.
     fn read(&mut self, buffer: &mut Vec<u8>, filled: &mut usize) -> io::Result<bool> {
         if buffer.len() < *filled + BLOCK_BYTES / 2 {
@@ -74,7 +137,7 @@ impl Blocks<'_> {
         while *filled < buffer.len() {
             match self.reader.read(&mut buffer[*filled..]) {
                 Ok(0) => return Ok(false),
-                Ok(bytes) => *filled += bytes,
+                Ok(bytes) => (*filled, self.state.read_bytes) = (*filled + bytes, self.state.read_bytes + bytes as u64),
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) => return Err(error),
             }
@@ -94,7 +157,7 @@ impl Blocks<'_> {
         } else if is_utf16(&buffer[..*filled]) {
             let (start, rest) =
                 (buffer[..std::mem::take(filled)].to_vec(), std::mem::replace(&mut self.reader, Box::new(io::empty())));
-            self.reader = Box::new(decoded(Cursor::new(start).chain(rest)));
+            (self.reader, self.file) = (Box::new(decoded(Cursor::new(start).chain(rest))), None);
             return self.read(buffer, filled);
         } else if buffer[..*filled].starts_with(UTF8_MARK) {
             buffer.copy_within(UTF8_MARK.len()..*filled, 0);
@@ -108,17 +171,13 @@ impl Blocks<'_> {
         let (start, mut filled) = (rest.len().min(1), rest.len());
         buffer.resize(buffer.len().max(filled), 0);
         buffer[..filled].copy_from_slice(&rest);
-        let (mut starts, mut searched) = (vec![0], start);
+        let (mut starts, mut searched, mut is_binary) = (vec![0], start, false);
         loop {
             let known = filled;
             let is_last = !self.read_text(&mut buffer, &mut filled)?;
-            // As in grep, a zero byte ends a line of a binary file, which may have no other line ends.
-            if !self.is_text && memchr::memchr(0, &buffer[known..filled]).is_some() {
-                self.state.is_binary = true;
-                buffer[known..filled].iter_mut().for_each(|byte| *byte = if *byte == 0 { b'\n' } else { *byte });
-            }
+            is_binary |= self.search.end_lines_at_zeros(&mut buffer[known..filled]);
             let lines_end = memchr::memrchr(b'\n', &buffer[known..filled]).map(|newline| known + newline + 1);
-            let end = match &self.matcher.delimiter {
+            let end = match &self.search.matcher.delimiter {
                 None => lines_end.unwrap_or(start),
                 Some((regex, ends_record)) => {
                     // A match that touches the end of what has come may yet grow, or fail.
@@ -136,12 +195,10 @@ impl Blocks<'_> {
             if is_last || end > start {
                 let end = if is_last { filled } else { end };
                 self.state.rest = buffer[end.saturating_sub(1)..filled].to_vec();
-                let (starts, is_binary) = (self.matcher.delimiter.is_some().then_some(starts), self.state.is_binary);
+                let starts = self.search.matcher.delimiter.is_some().then_some(starts);
                 return Ok(Block { buffer, records: start..end, starts, is_binary, is_last });
-            } else if filled > self.max_record_bytes {
-                let cause = format!("it has a line or record of more than {} MiB", self.max_record_bytes >> 20);
-                return Err(io::Error::new(ErrorKind::FileTooLarge, cause));
             }
+            self.search.require_short(filled)?;
         }
     }
 }

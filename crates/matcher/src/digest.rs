@@ -29,10 +29,7 @@ impl Search<'_> {
     }
 
     pub fn digest(&self, mut part: Vec<u8>) -> Digest {
-        let is_binary = !self.is_text && memchr::memchr(0, &part).is_some();
-        if is_binary {
-            part.iter_mut().for_each(|byte| *byte = if *byte == 0 { b'\n' } else { *byte });
-        }
+        let is_binary = self.end_lines_at_zeros(&mut part);
         let mut block = Block::default();
         (block.records, block.buffer) = (0..part.len(), part);
         let scanned = Search { counts_lines: false, ..*self }.scan(block);

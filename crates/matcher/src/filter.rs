@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aho_corasick::{AhoCorasick, MatchKind};
+use aho_corasick::{AhoCorasick, MatchKind, packed};
+use memchr::memmem;
 
 use crate::pattern::{Class, Node};
 use crate::plan::{Means, Piece, Plan};
@@ -30,7 +31,9 @@ pub(crate) struct Filter {
 
 enum Finder {
     Everything,
-    /// The library picks vector instructions for a few strings, and an automaton for many.
+    /// These two pick their vector instructions at run time.
+    String(Box<memmem::Finder<'static>>),
+    FewStrings(packed::Searcher),
     Strings(AhoCorasick),
     Sieve(Sieve),
 }
@@ -79,18 +82,24 @@ impl Filter {
             }
         }
         let (strings, of_string): (Vec<_>, Vec<_>) = owned.into_iter().unzip();
-        let build = |kind| AhoCorasick::builder().match_kind(kind).ascii_case_insensitive(folds).build(&strings).ok();
+        let build = |kind| {
+            AhoCorasick::builder().prefilter(false).match_kind(kind).ascii_case_insensitive(folds).build(&strings).ok()
+        };
         let strings_cost = whole.iter().map(|plan| plan.as_ref().map_or(f64::INFINITY, |plan| plan.cost)).sum::<f64>();
         let (is_few, unfiltered_cost) = (choices.len() <= FEW_CHOICES, UNFILTERED_NANOS * choices.len() as f64);
         let sieved = is_few.then(|| plans(&sieve::MEANS).collect::<Option<Plan>>()).flatten();
         // A pattern that is not ASCII is likely to be looked for in text that is not, where the sieve lets all through.
         let is_ascii = strings.iter().all(|string| string.is_ascii()) || folds;
         let sieved = sieved.filter(|plan| is_ascii && plan.cost < strings_cost.min(4.0 * unfiltered_cost));
-        let by_strings = || (strings_cost < 4.0 * unfiltered_cost).then(|| build(MatchKind::LeftmostFirst)).flatten();
-        let finder = sieved
-            .and_then(|plan| Sieve::new(&plan.pieces))
-            .map(Finder::Sieve)
-            .or_else(|| by_strings().map(Finder::Strings));
+        let by_strings = || {
+            let few = || packed::Searcher::new(&strings).filter(|_| !folds).map(Finder::FewStrings);
+            match &strings[..] {
+                _ if strings_cost >= 4.0 * unfiltered_cost => None,
+                [only] if !folds => Some(Finder::String(memmem::Finder::new(only).into_owned().into())),
+                _ => few().or_else(|| build(MatchKind::LeftmostFirst).map(Finder::Strings)),
+            }
+        };
+        let finder = sieved.and_then(|plan| Sieve::new(&plan.pieces)).map(Finder::Sieve).or_else(by_strings);
         let owners = (!is_few).then(|| build(MatchKind::Standard)).flatten();
         Self {
             finder: finder.unwrap_or(Finder::Everything),
@@ -114,6 +123,8 @@ impl Filter {
         move |from| {
             let found = match &self.finder {
                 Finder::Everything => from,
+                Finder::String(string) => from + string.find(&text[from..])?,
+                Finder::FewStrings(strings) => from + strings.find(&text[from..])?.start(),
                 Finder::Strings(strings) => from + strings.find(&text[from..])?.start(),
                 Finder::Sieve(sieve) => {
                     let (word, bit) = (from / sieve.stride(), from % sieve.stride());
@@ -137,7 +148,7 @@ fn each_finder_is_chosen_where_it_pays() {
         let query = crate::Query { patterns: vec![pattern.into()], errors, ..Default::default() };
         match crate::Matcher::new(&query).unwrap().filter.finder {
             Finder::Everything => "none",
-            Finder::Strings(_) => "strings",
+            Finder::String(_) | Finder::FewStrings(_) | Finder::Strings(_) => "strings",
             Finder::Sieve(_) => "sieve",
         }
     };

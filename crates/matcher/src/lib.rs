@@ -9,6 +9,7 @@ mod automaton;
 mod blocks;
 mod digest;
 mod filter;
+mod lanes;
 mod myers;
 mod pattern;
 mod plan;

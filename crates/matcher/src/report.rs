@@ -66,6 +66,7 @@ pub(crate) struct Reporter {
     selected: u64,
     owed_after: usize,
     is_adjacent: bool,
+    is_binary: bool,
     /// The last records that have not been reported, with their line numbers.
     recent: VecDeque<(u64, Vec<u8>)>,
 }
@@ -75,13 +76,14 @@ impl Reporter {
         let (block, text) = (&scanned.block, scanned.block.text());
         let (mut counted, mut newlines, mut at) = (0, self.newlines_before_block, 0);
         self.newlines_before_block += scanned.newlines;
+        self.is_binary |= block.is_binary;
         let mut line_at = |at: usize| {
             newlines += search.newlines(&text[std::mem::replace(&mut counted, at)..at]);
             newlines + 1
         };
         let mut send = |is_adjacent: &mut bool, bytes: &[u8], line, is_selected| {
             let is_adjacent = std::mem::replace(is_adjacent, true);
-            sink(Record { bytes, line, is_selected, is_adjacent, is_binary: block.is_binary })
+            sink(Record { bytes, line, is_selected, is_adjacent, is_binary: self.is_binary })
         };
         let wanted = scanned.selected.iter().take((search.most - self.selected).try_into().unwrap_or(usize::MAX));
         for selected in wanted.map(Some).chain([None]) {

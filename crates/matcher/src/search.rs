@@ -1,9 +1,10 @@
 //! Searching many sources on several threads, with the results in order.
 //!
-//! A thread reads the next block of the earliest source that nobody is reading, or else opens the next source, and then
+//! A thread reads the next block of the earliest source that has one to give, or else opens the next source, and then
 //! scans what it has read while that is still in its cache. Whoever finishes the block that is due reports it.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{self, Read};
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -11,12 +12,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::blocks::{BLOCK_BYTES, Blocks};
+use crate::blocks::{BLOCK_BYTES, Block, Blocks};
 use crate::report::{Reporter, Scanned};
 use crate::{Event, Matcher};
 
 /// For each thread, how many blocks may wait for an earlier one.
-const BLOCKS_AHEAD: usize = 8;
+const BLOCKS_AHEAD: usize = 16;
+
+/// Work usually comes sooner than a thread could sleep and wake.
+const TURNS_BEFORE_SLEEP: u32 = 200;
 
 pub type Flow = ControlFlow<Stop>;
 
@@ -26,10 +30,12 @@ pub enum Stop {
     All,
 }
 
-pub struct Source<'a> {
-    pub reader: Box<dyn Read + Send + 'a>,
-    /// Whether it is a pipe or the like, whose records are wanted as they come. It is not read ahead.
-    pub is_live: bool,
+pub enum Source<'a> {
+    /// A regular file that is at its start, and its size.
+    File(File, u64),
+    Reader(Box<dyn Read + Send + 'a>),
+    /// A pipe or the like, whose records are wanted as they come. It is not read ahead.
+    Live(Box<dyn Read + Send + 'a>),
 }
 
 #[derive(Clone, Copy)]
@@ -140,10 +146,14 @@ where
     O: Fn(&T) -> io::Result<Source<'a>>,
 {
     fn work(&self) {
-        let shared = &mut self.shared.lock();
+        let (shared, mut idle_turns) = (&mut self.shared.lock(), 0);
         while !(shared.is_stopped || self.search.is_abandoned() || shared.has_all && shared.jobs.is_empty()) {
             if self.report(shared) || self.read_on(shared) || self.open_next(shared) {
                 self.changed.notify_all();
+                idle_turns = 0;
+            } else if idle_turns < TURNS_BEFORE_SLEEP {
+                idle_turns += 1;
+                MutexGuard::unlocked(shared, std::thread::yield_now);
             } else {
                 self.changed.wait(shared);
             }
@@ -187,13 +197,20 @@ where
 
     fn read_on(&self, shared: &mut MutexGuard<Shared<'a, T, I, S>>) -> bool {
         let (has_room, due) = (self.has_room(shared), shared.due);
-        let Some((number, blocks)) = shared.jobs.iter_mut().find_map(|job| {
+        let Some((number, mut blocks)) = shared.jobs.iter_mut().find_map(|job| {
             let is_awaited = job.number == due && job.results.is_empty();
             Some((job.number, job.blocks.take_if(|blocks| is_awaited || (has_room && !blocks.is_live))?))
         }) else {
             return false;
         };
-        self.take_block(shared, number, || Ok(blocks));
+        let search = &self.search;
+        match blocks.next_part() {
+            Some(part) => {
+                shared.job(number).expect("it was just seen").blocks = Some(blocks).filter(|_| !part.is_last);
+                self.take_block(shared, number, |buffer| Ok((part.read(search, buffer)?, None)));
+            }
+            None => self.take_block(shared, number, |buffer| Ok((blocks.next(buffer)?, Some(blocks)))),
+        }
         true
     }
 
@@ -213,10 +230,18 @@ where
             results: VecDeque::new(),
             reported: 0,
         });
-        let Search { matcher, is_text, max_record_bytes, .. } = self.search;
-        self.take_block(shared, number, || {
-            let Source { reader, is_live } = (self.open)(&input)?;
-            Ok(Blocks { matcher, reader, is_live, is_text, max_record_bytes, state: Default::default() })
+        self.take_block(shared, number, |buffer| {
+            let (reader, is_live, file): (Box<dyn Read + Send>, _, _) = match (self.open)(&input)? {
+                Source::Reader(reader) => (reader, false, None),
+                Source::Live(reader) => (reader, true, None),
+                Source::File(file, size) => {
+                    let file = Arc::new(file);
+                    // Some, like those in /proc, have more than their size.
+                    (Box::new(file.clone()), false, (size > BLOCK_BYTES as u64).then_some((file, size)))
+                }
+            };
+            let mut blocks = Blocks { search: self.search, reader, is_live, file, state: Default::default() };
+            Ok((blocks.next(buffer)?, Some(blocks)))
         });
         true
     }
@@ -226,18 +251,14 @@ where
         &self,
         shared: &mut MutexGuard<Shared<'a, T, I, S>>,
         number: usize,
-        blocks: impl FnOnce() -> io::Result<Blocks<'a>>,
+        read: impl FnOnce(Vec<u8>) -> io::Result<(Block, Option<Blocks<'a>>)>,
     ) {
         let (buffer, job) = (shared.buffers.pop().unwrap_or_default(), shared.job(number).expect("it was just seen"));
         let place = job.reported + job.results.len();
         job.results.push_back(None);
         self.changed.notify_all();
-        let read = MutexGuard::unlocked(shared, || {
-            let mut blocks = blocks()?;
-            blocks.next(buffer).map(|block| ((!block.is_last).then_some(blocks), block))
-        });
-        let scanned = read.map(|(blocks, block)| {
-            if let Some((job, blocks)) = shared.job(number).zip(blocks) {
+        let scanned = MutexGuard::unlocked(shared, || read(buffer)).map(|(block, blocks)| {
+            if let Some((job, blocks)) = shared.job(number).zip(blocks).filter(|_| !block.is_last) {
                 job.blocks = Some(blocks);
                 self.changed.notify_all();
             }

@@ -128,13 +128,17 @@ impl Inputs {
     pub fn open(&self, input: &Input) -> io::Result<Source<'_>> {
         let path = input.path.as_ref().map_err(|error| io::Error::other(error.clone()))?;
         if let Some(kept) = self.kept.get(path) {
-            return Ok(Source { reader: Box::new(&kept[..]), is_live: false });
+            return Ok(Source::Reader(Box::new(&kept[..])));
         }
         let file = open(path)?;
         let found = file.metadata()?;
         if self.output == Some((found.dev(), found.ino())) {
             return Err(io::Error::other("it is also the output"));
         }
-        Ok(Source { reader: Box::new(file), is_live: !found.is_file() })
+        Ok(match found.is_file() {
+            true if path == STANDARD_INPUT => Source::Reader(Box::new(file)),
+            true => Source::File(file, found.len()),
+            false => Source::Live(Box::new(file)),
+        })
     }
 }

@@ -32,7 +32,13 @@ impl std::io::Read for Trickle<'_> {
 fn grep(search: Search, text: &[u8], pieces: Option<usize>) -> Vec<String> {
     let mut lines = Vec::new();
     let open = |_: &()| {
-        Ok(Source { reader: Box::new(Trickle(text, pieces.unwrap_or(usize::MAX))), is_live: pieces.is_some() })
+        if pieces.is_some() || text.len() < 1 << 18 {
+            return Ok(
+                pieces.map_or(Source::Reader(Box::new(text)), |bytes| Source::Live(Box::new(Trickle(text, bytes))))
+            );
+        }
+        let file = tempfile::tempfile()?;
+        std::os::unix::fs::FileExt::write_all_at(&file, text, 0).map(|()| Source::File(file, text.len() as u64))
     };
     Search { counts_lines: true, ..search }.run([()].into_iter(), open, |_, event| {
         match event {

@@ -33,6 +33,20 @@ fn context_is_the_same_however_the_text_is_read_or_digested() {
 }
 
 #[test]
+fn a_file_that_is_read_in_parts_gives_each_line_once() {
+    let matcher = Matcher::new(&query("", 0)).unwrap();
+    for_seeds(40, |rng| {
+        let block = 256 << 10;
+        let length = |rng: &mut fastrand::Rng| {
+            rng.choice([0, 0, 1, block - 2, block - 1, block, block / 2 - 1, 2 * block]).unwrap()
+        };
+        let text = (0..12).map(|_| "x".repeat(length(rng))).collect::<Vec<_>>().join("\n");
+        let expected: Vec<_> = (1..).zip(text.lines()).map(|(number, line)| format!("{number}:{line}")).collect();
+        assert!(grep(Search::new(&matcher), text.as_bytes(), None) == expected);
+    });
+}
+
+#[test]
 fn a_digest_is_small() {
     let matcher = Matcher::new(&query("needle", 1)).unwrap();
     assert!(
@@ -90,10 +104,7 @@ fn threads_keep_the_order_through_failures_and_stops() {
             expected.push((*input, Err(*text == texts.len())));
         }
         let open = |(_, text, _): &(_, usize, _)| {
-            Ok(Source {
-                reader: Box::new(texts.get(*text).ok_or(std::io::ErrorKind::NotFound)?.as_bytes()),
-                is_live: false,
-            })
+            Ok(Source::Reader(Box::new(texts.get(*text).ok_or(std::io::ErrorKind::NotFound)?.as_bytes())))
         };
         let search = Search { counts_lines: true, threads: rng.usize(1..6), ..Search::new(&matcher) };
         search.run(inputs.iter().copied(), open, |(input, _, enough), event| {

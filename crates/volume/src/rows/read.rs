@@ -3,7 +3,7 @@
 use annal_fs::{Errno, Kind};
 use annal_log::codec::decode;
 
-use super::{Body, Entry, Event, Ino, Inode, Name, Placed, ROOT, RowKey, Seq, Table, Tables, View};
+use super::{Body, Entry, Event, Ino, Inode, Layer, MAIN, NOW, Name, Placed, ROOT, RowKey, Seq, Table, Tables, View};
 use crate::error::damaged;
 use crate::{Result, path};
 
@@ -53,6 +53,33 @@ impl View {
         let refusal = self.require_history(folder).err();
         let rows = refusal.is_none().then(|| self.scan(from, RowKey::prefix_bytes(1))).into_iter().flatten();
         refusal.map(Err).into_iter().chain(rows.map(|row| row.and_then(|(key, payload)| Ok((key, decode(&payload)?)))))
+    }
+
+    /// Like [`Self::entries`], and faster in the present of the first branch. It goes on while `take` returns true.
+    pub fn visit_entries(
+        &self,
+        folder: Ino,
+        cookie: u64,
+        mut take: impl FnMut(u64, &[u8], Entry) -> bool,
+    ) -> Result<()> {
+        if !self.capped().eq([Layer { branch: MAIN, until: NOW }]) {
+            let ends = |row: Result<(RowKey, Entry)>| {
+                row.map(|(key, entry)| take(key.number_at(1), key.name_after(2), entry))
+                    .map_or_else(|error| Some(Err(error)), |goes_on| (!goes_on).then_some(Ok(())))
+            };
+            return self.entries(folder, cookie).find_map(ends).unwrap_or(Ok(()));
+        }
+        let (from, mut is_whole) = (RowKey::new(Table::Entry).number(folder).number(cookie.saturating_add(1)), true);
+        self.tables.present.scan_prefix(&from, RowKey::prefix_bytes(1)).visit(|key, value| {
+            let (Some((cookie, [name @ .., 0])), Ok((_, entry))) =
+                (key[RowKey::prefix_bytes(1)..].split_first_chunk(), decode::<(Seq, Entry)>(value))
+            else {
+                is_whole = false;
+                return false;
+            };
+            take(u64::from_be_bytes(*cookie), name, entry)
+        })?;
+        is_whole.then_some(()).ok_or_else(|| damaged("an entry does not parse"))
     }
 
     /// The extents that end after `offset`, in order. An inline body has none.

@@ -55,19 +55,20 @@ impl Finder<'_> {
             return Err(declined("a path in it is longer than 8 KiB", "name a folder further down"));
         }
         self.way.push((folder, None));
-        let (mut cookie, mut page, mut wanted) = (Some(0), Vec::new(), Vec::new());
-        while let Some(after) = cookie {
+        let (mut cookie, mut names, mut page, mut wanted) = (Some(0), Vec::new(), Vec::new(), Vec::new());
+        while let Some(after) = cookie.take() {
             let at_rest = self.files.volume().lock_to_read(self.view)?;
-            let read = self
-                .view
-                .entries(folder, after)
-                .take(ENTRIES_PER_LOCK)
-                .try_for_each(|row| row.map(|row| page.push(row)));
+            names.clear();
+            let read = self.view.visit_entries(folder, after, |own, name, entry| {
+                page.push((names.len()..names.len() + name.len(), entry));
+                names.extend_from_slice(name);
+                cookie = (page.len() == ENTRIES_PER_LOCK).then_some(own);
+                cookie.is_none()
+            });
             drop(at_rest);
             unless(Errno::NODATA, read)?;
-            cookie = page.get(ENTRIES_PER_LOCK - 1).map(|(key, _)| key.number_at(1));
-            for (key, Entry { ino, kind, .. }) in page.drain(..) {
-                let (name, is_folder) = (key.name_after(2), kind == Kind::Folder);
+            for (name, Entry { ino, kind, .. }) in page.drain(..) {
+                let (name, is_folder) = (&names[name], kind == Kind::Folder);
                 let verdict = (self.judge)(path, name, kind);
                 if verdict != Verdict::Pass || is_folder {
                     wanted.push((
