@@ -15,3 +15,10 @@ pub fn return_memory_at_once() {
 pub fn use_small_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(true);
 }
+
+/// Each thread keeps the pages that it has emptied, a few MiB after large frames.
+#[expect(unsafe_code)]
+pub fn empty_this_threads_cache() {
+    // SAFETY: it frees only pages that hold nothing, and may be called at any time.
+    unsafe { libmimalloc_sys::mi_collect(true) }
+}

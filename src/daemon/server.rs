@@ -32,8 +32,9 @@ pub struct Offered {
 impl Offered {
     /// The plan's memory is for the volume and its clients together.
     pub fn open(name: &str, mut plan: Plan, passphrase: &[u8]) -> Result<Arc<Self>> {
-        let clients_bytes = plan.flags.memory / 2;
-        plan.flags.memory -= clients_bytes;
+        // The quarter that is left is for each connection's threads and buffers.
+        plan.flags.memory = plan.flags.memory / 8 * 3;
+        let clients_bytes = plan.flags.memory;
         let (own_state, session, socket) = (plan.state()?, plan.open(passphrase)?, control::new_socket_name());
         let served = Served::new(session.volume.clone(), clients_bytes as usize);
         let offered = Arc::new(Self { name: name.into(), session, served, state_root: plan.state_root, own_state });
@@ -98,6 +99,7 @@ pub fn run(volumes: &[Arc<Offered>], identity: Identity, socket: TcpListener, re
         volumes.iter().map(|volume| (volume.name.clone(), volume.served.clone())).collect(),
         identity,
         commands,
+        crate::allocator::empty_this_threads_cache,
     );
     std::thread::spawn(move || listener.run(&socket));
     std::thread::spawn(move || {

@@ -241,9 +241,9 @@ fn crowd(options: &Options, inputs: &Inputs) -> Result<()> {
     site.sh("a", ANNAL.unmount)?;
     (0..CLIENTS).try_for_each(|client| site.mount(["one", "two"][client % 2], &format!("c{client}")).map(drop))?;
     let work = format!(
-        "for n in $(seq 0 {}); do (cd c$n; ls -lR tree >/dev/null; mkdir own$n; head -c 20M /dev/urandom >own$n/noise; cp -r $((n + 1)) own$n
-            dd if=big of=/dev/null bs=1M skip=$((n * 10)) count=20 status=none; echo $n >>log; sync .) & jobs+=($!); done
-        for job in ${{jobs[@]}}; do wait $job; done; [ $(sort -u c0/log | wc -l) = {CLIENTS} ]",
+        "for n in $(seq 0 {}); do (cd c$n; ls -lR tree >/dev/null; head -c 20M /dev/urandom >$((n + 1))/noise; cp -r $((n + 101)) $((n + 1))
+            dd if=big of=/dev/null bs=1M skip=$((n * 10)) count=20 status=none; echo $n >>400/log; sync .) & jobs+=($!); done
+        for job in ${{jobs[@]}}; do wait $job; done; [ $(sort -u c0/400/log | wc -l) = {CLIENTS} ]",
         CLIENTS - 1
     );
     table.add(

@@ -9,6 +9,8 @@ use annal_wire::{Change, MAX_CHANGES_PER_FRAME, Numbered, ToServer};
 pub(crate) const PIECE_BYTES: usize = 256 << 10;
 /// While a frame is unanswered, smaller ones wait to grow.
 const WORTH_A_FRAME_BYTES: u64 = 64 << 10;
+/// A server holds a frame twice over for each client that it keeps waiting.
+const FRAME_BYTES: u64 = PIECE_BYTES as u64 + 4096;
 const CHANGE_BYTES: u64 = 256;
 /// No more may wait to be made than the server took in the last second or two, so that a recall is answered soon.
 const WINDOW_BYTES: (u64, u64) = (1 << 20, 32 << 20);
@@ -129,9 +131,9 @@ impl Queue {
         let (start, mut bytes) = (self.position(self.sent + 1), 0);
         let fits = |(numbered, _): &&(Numbered, u64)| {
             let groups = numbered.owner.as_ref().map_or(0, |owner| 5 * owner.groups.len() as u64);
-            let before = bytes;
+            let is_first = bytes == 0;
             bytes += weight(&numbered.change) + groups;
-            before < PIECE_BYTES as u64
+            is_first || bytes <= FRAME_BYTES
         };
         let changes: Vec<_> = self
             .items

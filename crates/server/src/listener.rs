@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ const COMMANDS_PER_USER: usize = 16;
 const MAX_COMMANDS: usize = 128;
 /// A command's output may wait for someone at a pager, but not for ever, since it holds up `forget`.
 const COMMAND_STALLS_FOR: Duration = Duration::from_secs(600);
+/// With less than this for each client, memory matters more than the cost of fresh pages.
+const CROWDED_BELOW_BYTES: usize = 2 << 20;
 const STACK_BYTES: usize = 1 << 20;
 
 /// Answers a command, whose frames are the program's own.
@@ -29,6 +32,8 @@ pub struct Listener {
     volumes: BTreeMap<String, Arc<Served>>,
     identity: Identity,
     commands: Commands,
+    /// Has the allocator give back what it keeps for the calling thread.
+    tidy: fn(),
     handshakes: Mutex<VecDeque<Weak<TcpStream>>>,
     /// The user of each command that is running.
     running: Mutex<Vec<u32>>,
@@ -40,8 +45,13 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
 }
 
 impl Listener {
-    pub fn new(volumes: BTreeMap<String, Arc<Served>>, identity: Identity, commands: Commands) -> Arc<Self> {
-        Arc::new(Self { volumes, identity, commands, handshakes: Mutex::default(), running: Mutex::default() })
+    pub fn new(
+        volumes: BTreeMap<String, Arc<Served>>,
+        identity: Identity,
+        commands: Commands,
+        tidy: fn(),
+    ) -> Arc<Self> {
+        Arc::new(Self { volumes, identity, commands, tidy, handshakes: Mutex::default(), running: Mutex::default() })
     }
 
     pub fn run(self: Arc<Self>, socket: &TcpListener) {
@@ -71,7 +81,7 @@ impl Listener {
         let greeted = self.greet(&mut channel, &hello, &socket);
         greeted
             .or_else(|refusal| channel.sender.send(&encode(&Greeting::Err(refusal))).map(|()| None))?
-            .map_or(Ok(()), |connection| carry(channel, connection))
+            .map_or(Ok(()), |connection| carry(channel, connection, self.tidy))
     }
 
     /// Runs a command to its end, or returns a mount's connection.
@@ -141,7 +151,7 @@ impl Listener {
     }
 }
 
-fn carry(channel: Channel, connection: Arc<Connection>) -> std::io::Result<()> {
+fn carry(channel: Channel, connection: Arc<Connection>, tidy: fn()) -> std::io::Result<()> {
     let _ = connection.outbox.closer.set(Box::new(channel.closer()));
     let (close, Channel { mut sender, mut receiver, .. }, sending) = (channel.closer(), channel, connection.clone());
     spawn("annal-sender", move || {
@@ -151,7 +161,12 @@ fn carry(channel: Channel, connection: Arc<Connection>) -> std::io::Result<()> {
     });
     while !connection.is_over() {
         match receiver.receive(MAX_FRAME_TO_SERVER_BYTES) {
-            Ok(frame) => connection.receive(&frame),
+            Ok(frame) => {
+                let is_crowded = connection.served.allowance_bytes.load(Ordering::Relaxed) < CROWDED_BELOW_BYTES;
+                let is_large = frame.len() > 16 << 10;
+                connection.receive(&{ frame });
+                (is_crowded && is_large).then(tidy);
+            }
             Err(error) if error.kind() == ErrorKind::FileTooLarge => {
                 connection
                     .outbox
