@@ -45,6 +45,11 @@ pub fn warn(text: &str) {
     let _ = writeln!(std::io::stderr().lock(), "{text}");
 }
 
+/// Only for a person, since a script takes silence for a plain "no".
+pub fn suggest(hint: &str) {
+    std::io::stderr().is_terminal().then(|| warn(&format!("hint: {hint}")));
+}
+
 /// Adds a path to a JSON object. One that is not UTF-8 is also given exactly, as `NAME_hex`.
 pub fn with_path(mut object: Value, name: &str, path: &[u8]) -> Value {
     object[name] = json!(String::from_utf8_lossy(path));

@@ -80,6 +80,7 @@ impl<'a> Target<'a> {
         if let Some(volume) = &flags.volume {
             return Ok((Self::stored(flags, volume)?, from_root(Path::new(typed))));
         }
+        require_path(typed)?;
         // A link has a history of its own, so the last name is not followed.
         let resolve = |path: &Path| mounts::resolve(path).map_err(|error| Failure::at(typed, error));
         let whole = std::path::absolute(typed).map_err(|error| Failure::at(typed, error))?;
@@ -235,6 +236,15 @@ impl<'a> Target<'a> {
             ));
         }
         answered.and(session.volume.close().map_err(Failure::from))
+    }
+}
+
+pub fn require_path(typed: &OsStr) -> Result<()> {
+    let hint = "write `annal --volume URL COMMAND …`, with paths from the volume's root";
+    if remote::is_url(typed) {
+        Err(Failure::new(format!("{} is a URL, and a path is needed", typed.display()), hint))
+    } else {
+        Ok(())
     }
 }
 

@@ -85,7 +85,7 @@ fn trace_and_top_show_who_does_what() {
     scratch.sh(&format!(r#"{LIVE}
         mkdir -m 777 mnt/d; follow trace annal trace mnt --json; follow top annal top mnt --json --interval 200ms
         poke() {{ touch mnt/poke; }}; await poke trace poke; await poke top poke
-        nobody dd if=/dev/zero of=mnt/d/f bs=5000 count=1 conv=fsync; exits 1 rmdir mnt/d; await rmdir trace; await '"user":"nobody".*"written_bytes":5000' top
+        nobody dd if=/dev/zero of=mnt/d/f bs=5000 count=1 conv=fsync; [ ! -e mnt/none ]; await '/none","result":"no such' trace; exits 1 rmdir mnt/d; await rmdir trace; await '"user":"nobody".*"written_bytes":5000' top
         grep '"bytes":5000,.*"op":"write","path":"'$TOP'/mnt/d/f","result":"ok".*"user":"nobody"' trace
         grep '"op":"sync".*"waiting_micros":[1-9]' trace; grep '"op":"rmdir".*"result":"directory not empty"' trace
         annal top mnt --count 1 --interval 100ms | grep 'WORK ms'"#));
@@ -101,6 +101,7 @@ fn a_server_shows_each_user_only_what_they_may_read() {
         follow feed annal watch dev --existing --json; follow trace annal trace dev; await open feed; await PATH trace
         for d in secret blind/inner open; do echo lantern >admin/$d/plan; echo lantern >admin/$d/plot; rm admin/$d/plot; done
         echo lantern >admin/open/own; annal acl set admin/open/own dev none; mv admin/secret/plan admin/secret/moved; echo . >admin/open/last
+        fails denied touch dev/new; await 'dev .*permission denied' trace
         await last feed; await last trace; exits 1 grep -e secret/ -e inner feed trace
         same "$(annal grep -1l --history lantrn dev | xargs)" 'dev/open/plan@@v1 dev/open/plot@@v1'
         same "$(annal find --history pl dev | xargs) $(annal find pl dev)" 'dev/open/plan dev/open/plot@@v1 dev/open/plan'; (cd dev; exits 1 annal where inner)
@@ -109,5 +110,6 @@ fn a_server_shows_each_user_only_what_they_may_read() {
         enter now --token "$(annal share admin/open --no-history)"; follow lent.feed annal watch now --existing --json; await plan lent.feed
         annal user remove admin dev; await 'error: ' feed; await 'error: ' trace"#));
     team.refused("annal grep --history lantern now", "does not open the past");
+    team.refused("annal find plan $URL", "is a URL");
     team.refused("annal trace lent", "only a user");
 }

@@ -247,8 +247,8 @@ pub struct Top {
     #[arg(long, value_name = "SPAN", default_value = "2s", value_parser = crate::units::parse_span)]
     pub interval: Duration,
     /// End after this many summaries
-    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u64).range(1..))]
-    pub count: Option<u64>,
+    #[arg(long, value_name = "COUNT")]
+    pub count: Option<std::num::NonZeroU64>,
 }
 
 /// Writes `-2` as `--errors=2`, and `-i2` as that and `-i`, since the parser has no flags that are numbers.

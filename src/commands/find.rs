@@ -75,7 +75,12 @@ pub fn find(flags: &Global, find: &Find) -> Result<Answer> {
     let (target, path) = Target::followed_path(flags, &find.path)?;
     let show = |found: &[u8]| target.show_below(&find.path, &path, found);
     let query = SearchQuery::Find { path: path.clone(), pattern, history: find.history };
-    Ok(if list(flags, &target, query, show, if find.null { 0 } else { b'\n' })? > 0 { Answer::Yes } else { Answer::No })
+    if list(flags, &target, query, show, if find.null { 0 } else { b'\n' })? > 0 {
+        return Ok(Answer::Yes);
+    } else if syntax == Syntax::Literal && find.pattern.as_bytes().contains(&b'*') {
+        crate::output::suggest("--glob makes * stand for any characters");
+    }
+    Ok(Answer::No)
 }
 
 pub fn folder(flags: &Global, words: &[OsString]) -> Result<Answer> {

@@ -85,7 +85,7 @@ pub fn top(flags: &Global, top: &Top) -> Result<()> {
             }
             _ => {}
         }
-        top.count != Some(shown)
+        top.count.is_none_or(|count| count.get() != shown)
     })
 }
 

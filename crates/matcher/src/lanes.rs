@@ -81,7 +81,7 @@ mod x86 {
         }
 
         // SAFETY: each is offered only if the processor has the instructions that it was compiled for.
-        let (avx512, avx2): (fn(W), fn(W)) = (|work| unsafe { avx512(work) }, |work| unsafe { avx2(work) });
+        let [avx512, avx2]: [fn(W); 2] = [|work| unsafe { avx512(work) }, |work| unsafe { avx2(work) }];
         [is_x86_feature_detected!("avx512bw").then_some(avx512), is_x86_feature_detected!("avx2").then_some(avx2)]
     }
 

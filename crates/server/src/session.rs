@@ -133,6 +133,7 @@ impl Visitor {
     }
 
     pub fn note_refusal(&self, act: &str, node: Option<NodeId>) {
+        node.inspect(|node| self.files.trace_refusal(act, *node));
         let (volume, mut until) = (self.files.volume(), self.audited_until.lock());
         let (now, (burst, each)) = (volume.log().env().steady(), REFUSALS_AUDITED);
         if *until < now + each * burst {

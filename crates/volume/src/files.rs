@@ -189,7 +189,8 @@ impl Files {
 
 impl FileSystem for Files {
     fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
-        self.traced(Call::named("lookup", folder, name), || {
+        let outcome = |lookup: &Lookup| lookup.found.map(|_| 0).ok_or(Errno::NOENT);
+        self.traced_as(Call::named("lookup", folder, name), outcome, || {
             let ((window, ino), has_moment) = (split_node(folder), self.past.split_moment(name).is_some());
             if window == 0 && name.len() <= MAX_NAME_BYTES {
                 self.past.node(folder)?;
@@ -327,9 +328,9 @@ impl FileSystem for Files {
     }
 
     fn read(&self, node: NodeId, offset: u64, out: &mut [u8]) -> Result<usize> {
-        self.traced_moving(
+        self.traced_as(
             Call::on("read", node),
-            |read| *read as u64,
+            |read| Ok(*read as u64),
             || {
                 if let Node::Made(window) = self.past.node(node)? {
                     let Target::Stat(text, _) = &window.target else { return Err(Errno::ISDIR) };
@@ -343,9 +344,9 @@ impl FileSystem for Files {
     }
 
     fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
-        self.traced_moving(
+        self.traced_as(
             Call::on("write", node),
-            |()| bytes.len() as u64,
+            |()| Ok(bytes.len() as u64),
             || {
                 let ino = self.changeable(node)?;
                 self.change(caller, Need::Content(bytes.len()), |writer| writer.write(caller, ino, offset, bytes, how))
@@ -371,9 +372,9 @@ impl FileSystem for Files {
     }
 
     fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64> {
-        self.traced_moving(
+        self.traced_as(
             Call::on("copy", to.0),
-            |copied| *copied,
+            |copied| Ok(*copied),
             || {
                 let (target, (view, source)) =
                     (self.changeable(to.0)?, self.past.inode_of(from.0)?.ok_or(Errno::XDEV)?);

@@ -36,17 +36,17 @@ pub struct Operation {
 }
 
 pub(crate) struct Call<'a> {
-    name: &'static str,
+    name: &'a str,
     node: NodeId,
     entry: &'a [u8],
 }
 
 impl<'a> Call<'a> {
-    pub fn on(name: &'static str, node: NodeId) -> Self {
+    pub fn on(name: &'a str, node: NodeId) -> Self {
         Self::named(name, node, b"")
     }
 
-    pub fn named(name: &'static str, node: NodeId, entry: &'a [u8]) -> Self {
+    pub fn named(name: &'a str, node: NodeId, entry: &'a [u8]) -> Self {
         Self { name, node, entry }
     }
 }
@@ -82,13 +82,19 @@ impl Files {
     }
 
     pub(crate) fn traced<T>(&self, call: Call, work: impl FnOnce() -> annal_fs::Result<T>) -> annal_fs::Result<T> {
-        self.traced_moving(call, |_| 0, work)
+        self.traced_as(call, |_| Ok(0), work)
     }
 
-    pub(crate) fn traced_moving<T>(
+    /// For an operation that a server has refused before it came here.
+    pub fn trace_refusal(&self, name: &str, node: NodeId) {
+        let _ = self.traced(Call::on(name, node), || Err::<(), _>(Errno::ACCESS));
+    }
+
+    /// `outcome` tells how many bytes a success has moved, or that it counts as a failure.
+    pub(crate) fn traced_as<T>(
         &self,
         call: Call,
-        bytes: impl FnOnce(&T) -> u64,
+        outcome: impl FnOnce(&T) -> annal_fs::Result<u64>,
         work: impl FnOnce() -> annal_fs::Result<T>,
     ) -> annal_fs::Result<T> {
         // The calls that this one makes are a part of it.
@@ -101,14 +107,15 @@ impl Files {
         let result = work();
         if let Some((user, time, steady, thread_time)) = began {
             let working = env.thread_time() - thread_time;
+            let outcome = result.as_ref().map_err(|errno| *errno).and_then(outcome);
             let operation = Operation {
                 time,
                 user,
                 name: call.name.into(),
                 path: call.entry.to_vec(),
                 branch: None,
-                bytes: result.as_ref().map_or(0, bytes),
-                errno: result.as_ref().err().map(|errno| errno.raw_os_error()),
+                bytes: outcome.unwrap_or(0),
+                errno: outcome.err().map(|errno| errno.raw_os_error()),
                 waiting: (env.steady() - steady).saturating_sub(working),
                 working,
             };

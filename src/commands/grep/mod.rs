@@ -177,6 +177,7 @@ pub fn run(flags: &Global, grep: &Grep) -> Result<Answer> {
             true,
         )
     } else {
+        files.iter().try_for_each(|typed| crate::target::require_path(typed))?;
         let inputs = Inputs::new(grep, files, &order, &globs(&grep.exclude_dir))?;
         let has_several = inputs.has_several();
         (Place::Here(inputs.into()), has_several)
@@ -195,5 +196,13 @@ pub fn run(flags: &Global, grep: &Grep) -> Result<Answer> {
     let searched =
         place.search(&matcher, &order, shown.line_number || flags.json, &mut |label, event| printer.hear(label, event));
     let answer = printer.finish();
+    let has_own_signs = order.pattern.patterns.iter().flatten().any(|byte| b"#<".contains(byte));
+    if matches!((&searched, &answer), (Ok(()), Answer::No))
+        && has_own_signs
+        && order.pattern.syntax == Syntax::Full
+        && !shown.quiet
+    {
+        crate::output::suggest("# and < have a meaning in a pattern; -F takes it as plain text");
+    }
     searched.map(|()| answer)
 }

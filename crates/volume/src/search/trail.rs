@@ -298,6 +298,9 @@ impl Files {
         let (volume, base) = (self.volume(), &self.past.base);
         let since = span.since.as_ref().map_or(Ok(WallNanos::MIN), |moment| volume.start_of(base, moment))?;
         let times = since..=span.until.as_ref().map_or(Ok(WallNanos::MAX), |moment| volume.end_of(base, moment))?;
+        if times.is_empty() {
+            return Err(declined("--since is later than --until", "swap them"));
+        }
         self.follow_trail(caller, path, true, &|_| true, &mut |trail, name| {
             let mut offer = |item: Item, info| {
                 Ok::<_, crate::Error>(
