@@ -124,6 +124,12 @@ impl From<annal_volume::Error> for Failure {
     }
 }
 
+impl From<Failure> for annal_web::Problem {
+    fn from(failure: Failure) -> Self {
+        Self::new(500, failure.cause, failure.hint)
+    }
+}
+
 impl From<annal_wire::Refusal> for Failure {
     fn from(refusal: annal_wire::Refusal) -> Self {
         Self::new(refusal.cause, refusal.hint)

@@ -6,6 +6,7 @@ mod commands;
 mod control;
 mod daemon;
 mod failure;
+mod gateways;
 mod health;
 mod identity;
 mod mounts;

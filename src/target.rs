@@ -7,11 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::cli::Global;
-use crate::control::{Client, MountPoint, Query, Replies, Reply, Request, Spot, Viewpoint};
+use crate::control::{Client, MountPoint, Query, Replies, Reply, Request, Spot, Viewpoint, WebOrder};
 use crate::failure::{Failure, Result};
 use crate::mounts::{self, MountInfo};
 use crate::session::{Plan, this_user};
-use crate::{passphrase, remote, service, stores};
+use crate::{daemon, passphrase, remote, service, stores};
 
 pub struct Target<'a> {
     flags: &'a Global,
@@ -236,6 +236,26 @@ impl<'a> Target<'a> {
             ));
         }
         answered.and(session.volume.close().map_err(Failure::from))
+    }
+
+    /// Serves the history browser, wherever the volume is open, until this process is asked to end.
+    pub fn browse(&self, order: WebOrder, replies: Replies) -> Result<()> {
+        let mut elsewhere = None;
+        match &self.place {
+            Place::Stored(plan) => {
+                return daemon::web::of_stored(plan, &self.passphrase()?, (&self.viewpoint(), &order), replies);
+            }
+            Place::Served(address) => elsewhere = Some(address.clone()),
+            Place::Mounted(client, _) => {
+                client.ask(&Request::Browse { through: self.viewpoint(), order: order.clone() }, &mut |reply| {
+                    match reply {
+                        Reply::Elsewhere(address) => elsewhere.replace(address).is_none(),
+                        reply => replies(reply),
+                    }
+                })?
+            }
+        }
+        elsewhere.map_or(Ok(()), |address| daemon::web::of_served(*address, &order, replies))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod backup;
 mod branches;
+mod browser;
 mod commands;
 mod conformance;
 mod durability;
@@ -9,6 +10,8 @@ mod files;
 mod grep;
 mod keys;
 mod network;
+mod nfs;
+mod ninep;
 mod past;
 mod s3;
 mod search;
@@ -17,3 +20,4 @@ mod space;
 mod stores;
 mod support;
 mod undo;
+mod webdav;

@@ -1,6 +1,7 @@
 //! The commands that share a volume, and their flags.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use annal_fs::Rights;
@@ -16,8 +17,13 @@ pub enum SharingCommand {
     #[command(after_help = "Example:\n  annal identity")]
     Identity,
     /// Offer volumes to other machines, until SIGTERM or Ctrl-C
-    #[command(after_help = "Example:\n  annal serve team=/srv/vault --listen 0.0.0.0:7447")]
-    Serve(Serve),
+    #[command(
+        after_help = "Examples:\n  annal serve team=/srv/vault --listen 0.0.0.0:7447\n  annal serve team=/srv/vault --http 127.0.0.1:8080 --nfs 127.0.0.1:2049 --as design"
+    )]
+    Serve(Box<Serve>),
+    /// Print the address of a page that browses the files and their history, and serve it until Ctrl-C
+    #[command(after_help = "Example:\n  annal web ~/work")]
+    Web(Web),
     /// Add, list or remove the users of a served volume
     #[command(subcommand)]
     User(UserCommand),
@@ -38,15 +44,57 @@ pub enum SharingCommand {
 }
 
 #[derive(Args)]
+#[command(group = clap::ArgGroup::new("unproved").multiple(true))]
 pub struct Serve {
     /// The name that a volume has in URLs, and any one of its stores
     #[arg(required = true, value_name = "NAME=VOLUME")]
     pub volumes: Vec<OsString>,
-    /// Where to take connections
+    /// Where to take mounts and commands
+    #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["http", "nfs", "ninep"])]
+    pub listen: Option<String>,
+    /// Where to offer the history browser, WebDAV at /dav/NAME, /metrics and /health
     #[arg(long, value_name = "HOST:PORT")]
-    pub listen: String,
+    pub http: Option<String>,
+    /// Where to offer NFSv3, with the export /NAME
+    #[arg(long, value_name = "HOST:PORT", group = "unproved")]
+    pub nfs: Option<String>,
+    /// Where to offer 9P2000.L, with the attach name NAME
+    #[arg(long = "9p", value_name = "HOST:PORT", group = "unproved")]
+    pub ninep: Option<String>,
+    /// The user whom everyone is taken for over NFS and 9P. Without it they are strangers
+    #[arg(long = "as", value_name = "USER", requires = "unproved")]
+    pub user: Option<String>,
+    #[command(flatten)]
+    pub site: SiteFlags,
     #[command(flatten)]
     pub open: OpenFlags,
+}
+
+#[derive(Args)]
+pub struct Web {
+    #[command(flatten)]
+    pub target: TargetArg,
+    /// Where to take connections. By default it is a free port that only this machine can reach
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:0")]
+    pub listen: String,
+    #[command(flatten)]
+    pub site: SiteFlags,
+}
+
+#[derive(Args)]
+pub struct SiteFlags {
+    /// Speak HTTPS with this chain of PEM certificates
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The PEM key of that certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Another name that browsers call this server by, such as a proxy's
+    #[arg(long, value_name = "NAME")]
+    pub http_name: Vec<String>,
+    /// Let other machines in over plain HTTP, NFS or 9P, which anyone on the way can read and change
+    #[arg(long)]
+    pub insecure: bool,
 }
 
 #[derive(Subcommand)]

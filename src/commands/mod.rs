@@ -21,6 +21,7 @@ mod team;
 mod trace;
 mod unmount;
 mod watch;
+mod web;
 
 use crate::cli::{Cli, Command, Global, HistoryCommand, SearchCommand, SharingCommand, StoreCommand};
 use crate::failure::Result;
@@ -119,6 +120,7 @@ fn run_sharing(flags: &Global, command: &SharingCommand) -> (&'static str, Resul
     match command {
         SharingCommand::Identity => ("find this user's key", serve::identity(flags)),
         SharingCommand::Serve(serve) => ("serve", serve::run(flags, serve)),
+        SharingCommand::Web(web) => ("serve the page", web::run(flags, web)),
         SharingCommand::User(command) => ("manage the users", team::user(flags, command)),
         SharingCommand::Group(command) => ("manage the groups", team::group(flags, command)),
         SharingCommand::Acl(command) => ("manage the access rules", access::acl(flags, command)),

@@ -1,7 +1,6 @@
 //! `annal serve` and `annal identity`.
 
 use std::ffi::OsStr;
-use std::net::TcpListener;
 use std::os::unix::ffi::OsStrExt;
 
 use serde_json::json;
@@ -9,6 +8,7 @@ use serde_json::json;
 use crate::cli::{Global, OpenFlags, Serve};
 use crate::daemon::server::{self, Offered};
 use crate::failure::{Failure, Result};
+use crate::gateways::{self, Gateways};
 use crate::output::{say, warn};
 use crate::session::Plan;
 use crate::{identity, passphrase, remote};
@@ -52,33 +52,46 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
     crate::allocator::return_memory_at_once();
     let (plans, identity, mut volumes) = (plans(serve)?, identity::own()?, Vec::new());
     crate::daemon::start_logging();
-    let listen = || {
-        let failed = |error| {
-            Failure::new(
-                format!("cannot listen on {}: {error}", serve.listen),
-                "give a free HOST:PORT, such as 0.0.0.0:7447",
-            )
-        };
-        TcpListener::bind(&serve.listen).and_then(|socket| Ok((socket.local_addr()?, socket))).map_err(failed)
-    };
     // Clients that come while the volumes are being opened wait in the kernel's queue.
-    let ((address, socket), key) = (listen()?, identity.public());
+    let (own, key) = (serve.listen.as_deref().map(gateways::listen).transpose()?, identity.public());
+    let unproved =
+        |address: &str| gateways::listen_nearby(address, serve.site.insecure, "NFS and 9P cannot prove who is calling");
+    let others = Gateways {
+        http: serve
+            .http
+            .as_deref()
+            .map(|address| gateways::Website::bind(&super::web::site(address, &serve.site)?))
+            .transpose()?,
+        nfs: serve.nfs.as_deref().map(unproved).transpose()?,
+        ninep: serve.ninep.as_deref().map(unproved).transpose()?,
+        user: serve.user.clone(),
+        memory_bytes: serve.open.memory as usize,
+    };
+    let sockets = [("annal", &own), ("nfs", &others.nfs), ("9p", &others.ninep)];
+    let mut starts: Vec<String> = sockets
+        .iter()
+        .filter_map(|(scheme, socket)| Some(format!("{scheme}://{}", socket.as_ref()?.local_addr().ok()?)))
+        .collect();
+    let site = others.http.as_ref().map(|website| website.url.clone());
+    starts.extend(site.iter().map(|site| format!("{site}/dav")));
     for (name, plan) in &plans {
         if plans.len() > 1 {
             warn(&format!("Opening {name}."));
         }
         let opened =
-            passphrase::get(flags, false).and_then(|passphrase| Offered::open(name, plan.clone(), &passphrase));
+            passphrase::get(flags, false).and_then(|passphrase| Offered::open(Some(name), plan.clone(), &passphrase));
         let opened =
             opened.inspect_err(|_| volumes.iter().for_each(|volume: &std::sync::Arc<Offered>| _ = volume.close()));
         volumes.push(opened.map_err(|failure| failure.during(format!("cannot serve {name}")))?);
     }
-    server::run(&volumes, identity, socket, || {
-        for url in plans.iter().map(|(name, _)| format!("annal://{address}/{name}")) {
-            say(if flags.json {
-                json!({ "url": url, "key": key.to_string() }).to_string()
-            } else {
-                format!("Serving {url} with the key {key}")
+    server::run(&volumes, own.map(|socket| (identity, socket)), others, || {
+        let urls = starts.iter().flat_map(|start| plans.iter().map(move |(name, _)| format!("{start}/{name}")));
+        for url in urls.chain(site.map(|site| site + "/")) {
+            say(match (flags.json, remote::is_url(url.as_ref())) {
+                (true, true) => json!({ "url": url, "key": key.to_string() }).to_string(),
+                (true, false) => json!({ "url": url }).to_string(),
+                (false, true) => format!("Serving {url} with the key {key}"),
+                (false, false) => format!("Serving {url}"),
             });
         }
     })

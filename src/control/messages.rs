@@ -32,6 +32,29 @@ pub enum Request {
         through: Viewpoint,
         query: Query,
     },
+    /// The history browser, for as long as the command listens.
+    Browse {
+        through: Viewpoint,
+        order: WebOrder,
+    },
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct WebOrder {
+    pub site: Site,
+    /// What to call the volume.
+    pub name: String,
+    pub token: String,
+}
+
+/// Where and how to speak HTTP.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Site {
+    pub address: String,
+    /// The certificates and the key, as PEM.
+    pub tls: Option<(Vec<u8>, Passphrase)>,
+    pub is_insecure: bool,
+    pub names: Vec<String>,
 }
 
 /// One mount that is wanted.
@@ -373,6 +396,8 @@ pub enum Reply {
         stamps: Vec<u64>,
         is_last: bool,
     },
+    /// The URL of the history browser.
+    Browsing(String),
     /// From the daemon of a remote mount: its URL, and how it is doing.
     Link(String, annal_client::Report),
     /// From the same: whom to ask instead.

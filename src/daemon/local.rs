@@ -8,8 +8,11 @@ use annal_volume::{Files, FilesOptions};
 use parking_lot::{Condvar, Mutex};
 
 use super::{LET_GO_WITHIN, Mounted, mount_failure};
-use crate::control::{self, Handler, KeyOrder, MountOrder, MountPoint, Query, Replies, Reply, Request};
+use crate::control::{
+    self, Handler, KeyOrder, MountOrder, MountPoint, Query, Replies, Reply, Request, Viewpoint, WebOrder,
+};
 use crate::failure::{Failure, Result};
+use crate::gateways::{self, Entrance};
 use crate::session::{Plan, Session};
 use crate::state::VolumeState;
 use crate::{service, stores};
@@ -142,6 +145,31 @@ impl Daemon {
             .map_err(|error| Failure::new(error, hint).during("it is unmounted, but its last changes were not stored"))
     }
 
+    /// It shows what a mount shows, and ends with that.
+    fn browse(&self, through: &Viewpoint, order: &WebOrder, replies: Replies) -> Result<()> {
+        let find = |point: &Path| {
+            self.state.lock().mounts.iter().find(|(own, _)| own.point == point).map(|(own, _)| own.clone())
+        };
+        let (options, point) = match through {
+            Viewpoint::Branch(branch) => (FilesOptions { branch: branch.clone(), ..Default::default() }, None),
+            Viewpoint::Mount(point) => {
+                let MountOrder { point, view } = find(&point.0).ok_or_else(super::not_the_original)?;
+                (
+                    FilesOptions { branch: view.branch, at: view.at, read_only: view.read_only, ..Default::default() },
+                    Some(point),
+                )
+            }
+        };
+        let is_mounted =
+            || point.as_ref().map_or_else(|| !self.state.lock().mounts.is_empty(), |point| find(point).is_some());
+        gateways::browse(
+            Entrance::local(&order.name, &self.session.volume, &self.state_root, options)?,
+            order,
+            &is_mounted,
+            replies,
+        )
+    }
+
     fn detach_all(&self) {
         let mounts = self.state.lock().mounts.clone();
         for (order, files) in mounts {
@@ -168,7 +196,10 @@ impl Handler for Daemon {
         let is_admin = super::is_admin(caller);
         match request {
             Request::Hello => Ok(()),
-            Request::Mount { .. } | Request::Unmount { .. } if !is_admin => Err(service::not_an_admin()),
+            Request::Mount { .. } | Request::Unmount { .. } | Request::Browse { .. } if !is_admin => {
+                Err(service::not_an_admin())
+            }
+            Request::Browse { through, order } => self.browse(&through, &order, replies),
             Request::Unmount { point } => {
                 self.unmount(&point)?;
                 let mounts =

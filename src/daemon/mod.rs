@@ -3,6 +3,7 @@
 pub mod local;
 pub mod remote;
 pub mod server;
+pub mod web;
 
 use std::path::Path;
 use std::time::Duration;

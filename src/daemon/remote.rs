@@ -63,6 +63,7 @@ impl Daemon {
             timeout: plan.timeout,
             marker: order.view.marker(),
             shown_owner: (!address.view.numeric_owners).then_some((user.uid, user.gid)),
+            is_resident: false,
         });
         remote.dial(address.clone())?;
         crate::identity::remember(&address.hosts, address.server_key);
@@ -158,7 +159,7 @@ impl Handler for Daemon {
                     return Ok(());
                 }
             }
-            Request::Ask { .. } if is_admin => {
+            Request::Ask { .. } | Request::Browse { .. } if is_admin => {
                 self.remote.drain().map_err(|errno| self.failure(errno, "try again once the server is back"))?
             }
             Request::Unmount { point: asked } if is_admin && asked != *point => return Err(super::not_the_original()),

@@ -26,6 +26,10 @@ pub fn import(
     let (caller, notes) = (&asker.caller, &mut |note| reply(Reply::Note(note)));
     // The source that a visitor names is on their machine, and must never be looked for on this one.
     if let Some(visit) = &asker.visit {
+        let receiver = visit
+            .receiver
+            .as_ref()
+            .ok_or_else(|| Failure::new("there is nothing to import from", "use `annal import`"))?;
         let mut stamps = Vec::new();
         let accept = &mut |exported: annal_volume::Exported| {
             stamps.extend(stamp_of(&exported.member));
@@ -36,7 +40,7 @@ pub fn import(
         reply(Reply::Stamps { stamps, is_last: true });
         return Ok(files.import(
             caller,
-            &mut Arriving::new(&mut visit.receiver.borrow_mut(), visit.is_welcome),
+            &mut Arriving::new(&mut receiver.borrow_mut(), visit.is_welcome),
             path,
             selection,
             notes,

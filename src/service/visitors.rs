@@ -25,7 +25,8 @@ pub struct Visit<'a> {
     pub(super) author: u32,
     /// Whether they still have the standing that the command began with.
     pub(super) is_welcome: &'a dyn Fn() -> bool,
-    pub(super) receiver: RefCell<&'a mut Receiver>,
+    /// Where the files of an import come from.
+    pub(super) receiver: Option<RefCell<&'a mut Receiver>>,
 }
 
 pub fn serve(
@@ -38,25 +39,40 @@ pub fn serve(
     control::answer(Outgoing(sender), |replies| {
         let unknown =
             |error| Failure::new(format!("the server does not know that command: {error}"), "upgrade annal there");
-        let (query, standing): (Query, _) = (serde_json::from_slice(&frame).map_err(unknown)?, visitor.standing()?);
-        let (name, is_a_change) = (query.name(), query.writes());
-        permit(visitor, &standing, &query).inspect_err(|_| visitor.note_refusal(name, None))?;
-        let is_welcome = &|| visitor.standing().is_ok_and(|now| now.caller.is_root() || !standing.caller.is_root());
-        let asker = Asker {
-            volume: &served.volume,
-            caller: standing.caller.clone(),
-            mounts: Vec::new(),
-            state_root: state_root.into(),
-            served: Some(served),
-            visit: Some(Visit { visitor, author: standing.author, is_welcome, receiver: RefCell::new(receiver) }),
-        };
-        let answered = served.volume.log().env().in_background(|| answer(&asker, visitor, &standing, query, replies));
-        answered
-            .inspect_err(|_| _ = (is_a_change && !standing.caller.is_root()).then(|| visitor.note_refusal(name, None)))
+        ask(state_root, (served, visitor), Some(receiver), serde_json::from_slice(&frame).map_err(unknown)?, replies)
     });
     // Closing with frames unread would reset the connection, and the client might lose the end of the answer.
     let deadline = Instant::now() + PATIENCE;
     while receiver.receive_by(deadline, MAX_FRAME_TO_SERVER_BYTES).is_ok() {}
+}
+
+pub fn ask(
+    state_root: &Path,
+    (served, visitor): (&Arc<Served>, &Visitor),
+    receiver: Option<&mut Receiver>,
+    query: Query,
+    replies: Replies,
+) -> Result<()> {
+    let (standing, name, is_a_change) = (visitor.standing()?, query.name(), query.writes());
+    permit(visitor, &standing, &query).inspect_err(|_| visitor.note_refusal(name, None))?;
+    let is_welcome = &|| visitor.standing().is_ok_and(|now| now.caller.is_root() || !standing.caller.is_root());
+    let asker = Asker {
+        volume: &served.volume,
+        caller: standing.caller.clone(),
+        mounts: Vec::new(),
+        state_root: state_root.into(),
+        served: Some(served),
+        visit: Some(Visit { visitor, author: standing.author, is_welcome, receiver: receiver.map(RefCell::new) }),
+    };
+    let answered = served.volume.log().env().in_background(|| answer(&asker, visitor, &standing, query, replies));
+    answered.inspect_err(|_| _ = (is_a_change && !standing.caller.is_root()).then(|| visitor.note_refusal(name, None)))
+}
+
+/// Whether it is a token for the whole volume, with its past and its branches.
+fn opens_all(standing: &Standing) -> bool {
+    let is_whole =
+        |guest: &Arc<annal_fs::Guest>| guest.root == NodeId::ROOT && guest.sees_past && guest.branch.is_none();
+    standing.share.is_some() && standing.caller.guest.as_ref().is_some_and(is_whole)
 }
 
 /// What passes here is still subject to the rules on each path.
@@ -81,6 +97,9 @@ fn permit(visitor: &Visitor, standing: &Standing, query: &Query) -> Result<()> {
         Query::Tree(TreeQuery::Log { .. }) | Query::Search(_) if guest.sees_past => return Ok(()),
         Query::Tree(TreeQuery::Log { .. }) | Query::Search(_) => {
             return Err(Failure::new("the token does not open the past", "ask for one that does"));
+        }
+        Query::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits) if opens_all(standing) => {
+            return Ok(());
         }
         Query::Past(query) => matches!(
             query,
@@ -154,7 +173,15 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
             Reply::Clients(_) if !standing.is_user => return None,
             // A problem may name a store.
             Reply::Status(status) if !standing.caller.is_root() => {
-                Reply::Status(annal_volume::Status { stores: Vec::new(), problem: None, ..status })
+                let is_an_admins =
+                    opens_all(standing) && standing.caller.guest.as_ref().is_some_and(|guest| guest.ignores_rules);
+                let nameless = |(store, number)| annal_log::StoreStatus {
+                    location: format!("store {number}"),
+                    last_error: None,
+                    ..store
+                };
+                let stores = status.stores.into_iter().filter(|_| is_an_admins).zip(1..).map(nameless).collect();
+                Reply::Status(annal_volume::Status { stores, problem: None, ..status })
             }
             reply => reply,
         })

@@ -1,5 +1,6 @@
 //! Drives the built program from outside, on real mounts in a scratch folder.
 
+pub mod browser;
 pub mod servers;
 pub mod team;
 
@@ -54,6 +55,7 @@ impl Scratch {
             ("ANNAL_PASSPHRASE", "correct horse"),
             ("TZ", "UTC"),
             ("LC_ALL", "C.UTF-8"),
+            ("no_proxy", "127.0.0.1,localhost"),
         ]);
         command.envs(self.variables.borrow().iter().cloned());
         command
@@ -132,6 +134,9 @@ elsewhere() { ANNAL_STATE_DIR=$(mktemp -dp "$TOP") "$@"; }
 as() { local user=$1; shift; ANNAL_CONFIG_DIR=$TOP/$user-config ANNAL_STATE_DIR=$TOP/$user-state ANNAL_PASSPHRASE= "$@"; }
 enter() { mkdir -p "$1"; as "$1" annal mount "$URL" "$1" --server-key "$(annal identity)" "${@:2}"; }
 join() { annal user add store "$1" "$(as "$1" annal identity)" "${@:2}"; enter "$1"; }
+dav() { curl -sS --path-as-is -u "any:$TOKEN" -X "$1" "http://$HTTP/dav/team$2" "${@:3}"; }
+answers() { same "$(dav "${@:2}" -o /dev/null -w '%{http_code}')" "$1"; }
+nfs() { echo "nfs://127.0.0.1/team$1?nfsport=${NFS#*:}&mountport=${NFS#*:}&version=3"; }
 health() { annal status "$1" --json | grep -oP '"health":"\K[a-z-]+'; }
 fill() { cp -r /usr/include/linux "$1"; noise "${2:-3M}" >"$1/big"; }
 sums() { (cd "$1"; find . -type f -exec md5sum {} + | sort); }

@@ -7,6 +7,7 @@ mod backup;
 mod chart;
 mod costs;
 mod fairness;
+mod gateways;
 mod history;
 mod network;
 mod relay;
@@ -79,6 +80,8 @@ enum Suite {
     Fairness,
     /// A served volume through a relay that adds delay, beside sshfs. Needs root, for sshd
     Network,
+    /// WebDAV and NFS beside `rclone serve`, on a plain folder and on gocryptfs. Needs rclone 1.65 or later on the PATH
+    Gateways,
     /// Searching the tree's text beside agrep, ugrep and ripgrep, a million names, and a hundred snapshots
     Search,
 }
@@ -95,6 +98,7 @@ fn main() -> Result<()> {
         Suite::Fairness => fairness::run(&options),
         Suite::Peers { ref chart } => workloads::run(&options, chart.as_deref()),
         Suite::Network => network::run(&options),
+        Suite::Gateways => gateways::run(&options),
         Suite::Search => search::run(&options),
         Suite::Costs => costs::run(&options),
     }

@@ -93,7 +93,7 @@ impl Cache {
             .nodes
             .get(&folder)
             .into_iter()
-            .flat_map(move |folder| folder.entries.range((cookie + 1, Box::default())..));
+            .flat_map(move |folder| folder.entries.range((cookie.saturating_add(1), Box::default())..));
         entries.filter_map(|((cookie, name), found)| found.map(|(node, kind)| (*cookie, &name[..], node, kind)))
     }
 

@@ -66,10 +66,37 @@ impl Address {
     }
 }
 
+/// A connection that has been welcomed.
+pub struct Line {
+    /// Returns whether it still works.
+    pub send: Box<dyn FnMut(Vec<u8>) -> bool + Send>,
+    /// Waits for a frame, and gives `None` at the end.
+    pub receive: Box<dyn FnMut() -> Option<Vec<u8>> + Send>,
+    /// Ends both.
+    pub close: Box<dyn Fn() + Send + Sync>,
+}
+
 impl Remote {
-    /// Connects, and from then on stays connected for as long as it lasts.
+    /// Connects over the network. A link that has gone silent for a whole term is taken for cut.
     pub fn dial(self: &Arc<Self>, address: Address) -> Result<(), Refusal> {
-        let (channel, welcome) = address.connect(Some(self.session))?;
+        self.stay_connected(move |session| {
+            let (mut channel, welcome) = address.connect(Some(session))?;
+            let _ = channel.be_patient(Some(LEASE_TERM));
+            let (close, Channel { mut sender, mut receiver, .. }) = (Box::new(channel.closer()), channel);
+            let send = Box::new(move |frame: Vec<u8>| sender.send(&frame).is_ok());
+            Ok((
+                Line { send, receive: Box::new(move || receiver.receive(MAX_FRAME_TO_CLIENT_BYTES).ok()), close },
+                welcome,
+            ))
+        })
+    }
+
+    /// Connects with its session's number, and again whenever it must, until it leaves.
+    pub fn stay_connected(
+        self: &Arc<Self>,
+        connect: impl Fn(u128) -> Result<(Line, Welcome), Refusal> + Send + 'static,
+    ) -> Result<(), Refusal> {
+        let (line, welcome) = connect(self.session)?;
         let (ticked, remote, number) = (Arc::downgrade(self), self.clone(), self.connected(welcome));
         std::thread::spawn(move || {
             while Weak::upgrade(&ticked).inspect(|remote| remote.tick()).is_some() {
@@ -77,13 +104,16 @@ impl Remote {
             }
         });
         std::thread::spawn(move || {
-            remote.carry(channel, number);
+            remote.carry(line, number);
             let mut pause = RETRY_AFTER.0;
-            while !remote.state.lock().link.is_leaving {
+            loop {
                 std::thread::sleep(pause);
-                pause = match address.connect(Some(remote.session)) {
-                    Ok((channel, welcome)) => {
-                        remote.carry(channel, remote.connected(welcome));
+                if remote.state.lock().link.is_leaving {
+                    return;
+                }
+                pause = match connect(remote.session) {
+                    Ok((line, welcome)) => {
+                        remote.carry(line, remote.connected(welcome));
                         RETRY_AFTER.0
                     }
                     Err(refusal) => {
@@ -97,18 +127,16 @@ impl Remote {
         Ok(())
     }
 
-    /// Returns when the connection has ended. A link that has gone silent for a whole term is taken for cut.
-    fn carry(self: &Arc<Self>, mut channel: Channel, number: u64) {
-        let _ = channel.be_patient(Some(LEASE_TERM));
-        let (closers, Channel { mut sender, mut receiver, .. }) = ([channel.closer(), channel.closer()], channel);
+    /// Returns when the connection has ended.
+    fn carry(self: &Arc<Self>, Line { mut send, mut receive, close }: Line, number: u64) {
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                while self.next_frame(number, true).is_some_and(|frame| sender.send(&frame).is_ok()) {}
-                closers[0]();
+                while self.next_frame(number, true).is_some_and(&mut send) {}
+                close();
             });
-            while receiver.receive(MAX_FRAME_TO_CLIENT_BYTES).is_ok_and(|frame| self.receive(&frame)) {}
+            while receive().is_some_and(|frame| self.receive(&frame)) {}
             self.disconnected(number);
-            closers[1]();
+            close();
         });
     }
 }

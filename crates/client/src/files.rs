@@ -224,6 +224,7 @@ impl FileSystem for Remote {
     fn get_xattr(&self, caller: &Caller, node: NodeId, name: &[u8]) -> Result<Vec<u8>> {
         match name {
             b"security.selinux" => Err(Errno::OPNOTSUPP),
+            _ if name.len() > annal_fs::MAX_NAME_BYTES => Err(Errno::RANGE),
             _ if !self.has_xattrs(node)? => Err(Errno::NODATA),
             _ => self.values(Some(caller), node, Step::GetXattr(name.to_vec().into()))?.pop().ok_or(Errno::IO),
         }

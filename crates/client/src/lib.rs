@@ -29,7 +29,7 @@ use annal_wire::{Refusal, ToServer};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-pub use dial::Address;
+pub use dial::{Address, Line};
 pub use disk::DiskCache;
 
 pub struct Options {
@@ -41,6 +41,8 @@ pub struct Options {
     pub marker: Option<Vec<u8>>,
     /// Who everything appears to belong to. With `None`, owners are numeric.
     pub shown_owner: Option<(u32, u32)>,
+    /// It is in the server's own process. So it cannot outlive a change that has been made, and need not keep one.
+    pub is_resident: bool,
 }
 
 pub struct Remote {
@@ -110,6 +112,20 @@ impl Remote {
     pub fn drain(&self) -> Result<()> {
         let last = self.state.lock().queue.last_change;
         self.wait_until(|state| (state.queue.applied >= last).then_some(Ok(())))
+    }
+
+    /// How often changes that had been accepted here have not reached their branch.
+    pub fn losses(&self) -> u64 {
+        self.state.lock().losses.count
+    }
+
+    /// Returns whether the server has a file exactly as this client would read it. It waits until that can be so.
+    pub fn is_same_on_server(&self, node: annal_fs::NodeId) -> bool {
+        let check = |state: &mut state::State| {
+            let is_file = state.node(node, annal_fs::Rights::READ)?.attributes.kind == annal_fs::Kind::File;
+            state.require_arrived(node).map(|()| is_file && state.open.get(&node).is_none_or(|file| !file.is_spoilt))
+        };
+        !annal_wire::is_made_up(node) && self.run(check) == Ok(true)
     }
 
     /// Ends the session, so that nobody waits for its leases. What has not been synced is lost.

@@ -225,6 +225,7 @@ impl Remote {
             state.link = Link {
                 number,
                 is_up: true,
+                is_leaving: state.link.is_leaving,
                 round_trip: LEASE_TERM,
                 round_trips,
                 last_tag: state.link.last_tag,
@@ -246,6 +247,7 @@ impl Remote {
                 .frames
                 .push_back(ToServer::Reclaim { open: held.collect(), locks: state.locks.of(()).collect() });
             state.link.ping(self.env.uptime());
+            state.link.frames.extend(state.link.is_leaving.then_some(ToServer::Goodbye));
             state.give_up();
         });
         number

@@ -58,6 +58,9 @@ impl State {
 impl Remote {
     /// For a name that may open another view.
     pub(crate) fn look_into_past(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
+        if name.len() > annal_fs::MAX_SPELLING_BYTES {
+            return Err(annal_fs::Errno::NAMETOOLONG);
+        }
         let key = (folder, name.to_vec());
         if let Some(pinned) = self.run(|state| Ok(state.pinned(caller, &key)))? {
             return Ok(Lookup { found: Some(pinned), cacheable: false });

@@ -23,6 +23,8 @@ pub(crate) struct Queue {
     total: u64,
     dropped: u64,
     pub budget_bytes: u64,
+    /// Changes are dropped once they have been made, and a sync is asked for only when a caller wants one.
+    pub is_resident: bool,
     pub last: u64,
     /// The last that changes a file, as against a lease.
     pub last_change: u64,
@@ -107,7 +109,7 @@ impl Queue {
             self.last_change = self.last;
         }
         self.items.push_back((new, self.total));
-        if self.bytes_after(self.sync_wanted) > self.budget_bytes / 3 {
+        if !self.is_resident && self.bytes_after(self.sync_wanted) > self.budget_bytes / 3 {
             self.want_sync();
         }
         self.last
@@ -155,13 +157,23 @@ impl Queue {
         self.applied = self.applied.max(number);
         self.taken[0] += before - self.unapplied_bytes();
         self.awaited.range_mut(..=number).for_each(|(_, result)| _ = result.get_or_insert(Ok(())));
+        self.drop_settled();
+    }
+
+    /// No change up to this one will be sent again.
+    fn settled(&self) -> u64 {
+        if self.is_resident { self.applied } else { self.durable }
+    }
+
+    fn drop_settled(&mut self) {
+        let done = self.position(self.settled() + 1);
+        self.dropped = self.items.drain(..done).next_back().map_or(self.dropped, |(_, end)| end);
     }
 
     pub fn note_durable(&mut self, number: u64) {
         self.note_applied(number);
         self.durable = self.durable.max(number.min(self.last));
-        let done = self.position(self.durable + 1);
-        self.dropped = self.items.drain(..done).next_back().map_or(self.dropped, |(_, end)| end);
+        self.drop_settled();
     }
 
     pub fn note_sync_failed(&mut self, errno: Errno) {
@@ -171,7 +183,7 @@ impl Queue {
     /// Sends again all that follows `applied`.
     pub fn rewind(&mut self, applied: u64) {
         self.note_applied(applied);
-        self.applied = applied.clamp(self.durable, self.last);
+        self.applied = applied.clamp(self.settled(), self.last);
         (self.sent, self.sync_sent, self.resumes) = (self.applied, 0, true);
     }
 
@@ -180,7 +192,7 @@ impl Queue {
         if now >= self.last_second + Duration::from_secs(1) {
             (self.last_second, self.taken) = (now, [0, self.taken[0]]);
         }
-        if self.items.is_empty() || now >= self.last_sync + SYNC_AFTER {
+        if !self.is_resident && (self.items.is_empty() || now >= self.last_sync + SYNC_AFTER) {
             self.last_sync = now;
             self.want_sync();
         }

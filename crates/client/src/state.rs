@@ -83,6 +83,8 @@ pub(crate) struct Losses {
     /// Those that could not be made even there, and those that the server kept failing on.
     pub dropped: u64,
     pub withdrawn: u64,
+    /// How often some have been set aside.
+    pub count: u64,
     /// The next sync fails, and so does the next of each of these.
     pub is_unreported: bool,
     pub nodes: HashSet<NodeId>,
@@ -90,9 +92,9 @@ pub(crate) struct Losses {
 }
 
 impl State {
-    pub fn new(Options { env, memory_bytes, disk, marker, shown_owner, .. }: Options) -> Self {
+    pub fn new(Options { env, memory_bytes, disk, marker, shown_owner, is_resident, .. }: Options) -> Self {
         let mut queue = Queue::default();
-        queue.budget_bytes = memory_bytes as u64 / 5;
+        (queue.budget_bytes, queue.is_resident) = (memory_bytes as u64 / 5, is_resident);
         Self {
             cache: Cache::new(u64::from_le_bytes(env.random())),
             env,
@@ -208,7 +210,7 @@ impl State {
             self.withdraw(awaited, Errno::IO);
         }
         self.open.iter_mut().for_each(|(node, file)| file.is_spoilt |= self.losses.nodes.contains(node));
-        self.losses.is_unreported = true;
+        (self.losses.is_unreported, self.losses.count) = (true, self.losses.count + 1);
         self.give_up();
     }
 

@@ -18,6 +18,8 @@ pub type Result<T> = std::result::Result<T, Errno>;
 
 /// The longest name of a real entry, in bytes.
 pub const MAX_NAME_BYTES: usize = 255;
+/// The longest that a name can be together with a moment.
+pub const MAX_SPELLING_BYTES: usize = 4 * MAX_NAME_BYTES;
 /// The largest size of a file.
 pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
 

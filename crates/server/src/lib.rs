@@ -15,9 +15,11 @@ mod listener;
 mod outbox;
 mod served;
 mod session;
+mod visitor;
 mod work;
 
 pub use listener::{Commands, Listener};
 
 pub use served::{Pause, Served};
-pub use session::{Connection, Visitor};
+pub use session::Connection;
+pub use visitor::{Claim, Visitor};

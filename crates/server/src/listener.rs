@@ -13,7 +13,7 @@ use annal_wire::{
 };
 use parking_lot::Mutex;
 
-use crate::{Connection, Served, Visitor};
+use crate::{Claim, Connection, Served, Visitor};
 
 /// One more ends the oldest, so that those who stall cannot shut out those who do not.
 const MAX_HANDSHAKES: usize = 256;
@@ -107,13 +107,14 @@ impl Listener {
             )
         };
         let served = self.volumes.get(&hello.volume).ok_or_else(missing)?;
+        let claim = Claim::Key(channel.peer, hello.token.clone());
         let refused = |refusal: &Refusal| served.note_stranger(refusal);
         let let_in = |channel: &mut Channel, welcome, patience| {
             self.handshakes.lock().retain(|other| other.as_ptr() != Arc::as_ptr(socket));
             channel.be_patient(Some(patience)).and_then(|()| channel.sender.send(&encode(&Greeting::Ok(welcome))))
         };
         if let Some(id) = hello.session {
-            let (connection, welcome) = served.connect(channel.peer, &hello, id).inspect_err(refused)?;
+            let (connection, welcome) = served.connect(&claim, &hello.view, id).inspect_err(refused)?;
             return Ok(let_in(channel, welcome, 3 * LEASE_TERM)
                 .inspect_err(|_| connection.end())
                 .ok()
@@ -122,7 +123,7 @@ impl Listener {
         if served.table.lock().is_closing {
             return Err(Refusal::for_now("the server is stopping", "try again"));
         }
-        let visitor = Visitor::admit(&served.volume, channel.peer, &hello).inspect_err(refused)?;
+        let visitor = Visitor::admit(&served.volume, claim, &hello.view).inspect_err(refused)?;
         let (standing, mut running) = (visitor.standing()?, self.running.lock());
         if running.len() >= MAX_COMMANDS
             || running.iter().filter(|user| **user == standing.author).count() >= COMMANDS_PER_USER

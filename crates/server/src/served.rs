@@ -8,7 +8,7 @@ use std::time::Duration;
 use annal_env::Env;
 use annal_fs::NodeId;
 use annal_volume::Volume;
-use annal_wire::{Hello, Locks, MAX_FRAME_TO_CLIENT_BYTES, PublicKey, Refusal, VERSIONS, Welcome};
+use annal_wire::{Locks, MAX_FRAME_TO_CLIENT_BYTES, Refusal, VERSIONS, View, Welcome};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::changes::Stream;
@@ -16,7 +16,8 @@ use crate::fair::Fair;
 use crate::groups::Job;
 use crate::leases::{Leases, Lessee, SessionId, Space};
 use crate::outbox::Outbox;
-use crate::session::{Connection, Session, Visitor};
+use crate::session::{Connection, Session};
+use crate::visitor::{Claim, RESIDENT, Visitor};
 
 const MAX_SESSIONS: usize = 1024;
 const SESSIONS_PER_USER: usize = 256;
@@ -78,6 +79,8 @@ impl Served {
         let mut leases = Leases::new(u64::from_le_bytes(env.random()));
         for (id, record) in volume.sessions() {
             match record.is_active {
+                _ if record.key == RESIDENT && volume.log().is_writable() => volume.end_session(id),
+                _ if record.key == RESIDENT => {}
                 true => leases.lessees.entry(id).or_default().is_recovering = true,
                 false => volume.lapse_session(id),
             }
@@ -159,15 +162,18 @@ impl Served {
     /// Starts or resumes a session.
     pub fn connect(
         self: &Arc<Self>,
-        key: PublicKey,
-        hello: &Hello,
+        claim: &Claim,
+        view: &View,
         id: SessionId,
     ) -> Result<(Arc<Connection>, Welcome), Refusal> {
+        let key = claim.key();
         let known = self.table.lock().sessions.get(&id).cloned();
-        let session = known
-            .map_or_else(|| Visitor::admit(&self.volume, key, hello).map(|visitor| Session::new(id, visitor)), Ok)?;
+        let session = known.map_or_else(
+            || Visitor::admit(&self.volume, claim.clone(), view).map(|visitor| Session::new(id, visitor)),
+            Ok,
+        )?;
         let (records, standing) = (self.volume.sessions(), session.visitor.standing()?);
-        if session.visitor.key != key || records.get(&id).is_some_and(|record| record.key != key.0) {
+        if session.visitor.claim.key() != key || records.get(&id).is_some_and(|record| record.key != key) {
             return Err(Refusal::denial("the session is someone else's", "mount again"));
         }
         self.require_room(id, &standing)?;
@@ -183,13 +189,13 @@ impl Served {
                 .iter()
                 .filter(|(other, record)| **other != id && !record.is_active && records.len() >= RECORDS_KEPT);
             inactive
-                .min_by_key(|(_, record)| (record.key != key.0, record.seen))
+                .min_by_key(|(_, record)| (record.key != key, record.seen))
                 .inspect(|(oldest, _)| self.volume.end_session(**oldest));
         }
         // No lease is granted before the client's first change, which is durable together with this.
         self.volume.change_session(id, |record| {
             (record.key, record.is_active, record.seen, record.has_lost_locks) =
-                (key.0, true, self.env.wall(), !keeps_locks)
+                (key, true, self.env.wall(), !keeps_locks)
         });
         let (outbox, mut table) = (Arc::new(Outbox::default()), self.table.lock());
         if !Arc::ptr_eq(table.sessions.entry(id).or_insert_with(|| session.clone()), &session) || table.is_closing {
@@ -364,7 +370,7 @@ impl Served {
     }
 
     /// Audits that someone was not let in, at most once a second.
-    pub(crate) fn note_stranger(&self, refusal: &Refusal) {
+    pub fn note_stranger(&self, refusal: &Refusal) {
         let second = self.env.steady().as_secs() + 1;
         if refusal.is_denial && self.last_stranger.swap(second, Ordering::Relaxed) != second {
             self.volume.note_refusal(Volume::STRANGER, &format!("connect: {}", refusal.cause), None);

@@ -1,154 +1,21 @@
-//! Who a client is, its session, and one connection of that session.
+//! A client's session, and one connection of that session.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use annal_fs::{Caller, FileSystem, Lock, NodeId, Origin, Stale};
-use annal_volume::{Error, Files, FilesOptions, Standing, Volume};
+use annal_volume::Standing;
 use annal_wire::{
-    Hello, Holding, LEASE_TERM, MAX_CHANGES_PER_FRAME, MAX_GROUP_STEPS, MAX_GROUPS_IN_FLIGHT, MAX_LOCKS,
-    MAX_OPEN_FILES, Owner, PublicKey, Refusal, ToClient, ToServer, decode,
+    Holding, LEASE_TERM, MAX_CHANGES_PER_FRAME, MAX_GROUP_STEPS, MAX_GROUPS_IN_FLIGHT, MAX_LOCKS, MAX_OPEN_FILES,
+    Refusal, ToClient, ToServer, decode,
 };
 use parking_lot::Mutex;
 
-use crate::Served;
 use crate::changes::Stream;
 use crate::groups::Job;
-use crate::leases::{SessionId, Space};
+use crate::leases::SessionId;
 use crate::outbox::Outbox;
-
-/// No more of one client's refusals are audited than this, and then one in each such time.
-const REFUSALS_AUDITED: (u32, Duration) = (100, Duration::from_secs(1));
-
-/// Someone who has been let in, and what they see.
-pub struct Visitor {
-    pub files: Arc<Files>,
-    /// What they take for the root.
-    pub root: NodeId,
-    pub(crate) key: PublicKey,
-    pub(crate) author: u32,
-    pub(crate) read_only: bool,
-    pub(crate) numeric_owners: bool,
-    is_fixed: bool,
-    token: Option<String>,
-    standing: Mutex<Arc<Standing>>,
-    audited_until: Mutex<Duration>,
-}
-
-fn refusal(error: Error) -> Refusal {
-    match error {
-        Error::Declined { cause, hint } => Refusal::denial(cause, hint),
-        error => Refusal::for_now(error, "see the server's log"),
-    }
-}
-
-impl Visitor {
-    pub fn admit(volume: &Arc<Volume>, key: PublicKey, Hello { token, view, .. }: &Hello) -> Result<Self, Refusal> {
-        let standing = volume.standing(&key.0, token.as_deref()).map_err(refusal)?;
-        let guest = standing.caller.guest.clone();
-        if guest.as_ref().is_some_and(|guest| !guest.sees_past) && view.at.is_some() {
-            return Err(Refusal::denial("the token does not open the past", "mount it without --at"));
-        } else if view.numeric_owners && guest.is_some() {
-            return Err(Refusal::denial("only an admin may set owners", "mount without --numeric-owners"));
-        }
-        let read_only = view.read_only
-            || view.at.is_some()
-            || guest.as_ref().is_some_and(|guest| !guest.most.has(annal_fs::Rights::WRITE));
-        let root = guest.as_ref().map_or(NodeId::ROOT, |guest| guest.root);
-        let options = FilesOptions {
-            marker: view.marker.as_deref().filter(|marker| !marker.is_empty()).cloned(),
-            read_only,
-            branch: view.branch.clone().or(standing.share.clone().map(|(_, branch)| branch)),
-            at: view.at.clone(),
-            mount_point: view.mount_point.as_ref().map(|path| OsStr::from_bytes(path).into()),
-            served_root: Some(root),
-        };
-        // A stranger learns nothing of the branches before it is known that they may come in.
-        if !standing.is_user && standing.share.is_none() {
-            let main = Files::new(volume.clone(), FilesOptions::default()).map_err(refusal)?;
-            if main
-                .inspector(&standing.caller)
-                .rights(NodeId::ROOT)
-                .is_ok_and(|rights| rights == annal_fs::Rights::NONE)
-            {
-                return Err(unknown(key));
-            }
-        }
-        let visitor = Self {
-            files: Arc::new(Files::new(volume.clone(), options).map_err(refusal)?),
-            root,
-            key,
-            author: standing.author,
-            read_only,
-            numeric_owners: view.numeric_owners,
-            is_fixed: view.at.is_some(),
-            token: token.clone(),
-            standing: Mutex::new(Arc::new(standing)),
-            audited_until: Mutex::default(),
-        };
-        let standing = visitor.standing()?;
-        if visitor.files.inspector(&standing.caller).rights(visitor.root).is_err() {
-            let cause = "what the token shares is not there, or its issuer may no longer reach it";
-            return Err(Refusal::denial(cause, "mount it without --branch and --at, or ask for a new token"));
-        }
-        Ok(visitor)
-    }
-
-    /// Fails once they may no longer be here.
-    pub fn standing(&self) -> Result<Arc<Standing>, Refusal> {
-        let (volume, mut standing) = (self.files.volume(), self.standing.lock());
-        if !volume.still_stands(&standing) {
-            let now = volume.standing(&self.key.0, self.token.as_deref()).map_err(refusal)?;
-            if now.author != self.author || (self.numeric_owners && !now.caller.is_root()) {
-                return Err(Refusal::denial("your user has been removed or changed", "ask an admin, and mount again"));
-            }
-            *standing = Arc::new(now);
-        }
-        Ok(standing.clone())
-    }
-
-    pub(crate) fn is_guest(&self) -> bool {
-        self.standing.lock().caller.guest.is_some()
-    }
-
-    pub(crate) fn caller(&self, standing: &Standing, owner: Option<&Owner>) -> Caller {
-        let owner = owner.filter(|_| self.numeric_owners);
-        owner.map_or_else(|| standing.caller.clone(), |owner| Caller::new(owner.uid, owner.gid, owner.groups.clone()))
-    }
-
-    pub(crate) fn space(&self) -> Space {
-        (!self.is_fixed).then(|| self.files.branch())
-    }
-
-    /// Between the client's numbers and the volume's, either way.
-    pub(crate) fn translate(&self, node: NodeId) -> NodeId {
-        match node {
-            NodeId::ROOT => self.root,
-            _ if node == self.root => NodeId::ROOT,
-            _ => node,
-        }
-    }
-
-    pub fn note_refusal(&self, act: &str, node: Option<NodeId>) {
-        node.inspect(|node| self.files.trace_refusal(act, *node));
-        let (volume, mut until) = (self.files.volume(), self.audited_until.lock());
-        let (now, (burst, each)) = (volume.log().env().steady(), REFUSALS_AUDITED);
-        if *until < now + each * burst {
-            *until = now.max(*until) + each;
-            volume.note_refusal(self.author, act, node.map(|node| (self.files.branch(), node)));
-        }
-    }
-}
-
-fn unknown(key: PublicKey) -> Refusal {
-    Refusal::denial(
-        "you are not a user of this volume",
-        format!("ask an admin to run `annal user add TARGET NAME {key}`"),
-    )
-}
+use crate::{Served, Visitor};
 
 pub(crate) struct Session {
     pub id: SessionId,
@@ -193,6 +60,10 @@ impl Connection {
             syncing: Mutex::default(),
             has_reclaimed: false.into(),
         })
+    }
+
+    pub fn visitor(&self) -> &Visitor {
+        &self.session.visitor
     }
 
     /// With `wait`, gives `None` only once the connection is over.

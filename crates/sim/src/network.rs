@@ -7,7 +7,7 @@ use std::time::Duration;
 use annal_client::{Options, Remote};
 use annal_server::{Connection, Served};
 use annal_volume::{TeamChange, Volume};
-use annal_wire::{Hello, PublicKey, VERSIONS, View};
+use annal_wire::{PublicKey, View};
 use parking_lot::Mutex;
 
 use crate::{Driver, Process, Rng, World};
@@ -82,8 +82,7 @@ impl Client {
 
     fn connect(&mut self, served: &Arc<Served>) {
         let view = View { marker: Some(b"@@".to_vec().into()), ..View::default() };
-        let hello = Hello { versions: VERSIONS, volume: String::new(), token: None, view, session: None };
-        match served.connect(self.key, &hello, self.remote.session()) {
+        match served.connect(&annal_server::Claim::Key(self.key, None), &view, self.remote.session()) {
             Ok((connection, welcome)) => self.connection = Some((connection, self.remote.connected(welcome))),
             Err(refusal) => self.remote.refused(refusal),
         }
@@ -192,6 +191,7 @@ impl Network {
         let change = TeamChange::AddUser { name, key: key.0, is_admin };
         state.server.volume.change_team(&state.server.driver.caller, &change).unwrap();
         let remote = Remote::new(Options {
+            is_resident: false,
             env,
             memory_bytes: self.world.rng.pick(&[4 << 20, 64 << 20]),
             disk: None,

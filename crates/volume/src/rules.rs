@@ -12,6 +12,8 @@ use crate::Result;
 use crate::error::unless;
 use crate::rows::{BranchId, Ino, Inode, MAIN, NOW, ROOT, RowKey, Seq, Table, View};
 
+/// Users, groups and shares are numbered from above this, clear of any machine's own users. It stands for strangers.
+pub(crate) const STRANGER: u32 = 0x4000_0000;
 const FOLDERS_REMEMBERED: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,7 +53,7 @@ pub(crate) fn deciding(guest: &Guest, rules: &[Rule], ceilings: bool) -> Vec<Rul
 }
 
 pub(crate) fn is_confined(guest: &Guest, inode: &Inode) -> bool {
-    inode.mode & 0o077 == 0 && Some(inode.uid) != guest.user
+    inode.mode & 0o077 == 0 && inode.uid != guest.user.unwrap_or(STRANGER)
 }
 
 /// What holds at an inode, by way of one of its names.

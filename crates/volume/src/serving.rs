@@ -66,6 +66,14 @@ impl Files {
         self.past.base.branch()
     }
 
+    /// Has the mounts of this branch drop what has been changed through this, and not through them.
+    pub fn announce(&self, stale: &annal_fs::Stale) {
+        if let annal_fs::Stale::Node(node) = stale {
+            self.volume().state.lock().note_replaced(self.branch(), node.0);
+        }
+        self.volume().watchers_of(self.branch()).iter().for_each(|watcher| watcher.invalidate(stale.clone()));
+    }
+
     /// For before a file's name is removed, while some clients have not said what they have open.
     pub fn await_clients(&self, file: NodeId) {
         self.volume().lock(&self.past.base).await_clients(file.0);

@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 use crate::error::declined;
 use crate::rows::{BranchId, Ino};
+use crate::rules::STRANGER;
 
-/// Users, groups and shares are numbered from above this, clear of any machine's own users. It stands for strangers.
-const STRANGER: u32 = 0x4000_0000;
 const MAX_MEMBERS: usize = 10_000;
 
 #[derive(Clone, Serialize, Deserialize)]

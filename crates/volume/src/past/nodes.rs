@@ -67,7 +67,11 @@ impl Past {
         let (node, sees_past) = (self.node(folder)?, caller.guest.as_ref().is_none_or(|guest| guest.sees_past));
         // A name is joined to paths below, so it must be one name, and of a length that one could have.
         let own = self.split_moment(name).map_or(name, |(base, _)| base);
-        if name.contains(&b'/') || name.contains(&0) || own.len() > MAX_NAME_BYTES || name.len() > 4 * MAX_NAME_BYTES {
+        if name.contains(&b'/')
+            || name.contains(&0)
+            || own.len() > MAX_NAME_BYTES
+            || name.len() > annal_fs::MAX_SPELLING_BYTES
+        {
             return Err(Errno::NOENT.into());
         }
         if let Node::Made(window) = &node

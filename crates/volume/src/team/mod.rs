@@ -210,6 +210,22 @@ impl Volume {
     pub fn standing(&self, key: &[u8; 32], token: Option<&str>) -> Result<Standing> {
         let team = self.team();
         let user = team.users.iter().find(|(_, user)| user.key == *key).map(|(id, _)| *id);
+        self.standing_in(team, user, token)
+    }
+
+    /// For someone who is taken at their word. Without a name it is a stranger.
+    pub fn standing_of(&self, name: Option<&str>) -> Result<Standing> {
+        let team = self.team();
+        name.map(|name| team.require_user(name)).transpose().and_then(|user| self.standing_in(team, user, None))
+    }
+
+    /// For a user of this machine who holds the volume's key.
+    pub fn standing_of_keeper(&self, (uid, gid): (u32, u32), name: &str) -> Standing {
+        let caller = Caller::new(uid, gid, Vec::new()).as_admin();
+        Standing { caller, author: uid, name: name.into(), is_user: true, share: None, team: self.team() }
+    }
+
+    fn standing_in(&self, team: Arc<Team>, user: Option<u32>, token: Option<&str>) -> Result<Standing> {
         let (guest, author, share) = match token {
             Some(token) => self.redeem(&team, token).map(|(guest, id, share)| (guest, id, Some(share)))?,
             None => (team.guest(user), user.unwrap_or(Team::STRANGER), None),

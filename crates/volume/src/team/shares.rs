@@ -84,6 +84,11 @@ impl Volume {
         Ok(token)
     }
 
+    /// The author who stands for a token, if it is one of this volume's. It may have ended.
+    pub fn author_of_token(&self, text: &str) -> Option<u32> {
+        self.genuine(text).ok().map(|token| token.id)
+    }
+
     /// The guest that a token makes, the share's number, and its end and branch.
     pub(super) fn redeem(&self, team: &Team, text: &str) -> Result<(Guest, u32, (WallNanos, String))> {
         let (token, hint) = (self.genuine(text)?, "ask whoever gave it to you for a new one");

@@ -1,0 +1,125 @@
+//! One volume: its handles, and the views of its past that clients are using.
+//!
+//! Inode numbers are never reused, so a handle of the present is one and needs no table. A handle of the past lasts
+//! only as long as its view, because `1h` or `prev` would later mean something else.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use annal_fs::{Attributes, Errno, Kind, NodeId, Result};
+use annal_gate::{Export, Held, Tree};
+use parking_lot::Mutex;
+
+use crate::open_files::OpenFiles;
+use crate::xdr::BAD_HANDLE;
+
+const MAX_VIEWS: usize = 384;
+const VIEWS_LAST: Duration = Duration::from_secs(3600);
+/// A folder of the past keeps its moment while it is used this often.
+const PINNED_FOR: Duration = Duration::from_secs(60);
+
+pub struct Share {
+    pub export: Arc<Export>,
+    pub open_files: OpenFiles,
+    /// Differs after a restart.
+    pub start: u64,
+    views: Mutex<HashMap<u64, View>>,
+}
+
+struct View {
+    root: Held,
+    folder: NodeId,
+    name: Vec<u8>,
+    used: Instant,
+}
+
+fn view_of(node: NodeId) -> u64 {
+    node.0 >> NodeId::INODE_BITS
+}
+
+/// The export's identity, the node, and for the past the server's start.
+pub fn parse_handle(handle: &[u8]) -> Result<[u64; 3]> {
+    let ([identity, node, start], []) = handle.as_chunks() else { return Err(BAD_HANDLE) };
+    Ok([identity, node, start].map(|part| u64::from_be_bytes(*part)))
+}
+
+impl Share {
+    pub fn new(export: Arc<Export>, start: u64) -> Self {
+        Self { export, open_files: OpenFiles::default(), start, views: Mutex::default() }
+    }
+
+    pub fn handle(&self, node: NodeId) -> Vec<u8> {
+        [self.export.identity, node.0, if view_of(node) == 0 { 0 } else { self.start }].map(u64::to_be_bytes).concat()
+    }
+
+    pub fn resolve(&self, tree: &Tree, handle: &[u8]) -> Result<Attributes> {
+        let [identity, node, start] = parse_handle(handle)?;
+        let (node, touch) = (NodeId(node), |view: &mut View| view.used = Instant::now());
+        if identity != self.export.identity {
+            return Err(Errno::XDEV);
+        } else if view_of(node) != 0
+            && (start != self.start || self.views.lock().get_mut(&view_of(node)).map(touch).is_none())
+        {
+            return Err(Errno::STALE);
+        }
+        match tree.files.attributes(node) {
+            Err(Errno::NOENT) | Ok(Attributes { links: 0, .. }) => Err(Errno::STALE),
+            found => found,
+        }
+    }
+
+    pub fn look_up(&self, tree: &Tree, folder: NodeId, name: &[u8]) -> Result<Attributes> {
+        let root = tree.entry(folder, name)?;
+        let (found, mut views) = (root.attributes, self.views.lock());
+        if view_of(found.node) == view_of(folder) {
+            return Ok(found);
+        } else if views.len() >= MAX_VIEWS {
+            views
+                .iter()
+                .min_by_key(|(_, view)| view.used)
+                .map(|(number, _)| *number)
+                .and_then(|oldest| views.remove(&oldest));
+        }
+        views.insert(view_of(found.node), View { root, folder, name: name.to_vec(), used: Instant::now() });
+        Ok(found)
+    }
+
+    /// A client keeps a name for as long as its folder is unchanged, and only asks for its attributes at each open.
+    /// So this is the place to tell it that `x@@prev` has come to mean something else.
+    pub fn require_same_meaning(&self, tree: &Tree, handle: &[u8]) -> Result<()> {
+        let (node, views) = (NodeId(parse_handle(handle)?[1]), self.views.lock());
+        let is_in_use = |view: &View| match view.root.attributes.kind {
+            Kind::Folder => view.used.elapsed() < PINNED_FOR,
+            _ => self.open_files.is_being_read(node),
+        };
+        let Some(view) = views.get(&view_of(node)).filter(|view| view.root.node() == node && !is_in_use(view)) else {
+            return Ok(());
+        };
+        let (old, folder, name) = (view.root.attributes, view.folder, view.name.clone());
+        drop(views);
+        let inode = |of: &Attributes| (of.node.0 << (64 - NodeId::INODE_BITS), of.changed, of.size);
+        let is_same = |new: &Attributes| new.node == node || (old.kind != Kind::Folder && inode(new) == inode(&old));
+        match tree.find(folder, &name) {
+            Ok(found) if found.as_ref().is_none_or(|new| !is_same(&new.attributes)) => {
+                self.views.lock().remove(&view_of(node));
+                Err(Errno::STALE)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn parent_of_view(&self, node: NodeId) -> Option<NodeId> {
+        self.views.lock().get(&view_of(node)).filter(|view| view.root.node() == node).map(|view| view.folder)
+    }
+
+    /// Differs whenever writes that were not committed may have been lost.
+    pub fn verifier(&self, tree: &Tree) -> u64 {
+        self.start.wrapping_add(tree.shortcuts.losses())
+    }
+
+    pub fn tick(&self) {
+        self.open_files.close_quiet();
+        self.views.lock().retain(|_, view| view.used.elapsed() < VIEWS_LAST);
+    }
+}

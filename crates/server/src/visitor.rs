@@ -1,0 +1,179 @@
+//! Who a client is, and what it sees.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use annal_fs::{Caller, NodeId};
+use annal_volume::{Error, Files, FilesOptions, Standing, Volume};
+use annal_wire::{Owner, PublicKey, Refusal, View};
+use parking_lot::Mutex;
+
+use crate::leases::Space;
+
+/// The key in the record of a session that is in the server's own process, and so cannot be resumed after it.
+pub(crate) const RESIDENT: [u8; 32] = [0; 32];
+
+/// Who someone is. All but the first are for a client in the server's own process.
+#[derive(Clone, PartialEq)]
+pub enum Claim {
+    /// A key that has been proved, and a token to come in by.
+    Key(PublicKey, Option<String>),
+    Token(String),
+    /// A user by name, or else a stranger.
+    User(Option<String>),
+    /// The user and group of this machine that hold the volume's key, and that user's name.
+    Keeper((u32, u32), String),
+}
+
+impl Claim {
+    pub(crate) fn key(&self) -> [u8; 32] {
+        if let Self::Key(key, _) = self { key.0 } else { RESIDENT }
+    }
+
+    fn standing(&self, volume: &Volume) -> Result<Standing, Refusal> {
+        match self {
+            Self::Key(key, token) => volume.standing(&key.0, token.as_deref()),
+            Self::Token(token) => volume.standing(&RESIDENT, Some(token)),
+            Self::User(name) => volume.standing_of(name.as_deref()),
+            Self::Keeper(owner, name) => Ok(volume.standing_of_keeper(*owner, name)),
+        }
+        .map_err(refusal)
+    }
+
+    fn unknown(&self) -> Refusal {
+        match self {
+            Self::Key(key, _) => Refusal::denial(
+                "you are not a user of this volume",
+                format!("ask an admin to run `annal user add TARGET NAME {key}`"),
+            ),
+            _ => Refusal::denial(
+                "strangers have no rights on this volume",
+                "name a user with --as, or set a rule for `anyone`",
+            ),
+        }
+    }
+}
+
+/// No more of one client's refusals are audited than this, and then one in each such time.
+const REFUSALS_AUDITED: (u32, Duration) = (100, Duration::from_secs(1));
+
+/// Someone who has been let in, and what they see.
+pub struct Visitor {
+    pub files: Arc<Files>,
+    /// What they take for the root.
+    pub root: NodeId,
+    pub(crate) claim: Claim,
+    pub author: u32,
+    pub read_only: bool,
+    pub(crate) numeric_owners: bool,
+    is_fixed: bool,
+    standing: Mutex<Arc<Standing>>,
+    audited_until: Mutex<Duration>,
+}
+
+fn refusal(error: Error) -> Refusal {
+    match error {
+        Error::Declined { cause, hint } => Refusal::denial(cause, hint),
+        error => Refusal::for_now(error, "see the server's log"),
+    }
+}
+
+impl Visitor {
+    pub fn admit(volume: &Arc<Volume>, claim: Claim, view: &View) -> Result<Self, Refusal> {
+        let standing = claim.standing(volume)?;
+        let guest = standing.caller.guest.clone();
+        if guest.as_ref().is_some_and(|guest| !guest.sees_past) && view.at.is_some() {
+            return Err(Refusal::denial("the token does not open the past", "mount it without --at"));
+        } else if view.numeric_owners && guest.is_some() {
+            return Err(Refusal::denial("only an admin may set owners", "mount without --numeric-owners"));
+        }
+        let read_only = view.read_only
+            || view.at.is_some()
+            || guest.as_ref().is_some_and(|guest| !guest.most.has(annal_fs::Rights::WRITE));
+        let root = guest.as_ref().map_or(NodeId::ROOT, |guest| guest.root);
+        let options = FilesOptions {
+            marker: view.marker.as_deref().filter(|marker| !marker.is_empty()).cloned(),
+            read_only,
+            branch: view.branch.clone().or(standing.share.clone().map(|(_, branch)| branch)),
+            at: view.at.clone(),
+            mount_point: view.mount_point.as_ref().map(|path| OsStr::from_bytes(path).into()),
+            served_root: Some(root),
+        };
+        // A stranger learns nothing of the branches before it is known that they may come in.
+        if !standing.is_user && standing.share.is_none() {
+            let main = Files::new(volume.clone(), FilesOptions::default()).map_err(refusal)?;
+            if main
+                .inspector(&standing.caller)
+                .rights(NodeId::ROOT)
+                .is_ok_and(|rights| rights == annal_fs::Rights::NONE)
+            {
+                return Err(claim.unknown());
+            }
+        }
+        let visitor = Self {
+            files: Arc::new(Files::new(volume.clone(), options).map_err(refusal)?),
+            root,
+            claim,
+            author: standing.author,
+            read_only,
+            numeric_owners: view.numeric_owners,
+            is_fixed: view.at.is_some(),
+
+            standing: Mutex::new(Arc::new(standing)),
+            audited_until: Mutex::default(),
+        };
+        let standing = visitor.standing()?;
+        if visitor.files.inspector(&standing.caller).rights(visitor.root).is_err() {
+            let cause = "what the token shares is not there, or its issuer may no longer reach it";
+            return Err(Refusal::denial(cause, "mount it without --branch and --at, or ask for a new token"));
+        }
+        Ok(visitor)
+    }
+
+    /// Fails once they may no longer be here.
+    pub fn standing(&self) -> Result<Arc<Standing>, Refusal> {
+        let (volume, mut standing) = (self.files.volume(), self.standing.lock());
+        if !volume.still_stands(&standing) {
+            let now = self.claim.standing(volume)?;
+            if now.author != self.author || (self.numeric_owners && !now.caller.is_root()) {
+                return Err(Refusal::denial("your user has been removed or changed", "ask an admin, and mount again"));
+            }
+            *standing = Arc::new(now);
+        }
+        Ok(standing.clone())
+    }
+
+    pub(crate) fn is_guest(&self) -> bool {
+        self.standing.lock().caller.guest.is_some()
+    }
+
+    pub(crate) fn caller(&self, standing: &Standing, owner: Option<&Owner>) -> Caller {
+        let owner = owner.filter(|_| self.numeric_owners);
+        owner.map_or_else(|| standing.caller.clone(), |owner| Caller::new(owner.uid, owner.gid, owner.groups.clone()))
+    }
+
+    pub(crate) fn space(&self) -> Space {
+        (!self.is_fixed).then(|| self.files.branch())
+    }
+
+    /// Between the client's numbers and the volume's, either way.
+    pub(crate) fn translate(&self, node: NodeId) -> NodeId {
+        match node {
+            NodeId::ROOT => self.root,
+            _ if node == self.root => NodeId::ROOT,
+            _ => node,
+        }
+    }
+
+    pub fn note_refusal(&self, act: &str, node: Option<NodeId>) {
+        node.inspect(|node| self.files.trace_refusal(act, *node));
+        let (volume, mut until) = (self.files.volume(), self.audited_until.lock());
+        let (now, (burst, each)) = (volume.log().env().steady(), REFUSALS_AUDITED);
+        if *until < now + each * burst {
+            *until = now.max(*until) + each;
+            volume.note_refusal(self.author, act, node.map(|node| (self.files.branch(), node)));
+        }
+    }
+}

@@ -1,0 +1,42 @@
+// The address of each view: `#/PATH?…` for a file or folder, `#search?…` and `#volume`.
+
+import { make } from "./dom.js";
+import { shown } from "./format.js";
+
+/** @typedef {{view: string, path: string, options: URLSearchParams}} Route */
+/** @typedef {{about: import("./api.js").About, route: Route, signal: AbortSignal}} Visit */
+
+/** @returns {Route} */
+export function current() {
+  const [place = "", ...query] = location.hash.slice(1).split("?");
+  const path = place.replace(/\/+$/, "").replace(/[&=#+]/g, encodeURIComponent);
+  const isPath = path === "" || path.startsWith("/");
+  return { view: isPath ? "files" : path, path: isPath ? path : "", options: new URLSearchParams(query.join("?")) };
+}
+
+/**
+ * @param {string} place A path, or the name of a view.
+ * @param {Record<string, string | number | false | null | undefined>} options
+ * @returns {string}
+ */
+export function link(place, options = {}) {
+  const query = new URLSearchParams(
+    Object.entries(options).flatMap(([name, value]) => (value ? [[name, `${value}`]] : [])),
+  );
+  return `#${place || "/"}${query.size > 0 ? `?${query}` : ""}`;
+}
+
+/**
+ * @param {Visit} visit
+ * @param {Record<string, string | false>} options For the folders above.
+ * @returns {HTMLElement}
+ */
+export function trail({ about, route }, options) {
+  const names = route.path.split("/");
+  const step = (/** @type {string} */ name, /** @type {number} */ depth) => {
+    const text = make("bdi", {}, depth === 0 ? about.volume : shown(name));
+    const href = link(names.slice(0, depth + 1).join("/"), options);
+    return make("li", {}, depth === names.length - 1 ? make("h1", {}, text) : make("a", { href }, text));
+  };
+  return make("nav", { class: "trail", "aria-label": "Path" }, make("ol", {}, ...names.map(step)));
+}
