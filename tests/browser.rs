@@ -32,15 +32,15 @@ TEXT
 #[test]
 fn a_deleted_file_is_found_despite_a_typo_compared_and_restored() {
     let scratch = Scratch::new();
-    scratch.sh(&format!("annal init disk-a disk-b disk-c; annal mount disk-a work\n{PROJECT}"));
+    scratch.sh(&format!("mkdir work; annal init disk-a disk-b disk-c; annal mount disk-a work\n{PROJECT}"));
     let ((_server, urls), browser) = (scratch.serve("web work", 1), Browser::new(&scratch));
     browser.open(&urls[0]);
     browser.shows(NAMES, "field-notes|maps|src|README.md|tides.csv");
     assert_eq!(browser.run("location.hash"), "#/", "the token leaves the address");
 
     browser.press(&format!("/oistercatchers{ENTER}"));
-    browser.shows(".results mark", "oystercatchers");
-    browser.shows(".results .tag", "deleted");
+    browser.shows(".results li:first-child mark", "oystercatchers");
+    browser.shows(".results li:first-child .tag", "deleted");
     browser.look_at("search");
     browser.click("//a[.='field-notes/survey.md']");
     browser.shows(".marked td", "We counted 230 oystercatchers at low tide.");
@@ -49,6 +49,7 @@ fn a_deleted_file_is_found_despite_a_typo_compared_and_restored() {
     browser.shows(".sides del", "40 m north|212|Ask the harbour office for tide tables");
     browser.shows(".sides ins", "55 m north-east|230|Photograph the new channel");
     browser.look_at("compare");
+    browser.until("document.querySelector('td.ins').offsetWidth > 5 * document.querySelector('th.ins').offsetWidth");
     browser.click("//button[.='Restore this version']");
     browser.shows(".notice p", "Restored survey.md.");
     scratch.sh("cmp last work/field-notes/survey.md");
@@ -58,7 +59,7 @@ fn a_deleted_file_is_found_despite_a_typo_compared_and_restored() {
 
     browser.click("//a[.='field-notes']");
     browser.click("//label[.='Show deleted']");
-    browser.shows("tr.gone a[href^='#']", "survey.md");
+    browser.shows("tr.gone td.name a[href*='survey']", "survey.md");
     browser.look_at("deleted");
     scratch.sh("rm -r work/field-notes");
     browser.click("//a[.='work']");

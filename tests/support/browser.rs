@@ -55,7 +55,7 @@ impl<'a> Browser<'a> {
 
     #[track_caller]
     fn retry<T>(&self, what: &str, attempt: impl Fn() -> Result<T, Value>) -> T {
-        let deadline = Instant::now() + Duration::from_secs(60);
+        let deadline = Instant::now() + Duration::from_secs(40);
         loop {
             match attempt() {
                 Ok(done) => return done,

@@ -24,7 +24,8 @@ function named({ path, is_gone }, href) {
 }
 
 /**
- * Each file is shown once, by its newest version that matches.
+ * Each file is shown once, by its newest version that matches. Those with the most come first, and so an editor's
+ * temporary files last.
  * @param {Text[]} texts
  * @returns {HTMLElement[]}
  */
@@ -32,7 +33,8 @@ function byFile(texts) {
   /** @type {Map<string, Text[]>} */
   const files = new Map();
   for (const text of texts) files.set(text.path, [...(files.get(text.path) ?? []), text]);
-  return [...files.values()].map((versions) => {
+  const ranked = [...files.values()].sort((a, b) => b.length - a.length);
+  return ranked.map((versions) => {
     const newest = versions.reduce((a, b) => ((b.version ?? 0) > (a.version ?? 0) ? b : a));
     const href = (/** @type {number | undefined} */ line) => link(newest.path, { v: newest.version, line });
     const rows = newest.lines.map(({ number, parts }) => {
