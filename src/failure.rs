@@ -51,7 +51,7 @@ impl From<LogError> for Failure {
     fn from(error: LogError) -> Self {
         let hint = match &error {
             LogError::NotAVolume { contents: Contents::Something, .. } => {
-                "name the folder that was given to `annal init`, or a path inside a mount"
+                "name a folder that was given to `annal init`; for a mount, `annal store list` shows them"
             }
             LogError::NotAVolume { .. } => {
                 "if its disk is unplugged, plug it in; to make a new volume there, use `annal init`"

@@ -20,7 +20,7 @@ pub fn locate(typed: &OsStr) -> Result<String> {
     } else if is_remote(typed) || typed.is_empty() {
         return Err(Failure::new(
             format!("{typed:?} is not a kind of store that annal knows"),
-            "give a folder or s3://bucket/prefix",
+            "a store is a folder or s3://bucket/prefix, and a served volume is annal://HOST:PORT/NAME",
         ));
     }
     let path = mounts::resolve(Path::new(typed)).map_err(|error| Failure::at(typed, error))?;

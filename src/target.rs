@@ -247,12 +247,18 @@ impl<'a> Target<'a> {
             }
             Place::Served(address) => elsewhere = Some(address.clone()),
             Place::Mounted(client, _) => {
-                client.ask(&Request::Browse { through: self.viewpoint(), order: order.clone() }, &mut |reply| {
+                let (request, mut has_begun) =
+                    (Request::Browse { through: self.viewpoint(), order: order.clone() }, false);
+                let browsed = client.ask(&request, &mut |reply| {
+                    has_begun = true;
                     match reply {
                         Reply::Elsewhere(address) => elsewhere.replace(address).is_none(),
                         reply => replies(reply),
                     }
-                })?
+                });
+                let ended =
+                    Failure::new("the mount or server that had the volume open has ended", "run `annal web` again");
+                browsed.map_err(|failure| if has_begun { ended } else { failure })?
             }
         }
         elsewhere.map_or(Ok(()), |address| daemon::web::of_served(*address, &order, replies))

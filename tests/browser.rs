@@ -106,7 +106,12 @@ fn the_timeline_shows_the_tree_as_it_was_and_files_come_and_go() {
     browser.look_at("moment");
     browser.click("//button[.='Restore this folder']");
     team.until("same \"$(ls admin)\" first");
+    browser.shows(".notice button:not(.plain)", "Undo");
+    team.sh("touch admin/later");
     browser.click("//button[.='Undo']");
+    browser.shows(".notice button:not(.plain)", "Undo anyway");
+    team.sh("test -e admin/later");
+    browser.click("//button[.='Undo anyway']");
     team.until("test -e admin/src/fs.h");
 
     browser.click("//button[.='Back to now']");
@@ -161,5 +166,39 @@ fn hostile_names_and_contents_stay_text() {
         browser.run("[window.attacked, document.querySelectorAll('main img, main script').length]"),
         serde_json::json!([null, 0])
     );
+    assert_eq!(browser.errors(), [""; 0]);
+}
+
+#[test]
+fn the_page_keeps_its_place_its_token_and_its_word() {
+    let team = Team::with_gateways();
+    team.sh(r"mkdir -p admin/{many,other,d/taken}; touch admin/many/{1..600} admin/other/x taken fine; printf 'a\r\n' >admin/d/f; echo a >admin/d/f");
+    let (browser, site) = (Browser::new(&team), format!("http://{}/", team.gateways[2]));
+    browser.open(&format!("{site}#/many?token={}", team.sh("echo $TOKEN")));
+    browser.click("//button[@data-key='more']");
+    browser.click("//a[.='590']");
+    browser.shows("h1", "590");
+    browser.run("history.back()");
+    browser.until("scrollY > 5000 && document.querySelectorAll('td.name').length === 600");
+
+    browser.open(&format!("{site}#/d/f@@v1"));
+    browser.shows(".versions [aria-current] strong", "Version 1");
+    browser.click("//option[.='Compare with version 2']");
+    browser.shows(".sides del", "␍");
+
+    let other = team.sh("annal share admin/other");
+    browser.run(&format!("void (window.tab = open('#/?token={other}'))"));
+    browser.until("tab.document.querySelector('td.name')?.textContent === 'x'");
+    browser.run("tab.close()");
+    browser.click("//a[.='d']");
+    browser.shows(NAMES, "taken|f");
+    browser.type_into(
+        "//input[@type='file']",
+        &format!("{}\n{}", team.path("taken").display(), team.path("fine").display()),
+    );
+    browser.shows(".notice p", "Uploaded 1 file, and left out 1.|taken: Something that is not a file has that name.");
+    browser.click("//button[.='Sign out']");
+    browser.shows("h1", "Sign in");
+    assert_eq!(browser.run("localStorage.length + sessionStorage.length"), 0);
     assert_eq!(browser.errors(), [""; 0]);
 }

@@ -17,9 +17,9 @@ fn litmus_passes() {
 fn rclone_copies_a_tree_that_a_mount_then_sees_with_its_past() {
     Team::with_gateways().sh(r#"
         mkdir -p tree/'a b'/é; cp /usr/include/linux/a*.h tree; noise 5M >tree/big; : >tree/empty; echo odd >'tree/a b/é/<&%#?+".txt'
-        export RCLONE_CONFIG=/dev/null RCLONE_WEBDAV_URL=http://$HTTP/dav/team RCLONE_WEBDAV_BEARER_TOKEN=$TOKEN
+        export RCLONE_CONFIG=/dev/null RCLONE_WEBDAV_VENDOR=owncloud RCLONE_WEBDAV_URL=http://$HTTP/dav/team RCLONE_WEBDAV_BEARER_TOKEN=$TOKEN
         ls admin; rclone copy tree :webdav:tree; rclone check --download tree :webdav:tree; diff -r tree admin/tree
-        cp tree/big first; noise 2M >tree/big; rclone sync tree :webdav:tree; cmp tree/big admin/tree/big
+        cp tree/big first; noise 5M >tree/big; touch -d 2020-02-02 tree/big; rclone sync tree :webdav:tree; cmp tree/big admin/tree/big
         same "$(annal log admin/tree/big --json | wc -l)" 2
         dav GET /tree/big@@prev | cmp - first
         echo mounted >admin/tree/empty; same "$(dav GET /tree/empty)" mounted
@@ -88,6 +88,7 @@ fn a_token_opens_only_what_it_was_given_for_as_long_as_it_stands() {
 #[test]
 fn other_sites_and_hostile_files_get_nowhere() {
     Team::with_gateways().sh(r#"
+        curl -sS -u "any:$TOKEN" "http://$HTTP/metrics" >metrics
         name=$'x\r\nSet-Cookie: a=b.html'; echo '<script>alert(1)</script>' | tee "admin/$name" admin/a.js >admin/a.svg
         for path in /x%0D%0ASet-Cookie:%20a=b.html /a.js; do
             dav GET $path -i >got; grep -i '^content-type: application/octet-stream' got; exits 1 grep -i ^set-cookie got
@@ -100,9 +101,8 @@ fn other_sites_and_hostile_files_get_nowhere() {
         for path in /dav/team/a.js /api/about /raw/1/a.js /metrics; do same "$(code $path)" 401; done
         same "$(code /raw/1/a.js -b "annal=$TOKEN") $(code /api/about -b "annal=$TOKEN") $(code /dav/team/a.js -b "annal=$TOKEN" -X DELETE)" '200 401 401'
         same "$(curl -sS "http://$HTTP/health")" ok
-        curl -sS -u "any:$TOKEN" "http://$HTTP/metrics" >metrics
         grep -Fx 'annal_health{volume="team",state="ok"} 1' metrics; grep -Fx 'annal_store_up{volume="team",store="1"} 1' metrics
-        exits 1 grep -vE '^(# (HELP|TYPE) .*|[a-z_]+\{[^}]*\} [0-9]+)$' metrics
+        exits 1 grep '^annal_free_bytes.* 0$' metrics; exits 1 grep -vE '^(# (HELP|TYPE) .*|[a-z_]+\{[^}]*\} [0-9]+)$' metrics
         for _ in {1..300}; do exec {idle}<>/dev/tcp/${HTTP/:/\/}; done; answers 200 GET /a.js
     "#);
 }

@@ -45,12 +45,13 @@ pub enum SharingCommand {
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("unproved").multiple(true))]
+#[command(group = clap::ArgGroup::new("ports").args(["listen", "http", "nfs", "ninep"]).multiple(true).required(true))]
 pub struct Serve {
     /// The name that a volume has in URLs, and any one of its stores
     #[arg(required = true, value_name = "NAME=VOLUME")]
     pub volumes: Vec<OsString>,
     /// Where to take mounts and commands
-    #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["http", "nfs", "ninep"])]
+    #[arg(long, value_name = "HOST:PORT")]
     pub listen: Option<String>,
     /// Where to offer the history browser, WebDAV at /dav/NAME, /metrics and /health
     #[arg(long, value_name = "HOST:PORT")]

@@ -74,6 +74,15 @@ pub fn answer(entrance: &Entrance, question: &str, parameters: &Parameters, sink
     match question {
         "versions" => versions(entrance, path, lines),
         "diff" => diff(entrance, parameters, lines),
+        // One line if anything differs from now, and otherwise none.
+        "touched" => {
+            let query = TreeQuery::Diff { old: parameters.path("old")?, new: None, with_patches: false };
+            entrance.query(Query::Tree(query), |reply| {
+                let differs = matches!(reply, Reply::Note(Note::Differs(_)));
+                differs.then(|| lines(json!({})));
+                !differs
+            })
+        }
         "activity" => activity(entrance, &path, parameters, lines),
         "find" => search::find(entrance, parameters, lines),
         "grep" => search::grep(entrance, parameters, lines),
@@ -226,10 +235,11 @@ fn restore(entrance: &Entrance, parameters: &Parameters) -> Result<Value> {
             true
         },
     )?;
-    let undo = outcome.before.map(|moment| encode_path(&[format!("/.@@{moment}").as_bytes(), &outcome.path].concat()));
+    let [undo, after] = [outcome.before, outcome.after]
+        .map(|moment| moment.map(|moment| encode_path(&[format!("/.@@{moment}").as_bytes(), &outcome.path].concat())));
     let changes = outcome.added + outcome.modified + outcome.deleted + outcome.renamed;
     Ok(
-        json!({ "changes": changes, "path": encode_path(&outcome.path), "undo": undo, "is_new": !outcome.existed, "left_out": first_lack }),
+        json!({ "changes": changes, "path": encode_path(&outcome.path), "undo": undo, "after": after, "is_new": !outcome.existed, "left_out": first_lack }),
     )
 }
 

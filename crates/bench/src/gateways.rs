@@ -17,7 +17,7 @@ const FUNCTIONS: &str = r#"
     export ANNAL_STATE_DIR=$PWD/state ANNAL_CONFIG_DIR=$PWD/config RCLONE_CONFIG=/dev/null
     dav() { curl -sSf -u "any:$(cat pass)" "$@"; }
     url=http://127.0.0.1:$port/dav/team
-    nfs() { echo "nfs://127.0.0.1/$export/$1?nfsport=$port&mountport=$port&version=3"; }
+    nfs() { echo "nfs://127.0.0.1/$export/$1?nfsport=$port&mountport=$port&version=3&auto-traverse-mounts=0"; }
 "#;
 
 /// Each with whether it writes. One that reads follows a restart of the server.
@@ -67,7 +67,7 @@ impl Server {
             (true, true) => "$ANNAL serve team=store --nfs 127.0.0.1:$port --as guest",
             (false, false) => "rclone serve webdav mnt/ --addr 127.0.0.1:$port --baseurl /dav/team",
             (false, true) => {
-                "rclone serve nfs mnt/ --addr 127.0.0.1:$port --vfs-cache-mode writes --vfs-write-back 0 --cache-dir $(mktemp -dp $PWD)"
+                "rclone serve nfs mnt/ --addr 127.0.0.1:$port --vfs-cache-mode writes --cache-dir $PWD/cache"
             }
         };
         let child = command(instance.home.path(), &format!("{start}exec {serve} &>serve.log"), &[])?
@@ -123,6 +123,10 @@ pub fn run(options: &Options) -> Result<()> {
                         if *writes { instance.sync() } else { Ok(()) }
                     })?;
                     table.add(name, system.name, time);
+                    // It is not timed, which favours rclone: what it has acknowledged is only in its cache, in the clear.
+                    instance.sh("while grep -rqs 'Dirty.: true' cache/vfsMeta; do sleep 0.5; done")?;
+                    drop(server);
+                    instance.sh("rm -rf cache")?;
                 }
             }
         }

@@ -196,7 +196,7 @@ impl State {
     }
 
     fn note_refusal(&mut self, refusal: Refusal) {
-        if self.link.refusal.as_ref() != Some(&refusal) {
+        if self.link.refusal.as_ref() != Some(&refusal) && !self.queue.is_resident {
             tracing::warn!("{}", refusal.cause);
         }
         if refusal.is_denial && !self.cache.nodes.is_empty() {
@@ -232,6 +232,7 @@ impl Remote {
                 ..Link::default()
             };
             (state.user, state.is_admin, state.read_only) = (welcome.user, welcome.is_admin, welcome.read_only);
+            state.usage = welcome.usage;
             if welcome.applied.is_none() {
                 state.numbers = 0..0;
             }

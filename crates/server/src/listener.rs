@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use annal_fs::FileSystem;
 use annal_wire::{
     Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES, Refusal, VERSIONS,
     Welcome, decode, encode,
@@ -142,6 +143,7 @@ impl Listener {
             read_only: visitor.read_only,
             applied: None,
             keeps_locks: false,
+            usage: visitor.files.usage(),
         };
         if let_in(channel, welcome, COMMAND_STALLS_FOR).is_ok() {
             (self.commands)(served, &visitor, channel);

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use annal_env::Env;
+use annal_fs::FileSystem;
 use annal_fs::NodeId;
 use annal_volume::Volume;
 use annal_wire::{Locks, MAX_FRAME_TO_CLIENT_BYTES, Refusal, VERSIONS, View, Welcome};
@@ -197,6 +198,7 @@ impl Served {
             (record.key, record.is_active, record.seen, record.has_lost_locks) =
                 (key, true, self.env.wall(), !keeps_locks)
         });
+        let usage = session.visitor.files.usage();
         let (outbox, mut table) = (Arc::new(Outbox::default()), self.table.lock());
         if !Arc::ptr_eq(table.sessions.entry(id).or_insert_with(|| session.clone()), &session) || table.is_closing {
             return Err(Refusal::for_now("the server is stopping, or the session is being resumed twice", "try again"));
@@ -213,6 +215,7 @@ impl Served {
             read_only: session.visitor.read_only || !is_writable,
             applied: records.contains_key(&id).then_some(lessee.applied),
             keeps_locks,
+            usage,
         };
         drop((table, stream));
         Ok((Connection::new(self.clone(), session, outbox), welcome))

@@ -4,7 +4,7 @@ import { ask, contentUrl, LOST, Refusal, send, token } from "./api.js";
 import { fill, icon, make } from "./dom.js";
 import { count, lastName, shown, size } from "./format.js";
 
-/** @typedef {{changes: number, path: string, undo: string | null, is_new: boolean, left_out: string | null}} Outcome */
+/** @typedef {{changes: number, path: string, undo: string | null, after: string | null, is_new: boolean, left_out: string | null}} Outcome */
 
 /**
  * @param {unknown} error
@@ -66,7 +66,15 @@ async function restore(about, source, path) {
       : ask("restore", { source: outcome.undo ?? "", destination: outcome.path }, null));
     notify(make("p", {}, "Undone."));
   };
-  const button = outcome.undo && make("button", { click: () => change(undo) }, "Undo");
+  const undoIfUntouched = async () => {
+    const since = await ask("touched", { old: outcome.after ?? "" }, null).catch(() => [true]);
+    if (since.length === 0) return undo();
+    notify(
+      make("p", {}, name, " has changed since. Undoing takes that back too, and leaves it in the history."),
+      make("button", { click: () => change(undo) }, "Undo anyway"),
+    );
+  };
+  const button = outcome.undo && make("button", { click: () => change(undoIfUntouched) }, "Undo");
   notify(
     make("p", {}, "Restored ", name, outcome.changes > 1 ? `: ${count(outcome.changes, "change")}.` : "."),
     leftOut([outcome]),
@@ -126,7 +134,7 @@ function put(url, file, progress) {
     request.setRequestHeader("X-OC-Mtime", `${Math.floor(file.lastModified / 1000)}`);
     request.upload.addEventListener("progress", (event) => progress.setAttribute("value", `${event.loaded}`));
     request.addEventListener("loadend", () => {
-      const cut = { cause: `${file.name} was not uploaded`, hint: `it may be a folder, or else ${LOST.cause}` };
+      const cut = { cause: `it is a folder, or ${LOST.cause}`, hint: "send files only" };
       if ([201, 204].includes(request.status)) resolve();
       else reject(new Refusal(request.response?.error ?? cut, request.status));
     });
@@ -142,11 +150,19 @@ function put(url, file, progress) {
  */
 export function upload(about, folder, files) {
   return change(async () => {
+    /** @type {HTMLElement[]} */
+    const failures = [];
     for (const file of files) {
       const progress = make("progress", { max: file.size, value: 0 });
       notify(make("p", {}, "Uploading ", make("bdi", {}, file.name), ` (${size(file.size)})`), progress);
-      await put(`dav/${about.volume}${folder}/${encodeURIComponent(file.name)}`, file, progress);
+      await put(`dav/${about.volume}${folder}/${encodeURIComponent(file.name)}`, file, progress).catch((error) =>
+        failures.push(
+          make("p", { class: "trouble" }, make("bdi", {}, file.name), ": ", make("strong", {}, error.message)),
+        ),
+      );
     }
-    notify(make("p", {}, `Uploaded ${count(files.length, "file")}.`));
+    const rest = failures.length > 0 ? `, and left out ${failures.length}` : "";
+    const summary = make("p", {}, `Uploaded ${count(files.length - failures.length, "file")}${rest}.`);
+    notify(make("div", {}, summary, ...failures));
   });
 }

@@ -1,7 +1,7 @@
 // Asking the server.
 
 /** @typedef {{volume: string, user: string, writable: boolean, sees_past: boolean, born: number, now: number}} About */
-/** @typedef {{name: string, kind: string, size: number, modified: number, target: string | null, has_more?: boolean}} Entry */
+/** @typedef {{name: string, kind: string, size: number, modified: number, target: string | null, is_past: boolean, has_more?: boolean}} Entry */
 /** @typedef {{version: number, time: number, kind: string, size: number, user: string, path: string | null}} Version */
 
 export class Refusal extends Error {
@@ -18,29 +18,58 @@ export class Refusal extends Error {
 
 export const LOST = { cause: "the server stopped answering", hint: "check that it still runs, and reload" };
 
-/** @returns {string} */
-function cookiePath() {
-  const known = localStorage.getItem("cookie-path");
-  const random = known ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
-  localStorage.setItem("cookie-path", random);
-  return `${location.pathname}raw/${random}`;
+const TOKENS_KEPT = 16;
+
+/**
+ * The tokens of all tabs, the one last used at the end, each with the path of its cookie.
+ * @returns {Map<string, string>}
+ */
+function tokens() {
+  return new Map(JSON.parse(localStorage.getItem("tokens") ?? "[]"));
 }
 
 /**
- * @param {string | null} token With none, it signs out.
+ * @param {string} value With none, it is removed.
+ * @param {string} path
  * @returns {void}
  */
-export function keepToken(token) {
-  const plain = (token ?? "").replace(/[^\w-]/g, "");
-  const flags = `${location.protocol === "https:" ? "; Secure" : ""}${plain ? "" : "; Max-Age=0"}`;
-  localStorage.setItem("token", plain);
+function setCookie(value, path) {
+  const flags = `${location.protocol === "https:" ? "; Secure" : ""}${value ? "" : "; Max-Age=0"}`;
   // biome-ignore lint/suspicious/noDocumentCookie: the Cookie Store needs TLS
-  document.cookie = `annal=${plain}; Path=${cookiePath()}; SameSite=Strict${flags}`;
+  document.cookie = `annal=${value}; Path=${path}; SameSite=Strict${flags}`;
 }
 
-/** @returns {string} */
+/**
+ * @param {string} typed
+ * @returns {void}
+ */
+export function keepToken(typed) {
+  const [own, known] = [typed.replace(/[^\w-]/g, ""), tokens()];
+  if (!own) return;
+  const path = known.get(own) ?? `${location.pathname}raw/${crypto.getRandomValues(new Uint32Array(4)).join("-")}`;
+  known.delete(own);
+  const all = [...known.set(own, path)];
+  for (const [, old] of all.splice(0, all.length - TOKENS_KEPT)) setCookie("", old);
+  localStorage.setItem("tokens", JSON.stringify(all));
+  sessionStorage.setItem("token", own);
+  setCookie(own, path);
+}
+
+/** @returns {void} */
+export function forgetTokens() {
+  for (const path of tokens().values()) setCookie("", path);
+  localStorage.removeItem("tokens");
+  sessionStorage.removeItem("token");
+}
+
+/**
+ * A new tab takes the one that was last used, and then keeps to it.
+ * @returns {string}
+ */
 export function token() {
-  return localStorage.getItem("token") ?? "";
+  const known = tokens();
+  const own = sessionStorage.getItem("token") ?? [...known.keys()].at(-1) ?? "";
+  return known.has(own) ? own : "";
 }
 
 /**
@@ -48,7 +77,7 @@ export function token() {
  * @returns {string}
  */
 export function contentUrl(path) {
-  return `${cookiePath()}${path}`;
+  return `${tokens().get(token()) ?? "raw/0"}${path}`;
 }
 
 /**

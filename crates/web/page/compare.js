@@ -20,7 +20,9 @@ function side(change, line, other) {
   if (!line) return [make("th", { class: "void" }), make("td", { class: "void" })];
   const number = make("th", { class: change }, `${line.number}`);
   if (!change || !other) return [number, make("td", { class: change }, line.text)];
-  const words = (/** @type {string} */ text) => text.match(/[\p{L}\p{M}\p{N}]+|./gsu) ?? [];
+  const hasOtherEnd = line.text.endsWith("\r") !== other.text.endsWith("\r");
+  const words = (/** @type {string} */ text) =>
+    (hasOtherEnd ? text.replace(/\r$/, "␍") : text).match(/[\p{L}\p{M}\p{N}]+|./gsu) ?? [];
   const [own, theirs] = [words(line.text), words(other.text)];
   let [start, end] = [0, 0];
   while (start < own.length && own[start] === theirs[start]) start++;
@@ -83,7 +85,7 @@ function describe(patch, titles) {
   for (const row of rowsOf(patch.hunks ?? "")) body.append(row);
   return [
     ...patch.remarks.map((text) => remark(text)),
-    patch.hunks === null && remark("The content differs, and is not text or is too large to compare."),
+    patch.hunks === null && remark("The content differs, and is not UTF-8 text or is too large to compare."),
     patch.hunks && make("table", { class: "code sides" }, columns, head, body),
   ];
 }

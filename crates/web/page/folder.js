@@ -4,7 +4,7 @@ import { downloadLink, restoreButton, trouble, upload } from "./actions.js";
 import { look, seenAt, watch } from "./api.js";
 import { fill, icon, make, remark } from "./dom.js";
 import { count, instant, lastName, momentName, shown, size } from "./format.js";
-import { link, trail } from "./route.js";
+import { link, remember, trail } from "./route.js";
 import { timeline } from "./timeline.js";
 
 /** @typedef {import("./api.js").Entry & {text: string, isGone: boolean}} Row */
@@ -21,7 +21,8 @@ export async function folderView(visit, isGone) {
   const { about, route, signal } = visit;
   const { path, options } = route;
   const state = { at: options.get("at") ?? "", span: options.get("span") ?? "" };
-  let [showsDeleted, most, loading] = [options.has("deleted") || isGone, ROWS_AT_ONCE, new AbortController()];
+  let [showsDeleted, loading] = [options.has("deleted") || isGone, new AbortController()];
+  let most = Number(history.state?.rows ?? ROWS_AT_ONCE);
   const [head, banner, listing] = [make("div", { class: "row" }), make("div"), make("section", { class: "card" })];
   const kept = () => ({ ...state, deleted: showsDeleted && "1" });
 
@@ -48,6 +49,7 @@ export async function folderView(visit, isGone) {
     const header = make("tr", {}, ...titles.map(([kind, title]) => make("th", { class: kind, scope: "col" }, title)));
     const showMore = () => {
       most *= 4;
+      remember({ rows: most });
       draw(rows, ifEmpty, isCut);
     };
     const left = rows.length - most;
@@ -116,7 +118,7 @@ export async function folderView(visit, isGone) {
       }));
       rows.sort((a, b) => Number(b.kind === "Folder") - Number(a.kind === "Folder") || ORDER.compare(a.text, b.text));
       drawHead(Boolean(own));
-      const ifEmpty = own ? "This folder is empty." : "Nothing of this folder is kept from that moment.";
+      const ifEmpty = own ? "This folder is empty." : "There is no such moment, or this folder was not there then.";
       draw(rows, ifEmpty, Boolean(own?.has_more || all?.has_more));
     } catch (error) {
       if (stop.aborted) return;

@@ -1,13 +1,13 @@
 // Signing in, the top bar, and which view an address means.
 
 import { trouble } from "./actions.js";
-import { ask, keepToken, look, Refusal, seenAt, token } from "./api.js";
+import { ask, forgetTokens, keepToken, look, Refusal, seenAt, token } from "./api.js";
 import { compareView } from "./compare.js";
 import { fill, make, remark } from "./dom.js";
 import { fileView } from "./file.js";
 import { folderView } from "./folder.js";
 import { lastName, shown } from "./format.js";
-import { current, link, trail } from "./route.js";
+import { current, link, plainly, remember, trail } from "./route.js";
 import { searchView } from "./search.js";
 import { volumeView } from "./volume.js";
 
@@ -72,7 +72,7 @@ function topBar({ about, route }) {
     location.assign(link("search", { q: field.value.trim() }));
   };
   const signOut = () => {
-    keepToken(null);
+    forgetTokens();
     show();
   };
   const tab = (/** @type {string} */ name, /** @type {string} */ place, /** @type {string} */ label) =>
@@ -94,6 +94,10 @@ async function pathView(visit) {
   const { path, options } = visit.route;
   for (const moment of new Set([options.get("at") ?? "", "", "all"])) {
     const [found] = await look("stat", seenAt(path, moment), visit.signal);
+    if (found?.is_past && !moment && /(@|%40){2}/.test(path)) {
+      location.replace(plainly(path));
+      return [];
+    }
     if (found?.kind === "Folder")
       return options.has("compare") ? compareView(visit) : folderView(visit, moment === "all");
     if (found) return fileView(visit);
@@ -131,8 +135,8 @@ async function show() {
     signal.throwIfAborted();
     fill(view, children);
     if (document.activeElement === document.body) view.focus({ preventScroll: true });
-    scrollTo(0, 0);
-    view.querySelector(".marked")?.scrollIntoView({ block: "center" });
+    scrollTo(0, history.state?.top ?? 0);
+    if (!history.state) view.querySelector(".marked")?.scrollIntoView({ block: "center" });
   } catch (error) {
     if (signal.aborted) return;
     const isUnknown = error instanceof Refusal && error.status === 401;
@@ -144,6 +148,7 @@ async function show() {
 }
 
 addEventListener("hashchange", show);
+addEventListener("click", () => remember({ top: scrollY }));
 addEventListener("keydown", (event) => {
   if (event.key === "/" && !(event.target instanceof HTMLInputElement)) {
     event.preventDefault();

@@ -40,3 +40,26 @@ export function trail({ about, route }, options) {
   };
   return make("nav", { class: "trail", "aria-label": "Path" }, make("ol", {}, ...names.map(step)));
 }
+
+/**
+ * The address for a path whose last `name@@moment` is spelt as in a mount.
+ * @param {string} path
+ * @returns {string}
+ */
+export function plainly(path) {
+  const [, above = "", spelt = "", below = ""] = /^(.*)(?:@|%40){2}([^/]*)(.*)$/.exec(path) ?? [];
+  const [place, moment] = [above.replace(/\/\.$/, "") + below, shown(spelt)];
+  if (/^v\d+$/.test(moment)) return link(place, { v: !below && moment.slice(1) });
+  // These mean nothing for a whole tree, and the view of a file has all its versions.
+  const isRelative = /(^|,)(prev|next|latest|stat|all)(,|$)/.test(moment);
+  return link(place, { at: !isRelative && moment, deleted: moment === "all" && 1 });
+}
+
+/**
+ * For when the browser comes back to this address.
+ * @param {{top?: number, rows?: number}} facts
+ * @returns {void}
+ */
+export function remember(facts) {
+  history.replaceState({ ...history.state, ...facts }, "");
+}

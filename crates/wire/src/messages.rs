@@ -46,6 +46,7 @@ pub struct Welcome {
     pub applied: Option<u64>,
     /// Whether the locks that it had are still to be had.
     pub keeps_locks: bool,
+    pub usage: Usage,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

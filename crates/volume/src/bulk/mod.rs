@@ -137,14 +137,14 @@ impl<'a> Editor<'a> {
 
 impl Volume {
     /// Runs `work` as one transaction, which is durable and seen by every mount when this returns. It comes with the
-    /// moment before it, unless it changed nothing.
+    /// moments before and after it, unless it changed nothing.
     pub(crate) fn bulk<T>(
         self: &Arc<Self>,
         view: &View,
         user: u32,
         need: Need,
         work: impl FnOnce(&mut Editor) -> Result<T>,
-    ) -> Result<(T, Option<View>)> {
+    ) -> Result<(T, Option<[View; 2]>)> {
         let _clients_are_told_at_the_end = self.hush.get().map(|hush| hush(view.branch()));
         let mut writer = self.writer(view, need)?;
         if writer.state.counters.staged.is_some() {
@@ -175,7 +175,7 @@ impl Volume {
         let (result, committed) = result?;
         let announced = committed.as_ref().map_or(Ok(()), |(before, last_ino, _)| self.announce(before, *last_ino));
         self.sync().and(announced)?;
-        Ok((result, committed.map(|(before, ..)| before)))
+        Ok((result, committed.map(|(before, _, (after, _))| [before, after])))
     }
 
     fn open_gate(&self) {

@@ -57,12 +57,14 @@ impl Files {
         if !graft.caller.is_root() {
             rehearse(&mut |_| true)?;
         }
-        let (outcome, before) = deferring(notes, |notes| {
+        let (outcome, around) = deferring(notes, |notes| {
             volume.bulk(self.branch_to_change()?, graft.caller.uid, Need::Rows, |editor| {
                 graft.run(volume, &editor.before.clone(), Some(editor), notes)
             })
         })?;
-        Ok(Outcome { before: before.filter(|_| is_undoable).map(|before| self.past.spell_moment(&before)), ..outcome })
+        let (before, after) =
+            around.filter(|_| is_undoable).map(|views| views.map(|view| self.past.spell_moment(&view)).into()).unzip();
+        Ok(Outcome { before, after, ..outcome })
     }
 }
 

@@ -87,6 +87,8 @@ pub struct Outcome {
     pub existed: bool,
     /// What follows the marker to name the moment just before the change, if there was one.
     pub before: Option<String>,
+    /// The same for the moment just after a restore.
+    pub after: Option<String>,
 }
 
 impl Outcome {

@@ -95,10 +95,10 @@ impl Files {
             return Ok(run(ours, None, notes)?.0);
         }
         let view = self.branch_to_change()?;
-        let ((outcome, _), before) = deferring(notes, |notes| {
+        let ((outcome, _), around) = deferring(notes, |notes| {
             volume.bulk(view, caller.uid, Need::Rows, |editor| run(editor.before.clone(), Some(editor), notes))
         })?;
-        Ok(Outcome { before: before.map(|before| self.past.spell_moment(&before)), ..outcome })
+        Ok(Outcome { before: around.map(|[before, _]| self.past.spell_moment(&before)), ..outcome })
     }
 }
 
