@@ -17,24 +17,26 @@ const READ_BYTES: usize = GIB / 8;
 /// Between two requests, as in a program that does something with each.
 const PAUSE: Duration = Duration::from_micros(200);
 
-/// Each has a name, a script that makes the work, and one that has it done.
-const WORKS: [(&str, &str, &str); 5] = [
-    ("idle", "", "sleep 3"),
+/// Each has a name, a script that makes the work, one that has it done, and how often. A short one is repeated, since
+/// the 99th percentile of a few hundred requests is one or two of them.
+const WORKS: [(&str, &str, &str, usize); 5] = [
+    ("idle", "", "sleep 3", 1),
     (
         "gc",
         "for at in $(seq 0 2 1023); do fallocate -p -o ${at}M -l 1M mnt/big; done; $ANNAL retain mnt all:0s --yes",
         "$ANNAL gc mnt",
+        1,
     ),
-    ("scrub", "$ANNAL retain mnt default", "$ANNAL check mnt"),
-    ("repair", "rm store/1/pack/*", "$ANNAL check --repair mnt"),
+    ("scrub", "$ANNAL retain mnt default", "$ANNAL check mnt", 1),
+    ("repair", "rm store/1/pack/*", "$ANNAL check --repair mnt", 1),
     // This changes nothing, and makes a checkpoint.
-    ("checkpoint", "mkdir mnt/many; cd mnt/many; seq 35000 | xargs touch", "$ANNAL store need mnt 2"),
+    ("checkpoint", "cd $(mktemp -dp mnt); seq 35000 | xargs touch", "$ANNAL store need mnt 2", 8),
 ];
 
-/// The 99th percentiles of a read and of a `stat`, in microseconds. Neither is answered by the kernel's cache.
-fn probe(path: &Path, goes_on: impl Fn() -> bool) -> Result<[f64; 2]> {
+/// Adds the times of reads and of `stat`s. Neither is answered by the kernel's cache.
+fn probe(path: &Path, times: &mut [Vec<Duration>; 2], goes_on: impl Fn() -> bool) -> Result<()> {
     let file = File::from(rustix::fs::open(path, OFlags::DIRECT, rustix::fs::Mode::empty())?);
-    let (mut times, mut page, mut rng) = ([Vec::new(), Vec::new()], [0; PAGE], fastrand::Rng::with_seed(1));
+    let (mut page, mut rng) = ([0; PAGE], fastrand::Rng::with_seed(times[0].len() as u64));
     while goes_on() {
         let began = Instant::now();
         file.read_exact_at(&mut page, (rng.usize(..READ_BYTES / PAGE) * PAGE) as u64)?;
@@ -45,10 +47,12 @@ fn probe(path: &Path, goes_on: impl Fn() -> bool) -> Result<[f64; 2]> {
         times[1].push(began.elapsed());
         std::thread::sleep(PAUSE);
     }
-    Ok(times.map(|mut times| {
-        times.sort();
-        times.get(times.len() * 99 / 100).map_or(f64::NAN, |time| time.as_secs_f64() * 1e6)
-    }))
+    Ok(())
+}
+
+fn ninety_ninth_micros(mut times: Vec<Duration>) -> f64 {
+    times.sort();
+    times.get(times.len() * 99 / 100).map_or(f64::NAN, |time| time.as_secs_f64() * 1e6)
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -58,23 +62,28 @@ pub fn run(options: &Options) -> Result<()> {
         write_file(&instance.root().join("big"), &big)?;
         write_file(&instance.root().join("small"), &small)?;
         instance.remount()?;
-        for (name, prepare, work) in WORKS {
-            instance.sh(prepare)?;
-            instance.sync()?;
-            let began = Instant::now();
-            let [read, stat] = std::thread::scope(|scope| {
-                let worker = scope.spawn(|| {
-                    // Starting the command is not the volume's work, which the daemon does.
-                    rustix::process::setpriority_process(None, 19).map_err(|error| error.to_string())?;
-                    instance.sh(work).map_err(|error| error.to_string())
-                });
-                let latencies = probe(&instance.root().join("small"), || !worker.is_finished());
-                worker.join().expect("it does not panic")?;
-                latencies
-            })?;
+        for (name, prepare, work, repeats) in WORKS {
+            let (mut times, mut took) = (Default::default(), 0.0);
+            for _ in 0..repeats {
+                instance.sh(prepare)?;
+                instance.sync()?;
+                let began = Instant::now();
+                std::thread::scope(|scope| {
+                    let worker = scope.spawn(|| {
+                        // Starting the command is not the volume's work, which the daemon does.
+                        rustix::process::setpriority_process(None, 19).map_err(|error| error.to_string())?;
+                        instance.sh(work).map_err(|error| error.to_string())
+                    });
+                    let latencies = probe(&instance.root().join("small"), &mut times, || !worker.is_finished());
+                    worker.join().expect("it does not panic")?;
+                    latencies
+                })?;
+                took += began.elapsed().as_secs_f64();
+            }
+            let [read, stat] = times.map(ninety_ninth_micros);
             table.add(name, "read (µs)", read);
             table.add(name, "stat (µs)", stat);
-            table.add(name, "took (s)", began.elapsed().as_secs_f64());
+            table.add(name, "took (s)", took / repeats as f64);
         }
     }
     let ratio = |row: &str, column| Some(table.median(row, column)? / table.median("idle", column)?);
