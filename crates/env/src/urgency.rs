@@ -14,9 +14,10 @@ thread_local!(static IS_BACKGROUND: Cell<Option<bool>> = const { Cell::new(None)
 
 /// Long work rests only while requests come at least this often. So if they come to wait for it, it runs flat out.
 const QUIET_AFTER: Duration = Duration::from_millis(5);
-const WORK_BETWEEN_RESTS: Duration = Duration::from_micros(500);
+/// A thread that has just woken is seldom preempted, so this is how long a request may wait behind it.
+const WORK_BETWEEN_RESTS: Duration = Duration::from_micros(100);
 const LONGEST_REST: Duration = Duration::from_millis(50);
-/// Long work keeps at least one part in this many of its speed.
+/// Long work keeps about one part in this many of its speed.
 const SHARES: u32 = 3;
 
 /// A deadline does not help against locks, caches and time in the kernel, so long work also leaves gaps.
