@@ -37,9 +37,10 @@ fn a_folder_without_history_keeps_only_snapshots() {
 #[test]
 fn forgetting_reaches_every_store_and_names_the_copies() {
     let scratch = Scratch::new();
+    // The excerpt is the start of the file. Whether a later part is cut into the same chunks depends on the volume's key.
     scratch.sh(r#"
         annal init a b c; mkdir mnt; annal mount a mnt; annal store add mnt copy --copy; cd mnt
-        noise 4M >draft; sleep 0.1; annal snapshot create . s; mv draft secret; noise 4M >secret; noise 300K >>secret; tail -c 1M secret >excerpt
+        noise 4M >draft; sleep 0.1; annal snapshot create . s; mv draft secret; noise 4M >secret; noise 300K >>secret; head -c 1M secret >excerpt
         annal branch create . b; exec 7<secret; cat secret@@v1 .@@s/draft >/dev/null; sync .; mv ../c ../away
         exits 1 annal forget secret --yes >../said; grep 'remains in .*/excerpt$' ../said
         same "$(ls .@@all .@@s .@@b | grep -v : | xargs)" "excerpt excerpt"; fails 'no such' cat secret@@v1; same "$(annal log . | grep -c 'secret\|draft')" 0
