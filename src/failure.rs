@@ -14,19 +14,26 @@ pub struct Failure {
     what: Option<String>,
     cause: String,
     hint: String,
+    /// Another server of the cluster may do better.
+    #[serde(default)]
+    pub is_passing: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
 impl Failure {
     pub fn new(cause: impl fmt::Display, hint: impl fmt::Display) -> Self {
-        Self { what: None, cause: cause.to_string(), hint: hint.to_string() }
+        Self { what: None, cause: cause.to_string(), hint: hint.to_string(), is_passing: false }
     }
 
     /// Says what was being done, unless something more exact has been said.
     pub fn during(mut self, what: impl fmt::Display) -> Self {
         self.what.get_or_insert_with(|| what.to_string());
         self
+    }
+
+    pub fn passing(self, is_passing: bool) -> Self {
+        Self { is_passing, ..self }
     }
 
     pub fn cause(&self) -> &str {
@@ -132,6 +139,23 @@ impl From<Failure> for annal_web::Problem {
 
 impl From<annal_wire::Refusal> for Failure {
     fn from(refusal: annal_wire::Refusal) -> Self {
-        Self::new(refusal.cause, refusal.hint)
+        Self::new(refusal.cause, refusal.hint).passing(refusal.is_passing)
+    }
+}
+
+impl From<annal_cluster::Error> for Failure {
+    fn from(error: annal_cluster::Error) -> Self {
+        use annal_cluster::Error;
+        let hint = match &error {
+            Error::Invalid(_) => "check --cluster and the --etcd flags",
+            Error::Unreachable(_) => {
+                "check --cluster and the certificates, and that most of etcd's members are running"
+            }
+            Error::Refused(_) => "check --etcd-user and its password; it needs to read and write the prefix /annal/",
+            Error::Malformed(_) => "upgrade annal, or delete that key with etcdctl",
+            Error::NameTaken(_) => "give each server a --node of its own",
+            Error::OtherIdentity(_) => "copy the file `identity` from that server's configuration directory",
+        };
+        Self::new(error, hint)
     }
 }

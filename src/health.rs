@@ -18,7 +18,8 @@ pub fn watch(volume: Weak<Volume>, command: String) {
                     .arg(&command)
                     .stdin(Stdio::null())
                     .stdout(std::io::stderr())
-                    .env_remove(crate::passphrase::VARIABLE);
+                    .env_remove(crate::passphrase::VARIABLE)
+                    .env_remove(crate::passphrase::ETCD_VARIABLE);
                 shell.env("ANNAL_HEALTH", status.health.to_string()).env("ANNAL_VOLUME", id.to_string());
                 match shell
                     .env("ANNAL_PROBLEM", crate::output::printable(status.problem.unwrap_or_default().as_bytes()))

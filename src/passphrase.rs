@@ -12,6 +12,7 @@ use crate::failure::{Failure, Result};
 
 pub const VARIABLE: &str = "ANNAL_PASSPHRASE";
 pub const NEW_VARIABLE: &str = "ANNAL_NEW_PASSPHRASE";
+pub const ETCD_VARIABLE: &str = "ANNAL_ETCD_PASSWORD";
 const CODE_ALPHABET: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
 const CODE_LETTERS: usize = 32;
 const MAX_BYTES: usize = 4096;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use annal_env::Env;
 use annal_fs::Caller;
-use annal_log::{Connect, Log, Mode, Open, Owner};
+use annal_log::{Connect, HeadStart, Log, Mode, Open, Owner};
 use annal_store::Cache;
 use annal_volume::{Resources, Volume};
 use serde::{Deserialize, Serialize};
@@ -53,10 +53,23 @@ impl Plan {
     }
 
     pub fn open(&self, passphrase: &[u8]) -> Result<Session> {
+        self.open_for(passphrase, None, None)
+    }
+
+    /// With a `cluster`, a writer replaces any other of that cluster.
+    pub fn open_for(
+        &self,
+        passphrase: &[u8],
+        cluster: Option<[u8; 32]>,
+        head_start: Option<HeadStart>,
+    ) -> Result<Session> {
         let state = self.state()?;
         state.prepare()?;
-        let owner =
-            Owner { host: rustix::system::uname().nodename().to_string_lossy().into(), pid: std::process::id() };
+        let owner = Owner {
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            pid: std::process::id(),
+            cluster,
+        };
         let (env, cache) = (Env::system(), OnceLock::new());
         let open_cache = {
             let (path, bytes, env) = (state.cache_path(), self.flags.cache, env.clone());
@@ -70,6 +83,7 @@ impl Plan {
             connect,
             state: Arc::new(state.folder()),
             passphrase,
+            head_start,
             mode: if self.writing {
                 Mode::Write { owner, take_over: self.flags.take_over, degraded: self.flags.degraded }
             } else {

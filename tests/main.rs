@@ -3,9 +3,11 @@
 mod backup;
 mod branches;
 mod browser;
+mod cluster;
 mod commands;
 mod conformance;
 mod durability;
+mod failover;
 mod files;
 mod grep;
 mod keys;

@@ -1,5 +1,6 @@
 //! The commands and their flags.
 
+mod cluster;
 mod history;
 mod search;
 mod sharing;
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use serde::{Deserialize, Serialize};
 
+pub use self::cluster::*;
 pub use self::history::*;
 pub use self::search::*;
 pub use self::sharing::*;

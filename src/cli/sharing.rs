@@ -8,7 +8,7 @@ use annal_fs::Rights;
 use annal_wire::PublicKey;
 use clap::{Args, Subcommand, ValueEnum};
 
-use super::{OpenFlags, TargetArg};
+use super::{Cluster, EtcdFlags, NodeFlags, OpenFlags, TargetArg};
 use crate::units;
 
 #[derive(Subcommand)]
@@ -18,9 +18,12 @@ pub enum SharingCommand {
     Identity,
     /// Offer volumes to other machines, until SIGTERM or Ctrl-C
     #[command(
-        after_help = "Examples:\n  annal serve team=/srv/vault --listen 0.0.0.0:7447\n  annal serve team=/srv/vault --http 127.0.0.1:8080 --nfs 127.0.0.1:2049 --as design"
+        after_help = "Examples:\n  annal serve team=/srv/vault --listen 0.0.0.0:7447\n  annal serve team=/srv/vault --http 127.0.0.1:8080 --nfs 127.0.0.1:2049 --as design\n  annal serve --cluster http://127.0.0.1:2379 --node n1 --listen 0.0.0.0:7447"
     )]
     Serve(Box<Serve>),
+    /// Say which volumes a cluster of servers offers, and see or change where they are
+    #[command(after_help = "Example:\n  annal cluster status --cluster http://127.0.0.1:2379")]
+    Cluster(Cluster),
     /// Print the address of a page that browses the files and their history, and serve it until Ctrl-C
     #[command(after_help = "Example:\n  annal web ~/work")]
     Web(Web),
@@ -48,7 +51,7 @@ pub enum SharingCommand {
 #[command(group = clap::ArgGroup::new("ports").args(["listen", "http", "nfs", "ninep"]).multiple(true).required(true))]
 pub struct Serve {
     /// The name that a volume has in URLs, and any one of its stores
-    #[arg(required = true, value_name = "NAME=VOLUME")]
+    #[arg(required_unless_present_any = ["cluster", "node"], conflicts_with = "cluster", value_name = "NAME=VOLUME")]
     pub volumes: Vec<OsString>,
     /// Where to take mounts and commands
     #[arg(long, value_name = "HOST:PORT")]
@@ -69,6 +72,10 @@ pub struct Serve {
     pub site: SiteFlags,
     #[command(flatten)]
     pub open: OpenFlags,
+    #[command(flatten)]
+    pub node: NodeFlags,
+    #[command(flatten)]
+    pub etcd: EtcdFlags,
 }
 
 #[derive(Args)]

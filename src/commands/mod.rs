@@ -2,6 +2,7 @@
 
 mod access;
 mod check;
+mod cluster;
 mod diff;
 mod exchange;
 mod find;
@@ -120,6 +121,7 @@ fn run_sharing(flags: &Global, command: &SharingCommand) -> (&'static str, Resul
     match command {
         SharingCommand::Identity => ("find this user's key", serve::identity(flags)),
         SharingCommand::Serve(serve) => ("serve", serve::run(flags, serve)),
+        SharingCommand::Cluster(cluster) => ("manage the cluster", cluster::run(flags, cluster)),
         SharingCommand::Web(web) => ("serve the page", web::run(flags, web)),
         SharingCommand::User(command) => ("manage the users", team::user(flags, command)),
         SharingCommand::Group(command) => ("manage the groups", team::group(flags, command)),

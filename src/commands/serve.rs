@@ -3,9 +3,11 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use crate::cli::{Global, OpenFlags, Serve};
+use crate::daemon::node::Node;
 use crate::daemon::server::{self, Offered};
 use crate::failure::{Failure, Result};
 use crate::gateways::{self, Gateways};
@@ -14,6 +16,8 @@ use crate::session::Plan;
 use crate::{identity, passphrase, remote};
 
 const LEAST_MEMORY_BYTES: u64 = 64 << 20;
+/// Of a cluster's server: for the program itself, and for stretching a passphrase.
+const RESERVED_BYTES: u64 = 96 << 20;
 
 pub fn identity(flags: &Global) -> Result<()> {
     let key = identity::own()?.public().to_string();
@@ -47,9 +51,58 @@ fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
     Ok(plans)
 }
 
+fn join(flags: &Global, serve: &Serve) -> Result<()> {
+    let (Some(name), Some(listen)) = (&serve.node.node, &serve.listen) else {
+        return Err(Failure::new(
+            "a server of a cluster needs a name and an address",
+            "add --node NAME --listen HOST:PORT",
+        ));
+    };
+    let memory = serve.node.volume_memory;
+    let room = Some(memory)
+        .filter(|memory| *memory >= LEAST_MEMORY_BYTES)
+        .map(|memory| serve.open.memory.saturating_sub(RESERVED_BYTES) / memory);
+    let room = room.filter(|room| *room > 0).ok_or_else(|| {
+        Failure::new(
+            "--volume-memory must be at least 64MiB, and 96MiB less than --memory",
+            "raise --memory, which is for all of them",
+        )
+    })?;
+    let (etcd, identity) = (super::cluster::connect(&serve.etcd)?, identity::own()?);
+    let (socket, passphrase) = (gateways::listen(listen)?, passphrase::get(flags, false)?);
+    let own = || {
+        let (bound, typed) = (socket.local_addr().ok()?, listen.rsplit_once(':')?.0);
+        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        Some(format!("{}:{}", if bound.ip().is_unspecified() { &machine } else { typed }, bound.port()))
+    };
+    let address = serve.node.advertise.clone().or_else(own).filter(|address| remote::is_host(address));
+    let address =
+        address.ok_or_else(|| Failure::new("the address for clients is not HOST:PORT", "give it with --advertise"))?;
+    let plan = Plan {
+        flags: OpenFlags { memory, cache: serve.open.cache / room, ..serve.open.clone() },
+        ..Plan::new(String::new(), false)?
+    };
+    crate::daemon::start_logging();
+    let (key, room) = (identity.public().to_string(), room as usize);
+    let record = annal_cluster::Node { address: address.clone(), key: key.clone(), room, is_draining: false };
+    let node = Node::new(annal_cluster::Member::join(etcd, name, record)?, passphrase, plan, room, &identity);
+    node.run(identity, socket, || {
+        let url = format!("annal://{address}/");
+        say(match flags.json {
+            true => json!({ "url": url, "key": key, "node": name }).to_string(),
+            false => format!("Serving the cluster's volumes as {name}, at {url}NAME with the key {key}"),
+        })
+    })
+}
+
 pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
     crate::allocator::use_small_pages();
     crate::allocator::return_memory_at_once();
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    if serve.volumes.is_empty() {
+        return join(flags, serve);
+    }
     let (plans, identity, mut volumes) = (plans(serve)?, identity::own()?, Vec::new());
     crate::daemon::start_logging();
     // Clients that come while the volumes are being opened wait in the kernel's queue.

@@ -12,16 +12,37 @@ use crate::failure::Result;
 use crate::output::{local_time, printable, say, timestamp, warn, with_path};
 use crate::target::Target;
 
+/// When a cluster's volume is changing hands.
+const RESUME_AFTER: std::time::Duration = std::time::Duration::from_millis(200);
+
 pub fn run(flags: &Global, watch: &Watch) -> Result<()> {
-    let ((target, path), mut last) = (Target::followed_path(flags, &watch.path)?, None);
-    let query = SearchQuery::Watch { path: path.clone(), cursor: watch.from.clone(), existing: watch.existing };
-    let ended = target.ask(Query::Search(query), &mut |reply| {
+    let (target, path) = Target::followed_path(flags, &watch.path)?;
+    let mut last = None;
+    loop {
+        match tell(flags, watch, (&target, &path), &mut last) {
+            Err(failure) if failure.is_passing && last.is_some() => std::thread::sleep(RESUME_AFTER),
+            Err(failure) if let Some(cursor) = last => {
+                return Err(failure.during(format!("cannot watch {} after the cursor {cursor}", watch.path.display())));
+            }
+            ended => return ended,
+        }
+    }
+}
+
+/// Goes on after the cursor `last`, if there is one, and keeps that up to date.
+fn tell(flags: &Global, watch: &Watch, (target, path): (&Target, &[u8]), last: &mut Option<String>) -> Result<()> {
+    let cursor = last.clone().or(watch.from.clone());
+    let query = SearchQuery::Watch { path: path.to_vec(), cursor, existing: watch.existing };
+    target.ask(Query::Search(query), &mut |reply| {
+        if let Reply::Reached(cursor) = &reply {
+            *last = Some(cursor.clone());
+        }
         let Reply::Event(change, cursor) = reply else { return true };
         let (action, user) = (format!("{:?}", change.action).to_lowercase(), target.user_name(change.user));
         let relative = |path: &[u8]| path.get(1..).unwrap_or(b".").to_vec();
         let (time, own, from) = (change.time, relative(&change.path), change.from.as_deref().map(relative));
         if let Some(command) = &watch.exec {
-            let whole = target.show_whole(&[&path[..], &change.path].concat());
+            let whole = target.show_whole(&[path, &change.path].concat());
             let variables = [("OP", action.as_bytes()), ("PATH", &own), ("FROM", &from.unwrap_or_default()), ("USER", user.as_bytes()), ("CURSOR", cursor.as_bytes())];
             let mut shell = Command::new("/bin/sh");
             shell.arg("-c").arg(command).arg("annal-watch").arg(OsStr::from_bytes(&whole)).stdin(Stdio::null());
@@ -39,12 +60,7 @@ pub fn run(flags: &Global, watch: &Watch) -> Result<()> {
             let from = from.map_or(String::new(), |from| format!("{} -> ", printable(&from)));
             say(format!("{:<16}  {}  {action:<6}  {:<8}  {from}{}", printable(cursor.as_bytes()), local_time(time), printable(user.as_bytes()), printable(&own)));
         }
-        last = Some(cursor);
+        *last = Some(cursor);
         true
-    });
-    ended.map_err(|failure| {
-        last.map_or(failure.clone(), |cursor| {
-            failure.during(format!("cannot watch {} after the cursor {cursor}", watch.path.display()))
-        })
     })
 }

@@ -383,6 +383,8 @@ pub enum Reply {
     Found(Vec<(Vec<u8>, bool)>),
     /// A change, whose paths start at what is watched, and the cursor after it.
     Event(FolderChange, String),
+    /// The cursor that a watch has come to, though it had nothing to tell.
+    Reached(String),
     Operation(Operation),
     /// How many operations a trace could not keep up with.
     Missed(u64),

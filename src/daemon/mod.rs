@@ -1,6 +1,7 @@
-//! The processes that stay: behind a local mount, behind a remote one, and a server.
+//! The processes that stay: behind a local mount, behind a remote one, and a server, alone or in a cluster.
 
 pub mod local;
+pub mod node;
 pub mod remote;
 pub mod server;
 pub mod web;

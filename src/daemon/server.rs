@@ -7,9 +7,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use annal_fs::Caller;
-use annal_server::{Claim, Listener, Served};
+use annal_server::{Claim, Directory, Listener, Served};
 use annal_wire::Identity;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::control::{self, Handler, Replies, Reply, Request, Viewpoint, WebOrder};
 use crate::failure::{Failure, Result};
@@ -18,7 +17,7 @@ use crate::service;
 use crate::session::{Plan, Session, this_user};
 use crate::state::VolumeState;
 
-const TICK: Duration = Duration::from_millis(200);
+pub(super) const TICK: Duration = Duration::from_millis(200);
 /// How long a server that is stopping waits for what its clients have written. They keep the rest for the next one.
 const LAST_CHANGES_WITHIN: Duration = Duration::from_secs(5);
 
@@ -32,14 +31,19 @@ pub struct Offered {
     own_state: VolumeState,
 }
 
+/// Leaves the plan the volume's part of its memory, and returns the clients'. The quarter that is left is for each
+/// connection's threads and buffers.
+pub(super) fn share_out(plan: &mut Plan) -> usize {
+    plan.flags.memory = plan.flags.memory / 8 * 3;
+    plan.flags.memory as usize
+}
+
 impl Offered {
     /// The plan's memory is for the volume and its clients together.
     pub fn open(name: Option<&str>, mut plan: Plan, passphrase: &[u8]) -> Result<Arc<Self>> {
-        // The quarter that is left is for each connection's threads and buffers.
-        plan.flags.memory = plan.flags.memory / 8 * 3;
-        let clients_bytes = plan.flags.memory;
+        let clients_bytes = share_out(&mut plan);
         let (own_state, session, socket) = (plan.state()?, plan.open(passphrase)?, control::new_socket_name());
-        let served = Served::new(session.volume.clone(), clients_bytes as usize);
+        let served = Served::new(session.volume.clone(), clients_bytes);
         let offered =
             Arc::new(Self { name: name.map(Into::into), session, served, state_root: plan.state_root, own_state });
         control::listen(&socket, offered.clone())
@@ -115,6 +119,15 @@ pub(super) fn keep_time(volumes: Vec<Arc<Offered>>) {
     });
 }
 
+/// Takes mounts and commands from now on.
+pub(super) fn listen(volumes: Arc<dyn Directory>, identity: Identity, socket: TcpListener, state_root: PathBuf) {
+    let commands = Box::new(move |served: &_, visitor: &_, channel: &mut _| {
+        service::visitors::serve(&state_root, served, visitor, channel)
+    });
+    let listener = Listener::new(volumes, identity, commands, crate::allocator::empty_this_threads_cache);
+    std::thread::spawn(move || listener.run(&socket));
+}
+
 /// Returns once the process has been asked to end, and everything is in the stores.
 pub fn run(
     volumes: &[Arc<Offered>],
@@ -122,8 +135,6 @@ pub fn run(
     others: Gateways,
     ready: impl FnOnce(),
 ) -> Result<()> {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     let (stop, is_stopped) = mpsc::channel();
     super::on_signal(move || _ = stop.send(()))?;
     let state_root = crate::state::root()?;
@@ -133,11 +144,7 @@ pub fn run(
     let _running =
         others.start(&named, &state_root).inspect_err(|_| volumes.iter().for_each(|volume| _ = volume.close()))?;
     if let Some((identity, socket)) = own {
-        let commands = Box::new(move |served: &_, visitor: &_, channel: &mut _| {
-            service::visitors::serve(&state_root, served, visitor, channel)
-        });
-        let listener = Listener::new(named, identity, commands, crate::allocator::empty_this_threads_cache);
-        std::thread::spawn(move || listener.run(&socket));
+        listen(Arc::new(named), identity, socket, state_root);
     }
     ready();
     let _ = is_stopped.recv();

@@ -6,10 +6,10 @@ use std::ffi::OsStr;
 use std::io::{self, BufReader, Read, Write};
 
 use annal_client::Address;
-use annal_wire::{Channel, ConnectError, MAX_FRAME_TO_SERVER_BYTES, PublicKey, Receiver, Sender, View};
+use annal_wire::{Channel, ConnectError, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, PublicKey, Receiver, Sender, View};
 
 use crate::cli::Global;
-use crate::control::{self, Query, Replies, Reply, TreeQuery};
+use crate::control::{self, Query, Replies, Reply, SearchQuery, TreeQuery};
 use crate::failure::{Failure, Result};
 use crate::{identity, output};
 
@@ -26,15 +26,17 @@ pub fn is_volume_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
+/// Whether it is `HOST:PORT`.
+pub fn is_host(host: &str) -> bool {
+    host.rsplit_once(':').is_some_and(|(name, port)| {
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-:[]%".contains(&byte);
+        (1..=255).contains(&name.len()) && name.bytes().all(is_plain) && port.parse::<u16>().is_ok()
+    })
+}
+
 /// Its hosts, and its volume's name.
 fn parse(url: &str) -> Option<(Vec<String>, String)> {
     let (hosts, name) = url.get(SCHEME.len()..)?.trim_end().trim_end_matches('/').split_once('/')?;
-    let is_host = |host: &str| {
-        host.rsplit_once(':').is_some_and(|(name, port)| {
-            let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-:[]%".contains(&byte);
-            !name.is_empty() && name.bytes().all(is_plain) && port.parse::<u16>().is_ok()
-        })
-    };
     (hosts.split(',').all(is_host) && is_volume_name(name))
         .then(|| (hosts.split(',').map(Into::into).collect(), name.into()))
 }
@@ -50,7 +52,7 @@ pub fn address(flags: &Global, url: &OsStr, view: View) -> Result<Address> {
     let token = flags.token.clone().or(std::env::var(TOKEN_VARIABLE).ok().filter(|token| !token.is_empty()));
     let known = flags.server_key.map_or_else(|| identity::known_key(&hosts), |key| Ok(Some(key)))?;
     let server_key = known.map_or_else(|| meet(&hosts), Ok)?;
-    Ok(Address { hosts, volume, server_key, identity: identity::own()?, token, view })
+    Ok(Address { hosts, volume, server_key, identity: identity::own()?, token, view, learnt: Default::default() })
 }
 
 /// `--yes` does not answer this question: nobody would have looked at the key.
@@ -104,10 +106,16 @@ impl Read for Incoming {
 
 /// `mount_point` is where the volume is mounted here, if it was named by that.
 pub fn ask(address: &Address, mount_point: Option<&std::path::Path>, query: Query, replies: Replies) -> Result<()> {
-    let (channel, _) = address.connect(None)?;
+    let (mut channel, welcome) = address.connect(None)?;
+    let is_in_cluster = !welcome.servers.is_empty();
+    if is_in_cluster && matches!(query, Query::Search(SearchQuery::Watch { .. })) {
+        // A watch says something every few seconds, so silence means that its server has gone.
+        let _ = channel.be_patient(Some(LEASE_TERM));
+    }
     identity::remember(&address.hosts, address.server_key);
     let lost = |error| {
         Failure::new(format!("the server stopped answering: {error}"), "see whether it took effect, and try again")
+            .passing(is_in_cluster)
     };
     let (close, Channel { mut sender, receiver, .. }) = (channel.closer(), channel);
     sender.send(&serde_json::to_vec(&query).expect("a query has no maps")).map_err(lost)?;

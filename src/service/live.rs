@@ -41,7 +41,14 @@ fn keep_looking(
 }
 
 pub fn watch(asker: &Asker, mut feed: Feed, replies: Replies) -> Result<()> {
+    let mut marked: Option<Instant> = None;
     keep_looking(asker, replies, |caller, replies| {
+        if asker.visit.is_some() && marked.is_none_or(|at| at.elapsed() > PAUSE_EVERY) {
+            marked = Some(Instant::now());
+            if feed.cursor()?.is_some_and(|cursor| !replies(Reply::Reached(cursor))) {
+                return Ok(None);
+            }
+        }
         Ok(feed.poll(caller, &mut |change, cursor| replies(Reply::Event(change, cursor)))?)
     })
 }

@@ -43,10 +43,15 @@ impl Asker<'_> {
         self.require_welcome().map(|()| paused)
     }
 
-    /// For after a wait, during which the caller may have been removed.
+    /// For after a wait, during which the caller may have been removed, or the volume handed over.
     fn require_welcome(&self) -> Result<()> {
-        let is_welcome = self.visit.as_ref().is_none_or(|visit| (visit.is_welcome)());
-        is_welcome.then_some(()).ok_or_else(|| Failure::new("your rights were taken away meanwhile", "ask an admin"))
+        self.served.map_or(Ok(()), |served| served.require_serving())?;
+        let gone = || Failure::new("your rights were taken away meanwhile", "ask an admin");
+        self.is_welcome().then_some(()).ok_or_else(gone)
+    }
+
+    fn is_welcome(&self) -> bool {
+        self.visit.as_ref().is_none_or(|visit| (visit.is_welcome)())
     }
 
     /// For an answer that goes on, with the groups that the caller has by now.

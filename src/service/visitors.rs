@@ -146,7 +146,7 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
             *path = [&root[..], b"/", path.strip_prefix(b"/").unwrap_or(path)].concat();
         }
     }
-    let is_search = matches!(query, Query::Search(_));
+    let (is_search, is_a_change) = (matches!(query, Query::Search(_)), query.writes());
     let inside =
         |path: &[u8]| path.strip_prefix(&root[..]).filter(|rest| matches!(rest, [] | [b'/', ..])).map(<[u8]>::to_vec);
     let version = |version: VersionInfo| VersionInfo { path: version.path.as_deref().and_then(inside), ..version };
@@ -186,10 +186,11 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
             reply => reply,
         })
     };
-    // A long answer stops when its reader is removed, or the token ends.
-    super::answer(asker, &Viewpoint::Branch(None), query, &mut |reply| {
-        asker.require_welcome().is_ok() && shown(reply).is_none_or(&mut *replies)
-    })?;
+    // A long answer stops when its reader is removed, the token ends, or the volume is handed over.
+    let answered = super::answer(asker, &Viewpoint::Branch(None), query, &mut |reply| {
+        let may_tell = if is_a_change { asker.is_welcome() } else { asker.require_welcome().is_ok() };
+        may_tell && shown(reply).is_none_or(&mut *replies)
+    });
     // What has been cut short must not pass for whole.
-    if is_search { asker.require_welcome() } else { Ok(()) }
+    if is_a_change { answered } else { asker.require_welcome().and(answered) }
 }

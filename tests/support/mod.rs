@@ -1,6 +1,8 @@
 //! Drives the built program from outside, on real mounts in a scratch folder.
 
 pub mod browser;
+pub mod cluster;
+pub mod relay;
 pub mod servers;
 pub mod team;
 
@@ -134,6 +136,9 @@ elsewhere() { ANNAL_STATE_DIR=$(mktemp -dp "$TOP") "$@"; }
 as() { local user=$1; shift; ANNAL_CONFIG_DIR=$TOP/$user-config ANNAL_STATE_DIR=$TOP/$user-state ANNAL_PASSPHRASE= "$@"; }
 enter() { mkdir -p "$1"; as "$1" annal mount "$URL" "$1" --server-key "$(annal identity)" "${@:2}"; }
 join() { annal user add store "$1" "$(as "$1" annal identity)" "${@:2}"; enter "$1"; }
+cluster() { annal cluster "$@" --cluster "$ETCD"; }
+offer() { annal init s3://bucket/$1; for user in a b; do annal user add s3://bucket/$1 $user "$(as $user annal identity)" --admin; done; cluster add $1 s3://bucket/$1; }
+placed() { cluster status --json | grep "\"volume\":\"$1\"" | grep -oP "\"$2\":\"\K\w+"; }
 dav() { curl -sS --path-as-is -u "any:$TOKEN" -X "$1" "http://$HTTP/dav/team$2" "${@:3}"; }
 answers() { same "$(dav "${@:2}" -o /dev/null -w '%{http_code}')" "$1"; }
 nfs() { echo "nfs://127.0.0.1/team$1?nfsport=${NFS#*:}&mountport=${NFS#*:}&version=3"; }

@@ -10,11 +10,11 @@ use crate::systems::{Instance, System};
 use crate::table::Table;
 use crate::{Options, Result};
 
-const SIZES: [(&str, usize); 2] = [("1,000 files", 1000), ("1,000,000 files", 1_000_000)];
+pub const SIZES: [(&str, usize); 2] = [("1,000 files", 1000), ("1,000,000 files", 1_000_000)];
 const DEPTH: usize = 16;
 const FILES_READ: usize = 20_000;
 
-fn path_of(file: usize) -> String {
+pub fn path_of(file: usize) -> String {
     format!("{:02}/{:02}/{file}", file / 10_000, file / 100 % 100)
 }
 

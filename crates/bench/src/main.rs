@@ -5,6 +5,7 @@
 
 mod backup;
 mod chart;
+mod cluster;
 mod costs;
 mod fairness;
 mod gateways;
@@ -84,6 +85,8 @@ enum Suite {
     Gateways,
     /// Searching the tree's text beside agrep, ugrep and ripgrep, a million names, and a hundred snapshots
     Search,
+    /// How long a kill or a move pauses a client, and what 200 volumes cost three servers. Needs `minio` and `etcd`
+    Cluster,
 }
 
 fn main() -> Result<()> {
@@ -100,6 +103,7 @@ fn main() -> Result<()> {
         Suite::Network => network::run(&options),
         Suite::Gateways => gateways::run(&options),
         Suite::Search => search::run(&options),
+        Suite::Cluster => cluster::run(&options),
         Suite::Costs => costs::run(&options),
     }
 }

@@ -1,10 +1,19 @@
 //! Running programs, and timing work.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use crate::Result;
+
+/// It is killed when this is dropped.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and(self.0.wait());
+    }
+}
 
 /// Runs a script in `folder`, with `arguments` as `$1` and on, and returns what it printed.
 pub fn sh(folder: &Path, script: &str, arguments: &[&Path]) -> Result<String> {

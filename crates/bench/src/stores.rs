@@ -1,9 +1,9 @@
 //! What redundancy and S3 cost.
 
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
-use crate::shell::{seconds, sh};
+use crate::shell::{Process, seconds, sh};
 use crate::systems::{Instance, System};
 use crate::table::Table;
 use crate::workloads::{GIB, noise, read_file, write_file};
@@ -45,15 +45,7 @@ pub fn spread(options: &Options) -> Result<()> {
     Ok(())
 }
 
-struct Minio(Child);
-
-impl Drop for Minio {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and(self.0.wait());
-    }
-}
-
-fn start_minio(folder: &Path) -> Result<(Minio, String)> {
+pub fn start_minio(folder: &Path) -> Result<(Process, String)> {
     let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     std::fs::create_dir_all(folder.join("data/bucket"))?;
     let mut command = Command::new("minio");
@@ -67,7 +59,7 @@ fn start_minio(folder: &Path) -> Result<(Minio, String)> {
         ("MINIO_ROOT_PASSWORD", "benchmark"),
         ("MINIO_PROMETHEUS_AUTH_TYPE", "public"),
     ]);
-    let minio = Minio(command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]).spawn()?);
+    let minio = Process(command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]).spawn()?);
     sh(
         folder,
         &format!("timeout 30 sh -c 'until curl -sf http://{address}/minio/health/cluster; do sleep 0.2; done'"),

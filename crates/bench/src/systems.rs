@@ -130,8 +130,12 @@ impl Drop for Instance {
 
 /// The most memory that a process has had.
 pub fn peak_bytes(pid: &str) -> Result<u64> {
+    memory_bytes(pid, "VmHWM")
+}
+
+/// `field` is a line of the process's status.
+pub fn memory_bytes(pid: &str, field: &str) -> Result<u64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
-    Ok(kib.ok_or("the kernel reports no peak")? << 10)
+    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<u64>().ok());
+    Ok(kib.ok_or("the kernel does not report memory")? << 10)
 }

@@ -1,70 +1,15 @@
-//! Reaching a server, and reaching it again.
+//! Keeping a session connected.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use annal_wire::{
-    Channel, ConnectError, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_CLIENT_BYTES, MAX_HELLO_BYTES,
-    PublicKey, Refusal, VERSIONS, View, Welcome, decode, encode,
-};
-use serde::{Deserialize, Serialize};
+use annal_wire::{Channel, LEASE_TERM, MAX_FRAME_TO_CLIENT_BYTES, Refusal, Welcome};
 
-use crate::Remote;
+use crate::{Address, Remote};
 
 const TICK: Duration = Duration::from_millis(250);
 const RETRY_AFTER: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));
 const RETRY_DENIAL_AFTER: Duration = Duration::from_secs(10);
-
-/// A served volume, and who asks for it.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Address {
-    /// Each is `HOST:PORT`. They are tried in turn, and their names are looked up anew each time.
-    pub hosts: Vec<String>,
-    pub volume: String,
-    pub server_key: PublicKey,
-    pub identity: Identity,
-    pub token: Option<String>,
-    pub view: View,
-}
-
-impl Address {
-    pub fn url(&self) -> String {
-        format!("annal://{}/{}", self.hosts.join(","), self.volume)
-    }
-
-    /// Without a session it is for a command.
-    pub fn connect(&self, session: Option<u128>) -> Result<(Channel, Welcome), Refusal> {
-        let (volume, token, view) = (self.volume.clone(), self.token.clone(), self.view.clone());
-        let hello = encode(&Hello { versions: VERSIONS, volume, token, view, session });
-        let mut result = Err(Refusal::denial("the URL names no host", "write annal://HOST:PORT/NAME"));
-        for host in &self.hosts {
-            result = result.or_else(|_| self.greet(host, &hello));
-        }
-        result
-    }
-
-    fn greet(&self, host: &str, hello: &[u8]) -> Result<(Channel, Welcome), Refusal> {
-        let unreachable = |error: std::io::Error| {
-            Refusal::for_now(
-                format!("{host} does not answer as an annal server: {error}"),
-                "check the address, and that `annal serve` runs there",
-            )
-        };
-        let mut channel =
-            Channel::connect(host, &self.identity, Some(self.server_key)).map_err(|error| match error {
-                ConnectError::Failed(error) => unreachable(error),
-                ConnectError::WrongKey => Refusal::for_now(
-                    format!("the server at {host} does not have the key {}", self.server_key),
-                    "someone may be posing as it; compare with `annal identity` there, and pass that as --server-key",
-                ),
-            })?;
-        let greeting =
-            channel.sender.send(hello).and_then(|()| channel.receiver.receive(MAX_HELLO_BYTES)).map_err(unreachable)?;
-        let welcome =
-            decode::<Greeting>(&greeting).ok_or_else(|| unreachable(std::io::ErrorKind::InvalidData.into()))??;
-        channel.be_patient(None).map_err(unreachable).map(|()| (channel, welcome))
-    }
-}
 
 /// A connection that has been welcomed.
 pub struct Line {

@@ -3,8 +3,9 @@
 //! A call is answered from the cache if leases cover it. A change is made in the cache, under an exclusive lease, and
 //! queued. Asking the server at each open and close, as NFS does, was rejected: at 50 ms it is the whole cost.
 //!
-//! Apart from `dial`, nothing here touches a socket, so a simulation can drive it.
+//! Apart from `address` and `dial`, nothing here touches a socket, so a simulation can drive it.
 
+mod address;
 mod blocks;
 mod cache;
 mod calls;
@@ -29,7 +30,8 @@ use annal_wire::{Refusal, ToServer};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-pub use dial::{Address, Line};
+pub use address::Address;
+pub use dial::Line;
 pub use disk::DiskCache;
 
 pub struct Options {

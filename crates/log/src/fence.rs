@@ -33,11 +33,14 @@ const MACHINE: &str = "label/machine";
 pub struct Owner {
     pub host: String,
     pub pid: u32,
+    /// The key that the servers of its cluster share. They agree elsewhere on who writes, so they replace each other.
+    pub cluster: Option<[u8; 32]>,
 }
 
 impl fmt::Display for Owner {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "process {} on {}", self.pid, self.host.escape_debug())
+        let role = if self.cluster.is_some() { ", a server of a cluster" } else { "" };
+        write!(out, "process {} on {}{role}", self.pid, self.host.escape_debug())
     }
 }
 
@@ -147,10 +150,13 @@ impl Fence {
             let (claim, beat) = (newest(&name(last)), newest(HEARTBEAT));
             let died_here =
                 claim.as_ref().is_some_and(|claim| claim.machine.is_some() && claim.machine == claimant.claim.machine);
+            let own_cluster = claimant.claim.owner.cluster;
+            let is_peer =
+                own_cluster.is_some() && claim.as_ref().is_some_and(|claim| claim.owner.cluster == own_cluster);
             let last_sign = claim.iter().chain(&beat).map(|claim| claim.time).max();
             let lapsed = claim.is_some()
                 && last_sign.is_some_and(|time| members.env.wall().saturating_sub(time) > LAPSED_AFTER_NANOS);
-            if locked(false) || !(died_here || lapsed) {
+            if locked(false) || !(died_here || is_peer || lapsed) {
                 return Err(Error::Busy(claim.map(|claim| claim.owner)));
             }
         }

@@ -172,6 +172,14 @@ impl Log {
         Ok(())
     }
 
+    /// Stops writing as a crash would, and touches no store. A call that is under way may still land, until the next
+    /// writer's fence.
+    pub fn abandon(&self) {
+        self.closed.store(true, Ordering::Relaxed);
+        self.fence.as_ref().inspect(|fence| fence.release_machine());
+        self.members().all.iter().for_each(|member| member.unlock());
+    }
+
     /// Takes over the chain that an earlier writer left. Its records may be on too few stores, or not synced, so they
     /// are copied before this epoch's first record makes them final.
     pub(crate) fn adopt(&self, chain: &Chain) -> Result<()> {

@@ -321,6 +321,7 @@ mod tests {
                     connect,
                     state: state.clone(),
                     passphrase: b"key",
+                    head_start: None,
                     mode,
                     accept_rollback: false,
                 })

@@ -41,7 +41,7 @@ pub use fence::Owner;
 pub use inspect::{Fault, Inspection};
 pub use label::{Chunking, Settings};
 pub use members::{StoreRole, StoreStatus};
-pub use open::{Connect, Mode, Open, volume_id};
+pub use open::{Connect, HeadStart, Mode, Open, volume_id};
 pub use recover::Recovered;
 pub use shard::{ObjectId, Shelf, Spread};
 

@@ -1,6 +1,6 @@
 //! Finding a volume's stores, and opening it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use annal_env::Env;
 use annal_seal::{Keyring, OpenSlot, VolumeId};
@@ -41,9 +41,19 @@ pub struct Open<'a> {
     /// This machine's files about this volume.
     pub state: Arc<dyn Store>,
     pub passphrase: &'a [u8],
+    pub head_start: Option<HeadStart>,
     pub mode: Mode,
     /// Opens stores that were rolled back, or whose journal is damaged, as far as they go.
     pub accept_rollback: bool,
+}
+
+/// What an earlier opening of the same volume has learnt, so that the next need not stretch the passphrase, or fetch
+/// records again. It decides nothing: the label and the listings are read anew.
+#[derive(Clone)]
+pub struct HeadStart {
+    slot: OpenSlot,
+    /// It is of use only while the reader that has it is still there.
+    scanner: Weak<Scanner>,
 }
 
 /// What a log keeps of how it was opened.
@@ -126,6 +136,11 @@ impl Log {
         Ok((Arc::new(log), Recovered { manifest: Some(checkpoint.manifest), keys, records: chain.records }))
     }
 
+    pub fn head_start(&self) -> Option<HeadStart> {
+        let scanner = self.scanner.lock().as_ref().map_or_else(Weak::new, Arc::downgrade);
+        self.access.as_ref().map(|access| HeadStart { slot: access.slot.clone(), scanner })
+    }
+
     /// Finishes a change of the label that a crash cut short, or makes the one that opening decided on.
     fn spread_label(&self) -> Result<()> {
         let (label, keys, fence) = (self.label(), self.keys.clone(), self.writer()?.clone());
@@ -148,7 +163,8 @@ impl<'a> Opening<'a> {
             Some(at) => open.stores[at].clone(),
             None => (open.connect)(&seat.location),
         };
-        let (mut sealed, mut slot) = (Sealed::read(&*open.stores[0], given[0])?, None);
+        let mut sealed = Sealed::read(&*open.stores[0], given[0])?;
+        let mut slot = open.head_start.as_ref().map(|start| start.slot.clone());
         let (label, members, slot, is_copy) = loop {
             sealed.public.check_features(open.mode != Mode::Read)?;
             let known = slot.take().and_then(|slot| Some((sealed.open(&slot).ok()?, slot)));
@@ -170,7 +186,10 @@ impl<'a> Opening<'a> {
         // A copy trails by design, so it is an older state only to someone who means to write to it.
         let lenient = open.accept_rollback || (is_copy && !matches!(open.mode, Mode::Write { take_over: true, .. }));
         let marker = if lenient { None } else { Marker::load(&*open.state)? };
-        Ok((Self { scanner: Scanner::new(&keys), open, keys, label, members, marker, is_copy }, slot))
+        let scanner = Scanner::new(&keys);
+        let earlier = open.head_start.as_ref().and_then(|start| start.scanner.upgrade());
+        earlier.inspect(|earlier| scanner.inherit(earlier));
+        Ok((Self { scanner, open, keys, label, members, marker, is_copy }, slot))
     }
 
     fn read(&self, enough: usize) -> Result<(Chain, Checkpoint)> {

@@ -173,6 +173,21 @@ impl Scanner {
         Arc::new(Self { keys: keys.clone(), found: Mutex::default(), objects: Mutex::default() })
     }
 
+    /// Takes the objects that were understood to their last byte. Another may be under a key that came later.
+    pub fn inherit(&self, earlier: &Self) {
+        if earlier.keys.volume() != self.keys.volume() {
+            return;
+        }
+        let (mut objects, found) = (earlier.objects.lock().clone(), earlier.found.lock().clone());
+        let length = |(hash, _, is_whole): &(Hash, Head, bool)| {
+            found.get(hash).filter(|_| *is_whole).map(|record| record.bytes.len() as u64)
+        };
+        for objects in objects.values_mut() {
+            objects.retain(|_, (bytes, records)| records.iter().map(length).sum::<Option<u64>>() == Some(*bytes));
+        }
+        (*self.objects.lock(), *self.found.lock()) = (objects, found);
+    }
+
     /// `None` if the object has been trimmed since it was listed. The chain then has a gap, and is read again.
     fn read_object(&self, member: &Member, name: &str) -> Result<Option<Scanned>> {
         let object = match member.store.get(name) {

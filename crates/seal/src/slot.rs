@@ -105,6 +105,9 @@ fn stretch(volume: VolumeId, passphrase: &[u8], cost: Cost, salt: [u8; 24]) -> O
     if cost.memory_kib > Cost::MOST.memory_kib || cost.passes > Cost::MOST.passes {
         return None;
     }
+    // A server opens many volumes, and has the memory for this once.
+    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _alone = ONE_AT_A_TIME.lock();
     let argon =
         Argon2::new(Algorithm::Argon2id, Version::V0x13, Params::new(cost.memory_kib, cost.passes, 1, None).ok()?);
     let mut key = Secret([0; 32]);

@@ -15,11 +15,12 @@ mod listener;
 mod outbox;
 mod served;
 mod session;
+mod tenancy;
 mod visitor;
 mod work;
 
-pub use listener::{Commands, Listener};
-
+pub use listener::{Commands, Directory, Listener};
 pub use served::{Pause, Served};
 pub use session::Connection;
+pub use tenancy::Tenancy;
 pub use visitor::{Claim, Visitor};

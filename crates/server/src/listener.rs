@@ -29,8 +29,25 @@ const STACK_BYTES: usize = 1 << 20;
 /// Answers a command, whose frames are the program's own.
 pub type Commands = Box<dyn Fn(&Arc<Served>, &Visitor, &mut Channel) + Send + Sync>;
 
+/// The volumes that a listener offers.
+pub trait Directory: Send + Sync {
+    /// It may take a few seconds. `None` if there is none of that name.
+    fn find(&self, hello: &Hello) -> Result<Option<Arc<Served>>, Refusal>;
+
+    /// Where else clients can ask.
+    fn servers(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+impl Directory for BTreeMap<String, Arc<Served>> {
+    fn find(&self, hello: &Hello) -> Result<Option<Arc<Served>>, Refusal> {
+        Ok(self.get(&hello.volume).cloned())
+    }
+}
+
 pub struct Listener {
-    volumes: BTreeMap<String, Arc<Served>>,
+    volumes: Arc<dyn Directory>,
     identity: Identity,
     commands: Commands,
     /// Has the allocator give back what it keeps for the calling thread.
@@ -46,12 +63,7 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
 }
 
 impl Listener {
-    pub fn new(
-        volumes: BTreeMap<String, Arc<Served>>,
-        identity: Identity,
-        commands: Commands,
-        tidy: fn(),
-    ) -> Arc<Self> {
+    pub fn new(volumes: Arc<dyn Directory>, identity: Identity, commands: Commands, tidy: fn()) -> Arc<Self> {
         Arc::new(Self { volumes, identity, commands, tidy, handshakes: Mutex::default(), running: Mutex::default() })
     }
 
@@ -107,10 +119,11 @@ impl Listener {
                 "check the name at the end of the URL",
             )
         };
-        let served = self.volumes.get(&hello.volume).ok_or_else(missing)?;
+        let served = &self.volumes.find(&hello)?.ok_or_else(missing)?;
         let claim = Claim::Key(channel.peer, hello.token.clone());
         let refused = |refusal: &Refusal| served.note_stranger(refusal);
         let let_in = |channel: &mut Channel, welcome, patience| {
+            let welcome = Welcome { servers: self.volumes.servers(), ..welcome };
             self.handshakes.lock().retain(|other| other.as_ptr() != Arc::as_ptr(socket));
             channel.be_patient(Some(patience)).and_then(|()| channel.sender.send(&encode(&Greeting::Ok(welcome))))
         };
@@ -121,9 +134,7 @@ impl Listener {
                 .ok()
                 .map(|()| connection));
         }
-        if served.table.lock().is_closing {
-            return Err(Refusal::for_now("the server is stopping", "try again"));
-        }
+        served.require_serving()?;
         let visitor = Visitor::admit(&served.volume, claim, &hello.view).inspect_err(refused)?;
         let (standing, mut running) = (visitor.standing()?, self.running.lock());
         if running.len() >= MAX_COMMANDS
@@ -144,9 +155,12 @@ impl Listener {
             applied: None,
             keeps_locks: false,
             usage: visitor.files.usage(),
+            servers: Vec::new(),
         };
         if let_in(channel, welcome, COMMAND_STALLS_FOR).is_ok() {
+            served.commands.fetch_add(1, Ordering::Relaxed);
             (self.commands)(served, &visitor, channel);
+            served.commands.fetch_sub(1, Ordering::Relaxed);
         }
         let mut running = self.running.lock();
         running.iter().position(|user| *user == standing.author).map(|own| running.swap_remove(own));

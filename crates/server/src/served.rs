@@ -1,8 +1,8 @@
 //! One volume and its clients: letting them in, keeping time for them, and pausing them for a command.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use annal_env::Env;
@@ -18,6 +18,7 @@ use crate::groups::Job;
 use crate::leases::{Leases, Lessee, SessionId, Space};
 use crate::outbox::Outbox;
 use crate::session::{Connection, Session};
+use crate::tenancy::Tenant;
 use crate::visitor::{Claim, RESIDENT, Visitor};
 
 const MAX_SESSIONS: usize = 1024;
@@ -43,6 +44,9 @@ pub struct Served {
     is_tidying: AtomicBool,
     /// How much one connection may have waiting to be sent.
     pub(crate) allowance_bytes: AtomicUsize,
+    /// How many are running.
+    pub(crate) commands: AtomicUsize,
+    pub(crate) tenant: OnceLock<Tenant>,
 }
 
 pub(crate) struct Table {
@@ -70,6 +74,9 @@ impl Drop for Pause {
         table.leases.pauses.remove(own);
         table.leases.releases += 1;
         served.settle(table);
+        if branch.is_none() {
+            served.await_readers_elsewhere();
+        }
     }
 }
 
@@ -78,7 +85,8 @@ impl Served {
     pub fn new(volume: Arc<Volume>, memory_bytes: usize) -> Arc<Self> {
         let env = volume.log().env().clone();
         let mut leases = Leases::new(u64::from_le_bytes(env.random()));
-        for (id, record) in volume.sessions() {
+        // A reader's sessions are not those of the records, and nothing that it grants can cross their changes.
+        for (id, record) in volume.sessions().into_iter().filter(|_| volume.log().epoch() > 0) {
             match record.is_active {
                 _ if record.key == RESIDENT && volume.log().is_writable() => volume.end_session(id),
                 _ if record.key == RESIDENT => {}
@@ -106,6 +114,8 @@ impl Served {
             last_stranger: 0.into(),
             is_tidying: false.into(),
             allowance_bytes: (1 << 20).into(),
+            commands: 0.into(),
+            tenant: OnceLock::new(),
         });
         let hushed = Arc::downgrade(&served);
         served
@@ -167,6 +177,7 @@ impl Served {
         view: &View,
         id: SessionId,
     ) -> Result<(Arc<Connection>, Welcome), Refusal> {
+        self.require_serving()?;
         let key = claim.key();
         let known = self.table.lock().sessions.get(&id).cloned();
         let session = known.map_or_else(
@@ -201,7 +212,7 @@ impl Served {
         let usage = session.visitor.files.usage();
         let (outbox, mut table) = (Arc::new(Outbox::default()), self.table.lock());
         if !Arc::ptr_eq(table.sessions.entry(id).or_insert_with(|| session.clone()), &session) || table.is_closing {
-            return Err(Refusal::for_now("the server is stopping, or the session is being resumed twice", "try again"));
+            return Err(self.farewell("the server is stopping, or the session is being resumed twice"));
         }
         let lessee = table.leases.lessees.entry(id).or_default();
         lessee.outbox.replace(outbox.clone()).inspect(|old| old.abort());
@@ -216,6 +227,7 @@ impl Served {
             applied: records.contains_key(&id).then_some(lessee.applied),
             keeps_locks,
             usage,
+            servers: Vec::new(),
         };
         drop((table, stream));
         Ok((Connection::new(self.clone(), session, outbox), welcome))
@@ -238,6 +250,10 @@ impl Served {
 
     /// Takes leases and locks from clients that have gone silent, and leases from those that have too many.
     pub fn tick(self: &Arc<Self>) {
+        // Clients that cannot be heard are not to blame for their silence.
+        if self.require_serving().is_err() {
+            return;
+        }
         let (now, mut table) = (self.env.steady(), self.table.lock());
         let (out_of_grace, overdue) = (table.leases.out_of_grace(now), table.leases.overdue(now));
         let is_cut =
@@ -362,14 +378,27 @@ impl Served {
         table.leases.pauses.push(None);
         let recalls = table.leases.recall_all(|_, lessee| lessee.outbox.is_some(), true, self.env.steady());
         self.released.wait_while_for(&mut table, |table| !table.leases.are_answered(&recalls), patience);
+        let sessions = table.sessions.clone();
+        self.send_all_away(table);
+        sessions.values().for_each(|session| drop(session.stream.lock()));
+    }
+
+    /// Like [`Self::close`], and it waits for nothing.
+    pub fn abandon(self: &Arc<Self>) {
+        self.send_all_away(self.table.lock());
+        self.volume.abandon();
+    }
+
+    fn send_all_away(self: &Arc<Self>, mut table: MutexGuard<Table>) {
         table.is_closing = true;
         for outbox in table.leases.lessees.values_mut().filter_map(|lessee| lessee.outbox.take()) {
-            outbox.refuse(Refusal::for_now("the server is stopping", "wait for it to start again"));
+            outbox.refuse(self.farewell(self.why_closing()));
         }
-        let sessions = table.sessions.clone();
-        drop(table);
+        // Whatever waits refers to this, and would keep it in memory.
+        table.leases.releases += 1;
+        self.settle(table);
         self.released.notify_all();
-        sessions.values().for_each(|session| drop(session.stream.lock()));
+        self.dispatch();
     }
 
     /// Audits that someone was not let in, at most once a second.

@@ -6,8 +6,8 @@ use std::sync::{Arc, Weak};
 use annal_fs::{Caller, FileSystem, Lock, NodeId, Origin, Stale};
 use annal_volume::Standing;
 use annal_wire::{
-    Holding, LEASE_TERM, MAX_CHANGES_PER_FRAME, MAX_GROUP_STEPS, MAX_GROUPS_IN_FLIGHT, MAX_LOCKS, MAX_OPEN_FILES,
-    Refusal, ToClient, ToServer, decode,
+    Holding, MAX_CHANGES_PER_FRAME, MAX_GROUP_STEPS, MAX_GROUPS_IN_FLIGHT, MAX_LOCKS, MAX_OPEN_FILES, Refusal,
+    ToClient, ToServer, decode,
 };
 use parking_lot::Mutex;
 
@@ -91,6 +91,7 @@ impl Connection {
             Refusal::for_now(format!("the client broke the protocol: {rule}"), "upgrade annal at both ends")
         };
         let (served, visitor) = (&self.served, &self.session.visitor);
+        served.require_serving()?;
         let message = decode(frame).ok_or_else(|| broken("a frame does not parse"))?;
         let standing = visitor.standing().inspect_err(|_| self.take_last_answers(&message))?;
         match served.table.lock().leases.lessees.get_mut(&self.session.id).filter(|_| !self.is_over()) {
@@ -101,7 +102,7 @@ impl Connection {
             ToServer::Ping(clock) => {
                 let left =
                     |(expires, _): &(i64, _)| expires.saturating_sub(served.env.wall()).max(0) as u64 / 1_000_000;
-                let term_millis = standing.share.as_ref().map_or(u64::MAX, left).min(LEASE_TERM.as_millis() as u64);
+                let term_millis = standing.share.as_ref().map_or(u64::MAX, left).min(served.term().as_millis() as u64);
                 let (usage, room_bytes) = (visitor.files.usage(), self.room_bytes(&standing));
                 self.outbox.push(&ToClient::Pong { clock, term_millis, usage, room_bytes });
             }

@@ -161,6 +161,7 @@ impl World {
             connect: Arc::new(move |location| world.store(location.parse().unwrap(), &connecting)),
             state: Arc::new(state(life)),
             passphrase: PASSPHRASE,
+            head_start: None,
             mode: Self::writer(false),
             accept_rollback: false,
         };

@@ -35,6 +35,7 @@ mod trace;
 mod watchers;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use annal_log::{Log, Recovered};
 use annal_store::Store;
@@ -51,7 +52,7 @@ pub use forget::{Forgotten, Remnant};
 pub use history::parse_span;
 pub use present::SessionRecord;
 pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};
-pub use serving::{Description, Hush, Inspector};
+pub use serving::{Description, Followed, Hush, Inspector};
 pub use team::{AuditEntry, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange, UserInfo};
 pub use tools::{
     Action, Difference, Excludes, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection,
@@ -77,6 +78,8 @@ pub struct Volume {
     hush: std::sync::OnceLock<Hush>,
     usage: Mutex<team::UsageByOwner>,
     taps: trace::Taps,
+    /// How often a writer elsewhere has changed the rows.
+    followed: AtomicU64,
     memory_bytes: usize,
 }
 
@@ -111,6 +114,7 @@ impl Volume {
             hush: Default::default(),
             usage: Mutex::default(),
             taps: trace::Taps::default(),
+            followed: 0.into(),
             lineages: history::LineageCache::new(memory_bytes / 32),
             memory_bytes,
         });
@@ -161,6 +165,11 @@ impl Volume {
         Ok(self.engine.close(self)?)
     }
 
+    /// Stops all work at once, for another server to go on. What has not been synced is lost, as in a crash.
+    pub fn abandon(&self) {
+        self.engine.abandon();
+    }
+
     /// Runs a read. If it fails in a volume that follows a writer, which may have moved what it wanted, it catches up
     /// and tries once more.
     fn reading<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
@@ -192,6 +201,7 @@ impl engine::Source for Volume {
         change().and_then(|()| state.reload(&self.tables))?;
         // The writer may have forgotten versions.
         self.lineages.clear();
+        self.followed.fetch_add(1, Ordering::Relaxed);
         self.load_catalog(state.counters.any_off)
     }
 }

@@ -1,6 +1,7 @@
 //! What a server asks about nodes, beyond the file system interface.
 
 use std::any::Any;
+use std::sync::atomic::Ordering;
 
 use annal_fs::{Attributes, Caller, Errno, FileSystem, Kind, NodeId, Rights};
 use annal_log::codec::encode;
@@ -13,6 +14,15 @@ use crate::{Files, Result, Volume};
 
 /// Called with a branch before a command changes many of its files. What it returns is dropped afterwards.
 pub type Hush = Box<dyn Fn(u32) -> Box<dyn Any> + Send + Sync>;
+
+/// How far a reader has followed a writer elsewhere.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Followed {
+    /// Grows whenever anything may have changed.
+    pub changes: u64,
+    /// Grows with what can change the past or who may see it, such as new rules or `forget`.
+    pub acts: u64,
+}
 
 pub struct Description {
     pub attributes: Attributes,
@@ -98,6 +108,13 @@ impl Files {
 impl Volume {
     pub fn set_hush(&self, hush: Hush) {
         assert!(self.hush.set(hush).is_ok(), "a volume has one server");
+    }
+
+    /// For a reader. Returns once it has all that was durable when this was called.
+    pub fn catch_up(&self) -> Result<Followed> {
+        self.engine.follow(self)?;
+        let state = self.state.lock();
+        Ok(Followed { changes: self.followed.load(Ordering::Relaxed), acts: state.counters.audited[0] })
     }
 
     /// What can still be written, as last measured.

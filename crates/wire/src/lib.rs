@@ -25,6 +25,8 @@ pub const VERSIONS: (u16, u16) = (1, 1);
 pub const LEASE_TERM: Duration = Duration::from_secs(10);
 pub const HANDSHAKE_WITHIN: Duration = Duration::from_secs(10);
 
+/// Of a cluster, that a client is told of.
+pub const MAX_SERVERS: usize = 32;
 pub const MAX_HELLO_BYTES: usize = 16 << 10;
 pub const MAX_FRAME_TO_SERVER_BYTES: usize = 1 << 20;
 pub const MAX_FRAME_TO_CLIENT_BYTES: usize = 32 << 20;

@@ -47,6 +47,8 @@ pub struct Welcome {
     /// Whether the locks that it had are still to be had.
     pub keeps_locks: bool,
     pub usage: Usage,
+    /// In a cluster, the addresses of its servers, for when this one is gone.
+    pub servers: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,6 +57,10 @@ pub struct Refusal {
     pub hint: String,
     /// Whether the client has no right to be there, as against having come at a bad time.
     pub is_denial: bool,
+    /// The volume is changing hands, so even a command should wait and try again.
+    pub is_passing: bool,
+    /// The address of the server to ask instead.
+    pub holder: Option<String>,
 }
 
 /// An error number of Linux.
@@ -367,7 +373,11 @@ impl Change {
 
 impl Refusal {
     pub fn for_now(cause: impl ToString, hint: impl ToString) -> Self {
-        Self { cause: cause.to_string(), hint: hint.to_string(), is_denial: false }
+        Self { cause: cause.to_string(), hint: hint.to_string(), is_denial: false, is_passing: false, holder: None }
+    }
+
+    pub fn passing(cause: impl ToString, hint: impl ToString) -> Self {
+        Self { is_passing: true, ..Self::for_now(cause, hint) }
     }
 
     pub fn denial(cause: impl ToString, hint: impl ToString) -> Self {

@@ -204,6 +204,12 @@ impl Engine {
         self.checkpoint(source, || true)
     }
 
+    pub fn abandon(&self) {
+        self.closing.store(true, Ordering::Relaxed);
+        self.index.interrupt_merges(true);
+        self.log.abandon();
+    }
+
     pub fn close(&self, source: &dyn Source) -> Result<()> {
         self.sync(source)?;
         self.closing.store(true, Ordering::Relaxed);

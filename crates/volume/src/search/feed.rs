@@ -113,9 +113,14 @@ impl Feed<'_> {
         Ok(())
     }
 
-    /// Returns false while the stores fail.
+    /// Returns false while the stores fail, and in a writer that has been replaced.
     fn make_durable(&self) -> bool {
-        !self.files.volume().log().is_writable() || self.files.volume().sync().is_ok()
+        self.files.volume().log().epoch() == 0 || self.files.volume().sync().is_ok()
+    }
+
+    /// The cursor after all that has been looked at, if another server could go on from that.
+    pub fn cursor(&self) -> Result<Option<String>> {
+        self.place.filter(|_| self.make_durable()).map(|place| self.spell(place)).transpose()
     }
 
     /// Tells of the next changes. Returns whether more are waiting, or `None` once `accept` wants no more.

@@ -1,0 +1,224 @@
+//! The thread that has charge of one volume on one server, and how it gets room, opens and closes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use annal_cluster::{Map, Member, Tenure};
+use annal_server::{Served, Tenancy};
+use annal_wire::{LEASE_TERM, Refusal};
+
+use super::{Desk, Node, Spare, held, is_within};
+use crate::daemon::server::{TICK, share_out};
+use crate::failure::{Failure, Result};
+use crate::session::{Plan, Session};
+
+/// A client that has asked is on its way in, or will ask again.
+pub(super) const ASKED_LATELY: Duration = Duration::from_secs(1);
+/// After a volume did not open: for a client that waits, and for a standby.
+const RETRY_AFTER: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+
+pub(super) struct Keeper {
+    pub node: Arc<Node>,
+    pub volume: String,
+    pub open: Option<Open>,
+    pub failed: Option<Instant>,
+    pub writer: Option<super::writer::Memory>,
+    pub last_read: Option<Instant>,
+}
+
+pub(super) struct Open {
+    pub served: Arc<Served>,
+    pub is_writer: bool,
+    /// For a follower: whether the holder can see that it has readers.
+    pub is_announced: bool,
+    tenure: Tenure,
+    identity: String,
+    session: Session,
+}
+
+struct Tenant {
+    member: Arc<Member>,
+    volume: String,
+    tenure: Tenure,
+}
+
+impl Tenancy for Tenant {
+    fn is_valid(&self) -> bool {
+        self.member.tenure() == Some(self.tenure)
+    }
+
+    fn has_readers_elsewhere(&self) -> bool {
+        self.member.has_readers_elsewhere(&self.volume, LEASE_TERM)
+    }
+}
+
+impl Keeper {
+    pub fn new(node: Arc<Node>, volume: &str) -> Self {
+        Self { node, volume: volume.into(), open: None, failed: None, writer: None, last_read: None }
+    }
+
+    pub fn run(mut self) {
+        let (node, volume) = (self.node.clone(), self.volume.clone());
+        loop {
+            let is_needed = self.step();
+            let mut desks = node.desks.lock();
+            let is_done = desks.is_stopping || !(is_needed || desks.by_volume[&volume].is_rung);
+            if self.open.is_none() && is_done {
+                desks.by_volume.remove(&volume);
+                node.changed.notify_all();
+                return;
+            }
+            node.changed.wait_while_for(&mut desks, |desks| !desks.by_volume[&volume].is_rung, TICK);
+        }
+    }
+
+    pub fn at_desk<T>(&self, work: impl FnOnce(&mut Desk) -> T) -> T {
+        work(self.node.desks.lock().by_volume.get_mut(&self.volume).expect("only its keeper removes it"))
+    }
+
+    /// Like [`Self::at_desk`], for what clients wait for.
+    pub fn announce(&self, change: impl FnOnce(&mut Desk)) {
+        self.at_desk(change);
+        self.node.changed.notify_all();
+    }
+
+    /// Returns whether there is more to do, even with the volume closed.
+    fn step(&mut self) -> bool {
+        self.at_desk(|desk| desk.is_rung = false);
+        let (view, tenure) = (self.node.member.view(), self.node.member.tenure());
+        let (map, place) = (&view.0, view.1.get(&self.volume));
+        let holder = held(map, &self.volume, tenure);
+        let is_stopping = self.node.desks.lock().is_stopping;
+        if let Some(open) = &self.open {
+            open.served.tick();
+            let is_lost = open.is_writer && (holder.is_none() || !open.served.volume.log().is_writable());
+            if is_lost || Some(open.tenure) != tenure {
+                tracing::warn!("{}: stopped serving, as another server may have it", self.volume);
+                self.abandon();
+            } else if is_stopping || map.volumes.get(&self.volume).is_none_or(|volume| volume.identity != open.identity)
+            {
+                self.close();
+            }
+        }
+        if holder.is_none() {
+            self.writer = None;
+        }
+        let is_needed = match (tenure.filter(|_| !is_stopping), holder) {
+            (None, _) => false,
+            (Some(tenure), Some(holder)) => self.step_as_holder(map, place, holder, tenure),
+            (Some(tenure), None) => self.step_as_follower(map, place, tenure),
+        };
+        if self.open.is_none() {
+            self.at_desk(|desk| (desk.has_room, desk.spare, desk.must_yield) = (false, None, false));
+        }
+        is_needed
+    }
+
+    /// Makes a change to the map, and returns whether it was made. The next step sees the result.
+    pub fn change(&self, change: impl FnOnce(&annal_cluster::Etcd) -> annal_cluster::Result<bool>) -> bool {
+        let is_made = change(&self.node.member.etcd) == Ok(true);
+        self.node.member.fresh_view(ASKED_LATELY);
+        self.at_desk(|desk| desk.is_rung |= is_made);
+        is_made
+    }
+
+    /// Returns whether it has room now. If not, it asks a volume that can do without, or else refuses the clients.
+    fn find_room(&self, is_for_clients: bool) -> bool {
+        let (node, mut desks) = (&self.node, self.node.desks.lock());
+        let others = desks.by_volume.iter().filter(|(volume, desk)| desk.has_room && **volume != self.volume);
+        let (has_room, mut refusal) = (others.count() < node.room, None);
+        if !has_room && !desks.by_volume.values().any(|desk| desk.must_yield) {
+            let may_yield = |spare: Spare| is_for_clients || matches!(spare, Spare::UnusedSince(_));
+            let spare = desks.by_volume.values_mut().filter(|desk| desk.spare.is_some_and(may_yield));
+            match spare.min_by_key(|desk| desk.spare) {
+                Some(desk) => (desk.must_yield, desk.is_rung) = (true, true),
+                None => {
+                    let cause = format!(
+                        "the server {} has room for {} open volumes, and all are in use",
+                        node.member.name, node.room
+                    );
+                    refusal = Some(Refusal::passing(cause, "add a server, or raise --memory"));
+                }
+            }
+        }
+        let desk = desks.by_volume.get_mut(&self.volume).expect("only its keeper removes it");
+        (desk.has_room, desk.refusal) = (has_room, refusal);
+        node.changed.notify_all();
+        has_room
+    }
+
+    pub fn may_open(&self, is_for_clients: bool) -> bool {
+        !is_within(self.failed, if is_for_clients { RETRY_AFTER.0 } else { RETRY_AFTER.1 })
+            && self.find_room(is_for_clients)
+    }
+
+    /// A follower that is open gives way to the writer, and passes on what it has read of the journal.
+    pub fn open(&mut self, map: &Map, tenure: Tenure, is_writer: bool) {
+        let Some(volume) = map.volumes.get(&self.volume) else { return };
+        let _followed = self.open.as_ref().map(|follower| follower.served.volume.log().clone());
+        self.abandon();
+        let (node, began) = (&self.node, Instant::now());
+        let mut plan = Plan { location: volume.location.clone(), writing: is_writer, ..node.plan.clone() };
+        let clients_bytes = share_out(&mut plan);
+        let head_start = node.head_starts.lock().get(&volume.identity).cloned();
+        let opened = plan.open_for(&node.passphrase, Some(node.cluster), head_start).and_then(require_whole);
+        match opened {
+            Ok(session) => {
+                let log = session.volume.log();
+                node.head_starts.lock().extend(log.head_start().map(|start| (volume.identity.clone(), start)));
+                let tenant = Tenant { member: node.member.clone(), volume: self.volume.clone(), tenure };
+                let served = Served::for_cluster(session.volume.clone(), clients_bytes, Box::new(tenant));
+                if let Some(command) = plan.flags.on_health.filter(|_| is_writer) {
+                    crate::health::watch(Arc::downgrade(&session.volume), command);
+                }
+                let role = if is_writer { "holding" } else { "following" };
+                tracing::info!("{}: {role} it, after {:.2?}", self.volume, began.elapsed());
+                self.announce(|desk| (desk.served, desk.refusal) = (Some(served.clone()), None));
+                let identity = volume.identity.clone();
+                (self.open, self.failed) =
+                    (Some(Open { served, is_writer, is_announced: false, tenure, identity, session }), None);
+            }
+            Err(failure) => {
+                tracing::error!("{}: cannot open it: {}", self.volume, failure.cause());
+                // The cause may name a store, and whoever asks has not been let in yet.
+                let hint = "see its log; its passphrase must open the volume, and no other program may be writing that";
+                let refusal = Refusal::for_now(format!("the server {} cannot open the volume", node.member.name), hint);
+                self.announce(|desk| desk.refusal = Some(refusal));
+                self.failed = Some(Instant::now());
+            }
+        }
+    }
+
+    /// Nobody else is let in.
+    pub fn withdraw(&mut self) -> Option<Open> {
+        self.at_desk(|desk| (desk.served, desk.caught_up, desk.spare) = (None, None, None));
+        self.open.take()
+    }
+
+    /// Clients keep what is not durable, and send it to the next server.
+    pub fn abandon(&mut self) {
+        self.withdraw().inspect(|open| open.served.abandon());
+    }
+
+    /// Leaves the volume quick to open, also for a program outside the cluster.
+    pub fn close(&mut self) {
+        let Some(open) = self.withdraw() else { return };
+        open.served.close(Duration::ZERO);
+        let closed = open.session.volume.close();
+        closed.unwrap_or_else(|error| tracing::warn!("{}: cannot store the last changes: {error}", self.volume));
+        open.served.abandon();
+        // The cache's limit is shared out among the open volumes.
+        let state =
+            crate::state::VolumeState::of(&self.node.plan.state_root, open.session.volume.log().keys().volume());
+        let _ = std::fs::remove_dir_all(state.cache_path());
+    }
+}
+
+/// A volume with too few stores opens read-only. Another attempt may find them.
+fn require_whole(session: Session) -> Result<Session> {
+    session
+        .volume
+        .log()
+        .read_only_reason()
+        .map_or(Ok(session), |reason| Err(Failure::new(reason, "reconnect the stores")))
+}

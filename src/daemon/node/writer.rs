@@ -1,0 +1,106 @@
+//! What a keeper does while its server holds the volume.
+
+use std::time::{Duration, Instant};
+
+use annal_cluster::{Holder, Map, Place, Tenure};
+
+use super::keeper::{ASKED_LATELY, Keeper};
+use super::{Spare, is_within};
+
+/// How long a volume counts as active after its last mount.
+pub(super) const ACTIVE_FOR: Duration = Duration::from_secs(30);
+/// Unless its room is needed. Each opening leaves two small objects in the stores for good.
+const OPEN_FOR: Duration = Duration::from_secs(600);
+/// How long the next holder has to get ready for a move that must be made.
+const READY_WITHIN: Duration = Duration::from_secs(10);
+/// An open volume moves for the sake of balance only once that has been wanted for this long.
+const BALANCE_AFTER: Duration = Duration::from_secs(30);
+
+pub(super) struct Memory {
+    last_mounted: Option<Instant>,
+    last_used: Instant,
+    leaving_since: Option<Instant>,
+}
+
+impl Keeper {
+    pub(super) fn step_as_holder(&mut self, map: &Map, place: Option<&Place>, holder: &Holder, tenure: Tenure) -> bool {
+        let (now, volume) = (Instant::now(), self.volume.clone());
+        let (is_asked, is_asked_to_mount, must_yield) = self.at_desk(|desk| {
+            (
+                is_within(desk.asked, ASKED_LATELY),
+                is_within(desk.asked_to_mount, ASKED_LATELY),
+                std::mem::take(&mut desk.must_yield),
+            )
+        });
+        let served = self.open.as_ref().filter(|open| open.is_writer).map(|open| &open.served);
+        let (is_open, is_mounted) =
+            (served.is_some(), is_asked_to_mount || served.is_some_and(|served| served.is_mounted()));
+        let has_commands = served.is_some_and(|served| served.has_commands());
+        let is_used = is_asked || is_mounted || has_commands;
+        let is_awaited = served.is_some_and(|served| served.may_have_unsent());
+
+        let fresh = Memory { last_mounted: holder.is_active.then_some(now), last_used: now, leaving_since: None };
+        let memory = self.writer.get_or_insert(fresh);
+        let is_yielding = must_yield && !is_used;
+        memory.last_mounted = is_mounted.then_some(now).or(memory.last_mounted).filter(|_| !is_yielding);
+        memory.last_used = if is_used { now } else { memory.last_used };
+        let next = place.filter(|place| place.holder != holder.node);
+        memory.leaving_since = next.and(memory.leaving_since.or(Some(now)));
+        let (is_active, last_used) = (is_within(memory.last_mounted, ACTIVE_FOR), memory.last_used);
+        let waited = memory.leaving_since.map_or(Duration::ZERO, |since| now - since);
+
+        if place.is_none() {
+            self.change(|etcd| map.set_holder(etcd, &volume, None));
+            return false;
+        } else if let Some(next) = next.filter(|_| is_active == holder.is_active) {
+            let is_ready = !is_active || map.standbys.get(&volume).is_some_and(|standby| standby.value == next.holder);
+            let is_due = match next.is_optional {
+                true => is_ready && waited > BALANCE_AFTER && !has_commands && (is_active || !is_awaited),
+                false => is_ready || waited > READY_WITHIN,
+            };
+            if is_due || !is_open {
+                self.hand_over(map, &Holder { node: next.holder.clone(), is_active, ..Holder::default() });
+                return true;
+            }
+        }
+
+        if is_open && (is_yielding || (now > last_used + OPEN_FOR && !is_awaited)) {
+            self.close();
+        } else if is_open {
+            let spare = if is_awaited { Spare::Awaited } else { Spare::UnusedSince(last_used) };
+            self.at_desk(|desk| desk.spare = (!is_used).then_some(spare));
+        } else if !is_active && !is_asked {
+            self.close();
+        } else if is_active == holder.is_active && self.may_open(true) {
+            // A volume that has only now become active is placed anew first. This write proves that it is still here.
+            if self.change(|etcd| map.set_holder(etcd, &volume, Some(holder))) {
+                self.open(map, tenure, true);
+            }
+            return true;
+        }
+
+        let is_open = self.open.as_ref().is_some_and(|open| open.is_writer);
+        let has_failed = !is_open && (self.failed.is_some() || holder.has_failed);
+        let record = Holder { node: holder.node.clone(), is_active, is_open, has_failed };
+        if record != *holder {
+            self.change(|etcd| map.set_holder(etcd, &volume, Some(&record)));
+        } else {
+            self.resign_as_follower(map, is_active && !is_open, false);
+        }
+        is_active || is_asked || record != *holder || is_within(self.failed, ACTIVE_FOR)
+    }
+
+    fn hand_over(&mut self, map: &Map, next: &Holder) {
+        if !next.is_active {
+            self.close();
+        } else if let Some(open) = self.withdraw() {
+            // A checkpoint would keep the clients waiting, and the next holder has followed the journal.
+            open.served.close(Duration::ZERO);
+            let _clients_still_have_it = open.served.volume.sync();
+            open.served.abandon();
+        }
+        if self.change(|etcd| map.set_holder(etcd, &self.volume, Some(next))) {
+            tracing::info!("{}: handed to {}", self.volume, next.node);
+        }
+    }
+}
