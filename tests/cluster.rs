@@ -109,7 +109,7 @@ fn bad_orders_are_refused() {
         ("annal cluster status --cluster ${ETCD/http:\\/\\//http://me:pass@}", "is not http"),
         ("annal cluster status --cluster $AWS_ENDPOINT_URL", "does not answer"),
         (&format!("{serve} n0"), "is running"),
-        (&format!("{serve} n3 --memory 100MiB"), "--volume-memory"),
+        (&format!("{serve} n3 --memory 128MiB"), "--volume-memory"),
         (&format!("ANNAL_CONFIG_DIR=other {serve} n3"), "identity"),
     ] {
         cluster.refused(command, cause);
