@@ -61,7 +61,7 @@ impl From<LogError> for Failure {
                 "name a folder that was given to `annal init`; for a mount, `annal store list` shows them"
             }
             LogError::NotAVolume { .. } => {
-                "if its disk is unplugged, plug it in; to make a new volume there, use `annal init`"
+                "check the name, and that its disk is plugged in; to make a new volume there, use `annal init`"
             }
             LogError::Occupied { is_volume: true, .. } => "mount it with `annal mount`, or choose another place",
             LogError::Occupied { .. } => "choose a folder that is empty or does not exist yet",
@@ -81,6 +81,9 @@ impl From<LogError> for Failure {
                 "check the bucket, the endpoint and the credentials; a daemon has the AWS_* variables that it was mounted with"
             }
             LogError::Unsupported(_) => "upgrade annal",
+            LogError::Busy(Some(owner)) if owner.cluster.is_some() => {
+                "name it by a mount or its annal:// URL, or run `annal cluster remove` first"
+            }
             LogError::Busy(_) => "unmount it there, or mount with --read-only; --take-over replaces that writer",
             LogError::Replaced => "unmount, and mount again once the other writer is done",
             LogError::ReadOnly => "mount it without --read-only, with enough of its stores present",

@@ -11,7 +11,7 @@ fn open_files_and_locks_follow_a_volume_from_the_one_server_that_was_named() {
         cluster move team n1; enter a; enter b; echo plan >a/secret-name; echo kept >a/gone
         exec 3<a/gone 4>>a/log; rm a/gone; flock 4; echo 0 >&4
         for node in n2 n0 n1; do
-            cluster move team $node | grep "active on $node, pinned"; exits 1 flock -n b/log true; echo $node >&4; sync a/log
+            cluster move team $node | grep "active on $node, pinned to $node"; exits 1 flock -n b/log true; echo $node >&4; sync a/log
         done
         same "$(cat <&3)" kept; same "$(xargs <b/log)" "0 n2 n0 n1"; same "$(cat b/secret-name@@v1)" plan
         ETCDCTL_API=3 etcdctl --endpoints $ETCD get --prefix '' >all; grep s3://bucket/team all
@@ -38,7 +38,7 @@ fn any_server_takes_readers_and_rights_reach_them() {
         same "$(ls b)" f; same $(cat b/f) one; annal acl set a/g guest none; fails denied cat guest/g
         cluster move team n0; echo three >a/f; sync a/f"#);
     cluster.until("same $(cat guest/f) three");
-    cluster.sh("same $(cat b/f) one");
+    cluster.sh("same $(cat b/f) one; annal forget a/f --yes; [ ! -e b/f ]; [ ! -e guest/f ]");
 }
 
 #[test]
@@ -60,6 +60,52 @@ fn a_server_stops_when_it_loses_etcd_and_goes_on_by_itself() {
 }
 
 #[test]
+fn a_server_that_loses_s3_gives_way_and_no_call_fails() {
+    let cluster = Cluster::new(1, "");
+    cluster.sh("enter a; echo one >a/f; sync a/f");
+    let [standby, holder] = ["standby", "node"].map(|role| cluster.server_with("team", role));
+    cluster.links.cut(&cluster.servers[holder].other_links[1..]);
+    cluster.sh(&format!(
+        "echo two >>a/f; sync a/f; same $(placed team node) n{standby}; cluster status | grep 'has failed on n{holder}'"
+    ));
+    cluster.links.mend();
+    cluster.sh("enter b; same \"$(xargs <b/f)\" 'one two'");
+}
+
+#[test]
+fn the_passphrase_is_replaced_while_a_volume_is_mounted() {
+    let mut cluster = Cluster::new(1, "");
+    cluster.sh("cluster move team n1; enter a; echo one >a/f; sync a/f");
+    cluster.refused("ANNAL_NEW_PASSPHRASE=next annal key change a", "open the volume with the slot default");
+    let restart = |cluster: &mut Cluster, n: usize| {
+        assert!(cluster.servers[n].stop("TERM"));
+        cluster.servers[n].restart_with_passphrase("next");
+        cluster.await_servers();
+    };
+    restart(&mut cluster, 0);
+    cluster.refused("cluster move team n0", "n0 cannot open the volume");
+    cluster.sh(
+        "cluster status | exits 1 grep 'pinned to n0'; echo two >>a/f; ANNAL_NEW_PASSPHRASE=next annal key add a next",
+    );
+    (0..3).for_each(|n| restart(&mut cluster, n));
+    cluster.sh("ANNAL_PASSPHRASE=next annal key remove a default --yes; echo three >>a/f");
+    cluster
+        .sh("for node in n0 n1 n2; do cluster move team $node; done; enter b; same \"$(xargs <b/f)\" 'one two three'");
+}
+
+#[test]
+fn a_mount_never_writes_to_another_volume_that_got_the_name() {
+    let cluster = Cluster::new(1, "");
+    cluster.sh(r#"
+        offer other; cluster remove other; enter a; echo one >a/f; sync a/f
+        cluster remove team --yes; cluster add team s3://bucket/other; (echo two >>a/f; sync a/f; touch done) &>/dev/null &"#);
+    cluster.until("grep -r 'given to another volume' --include='*log*' .");
+    cluster.sh("cluster remove team --yes; cluster add team s3://bucket/team");
+    cluster.until("test -e done");
+    cluster.sh("enter b; same \"$(xargs <b/f)\" 'one two'; annal --volume s3://bucket/other export / | tar -t | exits 1 grep f");
+}
+
+#[test]
 fn volumes_spread_and_are_drained_and_removed() {
     let mut cluster = Cluster::new(1, "--memory 224MiB");
     cluster.sh("for n in 1 2 3 4 5; do offer v$n; done");
@@ -67,7 +113,9 @@ fn volumes_spread_and_are_drained_and_removed() {
     cluster.sh(r#"
         exits 1 grep holding n?.log
         for n in 1 2 3 4 5; do mkdir m$n; as a annal mount annal://$N0/v$n m$n --server-key $(annal identity); echo $n >m$n/f; done
-        for n in 3 4 5; do annal unmount m$n; done; cluster drain n0 | grep 'holds 0.*drained'; echo more >>m1/f; sync m1/f"#);
+        fails 'have room for 4' cluster drain n0; for n in 3 4 5; do annal unmount m$n; done"#);
+    cluster.until("cluster drain n0 | grep 'holds 0.*drained'");
+    cluster.sh("echo more >>m1/f; sync m1/f");
     cluster.refused("cluster move v1 n0", "n0 is drained");
     cluster.sh("cluster drain n0 --undo; cluster move v1 n0; same \"$(xargs <m1/f)\" '1 more'");
     assert!(cluster.servers[0].stop("TERM"));

@@ -130,8 +130,14 @@ fn bad_peers_are_refused_and_harm_no_one() {
     let identity = Identity::parse(&team.sh("cat admin-config/identity")).unwrap();
     let greet = |versions, session| {
         let mut channel = Channel::connect(&team.address, &identity, None).unwrap();
-        let hello =
-            Hello { versions, volume: "team".into(), token: None, view: View::default(), session: Some(session) };
+        let hello = Hello {
+            versions,
+            volume: "team".into(),
+            token: None,
+            view: View::default(),
+            session: Some(session),
+            expected: None,
+        };
         channel.sender.send(&encode(&hello)).unwrap();
         let greeting = decode::<Greeting>(&channel.receiver.receive(MAX_HELLO_BYTES).unwrap()).unwrap();
         greeting.map(|welcome| (channel, welcome.version)).map_err(|refusal| refusal.cause)

@@ -115,7 +115,9 @@ fn remove(flags: &Global, etcd: &Etcd, name: &str) -> Result<()> {
     if map.is_active(name) || map.readers.contains_key(name) {
         confirm(
             flags,
-            &format!("{name} is mounted, or was just now. Its mounts will fail, and lose what they have not sent."),
+            &format!(
+                "{name} is mounted, or was just now. Its mounts will stop working, and cannot store what they have not sent."
+            ),
         )?;
     }
     until(etcd, "its server has not closed the volume", |map| {
@@ -143,6 +145,14 @@ fn move_to(etcd: &Etcd, name: &str, target: Option<&str>) -> Result<Map> {
                 format!("{target} is drained"),
                 format!("run `annal cluster drain {target} --undo` first"),
             ));
+        } else if map.is_unfit(name, target) {
+            if is_pinned && !map.set_pin(etcd, name, None)? {
+                return Ok(false);
+            }
+            return Err(Failure::new(
+                format!("{target} cannot open the volume"),
+                "see its log; it tries again after 30 s",
+            ));
         } else if !is_pinned && map.is_active(name) && others.count() >= node.room {
             return Err(Failure::new(
                 format!("{target} has room for {} open volumes, and all are in use", node.room),
@@ -151,13 +161,7 @@ fn move_to(etcd: &Etcd, name: &str, target: Option<&str>) -> Result<Map> {
         } else if !is_pinned {
             return Ok(map.set_pin(etcd, name, Some(target)).map(|_| false)?);
         }
-        match map.holders.get(name).filter(|holder| holder.node == target) {
-            Some(holder) if holder.has_failed => Err(Failure::new(
-                format!("{target} has the volume, and cannot open it"),
-                "see its log, or move the volume back",
-            )),
-            holder => Ok(holder.is_some_and(|holder| holder.is_open || !holder.is_active)),
-        }
+        Ok(map.holders.get(name).is_some_and(|holder| holder.node == target && (holder.is_open || !holder.is_active)))
     })
 }
 
@@ -169,6 +173,17 @@ fn drain(etcd: &Etcd, name: &str, is_draining: bool) -> Result<Map> {
             return Err(Failure::new(
                 "no other server can take its volumes",
                 "start another, or undo the drain of one",
+            ));
+        }
+        let takers = map.nodes.iter().filter(|(other, node)| *other != name && !node.is_draining);
+        let (room, active) = (
+            takers.map(|(_, node)| node.room).sum::<usize>(),
+            map.holders.values().filter(|held| held.is_active).count(),
+        );
+        if is_draining && !is_marked && active > room {
+            return Err(Failure::new(
+                format!("{active} volumes are active, and the other servers have room for {room}"),
+                "start another server, or unmount some and wait 30 s for them to be idle",
             ));
         }
         Ok(is_marked || map.set_draining(etcd, name, is_draining).map(|_| false)?)
@@ -192,7 +207,7 @@ fn show(flags: &Global, map: &Map, is_wanted: impl Fn(&str, bool) -> bool) {
         line(
             json!({ "kind": "node", "node": name, "address": address, "volumes": volumes, "active": active, "standbys": standbys, "room": room, "draining": draining }),
             format!(
-                "server {name} at {address}: holds {volumes}, {active} active, stands by for {standbys}, has room for {room}{}",
+                "server {name} at {address}: holds {volumes}, {active} active, stands by for {standbys}, can have {room} open{}",
                 if draining { ", drained" } else { "" }
             ),
         );
@@ -201,23 +216,25 @@ fn show(flags: &Global, map: &Map, is_wanted: impl Fn(&str, bool) -> bool) {
         let holder = map.holders.get(name);
         let state = match holder {
             None => "unserved",
-            Some(holder) if holder.has_failed => "failing",
+            Some(holder) if map.is_unfit(name, &holder.node) => "failing",
             Some(holder) if !holder.is_active => "idle",
             Some(holder) if holder.is_open => "active",
             Some(_) => "opening",
         };
         let node = holder.map(|holder| &holder.node);
         let standby = map.standbys.get(name).map(|standby| &standby.value).filter(|standby| Some(*standby) != node);
-        let readers: Vec<&str> = map.readers.get(name).into_iter().flatten().map(String::as_str).collect();
-        let is_pinned = map.pins.contains_key(name);
+        let [readers, unfit] = [&map.readers, &map.unfit]
+            .map(|sets| sets.get(name).into_iter().flatten().map(String::as_str).collect::<Vec<_>>());
+        let pin = map.pins.get(name).map(|pin| &pin.value);
         let details = [
             node.map(|node| format!(" on {node}")),
-            is_pinned.then(|| ", pinned".into()),
+            pin.map(|pin| format!(", pinned to {pin}")),
             standby.map(|standby| format!(", standby {standby}")),
             (!readers.is_empty()).then(|| format!(", readers on {}", readers.join(" and "))),
+            (!unfit.is_empty()).then(|| format!(", has failed on {}", unfit.join(" and "))),
         ];
         line(
-            json!({ "kind": "volume", "volume": name, "node": node, "state": state, "standby": standby, "readers": readers, "pinned": is_pinned, "location": volume.location }),
+            json!({ "kind": "volume", "volume": name, "node": node, "state": state, "standby": standby, "readers": readers, "failed": unfit, "pinned": pin, "location": volume.location }),
             format!(
                 "volume {name} in {}: {state}{}",
                 volume.location,

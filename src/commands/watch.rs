@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -13,29 +14,38 @@ use crate::output::{local_time, printable, say, timestamp, warn, with_path};
 use crate::target::Target;
 
 /// When a cluster's volume is changing hands.
-const RESUME_AFTER: std::time::Duration = std::time::Duration::from_millis(200);
+const RESUME_AFTER: Duration = Duration::from_millis(500);
+const RESUME_WITHIN: Duration = Duration::from_secs(120);
 
 pub fn run(flags: &Global, watch: &Watch) -> Result<()> {
     let (target, path) = Target::followed_path(flags, &watch.path)?;
     let mut last = None;
     loop {
-        match tell(flags, watch, (&target, &path), &mut last) {
-            Err(failure) if failure.is_passing && last.is_some() => std::thread::sleep(RESUME_AFTER),
-            Err(failure) if let Some(cursor) = last => {
+        let ended = tell(flags, watch, (&target, &path), &mut last);
+        match (ended, &last) {
+            (Err(failure), Some((_, at))) if failure.is_passing && at.elapsed() < RESUME_WITHIN => {
+                std::thread::sleep(RESUME_AFTER)
+            }
+            (Err(failure), Some((cursor, _))) => {
                 return Err(failure.during(format!("cannot watch {} after the cursor {cursor}", watch.path.display())));
             }
-            ended => return ended,
+            (ended, _) => return ended,
         }
     }
 }
 
-/// Goes on after the cursor `last`, if there is one, and keeps that up to date.
-fn tell(flags: &Global, watch: &Watch, (target, path): (&Target, &[u8]), last: &mut Option<String>) -> Result<()> {
-    let cursor = last.clone().or(watch.from.clone());
+/// Goes on after the cursor `last`, if there is one, and keeps that up to date, with when it was heard.
+fn tell(
+    flags: &Global,
+    watch: &Watch,
+    (target, path): (&Target, &[u8]),
+    last: &mut Option<(String, Instant)>,
+) -> Result<()> {
+    let cursor = last.clone().map(|(cursor, _)| cursor).or(watch.from.clone());
     let query = SearchQuery::Watch { path: path.to_vec(), cursor, existing: watch.existing };
     target.ask(Query::Search(query), &mut |reply| {
         if let Reply::Reached(cursor) = &reply {
-            *last = Some(cursor.clone());
+            *last = Some((cursor.clone(), Instant::now()));
         }
         let Reply::Event(change, cursor) = reply else { return true };
         let (action, user) = (format!("{:?}", change.action).to_lowercase(), target.user_name(change.user));
@@ -60,7 +70,7 @@ fn tell(flags: &Global, watch: &Watch, (target, path): (&Target, &[u8]), last: &
             let from = from.map_or(String::new(), |from| format!("{} -> ", printable(&from)));
             say(format!("{:<16}  {}  {action:<6}  {:<8}  {from}{}", printable(cursor.as_bytes()), local_time(time), printable(user.as_bytes()), printable(&own)));
         }
-        *last = Some(cursor);
+        *last = Some((cursor, Instant::now()));
         true
     })
 }

@@ -30,7 +30,12 @@ pub trait Mounted {
 }
 
 pub fn start_logging() {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    use tracing_subscriber::prelude::*;
+    // The S3 library tells of each retry, and names no store. What fails for good is logged above it.
+    let wanted = tracing_subscriber::filter::Targets::new()
+        .with_default(tracing::Level::INFO)
+        .with_target("object_store", tracing::Level::WARN);
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).finish().with(wanted).init();
 }
 
 fn trouble(volume: &Volume) -> Option<String> {

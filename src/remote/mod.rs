@@ -106,8 +106,11 @@ impl Read for Incoming {
 
 /// `mount_point` is where the volume is mounted here, if it was named by that.
 pub fn ask(address: &Address, mount_point: Option<&std::path::Path>, query: Query, replies: Replies) -> Result<()> {
-    let (mut channel, welcome) = address.connect(None)?;
-    let is_in_cluster = !welcome.servers.is_empty();
+    let (mut channel, _) = address.connect(None).map_err(|refusal| {
+        let is_passing = !refusal.is_denial && address.is_in_cluster();
+        Failure::from(refusal).passing(is_passing)
+    })?;
+    let is_in_cluster = address.is_in_cluster();
     if is_in_cluster && matches!(query, Query::Search(SearchQuery::Watch { .. })) {
         // A watch says something every few seconds, so silence means that its server has gone.
         let _ = channel.be_patient(Some(LEASE_TERM));

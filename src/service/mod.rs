@@ -141,7 +141,8 @@ fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) 
         }
         Query::Keys { passphrase, order } => {
             let destroys = matches!(order, KeyOrder::Destroy);
-            change_keys(volume, &passphrase, order, replies)?;
+            let is_in_cluster = asker.served.is_some_and(|served| served.is_in_cluster());
+            change_keys(volume, &passphrase, order, is_in_cluster, replies)?;
             asker.served.filter(|_| destroys).inspect(|served| served.close(std::time::Duration::ZERO));
             true
         }
@@ -173,11 +174,29 @@ fn store_change(volume: &Volume, order: StoreOrder) -> Result<StoreChange> {
     })
 }
 
-fn change_keys(volume: &Volume, passphrase: &[u8], order: KeyOrder, replies: Replies) -> Result<()> {
+fn change_keys(
+    volume: &Volume,
+    passphrase: &[u8],
+    order: KeyOrder,
+    is_in_cluster: bool,
+    replies: Replies,
+) -> Result<()> {
     let log = volume.log();
     // Being at a mounted volume's keyboard must not be enough to take it over.
     let own_slot = log.slot_of(passphrase)?;
     let generation = log.key_generation();
+    let ended = match &order {
+        KeyOrder::Change { name, .. } => Some(name.as_deref().unwrap_or(&own_slot)),
+        KeyOrder::Remove(name) => Some(&name[..]),
+        KeyOrder::Recovery(_) => Some(RECOVERY_SLOT),
+        _ => None,
+    };
+    if let Some(name) = ended.filter(|name| is_in_cluster && log.was_opened_with(name)) {
+        return Err(Failure::new(
+            format!("the cluster's servers open the volume with the slot {name}"),
+            "add a slot to each volume with `annal key add`, restart the servers with its passphrase, and then remove this one",
+        ));
+    }
     match &order {
         KeyOrder::List => {}
         KeyOrder::Add { name, new } => volume.change_slots(None, Some((name, new, Cost::DEFAULT)))?,

@@ -14,7 +14,7 @@ use super::{PROGRAM, Scratch};
 pub struct Part {
     command: Command,
     process: Child,
-    /// The links that it has with etcd's members, and its others.
+    /// The links that it has with etcd's members. A server's others are to its clients and to S3.
     pub etcd_links: Vec<String>,
     pub other_links: Vec<String>,
 }
@@ -39,6 +39,11 @@ impl Part {
 
     pub fn restart(&mut self) {
         self.process = self.command.spawn().unwrap();
+    }
+
+    pub fn restart_with_passphrase(&mut self, passphrase: &str) {
+        self.command.env("ANNAL_PASSPHRASE", passphrase);
+        self.restart();
     }
 }
 

@@ -32,8 +32,16 @@ pub struct Address {
     pub identity: Identity,
     pub token: Option<String>,
     pub view: View,
-    /// The servers that a cluster has last named. They must have the same key. Clones share them.
-    pub learnt: Arc<Mutex<Vec<String>>>,
+    /// Clones share it.
+    pub learnt: Arc<Mutex<Learnt>>,
+}
+
+/// What the last welcome said.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Learnt {
+    /// Of a cluster. They must have the same key.
+    servers: Vec<String>,
+    volume: Option<[u8; 16]>,
 }
 
 fn unreachable(host: &str, error: std::io::Error) -> Refusal {
@@ -51,20 +59,30 @@ impl Address {
     /// Without a session it is for a command. It waits for a volume that is changing hands.
     pub fn connect(&self, session: Option<u128>) -> Result<(Channel, Welcome), Refusal> {
         let (volume, token, view) = (self.volume.clone(), self.token.clone(), self.view.clone());
-        let (hello, began) = (encode(&Hello { versions: VERSIONS, volume, token, view, session }), Instant::now());
+        let (expected, began) = (self.learnt().volume, Instant::now());
+        let hello = encode(&Hello { versions: VERSIONS, volume, token, view, session, expected });
         loop {
             match self.ask_around(self.candidates(session), &hello) {
                 Err(refusal) if refusal.is_passing && began.elapsed() < PASSING_WITHIN => {
                     std::thread::sleep(PASSING_RETRY_AFTER + began.elapsed() / 16);
                 }
                 Ok((channel, welcome)) => {
-                    *self.learnt.lock().expect("no holder panics") =
-                        welcome.servers.iter().take(MAX_SERVERS).cloned().collect();
+                    let servers = welcome.servers.iter().take(MAX_SERVERS).cloned().collect();
+                    *self.learnt() = Learnt { servers, volume: Some(welcome.volume) };
                     return Ok((channel, welcome));
                 }
                 refused => return refused,
             }
         }
+    }
+
+    /// As far as is known from a welcome.
+    pub fn is_in_cluster(&self) -> bool {
+        !self.learnt().servers.is_empty()
+    }
+
+    fn learnt(&self) -> std::sync::MutexGuard<'_, Learnt> {
+        self.learnt.lock().expect("no holder panics")
     }
 
     fn candidates(&self, session: Option<u128>) -> VecDeque<String> {
@@ -73,9 +91,7 @@ impl Address {
         if let Some(session) = session.filter(|_| self.view.read_only || self.view.at.is_some()) {
             hosts.rotate_left((session % hosts.len().max(1) as u128) as usize);
         }
-        hosts.extend(
-            self.learnt.lock().expect("no holder panics").iter().filter(|host| !self.hosts.contains(host)).cloned(),
-        );
+        hosts.extend(self.learnt().servers.iter().filter(|host| !self.hosts.contains(host)).cloned());
         hosts
     }
 

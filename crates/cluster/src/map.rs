@@ -18,6 +18,7 @@ const HOLDERS: &str = "holders";
 const STANDBYS: &str = "standbys";
 const PINS: &str = "pins";
 const READERS: &str = "readers";
+const UNFIT: &str = "unfit";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Volume {
@@ -43,8 +44,6 @@ pub struct Holder {
     pub is_active: bool,
     /// Whether clients are being let in.
     pub is_open: bool,
-    /// Whether the last attempt to open it failed. The cause may name a store or a host, so it is in the server's log.
-    pub has_failed: bool,
 }
 
 /// A value, with when it was last changed.
@@ -77,6 +76,8 @@ pub struct Map {
     pub pins: BTreeMap<String, Stored<String>>,
     /// The servers beside the holder that serve read-only mounts.
     pub readers: BTreeMap<String, BTreeSet<String>>,
+    /// The servers that have lately failed to open or write it. The cause may name a store, so it is in their logs.
+    pub unfit: BTreeMap<String, BTreeSet<String>>,
 }
 
 fn key(kind: &str, name: &str) -> String {
@@ -110,9 +111,10 @@ impl Map {
                 Some((HOLDERS, name)) => take(&mut map.holders, name, entry)?,
                 Some((STANDBYS, name)) => take(&mut map.standbys, name, entry)?,
                 Some((PINS, name)) => take(&mut map.pins, name, entry)?,
-                Some((READERS, names)) => {
+                Some((kind @ (READERS | UNFIT), names)) => {
                     let (volume, node) = names.split_once('/').ok_or_else(|| Error::Malformed(entry.key.clone()))?;
-                    map.readers.entry(volume.into()).or_default().insert(node.into());
+                    let sets = if kind == READERS { &mut map.readers } else { &mut map.unfit };
+                    sets.entry(volume.into()).or_default().insert(node.into());
                 }
                 _ => {}
             }
@@ -123,6 +125,10 @@ impl Map {
     /// Whether it has been mounted lately, even if its holder has died.
     pub fn is_active(&self, volume: &str) -> bool {
         self.holders.get(volume).map_or(self.standbys.contains_key(volume), |holder| holder.is_active)
+    }
+
+    pub fn is_unfit(&self, volume: &str, node: &str) -> bool {
+        self.unfit.get(volume).is_some_and(|nodes| nodes.contains(node))
     }
 
     pub fn add_volume(etcd: &Etcd, name: &str, volume: &Volume) -> Result<bool> {
@@ -186,9 +192,17 @@ impl Map {
     }
 
     pub fn set_reader(&self, etcd: &Etcd, volume: &str, node: &str, is_reader: bool) -> Result<bool> {
+        self.set_member(etcd, (READERS, volume), node, is_reader)
+    }
+
+    pub fn set_unfit(&self, etcd: &Etcd, volume: &str, node: &str, is_unfit: bool) -> Result<bool> {
+        self.set_member(etcd, (UNFIT, volume), node, is_unfit)
+    }
+
+    fn set_member(&self, etcd: &Etcd, (kind, volume): (&str, &str), node: &str, is_member: bool) -> Result<bool> {
         let name = format!("{volume}/{node}");
         let write =
-            if is_reader { self.put_for(node, READERS, &name, &()) } else { Some(Write::Delete(key(READERS, &name))) };
+            if is_member { self.put_for(node, kind, &name, &()) } else { Some(Write::Delete(key(kind, &name))) };
         write.map_or(Ok(false), |write| etcd.change(&[], vec![write]))
     }
 

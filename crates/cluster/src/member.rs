@@ -51,7 +51,7 @@ struct State {
     wanted: u64,
     begun: u64,
     done: u64,
-    /// When another server was last seen to have readers of a volume.
+    /// When a follower was last seen to have readers of a volume. It may have been this server, before it took over.
     readers_seen: BTreeMap<String, Instant>,
 }
 
@@ -132,8 +132,7 @@ impl Member {
         if let Some(own) = view.0.nodes.get(&self.name).filter(|own| own.lease == state.tenure.lease) {
             state.node.is_draining = own.is_draining;
         }
-        let read_elsewhere = view.0.readers.iter().filter(|(_, nodes)| nodes.iter().any(|node| *node != self.name));
-        state.readers_seen.extend(read_elsewhere.map(|(volume, _)| (volume.clone(), now)));
+        state.readers_seen.extend(view.0.readers.keys().map(|volume| (volume.clone(), now)));
         state.readers_seen.retain(|volume, _| view.0.volumes.contains_key(volume));
         (state.view, state.done) = (view, number);
         self.changed.notify_all();
@@ -180,7 +179,7 @@ impl Member {
         self.changed.wait_while_for(&mut self.state.lock(), |state| state.view.0.revision == from.revision, patience);
     }
 
-    /// Whether another server may have had readers of a volume in the last `span`. In doubt, it has.
+    /// Whether a follower may have had readers of a volume in the last `span`. In doubt, it has.
     pub fn has_readers_elsewhere(&self, volume: &str, span: Duration) -> bool {
         self.fresh_view(RENEW_EVERY).is_none()
             || self.state.lock().readers_seen.get(volume).is_some_and(|seen| seen.elapsed() < span)

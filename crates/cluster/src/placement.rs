@@ -47,8 +47,8 @@ pub fn plan(map: &Map) -> BTreeMap<String, Place> {
 }
 
 impl<'a> Planner<'a> {
-    fn taker(&self, node: Option<&'a String>) -> Option<&'a str> {
-        node.map(String::as_str).filter(|node| self.loads.contains_key(node))
+    fn taker(&self, volume: &str, node: Option<&'a String>) -> Option<&'a str> {
+        node.map(String::as_str).filter(|node| self.loads.contains_key(node) && !self.map.is_unfit(volume, node))
     }
 
     fn present_holder(&self, volume: &str) -> Option<&'a String> {
@@ -56,11 +56,11 @@ impl<'a> Planner<'a> {
     }
 
     fn pin(&self, volume: &str) -> Option<&'a str> {
-        self.taker(self.map.pins.get(volume).map(|pin| &pin.value))
+        self.taker(volume, self.map.pins.get(volume).map(|pin| &pin.value))
     }
 
     fn standby(&self, volume: &str) -> Option<&'a str> {
-        self.taker(self.map.standbys.get(volume).map(|standby| &standby.value))
+        self.taker(volume, self.map.standbys.get(volume).map(|standby| &standby.value))
     }
 
     fn assign(&mut self, volume: &'a str, node: &'a str, is_optional: bool) {
@@ -79,23 +79,25 @@ impl<'a> Planner<'a> {
         load.share((if is_active { load.active } else { load.all }).saturating_add_signed(more))
     }
 
-    fn lightest(&self, is_active: bool) -> Option<&'a str> {
+    fn lightest(&self, is_active: bool, is_fit: impl Fn(&str) -> bool) -> Option<&'a str> {
         let weight = |(_, load): &(&&'a str, &Load)| (Self::weight(load, is_active, 1), load.all);
-        self.loads.iter().min_by_key(weight).map(|(node, _)| *node)
+        self.loads.iter().filter(|(node, _)| is_fit(node)).min_by_key(weight).map(|(node, _)| *node)
     }
 
     fn place_all(&mut self) {
         let mut homeless = Vec::new();
         for volume in self.map.volumes.keys() {
-            match self.pin(volume).or(self.taker(self.present_holder(volume))).or(self.standby(volume)) {
+            match self.pin(volume).or(self.taker(volume, self.present_holder(volume))).or(self.standby(volume)) {
                 Some(node) => self.assign(volume, node, false),
                 None => homeless.push(volume),
             }
         }
         for volume in homeless {
-            // If all are draining, to be served matters more.
+            // If all are draining or unfit, to be served matters more.
             let anywhere = self.present_holder(volume).or(self.map.nodes.keys().next()).map(String::as_str);
-            if let Some(node) = self.lightest(self.map.is_active(volume)).or(anywhere) {
+            if let Some(node) =
+                self.lightest(self.map.is_active(volume), |node| !self.map.is_unfit(volume, node)).or(anywhere)
+            {
                 self.assign(volume, node, false);
             }
         }
@@ -103,11 +105,12 @@ impl<'a> Planner<'a> {
 
     /// Moves one volume, if the server that it leaves is then still no lighter than the one that it goes to.
     fn even_out(&mut self, is_active: bool) -> bool {
-        let Some(lightest) = self.lightest(is_active) else { return false };
+        let Some(lightest) = self.lightest(is_active, |_| true) else { return false };
         let least = Self::weight(&self.loads[lightest], is_active, 1);
         let judge = |(volume, (node, _)): (&&'a str, &(&'a str, bool))| {
             let (holder, left) = (self.map.holders.get(*volume)?, Self::weight(self.loads.get(node)?, is_active, -1));
             let may_move = holder.node == *node && holder.is_active == is_active && self.pin(volume).is_none();
+            let may_move = may_move && !self.map.is_unfit(volume, lightest);
             // One that is not open yet moves for nothing. One whose move has been prepared must stay the choice.
             let ease = (!holder.is_open, self.standby(volume) == Some(lightest), Reverse(*volume));
             (may_move && left >= least).then_some(((ease.0, left, ease), *volume))
@@ -130,8 +133,9 @@ impl<'a> Planner<'a> {
             }
         }
         for (volume, holder) in lacking {
-            let has_room =
-                |(node, load): &(&&str, &mut Load)| **node != holder && load.active + load.standbys < load.room;
+            let has_room = |(node, load): &(&&str, &mut Load)| {
+                **node != holder && !self.map.is_unfit(volume, node) && load.active + load.standbys < load.room
+            };
             let fullness = |(_, load): &(_, &mut Load)| load.share(load.active + load.standbys + 1);
             if let Some((node, load)) = self.loads.iter_mut().filter(has_room).min_by_key(fullness) {
                 load.standbys += 1;
@@ -166,10 +170,7 @@ mod tests {
                 return true;
             } else if map.holders.get(&volume).is_none_or(|holder| holder.node != place.holder) {
                 let is_active = map.is_active(&volume);
-                map.holders.insert(
-                    volume,
-                    stored(Holder { node: place.holder, is_active, is_open: is_active, has_failed: false }),
-                );
+                map.holders.insert(volume, stored(Holder { node: place.holder, is_active, is_open: is_active }));
                 return true;
             }
         }
@@ -201,6 +202,20 @@ mod tests {
             4 if map.nodes.contains_key(&node) && rng.u8(..4) == 0 => _ = map.pins.insert(volume, stored(node)),
             5..8 => _ = map.holders.entry(volume).and_modify(|holder| holder.value.is_active ^= true),
             _ => _ = map.volumes.insert(volume, stored(Volume { location: String::new(), identity: String::new() })),
+        }
+    }
+
+    #[test]
+    fn a_volume_keeps_away_from_servers_that_cannot_open_it() {
+        let (mut map, mut rng) = (Map::default(), fastrand::Rng::with_seed(0));
+        map.nodes.extend(["a", "b", "c"].map(|name| (name.into(), stored(Node { room: 9, ..Node::default() }))));
+        map.volumes.insert("v".into(), stored(Volume { location: String::new(), identity: String::new() }));
+        map.holders.insert("v".into(), stored(Holder { node: "a".into(), is_active: true, is_open: true }));
+        map.pins.insert("v".into(), stored("b".into()));
+        for (unfit, holder, standby) in [("b", "a", Some("c")), ("a", "c", None), ("c", "c", None)] {
+            map.unfit.entry("v".into()).or_default().insert(unfit.into());
+            assert!((0..9).any(|_| !step(&mut map, &mut rng)));
+            assert_eq!((&map.holders["v"].node[..], map.standbys.get("v").map(|node| &node[..])), (holder, standby));
         }
     }
 

@@ -36,6 +36,12 @@ impl Log {
         Ok(label.private.slot_names[position.ok_or(Error::WrongPassphrase)?].clone())
     }
 
+    pub fn was_opened_with(&self, slot_name: &str) -> bool {
+        let label = self.label();
+        let named = label.slot_named(slot_name).ok().zip(self.access.as_ref());
+        named.is_some_and(|(at, access)| access.slot.unwrap_key(&label.public.slots[at]).is_some())
+    }
+
     /// Removes the slot `old`, adds the slot `new`, or both at once. Removing one starts a key generation that it
     /// cannot open.
     pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &[u8], Cost)>) -> Result<()> {

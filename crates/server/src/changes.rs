@@ -102,9 +102,25 @@ impl Connection {
             self.report_aside();
         }
         drop(stream);
-        self.outbox.push(&ToClient::Applied { number: applied, room_bytes: self.room_bytes(standing), failed });
+        let answer = ToClient::Applied { number: applied, room_bytes: self.room_bytes(standing), failed };
+        if failed.is_some_and(|(_, errno)| errno == Errno::IO.into()) && served.is_in_cluster() {
+            let _to_see_if_it_is_the_stores = self.sync();
+        }
+        self.report(&answer, failed.is_some());
         if sync {
             self.start_sync();
+        }
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.served.volume.sync().map_err(Errno::from).inspect_err(|errno| self.served.note_failed_sync(*errno))
+    }
+
+    /// What has failed because the volume is changing hands is for the next server to do.
+    fn report(&self, answer: &ToClient, has_failed: bool) {
+        match has_failed.then(|| self.served.require_serving()) {
+            Some(Err(refusal)) => self.outbox.refuse(refusal),
+            _ => self.outbox.push(answer),
         }
     }
 
@@ -132,8 +148,8 @@ impl Connection {
         self.served.env.spawn(move || {
             while goes_on(&mut connection.syncing.lock()) {
                 let applied = connection.with_lessee(|lessee| lessee.applied).unwrap_or(0);
-                let synced = connection.served.volume.sync().map_err(|error| Errno::from(error).into());
-                connection.outbox.push(&ToClient::Durable(synced.map(|()| applied)));
+                let synced = connection.sync().map_err(Into::into);
+                connection.report(&ToClient::Durable(synced.map(|()| applied)), synced.is_err());
             }
         });
     }
@@ -177,7 +193,7 @@ impl Connection {
                 }
                 // It ends the grace after a restart, so it must never be sent again ahead of changes that need the grace.
                 served.volume.change_session(id, |record| (record.applied, record.lapsed_at) = (numbered.number, None));
-                (stream.has_unsynced, stream.lapsed_at) = (served.volume.log().is_writable(), None);
+                (stream.has_unsynced, stream.lapsed_at) = (true, None);
                 release(stream, true, &|leases| leases.take_back_all(id, false))
             }
             // A file that cannot be held is gone, and whoever uses it will be told that.

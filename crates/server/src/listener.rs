@@ -113,13 +113,20 @@ impl Listener {
                 );
                 Refusal::denial(cause, "upgrade annal at the older end")
             })?;
-        let missing = || {
-            Refusal::denial(
+        // A mount keeps its changes, and waits for the operator to put its volume back.
+        let missing = || Refusal {
+            is_denial: hello.expected.is_none(),
+            ..Refusal::denial(
                 format!("the server has no volume named {:?}", hello.volume),
                 "check the name at the end of the URL",
             )
         };
         let served = &self.volumes.find(&hello)?.ok_or_else(missing)?;
+        let volume = served.volume.log().keys().volume().0;
+        if hello.expected.is_some_and(|expected| expected != volume) {
+            let cause = format!("the name {} has been given to another volume", hello.volume);
+            return Err(Refusal::for_now(cause, "serve the first one under that name again, or mount anew"));
+        }
         let claim = Claim::Key(channel.peer, hello.token.clone());
         let refused = |refusal: &Refusal| served.note_stranger(refusal);
         let let_in = |channel: &mut Channel, welcome, patience| {
@@ -156,6 +163,7 @@ impl Listener {
             keeps_locks: false,
             usage: visitor.files.usage(),
             servers: Vec::new(),
+            volume,
         };
         if let_in(channel, welcome, COMMAND_STALLS_FOR).is_ok() {
             served.commands.fetch_add(1, Ordering::Relaxed);

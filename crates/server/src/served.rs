@@ -193,6 +193,7 @@ impl Served {
         let mut stream = session.stream.lock();
         stream.is_halted = false;
         let is_writable = self.volume.log().is_writable();
+        self.require_serving()?;
         let is_recovering = self.table.lock().leases.lessees.get(&id).is_some_and(|lessee| lessee.is_recovering);
         let keeps_locks =
             (stream.is_present || is_recovering) && self.volume.session(id).is_none_or(|record| !record.has_lost_locks);
@@ -225,9 +226,11 @@ impl Served {
             is_admin: standing.caller.is_root(),
             read_only: session.visitor.read_only || !is_writable,
             applied: records.contains_key(&id).then_some(lessee.applied),
-            keeps_locks,
+            // No lock matters where nothing changes.
+            keeps_locks: keeps_locks || view.at.is_some(),
             usage,
             servers: Vec::new(),
+            volume: self.volume.log().keys().volume().0,
         };
         drop((table, stream));
         Ok((Connection::new(self.clone(), session, outbox), welcome))

@@ -4,7 +4,7 @@
 //! writer needs no answer from it: one term after a change is durable, nobody anywhere has the older state cached.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use annal_volume::Followed;
@@ -25,14 +25,19 @@ pub(crate) struct Tenant {
     tenancy: Box<dyn Tenancy>,
     /// For a follower: what it has, and until when that may be served, by the clock that runs during sleep.
     followed: Mutex<(Followed, Duration)>,
+    has_failed: AtomicBool,
 }
 
 impl Served {
     /// Like [`Self::new`]. If the volume is only followed, it serves nobody until [`Self::catch_up`].
     pub fn for_cluster(volume: Arc<annal_volume::Volume>, memory_bytes: usize, tenancy: Box<dyn Tenancy>) -> Arc<Self> {
         let served = Self::new(volume, memory_bytes);
-        served.tenant.get_or_init(|| Tenant { tenancy, followed: Mutex::default() });
+        served.tenant.get_or_init(|| Tenant { tenancy, followed: Mutex::default(), has_failed: false.into() });
         served
+    }
+
+    pub fn is_in_cluster(&self) -> bool {
+        self.tenant.get().is_some()
     }
 
     /// For how long a client's leases may be renewed now.
@@ -42,20 +47,35 @@ impl Served {
     }
 
     pub(crate) fn why_closing(&self) -> &'static str {
-        if self.tenant.get().is_some() { "the volume is passing to another server" } else { "the server is stopping" }
+        if self.is_in_cluster() { "the volume is passing to another server" } else { "the server is stopping" }
     }
 
     pub(crate) fn farewell(&self, cause: &str) -> Refusal {
-        Refusal { is_passing: self.tenant.get().is_some(), ..Refusal::for_now(cause, "try again shortly") }
+        Refusal { is_passing: self.is_in_cluster(), ..Refusal::for_now(cause, "try again shortly") }
     }
 
     pub fn require_serving(&self) -> Result<(), Refusal> {
+        let log = self.volume.log();
         match self.tenant.get() {
+            Some(_) if log.epoch() > 0 && !log.is_writable() => Err(self.farewell(self.why_closing())),
             Some(tenant) if !tenant.tenancy.is_valid() => Err(self.farewell("the server has lost touch with etcd")),
-            _ if self.term().is_zero() => Err(self.farewell("the server has lost touch with the volume's stores")),
+            _ if self.term().is_zero() || self.has_failed() => {
+                Err(self.farewell("the server has lost touch with the volume's stores"))
+            }
             _ if self.table.lock().is_closing => Err(self.farewell(self.why_closing())),
             _ => Ok(()),
         }
+    }
+
+    /// Another server may reach the stores, and the clients still have what this one could not store.
+    pub(crate) fn note_failed_sync(&self, errno: annal_fs::Errno) {
+        let tenant = self.tenant.get().filter(|_| errno == annal_fs::Errno::IO);
+        tenant.inspect(|tenant| tenant.has_failed.store(true, Ordering::Relaxed));
+    }
+
+    /// Whether it has stopped serving because a sync has failed.
+    pub fn has_failed(&self) -> bool {
+        self.tenant.get().is_some_and(|tenant| tenant.has_failed.load(Ordering::Relaxed))
     }
 
     /// For a follower: brings in the writer's changes, and has clients drop what those may have outdated.
@@ -64,7 +84,8 @@ impl Served {
         let (now, before) = (self.volume.catch_up()?, tenant.followed.lock().0);
         if now != before {
             let is_outdated = |_, lessee: &crate::leases::Lessee| {
-                lessee.outbox.is_some() && lessee.count() > 0 && (lessee.space.is_some() || now.acts != before.acts)
+                let has_the_present = lessee.count() > 0 && lessee.space.is_some();
+                lessee.outbox.is_some() && (has_the_present || now.upheavals != before.upheavals)
             };
             self.table.lock().leases.recall_all(is_outdated, false, self.env.steady());
         }
@@ -74,6 +95,7 @@ impl Served {
 
     pub(crate) fn await_readers_elsewhere(&self) {
         let Some(tenant) = self.tenant.get() else { return };
+        self.volume.note_upheaval();
         // A follower that announces itself after this sync catches up before it serves.
         if self.volume.sync().is_ok() && tenant.tenancy.has_readers_elsewhere() {
             std::thread::sleep(LEASE_TERM);

@@ -117,20 +117,23 @@ impl Work<'_, '_> {
     /// A node's mode and place decide rights below it and on other branches, which no lease on it covers.
     fn reshape(&self, node: NodeId, kind: Kind) {
         let (served, own) = (&self.connection.served, self.connection.session.id);
+        let is_own = served.table.lock().leases.lessees.get(&own).is_some_and(|lessee| lessee.has_made(node));
+        if is_own {
+            return;
+        }
+        served.volume.note_upheaval();
         let mut table = served.table.lock();
         let is_bound = |(id, session): (&u128, &Arc<crate::session::Session>)| {
             let is_elsewhere = session.visitor.space() != self.connection.session.visitor.space();
             (*id != own && session.visitor.is_guest() && (kind == Kind::Folder || is_elsewhere)).then_some(*id)
         };
         let guests: Vec<u128> = table.sessions.iter().filter_map(is_bound).collect();
-        if table.leases.lessees.get(&own).is_none_or(|lessee| !lessee.has_made(node)) {
-            let now = served.env.steady();
-            table.leases.recall_all(
-                |id, lessee| guests.contains(&id) && lessee.count() > 0 && !lessee.is_silent(now),
-                false,
-                now,
-            );
-        }
+        let now = served.env.steady();
+        table.leases.recall_all(
+            |id, lessee| guests.contains(&id) && lessee.count() > 0 && !lessee.is_silent(now),
+            false,
+            now,
+        );
     }
 
     pub fn run(mut self, change: &Change) -> Result<()> {

@@ -1,8 +1,9 @@
 //! Reading and verifying everything, while the volume is in use.
 
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashSet};
 
-use annal_content::PackId;
+use annal_content::{PackId, StreamId};
 use annal_log::Fault;
 use annal_log::codec::decode;
 
@@ -11,6 +12,7 @@ use crate::error::unless;
 use crate::history::Question;
 use crate::present::Reading;
 use crate::rows::{BranchId, Entry, Extent, Ino, MAIN, NOW, Table, View};
+use crate::visited::Visited;
 use crate::{Error, Result, Volume};
 
 /// A report names no more files than this.
@@ -53,6 +55,7 @@ struct Checker<'a> {
     report: Report,
     doubtful_packs: HashSet<PackId>,
     doubtful_files: BTreeSet<(BranchId, Ino)>,
+    readable: RefCell<Visited<StreamId>>,
 }
 
 impl Volume {
@@ -80,6 +83,7 @@ impl Volume {
             report: Report::default(),
             doubtful_packs: HashSet::new(),
             doubtful_files: BTreeSet::new(),
+            readable: RefCell::new(Visited::new()),
         };
         checker.check_journal()?;
         // Damage to the index ends a scan, and must not be taken for the end of the rows.
@@ -165,8 +169,9 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn is_readable(&self, Extent { stream, offset, bytes }: Extent) -> Result<bool> {
-        match self.volume.engine.content.verify_range(stream, offset..offset + bytes, &self.doubtful_packs) {
+    fn is_readable(&self, extent: Extent) -> Result<bool> {
+        let verify = |range| self.volume.engine.content.verify_range(extent.stream, range, &self.doubtful_packs);
+        match self.readable.borrow_mut().visit_rest(extent.stream, (extent.offset, extent.bytes), verify) {
             Ok(()) => Ok(true),
             Err(annal_log::Error::Unsupported(what)) => Err(annal_log::Error::Unsupported(what).into()),
             Err(_) => Ok(false),

@@ -32,6 +32,7 @@ mod serving;
 mod team;
 mod tools;
 mod trace;
+mod visited;
 mod watchers;
 
 use std::sync::Arc;

@@ -20,8 +20,8 @@ pub type Hush = Box<dyn Fn(u32) -> Box<dyn Any> + Send + Sync>;
 pub struct Followed {
     /// Grows whenever anything may have changed.
     pub changes: u64,
-    /// Grows with what can change the past or who may see it, such as new rules or `forget`.
-    pub acts: u64,
+    /// Grows with each [`Volume::note_upheaval`].
+    pub upheavals: u64,
 }
 
 pub struct Description {
@@ -110,11 +110,20 @@ impl Volume {
         assert!(self.hush.set(hush).is_ok(), "a volume has one server");
     }
 
+    /// Tells followers that the past has changed, or who may see it.
+    pub fn note_upheaval(&self) {
+        if self.log().is_writable() {
+            let mut state = self.state.lock();
+            state.counters.upheavals += 1;
+            self.engine.note_transaction();
+        }
+    }
+
     /// For a reader. Returns once it has all that was durable when this was called.
     pub fn catch_up(&self) -> Result<Followed> {
         self.engine.follow(self)?;
         let state = self.state.lock();
-        Ok(Followed { changes: self.followed.load(Ordering::Relaxed), acts: state.counters.audited[0] })
+        Ok(Followed { changes: self.followed.load(Ordering::Relaxed), upheavals: state.counters.upheavals })
     }
 
     /// What can still be written, as last measured.

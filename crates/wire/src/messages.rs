@@ -19,6 +19,8 @@ pub struct Hello {
     pub view: View,
     /// `None` for a command, whose frames follow.
     pub session: Option<u128>,
+    /// The identity of the volume that had this name when the client was last welcomed.
+    pub expected: Option<[u8; 16]>,
 }
 
 /// What a client wants to see.
@@ -49,6 +51,8 @@ pub struct Welcome {
     pub usage: Usage,
     /// In a cluster, the addresses of its servers, for when this one is gone.
     pub servers: Vec<String>,
+    /// The volume's identity.
+    pub volume: [u8; 16],
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,13 +11,23 @@ use super::{Desk, Node, held};
 /// Well within the time that a client gives a handshake.
 const ANSWER_WITHIN: Duration = Duration::from_secs(3);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
+/// Each has a thread, and nobody has been let in yet.
+const MAX_WAITING: usize = 1024;
 
-pub struct Front(pub Arc<Node>);
+pub struct Front {
+    node: Arc<Node>,
+    /// Each client that waits has a clone.
+    waiting: Arc<()>,
+}
 
 impl Front {
+    pub fn new(node: Arc<Node>) -> Self {
+        Self { node, waiting: Arc::default() }
+    }
+
     /// Asks the keeper, and waits a moment for `answer` to have one.
     fn ask<T>(&self, volume: &str, note: impl FnOnce(&mut Desk), answer: impl Fn(&Desk) -> Option<T>) -> Option<T> {
-        let (node, mut desks) = (&self.0, self.0.desks.lock());
+        let (node, mut desks) = (&self.node, self.node.desks.lock());
         node.ring(&mut desks, volume, note);
         let answered = |desks: &super::Desks| desks.by_volume.get(volume).and_then(&answer);
         node.changed.wait_while_for(&mut desks, |desks| answered(desks).is_none(), LOOK_AGAIN_AFTER);
@@ -55,7 +65,11 @@ impl Front {
 
 impl Directory for Front {
     fn find(&self, hello: &Hello) -> Result<Option<Arc<Served>>, Refusal> {
-        let (member, volume, arrived) = (&self.0.member, &hello.volume, Instant::now());
+        let (member, volume, arrived) = (&self.node.member, &hello.volume, Instant::now());
+        let waiting = self.waiting.clone();
+        if Arc::strong_count(&waiting) > MAX_WAITING {
+            return Err(Refusal::passing(format!("{MAX_WAITING} clients are waiting already"), "try again shortly"));
+        }
         let mut may_follow = hello.session.is_some() && (hello.view.read_only || hello.view.at.is_some());
         let cut_off = || {
             Refusal::passing(
@@ -101,6 +115,6 @@ impl Directory for Front {
     }
 
     fn servers(&self) -> Vec<String> {
-        self.0.member.view().0.nodes.values().take(MAX_SERVERS).map(|node| node.address.clone()).collect()
+        self.node.member.view().0.nodes.values().take(MAX_SERVERS).map(|node| node.address.clone()).collect()
     }
 }

@@ -13,28 +13,30 @@ const CATCH_UP_EVERY: Duration = Duration::from_secs(2);
 impl Keeper {
     pub(super) fn step_as_follower(&mut self, map: &Map, place: Option<&Place>, tenure: Tenure) -> bool {
         let (own, volume) = (self.node.member.name.clone(), self.volume.clone());
-        let (asked, caught_up, must_yield) =
-            self.at_desk(|desk| (desk.asked_to_read, desk.caught_up, std::mem::take(&mut desk.must_yield)));
+        let (asked, caught_up, must_yield) = self.at_desk(|desk| (desk.asked_to_read, desk.caught_up, desk.must_yield));
         let is_asked = asked > caught_up && is_within(asked, 4 * ASKED_LATELY) || is_within(asked, ASKED_LATELY);
         let is_read = is_asked || self.open.as_ref().is_some_and(|open| open.served.is_mounted());
-        let is_yielding = must_yield && !is_read;
-        self.last_read = is_read.then(Instant::now).or(self.last_read).filter(|_| !is_yielding);
+        self.last_read = is_read.then(Instant::now).or(self.last_read).filter(|_| !must_yield);
         let has_readers = place.is_some() && is_within(self.last_read, ACTIVE_FOR);
         let is_standby = place.is_some_and(|place| place.standby.as_ref() == Some(&own));
+        let is_next = place.is_some_and(|place| place.holder == own);
         // The volume is about to be claimed, which takes less time than to follow it.
-        let is_heir = !map.holders.contains_key(&volume) && place.is_some_and(|place| place.holder == own);
+        let is_heir = !map.holders.contains_key(&volume) && is_next;
 
-        if is_yielding || !(is_standby || has_readers) {
+        if must_yield || !(is_standby || has_readers) {
             self.close();
             // Whoever asked for the room must get it first.
-            self.failed = is_yielding.then(Instant::now).or(self.failed);
-        } else if self.open.is_none() && !is_heir && self.may_open(is_read) {
+            self.yielded = must_yield.then(Instant::now).or(self.yielded);
+        } else if self.open.is_none()
+            && !is_heir
+            && self.may_open(is_read || is_next, is_next && !place.is_some_and(|place| place.is_optional))
+        {
             self.open(map, tenure, false);
         }
         let is_open = self.open.is_some();
         if is_open {
             let spare = self.last_read.filter(|_| !is_standby).map_or(Spare::Standby, Spare::UnusedSince);
-            self.at_desk(|desk| desk.spare = (!is_read).then_some(spare));
+            self.offer_room((!is_next).then_some(if is_read { Spare::Readers } else { spare }));
         }
         if is_open && is_standby && map.standbys.get(&volume).is_none_or(|standby| standby.value != own) {
             self.change(|etcd| map.set_standby(etcd, &volume, Some(&own)));

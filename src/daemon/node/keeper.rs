@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use annal_cluster::{Map, Member, Tenure};
 use annal_server::{Served, Tenancy};
+use annal_volume::Volume;
 use annal_wire::{LEASE_TERM, Refusal};
 
 use super::{Desk, Node, Spare, held, is_within};
@@ -16,14 +17,22 @@ use crate::session::{Plan, Session};
 pub(super) const ASKED_LATELY: Duration = Duration::from_secs(1);
 /// After a volume did not open: for a client that waits, and for a standby.
 const RETRY_AFTER: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+/// How long after a failure the volume is kept away from this server. Then it may try again, as a standby first.
+const UNFIT_FOR: Duration = Duration::from_secs(30);
+/// Stores that hang must not keep a volume from the next server.
+const CLOSE_WITHIN: Duration = Duration::from_secs(15);
 
 pub(super) struct Keeper {
     pub node: Arc<Node>,
     pub volume: String,
     pub open: Option<Open>,
-    pub failed: Option<Instant>,
+    /// When it last failed to open or write the volume, and when it last gave up its room.
+    failed: Option<Instant>,
+    pub yielded: Option<Instant>,
     pub writer: Option<super::writer::Memory>,
     pub last_read: Option<Instant>,
+    /// The disk cache, whose limit is shared out among the open volumes.
+    cache: Option<std::path::PathBuf>,
 }
 
 pub(super) struct Open {
@@ -31,9 +40,9 @@ pub(super) struct Open {
     pub is_writer: bool,
     /// For a follower: whether the holder can see that it has readers.
     pub is_announced: bool,
+    pub since: Instant,
     tenure: Tenure,
     identity: String,
-    session: Session,
 }
 
 struct Tenant {
@@ -54,13 +63,23 @@ impl Tenancy for Tenant {
 
 impl Keeper {
     pub fn new(node: Arc<Node>, volume: &str) -> Self {
-        Self { node, volume: volume.into(), open: None, failed: None, writer: None, last_read: None }
+        Self {
+            node,
+            volume: volume.into(),
+            open: None,
+            failed: None,
+            yielded: None,
+            writer: None,
+            last_read: None,
+            cache: None,
+        }
     }
 
     pub fn run(mut self) {
         let (node, volume) = (self.node.clone(), self.volume.clone());
         loop {
             let is_needed = self.step();
+            self.cache.take_if(|_| self.open.is_none() && !is_needed).map(std::fs::remove_dir_all);
             let mut desks = node.desks.lock();
             let is_done = desks.is_stopping || !(is_needed || desks.by_volume[&volume].is_rung);
             if self.open.is_none() && is_done {
@@ -84,7 +103,11 @@ impl Keeper {
 
     /// Returns whether there is more to do, even with the volume closed.
     fn step(&mut self) -> bool {
-        self.at_desk(|desk| desk.is_rung = false);
+        let is_due_again = self.failed.is_some() && !is_within(self.failed, RETRY_AFTER.0);
+        self.at_desk(|desk| {
+            desk.is_rung = false;
+            desk.refusal.take_if(|_| is_due_again);
+        });
         let (view, tenure) = (self.node.member.view(), self.node.member.tenure());
         let (map, place) = (&view.0, view.1.get(&self.volume));
         let holder = held(map, &self.volume, tenure);
@@ -92,7 +115,11 @@ impl Keeper {
         if let Some(open) = &self.open {
             open.served.tick();
             let is_lost = open.is_writer && (holder.is_none() || !open.served.volume.log().is_writable());
-            if is_lost || Some(open.tenure) != tenure {
+            if open.served.has_failed() && !is_lost {
+                self.abandon();
+                self.fail(map, "its stores do not take writes");
+                return true;
+            } else if is_lost || Some(open.tenure) != tenure {
                 tracing::warn!("{}: stopped serving, as another server may have it", self.volume);
                 self.abandon();
             } else if is_stopping || map.volumes.get(&self.volume).is_none_or(|volume| volume.identity != open.identity)
@@ -111,7 +138,23 @@ impl Keeper {
         if self.open.is_none() {
             self.at_desk(|desk| (desk.has_room, desk.spare, desk.must_yield) = (false, None, false));
         }
-        is_needed
+        let is_unfit = is_within(self.failed, UNFIT_FOR) && place.is_some();
+        let is_stale = tenure.is_some() && is_unfit != map.is_unfit(&self.volume, &self.node.member.name);
+        is_stale.then(|| self.change(|etcd| map.set_unfit(etcd, &self.volume, &self.node.member.name, is_unfit)));
+        is_needed || is_unfit || is_stale
+    }
+
+    /// Clients are refused only if no other server is left to try.
+    fn fail(&mut self, map: &Map, cause: &str) {
+        let own = &self.node.member.name;
+        tracing::error!("{}: cannot serve it: {cause}", self.volume);
+        self.failed = Some(Instant::now());
+        self.change(|etcd| map.set_unfit(etcd, &self.volume, own, true));
+        let is_left_here = self.node.member.view().1.get(&self.volume).is_some_and(|place| place.holder == *own);
+        // The cause may name a store, and whoever asks has not been let in yet.
+        let hint = "see its log; it must reach the stores, have their passphrase, and find no other writer";
+        let refusal = Refusal::for_now(format!("the server {own} cannot open the volume"), hint);
+        self.announce(|desk| desk.refusal = Some(Refusal { is_passing: !is_left_here, ..refusal }));
     }
 
     /// Makes a change to the map, and returns whether it was made. The next step sees the result.
@@ -122,13 +165,18 @@ impl Keeper {
         is_made
     }
 
+    /// Says whether its room could be done without, and so turns down a demand for that if it is in use.
+    pub fn offer_room(&self, spare: Option<Spare>) {
+        self.at_desk(|desk| (desk.spare, desk.must_yield) = (spare, desk.must_yield && spare.is_some()));
+    }
+
     /// Returns whether it has room now. If not, it asks a volume that can do without, or else refuses the clients.
-    fn find_room(&self, is_for_clients: bool) -> bool {
+    fn find_room(&self, is_to_hold: bool) -> bool {
         let (node, mut desks) = (&self.node, self.node.desks.lock());
         let others = desks.by_volume.iter().filter(|(volume, desk)| desk.has_room && **volume != self.volume);
         let (has_room, mut refusal) = (others.count() < node.room, None);
         if !has_room && !desks.by_volume.values().any(|desk| desk.must_yield) {
-            let may_yield = |spare: Spare| is_for_clients || matches!(spare, Spare::UnusedSince(_));
+            let may_yield = |spare: Spare| is_to_hold || matches!(spare, Spare::UnusedSince(_));
             let spare = desks.by_volume.values_mut().filter(|desk| desk.spare.is_some_and(may_yield));
             match spare.min_by_key(|desk| desk.spare) {
                 Some(desk) => (desk.must_yield, desk.is_rung) = (true, true),
@@ -147,9 +195,9 @@ impl Keeper {
         has_room
     }
 
-    pub fn may_open(&self, is_for_clients: bool) -> bool {
-        !is_within(self.failed, if is_for_clients { RETRY_AFTER.0 } else { RETRY_AFTER.1 })
-            && self.find_room(is_for_clients)
+    pub fn may_open(&self, is_for_clients: bool, is_to_hold: bool) -> bool {
+        !is_within(self.failed.max(self.yielded), if is_for_clients { RETRY_AFTER.0 } else { RETRY_AFTER.1 })
+            && self.find_room(is_to_hold)
     }
 
     /// A follower that is open gives way to the writer, and passes on what it has read of the journal.
@@ -175,17 +223,14 @@ impl Keeper {
                 tracing::info!("{}: {role} it, after {:.2?}", self.volume, began.elapsed());
                 self.announce(|desk| (desk.served, desk.refusal) = (Some(served.clone()), None));
                 let identity = volume.identity.clone();
-                (self.open, self.failed) =
-                    (Some(Open { served, is_writer, is_announced: false, tenure, identity, session }), None);
+                self.cache =
+                    Some(crate::state::VolumeState::of(&node.plan.state_root, log.keys().volume()).cache_path());
+                (self.open, self.failed) = (
+                    Some(Open { served, is_writer, is_announced: false, tenure, identity, since: Instant::now() }),
+                    None,
+                );
             }
-            Err(failure) => {
-                tracing::error!("{}: cannot open it: {}", self.volume, failure.cause());
-                // The cause may name a store, and whoever asks has not been let in yet.
-                let hint = "see its log; its passphrase must open the volume, and no other program may be writing that";
-                let refusal = Refusal::for_now(format!("the server {} cannot open the volume", node.member.name), hint);
-                self.announce(|desk| desk.refusal = Some(refusal));
-                self.failed = Some(Instant::now());
-            }
+            Err(failure) => self.fail(map, failure.cause()),
         }
     }
 
@@ -202,15 +247,21 @@ impl Keeper {
 
     /// Leaves the volume quick to open, also for a program outside the cluster.
     pub fn close(&mut self) {
+        self.let_go(CLOSE_WITHIN, Volume::close);
+    }
+
+    /// Sends the clients away, and gives `finish` some time before it abandons the volume.
+    pub fn let_go(&mut self, patience: Duration, finish: fn(&Volume) -> annal_volume::Result<()>) {
         let Some(open) = self.withdraw() else { return };
-        open.served.close(Duration::ZERO);
-        let closed = open.session.volume.close();
-        closed.unwrap_or_else(|error| tracing::warn!("{}: cannot store the last changes: {error}", self.volume));
+        let ((report, finished), served) = (std::sync::mpsc::channel(), open.served.clone());
+        std::thread::spawn(move || {
+            served.close(Duration::ZERO);
+            let _ = report.send(finish(&served.volume).map_err(|error| error.to_string()));
+        });
+        if let Err(cause) = finished.recv_timeout(patience).unwrap_or(Err("the stores are too slow".into())) {
+            tracing::warn!("{}: leaving the last changes for clients to send again: {cause}", self.volume);
+        }
         open.served.abandon();
-        // The cache's limit is shared out among the open volumes.
-        let state =
-            crate::state::VolumeState::of(&self.node.plan.state_root, open.session.volume.log().keys().volume());
-        let _ = std::fs::remove_dir_all(state.cache_path());
     }
 }
 

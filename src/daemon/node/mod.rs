@@ -62,6 +62,7 @@ struct Desk {
     has_room: bool,
     /// Set while its room could be done without. The least goes first.
     spare: Option<Spare>,
+    /// It stays set until the room is free, so that one need closes one volume.
     must_yield: bool,
     /// Its keeper has something to look at.
     is_rung: bool,
@@ -73,6 +74,8 @@ enum Spare {
     /// A client that is away may have changes for it.
     Awaited,
     Standby,
+    /// They can go to the holder.
+    Readers,
 }
 
 fn is_within(time: Option<Instant>, span: Duration) -> bool {
@@ -97,7 +100,12 @@ impl Node {
     pub fn run(self: &Arc<Self>, identity: Identity, socket: TcpListener, ready: impl FnOnce()) -> Result<()> {
         let (stop, is_stopped) = mpsc::channel();
         super::on_signal(move || _ = stop.send(())).inspect_err(|_| self.member.leave())?;
-        super::server::listen(Arc::new(directory::Front(self.clone())), identity, socket, self.plan.state_root.clone());
+        super::server::listen(
+            Arc::new(directory::Front::new(self.clone())),
+            identity,
+            socket,
+            self.plan.state_root.clone(),
+        );
         let node = self.clone();
         std::thread::spawn(move || {
             while !node.desks.lock().is_stopping {

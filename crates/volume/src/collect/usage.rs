@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 
+use annal_content::StreamId;
 use annal_fs::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::thin::Lifetimes;
 use crate::catalog::Catalog;
 use crate::error::unless;
-use crate::rows::{BranchId, Ino, MAIN, NOW, Seq, Swept, View};
+use crate::rows::{BranchId, Extent, Ino, MAIN, NOW, Seq, Swept, View};
+use crate::visited::Visited;
 use crate::{Result, Volume, path};
 
 /// About what a chunk costs while it is counted.
@@ -50,7 +52,7 @@ impl Space {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Keeper {
     Present,
     Branch,
@@ -69,6 +71,7 @@ struct Census<'a> {
     chunks: HashMap<u64, (Keeper, u32, u32)>,
     /// The sample is the chunks whose fingerprints end in this many zero bits.
     sampled_bits: u32,
+    counted: Visited<(Keeper, StreamId)>,
 }
 
 impl Volume {
@@ -101,6 +104,7 @@ impl Volume {
             entries: HashMap::new(),
             chunks: HashMap::new(),
             sampled_bits: 0,
+            counted: Visited::new(),
         };
         let mut lifetimes = Lifetimes::new(&self.tables, catalog);
         for row in self.tables.sweep(&[]) {
@@ -139,7 +143,7 @@ impl Census<'_> {
         };
         let Some(entry) = self.entry_of(row)? else { return Ok(()) };
         let (content, limit) = (&self.volume.engine.content, self.volume.memory_bytes / 8 / BYTES_PER_CHUNK);
-        Ok(content.visit_chunks(extent.stream, extent.offset..extent.offset + extent.bytes, &mut |chunk| {
+        let mut count = |chunk: annal_content::Chunk| {
             match self.chunks.get_mut(&chunk.fingerprint) {
                 _ if chunk.fingerprint.trailing_zeros() < self.sampled_bits => {}
                 Some(known) if known.0 <= keeper => {}
@@ -153,7 +157,11 @@ impl Census<'_> {
                 self.chunks.retain(|fingerprint, _| fingerprint.trailing_zeros() >= self.sampled_bits);
             }
             Ok(())
-        })?)
+        };
+        let Extent { stream, offset, bytes } = extent;
+        Ok(self
+            .counted
+            .visit_rest((keeper, stream), (offset, bytes), |range| content.visit_chunks(stream, range, &mut count))?)
     }
 
     /// The number of the name in the folder below which a row's file is, or last was.

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use annal_content::StreamId;
 use annal_fs::{Errno, Kind};
 
 use super::Remnant;
 use super::scope::Scope;
 use crate::error::unless;
 use crate::rows::{Body, BranchId, Ino, Swept};
+use crate::visited::Visited;
 use crate::{Result, Volume};
 
 const REMNANTS_NAMED: usize = 1000;
@@ -21,24 +23,29 @@ pub(super) struct Prints {
     inline: HashSet<u64>,
 }
 
-/// Calls `visit` with each fingerprint of a row's content, and whether that is a chunk's.
-fn visit_prints(volume: &Volume, row: &Swept, with_chunks: bool, visit: &mut dyn FnMut(u64, bool)) -> Result<()> {
+/// Calls `visit` with each fingerprint of a row's content, and whether that is a chunk's. It leaves out the chunks that
+/// the same file has shown before, and all of them without `shown`.
+fn visit_prints(
+    volume: &Volume,
+    row: &Swept,
+    shown: Option<&mut Visited<(BranchId, Ino, StreamId)>>,
+    visit: &mut dyn FnMut(u64, bool),
+) -> Result<()> {
     if let Some(inode) = row.inode()?
         && let (Kind::File, Body::Inline(held)) = (inode.kind, &inode.body)
         && !held.is_empty()
     {
         visit(u64::from_le_bytes(*blake3::hash(held).as_bytes().first_chunk().expect("a hash is longer")), false);
     }
-    if let Some(extent) = row.extent()?.filter(|_| with_chunks) {
+    if let Some((extent, shown)) = row.extent()?.zip(shown) {
         // What is damaged can still be forgotten.
-        let _ = volume.engine.content.visit_chunks(
-            extent.stream,
-            extent.offset..extent.offset + extent.bytes,
-            &mut |chunk| {
+        let key = (row.key.branch(), row.key.number_at(0), extent.stream);
+        let _ = shown.visit_rest(key, (extent.offset, extent.bytes), |range| {
+            volume.engine.content.visit_chunks(extent.stream, range, &mut |chunk| {
                 visit(chunk.fingerprint, true);
                 Ok(())
-            },
-        );
+            })
+        });
     }
     Ok(())
 }
@@ -46,13 +53,19 @@ fn visit_prints(volume: &Volume, row: &Swept, with_chunks: bool, visit: &mut dyn
 impl Prints {
     pub fn of(volume: &Volume, scope: &Scope) -> Result<Self> {
         let (mut prints, limit) = (Self::default(), volume.memory_bytes / 16 / PRINT_BYTES);
+        let mut shown = Visited::new();
         for row in volume.tables.sweep(&[]) {
             let row = row?;
             if scope.inodes.contains(&row.key.number_at(0)) {
-                visit_prints(volume, &row, prints.chunks.len() < limit, &mut |print, is_chunk| {
-                    let set = if is_chunk { &mut prints.chunks } else { &mut prints.inline };
-                    set.extend((set.len() < limit).then_some(print));
-                })?;
+                visit_prints(
+                    volume,
+                    &row,
+                    (prints.chunks.len() < limit).then_some(&mut shown),
+                    &mut |print, is_chunk| {
+                        let set = if is_chunk { &mut prints.chunks } else { &mut prints.inline };
+                        set.extend((set.len() < limit).then_some(print));
+                    },
+                )?;
             }
         }
         Ok(prints)
@@ -61,10 +74,11 @@ impl Prints {
     pub fn remnants(&self, volume: &Volume, scope: &Scope) -> Result<Vec<Remnant>> {
         let (chunks, mut found) =
             (volume.engine.content.still_stored(&self.chunks)?, BTreeSet::<(BranchId, Ino)>::new());
+        let mut shown = Visited::new();
         for row in volume.tables.sweep(&[]) {
             let (row, mut matches) = (row?, false);
             let ino = row.key.number_at(0);
-            visit_prints(volume, &row, !chunks.is_empty(), &mut |print, is_chunk| {
+            visit_prints(volume, &row, (!chunks.is_empty()).then_some(&mut shown), &mut |print, is_chunk| {
                 matches |= if is_chunk { &chunks } else { &self.inline }.contains(&print)
             })?;
             let is_spared = scope.spared.contains(&ino) && row.inode()?.is_some();

@@ -33,6 +33,8 @@ pub(crate) struct Counters {
     pub any_off: bool,
     /// How many acts and how many refusals have been put in the audit table.
     pub audited: [u64; 2],
+    /// How often followers have had to recall what their clients know of the past.
+    pub upheavals: u64,
 }
 
 pub(crate) struct State {
