@@ -26,6 +26,16 @@ fn open_files_and_locks_follow_a_volume_from_the_one_server_that_was_named() {
 }
 
 #[test]
+fn holder_and_standby_do_their_chores_unasked() {
+    let cluster = Cluster::new(1, "");
+    cluster.sh("enter a; echo unsynced >a/f");
+    cluster.until("elsewhere annal --volume s3://bucket/team export / | tar -xO f | grep unsynced");
+    let standby = cluster.server_with("team", "standby");
+    cluster.sh(&format!("ls n{standby}-state/*/run >before; annal gc a; annal forget a/f --yes"));
+    cluster.until(&format!("ls n{standby}-state/*/run | grep -vxFf before"));
+}
+
+#[test]
 fn any_server_takes_readers_and_rights_reach_them() {
     let cluster = Cluster::new(1, "");
     cluster.sh(r#"

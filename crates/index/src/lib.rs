@@ -53,6 +53,7 @@ impl Index {
         cache_bytes: usize,
     ) -> Result<Self> {
         Self::on_shelf(Arc::new(shelf::RunShelf::new(log, mirror, cache_bytes)), manifest, suffixes)
+            .inspect(|index| index.shelf.survey_mirror(&index.runs()))
     }
 
     fn on_shelf(shelf: Arc<shelf::RunShelf>, manifest: &[u8], suffixes: &[usize]) -> Result<Self> {
@@ -117,6 +118,11 @@ impl Index {
 
     pub fn hold_runs(&self) -> HeldRuns {
         HeldRuns { shelf: self.shelf.clone(), runs: self.runs() }
+    }
+
+    /// Whether rows come from this machine. Until they do, each block costs a request.
+    pub fn is_at_hand(&self) -> bool {
+        self.shelf.is_at_hand()
     }
 
     pub fn mirror_is_stale(&self) -> bool {

@@ -23,6 +23,8 @@ pub(crate) struct RunShelf {
     /// Sealed like the originals, so a damaged or stale copy fails to open and costs only time.
     mirror: Arc<dyn Store>,
     mirror_is_stale: AtomicBool,
+    /// Whether the mirror has had all runs. After that it lacks few, and not for long.
+    mirror_is_filled: AtomicBool,
     /// Apart from the blocks, so that no scan can push out what every lookup needs.
     summaries: Cache<[u8; 8], Arc<Summary>, ByBytes>,
     blocks: Cache<([u8; 8], u32), Loaded, ByBytes>,
@@ -61,6 +63,7 @@ impl RunShelf {
             log,
             mirror,
             mirror_is_stale: true.into(),
+            mirror_is_filled: false.into(),
             summaries: Cache::with_weighter(32, summary_bytes as u64, ByBytes),
             blocks: Cache::with_options(options, ByBytes, Default::default(), Default::default()),
         }
@@ -146,12 +149,26 @@ impl RunShelf {
         self.mirror_is_stale.load(Ordering::Relaxed)
     }
 
+    fn list_mirror(&self) -> Option<HashSet<ObjectId>> {
+        Some(self.mirror.list("run").ok()?.iter().filter_map(|object| ObjectId::parse(&object.name)).collect())
+    }
+
+    pub fn is_at_hand(&self) -> bool {
+        self.log.is_local() || self.mirror_is_filled.load(Ordering::Relaxed)
+    }
+
+    pub fn survey_mirror(&self, runs: &[Arc<Run>]) {
+        let has_all = |held: HashSet<ObjectId>| runs.iter().all(|run| held.contains(&run.info.spread.id));
+        if !self.is_at_hand() && self.list_mirror().is_some_and(has_all) {
+            self.mirror_is_filled.store(true, Ordering::Relaxed);
+        }
+    }
+
     pub fn refresh_mirror(&self, runs: impl Fn() -> Vec<Arc<Run>>, stop: &AtomicBool) {
         if !self.mirror_is_stale.swap(false, Ordering::Relaxed) {
             return;
         }
-        let Ok(listed) = self.mirror.list("run") else { return };
-        let held: HashSet<ObjectId> = listed.iter().filter_map(|object| ObjectId::parse(&object.name)).collect();
+        let Some(held) = self.list_mirror() else { return };
         let runs = runs();
         let wanted: HashSet<ObjectId> = runs.iter().map(|run| run.info.spread.id).collect();
         // A run of this epoch may belong to a checkpoint that is being written.
@@ -166,5 +183,6 @@ impl RunShelf {
                 return tracing::warn!("the index is read from the stores, as the state directory failed: {cause}");
             }
         }
+        self.survey_mirror(&runs);
     }
 }

@@ -220,6 +220,10 @@ impl Answer<'_> {
     }
 
     pub fn explore(&mut self, roots: impl Iterator<Item = NodeId>, entries: u32, folders_only: bool) {
+        // The client's real question waits behind this guess.
+        if !self.connection.served.volume.has_rows_at_hand() {
+            return;
+        }
         let (mut queue, mut left) = (roots.collect::<VecDeque<_>>(), u64::from(entries.min(MAX_EXPLORED_ENTRIES)));
         let allowance = self.connection.served.allowance_bytes.load(Ordering::Relaxed);
         while let Some(folder) =

@@ -110,6 +110,11 @@ impl Volume {
         assert!(self.hush.set(hush).is_ok(), "a volume has one server");
     }
 
+    /// Whether it is cheap to read rows that may not be wanted.
+    pub fn has_rows_at_hand(&self) -> bool {
+        self.engine.index.is_at_hand()
+    }
+
     /// Tells followers that the past has changed, or who may see it.
     pub fn note_upheaval(&self) {
         if self.log().is_writable() {

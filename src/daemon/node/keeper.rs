@@ -43,6 +43,8 @@ pub(super) struct Open {
     pub since: Instant,
     tenure: Tenure,
     identity: String,
+    /// Without it the volume would not flush, checkpoint, collect or follow by itself.
+    _session: Session,
 }
 
 struct Tenant {
@@ -225,10 +227,9 @@ impl Keeper {
                 let identity = volume.identity.clone();
                 self.cache =
                     Some(crate::state::VolumeState::of(&node.plan.state_root, log.keys().volume()).cache_path());
-                (self.open, self.failed) = (
-                    Some(Open { served, is_writer, is_announced: false, tenure, identity, since: Instant::now() }),
-                    None,
-                );
+                let (since, _session) = (Instant::now(), session);
+                self.open = Some(Open { served, is_writer, is_announced: false, tenure, identity, since, _session });
+                self.failed = None;
             }
             Err(failure) => self.fail(map, failure.cause()),
         }
