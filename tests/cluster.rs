@@ -140,6 +140,15 @@ fn volumes_spread_and_are_drained_and_removed() {
 }
 
 #[test]
+fn a_mount_is_refused_only_when_no_server_has_room() {
+    Cluster::new(1, "--memory 160MiB").sh(r#"
+        join() { mkdir $1; as a annal mount annal://$N0/$1 $1 --server-key $(annal identity); }
+        for volume in v1 v2 v3; do offer $volume; cluster move $volume n0; done
+        for volume in v1 v2 v3; do join $volume; echo $volume >$volume/f; sync $volume/f; done
+        fails 'all are in use' join team; same "$(cat v?/f | xargs)" 'v1 v2 v3'"#);
+}
+
+#[test]
 fn a_watcher_follows_a_volume_and_misses_nothing() {
     Cluster::new(1, "").sh(r#"
         enter a; annal watch a --json >seen & trap "kill $!" EXIT

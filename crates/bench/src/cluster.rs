@@ -153,20 +153,20 @@ fn many_volumes(options: &Options) -> Result<()> {
     let ticks = |pid: &str| {
         Ok(sh("/".as_ref(), &format!("awk '{{ print $14 + $15 }}' /proc/{pid}/stat"), &[])?.trim().parse()?)
     };
+    let each = |at_once: usize, script: &str| {
+        format!(
+            "export -f enter create cluster; export HOSTS ETCD; seq -f v%g {VOLUMES} | xargs -n1 -P{at_once} bash -euc '{script}' bench"
+        )
+    };
     cluster.start("")?;
     add("with no volume (MiB)", mib(cluster.most(|pid| memory_bytes(pid, "VmRSS"))?));
-    cluster.sh(&format!("for n in $(seq {VOLUMES}); do create v$n; cluster add v$n s3://bucket/v$n; done"))?;
+    cluster.sh(&each(4, "create $1; cluster add $1 s3://bucket/$1"))?;
     let before = cluster.most(ticks)?;
     cluster.sh(&format!("sleep {IDLE_SECONDS}"))?;
     add(&format!("{VOLUMES} idle volumes (MiB)"), mib(cluster.most(|pid| memory_bytes(pid, "VmRSS"))?));
     add("the same (% of a core)", (cluster.most(ticks)? - before) as f64 / f64::from(IDLE_SECONDS));
 
     let work = "head -c 16M /dev/urandom >$1/noise; cp -rT /usr/include/linux $1/tree; sync $1/noise";
-    let each = |at_once: usize, script: &str| {
-        format!(
-            "export -f enter; export HOSTS; seq -f v%g {VOLUMES} | xargs -n1 -P{at_once} bash -euc '{script}' bench"
-        )
-    };
     cluster.sh(&each(AT_ONCE, &format!("enter $1; {work}; $ANNAL unmount $1")))?;
     add(&format!("each written to, {AT_ONCE} at a time: peak of 512 (MiB)"), mib(cluster.most(peak_bytes)?));
 

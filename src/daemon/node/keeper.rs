@@ -8,6 +8,7 @@ use annal_server::{Served, Tenancy};
 use annal_volume::Volume;
 use annal_wire::{LEASE_TERM, Refusal};
 
+use super::room::Room;
 use super::{Desk, Node, Spare, held, is_within};
 use crate::daemon::server::{TICK, share_out};
 use crate::failure::{Failure, Result};
@@ -19,6 +20,8 @@ pub(super) const ASKED_LATELY: Duration = Duration::from_secs(1);
 const RETRY_AFTER: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
 /// How long after a failure the volume is kept away from this server. Then it may try again, as a standby first.
 const UNFIT_FOR: Duration = Duration::from_secs(30);
+/// Likewise after it found no room here, so that it tries the other servers.
+const CROWDED_FOR: Duration = Duration::from_secs(8);
 /// Stores that hang must not keep a volume from the next server.
 const CLOSE_WITHIN: Duration = Duration::from_secs(15);
 
@@ -29,6 +32,8 @@ pub(super) struct Keeper {
     /// When it last failed to open or write the volume, and when it last gave up its room.
     failed: Option<Instant>,
     pub yielded: Option<Instant>,
+    /// When it last held the volume and had no room to open it.
+    crowded: Option<Instant>,
     pub writer: Option<super::writer::Memory>,
     pub last_read: Option<Instant>,
     /// The disk cache, whose limit is shared out among the open volumes.
@@ -71,6 +76,7 @@ impl Keeper {
             open: None,
             failed: None,
             yielded: None,
+            crowded: None,
             writer: None,
             last_read: None,
             cache: None,
@@ -140,7 +146,7 @@ impl Keeper {
         if self.open.is_none() {
             self.at_desk(|desk| (desk.has_room, desk.spare, desk.must_yield) = (false, None, false));
         }
-        let is_unfit = is_within(self.failed, UNFIT_FOR) && place.is_some();
+        let is_unfit = (is_within(self.failed, UNFIT_FOR) || is_within(self.crowded, CROWDED_FOR)) && place.is_some();
         let is_stale = tenure.is_some() && is_unfit != map.is_unfit(&self.volume, &self.node.member.name);
         is_stale.then(|| self.change(|etcd| map.set_unfit(etcd, &self.volume, &self.node.member.name, is_unfit)));
         is_needed || is_unfit || is_stale
@@ -172,34 +178,24 @@ impl Keeper {
         self.at_desk(|desk| (desk.spare, desk.must_yield) = (spare, desk.must_yield && spare.is_some()));
     }
 
-    /// Returns whether it has room now. If not, it asks a volume that can do without, or else refuses the clients.
-    fn find_room(&self, is_to_hold: bool) -> bool {
-        let (node, mut desks) = (&self.node, self.node.desks.lock());
-        let others = desks.by_volume.iter().filter(|(volume, desk)| desk.has_room && **volume != self.volume);
-        let (has_room, mut refusal) = (others.count() < node.room, None);
-        if !has_room && !desks.by_volume.values().any(|desk| desk.must_yield) {
-            let may_yield = |spare: Spare| is_to_hold || matches!(spare, Spare::UnusedSince(_));
-            let spare = desks.by_volume.values_mut().filter(|desk| desk.spare.is_some_and(may_yield));
-            match spare.min_by_key(|desk| desk.spare) {
-                Some(desk) => (desk.must_yield, desk.is_rung) = (true, true),
-                None => {
-                    let cause = format!(
-                        "the server {} has room for {} open volumes, and all are in use",
-                        node.member.name, node.room
-                    );
-                    refusal = Some(Refusal::passing(cause, "add a server, or raise --memory"));
-                }
-            }
+    pub fn may_open(&mut self, is_for_clients: bool, is_to_hold: bool) -> bool {
+        if is_within(self.failed.max(self.yielded), if is_for_clients { RETRY_AFTER.0 } else { RETRY_AFTER.1 }) {
+            return false;
         }
-        let desk = desks.by_volume.get_mut(&self.volume).expect("only its keeper removes it");
-        (desk.has_room, desk.refusal) = (has_room, refusal);
+        let (node, mut desks) = (&self.node, self.node.desks.lock());
+        let room = super::room::find(&mut desks.by_volume, &self.volume, node.room, is_to_hold, Instant::now());
+        let refusal = (room == Room::Full).then(|| {
+            let (name, room) = (&node.member.name, node.room);
+            let cause = format!("the server {name} has room for {room} open volumes, and all are in use");
+            Refusal::passing(cause, "add a server, or raise --memory")
+        });
+        if let Some(refusal) = refusal.as_ref().filter(|_| self.writer.is_some()) {
+            (!is_within(self.crowded, CROWDED_FOR)).then(|| tracing::warn!("{}: {}", self.volume, refusal.cause));
+            self.crowded = Some(Instant::now());
+        }
+        desks.by_volume.get_mut(&self.volume).expect("only its keeper removes it").refusal = refusal;
         node.changed.notify_all();
-        has_room
-    }
-
-    pub fn may_open(&self, is_for_clients: bool, is_to_hold: bool) -> bool {
-        !is_within(self.failed.max(self.yielded), if is_for_clients { RETRY_AFTER.0 } else { RETRY_AFTER.1 })
-            && self.find_room(is_to_hold)
+        room == Room::Granted
     }
 
     /// A follower that is open gives way to the writer, and passes on what it has read of the journal.
@@ -229,7 +225,7 @@ impl Keeper {
                     Some(crate::state::VolumeState::of(&node.plan.state_root, log.keys().volume()).cache_path());
                 let (since, _session) = (Instant::now(), session);
                 self.open = Some(Open { served, is_writer, is_announced: false, tenure, identity, since, _session });
-                self.failed = None;
+                (self.failed, self.crowded) = (None, None);
             }
             Err(failure) => self.fail(map, failure.cause()),
         }

@@ -6,6 +6,7 @@
 mod directory;
 mod follower;
 mod keeper;
+mod room;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -44,9 +45,11 @@ pub struct Node {
 
 #[derive(Default)]
 struct Desks {
-    by_volume: BTreeMap<String, Desk>,
+    by_volume: ByVolume,
     is_stopping: bool,
 }
+
+type ByVolume = BTreeMap<String, Desk>;
 
 /// What a volume's keeper shares with its clients, and with the other keepers.
 #[derive(Clone, Default)]
@@ -60,6 +63,8 @@ struct Desk {
     caught_up: Option<Instant>,
     refusal: Option<Refusal>,
     has_room: bool,
+    /// When it first and last asked in vain for room to hold the volume.
+    waiting: Option<(Instant, Instant)>,
     /// Set while its room could be done without. The least goes first.
     spare: Option<Spare>,
     /// It stays set until the room is free, so that one need closes one volume.
