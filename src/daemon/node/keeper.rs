@@ -183,6 +183,9 @@ impl Keeper {
             return false;
         }
         let (node, mut desks) = (&self.node, self.node.desks.lock());
+        if !is_for_clients && !super::room::is_quiet(&desks.by_volume) {
+            return false;
+        }
         let room = super::room::find(&mut desks.by_volume, &self.volume, node.room, is_to_hold, Instant::now());
         let refusal = (room == Room::Full).then(|| {
             let (name, room) = (&node.member.name, node.room);
@@ -207,7 +210,9 @@ impl Keeper {
         let mut plan = Plan { location: volume.location.clone(), writing: is_writer, ..node.plan.clone() };
         let clients_bytes = share_out(&mut plan);
         let head_start = node.head_starts.lock().get(&volume.identity).cloned();
-        let opened = plan.open_for(&node.passphrase, Some(node.cluster), head_start).and_then(require_whole);
+        let open = || plan.open_for(&node.passphrase, Some(node.cluster), head_start.clone()).and_then(require_whole);
+        // The holder may have merged away a part of the index that a follower was about to read.
+        let opened = open().or_else(|failure| if is_writer { Err(failure) } else { open() });
         match opened {
             Ok(session) => {
                 let log = session.volume.log();

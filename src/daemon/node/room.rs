@@ -34,8 +34,14 @@ pub(super) fn find(desks: &mut super::ByVolume, volume: &str, room: usize, is_to
         })
     };
     let desk = desks.get_mut(volume).expect("only its keeper removes it");
+    desk.spare = (lacking == 0 && !is_to_hold).then_some(Spare::Standby);
     (desk.has_room, desk.waiting) = (lacking == 0, (lacking > 0 && is_to_hold).then_some((since, now)));
     found
+}
+
+/// The first opening of a volume stretches the passphrase, one at a time. Clients must not queue behind standbys for that.
+pub(super) fn is_quiet(desks: &super::ByVolume) -> bool {
+    desks.values().all(|desk| !desk.has_room || desk.served.is_some())
 }
 
 #[cfg(test)]

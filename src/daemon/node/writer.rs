@@ -61,7 +61,9 @@ impl Keeper {
                     is_ready || (waited > READY_WITHIN && map.nodes.get(&holder.node).is_none_or(|own| own.is_draining))
                 }
             };
-            if is_due || !is_open {
+            // One that is followed here opens sooner than anywhere else.
+            let is_at_home = is_open || (next.is_optional && self.open.is_some());
+            if is_due || !is_at_home {
                 self.hand_over(map, &Holder { node: next.holder.clone(), is_active, is_open: false });
                 return true;
             }
