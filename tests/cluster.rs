@@ -109,7 +109,7 @@ fn a_mount_never_writes_to_another_volume_that_got_the_name() {
     cluster.sh(r#"
         offer other; cluster remove other; enter a; echo one >a/f; sync a/f
         cluster remove team --yes; cluster add team s3://bucket/other; (echo two >>a/f; sync a/f; touch done) &>/dev/null &"#);
-    cluster.until("grep -r 'given to another volume' --include='*log*' .");
+    cluster.until("grep -r 'given to another volume' --include='*log*' a-state");
     cluster.sh("cluster remove team --yes; cluster add team s3://bucket/team");
     cluster.until("test -e done");
     cluster.sh("enter b; same \"$(xargs <b/f)\" 'one two'; annal --volume s3://bucket/other export / | tar -t | exits 1 grep f");
