@@ -77,23 +77,30 @@ impl Plan {
         };
         let connect: Connect =
             Arc::new(move |location| stores::connect_with(location, || Some(cache.get_or_init(&open_cache).clone())));
-        let log = Log::open(Open {
-            env,
-            stores: [&self.location].into_iter().chain(&self.flags.moved).map(|location| connect(location)).collect(),
-            connect,
-            state: Arc::new(state.folder()),
-            passphrase,
-            head_start,
-            mode: if self.writing {
-                Mode::Write { owner, take_over: self.flags.take_over, degraded: self.flags.degraded }
-            } else {
-                Mode::Read
-            },
-            accept_rollback: self.flags.accept_rollback,
-        })?;
-        let resources =
-            Resources { memory_bytes: self.flags.memory as usize, mirror: Arc::new(state.folder().disposable()) };
-        let volume = Volume::open(log, resources, &this_user())?;
+        let mode = match self.writing {
+            true => Mode::Write { owner, take_over: self.flags.take_over, degraded: self.flags.degraded },
+            false => Mode::Read,
+        };
+        let open = |head_start| {
+            let locations = [&self.location].into_iter().chain(&self.flags.moved);
+            let log = Log::open(Open {
+                env: env.clone(),
+                stores: locations.map(|location| connect(location)).collect(),
+                connect: connect.clone(),
+                state: Arc::new(state.folder()),
+                passphrase,
+                head_start,
+                mode: mode.clone(),
+                accept_rollback: self.flags.accept_rollback,
+            })?;
+            let mirror = Arc::new(state.folder().disposable());
+            Volume::open(log, Resources { memory_bytes: self.flags.memory as usize, mirror }, &this_user())
+        };
+        // A writer elsewhere may merge away a part of the index that a reader was about to load.
+        let volume = match open(head_start.clone()) {
+            Err(annal_volume::Error::Storage(annal_log::Error::Damaged(_))) if !self.writing => open(head_start),
+            opened => opened,
+        }?;
         let (ticked, (_ticking, stop)) = (volume.clone(), mpsc::channel());
         std::thread::spawn(move || {
             while stop.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {

@@ -19,6 +19,8 @@ const STAGGER: Duration = Duration::from_millis(250);
 const STRAGGLERS_WITHIN: Duration = Duration::from_secs(1);
 /// Longer than a cluster takes to replace a server.
 const PASSING_WITHIN: Duration = Duration::from_secs(20);
+/// Openings queue when many volumes are wanted at once.
+const OPENING_WITHIN: Duration = Duration::from_secs(120);
 const PASSING_RETRY_AFTER: Duration = Duration::from_millis(100);
 const MAX_REDIRECTS: usize = 4;
 
@@ -61,10 +63,11 @@ impl Address {
         let (volume, token, view) = (self.volume.clone(), self.token.clone(), self.view.clone());
         let (expected, began) = (self.learnt().volume, Instant::now());
         let hello = encode(&Hello { versions: VERSIONS, volume, token, view, session, expected });
+        let patience = |refusal: &Refusal| if refusal.is_opening { OPENING_WITHIN } else { PASSING_WITHIN };
         loop {
             match self.ask_around(self.candidates(session), &hello) {
-                Err(refusal) if refusal.is_passing && began.elapsed() < PASSING_WITHIN => {
-                    std::thread::sleep(PASSING_RETRY_AFTER + began.elapsed() / 16);
+                Err(refusal) if refusal.is_passing && began.elapsed() < patience(&refusal) => {
+                    std::thread::sleep(PASSING_RETRY_AFTER + began.elapsed().min(PASSING_WITHIN) / 16);
                 }
                 Ok((channel, welcome)) => {
                     let servers = welcome.servers.iter().take(MAX_SERVERS).cloned().collect();
@@ -132,7 +135,9 @@ impl Address {
                 // This is the holder's word, and the others would only send it back here.
                 return Err(refusal);
             }
-            let weight = |refusal: &Refusal| (refusal.is_denial, !refusal.is_passing, refusal.holder.is_none());
+            let weight = |refusal: &Refusal| {
+                (refusal.is_denial, !refusal.is_passing, refusal.is_opening, refusal.holder.is_none())
+            };
             told = told.into_iter().chain([refusal]).max_by_key(weight);
         }
         Err(told

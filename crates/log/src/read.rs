@@ -29,8 +29,8 @@ impl Log {
     ) -> Result<()> {
         let members = self.members();
         let held = &*members.as_held(spread);
-        let mut reader =
-            Reader { members: &members, spread: held, name: spread.id.name(), damaged: false, failure: None };
+        let (name, is_follower) = (spread.id.name(), self.epoch() == 0);
+        let mut reader = Reader { members: &members, spread: held, name, is_follower, damaged: false, failure: None };
         let liars = if held.has_spare() { held.seats.len() } else { 0 };
         // A checksum stops accidents only. A store that lies is found by leaving out each in turn.
         let mut ways =
@@ -56,6 +56,9 @@ impl Log {
         match reader.failure {
             _ if accepted => Ok(()),
             Some(failure) => Err(failure),
+            None if is_follower && !reader.damaged => {
+                Err(Error::Damaged(format!("{} is missing, or the writer has just replaced it", reader.name)))
+            }
             None => Err(Error::Damaged(format!("{} is damaged", reader.name))),
         }
     }
@@ -65,6 +68,7 @@ struct Reader<'a> {
     members: &'a Members,
     spread: &'a Spread,
     name: String,
+    is_follower: bool,
     damaged: bool,
     /// An error that says nothing about the object, and may pass.
     failure: Option<Error>,
@@ -163,6 +167,8 @@ impl Reader<'_> {
         let Err(cause) = result else { return true };
         let error = member.error(cause.clone());
         match cause {
+            // The writer deletes what it has merged or repacked, and tells no follower.
+            StoreError::NotFound if self.is_follower && member.is_readable() => {}
             StoreError::NotFound | StoreError::Short if member.is_readable() => {
                 member.count_error(&error);
                 self.damaged = true;

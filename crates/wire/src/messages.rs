@@ -63,6 +63,8 @@ pub struct Refusal {
     pub is_denial: bool,
     /// The volume is changing hands, so even a command should wait and try again.
     pub is_passing: bool,
+    /// Its holder is at work on it, so the wait is sure to end.
+    pub is_opening: bool,
     /// The address of the server to ask instead.
     pub holder: Option<String>,
 }
@@ -377,7 +379,8 @@ impl Change {
 
 impl Refusal {
     pub fn for_now(cause: impl ToString, hint: impl ToString) -> Self {
-        Self { cause: cause.to_string(), hint: hint.to_string(), is_denial: false, is_passing: false, holder: None }
+        let (cause, hint) = (cause.to_string(), hint.to_string());
+        Self { cause, hint, is_denial: false, is_passing: false, is_opening: false, holder: None }
     }
 
     pub fn passing(cause: impl ToString, hint: impl ToString) -> Self {

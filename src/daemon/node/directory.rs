@@ -108,10 +108,9 @@ impl Directory for Front {
             }
             view = member.view();
         }
-        Err(Refusal::passing(
-            "the volume is being opened, or is passing to another server",
-            "see `annal cluster status`",
-        ))
+        let is_opening = self.node.desks.lock().by_volume.get(volume).is_some_and(|desk| desk.has_room);
+        let cause = if is_opening { "the volume is being opened" } else { "the volume is passing to another server" };
+        Err(Refusal { is_opening, ..Refusal::passing(cause, "see `annal cluster status`") })
     }
 
     fn servers(&self) -> Vec<String> {

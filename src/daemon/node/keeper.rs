@@ -210,10 +210,7 @@ impl Keeper {
         let mut plan = Plan { location: volume.location.clone(), writing: is_writer, ..node.plan.clone() };
         let clients_bytes = share_out(&mut plan);
         let head_start = node.head_starts.lock().get(&volume.identity).cloned();
-        let open = || plan.open_for(&node.passphrase, Some(node.cluster), head_start.clone()).and_then(require_whole);
-        // The holder may have merged away a part of the index that a follower was about to read.
-        let opened = open().or_else(|failure| if is_writer { Err(failure) } else { open() });
-        match opened {
+        match plan.open_for(&node.passphrase, Some(node.cluster), head_start).and_then(require_whole) {
             Ok(session) => {
                 let log = session.volume.log();
                 node.head_starts.lock().extend(log.head_start().map(|start| (volume.identity.clone(), start)));
