@@ -17,13 +17,16 @@ pub struct Failure {
     /// Another server of the cluster may do better.
     #[serde(default)]
     pub is_passing: bool,
+    /// The volume's keys are destroyed, or too few of its stores are here.
+    #[serde(skip)]
+    pub only_remains: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
 impl Failure {
     pub fn new(cause: impl fmt::Display, hint: impl fmt::Display) -> Self {
-        Self { what: None, cause: cause.to_string(), hint: hint.to_string(), is_passing: false }
+        Self { what: None, cause: cause.to_string(), hint: hint.to_string(), is_passing: false, only_remains: false }
     }
 
     /// Says what was being done, unless something more exact has been said.
@@ -66,9 +69,11 @@ impl From<LogError> for Failure {
             LogError::Occupied { is_volume: true, .. } => "mount it with `annal mount`, or choose another place",
             LogError::Occupied { .. } => "choose a folder that is empty or does not exist yet",
             LogError::WrongPassphrase => {
-                "try again; it is taken from --passphrase-file, --passphrase-command, ANNAL_PASSPHRASE or a prompt"
+                "try again; it is taken from --passphrase-file, --passphrase-command, ANNAL_PASSPHRASE or a prompt. \
+                 A store that was away during a change of keys knows only the old ones"
             }
-            LogError::Destroyed => "nothing can open it; its stores can be deleted",
+            LogError::KeysChanged(_) => "name that store, and give the new passphrase",
+            LogError::Destroyed => "run `annal key destroy` on each store that was away; then they can be deleted",
             LogError::Removed(_) => "name one of the volume's present stores; this one can be deleted",
             LogError::Diverged(_) => {
                 "move that store aside, mount each side by itself, and copy across what you want to keep"
@@ -95,13 +100,17 @@ impl From<LogError> for Failure {
             }
             LogError::Damaged(_) => "try another of the volume's stores, and run `annal check --repair`",
             _ if error.is_full() => "free some space on that disk",
-            LogError::Store { .. } => "check that the store is connected and that you may read and write it",
+            LogError::Store { .. } => {
+                "check that the store is connected and that you may read and write it; if its disk has bad sectors, \
+                 `mount --accept-rollback` reads around them"
+            }
             LogError::TooFewStores { .. } => {
                 "reconnect the missing stores; `mount --store` names one that has moved, and `store replace` rebuilds one"
             }
             LogError::Invalid(_) => "see --help",
         };
-        Self::new(error, hint)
+        let only_remains = matches!(error, LogError::Destroyed | LogError::TooFewStores { .. });
+        Self { only_remains, ..Self::new(error, hint) }
     }
 }
 

@@ -6,6 +6,7 @@ mod commands;
 mod control;
 mod daemon;
 mod failure;
+mod fstab;
 mod gateways;
 mod health;
 mod identity;
@@ -24,10 +25,12 @@ mod units;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 fn main() -> ExitCode {
-    match commands::run(cli::Cli::parse_from(cli::spell_out_errors(std::env::args_os().collect()))) {
+    let cli = match std::env::args_os().next() {
+        Some(program) if fstab::is_helper(&program) => fstab::parse(std::env::args_os()),
+        _ => cli::parse(std::env::args_os().collect()).map(Some),
+    };
+    match cli.and_then(|cli| cli.map_or(Ok(commands::Answer::Yes), commands::run)) {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),
         Ok(commands::Answer::Failed) => ExitCode::from(2),

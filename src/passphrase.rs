@@ -34,12 +34,12 @@ pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
             &format!("use --passphrase-file, --passphrase-command or {VARIABLE}"),
         )?
     };
-    normalise(&raw)
+    if new { normalise_new(&raw) } else { normalise(&raw) }
 }
 
 /// The passphrase for a new key slot.
 pub fn get_new(flags: &NewPassphrase) -> Result<Passphrase> {
-    normalise(&match (&flags.new_passphrase_file, std::env::var_os(NEW_VARIABLE)) {
+    normalise_new(&match (&flags.new_passphrase_file, std::env::var_os(NEW_VARIABLE)) {
         (Some(path), _) => read_file(path)?,
         (None, Some(value)) => Zeroizing::new(value.into_vec()),
         (None, None) => prompt("New passphrase: ", true, &format!("use --new-passphrase-file or {NEW_VARIABLE}"))?,
@@ -112,6 +112,22 @@ fn prompt(question: &str, twice: bool, hint: &str) -> Result<Passphrase> {
     Ok(typed)
 }
 
+/// Refuses what would be weaker than it looks, or might not be the same bytes to a later program.
+fn normalise_new(raw: &[u8]) -> Result<Passphrase> {
+    let passphrase = normalise(raw)?;
+    let text = String::from_utf8_lossy(&passphrase);
+    if text.starts_with("-----BEGIN ") || text.starts_with("# created: ") || text.starts_with("PuTTY-User-Key-File") {
+        return Err(Failure::new(
+            "only the first line counts, and that of a key file is no secret",
+            "for a random key, use `openssl rand -hex 32`",
+        ));
+    }
+    if !text.chars().all(unicode_normalization::char::is_public_assigned) {
+        return Err(Failure::new("the passphrase has a character that Unicode has not assigned", "choose another"));
+    }
+    Ok(passphrase)
+}
+
 /// The first line, without a byte order mark, as UTF-8 in Unicode's composed form.
 fn normalise(raw: &[u8]) -> Result<Passphrase> {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
@@ -171,6 +187,9 @@ mod tests {
         }
         for raw in [&b""[..], b"\nsecond line", b"caf\xe9", b"a\n\0\x01", &[b'x'; MAX_BYTES + 1]] {
             assert!(normalise(raw).is_err());
+        }
+        for raw in ["-----BEGIN OPENSSH PRIVATE KEY-----\nb3Bl\n", "# created: 2026-07-09\nAGE-SECRET", "a\u{5ffff}"] {
+            assert!(normalise(raw.as_bytes()).is_ok() && normalise_new(raw.as_bytes()).is_err());
         }
     }
 }

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use crate::cli::Global;
-use crate::control::{Client, MountPoint, Query, Replies, Reply, Request, Spot, Viewpoint, WebOrder};
+use crate::control::{Client, KeyOrder, MountPoint, Query, Replies, Reply, Request, Spot, Viewpoint, WebOrder};
 use crate::failure::{Failure, Result};
 use crate::mounts::{self, MountInfo};
 use crate::session::{Plan, this_user};
@@ -216,7 +216,17 @@ impl<'a> Target<'a> {
             Place::Served(address) => return remote::ask(address, None, query, replies),
             Place::Stored(plan) => plan,
         };
-        let session = Plan { writing: query.writes(), ..plan.clone() }.open(&self.passphrase()?)?;
+        let session = Plan { writing: query.writes(), ..plan.clone() }.open(&self.passphrase()?);
+        let has_no_writer =
+            session.as_ref().map_or_else(|failure| failure.only_remains, |session| !session.volume.log().is_writable());
+        if let (Query::Keys { order: KeyOrder::Destroy, passphrase }, true) = (&query, has_no_writer) {
+            let connect: annal_log::Connect = std::sync::Arc::new(stores::connect);
+            let (env, store) = (annal_env::Env::system(), stores::connect(&plan.location));
+            let missed = annal_log::destroy_remains(&env, &*store, &connect, passphrase)?;
+            missed.into_iter().for_each(|store| _ = replies(Reply::KeepsOldKeys(store)));
+            return Ok(());
+        }
+        let session = session?;
         // A volume that only ever takes backups has no other time to collect.
         let collects =
             matches!(&query, Query::Tree(crate::control::TreeQuery::Import { selection, .. }) if !selection.dry_run);

@@ -25,6 +25,7 @@ fn bad_input_is_explained_and_changes_nothing() {
         ("annal init a b --need 3", "from 1 to all"),
         ("annal unmount mnt", "no volume is mounted"),
         ("annal log foreign/file", "not inside"),
+        ("annal mount store mnt --memroy 1G", "unexpected argument"),
     ] {
         scratch.refused(command, cause);
     }

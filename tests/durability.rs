@@ -78,3 +78,32 @@ fn a_damaged_journal_is_refused_and_can_be_salvaged() {
         "1"
     );
 }
+
+#[test]
+fn a_synchronous_write_survives_a_kill() {
+    Scratch::mounted().sh(r#"
+        for flag in dsync sync; do
+            echo $flag | dd of=mnt/$flag oflag=$flag status=none; crash mnt; annal mount store mnt; same "$(cat mnt/$flag)" $flag
+        done"#);
+}
+
+#[test]
+fn a_journal_that_is_replaced_by_its_copy_loses_nothing() {
+    Scratch::mounted().sh(r#"
+        echo 1 >mnt/f; sync mnt; for object in store/journal/*; do cp $object copy; mv copy $object; done
+        echo 2 >mnt/f; sync mnt || sync mnt; crash mnt; elsewhere annal mount store mnt; same "$(cat mnt/f)" 2"#);
+}
+
+#[test]
+fn after_an_unmount_any_one_object_of_the_journal_can_be_lost() {
+    Scratch::mounted().sh(r#"
+        echo kept >mnt/f; annal unmount mnt
+        for object in store/journal/*; do mv $object aside; same "$(annal --volume store export / | tar -xO)" kept; mv aside $object; done"#);
+}
+
+#[test]
+fn writing_a_file_again_heals_the_loss_of_its_whole_pack() {
+    Scratch::mounted().sh(r#"
+        noise 8M | tee original >mnt/big; annal unmount mnt; rm $(largest store); exits 1 annal check store --repair
+        annal mount store mnt; cp original mnt/again; annal unmount mnt; annal mount store mnt; cmp mnt/again original; cmp mnt/big original"#);
+}

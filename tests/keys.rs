@@ -21,6 +21,7 @@ fn slots_are_added_changed_and_removed_while_mounted() {
         "journal is damaged or missing",
     );
     assert_eq!(scratch.json("ANNAL_PASSPHRASE=third annal key list store")[0]["generation"], 3);
+    scratch.refused("ANNAL_NEW_PASSPHRASE=x annal key change store --passphrase-file code", "is for the code");
     scratch.sh("ANNAL_NEW_PASSPHRASE=fourth annal key change store laptop --passphrase-file code; ANNAL_PASSPHRASE=fourth annal status store");
     scratch.sh("annal key remove store laptop --yes --passphrase-command \"tr 'A-Z-' 'a-z ' <code\"");
     scratch.refused("annal key remove store recovery --yes --passphrase-file code", "keeps 1 to");
@@ -34,7 +35,7 @@ fn slots_are_added_changed_and_removed_while_mounted() {
 fn a_store_that_missed_a_removal_gives_way_to_the_others() {
     let scratch = Scratch::new();
     scratch.sh("mkdir mnt; annal init a b c; ANNAL_NEW_PASSPHRASE=kept annal key add a kept; mv c away; exits 1 annal key remove a default --yes; mv away c");
-    scratch.refused("annal mount c mnt", "opens none");
+    scratch.refused("annal mount c mnt", "since they were changed");
     scratch.sh("ANNAL_PASSPHRASE=kept annal mount c mnt; annal unmount mnt; rm -r a b");
     scratch.refused("annal mount c mnt", "opens none");
 }
@@ -46,6 +47,18 @@ fn destroying_reaches_every_store_and_the_mount() {
     scratch.refused("annal key destroy mnt", "no terminal");
     scratch.sh("annal key destroy mnt --yes; exits 32 mountpoint -q mnt");
     for store in ["a", "b", "copy"] {
+        scratch.refused(&format!("annal mount {store} mnt"), "destroyed");
+    }
+}
+
+#[test]
+fn destroying_can_be_finished_on_stores_that_were_away() {
+    let scratch = Scratch::new();
+    scratch.sh("mkdir mnt; annal init a b c d e --need 2; mv d d.away; mv e e.away; exits 1 annal key destroy a --yes; mv d.away d");
+    scratch.refused("ANNAL_PASSPHRASE=guess annal key destroy d --yes", "opens none");
+    scratch
+        .sh("exits 1 annal key destroy d --yes; mkdir gone; mv a b c d gone; exits 1 annal key destroy e.away --yes");
+    for store in ["gone/d", "e.away"] {
         scratch.refused(&format!("annal mount {store} mnt"), "destroyed");
     }
 }

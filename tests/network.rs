@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
 
 use annal_wire::{Channel, Greeting, Hello, Identity, MAX_HELLO_BYTES, ToClient, View, decode, encode};
 
@@ -20,6 +21,15 @@ fn what_one_closes_the_other_sees() {
         fill admin/tree; setfattr -n user.a -v 1 admin/tree/big; ln admin/tree/big admin/tree/twin; ln -s big admin/tree/link
         same "$(describe b/tree)" "$(describe admin/tree)"; diff -r -x big -x twin -x link /usr/include/linux b/tree
         exec 3<b/tree/big; sum=$(md5sum <admin/tree/big); rm -r admin/tree; same "$(md5sum <&3)" "$sum""#);
+}
+
+#[test]
+fn a_listing_has_the_inode_of_a_file_that_another_has_changed() {
+    let team = Team::new();
+    team.sh("join b --admin; touch admin/{f,g}; ls -l b; echo more >>admin/f");
+    let entries = std::fs::read_dir(team.path("b")).unwrap().map(Result::unwrap).collect::<Vec<_>>();
+    let inodes = |entry: &std::fs::DirEntry| (entry.ino(), entry.metadata().unwrap().ino());
+    assert!(entries.len() == 2 && entries.iter().map(inodes).all(|(listed, real)| listed == real));
 }
 
 #[test]

@@ -122,6 +122,25 @@ fn handles_and_commits_outlast_a_kill_and_the_verifier_does_not() {
 }
 
 #[test]
+fn access_follows_the_rules_and_a_listing_outlasts_a_restart() {
+    let mut team = Team::with_gateways();
+    team.sh("touch admin/{1..300}; annal acl set admin/1 guest r");
+    let mut client = Client::new(&team);
+    let root = client.mount();
+    let may = ["1", "2"].map(|name| {
+        let file = client.look_up(&root, name).unwrap();
+        *client.nfs(4, &[&file, &words(&[0x0d])]).unwrap().last().unwrap()
+    });
+    assert_eq!(may, [0x01, 0x0d]);
+    let first = client.nfs(16, &[&root, &words(&[0, 0, 0, 0, 2000])]).unwrap();
+    let rest = [&root[..], &first[first.len() - 16..][..8], &first[88..96], &words(&[20_000])];
+    let before = client.nfs(16, &rest).unwrap();
+    team.stop("KILL");
+    team.start();
+    assert!(before.len() > 5000 && Client::new(&team).nfs(16, &rest).unwrap() == before);
+}
+
+#[test]
 fn writes_become_one_version_when_they_go_quiet() {
     let team = Team::with_gateways();
     team.sh("echo start >admin/f; annal watch admin --json >events 2>&1 & echo $! >watcher");

@@ -79,9 +79,25 @@ fn a_save_is_a_version_and_a_lock_holds_against_mounts_until_its_client_goes() {
     assert_eq!(client.call(52, &[&lock]), Ok(vec![0]));
     let mut other = Client::new(&team);
     assert_eq!(other.walk(2, &["db"]).and_then(|_| other.call(52, &[&lock])), Ok(vec![1]));
+    let question = [&words(&[2])[..], &[2], &words(&[0, 0, 0, 0, 78]), &text("vm")].concat();
+    assert_eq!(other.call(54, &[&question]).unwrap()[0], 1, "Linux asks with the kind that is no lock");
     team.sh("fails locked sqlite3 admin/db 'insert into t values (1)'");
     drop(client);
     team.until("sqlite3 admin/db 'insert into t values (1)'");
+}
+
+#[test]
+fn a_synchronous_write_survives_a_kill() {
+    let mut team = Team::with_gateways();
+    let mut client = Client::new(&team);
+    client
+        .walk(1, &[])
+        .and_then(|_| client.call(14, &[&words(&[1]), &text("f"), &words(&[0o10001, 0o644, 0])]))
+        .unwrap();
+    client.call(118, &[&words(&[1, 0, 0, 4]), b"kept"]).unwrap();
+    team.stop("KILL");
+    team.start();
+    assert_eq!(team.sh("cat admin/f"), "kept");
 }
 
 #[test]

@@ -120,3 +120,10 @@ fn what_log_prints_opens_that_version_and_nothing_can_hide_it() {
         same "$(annal log link | wc -l)" 1; fails read-only mv junk f@@v1
         ls .@@now; touch new; ls .@@now | grep -x new"#);
 }
+
+#[test]
+fn a_mount_of_a_moment_obeys_the_permissions_of_now() {
+    Scratch::mounted().sh(r#"
+        mkdir old; echo secret | tee mnt/f >mnt/g; annal snapshot create mnt s; annal mount --at s --allow-other store old
+        nobody cat old/f; chmod 600 mnt/f; fails denied nobody cat old/f; nobody cat old/g; cat old/f"#);
+}

@@ -104,6 +104,27 @@ fn there_is_no_way_round_a_rule() {
 }
 
 #[test]
+fn rules_outlast_what_replaces_a_file_and_cannot_be_borrowed() {
+    team().sh(r#"
+        mkdir admin/{drop,own} admin/docs/{own,theirs} b at old; echo secret >admin/drop/s; annal acl set admin/drop dev wx
+        annal acl set admin/own dev rwxo; touch dev/own/k; annal acl set dev/own/k dev rwxo; mv dev/own/k dev/drop/k
+        exits 1 mv dev/drop/s dev/drop/k; same "$(cat admin/drop/s)" secret
+
+        annal acl set admin/docs/own dev rwxo; inode=$(stat -c %i admin/docs/theirs); enter lent --token "$(annal share dev/docs --rights rw)"
+        mv lent/theirs lent/own; [ $(stat -c %i admin/docs/own/theirs) != $inode ]
+
+        sed -i s/docs/two/ admin/docs/f; annal acl set admin/docs/f guest none; annal restore dev/docs/f@@v1; fails denied cat guest/docs/f
+        annal branch create admin b; as admin annal mount $URL b --branch b; sed -i s/docs/three/ b/docs/f; annal merge admin b
+        same "$(cat dev/docs/f)" three; fails denied cat guest/docs/f
+
+        echo g >admin/open/g; then=$(now); cat guest/.@@$then/open/g; chmod 600 admin/open/g
+        for i in $(seq 50); do cat guest/.@@$then/open/g || break; sleep 0.1; done; fails denied cat guest/.@@$then/open/g
+        sed -i s/open/x/ admin/open/f; annal acl set admin/open/f guest none; rm admin/open/f
+        as guest annal mount $URL at --at $then; fails denied cat at/open/f
+        exits 2 enter old --token "$(annal share admin/open --no-history)" --branch b"#);
+}
+
+#[test]
 fn a_user_is_held_to_their_quota() {
     let team = team();
     team.sh(r#"

@@ -71,3 +71,20 @@ fn a_full_quota_or_disk_can_be_emptied() {
         fails 'no space' dd if=/dev/urandom of=mnt/f bs=1M count=200 conv=fsync; rm mnt/f
         annal retain mnt all:0s --yes; annal gc mnt; noise 50M >mnt/h; annal check mnt; annal unmount mnt; umount disk"#);
 }
+
+#[test]
+fn a_disk_that_another_program_has_filled_can_be_emptied() {
+    Scratch::new().sh(r#"
+        mkdir disk; mount -t tmpfs -o size=300M none disk; annal mount --create disk/store mnt
+        noise 60M >mnt/old; annal gc mnt; for i in $(seq 20); do noise 1M >mnt/$i; sync mnt; done; sums mnt | grep -v old >before
+        fails 'no space' cp /dev/zero disk/other; rm mnt/old; annal retain mnt all:0s --yes; annal gc mnt; [ $(bytes disk/store) -lt 25000000 ]
+        annal unmount mnt; annal mount disk/store mnt; sums mnt | cmp - before; annal unmount mnt; umount disk"#);
+}
+
+#[test]
+fn a_disk_that_is_full_of_small_files_can_forget_one() {
+    Scratch::new().sh(r#"
+        mkdir disk; mount -t tmpfs -o size=150M none disk; annal mount --create disk/store mnt
+        for i in $(seq 200); do noise 1M >mnt/$i || break; done; [ $i -lt 200 ]
+        annal forget mnt/1 --yes; rm mnt/2; sync mnt; annal check mnt; annal unmount mnt; umount disk"#);
+}

@@ -125,7 +125,7 @@ fn a_full_disk_harms_nothing() {
         mkdir small; mount -t tmpfs -o size=160m tmpfs small; annal mount --create small/store mnt; echo safe >mnt/old
         fails 'no space' bash -c 'head -c 1G /dev/urandom >mnt/big'; sync mnt; [ $(stat -c %s mnt/big) -gt $((90 << 20)) ]; md5sum mnt/big >expected
         annal unmount mnt; cat /dev/zero >small/other 2>/dev/null || true
-        rm -r state; annal mount small/store mnt; md5sum -c expected; fails 'no space' touch mnt/more; rm mnt/big; annal unmount mnt
+        rm -r state; annal mount small/store mnt; md5sum -c expected; fails 'no space' bash -c 'head -c 40M /dev/urandom >mnt/more'; rm mnt/big mnt/more; annal unmount mnt
         rm small/other; annal mount small/store mnt; same "$(ls mnt; cat mnt/old)" $'old\nsafe'; annal check mnt"#);
 }
 
@@ -139,7 +139,7 @@ fn a_store_that_went_on_alone_is_never_overwritten() {
     let scratch = Scratch::new();
     scratch.sh(r#"
         mkdir mnt aside; annal init a b c --need 1; mv a b aside
-        export ANNAL_STATE_DIR=other; annal mount c mnt --degraded; echo alone >mnt/f; annal key recovery mnt; annal unmount mnt; mv aside/* .; mv c aside
+        export ANNAL_STATE_DIR=other; annal mount c mnt --degraded; echo alone >mnt/f; fails 'not reached' annal key recovery mnt; annal unmount mnt; mv aside/* .; mv c aside
         export ANNAL_STATE_DIR=state; for i in 1 2 3; do annal key recovery a || true; done
         sums aside/c >before; annal mount a mnt; mv aside/c ."#);
     scratch.until("annal status mnt | grep diverged");

@@ -23,10 +23,10 @@ pub enum HistoryCommand {
     #[command(after_help = "Examples:\n  annal restore .@@14:30\n  annal restore report.txt@@v3 old-report.txt")]
     Restore(Restore),
     /// Name a moment, which is then always kept
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  annal snapshot create ~/work before-upgrade")]
     Snapshot(SnapshotCommand),
     /// Make, list or delete branches: copies of the whole tree that cost nothing
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  annal branch create ~/work experiment")]
     Branch(BranchCommand),
     /// Bring a branch's changes into the target's branch, all or none
     #[command(after_help = "Exits with 1 if there are conflicts.\n\nExample:\n  annal merge ~/work experiment")]

@@ -28,13 +28,13 @@ pub enum SharingCommand {
     #[command(after_help = "Example:\n  annal web ~/work")]
     Web(Web),
     /// Add, list or remove the users of a served volume
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  annal user list ~/team")]
     User(UserCommand),
     /// Put users and groups in groups
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  annal group add ~/team staff design sales")]
     Group(GroupCommand),
     /// Set, show or explain who may do what on a served volume
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  annal acl set ~/team/docs staff rwx")]
     Acl(AclCommand),
     /// Print a token that lends a folder for a time, or list or revoke such tokens
     #[command(

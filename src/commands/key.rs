@@ -54,7 +54,9 @@ pub fn run(flags: &Global, command: &KeyCommand) -> Result<Answer> {
                     "warning: {} was not reached, and still has the old key slots",
                     printable(store.as_bytes())
                 ));
-                answer = Answer::No;
+                if !matches!(command, KeyCommand::Add { .. }) {
+                    answer = Answer::No;
+                }
             }
             _ => {}
         }

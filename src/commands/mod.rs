@@ -10,11 +10,13 @@ mod grep;
 mod init;
 mod key;
 mod log;
+mod manual;
 mod mount;
 mod names;
 mod notes;
 mod restore;
 mod serve;
+mod service;
 mod space;
 mod status;
 mod store;
@@ -24,7 +26,7 @@ mod unmount;
 mod watch;
 mod web;
 
-use crate::cli::{Cli, Command, Global, HistoryCommand, SearchCommand, SharingCommand, StoreCommand};
+use crate::cli::{Cli, Command, Global, HistoryCommand, InstallCommand, SearchCommand, SharingCommand, StoreCommand};
 use crate::failure::Result;
 
 /// The outcome of a command that worked.
@@ -45,6 +47,14 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
         Command::Store(command @ StoreCommand::List(_)) => ("list the stores".into(), yes(store::run(flags, command))),
         Command::Store(command) => ("change the stores".into(), yes(store::run(flags, command))),
         Command::Key(command) => ("manage the keys".into(), key::run(flags, command)),
+        Command::Install(InstallCommand::Service(command)) => {
+            ("manage the service".into(), yes(service::run(flags, command)))
+        }
+        Command::Install(InstallCommand::Manual { dir }) => ("write the manual".into(), yes(manual::write_pages(dir))),
+        Command::Install(InstallCommand::Completions { shell }) => {
+            manual::print_completions(*shell);
+            return Ok(Answer::Yes);
+        }
         Command::Daemon => ("serve the mount".into(), yes(mount::serve())),
         Command::Unmount { dir } => (format!("unmount {}", dir.display()), yes(unmount::run(flags, dir))),
         Command::Status(of) => {

@@ -73,6 +73,7 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     }
     let daemon = start(Launch { source, order })?;
     report(std::process::id(), daemon.warning());
+    crate::daemon::tell_systemd_ready();
     daemon.run();
     Ok(())
 }

@@ -6,6 +6,9 @@ pub mod remote;
 pub mod server;
 pub mod web;
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
 use std::time::Duration;
 
@@ -36,6 +39,18 @@ pub fn start_logging() {
         .with_default(tracing::Level::INFO)
         .with_target("object_store", tracing::Level::WARN);
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).finish().with(wanted).init();
+}
+
+/// For a unit of `Type=notify`, so that what depends on it starts only now.
+pub fn tell_systemd_ready() {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return };
+    let address = match socket.as_bytes() {
+        [b'@', name @ ..] => SocketAddr::from_abstract_name(name),
+        _ => SocketAddr::from_pathname(&socket),
+    };
+    if let Err(error) = address.and_then(|address| UnixDatagram::unbound()?.send_to_addr(b"READY=1", &address)) {
+        tracing::warn!("cannot tell systemd that it is ready: {error}");
+    }
 }
 
 fn trouble(volume: &Volume) -> Option<String> {

@@ -147,6 +147,7 @@ pub fn run(
         listen(Arc::new(named), identity, socket, state_root);
     }
     ready();
+    super::tell_systemd_ready();
     let _ = is_stopped.recv();
     let are_stored = std::thread::scope(|scope| {
         let closing: Vec<_> = volumes.iter().map(|volume| scope.spawn(|| volume.close())).collect();

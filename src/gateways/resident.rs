@@ -28,6 +28,10 @@ impl Shortcuts for Client {
         Some(connection.visitor().files.read(node, offset, out))
     }
 
+    fn rights(&self, node: NodeId) -> annal_fs::Result<annal_fs::Rights> {
+        self.remote.rights(node)
+    }
+
     fn losses(&self) -> u64 {
         self.remote.losses()
     }

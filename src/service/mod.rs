@@ -2,6 +2,7 @@
 
 mod exchange;
 mod grep;
+mod keys;
 mod live;
 mod past;
 mod search;
@@ -13,7 +14,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use annal_fs::Caller;
-use annal_log::Cost;
 use annal_volume::{Files, FilesOptions, StoreChange, Volume};
 
 use crate::control::{KeyOrder, Query, Replies, Reply, StoreOrder, Viewpoint};
@@ -142,7 +142,7 @@ fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) 
         Query::Keys { passphrase, order } => {
             let destroys = matches!(order, KeyOrder::Destroy);
             let is_in_cluster = asker.served.is_some_and(|served| served.is_in_cluster());
-            change_keys(volume, &passphrase, order, is_in_cluster, replies)?;
+            keys::answer(volume, &passphrase, order, is_in_cluster, replies)?;
             asker.served.filter(|_| destroys).inspect(|served| served.close(std::time::Duration::ZERO));
             true
         }
@@ -172,50 +172,4 @@ fn store_change(volume: &Volume, order: StoreOrder) -> Result<StoreChange> {
         StoreOrder::Replace { old, new } => StoreChange::Replace { location: old, store: log.connect(&new)? },
         StoreOrder::Need(need) => StoreChange::Need(need),
     })
-}
-
-fn change_keys(
-    volume: &Volume,
-    passphrase: &[u8],
-    order: KeyOrder,
-    is_in_cluster: bool,
-    replies: Replies,
-) -> Result<()> {
-    let log = volume.log();
-    // Being at a mounted volume's keyboard must not be enough to take it over.
-    let own_slot = log.slot_of(passphrase)?;
-    let generation = log.key_generation();
-    let ended = match &order {
-        KeyOrder::Change { name, .. } => Some(name.as_deref().unwrap_or(&own_slot)),
-        KeyOrder::Remove(name) => Some(&name[..]),
-        KeyOrder::Recovery(_) => Some(RECOVERY_SLOT),
-        _ => None,
-    };
-    if let Some(name) = ended.filter(|name| is_in_cluster && log.was_opened_with(name)) {
-        return Err(Failure::new(
-            format!("the cluster's servers open the volume with the slot {name}"),
-            "add a slot to each volume with `annal key add`, restart the servers with its passphrase, and then remove this one",
-        ));
-    }
-    match &order {
-        KeyOrder::List => {}
-        KeyOrder::Add { name, new } => volume.change_slots(None, Some((name, new, Cost::DEFAULT)))?,
-        KeyOrder::Change { name, new } => {
-            let name = name.as_ref().unwrap_or(&own_slot);
-            volume.change_slots(Some(name), Some((name, new, Cost::DEFAULT)))?;
-        }
-        KeyOrder::Remove(name) => volume.change_slots(Some(name), None)?,
-        KeyOrder::Recovery(code) => {
-            let earlier = log.slot_names().iter().any(|name| name == RECOVERY_SLOT).then_some(RECOVERY_SLOT);
-            volume.change_slots(earlier, Some((RECOVERY_SLOT, code, Cost::LEAST)))?;
-        }
-        KeyOrder::Destroy => {
-            log.destroy()?.into_iter().for_each(|store| _ = replies(Reply::KeepsOldKeys(store)));
-            return Ok(());
-        }
-    }
-    replies(Reply::Slots { names: log.slot_names(), generation: log.key_generation() });
-    let missed = log.stores().into_iter().filter(|store| !store.answering && log.key_generation() > generation);
-    missed.for_each(|store| _ = replies(Reply::KeepsOldKeys(store.location)));
-    Ok(())
 }

@@ -64,6 +64,11 @@ impl Cache {
         }
     }
 
+    /// Cookies are the same wherever this is. Clear it next.
+    pub fn reseed(&mut self, seed: [u8; 16]) {
+        self.seed = xxhash_rust::xxh3::xxh3_64(&seed);
+    }
+
     pub fn clear(&mut self) {
         *self = Self { last_generation: self.last_generation, ..Self::new(self.seed) };
     }

@@ -157,7 +157,9 @@ impl<'a> Call<'a> {
 
     /// Returns when something has changed. Fails once the server has been out of reach for too long.
     fn wait(&mut self) -> Result<()> {
-        let (env, is_in_touch) = (&self.remote.env, self.state.link.is_up && self.state.is_leased());
+        // A server that keeps failing the first change answers nothing that comes after it.
+        let is_stuck = self.state.losses.failing_since.is_some() && self.state.queue.applied < self.state.queue.last;
+        let (env, is_in_touch) = (&self.remote.env, self.state.link.is_up && self.state.is_leased() && !is_stuck);
         self.require_welcome()?;
         self.cut_off_since = self.cut_off_since.or(Some(env.uptime())).filter(|_| !is_in_touch);
         if self.cut_off_since.is_some_and(|since| env.uptime() > since + self.remote.timeout) {

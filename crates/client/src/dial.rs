@@ -42,7 +42,7 @@ impl Remote {
         connect: impl Fn(u128) -> Result<(Line, Welcome), Refusal> + Send + 'static,
     ) -> Result<(), Refusal> {
         let (line, welcome) = connect(self.session)?;
-        let (ticked, remote, number) = (Arc::downgrade(self), self.clone(), self.connected(welcome));
+        let (ticked, remote, number) = (Arc::downgrade(self), self.clone(), self.connected(welcome)?);
         std::thread::spawn(move || {
             while Weak::upgrade(&ticked).inspect(|remote| remote.tick()).is_some() {
                 std::thread::sleep(TICK);
@@ -56,9 +56,11 @@ impl Remote {
                 if remote.state.lock().link.is_leaving {
                     return;
                 }
-                pause = match connect(remote.session) {
-                    Ok((line, welcome)) => {
-                        remote.carry(line, remote.connected(welcome));
+                pause = match connect(remote.session).and_then(|(line, welcome)| {
+                    remote.connected(welcome).inspect_err(|_| (line.close)()).map(|number| (line, number))
+                }) {
+                    Ok((line, number)) => {
+                        remote.carry(line, number);
                         RETRY_AFTER.0
                     }
                     Err(refusal) => {

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use annal_env::Env;
-use annal_fs::Result;
+use annal_fs::{Result, Rights};
 use annal_wire::{Refusal, ToServer};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
@@ -121,10 +121,19 @@ impl Remote {
         self.state.lock().losses.count
     }
 
+    /// What this client may do with a node.
+    pub fn rights(&self, node: annal_fs::NodeId) -> Result<Rights> {
+        let reading = Rights::READ | Rights::PASS;
+        self.run(|state| match annal_wire::is_made_up(node) {
+            true => Ok(reading),
+            false => Ok(state.node(node, Rights::NONE)?.rights & if state.read_only { reading } else { Rights::ALL }),
+        })
+    }
+
     /// Returns whether the server has a file exactly as this client would read it. It waits until that can be so.
     pub fn is_same_on_server(&self, node: annal_fs::NodeId) -> bool {
         let check = |state: &mut state::State| {
-            let is_file = state.node(node, annal_fs::Rights::READ)?.attributes.kind == annal_fs::Kind::File;
+            let is_file = state.node(node, Rights::READ)?.attributes.kind == annal_fs::Kind::File;
             state.require_arrived(node).map(|()| is_file && state.open.get(&node).is_none_or(|file| !file.is_spoilt))
         };
         !annal_wire::is_made_up(node) && self.run(check) == Ok(true)

@@ -192,6 +192,19 @@ impl State {
             }
             ToClient::Surplus(folder, name) => self.report(Stale::Name(folder, name.into_vec())),
             ToClient::Refused(refusal) => self.note_refusal(refusal),
+            ToClient::NotReclaimed(nodes) => {
+                let made = |numbered: &mut annal_wire::Numbered| match numbered.change {
+                    Change::Make { node, .. } => Some(node),
+                    _ => None,
+                };
+                let to_be_made: HashSet<NodeId> = self.queue.from(self.queue.applied + 1).filter_map(made).collect();
+                for node in nodes.into_iter().filter(|node| !to_be_made.contains(node)) {
+                    let Some(file) = self.open.get_mut(&node) else { continue };
+                    file.is_spoilt = true;
+                    self.losses.nodes.insert(node);
+                    self.report(Stale::Node(node));
+                }
+            }
         }
     }
 
@@ -217,9 +230,17 @@ impl Remote {
     }
 
     /// Returns the connection's number. Nothing that was cached is kept, since a recall may have been missed.
-    pub fn connected(&self, welcome: Welcome) -> u64 {
+    pub fn connected(&self, welcome: Welcome) -> Result<u64, Refusal> {
         let mut number = 0;
+        if welcome.read_only && self.with_state(|state| !state.read_only && state.queue.pending_bytes() > 0) {
+            let cause = "the server can only read the volume, so this mount keeps its last changes and waits";
+            return Err(Refusal::for_now(cause, "bring the volume's stores back, and restart the server"));
+        }
         self.update(|state| {
+            if state.queue.is_resident {
+                // An NFS client goes on with a listing after a restart.
+                state.cache.reseed(welcome.volume);
+            }
             number = state.link.number + 1;
             let round_trips = state.link.round_trips;
             state.link = Link {
@@ -251,7 +272,7 @@ impl Remote {
             state.link.frames.extend(state.link.is_leaving.then_some(ToServer::Goodbye));
             state.give_up();
         });
-        number
+        Ok(number)
     }
 
     /// The cache goes on being used until its leases end.

@@ -205,13 +205,14 @@ impl State {
         self.own(&[&[from.0, to.0], &children[..]].concat())?;
         replaced.inspect(|(node, _)| self.hold_if_open(*node));
         let change = Change::Rename { from: (from.0, from.1.to_vec().into()), to: (to.0, to.1.to_vec().into()), how };
+        // It takes over the rules of what it replaces, which its creator may always let it.
+        let may_take_rules = self.is_admin || (!is_folder && self.cache.add(moved.0).is_new);
         let is_foreseeable = how != Rename::Exchange
             && (from.0 == to.0 || (!is_folder && self.can_tell_rights(moved.0, to.0)))
             && !replaced.is_some_and(|replaced| self.is_full_folder(replaced))
             && self.edit(to.0).attributes.links > 0
             && !self.has_marker(to.1)
-// It takes over the rules of what it replaces.
-&& replaced.is_none_or(|(old, _)| self.rights(old) == self.rights(moved.0));
+            && replaced.is_none_or(|(old, _)| may_take_rules && self.rights(old) == self.rights(moved.0));
         if !is_foreseeable {
             let number = self.defer(caller, change, &children);
             // The rights below a folder that moves are those of its new place.

@@ -19,7 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 // gRPC's codes.
 const NOT_FOUND: i64 = 5;
-const FINAL: [i64; 5] = [3, NOT_FOUND, 7, 9, 16];
+const UNAVAILABLE: i64 = 14;
+const FINAL: [i64; 4] = [3, NOT_FOUND, 7, 16];
 
 /// How to reach etcd.
 #[derive(Default)]
@@ -155,7 +156,9 @@ impl Etcd {
         match code {
             0 if result["header"].is_object() => Ok(result),
             0 => Err(silent(&format!("it says {:?}", start()))),
-            _ if FINAL.contains(&code) || message.contains("auth") => Err(Fault::Said(code, message)),
+            _ if FINAL.contains(&code) || (code != UNAVAILABLE && message.contains("auth")) => {
+                Err(Fault::Said(code, message))
+            }
             _ => Err(silent(&message)),
         }
     }
@@ -189,6 +192,8 @@ impl Etcd {
             let next = (at + 1) % self.endpoints.len();
             let _unless_another_has = self.current.compare_exchange(at, next, Ordering::Relaxed, Ordering::Relaxed);
         }
+        // Some versions meet a token from before a restart with silence.
+        self.token.lock().take();
         Err(Error::Unreachable(causes.join("; ")))
     }
 

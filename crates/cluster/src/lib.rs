@@ -12,7 +12,7 @@ mod placement;
 
 pub use etcd::{Access, Etcd};
 pub use map::{Holder, Map, Node, Stored, Volume};
-pub use member::{LEASE, Member, Tenure};
+pub use member::{Member, Tenure};
 pub use placement::{Place, plan};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

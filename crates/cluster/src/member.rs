@@ -11,7 +11,7 @@ use crate::map::PREFIX;
 use crate::{Error, Etcd, Map, Node, Place, Result, plan};
 
 /// How long after a server's last word its volumes pass to others.
-pub const LEASE: Duration = Duration::from_secs(6);
+const LEASE: Duration = Duration::from_secs(6);
 /// The server itself counts this much from when it *sent* that word, so it stops first even if its clock is slow.
 const TRUSTED_FOR: Duration = Duration::from_secs(5);
 const RENEW_EVERY: Duration = Duration::from_secs(1);

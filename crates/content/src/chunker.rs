@@ -139,6 +139,8 @@ impl Content {
     fn is_stored(&self, name: &ChunkName) -> bool {
         self.reused.lock().iter_mut().for_each(|reused| reused.note(name));
         let place = self.tables.places.get(name).ok().flatten();
-        place.and_then(|place| decode::<Place>(&place).ok()).is_some_and(|place| !place.damaged)
+        // A pack that is still in memory has no row.
+        let is_lost = |pack| self.stored_pack(pack).is_ok_and(|pack| pack.0.is_lost);
+        place.and_then(|place| decode::<Place>(&place).ok()).is_some_and(|place| !place.damaged && !is_lost(place.pack))
     }
 }

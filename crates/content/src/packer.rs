@@ -133,7 +133,8 @@ impl Content {
         let spread = self.log.put_object(Shelf::Pack, &bytes); // A crash here leaves a pack that nothing names.
 
         let mut packer = self.packer.lock();
-        let result = spread.and_then(|spread| self.put_pack_row(&PackRow { id, spread, header, chunks }, 0));
+        let result =
+            spread.and_then(|spread| self.put_pack_row(&PackRow { id, spread, header, chunks, is_lost: false }, 0));
         let mut intake = self.intake.lock();
         match result {
             Ok(()) => {
@@ -164,6 +165,17 @@ impl Content {
         self.put_pack_row(&PackRow { spread, ..old.clone() }, old.spread.stored_bytes())?;
         self.caches.forget_pack(old.id);
         Ok(())
+    }
+
+    /// Returns whether that is news. The pack may have been deleted or moved since `row` was read.
+    pub fn mark_lost(&self, row: &PackRow) -> Result<bool> {
+        let _packer = self.packer.lock();
+        let is_news = self.current_row(row).is_ok_and(|now| now.spread == row.spread && !now.is_lost);
+        if is_news {
+            self.put_pack_row(&PackRow { is_lost: true, ..row.clone() }, row.spread.stored_bytes())?;
+            self.caches.forget_pack(row.id);
+        }
+        Ok(is_news)
     }
 
     /// Takes a pack in which no chunk has its place out of the table. Its object can go once that is durable.

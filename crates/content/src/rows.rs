@@ -89,6 +89,8 @@ pub struct PackRow {
     pub(crate) header: Header,
     /// How many chunks it was stored with.
     pub(crate) chunks: u32,
+    /// It was found past repair, so new data does not count on any chunk in it.
+    pub(crate) is_lost: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -11,7 +11,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, FileSystem, Kind, Listed, NewNode, Open, Rename, Result, Seek, Write, Xattr,
+    Allocate, AttributeChange, Attributes, FileSystem, Kind, Listed, NewNode, NodeId, Open, Rename, Result, Seek,
+    Write, Xattr,
 };
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig,
@@ -85,14 +86,18 @@ static BYPASS_IS_COHERENT: LazyLock<bool> = LazyLock::new(|| {
     numbers.map(|number| number.parse().unwrap_or(0)).ge([6u32, 19])
 });
 
+/// What is opened only to be written cannot be mapped, and bypassing the kernel's cache spares it a copy.
+fn bypasses_cache(opened: i32) -> bool {
+    opened & libc::O_ACCMODE == libc::O_WRONLY && *BYPASS_IS_COHERENT
+}
+
 impl Adapter {
     /// Closing needs a request of its own only to free locks: writes have already arrived, and the last close is a release.
-    /// What is opened only to be written cannot be mapped, and bypassing the kernel's cache spares it a copy.
     fn file_flags(&self, keep_cache: bool, opened: i32) -> FopenFlags {
         let mut flags = FopenFlags::empty();
         flags.set(FopenFlags::FOPEN_NOFLUSH, !self.shared);
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, keep_cache);
-        flags.set(FopenFlags::FOPEN_DIRECT_IO, opened & libc::O_ACCMODE == libc::O_WRONLY && *BYPASS_IS_COHERENT);
+        flags.set(FopenFlags::FOPEN_DIRECT_IO, bypasses_cache(opened));
         flags
     }
 
@@ -158,7 +163,7 @@ impl Adapter {
         let turn = self.crew.serve(request);
         turn.will_be_slow();
         let (files, waiting, id) =
-            (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Empty(reply)));
+            (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Sync(reply)));
         turn.may_wait(move || waiting.answer(id, files.sync_node(node(ino)).map(|()| &[][..]).map_err(errno)));
     }
 
@@ -514,8 +519,13 @@ impl fuser::Filesystem for Adapter {
             drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
         let (turn, caller) = (self.crew.serve(request), caller(request));
+        // The kernel follows a synchronous write with an fsync only if the write went through its cache.
+        let syncs = opened & libc::O_DSYNC != 0 && !how.from_mapping && bypasses_cache(opened);
+        syncs.then(|| turn.will_be_slow());
         let write = move |files: &dyn FileSystem, bytes: &[u8]| {
-            answer!(reply, files.write(&caller, node(ino), offset, bytes, how), |()| reply.written(bytes.len() as u32))
+            let written = files.write(&caller, node(ino), offset, bytes, how);
+            let done = written.and_then(|()| if syncs { files.sync_node(node(ino)) } else { Ok(()) });
+            answer!(reply, done, |()| reply.written(bytes.len() as u32))
         };
         if turn.is_short_handed() {
             let (files, bytes) = (self.files.clone(), bytes.to_vec());
@@ -550,9 +560,11 @@ impl fuser::Filesystem for Adapter {
     fn readdirplus(&self, request: &Request, ino: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectoryPlus) {
         let add = |entry: Listed| {
             let found = entry.lookup.and_then(|lookup| lookup.found);
-            // The kernel lists an entry that claims to be the root, and then declines to cache it.
-            let unknown =
-                bare(if matches!(entry.name, b"." | b"..") { entry.node.0 } else { INodeNo::ROOT.0 }, entry.kind);
+            // The kernel lists an entry with an impossible size, declines to cache it, and sends a forget. Nodes of the
+            // past count those, so they claim to be the root instead.
+            let is_counted = entry.node.0 >> NodeId::INODE_BITS != 0 && !matches!(entry.name, b"." | b"..");
+            let unknown = bare(if is_counted { INodeNo::ROOT.0 } else { entry.node.0 }, entry.kind);
+            let unknown = fuser::FileAttr { size: u64::MAX, ..unknown };
             let shown = found.as_ref().map_or(unknown, attributes);
             let lasts = [
                 self.lifetime(found.is_some_and(|found| found.cacheable)),

@@ -2,7 +2,7 @@
 //!
 //! Once the daemon has read a request, the kernel holds its process until the reply, even against `SIGKILL`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, ReplyData, ReplyEmpty, Request, RequestId};
@@ -15,7 +15,7 @@ const ENDING_SIGNALS: u64 = 0b100_0001_0000_0111;
 
 pub(crate) enum Unanswered {
     Data(ReplyData),
-    Empty(ReplyEmpty),
+    Sync(ReplyEmpty),
 }
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub(crate) struct Waiting {
     calls: Mutex<HashMap<RequestId, (u32, Instant, Unanswered)>>,
     /// Those that wait for a lock, each with whether a signal has come. Any signal ends that wait.
     lockers: Mutex<HashMap<RequestId, bool>>,
+    /// Syncs whose processes have been ended, and an error that one of them got. The next sync reports it.
+    orphans: Mutex<(HashSet<RequestId>, Option<Errno>)>,
 }
 
 impl Waiting {
@@ -50,9 +52,14 @@ impl Waiting {
         match (waiting.map(|(.., reply)| reply), result) {
             (Some(Unanswered::Data(reply)), Ok(bytes)) => reply.data(bytes),
             (Some(Unanswered::Data(reply)), Err(errno)) => reply.error(errno),
-            (Some(Unanswered::Empty(reply)), Ok(_)) => reply.ok(),
-            (Some(Unanswered::Empty(reply)), Err(errno)) => reply.error(errno),
-            (None, _) => {}
+            (Some(Unanswered::Sync(reply)), result) => match result.err().or_else(|| self.orphans.lock().1.take()) {
+                Some(errno) => reply.error(errno),
+                None => reply.ok(),
+            },
+            (None, result) => {
+                let (orphans, unreported) = &mut *self.orphans.lock();
+                *unreported = unreported.or(orphans.remove(&id).then_some(result.err()).flatten());
+            }
         }
     }
 
@@ -62,19 +69,33 @@ impl Waiting {
             *is_interrupted = true;
             return Ok(());
         }
-        let waiting = self.calls.lock().get(&id).map(|(process, since, _)| (*process, *since));
-        waiting
-            .filter(|(process, since)| since.elapsed() > STUCK_AFTER && is_being_ended(*process))
-            .ok_or(Errno::EAGAIN)?;
-        self.answer(id, Err(Errno::EINTR));
+        let describe =
+            |(process, since, reply): &(u32, Instant, _)| (*process, *since, matches!(reply, Unanswered::Sync(_)));
+        let waiting = self.calls.lock().get(&id).map(describe);
+        // A process that lives on would sync again, and that could succeed while the first takes the news of a loss.
+        let is_due = |(process, since, is_sync): &(u32, Instant, bool)| {
+            since.elapsed() > STUCK_AFTER && is_being_ended(*process, !is_sync)
+        };
+        let (.., is_sync) = waiting.filter(is_due).ok_or(Errno::EAGAIN)?;
+        let mut calls = self.calls.lock();
+        if let Some((.., reply)) = calls.remove(&id) {
+            self.orphans.lock().0.extend(is_sync.then_some(id));
+            match reply {
+                Unanswered::Data(reply) => reply.error(Errno::EINTR),
+                Unanswered::Sync(reply) => reply.error(Errno::EINTR),
+            }
+        }
         Ok(())
     }
 }
 
 /// Other signals, such as a timer's, must not make a slow read fail.
-fn is_being_ended(process: u32) -> bool {
+fn is_being_ended(process: u32, even_if_handled: bool) -> bool {
     let status = std::fs::read(format!("/proc/{process}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
-    let pending = status.lines().filter_map(|line| line.strip_prefix("SigPnd:").or(line.strip_prefix("ShdPnd:")));
-    pending.filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok()).any(|mask| mask & ENDING_SIGNALS != 0)
+    let mask = |name| {
+        let hex = status.lines().find_map(|line| line.strip_prefix(name));
+        hex.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0)
+    };
+    (mask("SigPnd:") | mask("ShdPnd:")) & ENDING_SIGNALS & !(if even_if_handled { 0 } else { mask("SigCgt:") }) != 0
 }

@@ -19,6 +19,11 @@ pub trait Shortcuts: Send + Sync {
         None
     }
 
+    /// What the rules allow.
+    fn rights(&self, _node: NodeId) -> Result<annal_fs::Rights> {
+        Ok(annal_fs::Rights::ALL)
+    }
+
     /// Grows each time that changes are lost after they seemed to have been made.
     fn losses(&self) -> u64 {
         0

@@ -17,7 +17,7 @@ const BLOCK_BYTES: usize = 4 << 10;
 const RUN_BYTES: usize = 4 << 20;
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
-/// A block ends with the row that fills it, and no row is near this large.
+/// A larger block is stored plain, so that unpacking has a bound.
 const MAX_BLOCK_BYTES: usize = 16 << 20;
 
 /// Runs in key order that do not overlap.
@@ -205,7 +205,8 @@ impl OpenRun {
         }
         let offset = self.object.len();
         // Unpacking is paid at every cold read, so it must save a good part.
-        match zstd.compress(&self.block[1..]).ok().filter(|packed| packed.len() < self.block.len() * 2 / 3) {
+        let packed = (self.block.len() <= MAX_BLOCK_BYTES).then(|| zstd.compress(&self.block[1..]).ok()).flatten();
+        match packed.filter(|packed| packed.len() < self.block.len() * 2 / 3) {
             Some(packed) => self.segment.seal(&[&[ZSTD], &packed[..]].concat(), &mut self.object),
             None => self.segment.seal(&self.block, &mut self.object),
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::label::Role;
+use crate::label::{Role, Sealed};
 use crate::listing::list_whole;
 use crate::members::Member;
 use crate::objects::list_shards;
@@ -98,7 +98,9 @@ impl Log {
         require_still_a_copy(copy)?;
         if name.number > label.private.number {
             return Err(Error::Replaced);
-        } else if name.number < label.private.number {
+        } else if name.number < label.private.number
+            || (known.is_none() && Sealed::faults(&*copy.store, name).next().is_some())
+        {
             label.write(&self.keys, copy)?;
         }
         let listed = || {
@@ -108,7 +110,13 @@ impl Log {
                 .and_then(|()| list_shards(copy))
                 .map(|objects| Shipped { objects, tip: None })
         };
+        let is_listed_anew = known.is_none();
         let mut shipped = known.map_or_else(listed, Ok)?;
+        // What a later writer has sent there would look needless.
+        if is_listed_anew {
+            let fence = self.writer()?.clone();
+            self.members().on_quorum(move |member| fence.confirm(member))?;
+        }
         let wholes: Vec<Spread> = objects.iter().map(|spread| spread.whole_in(copy.seat.number)).collect();
         let lacking: Vec<usize> = (0..wholes.len())
             .filter(|at| shipped.objects.get(&wholes[*at].id) != Some(&wholes[*at].stored_shard_bytes()))

@@ -16,6 +16,8 @@ pub enum Error {
     Occupied { location: String, is_volume: bool },
     #[error("the passphrase opens none of the volume's key slots")]
     WrongPassphrase,
+    #[error("the passphrase opens none of the volume's key slots since they were changed, as store {0} shows")]
+    KeysChanged(String),
     #[error("the volume's keys have been destroyed")]
     Destroyed,
     #[error("{0} has been removed from its volume")]

@@ -100,6 +100,8 @@ pub(crate) struct Fence {
     pub epoch: u32,
     /// Tells apart two writers that were given one epoch by stores that could not see each other.
     pub writer: u64,
+    /// Whether the last writer ended without closing, or may still be running.
+    pub follows_crash: bool,
     /// Sealed under a fresh salt, so no other writer's bytes are the same.
     claim: Vec<u8>,
     over: AtomicBool,
@@ -140,10 +142,15 @@ impl Fence {
             Ok((patiently(&env, || member.try_lock(), |lock| *lock == Ok(Some(false)))?, newest(member)?))
         })?;
         let (last, over) = found.iter().map(|(_, (_, newest))| *newest).max().expect("a quorum is not empty");
-        let locked = |state| found.iter().any(|(_, (lock, _))| *lock == Some(state));
-        if !claimant.take_over && (locked(false) || !(over || locked(true))) {
+        let is_locked = found.iter().any(|(_, (lock, _))| *lock == Some(false));
+        // A free lock says nothing of a writer that never reached that store.
+        let has_let_go = found.iter().any(|(_, (lock, (epoch, _)))| *lock == Some(true) && *epoch == last);
+        if !claimant.take_over && (is_locked || !(over || has_let_go)) {
+            let is_unsure = std::cell::Cell::new(false);
             let read = |member: &Member, name: &str| {
-                decode::<Claim>(&keys.open_whole(Kind::Fence, &member.store.get(name).ok()?).ok()?).ok()
+                let sealed = member.store.get(name);
+                is_unsure.set(is_unsure.get() || sealed.as_ref().is_err_and(|cause| *cause != StoreError::NotFound));
+                decode::<Claim>(&keys.open_whole(Kind::Fence, &sealed.ok()?).ok()?).ok()
             };
             let newest =
                 |name: &str| found.iter().filter_map(|(member, _)| read(member, name)).max_by_key(|claim| claim.time);
@@ -155,8 +162,9 @@ impl Fence {
                 own_cluster.is_some() && claim.as_ref().is_some_and(|claim| claim.owner.cluster == own_cluster);
             let last_sign = claim.iter().chain(&beat).map(|claim| claim.time).max();
             let lapsed = claim.is_some()
+                && !is_unsure.get()
                 && last_sign.is_some_and(|time| members.env.wall().saturating_sub(time) > LAPSED_AFTER_NANOS);
-            if locked(false) || !(died_here || is_peer || lapsed) {
+            if is_locked || !(died_here || is_peer || lapsed) {
                 return Err(Error::Busy(claim.map(|claim| claim.owner)));
             }
         }
@@ -166,6 +174,7 @@ impl Fence {
                 .checked_add(1)
                 .ok_or_else(|| Error::Damaged("a store holds an impossible fence".into()))?,
             writer: u64::from_le_bytes(members.env.random()),
+            follows_crash: !over,
             claim: keys.seal_whole(Kind::Fence, &encode(&claimant.claim)),
             over: AtomicBool::new(false),
             claimant: Mutex::new(claimant),
@@ -180,7 +189,16 @@ impl Fence {
     /// Ends every earlier epoch on one store. Returns whether the fence there is this writer's.
     pub fn join(&self, member: &Member) -> Result<bool> {
         let store = &member.store;
+        let is_outranked = |epochs: &[(u32, bool)]| {
+            let is_outranked = epochs.last().is_some_and(|last| *last > (self.epoch, false));
+            self.over.fetch_or(is_outranked, Ordering::Relaxed);
+            is_outranked
+        };
         let join = || {
+            // What is half done in a folder may be a later writer's.
+            if store.is_local() && store.list("fence").is_ok_and(|listed| is_outranked(&epochs(&listed))) {
+                return Ok(false);
+            }
             store.tidy()?;
             let won = match store.create(&name(self.epoch), &self.claim) {
                 // This may be our own write, if its reply was lost.
@@ -188,8 +206,7 @@ impl Fence {
                 result => result.map(|()| true)?,
             };
             let earlier = epochs(&list_whole(&**store, "fence")?);
-            if earlier.last().is_some_and(|last| *last > (self.epoch, false)) {
-                self.over.store(true, Ordering::Relaxed);
+            if is_outranked(&earlier) {
                 return Ok(false);
             }
             for (epoch, _) in earlier.into_iter().filter(|(epoch, over)| *epoch < self.epoch && !over) {

@@ -66,7 +66,6 @@ impl Journal {
             start_object: true,
             untrimmed: None,
             last_cut: 0,
-
             progress: Arc::default(),
         }
     }
@@ -103,15 +102,17 @@ impl Log {
         journal.last_cut
     }
 
-    /// Adds a record that makes `manifest` the checkpoint. With a `cut`, it stands for all changes before that.
+    /// Adds two records that make `manifest` the checkpoint. With a `cut`, it stands for all changes before that.
     /// Without, it stands for the same changes as the last one. Like any record, it cannot be taken back.
     pub fn append_checkpoint(&self, manifest: Vec<u8>, cut: Option<u64>) -> Result<()> {
         let mut journal = self.journal.lock();
         let base = cut.unwrap_or(journal.head.base);
-        self.push_checkpoint(&mut journal, manifest, base)?;
+        self.push_checkpoint(&mut journal, manifest.clone(), base)?;
         journal.untrimmed = cut.or(journal.untrimmed);
-        // What it replaces is about to be deleted, so damage to it must never be taken for a torn write.
-        self.push(&mut journal, &[], None)
+        // What it replaces is about to be deleted, so it must outlast damage to any one object.
+        journal.start_object = true;
+        let base = base + u64::from(base == journal.head.number);
+        self.push_checkpoint(&mut journal, manifest, base)
     }
 
     fn push_checkpoint(&self, journal: &mut Journal, manifest: Vec<u8>, base: u64) -> Result<()> {
@@ -151,11 +152,12 @@ impl Log {
     }
 
     /// Ends this writer's epoch. If `manifest` is given it must stand for every change so far. It is recorded once
-    /// more, so that either of the last two records is enough to open the volume.
+    /// more, in an object of its own, so that either of the last two objects is enough to open the volume.
     pub fn close(&self, manifest: Option<Vec<u8>>) -> Result<()> {
         let Ok(fence) = self.writer().cloned() else { return Ok(()) };
         let mut journal = self.journal.lock();
         let itself = journal.head.number + 1;
+        journal.start_object |= manifest.is_some();
         match manifest {
             Some(manifest) => self.push_checkpoint(&mut journal, manifest, itself)?,
             None => self.push(&mut journal, &[], None)?,
@@ -182,7 +184,7 @@ impl Log {
 
     /// Takes over the chain that an earlier writer left. Its records may be on too few stores, or not synced, so they
     /// are copied before this epoch's first record makes them final.
-    pub(crate) fn adopt(&self, chain: &Chain) -> Result<()> {
+    pub(crate) fn adopt(&self, chain: &Chain, manifest: &[u8]) -> Result<()> {
         let (fence, members) = (self.writer()?, self.members());
         for (member, holding) in &chain.holdings {
             if let Err(error) = chain.copy_to(member, fence.epoch, Some(holding), None) {
@@ -191,7 +193,10 @@ impl Log {
         }
         // No store may rejoin here: one that did would count towards the quorum without holding the chain.
         let mut journal = self.journal.lock();
-        self.push(&mut journal, &[], None)?;
+        match &chain.stand_in {
+            Some(_) => self.push_checkpoint(&mut journal, manifest.to_vec(), chain.records[0].head.number)?,
+            None => self.push(&mut journal, &[], None)?,
+        }
         while !send(&members, fence, &journal, &journal.unsent[0])? {}
         self.acknowledged.store(journal.head.number, Ordering::Relaxed);
         journal.unsent.clear();

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::codec::{decode, encode};
+use crate::create::check_shape;
 use crate::fence::Fence;
 use crate::listing::list_whole;
 use crate::members::Member;
@@ -15,6 +16,8 @@ use crate::{Error, Result};
 
 const COPIES: [char; 2] = ['a', 'b'];
 const CHECKSUM_BYTES: usize = 32;
+/// What is not yet authenticated is parsed only up to this length.
+const MAX_PUBLIC_BYTES: usize = 1 << 20;
 
 pub(crate) type StoreId = u64;
 
@@ -144,6 +147,15 @@ impl Name {
         Some(Self { volume, store: fields.next()??.try_into().ok()?, number: fields.next()??.try_into().ok()? })
     }
 
+    /// The labels in a store, newest first.
+    pub fn all(store: &dyn Store) -> Result<Vec<Self>> {
+        let listed = list_whole(store, "label").map_err(|cause| Error::store(store, cause))?;
+        let mut names: Vec<Self> = listed.iter().filter_map(|object| Self::parse(&object.name)).collect();
+        names.sort_by_key(|name| std::cmp::Reverse(name.number));
+        names.dedup();
+        Ok(names)
+    }
+
     /// The newest label in a store.
     pub fn find(store: &dyn Store) -> Result<Self> {
         let listed = list_whole(store, "label");
@@ -190,14 +202,22 @@ impl Sealed {
             .ok_or_else(damaged)?;
         let header = Header::parse(bytes, Kind::Label).map_err(|error| match error {
             annal_seal::Error::Version(version) => Error::Unsupported(format!("format version {version}")),
+            annal_seal::Error::Algorithms(number) => Error::Unsupported(format!("the algorithms {number}")),
             _ => damaged(),
         })?;
-        let (public, frame): (Vec<u8>, Vec<u8>) = decode(&bytes[annal_seal::HEADER_BYTES..])?;
-        Ok(Self { name, header, public: decode(&public)?, public_hash: blake3::hash(&public).into(), frame })
+        let (public, frame): (&[u8], &[u8]) = decode(&bytes[annal_seal::HEADER_BYTES..])?;
+        if public.len() > MAX_PUBLIC_BYTES {
+            return Err(damaged());
+        }
+        // A feature may change how the slots are written.
+        Public { features: decode(public)?, slots: Vec::new() }.check_features(false)?;
+        let (public_hash, public): (_, Public) = (blake3::hash(public).into(), decode(public)?);
+        let is_sound = public.slots.len() <= MAX_SLOTS;
+        is_sound.then(|| Self { name, header, public, public_hash, frame: frame.to_vec() }).ok_or_else(damaged)
     }
 
     pub fn open_with(&self, passphrase: &[u8]) -> Result<(Label, OpenSlot)> {
-        let slot = self.public.slots.iter().take(MAX_SLOTS).find_map(|slot| slot.open(self.name.volume, passphrase));
+        let slot = self.public.slots.iter().find_map(|slot| slot.open(self.name.volume, passphrase));
         let slot = slot.ok_or(if self.public.slots.is_empty() { Error::Destroyed } else { Error::WrongPassphrase })?;
         Ok((self.open(&slot)?, slot))
     }
@@ -211,6 +231,10 @@ impl Sealed {
         let pinned = private.generations.first().is_some_and(|first| slot.pins(first));
         if !pinned || public_hash != self.public_hash || named != self.name {
             return Err(forged());
+        }
+        let members = private.seats.iter().filter(|seat| seat.role == Role::Member).count();
+        if private.slot_names.len() != self.public.slots.len() || check_shape(members, private.need.into()).is_err() {
+            return Err(Error::Damaged("the volume's label contradicts itself".into()));
         }
         Ok(Label { public: self.public.clone(), private })
     }
@@ -239,18 +263,22 @@ impl Label {
             .ok_or(Error::Invalid("mount again before changing keys or stores once more".into()))
     }
 
-    /// Fails if a store's label shows that it went on without the stores of this one.
-    pub fn require_same_history(&self, keys: &Keyring, member: &Member, name: Name) -> Result<()> {
+    /// Fails if a store's label shows that it went on without the stores of this one. Returns false if that label is
+    /// under a key generation that this one lacks. Then only its records tell whether it did, or a change was cut short.
+    pub fn require_same_history(&self, keys: &Keyring, member: &Member, name: Name) -> Result<bool> {
         let Some(sealed) =
             (name.number != self.private.number).then(|| Sealed::read(&*member.store, name).ok()).flatten()
         else {
-            return Ok(());
+            return Ok(true);
         };
         let plain = keys.reopen(sealed.header).and_then(|segment| segment.open(0, &sealed.frame)).map(Zeroizing::new);
-        let theirs = plain.ok().and_then(|plain| decode::<([u8; 32], StoreId, Private)>(&plain).ok());
+        let Ok(plain) = plain else { return Ok(false) };
+        let (.., theirs): ([u8; 32], StoreId, Private) = decode(&plain)?;
         let is_seated = |evicted: &Seat| self.private.seats.iter().any(|seat| seat.store == evicted.store);
-        let agrees = theirs.is_some_and(|(.., theirs)| !theirs.evicted.iter().any(is_seated));
-        agrees.then_some(()).ok_or_else(|| Error::Diverged(member.store.location().to_owned()))
+        if theirs.evicted.iter().any(is_seated) {
+            return Err(Error::Diverged(member.store.location().to_owned()));
+        }
+        Ok(true)
     }
 
     /// Writes this label to a store that has an older one, or lacks a copy of it.
@@ -270,7 +298,7 @@ impl Label {
         self.write_as(keys, &*member.store, member.seat.store).map_err(|cause| member.error(cause))
     }
 
-    fn write_as(&self, keys: &Keyring, store: &dyn Store, id: StoreId) -> annal_store::Result<()> {
+    pub fn write_as(&self, keys: &Keyring, store: &dyn Store, id: StoreId) -> annal_store::Result<()> {
         let name = Name { volume: keys.volume(), store: id, number: self.private.number };
         let public = encode(&self.public);
         let plain = Zeroizing::new(encode(&(blake3::hash(&public).as_bytes(), id, &self.private)));
@@ -339,6 +367,8 @@ mod tests {
                 assert_eq!(refusal.map(|text| text.contains("\"holograms\"")), (!opens).then_some(true));
             }
             assert_eq!(store.list("fence") == fences, !writes);
+            let features = open(Mode::Read).map(|(log, _)| log.label().public.features.len());
+            assert_eq!(features.ok(), reads.then_some(usize::from(!writes)));
         }
     }
 }

@@ -44,6 +44,7 @@ pub use members::{StoreRole, StoreStatus};
 pub use open::{Connect, HeadStart, Mode, Open, volume_id};
 pub use recover::Recovered;
 pub use shard::{ObjectId, Shelf, Spread};
+pub use slots::destroy_remains;
 
 /// An open volume's stores.
 pub struct Log {

@@ -355,9 +355,12 @@ impl Members {
             .filter(|member| member.is_readable())
             .filter_map(|member| member.health.lock().space)
             .collect();
+        let free_bytes = spaces.iter().map(|space| space.free_bytes).min()?;
+        let with_reserve = spaces.iter().map(|space| space.free_bytes + space.reserve_bytes).min()?;
         Some(Space {
             total_bytes: spaces.iter().map(|space| space.total_bytes).min()? * self.need as u64,
-            free_bytes: spaces.iter().map(|space| space.free_bytes).min()? * self.need as u64,
+            free_bytes: free_bytes * self.need as u64,
+            reserve_bytes: (with_reserve - free_bytes) * self.need as u64,
         })
     }
 }

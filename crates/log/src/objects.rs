@@ -16,6 +16,8 @@ const UNDELETED_KEPT: usize = 1 << 16;
 /// The shards that some stores held when they were listed.
 pub struct Survey {
     listings: Vec<(Arc<Member>, u64, HashMap<ObjectId, u64>)>,
+    /// As it was at the start, so that a sync since then has covered each.
+    undeleted: HashSet<ObjectId>,
 }
 
 pub(crate) fn list_shards(member: &Member) -> Result<HashMap<ObjectId, u64>> {
@@ -81,8 +83,15 @@ impl Log {
         let asked = members.all.iter().chain(&members.leaving).filter(|member| member.is_readable()).cloned().collect();
         let done = members
             .on_each(asked, 0, move |member| member.store.delete(&id.name()).map_err(|cause| member.error(cause)));
+        if done.len() < members.all.len() + members.leaving.len() {
+            self.delete_later(id);
+        }
+    }
+
+    /// Leaves an object to [`Self::remove_strays`]. The change that made it needless need not be durable yet.
+    pub fn delete_later(&self, id: ObjectId) {
         let mut undeleted = self.undeleted.lock();
-        if done.len() < members.all.len() + members.leaving.len() && undeleted.len() < UNDELETED_KEPT {
+        if undeleted.len() < UNDELETED_KEPT {
             undeleted.insert(id);
         }
     }
@@ -124,12 +133,13 @@ impl Log {
             let absences = member.health.lock().absences;
             (member, absences, HashMap::new())
         };
-        Survey { listings: self.members().up().into_iter().map(begin).collect() }
+        let undeleted = self.undeleted.lock().clone();
+        Survey { listings: self.members().up().into_iter().map(begin).collect(), undeleted }
     }
 
     /// Removes what earlier writers stored and never named, and what this one could not delete. `live` must be complete.
     pub fn remove_strays(&self, survey: &Survey, live: &HashSet<ObjectId>) -> Result<()> {
-        let (epoch, undeleted) = (self.writer()?.epoch, self.undeleted.lock().clone());
+        let (epoch, undeleted) = (self.writer()?.epoch, &survey.undeleted);
         let is_stray = |id: &&ObjectId| (id.epoch < epoch || undeleted.contains(id)) && !live.contains(id);
         for (member, _, shards) in &survey.listings {
             let mut strays: Vec<&ObjectId> = shards.keys().filter(is_stray).collect();

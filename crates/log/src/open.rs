@@ -8,10 +8,10 @@ use annal_store::Store;
 
 use crate::fence::{Claimant, Fence};
 use crate::journal::Journal;
-use crate::label::{Label, Name, Role, Sealed, Seat};
+use crate::label::{Label, Name, Role, Sealed, Seat, Unaware};
 use crate::marker::Marker;
 use crate::members::{Member, Members};
-use crate::recover::{Chain, Checkpoint, Scanner};
+use crate::recover::{Chain, Checkpoint, Scanner, Term};
 use crate::{Error, Log, Owner, Recovered, Result};
 
 /// A store that hangs must not keep the volume from opening without it.
@@ -61,6 +61,8 @@ pub(crate) struct Access {
     pub connect: Connect,
     pub state: Arc<dyn Store>,
     pub slot: OpenSlot,
+    /// The writers before this opening.
+    pub terms: Vec<Term>,
 }
 
 /// Which volume a store belongs to. This needs no key.
@@ -85,19 +87,21 @@ impl Log {
         let (mut opening, slot) = Opening::find(open)?;
         // These first readings refuse a volume before anything in it has changed.
         let (label, keys, members) = (opening.label.clone(), opening.keys.clone(), &opening.members);
-        members.require_none_diverged(members.up(), move |member| {
+        let labels_agree = members.require_none_diverged(members.up(), move |member| {
             label.require_same_history(&keys, member, identify(member, keys.volume())?)
         })?;
         let (mut chain, mut checkpoint) = opening.read(members.need)?;
         let evicted = opening.label.private.evicted.iter().filter(|_| !opening.is_copy);
-        let evicted = evicted.map(|seat| Member::new(seat.clone(), (opening.open.connect)(&seat.location))).collect();
+        let evicted = evicted.map(|seat| Member::new(seat.clone(), (opening.open.connect)(&seat.location)));
+        let doubtful = evicted.chain(members.up().into_iter().filter(|_| labels_agree.contains(&false))).collect();
         let (scanner, terms) = (opening.scanner.clone(), checkpoint.terms.clone());
-        members.require_none_diverged(evicted, move |former| scanner.require_not_diverged(former, &terms))?;
+        members.require_none_diverged(doubtful, move |store| scanner.require_not_diverged(store, &terms))?;
         let stored_label = opening.label.private.number;
         let (mut fence, read_only_reason) = (None, opening.settle_roster(chain.holdings.len()));
         if let (Mode::Write { owner, take_over, .. }, None) = (&opening.open.mode, &read_only_reason) {
             let claimant = Claimant::new(owner.clone(), *take_over, &*opening.open.state, &opening.open.env);
             fence = Some(Fence::raise(&opening.members, &opening.keys, claimant, chain.tip().head.epoch)?);
+            opening.scanner.doubt_appended(&opening.members);
             (chain, checkpoint) = opening.read(opening.members.quorum())?;
             // The last writer could change the label until it was fenced.
             let volume = opening.keys.volume();
@@ -111,15 +115,22 @@ impl Log {
             }
         }
         let Opening { open, keys, mut label, members, scanner, marker, .. } = opening;
-        if let Some(fence) = fence.as_ref().filter(|_| label.private.number == 0) {
-            label.private.number = Label::number_after(stored_label, fence.epoch, &open.env)?;
+        if let Some(fence) = &fence {
+            // This writer will not keep up what such a feature stands for.
+            let is_unkept = |(_, unaware): &mut (String, Unaware)| *unaware == Unaware::MayIgnore;
+            let has_dropped = label.public.features.extract_if(.., is_unkept).count() > 0;
+            // A change that the last writer did not finish may be on a store that is away, or on its way to one.
+            if label.private.number == 0 || has_dropped || fence.follows_crash {
+                label.private.number = Label::number_after(stored_label, fence.epoch, &open.env)?;
+            }
         }
         let journal = Journal::after(chain.tip().head, chain.tip().hash, checkpoint.terms.clone());
-        let access = Some(Access { connect: open.connect, state: open.state.clone(), slot });
+        let terms = checkpoint.terms.clone();
+        let access = Some(Access { connect: open.connect, state: open.state.clone(), slot, terms });
         let log = Self { read_only_reason, access, ..Self::new(keys.clone(), label, members, fence, journal) };
         if log.is_writable() {
             log.spread_label()?;
-            log.adopt(&chain)?;
+            log.adopt(&chain, &checkpoint.manifest)?;
         } else {
             *log.scanner.lock() = Some(scanner);
         }
@@ -165,14 +176,18 @@ impl<'a> Opening<'a> {
         };
         let mut sealed = Sealed::read(&*open.stores[0], given[0])?;
         let mut slot = open.head_start.as_ref().map(|start| start.slot.clone());
+        let mut newer_in = None;
         let (label, members, slot, is_copy) = loop {
             sealed.public.check_features(open.mode != Mode::Read)?;
             let known = slot.take().and_then(|slot| Some((sealed.open(&slot).ok()?, slot)));
-            let (mut label, opened) = known.map_or_else(|| sealed.open_with(open.passphrase), Ok)?;
+            let (mut label, opened) = match (known.map_or_else(|| sealed.open_with(open.passphrase), Ok), newer_in) {
+                (Err(Error::WrongPassphrase), Some(location)) => return Err(Error::KeysChanged(location)),
+                (opened, _) => opened?,
+            };
             let is_copy = label.private.stand_alone(given[0].store);
             let members = Members::of(&open.env, &label, None, store_of);
-            if let Some(newer) = members.newer_label(volume, label.private.number) {
-                (sealed, slot) = (newer, Some(opened));
+            if let Some((newer, location)) = members.newer_label(volume, label.private.number)? {
+                (sealed, slot, newer_in) = (newer, Some(opened), Some(location));
                 continue;
             }
             break (label, members, opened, is_copy);
@@ -258,18 +273,21 @@ pub(crate) fn identify(member: &Member, volume: VolumeId) -> Result<Name> {
 }
 
 impl Members {
-    fn require_none_diverged(
+    /// Returns what the test says of those that answer.
+    fn require_none_diverged<T: Send + 'static>(
         &self,
         asked: Vec<Arc<Member>>,
-        test: impl Fn(&Member) -> Result<()> + Send + Sync + 'static,
-    ) -> Result<()> {
-        self.on_each_within(asked.clone(), asked.len(), Some(ANSWER_WITHIN), test);
+        test: impl Fn(&Member) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let answers = self.on_each_within(asked.clone(), asked.len(), Some(ANSWER_WITHIN), test);
         let mut errors = asked.iter().filter_map(|member| member.health.lock().away.clone());
-        errors.find(|error| matches!(error, Error::Diverged(_))).map_or(Ok(()), Err)
+        errors.find(|error| matches!(error, Error::Diverged(_))).map_or(Ok(()), Err)?;
+        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
     }
 
-    /// Identifies every store, sets away those that are not what they should be, and reads the newest label after `number`.
-    pub fn newer_label(&self, volume: VolumeId, number: u64) -> Option<Sealed> {
+    /// Identifies every store, and sets away those that are not what they should be. Returns the newest label after
+    /// `number`, and where it is.
+    pub fn newer_label(&self, volume: VolumeId, number: u64) -> Result<Option<(Sealed, String)>> {
         let identify_seated = move |member: &Member| match identify(member, volume)? {
             name if name.number < member.seat.since => {
                 Err(member.error(annal_store::Error::Failed("it has not taken its place yet".into())))
@@ -279,6 +297,11 @@ impl Members {
         let mut found = self.on_each_within(self.up(), self.quorum(), Some(ANSWER_WITHIN), identify_seated);
         found.retain(|(_, name)| name.number > number);
         found.sort_by_key(|(_, name)| std::cmp::Reverse(name.number));
-        found.iter().find_map(|(member, name)| Sealed::read(&*member.store, *name).ok())
+        let read = |(member, name): &(Arc<Member>, Name)| match Sealed::read(&*member.store, *name) {
+            Ok(sealed) => Some(Ok((sealed, member.store.location().to_owned()))),
+            Err(error @ Error::Unsupported(_)) => Some(Err(error)),
+            Err(_) => None,
+        };
+        found.iter().find_map(read).transpose()
     }
 }

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use annal_seal::Keyring;
-use annal_store::{Error as StoreError, Listed};
+use annal_store::{Error as StoreError, Listed, Reading};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,7 @@ const TERMS_KEPT: usize = 256;
 /// A writer may trim the journal while it is being read. The next look finds the checkpoint that allowed it.
 const ATTEMPTS: usize = 3;
 const PARALLEL_READS: usize = 16;
+const DISK_BLOCK_BYTES: usize = 4096;
 
 /// The stretch of the journal that one writer made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,6 +70,8 @@ impl Recovered {
 pub(crate) struct Chain {
     pub records: Vec<Arc<Record>>,
     pub holdings: Vec<(Arc<Member>, Holding)>,
+    /// After a salvage: a checkpoint from beyond the damage, with the same base. The runs of an earlier one may be gone.
+    pub stand_in: Option<Arc<Record>>,
 }
 
 /// The whole records in one store.
@@ -99,8 +102,8 @@ impl Chain {
         let mut attempt = 1;
         loop {
             let (shared, in_parallel) = (scanner.clone(), members.env.has_threads());
-            let holdings =
-                members.on_each(members.up(), members.quorum(), move |member| shared.scan(member, in_parallel));
+            let scan = move |member: &Member| shared.scan(member, in_parallel, salvage);
+            let holdings = members.on_each(members.up(), members.quorum(), scan);
             if holdings.len() < enough {
                 return Err(members.shortage(enough, holdings.len()));
             }
@@ -111,9 +114,9 @@ impl Chain {
             let found: Found =
                 scanner.found.lock().iter().filter(held).map(|(hash, record)| (*hash, record.clone())).collect();
             match link(&found, salvage && attempt == ATTEMPTS) {
-                Ok(records) => {
-                    scanner.found.lock().retain(|_, record| record.head.number >= records[0].head.number);
-                    return Ok(Self { records, holdings });
+                Ok(chain) => {
+                    scanner.found.lock().retain(|_, record| record.head.number >= chain.records[0].head.number);
+                    return Ok(Self { holdings, ..chain });
                 }
                 Err(error) if attempt == ATTEMPTS => return Err(error),
                 Err(_) => scanner.objects.lock().clear(),
@@ -160,9 +163,9 @@ impl Chain {
     /// The newest checkpoint, with its terms brought up to the tip.
     pub fn checkpoint(&self, keys: &Keyring) -> Result<Checkpoint> {
         let number = self.tip().head.checkpoint;
-        let record =
-            self.records.iter().find(|record| record.head.number == number).ok_or(Error::JournalGap(number))?;
-        let mut checkpoint: Checkpoint = decode(&record.body(keys)?)?;
+        let record = self.stand_in.as_ref().or(self.records.iter().find(|record| record.head.number == number));
+        let mut checkpoint: Checkpoint = decode(&record.ok_or(Error::JournalGap(number))?.body(keys)?)?;
+        checkpoint.terms.retain(|term| term.first <= self.tip().head.number);
         self.records.iter().for_each(|record| note_term(&mut checkpoint.terms, &record.head));
         Ok(checkpoint)
     }
@@ -188,10 +191,20 @@ impl Scanner {
         (*self.objects.lock(), *self.found.lock()) = (objects, found);
     }
 
+    /// Has the newest object in each folder read again, since NFS may go on listing it with an old length.
+    pub fn doubt_appended(&self, members: &Members) {
+        let mut objects = self.objects.lock();
+        for member in members.all.iter().filter(|member| member.store.is_local()) {
+            let Some(objects) = objects.get_mut(&member.seat.store) else { continue };
+            objects.keys().max().cloned().inspect(|newest| _ = objects.remove(newest));
+        }
+    }
+
     /// `None` if the object has been trimmed since it was listed. The chain then has a gap, and is read again.
-    fn read_object(&self, member: &Member, name: &str) -> Result<Option<Scanned>> {
-        let object = match member.store.get(name) {
+    fn read_object(&self, member: &Member, listed: &Listed, salvage: bool) -> Result<Option<Scanned>> {
+        let object = match member.store.get(&listed.name) {
             Err(StoreError::NotFound) => return Ok(None),
+            Err(StoreError::Failed(_)) if salvage && member.store.is_local() => read_around_bad_blocks(member, listed),
             object => object.map_err(|cause| member.error(cause))?,
         };
         let note = |record: Record| {
@@ -204,14 +217,14 @@ impl Scanner {
         Ok(Some((object.len() as u64, Record::scan(&self.keys, &object).map(note).collect())))
     }
 
-    fn scan(&self, member: &Member, in_parallel: bool) -> Result<Holding> {
+    fn scan(&self, member: &Member, in_parallel: bool, salvage: bool) -> Result<Holding> {
         let mut listed = list_whole(&*member.store, "journal").map_err(|cause| member.error(cause))?;
         let mut objects = self.objects.lock().remove(&member.seat.store).unwrap_or_default();
         objects.retain(|name, (bytes, _)| listed.binary_search(&Listed { name: name.clone(), bytes: *bytes }).is_ok());
         listed.retain(|object| parse_object_name(&object.name).is_some() && !objects.contains_key(&object.name));
         let read = |part: &[Listed]| {
             part.iter()
-                .map(|object| Ok((object.name.clone(), self.read_object(member, &object.name)?)))
+                .map(|object| Ok((object.name.clone(), self.read_object(member, object, salvage)?)))
                 .collect::<Result<Vec<_>>>()
         };
         // S3 has an object for each flush, and a round trip for each object.
@@ -243,7 +256,7 @@ impl Scanner {
         if crate::label::Name::find(&*former.store)?.volume != self.keys.volume() {
             return Ok(());
         }
-        let holding = Self::new(&self.keys).scan(former, false)?;
+        let holding = Self::new(&self.keys).scan(former, false, false)?;
         // Records that do not open are under a key generation that the other side began.
         let is_sealed_off = holding.heads.is_empty()
             && !list_whole(&*former.store, "journal").map_err(|cause| former.error(cause))?.is_empty();
@@ -254,8 +267,10 @@ impl Scanner {
             // A replaced writer can leave one record that was never acknowledged.
             Some(at) => terms.get(at + 1).is_some_and(|next| head.number > next.first && head.changed >= next.first),
             None => {
+                // A writer's first record may name a new label, and may never have been acknowledged.
+                let is_not_first = || holding.heads.get(&head.previous).is_none_or(|before| before.epoch == head.epoch);
                 terms.first().is_some_and(|oldest| head.epoch >= oldest.epoch)
-                    && [head.changed, head.checkpoint].contains(&head.number)
+                    && (head.checkpoint == head.number || (head.changed == head.number && is_not_first()))
             }
         };
         if is_sealed_off || holding.heads.values().any(is_foreign) {
@@ -266,34 +281,55 @@ impl Scanner {
     }
 }
 
-fn link(found: &Found, salvage: bool) -> Result<Vec<Arc<Record>>> {
+/// What cannot be read is left as zeros, and so shows as damage.
+fn read_around_bad_blocks(member: &Member, listed: &Listed) -> Vec<u8> {
+    let mut object = vec![0; listed.bytes.min(4 * OBJECT_BYTES) as usize];
+    for (offset, block) in (0..).step_by(DISK_BLOCK_BYTES).zip(object.chunks_mut(DISK_BLOCK_BYTES)) {
+        if (0..ATTEMPTS).all(|_| member.store.read_at(&listed.name, offset, block, Reading::Direct).is_err()) {
+            block.fill(0);
+        }
+    }
+    object
+}
+
+/// The chain, without its holdings.
+fn link(found: &Found, salvage: bool) -> Result<Chain> {
     let mut candidates: Vec<&Arc<Record>> = found.values().collect();
     candidates.sort_by_key(|record| std::cmp::Reverse((record.head.epoch, record.head.number, record.hash)));
-    let (mut gap, mut hashes) = (None, None);
+    let newest_checkpoint =
+        candidates.iter().copied().find(|record| record.is_whole() && record.head.checkpoint == record.head.number);
+    let mut gap = None;
     for tip in candidates {
         if gap.is_some_and(|gap| tip.head.number >= gap) {
             continue;
         }
-        match walk_back(found, tip) {
-            Ok(chain) => hashes = Some(chain),
-            Err(number) => gap = Some(number),
-        }
-        if hashes.is_some() || !salvage {
+        let stand_in = newest_checkpoint.filter(|later| gap.is_some() && tip.head.number < later.head.number);
+        let base = stand_in.map(|later| later.head.base);
+        if base > Some(tip.head.number) {
             break;
         }
+        match if gap.is_some() && !tip.is_whole() { Err(tip.head.number) } else { walk_back(found, tip, base) } {
+            Ok(hashes) => {
+                let records = hashes.iter().rev().map(|hash| found[hash].clone()).collect();
+                return Ok(Chain { records, holdings: Vec::new(), stand_in: stand_in.cloned() });
+            }
+            Err(number) if salvage => gap = Some(number),
+            Err(number) => return Err(Error::JournalGap(number)),
+        }
     }
-    let hashes = hashes.ok_or(Error::JournalGap(gap.unwrap_or(1)))?;
-    Ok(hashes.iter().rev().map(|hash| found[hash].clone()).collect())
+    // None of the changes after the checkpoint can be had.
+    let alone = newest_checkpoint.ok_or(Error::JournalGap(gap.unwrap_or(1)))?;
+    Ok(Chain { records: vec![alone.clone()], holdings: Vec::new(), stand_in: Some(alone.clone()) })
 }
 
-/// The hashes from `tip` back to its base, or the number of the first record on the way that is not whole.
-fn walk_back(found: &Found, tip: &Record) -> std::result::Result<Vec<Hash>, u64> {
+/// The hashes from `tip` back to `base` or else its own, or the number of the first record on the way that is not whole.
+fn walk_back(found: &Found, tip: &Record, base: Option<u64>) -> std::result::Result<Vec<Hash>, u64> {
     let before = |record: &Record| {
         let previous = found.get(&record.head.previous).filter(|previous| previous.is_whole());
         previous.map(|previous| &**previous).ok_or(record.head.number.saturating_sub(1).max(1))
     };
     let mut record = if tip.is_whole() { tip } else { before(tip)? };
-    let (base, mut hashes) = (record.head.base, vec![record.hash]);
+    let (base, mut hashes) = (base.unwrap_or(record.head.base), vec![record.hash]);
     while record.head.number > base {
         record = before(record)?;
         hashes.push(record.hash);

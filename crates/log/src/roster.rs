@@ -80,6 +80,13 @@ impl Log {
         self.writer()?;
         let member = Member::new(Seat::new(&self.env, number, &*store, role), store.clone());
         let former = Name::find(&*store).ok().filter(|name| name.volume == self.keys.volume());
+        // Labels stay, so that it is still recognised if this is cut short. What comes after the check is not its past.
+        let shelves = if former.is_some() { &["journal", "fence"][..] } else { &[] };
+        let past = shelves.iter().map(|shelf| match list_whole(&*store, shelf) {
+            Err(annal_store::Error::Gone) => Ok(Vec::new()),
+            listed => listed.map_err(|cause| member.error(cause)),
+        });
+        let past = past.collect::<Result<Vec<_>>>()?.concat();
         match former {
             Some(name) if self.label().private.seats.iter().any(|seat| seat.store == name.store) => {
                 return Err(Error::Invalid(format!("{} is already one of the volume's stores", store.location())));
@@ -93,15 +100,8 @@ impl Log {
         if role == Role::Member {
             fence::require_exclusive(&*store, &self.env)?;
         }
-        let clear = || {
-            prepare(&*store)?;
-            // Labels go last, so that it is still recognised if this is cut short.
-            let shelves = if former.is_some() { &["journal", "fence"][..] } else { &[] };
-            shelves.iter().try_for_each(|shelf| {
-                list_whole(&*store, shelf)?.iter().try_for_each(|object| store.delete(&object.name))
-            })
-        };
-        clear().map_err(|cause| member.error(cause)).map(|()| member)
+        let cleared = prepare(&*store).and_then(|()| past.iter().try_for_each(|object| store.delete(&object.name)));
+        cleared.map_err(|cause| member.error(cause)).map(|()| member)
     }
 
     /// Adds a store. Objects that exist stay as they are until they are spread again.

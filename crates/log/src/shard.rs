@@ -62,12 +62,25 @@ impl ObjectId {
 
 /// Where an object is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "(ObjectId, u32, u8, Vec<u16>)")]
 pub struct Spread {
     pub id: ObjectId,
     pub bytes: u32,
     pub(crate) need: u8,
     /// Shard `i` belongs in the store that has seat `seats[i]`.
     pub(crate) seats: Vec<u16>,
+}
+
+impl TryFrom<(ObjectId, u32, u8, Vec<u16>)> for Spread {
+    type Error = crate::Error;
+
+    fn try_from((id, bytes, need, seats): (ObjectId, u32, u8, Vec<u16>)) -> crate::Result<Self> {
+        crate::create::check_shape(seats.len(), need.into())?;
+        let is_possible = (1..=annal_store::MAX_OBJECT_BYTES).contains(&bytes.into());
+        is_possible
+            .then_some(Self { id, bytes, need, seats })
+            .ok_or(crate::Error::Damaged("an impossible length".into()))
+    }
 }
 
 impl Spread {

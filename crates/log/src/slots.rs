@@ -1,15 +1,55 @@
 //! Adding, changing and removing key slots.
 
-use annal_seal::{Cost, Secret, Slot};
+use annal_env::Env;
+use annal_seal::{Cost, Keyring, Secret, Slot};
+use annal_store::Store;
 
-use crate::label::{Label, MAX_SLOTS};
+use crate::label::{Label, MAX_SLOTS, Name, Role, Sealed};
+use crate::listing::list_whole;
 use crate::members::Members;
 use crate::open::identify;
-use crate::{Error, Log, Result};
+use crate::{Connect, Error, Log, Result};
 
 const MAX_NAME_BYTES: usize = 64;
 
+/// Destroys the keys in the stores that a [`Log::destroy`] missed, or that are too few for a writer. Returns the stores
+/// that were not reached.
+pub fn destroy_remains(env: &Env, store: &dyn Store, connect: &Connect, passphrase: &[u8]) -> Result<Vec<String>> {
+    let newest = Name::find(store)?;
+    let mut labels = Name::all(store)?.into_iter().filter_map(|name| Sealed::read(store, name).ok());
+    let with_keys = labels.find(|sealed| !sealed.public.slots.is_empty());
+    let (mut label, _) = with_keys.ok_or(Error::Destroyed)?.open_with(passphrase)?;
+    let keys = Keyring::new(newest.volume, label.private.generations.clone(), env.clone());
+    // An off-site copy does not speak for its volume.
+    label.private.stand_alone(newest.store);
+    let mut missed: Vec<String> = label.private.evicted.iter().map(|seat| seat.location.clone()).collect();
+    for seat in label.private.seats.clone() {
+        let other = (seat.store != newest.store).then(|| connect(&seat.location));
+        let (store, mut label) = (other.as_deref().unwrap_or(store), label.clone());
+        let destroyed = Name::find(store).and_then(|name| {
+            let has_gone_its_own_way =
+                seat.role == Role::Copy && list_whole(store, "fence").is_ok_and(|fences| !fences.is_empty());
+            if (name.volume, name.store) != (newest.volume, seat.store) || has_gone_its_own_way {
+                return Err(Error::Diverged(seat.location.clone()));
+            }
+            label.remove_keys(name.number.saturating_add(1), env);
+            label.write_as(&keys, store, seat.store).map_err(|cause| Error::store(store, cause))
+        });
+        match destroyed {
+            Err(error) if other.is_none() => return Err(error),
+            destroyed => missed.extend(destroyed.err().map(|_| seat.location)),
+        }
+    }
+    Ok(missed)
+}
+
 impl Label {
+    fn remove_keys(&mut self, number: u64, env: &Env) {
+        self.public.slots.clear();
+        // The key of the label's own frame is stored nowhere.
+        (self.private.number, self.private.generations) = (number, vec![Secret::random(env)]);
+    }
+
     fn slot_named(&self, name: &str) -> Result<usize> {
         let names = &self.private.slot_names;
         names
@@ -83,15 +123,12 @@ impl Log {
         let _no_record = self.journal.lock();
         let (members, fence, mut label) = (self.members(), self.writer()?.clone(), Label::clone(&self.label()));
         members.on_quorum(move |member| fence.confirm(member))?;
-        label.private.number = Label::number_after(label.private.number, self.epoch(), &self.env)?;
-        label.public.slots.clear();
-        // The key of the label's own frame is stored nowhere.
-        label.private.generations = vec![Secret::random(&self.env)];
+        label.remove_keys(Label::number_after(label.private.number, self.epoch(), &self.env)?, &self.env);
         self.closed.store(true, std::sync::atomic::Ordering::Relaxed);
         let (keys, everyone) = (self.keys.clone(), Members::everyone(&members).cloned().collect());
         let reached = members.on_each(everyone, 1, move |member| {
             identify(member, keys.volume())?;
-            if label.private.role_of(member) == Some(crate::label::Role::Copy) {
+            if label.private.role_of(member) == Some(Role::Copy) {
                 crate::copy::require_still_a_copy(member)?;
             }
             label.write(&keys, member)

@@ -6,7 +6,7 @@ use crate::label::Sealed;
 use crate::marker::Marker;
 use crate::members::{Member, Members};
 use crate::open::identify;
-use crate::recover::{Chain, Term};
+use crate::recover::{Chain, Scanner, Term};
 use crate::{Error, Log, Recovered, Result};
 
 impl Log {
@@ -34,10 +34,13 @@ impl Log {
         let (label, keys, fence) = (self.label(), self.keys.clone(), self.writer().ok().cloned());
         let idle = |member: &&Arc<Member>| !member.is_up() && member.is_idle();
         let asked = members.all.iter().chain(&members.leaving).filter(idle).cloned().collect();
+        let terms = self.access.as_ref().map(|access| access.terms.clone()).unwrap_or_default();
         let recalled = members.on_each(asked, members.quorum().saturating_sub(members.up().len()), move |member| {
             let name = identify(member, keys.volume())?;
             if name.number <= label.private.number {
-                label.require_same_history(&keys, member, name)?;
+                if !label.require_same_history(&keys, member, name)? {
+                    Scanner::new(&keys).require_not_diverged(member, &terms)?;
+                }
             } else if fence.is_some() {
                 return Err(Error::Diverged(member.store.location().to_owned()));
             }
@@ -66,6 +69,7 @@ impl Log {
         members.on_each(asked.collect(), 1, move |member| {
             let has_lock = member.try_lock()? == Some(true);
             fence.confirm(member)?;
+            heartbeat.is_some().then(|| member.store.keep_reserve());
             heartbeat.as_ref().filter(|_| !has_lock).map_or(Ok(()), |beat| fence.beat(member, beat))
         });
     }
@@ -75,10 +79,11 @@ impl Log {
         let (Some(scanner), Some(access)) = (self.scanner.lock().clone(), &self.access) else { return Ok(None) };
         let mut journal = self.journal.lock();
         self.recall_stores();
-        if let Some(newer) = self.members().newer_label(self.keys.volume(), self.label().private.number) {
+        if let Some((newer, _)) = self.members().newer_label(self.keys.volume(), self.label().private.number)? {
             self.take_label(&newer, access)?;
         }
-        let members = self.members();
+        // A writer on this machine moves the marker, so it is read before the journal.
+        let (members, marker) = (self.members(), Marker::load(&*access.state)?);
         let enough = if self.read_only_reason.is_some() { members.need } else { members.quorum() };
         let mut chain = Chain::read(&members, &scanner, enough, false)?;
         let ((seen, seen_hash), tip) = (journal.newest(), chain.tip());
@@ -87,8 +92,9 @@ impl Log {
             return Ok(None);
         }
         let checkpoint = chain.checkpoint(&self.keys)?;
-        let marker = Marker::load(&*access.state)?;
-        self.mark_seen(&chain, &checkpoint.terms, marker);
+        let is_copy = self.read_only_reason.is_some() && members.all[0].seat.holds_whole;
+        marker.filter(|_| !is_copy).map_or(Ok(()), |marker| marker.check(&checkpoint.terms, &tip.head))?;
+        self.mark_seen(&chain, &checkpoint.terms, None);
         *journal = crate::journal::Journal::after(tip.head, tip.hash, checkpoint.terms);
         let continues = chain
             .records
@@ -109,10 +115,11 @@ impl Log {
     }
 
     fn take_label(&self, sealed: &Sealed, access: &crate::open::Access) -> Result<()> {
-        sealed.public.check_features(false)?;
         let (mut label, members) = (sealed.open(&access.slot)?, self.members());
         label.private.stand_alone(members.all[0].seat.store);
-        self.keys.extend(&label.private.generations);
+        if !self.keys.extend(&label.private.generations) {
+            return Err(Error::Invalid("a change of keys has been undone; mount again".into()));
+        }
         *self.members.write() =
             Arc::new(Members::of(&self.env, &label, Some(&members), |seat| (access.connect)(&seat.location)));
         *self.label.write() = Arc::new(label);

@@ -26,7 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub use blocks::decoded;
 pub use digest::Digest;
-pub use pattern::{MAX_POSITIONS, PatternError};
+pub use pattern::PatternError;
 pub use report::{Event, Record};
 pub use search::{Flow, Search, Source, Stop};
 

@@ -9,7 +9,7 @@ use crate::text::{self, INVALID, Symbol};
 use crate::{Delimiter, Extent, Query, Syntax};
 
 /// In one term, with its repetitions written out.
-pub const MAX_POSITIONS: usize = 4000;
+const MAX_POSITIONS: usize = 4000;
 const MAX_TOTAL_POSITIONS: usize = 500_000;
 const MAX_TERMS: usize = 50_000;
 const MAX_PATTERN_BYTES: usize = 64 << 10;

@@ -35,5 +35,6 @@ fn mount(server: &Server, path: &[u8]) -> Result<Vec<u8>> {
     let tree = share.export.tree()?;
     let found =
         names.try_fold(tree.files.attributes(NodeId::ROOT)?, |above, name| share.look_up(tree, above.node, name))?;
+    share.note_mounted(found.node);
     if found.kind == Kind::Folder { Ok(share.handle(found.node)) } else { Err(Errno::NOTDIR) }
 }

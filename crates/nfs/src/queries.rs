@@ -1,6 +1,6 @@
 //! The procedures that change nothing.
 
-use annal_fs::{Errno, Kind, MAX_FILE_BYTES, MAX_NAME_BYTES, NodeId, Result};
+use annal_fs::{Errno, Kind, MAX_FILE_BYTES, MAX_NAME_BYTES, NodeId, Result, Rights};
 use annal_gate::is_past;
 
 use crate::MAX_DATA_BYTES;
@@ -40,14 +40,18 @@ pub fn look_up(call: &mut Call) -> Result<()> {
     Ok(())
 }
 
-/// It is only advice. The rules are applied to each operation.
+/// A client asks this when a file is opened. The rules are applied to each operation as well.
 pub fn access(call: &mut Call) -> Result<()> {
     let (asked, of) = (call.input.word()?, call.node);
-    let if_set = |bits: u16, rights: u32| if of.mode & bits != 0 { rights } else { 0 };
-    let search = if of.kind == Kind::Folder { MAY_LOOK_UP } else { if_set(0o111, MAY_EXECUTE) };
-    let change = if is_past(of.node) { 0 } else { if_set(0o222, MAY_CHANGE) };
+    let rights = call.tree.shortcuts.rights(of.node)?;
+    let given = |is_allowed: bool, bits: u32| if is_allowed { bits } else { 0 };
+    let search = match of.kind {
+        Kind::Folder => given(rights.has(Rights::PASS), MAY_LOOK_UP),
+        _ => given(of.mode & 0o111 != 0 && rights.has(Rights::READ), MAY_EXECUTE),
+    };
+    let change = given(!is_past(of.node) && of.mode & 0o222 != 0 && rights.has(Rights::WRITE), MAY_CHANGE);
     call.put_own();
-    call.out.word(asked & (MAY_READ | search | change));
+    call.out.word(asked & (given(rights.has(Rights::READ), MAY_READ) | search | change));
     Ok(())
 }
 
@@ -84,12 +88,12 @@ pub fn list(call: &mut Call, is_plus: bool) -> Result<()> {
     let (mut cookie, verifier, first_limit) = (call.input.long()?, call.input.long()?, call.input.word()?);
     let limit = (if is_plus { call.input.word()? } else { first_limit } as usize).min(MAX_DATA_BYTES);
     // Some clients send no verifier.
-    if cookie != 0 && verifier != 0 && verifier != call.share.start {
+    if cookie != 0 && verifier != 0 && verifier != call.share.export.identity {
         return Err(BAD_COOKIE);
     }
     let end = call.out.0.len() + limit.saturating_sub(12);
     call.put_own();
-    let first = call.out.long(call.share.start).0.len();
+    let first = call.out.long(call.share.export.identity).0.len();
     loop {
         let room = end.saturating_sub(call.out.0.len()) / if is_plus { 5 * ENTRY_BYTES } else { ENTRY_BYTES };
         let page = call.tree.page(call.node.node, cookie, room + 1)?;

@@ -32,6 +32,8 @@ struct View {
     folder: NodeId,
     name: Vec<u8>,
     used: Instant,
+    /// A client has mounted it, and could not look it up again.
+    is_mounted: bool,
 }
 
 fn view_of(node: NodeId) -> u64 {
@@ -81,8 +83,13 @@ impl Share {
                 .map(|(number, _)| *number)
                 .and_then(|oldest| views.remove(&oldest));
         }
-        views.insert(view_of(found.node), View { root, folder, name: name.to_vec(), used: Instant::now() });
+        let is_mounted = views.get(&view_of(found.node)).is_some_and(|view| view.is_mounted);
+        views.insert(view_of(found.node), View { root, folder, name: name.to_vec(), used: Instant::now(), is_mounted });
         Ok(found)
+    }
+
+    pub fn note_mounted(&self, node: NodeId) {
+        self.views.lock().entry(view_of(node)).and_modify(|view| view.is_mounted = true);
     }
 
     /// A client keeps a name for as long as its folder is unchanged, and only asks for its attributes at each open.
@@ -90,7 +97,7 @@ impl Share {
     pub fn require_same_meaning(&self, tree: &Tree, handle: &[u8]) -> Result<()> {
         let (node, views) = (NodeId(parse_handle(handle)?[1]), self.views.lock());
         let is_in_use = |view: &View| match view.root.attributes.kind {
-            Kind::Folder => view.used.elapsed() < PINNED_FOR,
+            Kind::Folder => view.is_mounted || view.used.elapsed() < PINNED_FOR,
             _ => self.open_files.is_being_read(node),
         };
         let Some(view) = views.get(&view_of(node)).filter(|view| view.root.node() == node && !is_in_use(view)) else {

@@ -8,6 +8,8 @@ use crate::fids::{Fid, Fids, Use};
 const ACCESS_MODE: u32 = 0o3;
 const TRUNCATE: u32 = 0o1000;
 const APPEND: u32 = 0o2000;
+/// `DSYNC` and `SYNC`. Linux sends no `Tfsync` after such a write.
+const SYNC: u32 = 0o4010000;
 const MAX_XATTR_BYTES: usize = 64 << 10;
 /// For all of a connection's fids together.
 const MAX_HELD_XATTR_BYTES: usize = 1 << 20;
@@ -30,7 +32,7 @@ pub fn open(fid: &mut Fid, mut input: Reader, out: &mut Writer) -> Result<()> {
         tree.files.set_attributes(&tree.caller, file.node, &emptied)?;
     }
     out.qid(file.node, kind).word(0);
-    fid.usage = Use::Open { file, appends: flags & APPEND != 0 };
+    fid.usage = Use::Open { file, flags };
     Ok(())
 }
 
@@ -39,7 +41,7 @@ pub fn create(fid: &mut Fid, mut input: Reader, out: &mut Writer) -> Result<()> 
     fid.require_unused()?;
     let (made, file) = fid.tree.create(fid.node(), Some(name), (mode & 0o7777) as u16)?;
     out.qid(made.node, made.kind).word(0);
-    *fid = fid.at(fid.place.below(name, fid.tree.hold(made))?, Use::Open { file, appends: flags & APPEND != 0 });
+    *fid = fid.at(fid.place.below(name, fid.tree.hold(made))?, Use::Open { file, flags });
     Ok(())
 }
 
@@ -63,13 +65,11 @@ pub fn write(fid: &mut Fid, mut input: Reader, out: &mut Writer) -> Result<()> {
     let (offset, count) = (input.long()?, input.word()?);
     let bytes = input.take(count as usize)?;
     match &mut fid.usage {
-        Use::Open { file, appends } if file.is_writing => fid.tree.files.write(
-            &fid.tree.caller,
-            file.node,
-            offset,
-            bytes,
-            Write { appends: *appends, ..Write::default() },
-        )?,
+        Use::Open { file, flags } if file.is_writing => {
+            let how = Write { appends: *flags & APPEND != 0, ..Write::default() };
+            fid.tree.files.write(&fid.tree.caller, file.node, offset, bytes, how)?;
+            (*flags & SYNC != 0).then(|| fid.tree.files.sync_node(file.node)).transpose()?;
+        }
         Use::WritingXattr { value, size, .. } if offset == value.len() as u64 && value.len() + bytes.len() <= *size => {
             value.extend(bytes)
         }

@@ -39,7 +39,7 @@ pub enum Use {
     None,
     Open {
         file: Opened,
-        appends: bool,
+        flags: u32,
     },
     /// An extended attribute's value, or their names.
     ReadingXattr(Vec<u8>),

@@ -37,6 +37,8 @@ pub fn set(fid: &mut Fid, peer: SocketAddr, mut input: Reader, out: &mut Writer)
 
 pub fn test(fid: &Fid, peer: SocketAddr, mut input: Reader, out: &mut Writer) -> Result<()> {
     let asked = read(input.byte()?, peer, &mut input)?;
+    // Linux always asks with "unlocked", so any lock is reported.
+    let asked = if asked.kind == LockKind::Unlocked { Lock { kind: LockKind::Exclusive, ..asked } } else { asked };
     let found = fid.tree.files.test_lock(fid.node(), asked)?.unwrap_or(Lock { kind: LockKind::Unlocked, ..asked });
     let kind = KINDS.iter().position(|kind| *kind == found.kind).expect("they are all there") as u8;
     let length = if found.last >= i64::MAX as u64 { 0 } else { found.last - found.first + 1 };

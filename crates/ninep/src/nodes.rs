@@ -13,11 +13,9 @@ const MAGIC: u32 = 0x0102_1997;
 /// Rules decide who may do what, so everything appears to be the caller's.
 pub fn attributes(fid: &Fid, out: &mut Writer) -> Result<()> {
     let of = fid.tree.files.attributes(fid.node())?;
-    out.longs(&[TOLD])
-        .qid(of.node, of.kind)
-        .word(mode_bits(of.kind) | u32::from(of.mode))
-        .word(fid.owner)
-        .word(fid.owner);
+    // Linux checks every user against the root's owner as it last heard it.
+    let mode = of.mode | if fid.place.above.is_none() { 0o777 } else { 0 };
+    out.longs(&[TOLD]).qid(of.node, of.kind).word(mode_bits(of.kind) | u32::from(mode)).word(fid.owner).word(fid.owner);
     out.longs(&[of.links.into(), of.device.into(), of.size, BLOCK_BYTES, of.allocated.div_ceil(512)]);
     out.longs(
         [of.accessed, of.modified, of.changed, of.born]

@@ -75,11 +75,13 @@ impl Keyring {
         self.volume
     }
 
-    /// Takes on a longer list of generations. New segments use its last.
-    pub fn extend(&self, generations: &[Secret]) {
+    /// Takes on a longer list of generations. New segments use its last. Returns false if it is not this one's sequel.
+    pub fn extend(&self, generations: &[Secret]) -> bool {
         let mut known = self.generations.write();
-        let count = known.len();
-        known.extend(generations.iter().skip(count).cloned());
+        let (same, new) = generations.split_at(known.len().min(generations.len()));
+        let is_sequel = same.iter().map(|key| key.0).eq(known.iter().map(|key| key.0));
+        known.extend(new.iter().filter(|_| is_sequel).cloned());
+        is_sequel
     }
 
     /// A key for naming things. It stays the same through all generations, so that equal things keep equal names.

@@ -8,15 +8,17 @@ mod segment;
 mod slot;
 
 pub use keyring::{Keyring, Secret, VolumeId};
-pub use segment::{FORMAT_VERSION, HEADER_BYTES, Header, Kind, Segment, TAG_BYTES};
+pub use segment::{HEADER_BYTES, Header, Kind, Segment, TAG_BYTES};
 pub use slot::{Cost, OpenSlot, Slot};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("it does not pass authentication")]
     Forged,
-    #[error("it has format version {0}, and this program reads version {FORMAT_VERSION}")]
+    #[error("it has format version {0}, which is not known here")]
     Version(u16),
+    #[error("it is sealed with the algorithms {0}, which are not known here")]
+    Algorithms(u16),
     #[error("it is sealed under key generation {0}, which is not known here")]
     Generation(u32),
 }

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, VolumeId};
 
-pub const FORMAT_VERSION: u16 = 1;
+/// A later version must still make headers of version 1 for slots and shards, where they are derived and not parsed.
+const FORMAT_VERSION: u16 = 1;
 pub const HEADER_BYTES: usize = 56;
 pub const TAG_BYTES: usize = 16;
 const MAGIC: &[u8; 6] = b"annal\x1a";
@@ -49,6 +50,10 @@ impl Header {
         let version = u16::from_le_bytes([header[6], header[7]]);
         if header.starts_with(MAGIC) && version != FORMAT_VERSION {
             return Err(Error::Version(version));
+        }
+        let algorithms = u16::from_le_bytes([header[10], header[11]]);
+        if header.starts_with(MAGIC) && algorithms != ALGORITHMS {
+            return Err(Error::Algorithms(algorithms));
         }
         if header.starts_with(&Self::prefix(kind)) { Ok(Self(*header)) } else { Err(Error::Forged) }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use annal_fs::{Behind, Caller, Errno, NodeId, Result, Rights};
+use annal_fs::{Behind, Caller, Errno, FileSystem, NodeId, Result, Rights};
 use annal_volume::{Files, FilesOptions, Inspector, Standing, Volume};
 use annal_wire::{Change, Holding, Numbered, ToClient};
 
@@ -47,8 +47,12 @@ impl Stream {
         }
     }
 
-    pub fn close_files(&mut self, files: &Files) {
-        self.handles.close(files);
+    /// A file without a name ends when it is closed, so a client that may be back `keeps_nameless` ones.
+    pub fn close_files(&mut self, files: &Files, keeps_nameless: bool) {
+        let is_kept =
+            |node: &NodeId, _: &mut bool| keeps_nameless && files.attributes(*node).is_ok_and(|file| file.links == 0);
+        let kept = self.handles.0.extract_if(.., is_kept).collect();
+        std::mem::replace(&mut self.handles, Handles(kept)).close(files);
         self.close_aside();
     }
 

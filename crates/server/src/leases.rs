@@ -312,6 +312,13 @@ impl Leases {
         recalls.for_each(|recall| recall.excused += waited);
     }
 
+    /// Nor is the time for which a recall has waited behind an answer.
+    pub fn excuse_unsent(&mut self, now: Duration) {
+        let present = self.lessees.values_mut().filter(|lessee| lessee.outbox.is_some() && lessee.open_answers > 0);
+        let unsent = present.flat_map(|lessee| lessee.recalls.values_mut()).filter(|recall| !recall.is_sent);
+        unsent.for_each(|recall| recall.excused = now.saturating_sub(recall.since));
+    }
+
     /// Those whose grace after a restart has run out. It runs from when clients can come.
     pub fn out_of_grace(&mut self, now: Duration) -> Vec<SessionId> {
         let (is_first, began) = (self.began.is_none(), *self.began.get_or_insert(now));

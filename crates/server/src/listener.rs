@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
 use annal_fs::FileSystem;
 use annal_wire::{
-    Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES, Refusal, VERSIONS,
-    Welcome, decode, encode,
+    Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES, Refusal, ToServer,
+    VERSIONS, Welcome, decode, encode,
 };
 use parking_lot::Mutex;
 
@@ -24,6 +24,7 @@ const MAX_COMMANDS: usize = 128;
 const COMMAND_STALLS_FOR: Duration = Duration::from_secs(600);
 /// With less than this for each client, memory matters more than the cost of fresh pages.
 const CROWDED_BELOW_BYTES: usize = 2 << 20;
+const CHANGES_QUEUED: usize = 8;
 const STACK_BYTES: usize = 1 << 20;
 
 /// Answers a command, whose frames are the program's own.
@@ -184,8 +185,20 @@ fn carry(channel: Channel, connection: Arc<Connection>, tidy: fn()) -> std::io::
         sending.end();
         close();
     });
+    // Changes wait for a large transaction, and pings and reads must not wait with them.
+    let mut changes_apart = None;
+    let is_of_changes = |frame: &[u8]| matches!(decode(frame), Some(ToServer::Changes { .. } | ToServer::Goodbye));
     while !connection.is_over() {
         match receiver.receive(MAX_FRAME_TO_SERVER_BYTES) {
+            Ok(frame) if (changes_apart.is_some() || connection.served.volume.is_gated()) && is_of_changes(&frame) => {
+                let queue = changes_apart.get_or_insert_with(|| {
+                    let ((queue, frames), connection) =
+                        (mpsc::sync_channel::<Vec<u8>>(CHANGES_QUEUED), connection.clone());
+                    spawn("annal-changes", move || frames.iter().for_each(|frame| connection.receive(&frame)));
+                    queue
+                });
+                queue.send(frame).unwrap_or_else(|_| connection.end());
+            }
             Ok(frame) => {
                 let is_crowded = connection.served.allowance_bytes.load(Ordering::Relaxed) < CROWDED_BELOW_BYTES;
                 let is_large = frame.len() > 16 << 10;

@@ -258,6 +258,7 @@ impl Served {
             return;
         }
         let (now, mut table) = (self.env.steady(), self.table.lock());
+        table.leases.excuse_unsent(now);
         let (out_of_grace, overdue) = (table.leases.out_of_grace(now), table.leases.overdue(now));
         let is_cut =
             |id: &SessionId, lessee: &Lessee| lessee.is_silent(now) || overdue.iter().any(|(late, _)| late == id);
@@ -355,8 +356,11 @@ impl Served {
         self.with_stream(id, |stream| {
             let table = self.table.lock();
             let loses_leases = is_done_with && is_silent(&table) && table.leases.lessees[&id].may_be_writing();
+            let loses_locks = is_silent(&table) && table.locks.of(id).next().is_some();
             drop(table);
-            if loses_leases && !self.lapse(id) {
+            // After a crash it must not reclaim a lock that another has had meanwhile.
+            loses_locks.then(|| self.volume.change_session(id, |record| record.has_lost_locks = true));
+            if (loses_leases && !self.lapse(id)) || (loses_locks && self.volume.sync().is_err()) {
                 return;
             }
             let mut table = self.table.lock();
@@ -369,7 +373,7 @@ impl Served {
             drop(table);
             if let Some((session, stream)) = stream {
                 stream.is_present = false;
-                stream.close_files(&session.visitor.files);
+                stream.close_files(&session.visitor.files, !is_done_with);
             }
         });
         self.settle(self.table.lock());

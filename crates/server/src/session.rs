@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use crate::changes::Stream;
 use crate::groups::Job;
-use crate::leases::SessionId;
+use crate::leases::{Lessee, SessionId};
 use crate::outbox::Outbox;
 use crate::{Served, Visitor};
 
@@ -81,7 +81,7 @@ impl Connection {
         self.served.dispatch();
     }
 
-    /// Call it for one frame at a time. It returns once changes have been made, and before a group has been answered.
+    /// Call it for one frame of changes at a time, in order. It returns once changes have been made, and before a group has been answered.
     pub fn receive(self: &Arc<Self>, frame: &[u8]) {
         self.handle(frame).unwrap_or_else(|refusal| self.outbox.refuse(refusal));
     }
@@ -94,7 +94,9 @@ impl Connection {
         served.require_serving()?;
         let message = decode(frame).ok_or_else(|| broken("a frame does not parse"))?;
         let standing = visitor.standing().inspect_err(|_| self.take_last_answers(&message))?;
-        match served.table.lock().leases.lessees.get_mut(&self.session.id).filter(|_| !self.is_over()) {
+        // One that has been silent may have been passed over by a recall, even if no tick has cut it off yet.
+        let is_live = |lessee: &&mut Lessee| !self.is_over() && !lessee.is_silent(served.env.steady());
+        match served.table.lock().leases.lessees.get_mut(&self.session.id).filter(is_live) {
             Some(lessee) => lessee.heard = served.env.steady(),
             None => return Err(Refusal::for_now("the session has lapsed", "connect again")),
         }
@@ -164,22 +166,33 @@ impl Connection {
             return;
         }
         self.served.volume.change_session(self.session.id, |record| record.has_lost_locks = false);
-        let mut inspector = visitor.files.inspector(caller);
-        for node in open.into_iter().map(|node| visitor.translate(node)) {
-            if !stream.holds(node) && inspector.rights(node).is_ok() {
-                let _it_may_be_gone = stream.hold(&visitor.files, caller, node, Holding::Reading);
-            }
+        let (mut inspector, mut lost) = (visitor.files.inspector(caller), Vec::new());
+        for named in open {
+            let node = visitor.translate(named);
+            let is_held = stream.holds(node)
+                || (inspector.rights(node).is_ok()
+                    && stream.hold(&visitor.files, caller, node, Holding::Reading).is_ok());
+            lost.extend((!is_held).then_some(named));
         }
-        let locks = locks.into_iter().map(|(node, lock)| (visitor.translate(node), lock));
-        let locks: Vec<_> = locks
-            .filter(|(node, lock)| inspector.rights(*node).is_ok_and(|held| crate::groups::may_lock(held, lock)))
-            .collect();
+        // After a crash, a file that was locked may be about to be made again.
+        let record = self.served.volume.session(self.session.id).unwrap_or_default();
+        let mut may_lock = |node: NodeId, lock: &Lock| {
+            record.may_make(node.0) || inspector.rights(node).is_ok_and(|held| crate::groups::may_lock(held, lock))
+        };
+        let locks: Vec<_> =
+            locks.into_iter().map(|(named, lock)| (named, lock, may_lock(visitor.translate(named), &lock))).collect();
         let mut table = self.served.table.lock();
         table.remove(self.session.id, false);
-        for (node, lock) in locks {
-            if table.locks.in_the_way((visitor.space(), node), self.session.id, &lock).is_none() {
-                table.locks.set((visitor.space(), node), self.session.id, lock);
+        for (named, lock, is_allowed) in locks {
+            let file = (visitor.space(), visitor.translate(named));
+            if is_allowed && table.locks.in_the_way(file, self.session.id, &lock).is_none() {
+                table.locks.set(file, self.session.id, lock);
+            } else {
+                lost.push(named);
             }
+        }
+        if !lost.is_empty() {
+            self.outbox.push(&ToClient::NotReclaimed(lost));
         }
         drop(stream);
         self.served.settle(table);
@@ -187,7 +200,7 @@ impl Connection {
 
     fn leave(&self) {
         let (volume, mut stream) = (&self.served.volume, self.session.stream.lock());
-        stream.close_files(&self.session.visitor.files);
+        stream.close_files(&self.session.visitor.files, false);
         if stream.make_durable(volume).is_ok() {
             self.served.table.lock().remove(self.session.id, true);
             if volume.log().is_writable() {

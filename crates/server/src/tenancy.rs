@@ -31,6 +31,7 @@ pub(crate) struct Tenant {
 impl Served {
     /// Like [`Self::new`]. If the volume is only followed, it serves nobody until [`Self::catch_up`].
     pub fn for_cluster(volume: Arc<annal_volume::Volume>, memory_bytes: usize, tenancy: Box<dyn Tenancy>) -> Arc<Self> {
+        volume.stand_by();
         let served = Self::new(volume, memory_bytes);
         served.tenant.get_or_init(|| Tenant { tenancy, followed: Mutex::default(), has_failed: false.into() });
         served
@@ -58,6 +59,10 @@ impl Served {
         let log = self.volume.log();
         match self.tenant.get() {
             Some(_) if log.epoch() > 0 && !log.is_writable() => Err(self.farewell(self.why_closing())),
+            None if log.epoch() > 0 && log.read_only_reason().is_some() => Err(Refusal::for_now(
+                "another writer has taken the volume over from the server",
+                "restart the server once the other writer is done",
+            )),
             Some(tenant) if !tenant.tenancy.is_valid() => Err(self.farewell("the server has lost touch with etcd")),
             _ if self.term().is_zero() || self.has_failed() => {
                 Err(self.farewell("the server has lost touch with the volume's stores"))

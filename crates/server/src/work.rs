@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use annal_fs::{Behind, Caller, Errno, FileSystem, Kind, NewNode, NodeId, Open, Result, Rights, Xattr};
+use annal_fs::{Behind, Caller, Errno, FileSystem, Guest, Kind, NewNode, NodeId, Open, Result, Rights, Xattr};
 use annal_volume::{Files, Inspector};
 use annal_wire::{Change, Holding, MAX_DATA_BYTES, MAX_OPEN_FILES, window_of};
 
@@ -101,20 +101,22 @@ impl Work<'_, '_> {
         Ok(self.inspector.rights(node)?.has(Rights::OWN) || self.files.attributes(node)?.uid == self.caller.uid)
     }
 
-    /// `EXDEV` makes `mv` copy what would otherwise take rules or a restriction to a place where its mover has no say.
-    fn permit_move(&mut self, node: NodeId, folder: NodeId) -> Result<()> {
-        let moved = self.files.attributes(node)?;
+    /// `EXDEV` makes `mv` copy what would otherwise take rules or a restriction to a place where its mover has no say, or
+    /// come under the rules of what it replaces.
+    fn permit_move(&mut self, node: NodeId, new_folder: Option<NodeId>, replaced: Option<NodeId>) -> Result<()> {
+        let (moved, mut caller) = (self.files.attributes(node)?, self.caller.clone());
+        // A token has no `o`, but its issuer would gain it.
+        caller.guest = caller.guest.map(|guest| Arc::new(Guest { most: Rights::ALL, ..(*guest).clone() }));
+        let mut inspector = self.files.inspector(&caller);
+        let mut owns = |node| inspector.rights(node).map(|rights| rights.has(Rights::OWN));
         let is_linked = moved.kind != Kind::Folder && moved.links > 1;
-        let takes_more = is_linked || self.inspector.rights(folder)?.has(Rights::OWN);
-        let may = if moved.kind == Kind::Folder {
-            self.inspector.rights(node)?.has(Rights::OWN)
-        } else {
-            self.may_restrict(node)?
-        };
-        if takes_more && !may { Err(Errno::XDEV) } else { Ok(()) }
+        let gains_by_folder = new_folder.map_or(Ok(false), |folder| owns(folder).map(|owns| owns || is_linked))?;
+        let gains_by_name = replaced.map_or(Ok(false), |replaced| self.files.has_rules(replaced))?;
+        let is_creator = moved.kind != Kind::Folder && moved.uid == caller.uid;
+        if (gains_by_folder || gains_by_name) && !is_creator && !owns(node)? { Err(Errno::XDEV) } else { Ok(()) }
     }
 
-    /// A node's mode and place decide rights below it and on other branches, which no lease on it covers.
+    /// A node's mode and place decide rights below it, in its past and on other branches, which no lease on it covers.
     fn reshape(&self, node: NodeId, kind: Kind) {
         let (served, own) = (&self.connection.served, self.connection.session.id);
         let is_own = served.table.lock().leases.lessees.get(&own).is_some_and(|lessee| lessee.has_made(node));
@@ -125,7 +127,8 @@ impl Work<'_, '_> {
         let mut table = served.table.lock();
         let is_bound = |(id, session): (&u128, &Arc<crate::session::Session>)| {
             let is_elsewhere = session.visitor.space() != self.connection.session.visitor.space();
-            (*id != own && session.visitor.is_guest() && (kind == Kind::Folder || is_elsewhere)).then_some(*id)
+            let is_affected = || kind == Kind::Folder || is_elsewhere || session.visitor.files.shows_past();
+            (*id != own && session.visitor.is_guest() && is_affected()).then_some(*id)
         };
         let guests: Vec<u128> = table.sessions.iter().filter_map(is_bound).collect();
         let now = served.env.steady();
@@ -188,18 +191,22 @@ impl Work<'_, '_> {
                 let wanted = |moves| Rights::WRITE | if moves && from.0 != to.0 { Rights::READ } else { Rights::NONE };
                 let (source, moved) = self.permit_name(from.0, &from.1, wanted(true))?;
                 let (target, other) = self.permit_name(to.0, &to.1, wanted(*how == annal_fs::Rename::Exchange))?;
-                if source != target {
-                    moved.map_or(Ok(()), |node| self.permit_move(node, target))?;
-                    other
-                        .filter(|_| *how == annal_fs::Rename::Exchange)
-                        .map_or(Ok(()), |node| self.permit_move(node, source))?;
+                let (swapped, replaced) =
+                    if *how == annal_fs::Rename::Exchange { (other, None) } else { (None, other) };
+                let elsewhere = |folder| (source != target).then_some(folder);
+                let mut moving = Vec::new();
+                for (node, folder, replaced) in
+                    [(moved, elsewhere(target), replaced), (swapped, elsewhere(source), None)]
+                {
+                    let Some(node) = node.filter(|node| folder.is_some() || replaced.is_some_and(|old| old != *node))
+                    else {
+                        continue;
+                    };
+                    is_guest.then(|| self.permit_move(node, folder, replaced)).transpose()?;
+                    moving.extend(folder.map(|_| files.attributes(node)).transpose()?);
                 }
-                let is_folder = |node: &NodeId| {
-                    source != target && files.attributes(*node).is_ok_and(|found| found.kind == Kind::Folder)
-                };
-                let folders: Vec<NodeId> = moved.into_iter().chain(other).filter(is_folder).collect();
                 files.rename(caller, (source, &from.1), (target, &to.1), *how)?;
-                folders.into_iter().for_each(|folder| self.reshape(folder, Kind::Folder));
+                moving.into_iter().for_each(|moved| self.reshape(moved.node, moved.kind));
                 Ok(())
             }
             Change::Set { change, .. }

@@ -283,7 +283,7 @@ impl Disk for Port {
     }
 
     fn space(&self) -> io::Result<Space> {
-        self.call(|_| Ok(Space { total_bytes: 1 << 40, free_bytes: 1 << 39 }))
+        self.call(|_| Ok(Space { total_bytes: 1 << 40, free_bytes: 1 << 39, reserve_bytes: 0 }))
     }
 
     fn lock(&self) -> io::Result<Lock> {

@@ -7,6 +7,7 @@
 mod bucket;
 mod disk;
 mod driver;
+mod garble;
 mod model;
 mod network;
 mod script;
@@ -16,12 +17,13 @@ mod world;
 
 pub use disk::{Life, SimDisk};
 pub use driver::{Driver, Summary, Tree};
+pub use garble::garble;
 pub use model::Model;
 pub use network::{Line, Network};
 pub use script::{Op, Script};
 pub use story::Story;
 pub use studio::{Studio, Workbench};
-pub use world::{Process, Rng, World};
+pub use world::{PASSPHRASE, Process, Rng, World};
 
 /// Runs `test` for each seed, and says which one failed.
 pub fn for_seeds(default_count: u64, test: impl Fn(u64) + Sync) {

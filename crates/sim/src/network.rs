@@ -10,7 +10,7 @@ use annal_volume::{TeamChange, Volume};
 use annal_wire::{PublicKey, View};
 use parking_lot::Mutex;
 
-use crate::{Driver, Process, Rng, World};
+use crate::{Driver, Process, Rng, World, garble};
 
 const STEP: Duration = Duration::from_millis(10);
 const STEPS_PER_TICK: u64 = 20;
@@ -60,18 +60,6 @@ fn happens(rng: &Rng, one_in: usize) -> bool {
     one_in > 0 && rng.one_in(one_in)
 }
 
-/// Numbers are varints, so a run of high bytes makes a huge one.
-fn garble(rng: &Rng, frame: &mut Vec<u8>) {
-    let at = rng.below(frame.len().min(rng.pick(&[8, 64, usize::MAX])).max(1));
-    let new = match rng.below(4) {
-        0 => vec![rng.below(256) as u8],
-        1 => vec![rng.below(20) as u8],
-        2 => [vec![0xff; rng.pick(&[1, 4, 5, 8, 9])], vec![rng.pick(&[1, 0x0f, 0x7f])]].concat(),
-        _ => Vec::new(),
-    };
-    frame.splice(at..frame.len().min(at + rng.pick(&[1, 1, 1, 0, 2])), new);
-}
-
 impl Client {
     fn cut(&mut self) {
         let Some((connection, number)) = self.connection.take() else { return };
@@ -82,8 +70,9 @@ impl Client {
 
     fn connect(&mut self, served: &Arc<Served>) {
         let view = View { marker: Some(b"@@".to_vec().into()), ..View::default() };
-        match served.connect(&annal_server::Claim::Key(self.key, None), &view, self.remote.session()) {
-            Ok((connection, welcome)) => self.connection = Some((connection, self.remote.connected(welcome))),
+        let connected = served.connect(&annal_server::Claim::Key(self.key, None), &view, self.remote.session());
+        match connected.and_then(|(connection, welcome)| Ok((connection, self.remote.connected(welcome)?))) {
+            Ok(connection) => self.connection = Some(connection),
             Err(refusal) => self.remote.refused(refusal),
         }
     }
@@ -154,13 +143,17 @@ impl Network {
         }
     }
 
-    fn restart(&self, state: &mut State) {
+    fn stop(&self, state: &mut State) {
         state.server.life.kill();
         self.world.cut_power();
         for client in &mut state.clients {
             client.cut();
             client.stragglers.clear();
         }
+    }
+
+    fn restart(&self, state: &mut State) {
+        self.stop(state);
         (state.server, state.served) = Self::start(&self.world);
         state.crashes += 1;
     }
@@ -168,6 +161,19 @@ impl Network {
     /// The server loses power, and starts again.
     pub fn crash(&self) {
         self.restart(&mut self.state.lock());
+    }
+
+    /// Likewise, but it opens the volume only to read, as it does when stores are missing.
+    pub fn crash_and_only_read(&self) {
+        let state = &mut *self.state.lock();
+        self.stop(state);
+        state.server = self.world.open(&self.world.life(), 0, annal_log::Mode::Read).unwrap();
+        state.served = Served::new(state.server.volume.clone(), 64 << 20);
+    }
+
+    /// Whether the server is cut off from its stores.
+    pub fn set_stores_away(&self, are_away: bool) {
+        self.state.lock().server.life.cut_off(if are_away { self.world.disks.clone() } else { Vec::new() });
     }
 
     pub fn crash_one_in(&self, steps: usize) {

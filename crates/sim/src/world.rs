@@ -146,27 +146,43 @@ impl World {
         self.open_with(life, through, |open| open.mode = mode)
     }
 
+    fn state_store(&self, life: &Arc<Life>) -> Folder {
+        Folder::on_disk("state", self.state.port(life))
+    }
+
+    fn opening(&self, life: &Arc<Life>, through: usize) -> Open<'static> {
+        self.state_store(&self.life()).prepare().unwrap();
+        let (world, connecting) = (self.clone(), life.clone());
+        Open {
+            env: self.env(),
+            stores: vec![self.store(through, life)],
+            connect: Arc::new(move |location| match location.parse() {
+                Ok(disk) if disk < world.disks.len() => world.store(disk, &connecting),
+                _ => Arc::new(Folder::on_disk(location, Arc::<SimDisk>::default().port(&connecting))),
+            }),
+            state: Arc::new(self.state_store(life)),
+            passphrase: PASSPHRASE,
+            head_start: None,
+            mode: Self::writer(false),
+            accept_rollback: false,
+        }
+    }
+
+    /// Without the layers above it.
+    pub fn open_log(&self, mode: Mode) -> (Arc<Log>, annal_log::Recovered) {
+        Log::open(Open { mode, ..self.opening(&self.life(), 0) }).unwrap()
+    }
+
     pub fn open_with(
         &self,
         life: &Arc<Life>,
         through: usize,
         adjust: impl FnOnce(&mut Open),
     ) -> annal_volume::Result<Process> {
-        let state = |life: &Arc<Life>| Folder::on_disk("state", self.state.port(life));
-        state(&self.life()).prepare().unwrap();
-        let (world, connecting) = (self.clone(), life.clone());
-        let mut open = Open {
-            env: self.env(),
-            stores: vec![self.store(through, life)],
-            connect: Arc::new(move |location| world.store(location.parse().unwrap(), &connecting)),
-            state: Arc::new(state(life)),
-            passphrase: PASSPHRASE,
-            head_start: None,
-            mode: Self::writer(false),
-            accept_rollback: false,
-        };
+        let mut open = self.opening(life, through);
         adjust(&mut open);
-        let resources = Resources { memory_bytes: self.memory_bytes, mirror: Arc::new(state(life).disposable()) };
+        let resources =
+            Resources { memory_bytes: self.memory_bytes, mirror: Arc::new(self.state_store(life).disposable()) };
         let volume = Volume::open(Log::open(open)?, resources, &Caller::new(0, 0, Vec::new()))?;
         let driver = Driver::new(Arc::new(Files::new(volume.clone(), FilesOptions::default())?));
         Ok(Process { life: life.clone(), volume, driver })

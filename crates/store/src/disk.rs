@@ -11,6 +11,9 @@ use rustix::io::Errno;
 
 use crate::{Lock, Space};
 
+/// NFS, CIFS, SMB2, 9P, Ceph and FUSE. A folder's lock there says nothing of other machines.
+const SHARED_FILE_SYSTEMS: [u32; 6] = [0x6969, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x00c3_6400, 0x6573_5546];
+
 /// A tree of files. Paths are relative to its root, which is the empty path.
 pub trait Disk: Send + Sync {
     /// Makes a folder and its parents, if they are missing.
@@ -103,11 +106,15 @@ impl Disk for PathBuf {
 
     fn space(&self) -> io::Result<Space> {
         let stat = rustix::fs::statvfs(self)?;
-        Ok(Space { total_bytes: stat.f_blocks * stat.f_frsize, free_bytes: stat.f_bavail * stat.f_frsize })
+        let [total_bytes, free_bytes] = [stat.f_blocks, stat.f_bavail].map(|blocks| blocks * stat.f_frsize);
+        Ok(Space { total_bytes, free_bytes, reserve_bytes: 0 })
     }
 
     fn lock(&self) -> io::Result<Lock> {
         let folder = fs::File::open(self)?;
+        if SHARED_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(&folder)?.f_type as u32)) {
+            return Ok(Lock::Unsupported);
+        }
         Ok(match folder.try_lock() {
             Ok(()) => Lock::Held(Box::new(folder)),
             Err(fs::TryLockError::WouldBlock) => Lock::Busy,

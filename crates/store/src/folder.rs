@@ -15,7 +15,8 @@ use crate::{Contents, Error, Listed, Lock, Reading, Result, SHELVES, Space, Stor
 const STAGING: &str = "staging";
 /// Space that is given back when the disk fills, so that the volume can still be mounted and cleaned up.
 const RESERVE: &str = "reserve";
-const RESERVE_BYTES: u64 = 16 << 20;
+/// It takes a quarter of what is free, within these. The most holds an open pack and a checkpoint.
+const RESERVE_BYTES: std::ops::RangeInclusive<u64> = 16 << 20..=64 << 20;
 const OPEN_FILES: usize = 64;
 
 pub struct Folder {
@@ -50,8 +51,7 @@ impl Folder {
 
     fn write_object(&self, name: &str, parts: &[&[u8]], replace: bool) -> Result<()> {
         let mut result = self.stage_and_rename(name, parts, replace);
-        // Content would only use the reserve up.
-        if result.as_ref().is_err_and(is_full) && shelf_of(name) != "pack" && self.disk.remove(RESERVE).is_ok() {
+        if result.as_ref().is_err_and(is_full) && self.durable && self.disk.remove(RESERVE).is_ok() {
             result = self.stage_and_rename(name, parts, replace);
         }
         self.forget_handles(name);
@@ -86,6 +86,11 @@ impl Folder {
         if self.durable { file.sync() } else { Ok(()) }
     }
 
+    fn space_with_reserve(&self) -> io::Result<Space> {
+        let reserve_bytes = self.disk.open(RESERVE, Access::Read).and_then(|file| file.size()).unwrap_or(0);
+        Ok(Space { reserve_bytes, ..self.disk.space()? })
+    }
+
     fn forget_handles(&self, name: &str) {
         self.readers.remove(name);
         if name.starts_with("journal/") {
@@ -98,17 +103,6 @@ impl Folder {
         match error.kind() {
             ErrorKind::NotFound if !self.disk.exists(shelf_of(name)).unwrap_or(false) => Error::Gone,
             _ => error.into(),
-        }
-    }
-
-    /// Best effort: a disk without room for a reserve, or without `fallocate`, still works.
-    fn keep_reserve(&self, space: Space) {
-        if self.durable
-            && space.free_bytes > 4 * RESERVE_BYTES
-            && self.disk.exists(STAGING).unwrap_or(false)
-            && let Ok(file) = self.disk.open(RESERVE, Access::CreateNew)
-        {
-            let _ = file.allocate(RESERVE_BYTES);
         }
     }
 }
@@ -155,9 +149,10 @@ impl Store for Folder {
             None => (name.to_owned(), self.disk.open(name, Access::Write).map_err(|error| self.explain(name, error))?),
         };
         self.write(&*file, offset, parts)?;
-        // An open file takes writes even after it was deleted, and those would be lost.
-        if !self.exists(&name)? {
-            return Err(Error::NotFound);
+        // An open file takes writes even after it was deleted or replaced by a copy, and those would be lost.
+        let named = self.disk.open(&name, Access::Read).map_err(|error| self.explain(&name, error))?;
+        if named.size()? != offset + parts.iter().map(|part| part.len() as u64).sum::<u64>() {
+            return Err(Error::Failed(format!("{name} has been replaced")));
         }
         *self.appender.lock() = Some((name, file));
         Ok(())
@@ -219,7 +214,7 @@ impl Store for Folder {
     }
 
     fn space(&self) -> Result<Option<Space>> {
-        Ok(Some(self.disk.space()?))
+        Ok(Some(self.space_with_reserve()?))
     }
 
     fn lock(&self) -> Result<Lock> {
@@ -234,8 +229,20 @@ impl Store for Folder {
         for (name, _) in self.disk.list(STAGING)? {
             let _ = self.disk.remove(&format!("{STAGING}/{name}"));
         }
-        self.keep_reserve(self.disk.space()?);
+        self.keep_reserve();
         Ok(())
+    }
+
+    /// Best effort: a disk without room for a reserve, or without `fallocate`, still works.
+    fn keep_reserve(&self) {
+        if let Ok(Space { free_bytes, reserve_bytes: 0, .. }) = self.space_with_reserve()
+            && self.durable
+            && free_bytes / 4 >= *RESERVE_BYTES.start()
+            && self.disk.exists(STAGING).unwrap_or(false)
+            && let Ok(file) = self.disk.open(RESERVE, Access::CreateNew)
+        {
+            let _ = file.allocate((free_bytes / 4).min(*RESERVE_BYTES.end()));
+        }
     }
 }
 

@@ -18,7 +18,7 @@ pub use s3_address::{S3Address, Variables};
 pub const SHELVES: [&str; 5] = ["label", "fence", "journal", "pack", "run"];
 
 /// No object is larger, so a reader may refuse to load one that is.
-const MAX_OBJECT_BYTES: u64 = 1 << 30;
+pub const MAX_OBJECT_BYTES: u64 = 1 << 30;
 
 /// Why a store did not do what was asked. After any error but the first two, a write may or may not have landed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -57,6 +57,8 @@ pub enum Contents {
 pub struct Space {
     pub total_bytes: u64,
     pub free_bytes: u64,
+    /// What becomes free as well once a write finds no room.
+    pub reserve_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -134,4 +136,7 @@ pub trait Store: Send + Sync {
 
     /// Clears away what earlier writers left half done. Only a new writer calls this, on a store that it knows.
     fn tidy(&self) -> Result<()>;
+
+    /// Sets space aside for a full disk, if there is none and there is room. Only a writer calls this.
+    fn keep_reserve(&self) {}
 }

@@ -121,7 +121,7 @@ impl Checker<'_> {
                 self.doubtful_packs.insert(row.id);
             }
             if inspection.object.is_none() && !inspection.is_partial {
-                engine.note_loss(object.spread().id);
+                engine.note_loss(&object)?;
             }
             self.report.faults.extend(
                 engine

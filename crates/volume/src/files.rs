@@ -309,7 +309,9 @@ impl FileSystem for Files {
                 return self.change(caller, Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
             }
             let keep = match self.past.node(node)? {
-                Node::Base(_) if self.past.base.until() != NOW => return Ok(true),
+                Node::Base(ino) if self.past.base.until() != NOW => {
+                    return Ok(self.past.require_now_on_base(caller, ino, READ).map(|()| true)?);
+                }
                 Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(ino, how).map(|()| true)?),
                 Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
                 Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
@@ -450,6 +452,7 @@ impl FileSystem for Files {
                 Node::Past(window, ino) if name.starts_with(b"user.") => {
                     self.past.require_now(caller, &window, ino, READ)?
                 }
+                Node::Base(ino) if name.starts_with(b"user.") => self.past.require_now_on_base(caller, ino, READ)?,
                 _ => {}
             }
             self.read_rows(node, Errno::NODATA, |view, ino| {

@@ -130,7 +130,7 @@ impl<'a> Judge<'a> {
     }
 
     /// What a present allows of an inode from another view: by the inode itself, and if that has no name there, by what
-    /// has its name, as after an editor's save, or else by the nearest folder above.
+    /// has or last had its name, as after an editor's save, and by the nearest folder above.
     fn in_present(&mut self, present: &View, view: &View, ino: Ino) -> Result<Place> {
         if present.linked_inode(ino)?.is_some() {
             return self.place(present, ino);
@@ -151,9 +151,15 @@ impl<'a> Judge<'a> {
         }
         let mut place = self.place(present, at)?;
         place.is_reached &= below.is_empty() || place.rights.has(Rights::PASS);
-        let own = unless(Errno::NOENT, self.place(present, ino))?.unwrap_or(place);
+        let own = unless(Errno::NOENT, self.place(present, ino))?;
+        let mut successor = own.and(Some(at));
+        for inode in below.iter().rev() {
+            successor = successor.map(|folder| last_with_name(present, folder, inode)).transpose()?.flatten();
+        }
+        let successor = successor.map(|last| unless(Errno::NOENT, self.place(present, last))).transpose()?.flatten();
+        let own = own.unwrap_or(place);
         Ok(Place {
-            rights: own.rights & place.rights,
+            rights: own.rights & place.rights & successor.map_or(Rights::ALL, |last| last.rights),
             is_reached: own.is_reached && place.is_reached,
             is_inside: own.is_inside,
             ..place
@@ -180,6 +186,12 @@ impl<'a> Judge<'a> {
         };
         Ok(cap.filter(|_| own.is_inside && own.is_reached).map(|cap| own.rights & cap & self.guest.most))
     }
+}
+
+fn last_with_name(present: &View, folder: Ino, of: &Inode) -> Result<Option<Ino>> {
+    present.events(folder, &of.home.name).try_fold(None, |last, event| {
+        Ok(event?.1.save().filter(|save| save.kind == of.kind).map(|save| save.ino).or(last))
+    })
 }
 
 /// For paths, which start at the volume's root and so pass the folders above the guest's.

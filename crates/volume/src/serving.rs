@@ -89,6 +89,16 @@ impl Files {
         self.volume().lock(&self.past.base).await_clients(file.0);
     }
 
+    /// Whether a node of the present has access rules of its own.
+    pub fn has_rules(&self, node: NodeId) -> annal_fs::Result<bool> {
+        Ok(!self.past.base.rules(node.0)?.is_empty())
+    }
+
+    /// Whether anything of the past has been looked up, and not forgotten.
+    pub fn shows_past(&self) -> bool {
+        !self.past.windows.lock().is_empty()
+    }
+
     /// `None` for a node that only lists or describes the past.
     pub fn describe(&self, node: NodeId) -> annal_fs::Result<Option<Description>> {
         let _untraced = annal_fs::Acting::new(None);
@@ -122,6 +132,11 @@ impl Volume {
             state.counters.upheavals += 1;
             self.engine.note_transaction();
         }
+    }
+
+    /// For a reader whose users, if any, are served only after [`Self::catch_up`]. It then looks less often by itself.
+    pub fn stand_by(&self) {
+        self.engine.stand_by();
     }
 
     /// For a reader. Returns once it has all that was durable when this was called.

@@ -353,6 +353,8 @@ pub enum ToClient {
     Surplus(NodeId, Bytes),
     /// The last frame of a connection.
     Refused(Refusal),
+    /// Files that were open and are gone, or on which another has a lock that this session had.
+    NotReclaimed(Vec<NodeId>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

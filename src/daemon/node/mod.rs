@@ -120,6 +120,7 @@ impl Node {
             }
         });
         ready();
+        super::tell_systemd_ready();
         let _ = is_stopped.recv();
         self.hand_over_all();
         let mut desks = self.desks.lock();

@@ -73,16 +73,21 @@ impl Editor<'_> {
         let ruled = |name| self.volume.matches_off_glob(&self.view, name);
         let off = kind == Kind::Folder
             && (blueprint.inode.history_off.is_some() || name.filter(|_| !is_draft).map_or(Ok(false), ruled)?);
+        let is_ruled = |_: &&Name| !is_draft && self.volume.has_team();
+        let replaced =
+            name.filter(is_ruled).map(|name| self.before.entry(name.folder, &name.name)).transpose()?.flatten();
+        let source = if let Data::Of(_, source) = &blueprint.data { Some(*source) } else { None };
         let inode = self.step(|transaction, _| {
             // A merge may bring back an inode whose abandoned layouts still have rows.
             let (new, layouts) = (Inode::new(kind, 0, blueprint.inode.born), transaction.seq * LAYOUTS_PER_SEQ);
             let mut inode = Inode { home: name.cloned().unwrap_or_default(), written: transaction.seq, layouts, ..new };
             transaction.mark_history(ino, &mut inode, off);
-            // What is made again must not come back unguarded.
-            if let Data::Of(_, source) = &blueprint.data
-                && let rules @ [_, ..] = &transaction.view.rules(*source)?[..]
-            {
-                transaction.put(RowKey::new(Table::Rules).number(ino), rules);
+            // What replaces a file, or is made again, must not be unguarded.
+            for earlier in replaced.filter(|old| old.kind == kind).map(|old| old.ino).into_iter().chain(source) {
+                if let rules @ [_, ..] = &transaction.view.rules(earlier)?[..] {
+                    transaction.put(RowKey::new(Table::Rules).number(ino), rules);
+                    break;
+                }
             }
             transaction.take_on(ino, &mut inode, blueprint, is_draft)?;
             if let Some(name) = name {

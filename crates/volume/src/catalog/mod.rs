@@ -99,6 +99,12 @@ impl Catalog {
         self.settings = single(Table::Settings)?.map_or(Ok(Settings::default()), |row| decode(&row))?;
         self.team = single(Table::Team)?.map_or(Ok(Arc::default()), |row| decode(&row))?;
         self.kept = single(Table::Kept)?.map_or(Ok(Kept::default()), |row| decode(&row))?;
+        if branches.iter().any(|(id, branch)| branch.parent.is_some_and(|(parent, _)| parent >= *id)) {
+            return Err(annal_log::Error::Damaged("a branch is older than its parent".into()));
+        }
+        if !self.team.is_sound() {
+            return Err(annal_log::Error::Damaged("the list of users and shares contradicts itself".into()));
+        }
         (self.branches, self.snapshots) = (branches, snapshots);
         self.derive();
         Ok(())

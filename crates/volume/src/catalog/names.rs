@@ -65,8 +65,10 @@ impl CatalogEdit<'_> {
         let mut merged = self.branches.get(&parent.branch).map(|parent| parent.merged.clone()).unwrap_or_default();
         // A base that nothing has pinned may be gone.
         merged.retain(|id, (seq, at)| *at <= parent.until && self.pins.lasting.contains(&(*id, *seq)));
-        self.change_settings(|settings| settings.last_branch += 1);
-        let (id, parent) = (self.settings.last_branch, Some((parent.branch, parent.until)));
+        let used_up = || declined("the volume has used up its branch numbers", "copy the files to a new volume");
+        let id = self.settings.last_branch.checked_add(1).ok_or_else(used_up)?;
+        self.change_settings(|settings| settings.last_branch = id);
+        let parent = Some((parent.branch, parent.until));
         self.set_branch(id, Some(Branch { standing, parent, created: times.0, expires: times.1, merged }));
         Ok(id)
     }

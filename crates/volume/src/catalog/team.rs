@@ -25,8 +25,8 @@ pub(crate) type Group = BTreeSet<u32>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Share {
-    /// Part of its token, which therefore cannot be made from the volume's key alone.
-    pub salt: [u8; 16],
+    /// Of a part of its token, which therefore cannot be made from the volume's key and rows.
+    pub salt_hash: [u8; 16],
     /// `None` for a holder of the passphrase.
     pub issuer: Option<u32>,
     pub root: Ino,
@@ -60,6 +60,12 @@ impl Team {
         }
         self.count += 1;
         Ok(STRANGER + self.count)
+    }
+
+    pub fn is_sound(&self) -> bool {
+        let members = self.groups.values().flatten();
+        self.users.keys().chain(self.groups.keys()).chain(members).all(|id| self.names.contains_key(id))
+            && self.names.keys().chain(self.shares.keys()).all(|id| *id > STRANGER)
     }
 
     /// A user or a group. Case does not matter.

@@ -12,7 +12,7 @@ mod thin;
 mod usage;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use annal_env::WallNanos;
@@ -40,6 +40,8 @@ pub(crate) struct Collector {
     pub folding: RwLock<()>,
     /// Counts rows that have gone from the history back to the present, which a pass over both can miss.
     pub rows_moved_back: AtomicU64,
+    /// Whether all that is left of a purge is to reach the stores that are absent.
+    pub purge_awaits_stores: AtomicBool,
     clock: Mutex<clock::Anchor>,
     last: Mutex<LastRun>,
 }
@@ -174,8 +176,9 @@ impl Volume {
         if is_stuck || self.collection_is_due() {
             let volume = self.clone();
             self.engine.start_collection(move || {
-                let unfinished = volume.take_back_abandoned().and_then(|()| volume.resume_forgetting(true));
-                unfinished.and(volume.collect_if_due()).map_err(for_engine)
+                let unfinished = volume.take_back_abandoned().and_then(|()| volume.resume_forgetting(false));
+                // A purge counts as a collection, so it would put retention off if it came first.
+                unfinished.and(volume.collect_if_due()).and(volume.resume_purging()).map_err(for_engine)
             });
         }
         Ok(())

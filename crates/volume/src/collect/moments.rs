@@ -18,20 +18,21 @@ impl Pass<'_> {
         let older =
             kept.points.iter().map(|point| point.seq).chain(self.catalog.pins.all()).filter(|seq| *seq < kept.horizon);
         for seq in older.chain([kept.horizon]).collect::<BTreeSet<_>>() {
-            while self.fold(after, seq)? {}
+            let mut from = RowKey::moment(after + 1, 0).to_vec();
+            while let Some(next) = self.fold(&from, after, seq)? {
+                from = next;
+            }
             after = seq;
         }
         Ok(())
     }
 
-    /// Folds some of the moments between two that are kept onto the second. Returns whether there were any.
-    fn fold(&self, after: Seq, onto: Seq) -> Result<bool> {
+    /// Folds some of the moments between two that are kept onto the second. Returns the key to go on from.
+    fn fold(&self, from: &[u8], after: Seq, onto: Seq) -> Result<Option<Vec<u8>>> {
         let (volume, history) = (self.volume, &self.volume.tables.history);
         let (mut keys, mut touched) = (Vec::new(), BTreeMap::<BranchId, BTreeSet<Ino>>::new());
         let mut changes = 0;
-        for row in
-            history.scan(&RowKey::moment(after + 1, 0), &RowKey::moment(onto.max(after + 1), 0)).take(ROWS_PER_FOLD)
-        {
+        for row in history.scan(from, &RowKey::moment(onto.max(after + 1), 0)).take(ROWS_PER_FOLD) {
             let row = row?;
             let moment: Moment = decode(&row.value)?;
             touched.entry(moment.branch).or_default().extend(moment.changes.iter().map(Change::ino));
@@ -41,9 +42,7 @@ impl Pass<'_> {
                 break;
             }
         }
-        if keys.is_empty() {
-            return Ok(false);
-        }
+        let Some(next) = keys.last().map(|last| [last, &[0][..]].concat()) else { return Ok(None) };
         let (mut own, mut next_part) = (None, 0);
         for row in history.scan_prefix(&RowKey::moment(onto, 0), RowKey::prefix_bytes(1)) {
             let row = row?;
@@ -65,7 +64,7 @@ impl Pass<'_> {
             .for_each(|(number, part)| history.put(&RowKey::moment(onto, number), Some(encode(&part).into())));
         keys.iter().for_each(|key| history.put(key, None));
         drop(no_reading);
-        Ok(volume.pace(true).map(|()| true)?)
+        Ok(volume.pace(true).map(|()| Some(next))?)
     }
 
     /// Those of a branch's inodes that its kept moments on either side have.

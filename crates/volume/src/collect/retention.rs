@@ -20,7 +20,8 @@ impl Volume {
             let (seq, moment) = row?;
             let redated = kept.redated.iter().find(|(after, until, _)| (after + 1..=*until).contains(&seq));
             // Ages follow the order of the moments, whatever the clock did.
-            let time = redated.map_or(moment.time, |(.., time)| *time).max(kept.horizon_time);
+            let put_right = kept.redated.iter().filter(|(_, until, _)| seq <= *until).map(|(.., time)| *time);
+            let time = put_right.fold(redated.map_or(moment.time, |(.., time)| *time), i64::min).max(kept.horizon_time);
             if seq > newest || time > edge {
                 break;
             } else if seq > kept.horizon {

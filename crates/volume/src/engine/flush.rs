@@ -24,6 +24,7 @@ pub(super) struct Flusher {
     handed_over: u64,
     /// Where the journal was cut for the rows that are frozen.
     pub frozen_at: Option<u64>,
+    /// When the last one made its cut, or failed.
     pub last_flush: Duration,
     /// Whether the last record has changes, so that damage to it would look like a torn write.
     pub needs_closing: bool,
@@ -64,10 +65,13 @@ impl Engine {
     pub(super) fn flush(&self, flusher: &mut Flusher, source: &dyn Source, freeze: bool) -> Result<()> {
         // What an earlier flush could not store goes first, so at most one cut is ever waiting.
         let result = self.store_taken(flusher).and_then(|()| {
+            flusher.last_flush = self.log.env().steady();
             flusher.taken = Some(self.take(source, freeze && flusher.frozen_at.is_none()));
             self.store_taken(flusher)
         });
-        flusher.last_flush = self.log.env().steady();
+        if result.is_err() {
+            flusher.last_flush = self.log.env().steady();
+        }
         *self.failure.lock() = result.clone().err();
         result
     }

@@ -80,13 +80,34 @@ impl Engine {
             tracing::info!("wrote {} to {} again", fault.object, fault.location);
         }
         if inspection.object.is_none() && !inspection.is_partial {
-            self.note_loss(object.spread().id);
+            self.note_loss(object)?;
         }
         Ok((inspection.object.is_none() && inspection.is_partial).then(|| self.why_lost(object, &inspection)))
     }
 
-    pub fn note_loss(&self, id: ObjectId) {
-        *self.loss.lock() = Some(format!("{} is past repair; `annal check` names the files", id.name()));
+    pub fn note_loss(&self, object: &Object) -> Result<()> {
+        *self.loss.lock() =
+            Some(format!("{} is past repair; `annal check` names the files", object.spread().id.name()));
+        if let (Object::Pack(row), true) = (object, self.log.is_writable())
+            && self.content.mark_lost(row)?
+        {
+            self.note_transaction();
+        }
+        Ok(())
+    }
+
+    /// Runs `work`, which makes rows stop naming the objects that it lists, and deletes those once that is durable.
+    pub(super) fn replacing(&self, work: impl FnOnce(&mut Vec<ObjectId>) -> Result<()>) -> Result<()> {
+        let mut needless = Vec::new();
+        let done = work(&mut needless);
+        if done.is_ok() {
+            needless.into_iter().for_each(|id| self.log.delete_object(id));
+        } else {
+            self.note_transaction();
+            needless.into_iter().for_each(|id| self.log.delete_later(id));
+            self.survey_later();
+        }
+        done
     }
 
     pub fn require_open(&self) -> Result<()> {
@@ -152,22 +173,23 @@ impl Engine {
             .collect::<Result<Vec<_>>>()?;
         let (total, mut done, mut lost) = (packs.iter().map(|row| u64::from(row.spread.bytes)).sum(), 0, Ok(()));
         for batch in packs.chunks(PACKS_PER_FLUSH) {
-            let mut replaced = Vec::new();
-            for row in batch {
-                self.require_open()?;
-                match self.load(&Object::Pack(row.clone())) {
-                    Ok(bytes) => {
-                        self.content.relocate(row, self.log.put_whole_object(Shelf::Pack, &bytes)?)?;
-                        self.note_transaction();
-                        replaced.push(row.spread.id);
+            self.replacing(|replaced| {
+                for row in batch {
+                    self.require_open()?;
+                    match self.load(&Object::Pack(row.clone())) {
+                        Ok(bytes) => {
+                            self.content.relocate(row, self.log.put_whole_object(Shelf::Pack, &bytes)?)?;
+                            self.note_transaction();
+                            replaced.push(row.spread.id);
+                        }
+                        Err(error) => lost = Err(error),
                     }
-                    Err(error) => lost = Err(error),
+                    done += u64::from(row.spread.bytes);
+                    progress(done, total);
                 }
-                done += u64::from(row.spread.bytes);
-                progress(done, total);
-            }
-            self.sync(source)?; // From here on, no writer looks for the old objects.
-            replaced.into_iter().for_each(|id| self.log.delete_object(id));
+                // From here on no writer looks for the old objects, even one that salvages a damaged journal.
+                if replaced.is_empty() { Ok(()) } else { self.checkpoint_all(source) }
+            })?;
         }
         self.index.respread(&is_astray, &|held, spread| self.load(&Object::Run(held.clone(), spread.clone())))?;
         self.count_stored_bytes();

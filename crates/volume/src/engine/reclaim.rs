@@ -10,8 +10,11 @@ use super::{Engine, Object, Progress, Source};
 /// Each flush leaves a small pack at worst. Once there are this many, they are worth joining.
 const SMALL_PACKS_JOINED: usize = 16;
 const SMALL_PACK_BYTES: u32 = 1 << 20;
-/// How much is stored twice, at most, while packs are rewritten. It fits the margin that writers leave free.
-const BYTES_PER_FLUSH: u64 = 8 << 20;
+/// How much is stored twice while packs are rewritten: a quarter of the free space, within these. The least fits the
+/// margin that writers leave free.
+const BYTES_PER_STEP: (u64, u64) = (8 << 20, 256 << 20);
+/// For the checkpoint after a step.
+const SPARE_BYTES: u64 = 2 << 20;
 /// How long a purge waits for scans to let go of the runs that it has replaced.
 const SCANS_END_WITHIN: Duration = Duration::from_secs(60);
 
@@ -56,10 +59,12 @@ impl Engine {
         let (total, mut done) = (used.iter().map(|pack| pack.live_bytes).sum(), 0);
         let (mut emptied, mut left) = (Vec::<PackUse>::new(), None);
         let degraded = || Error::Invalid("packs are not rewritten while a store is away".into());
+        let step_bytes = (self.renew_credit() / 4).clamp(BYTES_PER_STEP.0, BYTES_PER_STEP.1);
         for pack in used.into_iter().map(Some).chain([None]) {
             let pending: u64 = emptied.iter().chain(&pack).map(|pack| pack.live_bytes).sum();
-            if pack.is_none() || pending > BYTES_PER_FLUSH {
-                self.sync(source)?;
+            if pack.is_none() || pending > step_bytes {
+                // With a record alone, whoever salvages a damaged journal could look for chunks in their old places.
+                if emptied.is_empty() { self.sync(source) } else { self.checkpoint_all(source) }?;
                 if !emptied.is_empty() && !self.has_every_store() {
                     return Ok(Some(degraded()));
                 }
@@ -72,7 +77,13 @@ impl Engine {
                 return Ok(Some(degraded()));
             }
             done += pack.live_bytes;
-            match self.load_pack(&pack.row) {
+            // A pack that cannot be stored would hold up every later flush.
+            let has_room = self.log.space().is_none_or(|space| {
+                pack.live_bytes + SPARE_BYTES + self.content.open_pack_bytes().0 as u64
+                    <= space.free_bytes + space.reserve_bytes
+            });
+            let no_room = || Error::Invalid("the disk is too full to rewrite a pack".into());
+            match if has_room { self.load_pack(&pack.row) } else { Err(no_room()) } {
                 Ok(object) => {
                     self.content.repack(&pack.row, &object)?;
                     self.note_transaction();
@@ -100,10 +111,11 @@ impl Engine {
         self.note_transaction();
         self.sync(source)?; // No record may lose a pack and keep a place in it.
         let rows = packs.iter().map(|pack| self.content.current_row(&pack.row)).collect::<Result<Vec<_>>>()?;
-        rows.iter().try_for_each(|row| self.content.remove_pack(row))?;
-        self.note_transaction();
-        self.sync(source)?; // From here on no writer looks for them, and a crash leaves only strays.
-        rows.iter().for_each(|row| self.log.delete_object(row.spread.id));
+        self.replacing(|removed| {
+            rows.iter().try_for_each(|row| self.content.remove_pack(row).map(|()| removed.push(row.spread.id)))?;
+            self.note_transaction();
+            self.sync(source) // From here on no writer looks for them, and a crash leaves only strays.
+        })?;
         self.renew_credit();
         Ok(())
     }

@@ -11,6 +11,8 @@ use super::{Engine, Source};
 /// With a tick each second, this leaves a flush 2 s to finish within the 5 s that a crash may lose.
 const FLUSH_EVERY: Duration = Duration::from_millis(1900);
 const STORES_EVERY_TICKS: u64 = 3;
+/// While nothing changes. Each look is two listings, which S3 charges for.
+const STANDBY_EVERY_TICKS: u64 = 30;
 const COPIES_EVERY_TICKS: u64 = 10;
 /// How long a survey that failed is left before it is tried again.
 const RETRY_TICKS: u64 = 15;
@@ -32,6 +34,10 @@ pub(super) struct Chores {
     ticks: AtomicU64,
     /// The tick from which the stores are to be surveyed. It starts at 0, since much may have happened unseen.
     survey_from: AtomicU64,
+    /// For a follower: when it last found a change, and when it is to look again.
+    changed_at: AtomicU64,
+    follow_from: AtomicU64,
+    is_standby: AtomicBool,
 }
 
 impl Engine {
@@ -77,12 +83,9 @@ impl Engine {
                 },
             );
         }
-        if self.log.epoch() == 0 && (self.log.is_local() || ticks.is_multiple_of(STORES_EVERY_TICKS)) {
+        if self.log.epoch() == 0 && (self.log.is_local() || ticks >= self.chores.follow_from.load(Ordering::Relaxed)) {
             let source = source.clone();
-            self.start(
-                |chores| &chores.stores,
-                move |engine| engine.follow(&*source).map(drop).inspect_err(|error| engine.warn_once(error.clone())),
-            );
+            self.start(|chores| &chores.stores, move |engine| engine.follow_and_rest(&*source, ticks));
         }
         if !self.log.is_writable() {
             return;
@@ -126,6 +129,21 @@ impl Engine {
         if ticks.is_multiple_of(COPIES_EVERY_TICKS) && self.log.has_trailing_copy() {
             self.start(|chores| &chores.copies, |engine| engine.ship(&mut |_, _| {}));
         }
+    }
+
+    fn follow_and_rest(&self, source: &dyn Source, ticks: u64) -> Result<()> {
+        let (followed, chores) = (self.follow(source).inspect_err(|error| self.warn_once(error.clone())), &self.chores);
+        if followed != Ok(false) {
+            chores.changed_at.store(ticks, Ordering::Relaxed);
+        }
+        let most = if chores.is_standby.load(Ordering::Relaxed) { STANDBY_EVERY_TICKS } else { STORES_EVERY_TICKS };
+        let quiet = ticks.saturating_sub(chores.changed_at.load(Ordering::Relaxed));
+        chores.follow_from.store(ticks + quiet.clamp(STORES_EVERY_TICKS, most), Ordering::Relaxed);
+        followed.map(drop)
+    }
+
+    pub fn stand_by(&self) {
+        self.chores.is_standby.store(true, Ordering::Relaxed);
     }
 
     fn flush_or_close(&self, source: &dyn Source) -> Result<()> {

@@ -6,13 +6,13 @@ use annal_fs::Kind;
 use annal_log::codec::{decode, encode};
 
 use super::scope::Scope;
-use super::{Order, Stage};
+use super::{Order, Stage, Until};
 use crate::bulk::Editor;
 use crate::catalog::Branch;
 use crate::compare::Side;
 use crate::engine::Need;
 use crate::history::Tracer;
-use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Moment, Name, ROOT, RowKey, Save, Seq, Swept, Table, View};
+use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Moment, Name, ROOT, RowKey, Save, Swept, Table, View};
 use crate::{Result, Volume, path};
 
 const REWRITTEN_BYTES: u64 = 8 << 20;
@@ -29,13 +29,15 @@ impl Volume {
     }
 
     /// Leaves no present that sees a row of the scope from up to the moment that it returns.
-    pub(super) fn detach(self: &Arc<Self>, order: &Order) -> Result<(Scope, Seq)> {
+    pub(super) fn detach(self: &Arc<Self>, order: &Order) -> Result<(Scope, Until)> {
         let (mut scope, views) = (Scope::find(self, order, true)?, self.live_views());
         let until = if order.keeps_present {
             self.settle_all()?;
-            let until = self.state.lock().seal();
+            let mut until = Until(self.state.lock().seal(), Default::default());
             for view in &views {
-                self.bulk(view, order.user, Need::Nothing, |editor| renew(editor, &scope))?;
+                // A version that was saved while writers were still let in uses the old rows too.
+                let work = |editor: &mut Editor| renew(editor, &scope).map(|()| editor.before.until());
+                until.1.insert(view.branch(), self.bulk(view, order.user, Need::Nothing, work)?.0);
             }
             until
         } else {
@@ -46,9 +48,8 @@ impl Volume {
             scope = Scope::find(self, order, false)?;
             let open: Vec<_> = self.state.lock().open_files().filter(|(_, ino)| scope.inodes.contains(ino)).collect();
             open.into_iter().try_for_each(|(branch, ino)| self.lock(&self.present_of(branch)).revoke(ino))?;
-            self.state.lock().seal()
+            Until(self.state.lock().seal(), Default::default())
         };
-
         Ok((scope, until))
     }
 
@@ -95,8 +96,8 @@ impl Volume {
         Ok(())
     }
 
-    pub(super) fn erase(self: &Arc<Self>, scope: &Scope, until: Seq) -> Result<()> {
-        self.record_stage(Some(&Stage::Erasing(scope.clone(), until)))?;
+    pub(super) fn erase(self: &Arc<Self>, scope: &Scope, until: Until) -> Result<()> {
+        self.record_stage(Some(&Stage::Erasing(scope.clone(), until.clone())))?;
         let eraser = Eraser { volume: self, scope, until, views: self.live_views() };
         // Names go first, so that none is left without its inode.
         let erased = eraser
@@ -177,7 +178,7 @@ fn renew(editor: &mut Editor, scope: &Scope) -> Result<()> {
 struct Eraser<'a> {
     volume: &'a Arc<Volume>,
     scope: &'a Scope,
-    until: Seq,
+    until: Until,
     views: Vec<View>,
 }
 
@@ -246,7 +247,8 @@ impl Eraser<'_> {
             for row in tables.sweep(&prefix) {
                 let row = row?;
                 let at_rest = volume.state.lock();
-                let is_due = row.key.is_in(Table::Entry) == names && (row.born <= self.until || row.payload.is_empty());
+                let is_due = row.key.is_in(Table::Entry) == names
+                    && (row.born <= self.until.on(view.branch()) || row.payload.is_empty());
                 let Some(payload) = is_due.then(|| self.fate(&row)).transpose()?.flatten() else { continue };
                 let is_needed = !payload.is_empty() || view.get_below(1, row.key.clone())?.is_some();
                 let changes = !is_needed || payload != row.payload;
@@ -276,7 +278,7 @@ impl Eraser<'_> {
                     )
                 };
                 let new = match event {
-                    _ if seq > self.until => continue,
+                    _ if seq > self.until.on(view.branch()) => continue,
                     Event::Left | Event::Moved if is_first()? => None,
                     Event::Left | Event::Moved => continue,
                     Event::Saved(save) | Event::Arrived { save, .. } if self.has(save.ino) => None,
@@ -296,8 +298,8 @@ impl Eraser<'_> {
         for row in history.sweep(&RowKey::new(Table::Moment), RowKey::prefix_bytes(0)) {
             let row = row?;
             let (seq, mut moment): (_, Moment) = (RowKey(row.key.clone()).number_at(0), decode(&row.value)?);
-            if seq > self.until {
-                break;
+            if seq > self.until.on(moment.branch) {
+                continue;
             }
             let is_named = |name: &Name| self.scope.has_name(name.folder, &name.name, seq.saturating_sub(1)..seq + 1);
             let mut changed = false;

@@ -7,7 +7,9 @@ mod copies;
 mod erase;
 mod scope;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use annal_fs::Errno;
 use annal_log::codec::{decode, encode};
@@ -33,12 +35,22 @@ struct Order {
     user: u32,
 }
 
+/// A moment, and a later one for each branch whose present was cut loose from its past after that.
+#[derive(Clone, Serialize, Deserialize)]
+struct Until(Seq, BTreeMap<BranchId, Seq>);
+
+impl Until {
+    fn on(&self, branch: BranchId) -> Seq {
+        self.1.get(&branch).copied().unwrap_or(self.0)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 enum Stage {
     /// It is to be taken out of the present of each branch, or cut loose from its past.
     Detaching(Order),
-    /// The rows in the scope that were born up to this moment are to be deleted.
-    Erasing(Scope, Seq),
+    /// The rows in the scope that were born up to then are to be deleted.
+    Erasing(Scope, Until),
     /// No row names it any more, and the stores are to be rid of the bytes.
     Purging,
 }
@@ -128,6 +140,18 @@ impl Volume {
         if purges { self.purge(&mut |_, _| {}).map(drop) } else { Ok(()) }
     }
 
+    /// Does not rewrite the index again for as long as that cannot finish the work.
+    pub(crate) fn resume_purging(self: &Arc<Self>) -> Result<()> {
+        let is_in_vain = self.collector.purge_awaits_stores.load(Ordering::Relaxed) && self.absent_store().is_some();
+        self.resume_forgetting(!is_in_vain)
+    }
+
+    fn absent_store(&self) -> Option<String> {
+        let is_unreached =
+            |store: &annal_log::StoreStatus| !store.answering || store.role == annal_log::StoreRole::Evicted;
+        self.engine.log.stores().into_iter().find(is_unreached).map(|store| store.location)
+    }
+
     /// An order that has failed before it erased anything must not come back later, and take what is newer than it.
     fn or_cancel<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|_| _ = self.record_stage(None))
@@ -156,6 +180,7 @@ impl Volume {
     fn purge(self: &Arc<Self>, progress: Progress) -> Result<Option<String>> {
         let (engine, mut left) = (&self.engine, None);
         engine.log.recall_stores();
+        self.collector.purge_awaits_stores.store(false, Ordering::Relaxed);
         for _ in 0..PURGE_ATTEMPTS {
             engine.checkpoint_all(&**self)?; // This closes the open pack, so that it can be rewritten.
             left = self.sweep(Thoroughness::Erasing, progress)?;
@@ -164,17 +189,11 @@ impl Volume {
             }
         }
         engine.purge_index(&**self)?;
+        self.collector.purge_awaits_stores.store(left.is_none(), Ordering::Relaxed);
         // A store that was away may still have what was deleted meanwhile, and so may a copy.
         left = left.or(engine.catch_up(&**self, &mut |_, _| {}).err());
         left = left.or(engine.log.has_trailing_copy().then(|| engine.ship(progress).err()).flatten());
-        let is_unreached =
-            |store: &annal_log::StoreStatus| !store.answering || store.role == annal_log::StoreRole::Evicted;
-        let absent = engine
-            .log
-            .stores()
-            .into_iter()
-            .find(is_unreached)
-            .map(|store| format!("store {} is absent", store.location));
+        let absent = self.absent_store().map(|location| format!("store {location} is absent"));
         let unfinished = absent.or(left.map(|error| error.to_string()));
         if unfinished.is_none() {
             self.record_stage(None)?;

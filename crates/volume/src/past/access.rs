@@ -52,15 +52,27 @@ impl Past {
             return Ok(());
         }
         let item = window.target.item();
-        self.in_each_present(&item.view, |now| match now.last_inode(ino)? {
+        let (then, root) = (item.view.path_of(ino)?, item.view.path_of(item.ino)?);
+        let path = path::below(&then, &root).map_or(then.clone(), |below| [&window.path, below].concat());
+        self.require_now_at(caller, (&item.view, ino), &path, wanted)
+    }
+
+    /// The same, for what a local mount of a moment shows. A guest has [`Self::cap_on_base`].
+    pub fn require_now_on_base(&self, caller: &Caller, ino: Ino, wanted: u16) -> Result<()> {
+        if caller.is_root() || caller.guest.is_some() || self.base.until() == NOW {
+            return Ok(());
+        }
+        self.require_now_at(caller, (&self.base, ino), &self.base.path_of(ino)?, wanted)
+    }
+
+    fn require_now_at(&self, caller: &Caller, (then, ino): (&View, Ino), path: &[u8], wanted: u16) -> Result<()> {
+        self.in_each_present(then, |now| match now.last_inode(ino)? {
             // Its first name may be in a folder that has nothing to do with the one asked for.
             Some(inode) if inode.has_other_names() => now.require(caller, ino, &inode, wanted),
             _ => now.require_reach(caller, ino, wanted),
         })?;
-        let (then, root) = (item.view.path_of(ino)?, item.view.path_of(item.ino)?);
-        let path = path::below(&then, &root).map_or(then.clone(), |below| [&window.path, below].concat());
-        let kind = item.view.inode(ino)?.kind;
-        self.in_each_present(&item.view, |now| self.require_on_name(caller, now, &path, kind, wanted))
+        let kind = then.inode(ino)?.kind;
+        self.in_each_present(then, |now| self.require_on_name(caller, now, path, kind, wanted))
     }
 
     /// An editor's save makes a new inode, so a `chmod` of the name must reach the old ones.

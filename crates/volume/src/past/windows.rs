@@ -96,6 +96,10 @@ impl Window {
 }
 
 impl Windows {
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
     pub fn new(budget_bytes: usize) -> Self {
         let budget = budget_bytes / WINDOW_BYTES;
         Self {

@@ -76,6 +76,11 @@ impl Volume {
         Writer { volume: self, view, state, stale: Vec::new(), behind: None }
     }
 
+    /// Whether changes are waiting for a large transaction to end.
+    pub fn is_gated(&self) -> bool {
+        self.state.lock().gate.is_some()
+    }
+
     pub(crate) fn lock_unless_gated<'a>(&'a self, view: &'a View) -> Option<Writer<'a>> {
         let state = Some(self.state.lock()).filter(|state| state.gate.is_none() && state.counters.staged.is_none())?;
         Some(Writer { volume: self, view, state, stale: Vec::new(), behind: None })

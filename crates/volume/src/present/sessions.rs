@@ -34,6 +34,13 @@ pub struct SessionRecord {
     numbers: Vec<Range<Ino>>,
 }
 
+impl SessionRecord {
+    /// Whether it has been granted this inode number, and has not used it.
+    pub fn may_make(&self, ino: Ino) -> bool {
+        self.numbers.iter().any(|range| range.contains(&ino))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Sessions {
     records: BTreeMap<u128, SessionRecord>,
@@ -74,8 +81,8 @@ impl Writer<'_> {
         let Some((session, node)) = self.behind.and_then(|behind| Some((behind.session, behind.node?))) else {
             return self.state.new_ino();
         };
-        let mut granted = self.state.sessions.records.get(&session).into_iter().flat_map(|record| &record.numbers);
-        if granted.any(|range| range.contains(&node.0)) { Ok(node.0) } else { Err(Errno::STALE.into()) }
+        let is_granted = self.state.sessions.records.get(&session).is_some_and(|record| record.may_make(node.0));
+        if is_granted { Ok(node.0) } else { Err(Errno::STALE.into()) }
     }
 
     /// Notes that a client's change has been made, before a flush can come between the two.

@@ -21,7 +21,7 @@ const SHARES_PER_ISSUER: usize = 1000;
 pub struct ShareOrder {
     pub may_write: bool,
     pub lasts: Duration,
-    /// The only branch that it opens.
+    /// The only branch that it opens. Without the past that is always one, since another would show what is gone.
     pub branch: Option<String>,
     pub sees_past: bool,
 }
@@ -50,6 +50,10 @@ struct Token {
 impl Token {
     fn signed_part(&self) -> Vec<u8> {
         [&self.id.to_le_bytes()[..], &self.expires.to_le_bytes(), &self.salt].concat()
+    }
+
+    fn salt_hash(&self, volume: &Volume) -> [u8; 16] {
+        *volume.token_key().hash(&self.salt).first_chunk().expect("a hash is longer")
     }
 
     fn text(&self) -> String {
@@ -96,7 +100,7 @@ impl Volume {
             let ended = jiff::Timestamp::from_nanosecond(token.expires.into()).unwrap_or_default();
             return Err(declined(format!("the token expired at {ended:.0}"), hint));
         }
-        let share = team.shares.get(&token.id).filter(|share| share.salt == token.salt);
+        let share = team.shares.get(&token.id).filter(|share| share.salt_hash == token.salt_hash(self));
         let share = share.ok_or_else(|| declined("the token has been revoked", hint))?;
         let (branch, issuer) = (self.catalog.read().name_of(share.branch.0), team.guest(share.issuer));
         let guest = Guest {
@@ -183,12 +187,10 @@ impl Files {
             if team.shares.values().filter(|share| share.issuer == issuer).count() >= SHARES_PER_ISSUER {
                 return Err(declined(format!("you have {SHARES_PER_ISSUER} shares already"), "revoke some"));
             }
-            let (id, branch) = (team.new_id()?, (self.branch(), order.branch.is_some()));
-            team.shares.insert(
-                id,
-                Share { salt, issuer, root: root.ino, rights, expires, branch, sees_past: order.sees_past },
-            );
+            let (id, branch) = (team.new_id()?, (self.branch(), order.branch.is_some() || !order.sees_past));
             let mut token = Token { id, expires, salt, signature: [0; 32] };
+            let (salt_hash, root, sees_past) = (token.salt_hash(volume), root.ino, order.sees_past);
+            team.shares.insert(id, Share { salt_hash, issuer, root, rights, expires, branch, sees_past });
             token.signature = volume.token_key().hash(&token.signed_part());
             Ok(((id - Team::STRANGER, token.text()), format!("share {} {rights}", id - Team::STRANGER)))
         })

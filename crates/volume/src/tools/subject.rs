@@ -57,7 +57,10 @@ impl Subject<'_> {
         {
             return Err(Errno::ACCESS.into());
         }
-        self.window.as_ref().map_or(Ok(()), |window| self.past.require_now(caller, window, ino, wanted))
+        match &self.window {
+            Some(window) => self.past.require_now(caller, window, ino, wanted),
+            None => self.past.require_now_on_base(caller, ino, wanted),
+        }
     }
 
     /// Whether what is in a folder was not kept at this moment.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use annal_log::{Error as LogError, Mode, StoreRole};
+use annal_log::{Cost, Error as LogError, Mode, StoreRole};
 use annal_sim::{Life, Op, Process, Rng, SimDisk, Story, World, for_seeds};
 use annal_volume::{Error, Health, StoreChange};
 use parking_lot::Mutex;
@@ -203,6 +203,9 @@ impl Trial {
             *taken.lock() = Some(new);
         });
         // If the old writer acknowledges what the new one never saw, the story rules out the new one's state.
+        if self.rng.one_in(3) {
+            change_keys(&old);
+        }
         self.story.work(&mut old, 80, true);
         if old.volume.close().is_ok() {
             self.story.all_is_durable();
@@ -247,6 +250,22 @@ impl Trial {
         self.story.crash(Some(process));
     }
 
+    /// A change that reached one store is made again without it, and so is the key generation.
+    fn a_change_of_keys_is_cut_short(&mut self) {
+        let process = self.mount_and_heal();
+        process.life.doom(400);
+        change_keys(&process);
+        self.story.crash(Some(process));
+        let mut process = self.mount_without(&self.some(self.writable_without()));
+        change_keys(&process);
+        self.work_and_sync(&mut process);
+        let slots = process.volume.log().slot_names();
+        self.story.crash(Some(process));
+        let process = self.mount_and_heal();
+        assert_eq!(process.volume.log().slot_names(), slots);
+        self.story.crash(Some(process));
+    }
+
     fn a_copy_and_a_follower_trail(&mut self) {
         let (mut process, copy) = (self.mount_and_heal(), self.unused_disk);
         self.unused_disk += 1;
@@ -270,6 +289,13 @@ impl Trial {
     }
 }
 
+/// Starts a key generation, unless something goes wrong.
+fn change_keys(process: &Process) {
+    let passphrase = process.volume.log().env().random::<8>();
+    let _ = process.volume.change_slots(Some("default"), Some(("default", annal_sim::PASSPHRASE, Cost::LEAST)));
+    let _ = process.volume.change_slots(None, Some((&format!("{passphrase:?}"), &passphrase, Cost::LEAST)));
+}
+
 #[test]
 fn nothing_that_was_acknowledged_is_lost() {
     let hazards = [
@@ -281,6 +307,7 @@ fn nothing_that_was_acknowledged_is_lost() {
         Trial::a_paused_writer_is_replaced,
         Trial::a_paused_writer_is_replaced,
         Trial::the_list_of_stores_changes,
+        Trial::a_change_of_keys_is_cut_short,
         Trial::a_copy_and_a_follower_trail,
     ];
     for_seeds(400, |seed| {
@@ -335,4 +362,63 @@ fn the_marker_advances_while_a_program_syncs_all_the_time() {
         world.open(&world.life(), 0, Mode::Read).err(),
         Some(Error::Storage(LogError::RolledBack { .. }))
     ));
+}
+
+#[test]
+fn a_follower_refuses_a_rollback_that_a_new_writer_has_built_on() {
+    let world = World::new(0, 1, 1);
+    let (old, mut writer) = (SimDisk::copy_of(&world.disks[0]), world.elsewhere().mount());
+    let follower = world.open(&world.life(), 0, Mode::Read).unwrap();
+    writer.driver.save("/f", b"newer").unwrap();
+    writer.volume.close().unwrap();
+    world.idle(&follower, 2);
+    world.disks[0].copy_from(&old);
+    (0..3).for_each(|_| world.elsewhere().mount().volume.close().unwrap());
+    world.idle(&follower, 2);
+    assert_eq!(follower.driver.read("/f").unwrap(), b"newer");
+    assert!(follower.volume.status().problem.unwrap().contains("rolled back"));
+}
+
+#[test]
+fn a_free_lock_on_a_store_that_the_writer_never_reached_says_nothing() {
+    let disks: Vec<Arc<SimDisk>> = (0..3).map(|_| Arc::default()).collect();
+    disks[1..].iter().for_each(|disk| disk.is_bucket.store(true, Relaxed));
+    let world = World::with_disks(0, disks, 3, 1);
+    let life = world.life();
+    life.cut_off(vec![world.disks[0].clone()]);
+    let _writer = world.open(&life, 1, World::writer(false)).unwrap();
+    let refusal = world.elsewhere().open(&world.life(), 0, World::writer(false)).err();
+    assert!(matches!(refusal, Some(Error::Storage(LogError::Busy(Some(_))))), "{refusal:?}");
+}
+
+/// What a salvage finds must not name what a merge or a collection has deleted since.
+#[test]
+fn salvaging_a_damaged_journal_keeps_what_was_checkpointed_before() {
+    let salvages = std::sync::atomic::AtomicU32::new(0);
+    for_seeds(120, |seed| {
+        let world = World::new(seed, 1, 1);
+        let mut process = world.mount();
+        let noise = || (0..20_000).map(|_| world.rng.below(256) as u8).collect::<Vec<u8>>();
+        let old = noise();
+        process.driver.save("/old", &old).and_then(|()| process.driver.save("/churn", &noise())).unwrap();
+        process.driver.save("/churn", &noise()).unwrap();
+        process.volume.set_policy("all:0s".parse().unwrap()).unwrap();
+        process.volume.close().unwrap();
+        let mut process = world.mount();
+        for _ in 0..world.rng.below(12) {
+            process.driver.save("/churn", &noise()).unwrap();
+            world.idle(&process, 3);
+        }
+        process.life.kill();
+        world.disks[0].rot(&world.rng, |name| name.starts_with("journal/"));
+        if world.open(&world.life(), 0, Mode::Read).is_ok() {
+            return;
+        }
+        let salvaged = world.open_with(&world.life(), 0, |open| open.accept_rollback = true).unwrap();
+        world.idle(&salvaged, 20);
+        salvaged.life.kill();
+        assert_eq!(world.elsewhere().mount().driver.read("/old").unwrap(), old);
+        salvages.fetch_add(1, Relaxed);
+    });
+    assert!(salvages.into_inner() > 0 || std::env::var("ANNAL_SEED").is_ok());
 }

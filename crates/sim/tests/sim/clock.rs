@@ -67,3 +67,24 @@ fn a_wrong_clock_expires_nothing() {
         assert_eq!(numbers(&process), [5, 6]);
     }
 }
+
+#[test]
+fn a_volume_that_was_made_in_the_future_expires_its_past_once_that_is_put_right() {
+    let world = World::new(1, 1, 1);
+    world.set_clock_error(3 * 365 * 86_400);
+    let mut process = world.mount();
+    process.volume.trust_clock().unwrap();
+    process.volume.set_policy("all:1h".parse().unwrap()).unwrap();
+    let mut save = |text: &[u8]| {
+        process.driver.save("/f", text).unwrap();
+        world.idle(&process, 2);
+    };
+    save(b"1");
+    world.set_clock_error(0);
+    save(b"2");
+    save(b"3");
+    process.volume.trust_clock().unwrap();
+    world.advance(Duration::from_secs(7200));
+    process.volume.collect(false, &mut |_, _| {}).unwrap();
+    assert_eq!(process.driver.list("/f@@").unwrap().len(), 1);
+}

@@ -155,6 +155,83 @@ fn a_lock_outlasts_cuts_and_crashes_but_not_its_holder() {
     });
 }
 
+#[test]
+fn a_crash_gives_a_lock_back_only_to_its_last_holder() {
+    for_seeds(10, |seed| {
+        let world = World::new(seed, 1, 1);
+        Network::run(&world, |network| {
+            let [mut first, mut second] = [0, 1].map(|_| network.join(true, Line::default()));
+            let lock = Lock { owner: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Exclusive, pid: 0 };
+            first.apply(&Op::Open { handle: 0, path: "/f".into(), truncate: true }).unwrap();
+            let node = first.at("/f", |file| Ok(file.node)).unwrap();
+            first.files.lock(node, lock, false).unwrap();
+            // The file itself is not durable yet.
+            network.crash();
+            second.apply(&Op::Open { handle: 0, path: "/f".into(), truncate: false }).unwrap();
+            assert_eq!(second.files.lock(node, lock, false), Err(Errno::AGAIN));
+            network.set_line(0, Line { is_down: true, ..Line::default() });
+            while second.files.lock(node, lock, true).is_err() {}
+            network.crash();
+            network.set_line(0, Line::default());
+            let write = Op::Write { handle: 0, offset: 0, bytes: 1, pattern: 1 };
+            assert_eq!([first.apply(&write), second.apply(&write)].map(|done| done.err()), [Some(Errno::IO), None]);
+        });
+    });
+}
+
+#[test]
+fn changes_wait_out_a_server_that_can_only_read() {
+    Network::run(&World::new(0, 1, 1), |network| {
+        let mut client = network.join(true, Line::default());
+        client.save("/first", b"").and_then(|()| client.files.sync()).unwrap();
+        client.save("/f", b"kept").unwrap();
+        network.crash_and_only_read();
+        network.pass(SECOND * 70);
+        network.crash();
+        assert_eq!((client.files.sync(), client.read("/f")), (Ok(()), Ok(b"kept".to_vec())));
+        assert_nothing_unsent(&client);
+    });
+}
+
+#[test]
+fn calls_end_while_the_server_cannot_store_and_nothing_is_lost() {
+    Network::run(&World::new(0, 1, 1), |network| {
+        let mut client = network.join(true, Line::default());
+        client.save("/f", b"kept").and_then(|()| client.files.drain()).unwrap();
+        network.set_stores_away(true);
+        network.pass(SECOND * 5);
+        assert_eq!(client.read("/f@@v1"), Err(Errno::IO));
+        network.set_stores_away(false);
+        network.pass(SECOND * 5);
+        assert_eq!((client.files.sync(), client.read("/f@@v1")), (Ok(()), Ok(b"kept".to_vec())));
+    });
+}
+
+#[test]
+fn an_open_file_without_a_name_outlasts_a_cut_or_gives_an_error() {
+    for is_kept in [true, false] {
+        Network::run(&World::new(0, 1, 1), |network| {
+            let mut client = network.join(true, Line::default());
+            client.apply(&Op::Open { handle: 0, path: "/f".into(), truncate: true }).unwrap();
+            let node = client.at("/f", |file| Ok(file.node)).unwrap();
+            let write =
+                |client: &Driver<Remote>| client.files.write(&client.caller, node, 0, b"kept", Write::default());
+            write(&client).and_then(|()| client.apply(&Op::Unlink("/f".into()))).unwrap();
+            client.files.sync().unwrap();
+            // A client that has given up its exclusive leases is not waited for.
+            network.pass(SECOND * if is_kept { 0 } else { 5 });
+            network.set_line(0, Line { is_down: true, ..Line::default() });
+            is_kept.then(|| write(&client).unwrap());
+            network.pass(SECOND * 12);
+            network.set_line(0, Line::default());
+            network.pass(SECOND);
+            let mut bytes = [0; 4];
+            let read = client.files.read(node, 0, &mut bytes).map(|_| bytes);
+            assert_eq!(read, if is_kept { Ok(*b"kept") } else { Err(Errno::IO) });
+        });
+    }
+}
+
 /// Frames are damaged in both directions, which fuzzes both ends with messages that nearly make sense.
 #[test]
 fn a_garbled_client_harms_no_one_else() {

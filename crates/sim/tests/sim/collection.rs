@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use annal_fs::Errno;
+use annal_fs::FileSystem;
 use annal_log::Mode;
 use annal_sim::{Op, Studio, Tree, World, for_seeds};
 use annal_volume::Prefer;
@@ -242,4 +243,67 @@ fn forgetting_anything_leaves_every_tree_sound() {
             }
         }
     });
+}
+
+#[test]
+fn retention_goes_on_while_a_forget_waits_for_a_copy() {
+    let world = World::with_disks(0, vec![Arc::default(), Arc::default()], 1, 1);
+    let mut process = world.mount();
+    let copy = annal_volume::StoreChange::AddCopy(world.store(1, &process.life));
+    process.volume.change_stores(copy, &mut |_, _| {}).unwrap();
+    process.volume.set_policy("all:1h".parse().unwrap()).unwrap();
+    for (path, text) in [("/secret", b"0"), ("/f", b"1"), ("/f", b"2")] {
+        process.driver.save(path, text).unwrap();
+        world.idle(&process, 1);
+    }
+    process.life.cut_off(vec![world.disks[1].clone()]);
+    let forgotten = process.driver.files.erase(&process.driver.caller, b"/secret", false, &mut |_, _| {});
+    assert!(forgotten.unwrap().unfinished.is_some());
+    for _ in 0..30 {
+        world.advance(Duration::from_secs(300));
+        world.idle(&process, 2);
+    }
+    assert_eq!(process.driver.list("/f@@").unwrap().len(), 1);
+}
+
+#[test]
+fn a_forget_that_is_tried_again_after_a_failure_leaves_no_pack_behind() {
+    for_seeds(150, |seed| {
+        let world = World::new(0, 1, 1);
+        let mut process = world.mount();
+        process.driver.save("/secret", &(0..9000).map(|_| world.rng.below(256) as u8).collect::<Vec<_>>()).unwrap();
+        process.volume.collect(false, &mut |_, _| {}).unwrap();
+        let (life, disks) = (process.life.clone(), world.disks.clone());
+        process.life.interrupt_after(seed * 2, move || life.cut_off(disks));
+        let forget = || process.driver.files.erase(&process.driver.caller, b"/secret", false, &mut |_, _| {});
+        let _it_may_fail = forget();
+        process.life.interrupt_after(0, || ());
+        process.life.cut_off(Vec::new());
+        world.idle(&process, 4);
+        let _it_may_be_done = forget();
+        assert_eq!(process.volume.collect(false, &mut |_, _| {}).unwrap().unfinished, None);
+        world.idle(&process, 20);
+        assert_eq!(world.disks[0].files().keys().find(|name| name.starts_with("pack/")), None);
+    });
+}
+
+#[test]
+fn forgetting_the_past_beside_a_writer_leaves_only_versions_that_were_written() {
+    let mut process = World::new(0, 1, 1).mount();
+    process.driver.save("/db", &[7; 60_000]).unwrap();
+    let (writer, node) =
+        (annal_sim::Driver::new(process.driver.files.clone()), process.driver.at("/db", |db| Ok(db.node)).unwrap());
+    writer.files.open(&writer.caller, node, annal_fs::Open { writing: true }).unwrap();
+    let write = move |offset| writer.files.write(&writer.caller, node, offset, b"x", Default::default()).unwrap();
+    write(10_000);
+    // A server's clients send their last changes here.
+    process.volume.set_hush(Box::new(move |_| {
+        write(20_000);
+        Box::new(())
+    }));
+    process.driver.files.erase(&process.driver.caller, b"/db", true, &mut |_, _| {}).unwrap();
+    let sevens = |version: &String| {
+        process.driver.read(&format!("/db@@/{version}")).unwrap().iter().filter(|byte| **byte == 7).count()
+    };
+    assert_eq!(process.driver.list("/db@@").unwrap().iter().map(sevens).collect::<Vec<_>>(), [59_998]);
 }

@@ -1,0 +1,13 @@
+//! The real code on a simulated machine. These are modules of one program, which links once.
+
+mod access;
+mod branches;
+mod caches;
+mod clock;
+mod collection;
+mod crashes;
+mod model;
+mod network;
+mod parsers;
+mod search;
+mod stores;

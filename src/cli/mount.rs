@@ -1,0 +1,114 @@
+//! The flags for opening and mounting a volume.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+use serde::{Deserialize, Serialize};
+
+use crate::units;
+
+#[derive(Args)]
+#[command(mut_arg("read_only", |flag| flag.conflicts_with_all(["take_over", "degraded"])))]
+pub struct Mount {
+    /// Any one of the volume's stores, or annal://HOST:PORT/NAME
+    pub volume: OsString,
+    /// An empty folder
+    pub dir: PathBuf,
+    /// Make the volume and the folder first, if they do not exist
+    #[arg(long, conflicts_with_all = ["read_only", "at", "branch"])]
+    pub create: bool,
+    /// Stay in the foreground, and unmount on Ctrl-C
+    #[arg(long)]
+    pub foreground: bool,
+    /// How long a call waits for a server that cannot be reached, before it fails [default: 2m]
+    #[arg(long, value_name = "SPAN", value_parser = units::parse_span)]
+    pub timeout: Option<std::time::Duration>,
+    /// Show and set a served volume's owners by their numbers, as a local mount does. It takes an admin
+    #[arg(long)]
+    pub numeric_owners: bool,
+    #[command(flatten)]
+    pub view: ViewFlags,
+    #[command(flatten)]
+    pub open: OpenFlags,
+}
+
+/// What one mount shows.
+#[derive(Args, Clone, Serialize, Deserialize)]
+pub struct ViewFlags {
+    /// Change nothing, and follow the writer if there is one
+    #[arg(long)]
+    pub read_only: bool,
+    /// Show this branch instead of main
+    #[arg(long, value_name = "BRANCH")]
+    pub branch: Option<String>,
+    /// Show the tree as it was at this moment, read-only
+    #[arg(long, value_name = "MOMENT")]
+    pub at: Option<String>,
+    /// Let other users in, under ordinary permissions
+    #[arg(long)]
+    pub allow_other: bool,
+    /// What parts a name from a moment, or `none`
+    #[arg(long, value_name = "TEXT", default_value = "@@", value_parser = parse_marker)]
+    pub time_marker: String,
+}
+
+impl ViewFlags {
+    pub fn marker(&self) -> Option<Vec<u8>> {
+        Some(self.time_marker.clone().into_bytes()).filter(|marker| marker != b"none")
+    }
+}
+
+/// How a volume is opened.
+#[derive(Args, Clone, Serialize, Deserialize)]
+pub struct OpenFlags {
+    /// How much memory to use, at least 128MiB
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_memory)]
+    pub memory: u64,
+    /// How much of S3's or a server's data to keep, sealed, in the state directory
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = units::parse_size)]
+    pub cache: u64,
+    /// Where one of the stores has moved to. May be given several times
+    #[arg(long = "store", value_name = "LOCATION")]
+    pub moved: Vec<String>,
+    /// Replace a writer that may still be running, or make an off-site copy writable
+    #[arg(long)]
+    pub take_over: bool,
+    /// Write without a majority of the stores, and evict those that are absent
+    #[arg(long)]
+    pub degraded: bool,
+    /// Run this shell command whenever the health changes, with ANNAL_HEALTH and ANNAL_PROBLEM set
+    #[arg(long, value_name = "COMMAND")]
+    pub on_health: Option<String>,
+    /// Open stores that are older than this machine has seen, or whose journal is damaged, as far as they go
+    #[arg(long)]
+    pub accept_rollback: bool,
+}
+
+impl Default for OpenFlags {
+    fn default() -> Self {
+        Self {
+            memory: 512 << 20,
+            cache: 4 << 30,
+            moved: Vec::new(),
+            take_over: false,
+            degraded: false,
+            on_health: None,
+            accept_rollback: false,
+        }
+    }
+}
+
+fn parse_memory(text: &str) -> Result<u64, String> {
+    Some(units::parse_size(text)?).filter(|bytes| *bytes >= 128_000_000).ok_or("annal needs at least 128MiB".into())
+}
+
+fn parse_marker(text: &str) -> Result<String, String> {
+    // These occur in moments, so a name could not be split at them.
+    let is_safe =
+        |character: char| !character.is_alphanumeric() && !character.is_control() && !"/,.:+-=_ ".contains(character);
+    let is_valid = text == "none" || (text.len() <= 16 && text.chars().any(is_safe) && !text.contains(['/', '\0']));
+    is_valid
+        .then(|| text.to_owned())
+        .ok_or("give up to 16 bytes with a sign such as @, % or ~ among them, and no /".into())
+}
