@@ -70,6 +70,19 @@ fn a_server_stops_when_it_loses_etcd_and_goes_on_by_itself() {
 }
 
 #[test]
+fn a_server_that_comes_back_outwaits_its_old_lease_through_elections() {
+    let mut cluster = Cluster::new(1, "");
+    cluster.servers[0].stop("KILL");
+    cluster.servers[0].restart();
+    for _ in 0..2 {
+        std::thread::sleep(std::time::Duration::from_secs(3));
+        cluster.members[0].stop("KILL");
+        cluster.members[0].restart();
+    }
+    cluster.until("same $(grep -c '^Serving' n0.log) 2");
+}
+
+#[test]
 fn a_server_that_loses_s3_gives_way_and_no_call_fails() {
     let cluster = Cluster::new(1, "");
     cluster.sh("enter a; echo one >a/f; sync a/f");

@@ -199,8 +199,17 @@ impl Etcd {
 
     /// The store's revision, which grows with every change.
     pub(crate) fn revision(&self, prefix: &str) -> Result<i64> {
+        self.header_field(prefix, "revision")
+    }
+
+    /// Grows with every election.
+    pub(crate) fn term(&self, prefix: &str) -> Result<i64> {
+        self.header_field(prefix, "raft_term")
+    }
+
+    fn header_field(&self, prefix: &str, field: &str) -> Result<i64> {
         let answer = self.call("kv/range", &json!({ "key": BASE64.encode(prefix.as_bytes()) }), ANSWER_WITHIN)?;
-        Ok(number(&answer.unwrap_or_default()["header"]["revision"]))
+        Ok(number(&answer.unwrap_or_default()["header"][field]))
     }
 
     pub(crate) fn read(&self, prefix: &str) -> Result<(i64, Vec<Entry>)> {

@@ -60,18 +60,37 @@ impl Member {
     pub fn join(etcd: Etcd, name: &str, node: Node) -> Result<Arc<Self>> {
         let state = Mutex::new(State { node, ..State::default() });
         let member = Arc::new(Self { name: name.into(), etcd, env: Env::system(), state, changed: Condvar::new() });
-        let deadline = Instant::now() + LEASE + 2 * RENEW_EVERY;
-        while let Err(error) = member.enrol() {
-            if !matches!(error, Error::NameTaken(_)) || Instant::now() > deadline {
+        match member.enrol() {
+            Err(Error::NameTaken(_)) => member.enrol_after_namesake()?,
+            enrolled => enrolled?,
+        }
+        while let Err(error) = member.look() {
+            if !matches!(error, Error::Unreachable(_)) || member.env.uptime() > member.state.lock().sure_until {
                 return Err(error);
             }
-            std::thread::sleep(LOOK_EVERY);
+            std::thread::sleep(RETRY_AFTER);
         }
-        member.look()?;
         let (renewing, looking) = (member.clone(), member.clone());
         std::thread::spawn(move || renewing.keep_lease());
         std::thread::spawn(move || looking.keep_looking());
         Ok(member)
+    }
+
+    /// No lease ends while etcd has no leader, and each new one renews them all. So only time under one leader counts.
+    fn enrol_after_namesake(&self) -> Result<()> {
+        let (mut term, mut since) = (None, Instant::now());
+        loop {
+            std::thread::sleep(LOOK_EVERY);
+            let now = self.etcd.term(PREFIX).ok();
+            if now != std::mem::replace(&mut term, now) {
+                since = Instant::now();
+            }
+            match self.enrol() {
+                Err(Error::NameTaken(_)) if since.elapsed() < LEASE + 3 * RENEW_EVERY => {}
+                Err(Error::Unreachable(_)) => since = Instant::now(),
+                enrolled => return enrolled,
+            }
+        }
     }
 
     fn enrol(&self) -> Result<()> {
