@@ -16,6 +16,15 @@ pub fn use_small_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(true);
 }
 
+/// Huge pages are faster, but the parts of them that are not in use can take two fifths of the budget.
+pub fn use_small_pages_near(budget_bytes: u64) {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
+    if kib > Some(budget_bytes / 1024 / 5 * 3) {
+        use_small_pages();
+    }
+}
+
 /// Each thread keeps the pages that it has emptied, a few MiB after large frames.
 #[expect(unsafe_code)]
 pub fn empty_this_threads_cache() {

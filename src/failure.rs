@@ -61,7 +61,10 @@ impl From<LogError> for Failure {
     fn from(error: LogError) -> Self {
         let hint = match &error {
             LogError::NotAVolume { contents: Contents::Something, .. } => {
-                "name a folder that was given to `annal init`; for a mount, `annal store list` shows them"
+                "name a path in a mount, or a folder that was given to `annal init`"
+            }
+            LogError::NotAVolume { location, .. } if location.starts_with("s3://") => {
+                "check the bucket, the prefix and the endpoint; to make a new volume there, use `annal init`"
             }
             LogError::NotAVolume { .. } => {
                 "check the name, and that its disk is plugged in; to make a new volume there, use `annal init`"

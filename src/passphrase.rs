@@ -98,7 +98,8 @@ fn run(command: &std::ffi::OsStr) -> Result<Passphrase> {
 }
 
 fn prompt(question: &str, twice: bool, hint: &str) -> Result<Passphrase> {
-    let none = || Failure::new("a passphrase is needed, and there is no terminal to ask on", hint);
+    let which = if twice { "a new" } else { "a" };
+    let none = || Failure::new(format!("{which} passphrase is needed, and there is no terminal to ask on"), hint);
     if !std::io::stdin().is_terminal() && !std::io::stderr().is_terminal() {
         return Err(none());
     }

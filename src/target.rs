@@ -93,7 +93,7 @@ impl<'a> Target<'a> {
         let outside = || {
             Failure::new(
                 format!("{} is not inside an annal mount", path.display()),
-                "mount the volume, or put --volume VOLUME before the command",
+                "name a path in a mount, or put --volume VOLUME before the command; `cp` takes a version out of a mount",
             )
         };
         let mount = mounts::containing(&path).ok_or_else(outside)?;

@@ -40,6 +40,15 @@ fn an_import_mirrors_and_changes_only_what_changed() {
 }
 
 #[test]
+fn an_import_replaces_what_has_no_history_only_if_told_to_or_if_it_put_it_there() {
+    Scratch::mounted().sh(r#"
+        mkdir -p home mnt/build; echo 1 >home/f; annal history off mnt/build; echo precious >mnt/build/x
+        fails 'history is off' annal import home mnt; annal import home mnt --exclude build
+        mkdir home/build; echo other >home/build/x; sleep 0.1; fails 'history is off' annal import home mnt; same $(cat mnt/build/x) precious
+        annal import home mnt --yes; echo again >home/build/x; annal import home mnt; same $(cat mnt/build/x) again"#);
+}
+
+#[test]
 fn an_import_keeps_hard_links_apart() {
     Scratch::mounted().sh(r#"
         mkdir home; echo 1 | tee home/a >home/f; annal import home mnt/b; cp -al mnt/b mnt/monday

@@ -22,7 +22,7 @@ fn bad_input_is_explained_and_changes_nothing() {
         ("annal init store", "already holds a volume"),
         ("annal init foreign", "not an empty folder"),
         ("annal init a a", "same store"),
-        ("annal init a b --need 3", "from 1 to all"),
+        ("annal init a b --need 3", "cannot need 3"),
         ("annal unmount mnt", "no volume is mounted"),
         ("annal log foreign/file", "not inside"),
         ("annal mount store mnt --memroy 1G", "unexpected argument"),

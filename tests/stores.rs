@@ -52,7 +52,7 @@ fn the_shape_changes_while_mounted_and_after_a_crash() {
     scratch.refused("annal store add mnt b", "already one of");
     scratch.refused("annal store add mnt mnt/inner", "inside one another");
     scratch.refused("annal store remove mnt nowhere", "not exactly one of");
-    scratch.refused("annal store need mnt 5", "from 1 to all");
+    scratch.refused("annal store need mnt 5", "cannot need 5");
     assert!(scratch.sh("annal store remove mnt a; annal check mnt >&2").ends_with("any 1 of its 3 stores."));
     scratch.refused("annal unmount mnt; annal mount a mnt", "has been removed");
     scratch.sh("annal store need b 1; rm -r a b c; elsewhere annal mount d mnt; diff -r expected mnt; same $(health mnt) read-only");

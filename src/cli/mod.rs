@@ -142,6 +142,7 @@ pub fn parse(words: Vec<OsString>) -> crate::failure::Result<Cli> {
     let cause = paragraphs.next().unwrap_or_default();
     let advice =
         paragraphs.find_map(|text| Some(text.strip_prefix("tip: ").or(text.strip_prefix("Usage: "))?.to_owned()));
+    let advice = if cause.contains("argument '--volume'") { Some("put it before the command".into()) } else { advice };
     let hint = advice.map_or("add --help to see the flags".into(), |advice| format!("{advice}; --help has the rest"));
     Err(Failure::new(cause.trim_start_matches("error: "), hint).during("cannot read the command line"))
 }

@@ -167,7 +167,9 @@ fn move_to(etcd: &Etcd, name: &str, target: Option<&str>) -> Result<Map> {
 
 fn drain(etcd: &Etcd, name: &str, is_draining: bool) -> Result<Map> {
     let held = |map: &Map| map.holders.values().filter(|holder| holder.node == name).count();
+    let mut moving = std::collections::BTreeSet::new();
     let mut map = until(etcd, "the server has not been marked", |map| {
+        moving.extend(map.holders.iter().filter(|(_, holder)| holder.node == name).map(|(volume, _)| volume.clone()));
         let is_marked = require(&map.nodes, "server", name)?.is_draining == is_draining;
         if is_draining && held(map) > 0 && map.nodes.iter().all(|(other, node)| other == name || node.is_draining) {
             return Err(Failure::new(
@@ -190,6 +192,11 @@ fn drain(etcd: &Etcd, name: &str, is_draining: bool) -> Result<Map> {
     })?;
     while let left @ 1.. = if is_draining { held(&map) } else { 0 } {
         map = until(etcd, &format!("none of its last {left} volumes has moved"), |map| Ok(held(map) < left))?;
+    }
+    if is_draining {
+        map = until(etcd, "its volumes have not opened elsewhere", |map| {
+            Ok(moving.iter().filter_map(|volume| map.holders.get(volume)).all(|held| held.is_open || !held.is_active))
+        })?;
     }
     Ok(map)
 }

@@ -42,6 +42,9 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
                     status.stores.iter().filter(|store| store.role == StoreRole::Member).count(),
                     status.need,
                 ));
+                if status.stores.iter().any(|store| store.role == StoreRole::Copy) {
+                    say("After a worse loss, a copy has all but its last seconds, unless it is behind.");
+                }
             }
             _ => {}
         }

@@ -12,6 +12,7 @@ use super::{PROGRAM, Scratch};
 
 /// A process that can be ended and started again.
 pub struct Part {
+    starts: usize,
     command: Command,
     process: Child,
     /// The links that it has with etcd's members. A server's others are to its clients and to S3.
@@ -23,7 +24,7 @@ impl Part {
     fn start(scratch: &Scratch, name: &str, mut command: Command, links: (Vec<String>, Vec<String>)) -> Self {
         let log = File::create(scratch.path(format!("{name}.log"))).unwrap();
         let process = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().expect("scripts/setup installs it");
-        Self { command, process, etcd_links: links.0, other_links: links.1 }
+        Self { starts: 1, command, process, etcd_links: links.0, other_links: links.1 }
     }
 
     pub fn signal(&self, signal: &str) {
@@ -39,6 +40,7 @@ impl Part {
 
     pub fn restart(&mut self) {
         self.process = self.command.spawn().unwrap();
+        self.starts += 1;
     }
 
     pub fn restart_with_passphrase(&mut self, passphrase: &str) {
@@ -117,6 +119,10 @@ impl Cluster {
     }
 
     pub fn await_servers(&self) {
+        // The lease of one that was killed still lists it.
+        for (number, server) in self.servers.iter().enumerate() {
+            self.until(&format!("same $(grep -c ^Serving n{number}.log) {}", server.starts));
+        }
         self.until(r#"same $(cluster status --json | grep -c '"draining":false') 3; placed team node"#);
     }
 

@@ -88,7 +88,7 @@ impl Env {
     /// In the background, sleeps a little if requests are coming. Call it often, with no lock that a short one takes.
     pub fn rest(&self) {
         if urgency::is_background() {
-            std::thread::sleep(self.pacer.rest_due(self.steady()));
+            self.pacer.rest(|| self.steady(), std::thread::sleep);
         }
     }
 

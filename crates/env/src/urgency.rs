@@ -17,6 +17,7 @@ const QUIET_AFTER: Duration = Duration::from_millis(5);
 /// A thread that has just woken is seldom preempted, so this is how long a request may wait behind it.
 const WORK_BETWEEN_RESTS: Duration = Duration::from_micros(100);
 const LONGEST_REST: Duration = Duration::from_millis(50);
+const PUNCTUAL_WITHIN: Duration = Duration::from_micros(500);
 /// Long work keeps about one part in this many of its speed.
 const SHARES: u32 = 3;
 
@@ -31,17 +32,21 @@ impl Pacer {
         self.busy_until_micros.store((now + QUIET_AFTER).as_micros() as u64, Ordering::Relaxed);
     }
 
-    /// How long this thread should sleep now.
-    pub fn rest_due(&self, now: Duration) -> Duration {
+    pub fn rest(&self, clock: impl Fn() -> Duration, sleep: impl FnOnce(Duration)) {
         thread_local!(static WORKING_SINCE: Cell<Duration> = const { Cell::new(Duration::ZERO) });
+        let now = clock();
         let worked = now.saturating_sub(WORKING_SINCE.get());
         if worked < WORK_BETWEEN_RESTS {
-            return Duration::ZERO;
+            return;
+        } else if now.as_micros() as u64 >= self.busy_until_micros.load(Ordering::Relaxed) {
+            return WORKING_SINCE.set(now);
         }
-        let is_busy = (now.as_micros() as u64) < self.busy_until_micros.load(Ordering::Relaxed);
-        let rest = (worked * (SHARES - 1)).min(LONGEST_REST) * u32::from(is_busy);
-        WORKING_SINCE.set(now + rest);
-        rest
+        let rest = (worked * (SHARES - 1)).min(LONGEST_REST);
+        sleep(rest);
+        // With every core busy it wakes late, and would starve if that earned it no longer turn.
+        let woke = clock();
+        let late = woke.saturating_sub(now + rest + PUNCTUAL_WITHIN).min(LONGEST_REST);
+        WORKING_SINCE.set(woke + late / (SHARES - 1));
     }
 }
 
@@ -75,17 +80,18 @@ mod tests {
 
     #[test]
     fn long_work_keeps_a_third_of_its_speed_under_requests_and_all_of_it_without() {
-        let (pacer, step, mut now) = (Pacer::default(), Duration::from_micros(100), Duration::ZERO);
-        for (is_busy, slowdown) in [(false, 1.0), (true, 3.0), (false, 1.0)] {
-            let began = now;
+        let (pacer, step, now) = (Pacer::default(), Duration::from_micros(100), Cell::new(Duration::ZERO));
+        for (is_busy, late_millis, slowdown) in [(false, 0, 1.0), (true, 0, 3.0), (true, 20, 3.05), (false, 0, 1.0)] {
+            let began = now.get();
             for _ in 0..10_000 {
-                now += step;
+                now.update(|now| now + step);
                 if is_busy {
-                    pacer.note_request(now);
+                    pacer.note_request(now.get());
                 }
-                now += pacer.rest_due(now);
+                pacer.rest(|| now.get(), |rest| now.update(|now| now + rest + Duration::from_millis(late_millis)));
             }
-            assert!(((now - began).as_secs_f64() - slowdown).abs() < 0.01, "{:?}", now - began);
+            let took = (now.get() - began).as_secs_f64();
+            assert!((took - slowdown).abs() < 0.05, "{took}");
         }
     }
 }

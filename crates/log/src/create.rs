@@ -16,10 +16,12 @@ use crate::{Error, Log, Result, Settings};
 pub(crate) const MAX_STORES: usize = 32;
 
 pub(crate) fn check_shape(stores: usize, need: usize) -> Result<()> {
-    let fits = (1..=stores).contains(&need) && stores <= MAX_STORES;
-    fits.then_some(()).ok_or_else(|| {
-        Error::Invalid(format!("a volume has 1 to {MAX_STORES} stores, and needs from 1 to all of them"))
-    })
+    Err(Error::Invalid(match stores {
+        0 => "a volume cannot do without its last store".into(),
+        _ if stores > MAX_STORES => format!("a volume has at most {MAX_STORES} stores"),
+        _ if (1..=stores).contains(&need) => return Ok(()),
+        _ => format!("the volume would have {stores} store(s), not counting copies, so it cannot need {need}"),
+    }))
 }
 
 /// Whether a volume could be made in these stores. It changes nothing.

@@ -28,7 +28,8 @@ use crate::rows::Seq;
 use crate::{Result, Volume};
 
 const SECOND: WallNanos = 1_000_000_000;
-/// A collection that nobody asked for waits this many times as long as the last one took.
+/// A collection that nobody asked for waits this many times as long as the last one took, unless the volume has
+/// doubled since, or is about to be full.
 const REST_PER_WORK: u32 = 10;
 /// Growth by this much, and by a quarter, starts one early if some folder keeps no history.
 const GROWTH_BYTES: u64 = 256 << 20;
@@ -51,6 +52,7 @@ struct LastRun {
     /// When there was last found to be nothing to do.
     looked: WallNanos,
     rests_until: Duration,
+    rests_when_pressed_until: Duration,
     seq: Seq,
     stored_bytes: u64,
 }
@@ -142,11 +144,13 @@ impl Volume {
             let has_garbage = has_unkept || self.catalog.read().kept.unswept > 0;
             if has_garbage { self.sweep(Thoroughness::Routine, &mut |_, _| {}).map(drop) } else { Ok(()) }
         });
-        let rest =
-            ((env.steady() - began) * REST_PER_WORK).max(Duration::from_secs(if result.is_ok() { 1 } else { 30 }));
+        let rest = |times| {
+            env.steady()
+                + ((env.steady() - began) * times).max(Duration::from_secs(if result.is_ok() { 1 } else { 30 }))
+        };
         let mut last = self.collector.last.lock();
-        (last.looked, last.rests_until, last.stored_bytes) =
-            (env.wall(), env.steady() + rest, self.engine.used_bytes());
+        (last.rests_until, last.rests_when_pressed_until) = (rest(REST_PER_WORK), rest(1));
+        (last.looked, last.stored_bytes) = (env.wall(), self.engine.used_bytes());
         result
     }
 
@@ -156,10 +160,12 @@ impl Volume {
         let every = (catalog.settings.policy.all_nanos() / 8).clamp(5 * SECOND, 3600 * SECOND);
         let waited = env.wall().abs_diff(last.looked.max(catalog.kept.collected)).try_into().unwrap_or(WallNanos::MAX);
         let growth = self.engine.used_bytes().saturating_sub(last.stored_bytes);
-        let is_pressed = || growth > GROWTH_BYTES.max(last.stored_bytes / 4) || growth > self.engine.free_bytes();
+        let has_grown_by = |bytes| growth > GROWTH_BYTES.max(bytes) || growth > self.engine.free_bytes();
         let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
         let may_have_garbage = catalog.kept.unswept > 0 || self.tables.any_off.load(Ordering::Relaxed);
-        env.steady() >= last.rests_until && (waited >= every || has_garbage || (may_have_garbage && is_pressed()))
+        let has_rested = env.steady() >= last.rests_until
+            || (env.steady() >= last.rests_when_pressed_until && has_grown_by(last.stored_bytes));
+        has_rested && (waited >= every || has_garbage || (may_have_garbage && has_grown_by(last.stored_bytes / 4)))
     }
 
     /// Does the part of a tick that concerns the past.

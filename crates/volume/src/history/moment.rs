@@ -39,6 +39,17 @@ pub(crate) enum Step {
     Name(String),
 }
 
+impl Step {
+    /// A hint for when it is well spelt, and leads nowhere.
+    pub fn why_absent(&self) -> Option<&'static str> {
+        match self {
+            Self::At(_) => Some("it may not have existed yet at that time; `annal log PATH` shows when it changed"),
+            Self::Version(_) | Self::Previous | Self::Next => Some("`annal log PATH` lists the versions that are kept"),
+            _ => None,
+        }
+    }
+}
+
 /// No text gives no steps, which means the folder of versions.
 pub(crate) fn parse_steps(text: &[u8], now: &ZonedDateTime) -> Option<Vec<Step>> {
     let text = std::str::from_utf8(text).ok()?;

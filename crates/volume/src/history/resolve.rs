@@ -58,10 +58,11 @@ impl Volume {
     pub(crate) fn moment(&self, view: &View, text: &str) -> Result<View> {
         let steps = super::parse_steps(text.trim_start_matches("@@").as_bytes(), &self.local_time())
             .filter(|steps| !steps.is_empty());
+        let hint = steps.iter().flatten().find_map(Step::why_absent).unwrap_or(super::MOMENT_FORMS);
         let found = steps.map_or(Ok(None), |steps| {
             unless(Errno::NOENT, Question { volume: self, view, path: b"" }.moment(&steps))
         })?;
-        found.ok_or_else(|| declined(format!("{text:?} is not a moment that this volume has"), super::MOMENT_FORMS))
+        found.ok_or_else(|| declined(format!("{text:?} is not a moment that this volume has"), hint))
     }
 
     /// Like [`Self::end_of`], but a day counts from its start.

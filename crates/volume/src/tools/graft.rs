@@ -27,6 +27,8 @@ pub(super) struct Graft<'a> {
     pub subject: Option<&'a Subject<'a>>,
     pub destination: &'a [u8],
     pub excludes: &'a Excludes,
+    /// Whether to fail rather than replace what has no history, and is not a copy that an import made.
+    pub guards_unkept: bool,
 }
 
 impl Files {
@@ -54,7 +56,7 @@ impl Files {
             return rehearse(notes);
         }
         // A refusal halfway would be slow to take back.
-        if !graft.caller.is_root() {
+        if !graft.caller.is_root() || graft.guards_unkept {
             rehearse(&mut |_| true)?;
         }
         let (outcome, around) = deferring(notes, |notes| {
@@ -160,6 +162,21 @@ impl Grafter<'_, '_> {
         if self.graft.caller.guest.is_some() { self.require(ino, WRITE) } else { Ok(()) }
     }
 
+    fn require_dispensable(&self, old: &Side) -> Result<()> {
+        let is_guarded = self.graft.guards_unkept && !old.is_folder() && old.inode.origin == 0;
+        if is_guarded && self.now.is_off_inside(old.name.folder)? {
+            let folder = self.now.path_of(old.name.folder)?;
+            return Err(declined(
+                format!(
+                    "it would replace files in {}, whose history is off, and that cannot be undone",
+                    path::show(&folder)
+                ),
+                "nothing has changed; --exclude that folder, or pass --yes",
+            ));
+        }
+        Ok(())
+    }
+
     fn owns(&self, inode: &Inode) -> bool {
         self.graft.caller.is_root() || self.graft.caller.uid == inode.uid
     }
@@ -175,6 +192,7 @@ impl Grafter<'_, '_> {
     fn unlink(&mut self, old: &Side) -> Result<()> {
         self.require(old.name.folder, WRITE)?;
         self.require_as_guest(old.ino)?;
+        self.require_dispensable(old)?;
         if !self.owns(&old.inode)
             && self.now.inode(old.name.folder).map(|folder| folder.mode & STICKY != 0 && !self.owns(&folder))?
         {
@@ -244,6 +262,9 @@ impl Grafter<'_, '_> {
                 self.copies.extend(new.inode.has_other_names().then_some((new.ino, old.ino)));
                 if !is_same || (self.graft.subject.is_none() && old.inode.origin != new.inode.origin) {
                     self.require_as_guest(old.ino)?;
+                    if !same_content {
+                        self.require_dispensable(old)?;
+                    }
                     self.growth += i128::from(new.inode.allocated) - i128::from(old.inode.allocated);
                     let blueprint = self.blueprint(new)?;
                     let blueprint =

@@ -76,8 +76,10 @@ impl Files {
             };
             let (root, unreadable) = importer.take_all()?;
             let root = Side { name: Name::default(), ino: root, inode: editor.view.inode(root)? };
-            let graft =
-                Graft { caller, source: (&editor.view, &root), subject: None, destination, excludes: &excludes };
+            let is_safe = selection.is_confirmed || selection.dry_run;
+            let guards_unkept = !is_safe && volume.tables.any_off.load(std::sync::atomic::Ordering::Relaxed);
+            let source = (&editor.view, &root);
+            let graft = Graft { caller, source, subject: None, destination, excludes: &excludes, guards_unkept };
             Ok(Outcome { unreadable, ..self.graft(&graft, selection, notes)? })
         })
     }

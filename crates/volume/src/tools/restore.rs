@@ -41,6 +41,7 @@ impl Files {
             subject: Some(&subject),
             destination: destination.unwrap_or(&subject.path),
             excludes: &excludes,
+            guards_unkept: false,
         };
         self.graft(&graft, selection, notes)
     }

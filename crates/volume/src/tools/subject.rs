@@ -112,20 +112,24 @@ impl Files {
         unless(Errno::NOENT, self.subject(caller, path))
     }
 
-    /// Says which forms a moment may take, if a path was not found because of one that is none of them.
+    /// Says more, if a path with a moment in it was not found.
     pub(crate) fn explain(&self, path: &[u8], error: Error) -> Error {
         let (volume, now) = (self.volume(), self.volume().local_time());
         let moments = path::names(path).filter_map(|name| self.past.split_moment(name));
-        let mut steps = moments.flat_map(|(_, text)| parse_steps(text, &now).unwrap_or_default());
+        let steps: Vec<_> = moments.flat_map(|(_, text)| parse_steps(text, &now).unwrap_or_default()).collect();
         let is_known = |name: &str| {
             let catalog = volume.catalog.read();
             catalog.snapshot_named(name).is_some() || catalog.branch_named(name).is_some()
         };
-        match steps.find(|step| matches!(step, Step::Name(name) if !is_known(name))) {
-            Some(Step::Name(name)) if error == Errno::NOENT.into() => {
+        match steps.iter().find(|step| matches!(step, Step::Name(name) if !is_known(name))) {
+            _ if error != Errno::NOENT.into() => error,
+            Some(Step::Name(name)) => {
                 declined(format!("{name:?} is not a moment, a snapshot or a branch"), MOMENT_FORMS)
             }
-            _ => error,
+            _ => steps
+                .iter()
+                .find_map(Step::why_absent)
+                .map_or(error, |hint| declined("no such file or directory", hint)),
         }
     }
 
