@@ -137,7 +137,7 @@ impl Volume {
         if !self.collection_is_due() {
             return Ok(());
         }
-        let began = env.steady();
+        let (began, used_before) = (env.steady(), self.engine.used_bytes());
         let result = self.apply_retention().and_then(|()| {
             let has_unkept = self.tables.any_off.load(Ordering::Relaxed)
                 && self.state.lock().counters.seq != self.collector.last.lock().seq;
@@ -150,7 +150,8 @@ impl Volume {
         };
         let mut last = self.collector.last.lock();
         (last.rests_until, last.rests_when_pressed_until) = (rest(REST_PER_WORK), rest(1));
-        (last.looked, last.stored_bytes) = (env.wall(), self.engine.used_bytes());
+        // What was written meanwhile counts as growth.
+        (last.looked, last.stored_bytes) = (env.wall(), used_before.min(self.engine.used_bytes()));
         result
     }
 

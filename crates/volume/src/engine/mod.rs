@@ -111,17 +111,17 @@ pub struct Status {
 
 impl Engine {
     pub fn open(log: Arc<Log>, recovered: Recovered, resources: Resources) -> Result<Arc<Self>> {
-        // The shares add up to about four fifths. The rest is for records in flight, threads and the allocator.
+        // The shares add up to about three quarters. The rest is for what runs now and then, and for the allocator.
         let memory = resources.memory_bytes;
         let index = Index::open(
             log.clone(),
             resources.mirror,
             recovered.manifest.as_deref().unwrap_or_default(),
             &SUFFIXES,
-            memory / 4,
+            memory / 5,
         )?;
         let budget =
-            Budget { pack_bytes: (memory / 20).min(32 << 20), writing_bytes: memory / 6, cache_bytes: memory / 24 };
+            Budget { pack_bytes: (memory / 24).min(32 << 20), writing_bytes: memory / 7, cache_bytes: memory / 24 };
         let [streams, places, packs] = [STREAMS, PLACES, PACKS].map(|tree| index.tree(tree).clone());
         let engine = Self {
             content: Content::new(log.clone(), Tables { streams, places, packs }, budget)?,
