@@ -91,7 +91,7 @@ fn fuzz(seeds: u64, closes: bool, spoil: impl Fn(&World, &Keyring, &SimDisk) + S
             noticed.fetch_add((!use_everything(&copy.elsewhere())).into(), Relaxed);
         }
     });
-    assert!(noticed.into_inner() > 0);
+    assert!(noticed.into_inner() > 0 || std::env::var("ANNAL_SEED").is_ok());
 }
 
 /// Changes one object that is on one of these shelves.

@@ -102,14 +102,18 @@ impl View {
             let mut from = RowKey::new(Table::Event).on(layer.branch).number(folder).number(cookie.saturating_add(1));
             // One seek for each name steps over its versions.
             while let Some(row) = self.tables.history.scan_prefix(&from, RowKey::prefix_bytes(1)).next() {
-                from = RowKey(row?.key);
-                let found = (from.number_at(1), from.name_after(2).to_vec());
+                let key = RowKey(row?.key);
+                let found = (key.cookie_after(cookie)?, key.name_after(2).to_vec());
                 names.insert(found.clone());
                 if names.len() > NAMES_PER_PAGE && names.pop_last() == Some(found) {
                     break;
                 }
+                let before = std::mem::replace(&mut from, key);
                 from.pop_seq();
                 from = from.number(NOW);
+                if from <= before {
+                    return Err(crate::error::damaged("an event's key does not parse"));
+                }
             }
         }
         Ok(())

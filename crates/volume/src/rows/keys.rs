@@ -127,6 +127,13 @@ impl RowKey {
             .map_or(0, |bytes| u64::from_be_bytes(*bytes))
     }
 
+    /// The cookie of an entry or an event that was found after `cookie`. With a malformed key a listing would never end.
+    pub fn cookie_after(&self, cookie: u64) -> crate::Result<u64> {
+        Some(self.number_at(1))
+            .filter(|own| *own > cookie)
+            .ok_or_else(|| crate::error::damaged("a name's key does not parse"))
+    }
+
     /// The name that follows `numbers` numbers.
     pub fn name_after(&self, numbers: usize) -> &[u8] {
         let rest = self.0.get(Self::prefix_bytes(numbers)..).unwrap_or_default();

@@ -52,7 +52,11 @@ impl View {
         let from = RowKey::new(Table::Entry).number(folder).number(cookie.saturating_add(1));
         let refusal = self.require_history(folder).err();
         let rows = refusal.is_none().then(|| self.scan(from, RowKey::prefix_bytes(1))).into_iter().flatten();
-        refusal.map(Err).into_iter().chain(rows.map(|row| row.and_then(|(key, payload)| Ok((key, decode(&payload)?)))))
+        let entries = rows.map(move |row| {
+            let (key, payload) = row?;
+            key.cookie_after(cookie).and_then(|_| Ok((key, decode(&payload)?)))
+        });
+        refusal.map(Err).into_iter().chain(entries)
     }
 
     /// Like [`Self::entries`], and faster in the present of the first branch. It goes on while `take` returns true.

@@ -119,7 +119,7 @@ impl Trail<'_> {
         let mut page = Page::new();
         // Returns whether later names may still be in the page.
         let mut add = |key: RowKey, is_folder: &dyn Fn() -> Result<bool>| {
-            let (found, is_folder) = ((key.number_at(1), key.name_after(2)), is_folder()?);
+            let (found, is_folder) = ((key.cookie_after(cookie)?, key.name_after(2)), is_folder()?);
             if page.len() == SORTED_NAMES
                 && page.last_key_value().is_some_and(|(last, _)| (last.0, &last.1[..]) < found)
             {
@@ -133,7 +133,7 @@ impl Trail<'_> {
         for (folder, layer) in
             folders.iter().flat_map(|folder| self.view.layers.iter().map(move |layer| (folder, layer)))
         {
-            let from = RowKey::new(Table::Event).on(layer.branch).number(*folder).number(cookie + 1);
+            let from = RowKey::new(Table::Event).on(layer.branch).number(*folder).number(cookie.saturating_add(1));
             for row in self.view.tables.history.scan_prefix(&from, RowKey::prefix_bytes(1)) {
                 let row = row?;
                 let is_folder =
