@@ -4,7 +4,9 @@ use crate::support::Scratch;
 
 #[test]
 fn space_comes_back_by_itself_and_numbers_stay() {
-    let scratch = Scratch::mounted();
+    let scratch = Scratch::new();
+    // A pack is rewritten unasked only once two fifths of it are dead. This budget has v2 and v3 share one.
+    scratch.sh("annal mount --create --memory 615MiB store mnt");
     scratch.refused("annal retain mnt all:1s", "no terminal");
     scratch.sh(r#"
         for i in 1 2 3 4 5 6; do noise 8M >mnt/f; [ $i != 2 ] || annal snapshot create mnt s; done; md5sum <mnt/f@@v3 >third
