@@ -47,6 +47,21 @@ fn appends_and_locks_hold_across_clients() {
 }
 
 #[test]
+fn an_open_succeeds_while_another_client_makes_replaces_or_removes_the_name() {
+    Team::new().sh(r#"
+        join b --admin; mkfifo go; exec 3<>go
+        (for n in $(seq 200); do read -r <&3; echo b >>b/f$n; done) & other=$!
+        for n in $(seq 200); do echo >&3; echo admin >>admin/f$n; done; wait $other
+        same "$(cat b/f* | sort | uniq -c | xargs)" "200 admin 200 b"
+
+        echo whole >admin/g; (for n in $(seq 200); do echo whole >admin/new; mv admin/new admin/g; done; touch replaced) &
+        until [ -e replaced ]; do read -r line <b/g; same $line whole; [ -s b/g ]; done
+
+        (for n in $(seq 200); do rm -f admin/h; done; touch removed) &
+        until [ -e removed ]; do echo line >>b/h; done"#);
+}
+
+#[test]
 fn commands_work_through_a_mount_and_on_the_url() {
     Team::new().sh(r#"
         echo one >admin/f; annal snapshot create admin first; echo two >admin/f

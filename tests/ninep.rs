@@ -101,6 +101,20 @@ fn a_synchronous_write_survives_a_kill() {
 }
 
 #[test]
+fn creating_a_file_that_exists_opens_it_unless_that_is_exclusive() {
+    let team = Team::with_gateways();
+    team.sh("echo one >admin/f; sync admin/f");
+    let mut client = Client::new(&team);
+    client.walk(1, &[]).unwrap();
+    let mut create = |flags| client.call(14, &[&words(&[1]), &text("f"), &words(&[flags, 0o644, 0])]);
+    assert_eq!(create(0o2201), Err(17));
+    create(0o2001).unwrap();
+    client.call(118, &[&words(&[1, 0, 0, 4]), b"two\n"]).unwrap();
+    drop(client);
+    team.until(r#"[ "$(xargs <admin/f)" = "one two" ]"#);
+}
+
+#[test]
 fn mangled_messages_are_answered_and_harm_nothing() {
     let team = Team::with_gateways();
     team.sh(

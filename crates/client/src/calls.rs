@@ -10,6 +10,7 @@ use parking_lot::MutexGuard;
 
 use crate::Remote;
 use crate::blocks::BlockId;
+use crate::link::Chase;
 use crate::state::State;
 
 /// An answer that keeps being of no use means that the two ends disagree.
@@ -269,6 +270,14 @@ impl Remote {
     /// For what never waits.
     pub(crate) fn with_state<T>(&self, work: impl FnOnce(&mut State) -> T) -> T {
         work(&mut Call::new(self).state)
+    }
+
+    /// Begins a [`Chase`] if the node that a call was about is gone.
+    pub(crate) fn chasing<T>(&self, result: Result<T>) -> Result<T> {
+        if result.as_ref().is_err_and(|errno| *errno == Errno::NOENT) {
+            self.state.lock().link.chase = Chase::Begun;
+        }
+        result
     }
 
     /// The result of changes that were deferred.

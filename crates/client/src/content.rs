@@ -18,10 +18,14 @@ impl State {
         if how.writing && (self.read_only || window_of(node) != 0) {
             return Err(Errno::ROFS.into());
         }
-        match self.node(node, if how.writing { Rights::WRITE } else { Rights::READ })?.attributes.kind {
+        let found = self.node(node, if how.writing { Rights::WRITE } else { Rights::READ })?.attributes;
+        match found.kind {
             Kind::Folder if how.writing => return Err(Errno::ISDIR.into()),
             Kind::Folder => return Ok(false),
-            _ if self.open.len() >= MAX_OPEN_FILES && !self.open.contains_key(&node) => return Err(Errno::NFILE.into()),
+            _ if self.open.contains_key(&node) => {}
+            // It ends at its last close, and no recall would give the chance to hold it.
+            _ if found.links == 0 && window_of(node) == 0 => return Err(Errno::NOENT.into()),
+            _ if self.open.len() >= MAX_OPEN_FILES => return Err(Errno::NFILE.into()),
             _ => {}
         }
         let file = self.open.entry(node).or_default();

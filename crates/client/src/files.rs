@@ -9,6 +9,8 @@ use annal_fs::{
 use annal_wire::{Change, Outcome, Step, is_made_up, window_of};
 
 use crate::Remote;
+use crate::link::Chase;
+use crate::state::State;
 
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
@@ -87,19 +89,19 @@ impl FileSystem for Remote {
     }
 
     fn attributes(&self, node: NodeId) -> Result<Attributes> {
-        self.attributes_of(node)
+        self.chasing(self.attributes_of(node))
     }
 
     fn set_attributes(&self, caller: &Caller, node: NodeId, change: &AttributeChange) -> Result<Attributes> {
-        self.outcome(self.run(|state| state.set_attributes(caller, node, *change))?)?;
+        self.outcome(self.chasing(self.run(|state| state.set_attributes(caller, node, *change)))?)?;
         self.attributes_of(node)
     }
 
     fn read_link(&self, node: NodeId) -> Result<Vec<u8>> {
-        self.run(|state| match state.node(node, Rights::NONE)? {
+        self.chasing(self.run(|state| match state.node(node, Rights::NONE)? {
             link if link.attributes.kind == Kind::Symlink => Ok(link.target.to_vec()),
             _ => Err(Errno::INVAL.into()),
-        })
+        }))
     }
 
     fn make(&self, caller: &Caller, folder: NodeId, name: &[u8], new: &NewNode) -> Result<Attributes> {
@@ -134,7 +136,8 @@ impl FileSystem for Remote {
                 return Ok(false);
             }
         }
-        let is_file = self.run(|state| state.open(node, how))?;
+        let open = |state: &mut State| state.open(node, how).inspect(|_| state.link.chase = Chase::None);
+        let is_file = self.chasing(self.run(open))?;
         is_file
             .then(|| self.freshen(node))
             .transpose()
@@ -225,13 +228,13 @@ impl FileSystem for Remote {
         match name {
             b"security.selinux" => Err(Errno::OPNOTSUPP),
             _ if name.len() > annal_fs::MAX_NAME_BYTES => Err(Errno::RANGE),
-            _ if !self.has_xattrs(node)? => Err(Errno::NODATA),
+            _ if !self.chasing(self.has_xattrs(node))? => Err(Errno::NODATA),
             _ => self.values(Some(caller), node, Step::GetXattr(name.to_vec().into()))?.pop().ok_or(Errno::IO),
         }
     }
 
     fn list_xattrs(&self, node: NodeId) -> Result<Vec<Vec<u8>>> {
-        if self.has_xattrs(node)? { self.values(None, node, Step::ListXattrs) } else { Ok(Vec::new()) }
+        if self.chasing(self.has_xattrs(node))? { self.values(None, node, Step::ListXattrs) } else { Ok(Vec::new()) }
     }
 
     fn set_xattr(&self, caller: &Caller, node: NodeId, name: &[u8], change: Xattr) -> Result<()> {

@@ -18,6 +18,7 @@ const PING_EVERY: Duration = Duration::from_millis(LEASE_TERM.as_millis() as u64
 const YIELD_AFTER: Duration = Duration::from_secs(3);
 /// A few that were wanted again after that are kept for longer. `git status` makes a lock file each time.
 const HABIT: (usize, Duration) = (64, Duration::from_secs(300));
+const CHASE_FOR: Duration = Duration::from_millis(100);
 /// A change that the server's stores fail is tried for this long.
 const RETRY_FOR: Duration = Duration::from_secs(60);
 /// Over a link quicker than this, only the start of a file is worth keeping on the disk.
@@ -48,6 +49,28 @@ pub(crate) struct Link {
     pub awaited: BTreeMap<u64, Option<Ending>>,
     /// Recalls wait while an answer has not been used, or two clients could pass a lease to and fro for ever.
     recalls: Vec<(u64, Option<Vec<NodeId>>, bool)>,
+    pub chase: Chase,
+}
+
+/// A file that was gone before it could be opened is looked up again, and the kernel tries only twice. So the next
+/// recall waits a little for that open, or a client that keeps replacing the file would win each time.
+#[derive(Default)]
+pub(crate) enum Chase {
+    #[default]
+    None,
+    Begun,
+    Until(Duration),
+}
+
+impl Chase {
+    fn holds_up_recall(&mut self, now: Duration) -> bool {
+        *self = match *self {
+            Self::Begun => Self::Until(now + CHASE_FOR),
+            Self::Until(end) if now < end => Self::Until(end),
+            _ => Self::None,
+        };
+        !matches!(self, Self::None)
+    }
 }
 
 #[derive(Default)]
@@ -95,6 +118,13 @@ impl State {
     pub fn answer_recalls(&mut self, regardless: bool) {
         if self.link.recalls.is_empty() || (!regardless && self.link.awaited.values().any(Option::is_some)) {
             return;
+        }
+        // A call that waits for the server may be waiting for whoever wants these.
+        if self.link.is_up && self.link.awaited.is_empty() && self.link.chase.holds_up_recall(self.env.uptime()) {
+            return;
+        }
+        if matches!(self.link.chase, Chase::Until(_)) {
+            self.link.chase = Chase::Begun;
         }
         for (id, nodes, stays_shared) in std::mem::take(&mut self.link.recalls) {
             self.habit = Habit::default();

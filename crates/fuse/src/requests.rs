@@ -36,6 +36,8 @@ const BLOCK_BYTES: u32 = 4096;
 const WRITING: u64 = 1;
 /// Node numbers are not reused while the kernel knows them.
 const GENERATION: Generation = Generation(0);
+/// Has the kernel walk the path once more. Someone else can change a name between its lookup and the call that uses it.
+const LOOK_AGAIN: annal_fs::Errno = annal_fs::Errno::STALE;
 
 pub(crate) struct Adapter {
     pub files: Arc<dyn FileSystem>,
@@ -113,6 +115,11 @@ impl Adapter {
         Duration::from_secs(if self.volatile { 1 } else { 1 << 24 }) * u32::from(cacheable)
     }
 
+    /// For a call on a node that was found by name. If another client has removed it since, the name may have a new one.
+    fn of_named<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|errno| if self.shared && errno == annal_fs::Errno::NOENT { LOOK_AGAIN } else { errno })
+    }
+
     fn send_entry(&self, reply: ReplyEntry, made: &Attributes) {
         reply.entry(&self.name_lifetime(true), &attributes(made), GENERATION);
     }
@@ -139,7 +146,10 @@ impl Adapter {
         (new, opened): (NewNode, i32),
         reply: ReplyCreate,
     ) {
-        let create = || self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new);
+        let create = || match self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new) {
+            Err(annal_fs::Errno::EXIST) if opened & libc::O_EXCL == 0 => Err(LOOK_AGAIN),
+            made => made,
+        };
         answer!(self, request, reply, create(), |made| reply.created(
             &self.name_lifetime(true),
             &attributes(&made),
@@ -218,12 +228,12 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer!(self, request, reply, self.files.attributes(node(ino)), |found| reply
+        answer!(self, request, reply, self.of_named(self.files.attributes(node(ino))), |found| reply
             .attr(&self.lifetime(found.cacheable), &attributes(&found)));
     }
 
     fn statx(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, _: u32, _: StatxMask, reply: ReplyStatx) {
-        answer!(self, request, reply, self.files.attributes(node(ino)), |found| {
+        answer!(self, request, reply, self.of_named(self.files.attributes(node(ino))), |found| {
             let basic = attributes(&found);
             reply.statx(&self.lifetime(found.cacheable), &StatxAttr { btime: Some(basic.crtime), ..basic.into() });
         });
@@ -258,12 +268,12 @@ impl fuser::Filesystem for Adapter {
             through_open_file: handle.is_some() || (size == Some(0) && self.take_opener(request, ino)),
             drop_privileges,
         };
-        let set = || self.files.set_attributes(&caller(request), node(ino), &change);
+        let set = || self.of_named(self.files.set_attributes(&caller(request), node(ino), &change));
         answer!(self, request, reply, set(), |now| reply.attr(&self.lifetime(now.cacheable), &attributes(&now)));
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        answer!(self, request, reply, self.files.read_link(node(ino)), |target| reply.data(&target));
+        answer!(self, request, reply, self.of_named(self.files.read_link(node(ino))), |target| reply.data(&target));
     }
 
     fn mknod(
@@ -372,12 +382,14 @@ impl fuser::Filesystem for Adapter {
             self.note_opener(request, ino);
         }
         let handle = self.new_handle(how.writing);
-        answer!(self, request, reply, self.files.open(&caller(request), node(ino), how), |keep| reply
+        let open = || self.of_named(self.files.open(&caller(request), node(ino), how));
+        answer!(self, request, reply, open(), |keep| reply
             .opened(handle, self.file_flags(keep && !self.volatile, flags)));
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        answer!(self, request, reply, self.files.open(&caller(request), node(ino), Open::default()), |keep| {
+        let open = || self.of_named(self.files.open(&caller(request), node(ino), Open::default()));
+        answer!(self, request, reply, open(), |keep| {
             reply.opened(
                 self.new_handle(false),
                 if keep && !self.volatile {
@@ -602,13 +614,12 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        answer!(self, request, reply, self.files.get_xattr(&caller(request), node(ino), name.as_bytes()), |value| {
-            send_sized(reply, room, &value)
-        });
+        let get = || self.of_named(self.files.get_xattr(&caller(request), node(ino), name.as_bytes()));
+        answer!(self, request, reply, get(), |value| send_sized(reply, room, &value));
     }
 
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
-        answer!(self, request, reply, self.files.list_xattrs(node(ino)), |names| {
+        answer!(self, request, reply, self.of_named(self.files.list_xattrs(node(ino))), |names| {
             let shown = names.into_iter().filter(|name| request.uid() == Some(0) || !name.starts_with(b"trusted."));
             send_sized(reply, room, &shown.flat_map(|name| name.into_iter().chain([0])).collect::<Vec<u8>>());
         });

@@ -6,6 +6,7 @@ use crate::codec::{Reader, Writer};
 use crate::fids::{Fid, Fids, Use};
 
 const ACCESS_MODE: u32 = 0o3;
+const EXCLUSIVE: u32 = 0o200;
 const TRUNCATE: u32 = 0o1000;
 const APPEND: u32 = 0o2000;
 /// `DSYNC` and `SYNC`. Linux sends no `Tfsync` after such a write.
@@ -21,7 +22,11 @@ impl Fid<'_> {
 }
 
 pub fn open(fid: &mut Fid, mut input: Reader, out: &mut Writer) -> Result<()> {
-    let (flags, kind, tree) = (input.word()?, fid.place.held.attributes.kind, fid.tree);
+    open_with(fid, input.word()?, out)
+}
+
+fn open_with(fid: &mut Fid, flags: u32, out: &mut Writer) -> Result<()> {
+    let (kind, tree) = (fid.place.held.attributes.kind, fid.tree);
     fid.require_unused()?;
     if !matches!(kind, Kind::File | Kind::Folder) {
         return Err(if kind == Kind::Symlink { Errno::LOOP } else { Errno::NXIO });
@@ -39,7 +44,17 @@ pub fn open(fid: &mut Fid, mut input: Reader, out: &mut Writer) -> Result<()> {
 pub fn create(fid: &mut Fid, mut input: Reader, out: &mut Writer) -> Result<()> {
     let (name, flags, mode) = (input.text()?, input.word()?, input.word()?);
     fid.require_unused()?;
-    let (made, file) = fid.tree.create(fid.node(), Some(name), (mode & 0o7777) as u16)?;
+    let (made, file) = match fid.tree.create(fid.node(), Some(name), (mode & 0o7777) as u16) {
+        // Someone else can make it after the client has found it missing.
+        Err(Errno::EXIST) if flags & EXCLUSIVE == 0 => {
+            let mut old = fid.at(fid.place.below(name, fid.tree.entry(fid.node(), name)?)?, Use::None);
+            if old.place.held.attributes.kind != Kind::File {
+                return Err(Errno::EXIST);
+            }
+            return open_with(&mut old, flags, out).map(|()| *fid = old);
+        }
+        made => made?,
+    };
     out.qid(made.node, made.kind).word(0);
     *fid = fid.at(fid.place.below(name, fid.tree.hold(made))?, Use::Open { file, flags });
     Ok(())
