@@ -5,16 +5,17 @@ use crate::support::Scratch;
 #[test]
 fn space_comes_back_by_itself_and_numbers_stay() {
     let scratch = Scratch::new();
-    // A pack is rewritten unasked only once two fifths of it are dead. This budget has v2 and v3 share one.
-    scratch.sh("annal mount --create --memory 615MiB store mnt");
+    scratch.sh("annal mount --create store mnt");
     scratch.refused("annal retain mnt all:1s", "no terminal");
+    // Two fifths of a pack may stay dead, so v3 dwarfs the versions that stay, whichever packs it shares with them.
     scratch.sh(r#"
-        for i in 1 2 3 4 5 6; do noise 8M >mnt/f; [ $i != 2 ] || annal snapshot create mnt s; done; md5sum <mnt/f@@v3 >third
-        annal du mnt --json | head -1 | grep -P '"history_bytes":33\d{6},.*"present_bytes":8\d{6},"snapshot_bytes":8\d{6}'
+        for size in 8 1 16 8 8 2; do noise ${size}M >mnt/f; [ $size != 1 ] || annal snapshot create mnt s; done; md5sum <mnt/f@@v3 >third
+        annal du mnt --json | head -1 | grep -P '"history_bytes":4[12]\d{6},.*"present_bytes":2\d{6},"snapshot_bytes":1\d{6}'
         exec 7<mnt/f@@v3; annal retain mnt all:1s --yes; sleep 1.1
         annal gc mnt --dry-run --json | grep -P '"freed_bytes":25\d{6}'; annal gc mnt; md5sum <&7 | cmp - third"#);
     scratch.sh("echo later >mnt/g");
-    scratch.until("[ $(bytes store) -lt 24000000 ] && [ ! -e mnt/f@@v3 ]");
+    scratch.until("[ $(bytes store) -lt 10000000 ]");
+    scratch.until("[ ! -e mnt/f@@v3 ]");
     scratch.sh(r#"
         same "$(ls mnt/f@@ | cut -c8 | xargs)" "2 6"; fails 'no such' cat mnt/f@@v5; cmp mnt/f@@prev mnt/f@@s
         echo 7 >mnt/f; same "$(cat mnt/f@@v7)" 7; annal check mnt"#);
