@@ -11,18 +11,9 @@ pub fn return_memory_at_once() {
     unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) }
 }
 
-/// With many threads that each use a little, huge pages would be mostly empty.
+/// Huge pages stay partly empty, which takes up to a fifth of the budget, and they make a mount no faster.
 pub fn use_small_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(true);
-}
-
-/// Huge pages are faster, but the parts of them that are not in use can take two fifths of the budget.
-pub fn use_small_pages_near(budget_bytes: u64) {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse().ok());
-    if kib > Some(budget_bytes / 1024 / 5 * 3) {
-        use_small_pages();
-    }
 }
 
 /// Each thread keeps the pages that it has emptied, a few MiB after large frames.

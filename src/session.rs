@@ -102,11 +102,9 @@ impl Plan {
             opened => opened,
         }?;
         let (ticked, (_ticking, stop)) = (volume.clone(), mpsc::channel());
-        let memory_bytes = self.flags.memory;
         std::thread::spawn(move || {
             while stop.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {
                 ticked.tick();
-                crate::allocator::use_small_pages_near(memory_bytes);
             }
         });
         Ok(Session { volume, _ticking })

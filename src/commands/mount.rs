@@ -201,14 +201,12 @@ fn start(Launch { source, order }: Launch) -> Result<std::sync::Arc<dyn Mounted>
     crate::daemon::start_logging();
     // It must not keep any file system busy, its own least of all.
     std::env::set_current_dir("/").map_err(|error| Failure::at("/", error))?;
+    crate::allocator::use_small_pages();
     Ok(match source {
         Source::Stored(plan, passphrase) => {
             crate::allocator::return_memory_at_once();
             local::Daemon::start(&plan, &passphrase, order)?
         }
-        Source::Served(plan) => {
-            crate::allocator::use_small_pages();
-            remote::Daemon::start(plan, order)?
-        }
+        Source::Served(plan) => remote::Daemon::start(plan, order)?,
     })
 }
