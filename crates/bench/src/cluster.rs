@@ -110,8 +110,12 @@ fn faults(options: &Options) -> Result<()> {
         let mut cluster = Cluster::new(options)?;
         write_tar(&cluster.home.path().join("files.tar"), files)?;
         cluster.sh("create v; $ANNAL --volume s3://bucket/v import files.tar /; rm files.tar")?;
-        let index = cluster.sh("du -sb data/bucket/v/run | cut -f1")?.trim().parse::<f64>()?;
-        table.add("(the index, in bytes for each file)", column, index / files as f64);
+        // An import can end in the middle of a merge, whose output stays until the volume is next written.
+        for (when, script) in [("imported", ""), ("after `gc`", "$ANNAL gc s3://bucket/v >/dev/null;")] {
+            let bytes: f64 = cluster.sh(&format!("{script} du -sb data/bucket/v/run | cut -f1"))?.trim().parse()?;
+            table.add(&format!("(the index {when}, in bytes for each file)"), column, bytes / files as f64);
+        }
+        table.add("(its objects)", column, cluster.sh("ls data/bucket/v/run | wc -l")?.trim().parse()?);
         cluster.start("")?;
         cluster.sh("cluster add v s3://bucket/v; enter v")?;
         let mut busy = cluster.spawn("while [ ! -e stop ]; do date >>v/busy; sync v/busy; sleep 0.1; done")?;
