@@ -209,7 +209,8 @@ fn etcd_is_reached_with_tls_and_credentials() {
         for name in etcd client; do new $name -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:$HOST; done"#);
     let etcd = "exec etcd --listen-client-urls $ETCD --advertise-client-urls $ETCD --listen-peer-urls http://$HOST:12380 \
         --cert-file etcd.pem --key-file etcd.key --trusted-ca-file ca.pem --client-cert-auth 2>etcd.log";
-    let _etcd = Server(scratch.command("sh").args(["-c", etcd]).spawn().unwrap());
+    let start = || Server(scratch.command("sh").args(["-c", etcd]).spawn().unwrap());
+    let first = start();
     let tls = "--etcd-ca ca.pem --etcd-cert client.pem --etcd-key client.key";
     scratch.until(&format!("cluster status {tls}"));
     scratch.refused("cluster status --etcd-ca ca.pem", "does not answer");
@@ -224,4 +225,11 @@ fn etcd_is_reached_with_tls_and_credentials() {
     let flags = format!("--cluster {} {tls} --etcd-user annal --etcd-password-file password", scratch.sh("echo $ETCD"));
     let _server = scratch.serve(&format!("serve --node n0 --listen 127.0.0.1:0 {flags}"), 1);
     scratch.sh(&format!("annal cluster drain n0 {flags} | grep drained"));
+
+    // A restart voids the server's token. It is listed past its lease only if it gets another.
+    drop(first);
+    let _second = start();
+    scratch.until(&format!("annal cluster status {flags}"));
+    std::thread::sleep(std::time::Duration::from_secs(8));
+    scratch.until(&format!("annal cluster status {flags} | grep '^server n0'"));
 }

@@ -134,9 +134,11 @@ fn while_the_only_store_hangs_the_mount_answers_and_then_recovers() {
         kill -STOP $SERVER; trap 'kill -CONT $SERVER' EXIT
         for i in $(seq 20); do timeout 2 dd if=mnt/big of=/dev/null iflag=direct bs=1M skip=$i count=1 status=none & readers+=" $!"; done
         sleep 1; echo meanwhile >mnt/new; df mnt; annal status mnt; exits 124 timeout 1 sync mnt/new
-        for reader in $readers; do exits 124 wait $reader; done
+        # One that lives on must get the outcome of its own sync.
+        timeout 1 perl -MIO::Handle -e '$SIG{TERM} = sub {}; open F, "mnt/new"; F->sync or kill KILL, $$' & survivor=$!
+        for reader in $readers; do exits 124 wait $reader; done; sleep 1.5; kill -0 $survivor
         annal status mnt --json | grep '"errors":0' # So they did not merely time out.
-        kill -CONT $SERVER; sync mnt/new; cmp mnt/big expected; annal unmount mnt; elsewhere annal --volume s3://bucket/v log new"#);
+        kill -CONT $SERVER; exits 124 wait $survivor; sync mnt/new; cmp mnt/big expected; annal unmount mnt; elsewhere annal --volume s3://bucket/v log new"#);
 }
 
 #[test]

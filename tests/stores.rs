@@ -89,6 +89,14 @@ fn half_a_mirror_is_written_only_on_request_and_diverged_halves_are_kept() {
 }
 
 #[test]
+fn a_free_lock_on_a_shared_file_system_does_not_show_that_the_writer_has_died() {
+    let scratch = Scratch::mounted();
+    scratch.sh("for store in near mnt/far; do annal mount --create $store inner; crash inner; umount -l inner; done; mkdir other");
+    scratch.refused("elsewhere annal mount mnt/far other", "has a writer");
+    scratch.sh("elsewhere annal mount near other; annal mount mnt/far inner; annal unmount inner");
+}
+
+#[test]
 fn a_copy_takes_over_after_a_disaster() {
     let scratch = three();
     scratch.sh("annal mount a mnt; annal store add mnt far --copy; echo later | tee expected/later >mnt/later");

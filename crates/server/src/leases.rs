@@ -329,3 +329,25 @@ impl Leases {
         self.lessees.iter().filter(is_out).map(|(id, _)| *id).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_recall_is_late_only_from_when_it_could_be_sent() {
+        let mut leases = Leases::new(0);
+        let mut lessee = Lessee { outbox: Some(Arc::default()), heard: RECOVER_WITHIN, ..Lessee::default() };
+        assert!(lessee.open_answer());
+        leases.lessees.insert(1, lessee);
+        let recall = leases.recall(1, None, false, Duration::ZERO);
+        let overdue = |leases: &mut Leases, now| {
+            leases.excuse_unsent(now);
+            leases.overdue(now)
+        };
+        assert_eq!(overdue(&mut leases, 2 * ANSWER_WITHIN), []);
+        leases.close_answer(1);
+        assert_eq!(overdue(&mut leases, 3 * ANSWER_WITHIN), []);
+        assert_eq!(overdue(&mut leases, 3 * ANSWER_WITHIN + LEASE_TERM), [(1, recall)]);
+    }
+}
