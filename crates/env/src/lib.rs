@@ -85,6 +85,11 @@ impl Env {
         }
     }
 
+    /// Has background work go without rests for a while.
+    pub fn hurry(&self, span: Duration) {
+        self.pacer.hurry_until(self.steady() + span);
+    }
+
     /// In the background, sleeps a little if requests are coming. Call it often, with no lock that a short one takes.
     pub fn rest(&self) {
         if urgency::is_background() {

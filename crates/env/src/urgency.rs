@@ -25,6 +25,7 @@ const SHARES: u32 = 3;
 #[derive(Default)]
 pub(crate) struct Pacer {
     busy_until_micros: AtomicU64,
+    hurried_until_micros: AtomicU64,
 }
 
 impl Pacer {
@@ -32,13 +33,18 @@ impl Pacer {
         self.busy_until_micros.store((now + QUIET_AFTER).as_micros() as u64, Ordering::Relaxed);
     }
 
+    pub fn hurry_until(&self, end: Duration) {
+        self.hurried_until_micros.store(end.as_micros() as u64, Ordering::Relaxed);
+    }
+
     pub fn rest(&self, clock: impl Fn() -> Duration, sleep: impl FnOnce(Duration)) {
         thread_local!(static WORKING_SINCE: Cell<Duration> = const { Cell::new(Duration::ZERO) });
         let now = clock();
         let worked = now.saturating_sub(WORKING_SINCE.get());
+        let is_before = |micros: &AtomicU64| (now.as_micros() as u64) < micros.load(Ordering::Relaxed);
         if worked < WORK_BETWEEN_RESTS {
             return;
-        } else if now.as_micros() as u64 >= self.busy_until_micros.load(Ordering::Relaxed) {
+        } else if !is_before(&self.busy_until_micros) || is_before(&self.hurried_until_micros) {
             return WORKING_SINCE.set(now);
         }
         let rest = (worked * (SHARES - 1)).min(LONGEST_REST);
@@ -93,5 +99,16 @@ mod tests {
             let took = (now.get() - began).as_secs_f64();
             assert!((took - slowdown).abs() < 0.05, "{took}");
         }
+    }
+
+    #[test]
+    fn hurried_work_does_not_rest_until_the_hurry_is_over() {
+        let (pacer, mut rested) = (Pacer::default(), Vec::new());
+        pacer.hurry_until(Duration::from_secs(3));
+        for now in (1..5).map(Duration::from_secs) {
+            pacer.note_request(now);
+            pacer.rest(|| now, |_| rested.push(now.as_secs()));
+        }
+        assert_eq!(rested, [3, 4]);
     }
 }

@@ -33,6 +33,8 @@ const SECOND: WallNanos = 1_000_000_000;
 const REST_PER_WORK: u32 = 10;
 /// Growth by this much, and by a quarter, starts one early if some folder keeps no history.
 const GROWTH_BYTES: u64 = 256 << 20;
+/// Longer than a tick, which renews it.
+const HURRY_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct Collector {
@@ -53,6 +55,8 @@ struct LastRun {
     looked: WallNanos,
     rests_until: Duration,
     rests_when_pressed_until: Duration,
+    /// While one runs that nobody asked for, the bytes that were in use at its start.
+    began_with: Option<u64>,
     seq: Seq,
     stored_bytes: u64,
 }
@@ -138,6 +142,7 @@ impl Volume {
             return Ok(());
         }
         let (began, used_before) = (env.steady(), self.engine.used_bytes());
+        self.collector.last.lock().began_with = Some(used_before);
         let result = self.apply_retention().and_then(|()| {
             let has_unkept = self.tables.any_off.load(Ordering::Relaxed)
                 && self.state.lock().counters.seq != self.collector.last.lock().seq;
@@ -149,7 +154,7 @@ impl Volume {
                 + ((env.steady() - began) * times).max(Duration::from_secs(if result.is_ok() { 1 } else { 30 }))
         };
         let mut last = self.collector.last.lock();
-        (last.rests_until, last.rests_when_pressed_until) = (rest(REST_PER_WORK), rest(1));
+        (last.rests_until, last.rests_when_pressed_until, last.began_with) = (rest(REST_PER_WORK), rest(0), None);
         // What was written meanwhile counts as growth.
         (last.looked, last.stored_bytes) = (env.wall(), used_before.min(self.engine.used_bytes()));
         result
@@ -160,13 +165,18 @@ impl Volume {
         let catalog = self.catalog.read();
         let every = (catalog.settings.policy.all_nanos() / 8).clamp(5 * SECOND, 3600 * SECOND);
         let waited = env.wall().abs_diff(last.looked.max(catalog.kept.collected)).try_into().unwrap_or(WallNanos::MAX);
-        let growth = self.engine.used_bytes().saturating_sub(last.stored_bytes);
-        let has_grown_by = |bytes| growth > GROWTH_BYTES.max(bytes) || growth > self.engine.free_bytes();
+        let has_grown_by = |bytes| self.has_grown(last.stored_bytes, bytes);
         let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
         let may_have_garbage = catalog.kept.unswept > 0 || self.tables.any_off.load(Ordering::Relaxed);
         let has_rested = env.steady() >= last.rests_until
             || (env.steady() >= last.rests_when_pressed_until && has_grown_by(last.stored_bytes));
         has_rested && (waited >= every || has_garbage || (may_have_garbage && has_grown_by(last.stored_bytes / 4)))
+    }
+
+    /// Whether the volume has grown by `bytes`, and by an amount that matters.
+    fn has_grown(&self, from_bytes: u64, bytes: u64) -> bool {
+        let growth = self.engine.used_bytes().saturating_sub(from_bytes);
+        growth > GROWTH_BYTES.max(bytes) || growth > self.engine.free_bytes()
     }
 
     /// Does the part of a tick that concerns the past.
@@ -177,6 +187,11 @@ impl Volume {
         }
         self.watch_clock()?;
         self.end_expired_branches()?;
+        // If it went on giving way to writers that outrun it, each collection would take longer than the last.
+        let began_with = self.collector.last.lock().began_with;
+        if began_with.is_some_and(|bytes| self.has_grown(bytes, bytes / 4)) {
+            self.engine.log.env().hurry(HURRY_FOR);
+        }
         let state = self.state.lock();
         let is_stuck = state.counters.staged.is_some() && state.gate.is_none();
         drop(state);
