@@ -90,9 +90,9 @@ impl Content {
         }))
     }
 
-    /// For when nothing is being written.
+    /// Frees the spare buffers that have not been used since the last call.
     pub fn release_spare_memory(&self) {
-        self.spare_pieces.clear();
-        self.spare_packs.clear();
+        self.spare_pieces.trim();
+        self.spare_packs.trim();
     }
 }

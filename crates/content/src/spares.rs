@@ -1,33 +1,65 @@
 //! Large buffers that are kept for the next use while data is flowing.
 //!
-//! A fresh page costs more than hashing and sealing its bytes does. No more are kept than were once in use together.
+//! A fresh page costs more than hashing and sealing its bytes does. Spares count towards no share of the budget, so
+//! those that a burst has left over must not stay.
 
 use parking_lot::Mutex;
 
 pub(crate) struct Spares {
     capacity: usize,
-    buffers: Mutex<Vec<Vec<u8>>>,
+    stack: Mutex<Stack>,
+}
+
+#[derive(Default)]
+struct Stack {
+    buffers: Vec<Vec<u8>>,
+    /// How many at the bottom have not been taken since the last trim.
+    unused: usize,
 }
 
 impl Spares {
     pub fn new(capacity: usize) -> Self {
-        Self { capacity, buffers: Mutex::default() }
+        Self { capacity, stack: Mutex::default() }
     }
 
     /// An empty buffer.
     pub fn take(&self) -> Vec<u8> {
-        self.buffers.lock().pop().unwrap_or_else(|| Vec::with_capacity(self.capacity))
+        let mut stack = self.stack.lock();
+        let spare = stack.buffers.pop();
+        stack.unused = stack.unused.min(stack.buffers.len());
+        spare.unwrap_or_else(|| Vec::with_capacity(self.capacity))
     }
 
     /// Drops a buffer that did not come from [`Self::take`], or has outgrown it.
     pub fn give(&self, mut buffer: Vec<u8>) {
         if buffer.capacity() == self.capacity {
             buffer.clear();
-            self.buffers.lock().push(buffer);
+            self.stack.lock().buffers.push(buffer);
         }
     }
 
-    pub fn clear(&self) {
-        self.buffers.lock().clear();
+    /// Frees those that nobody has needed since the last call.
+    pub fn trim(&self) {
+        let mut stack = self.stack.lock();
+        let unused = stack.unused;
+        let _freed_after_unlocking: Vec<_> = stack.buffers.drain(..unused).collect();
+        stack.unused = stack.buffers.len();
+        drop(stack);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_as_many_stay_as_are_still_used_together() {
+        let spares = Spares::new(16);
+        for (in_use, kept) in [(5, 5), (2, 2), (2, 2), (0, 0)] {
+            let buffers: Vec<_> = (0..in_use).map(|_| spares.take()).collect();
+            buffers.into_iter().for_each(|buffer| spares.give(buffer));
+            spares.trim();
+            assert_eq!(spares.stack.lock().buffers.len(), kept);
+        }
     }
 }

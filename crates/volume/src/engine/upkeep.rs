@@ -74,6 +74,7 @@ impl Engine {
 
     pub fn tick<S: Source>(self: &Arc<Self>, source: &Arc<S>) {
         let ticks = self.chores.ticks.fetch_add(1, Ordering::Relaxed);
+        self.content.release_spare_memory();
         if self.index.mirror_is_stale() {
             self.start(
                 |chores| &chores.merge,
@@ -151,7 +152,6 @@ impl Engine {
         let idle = !self.is_dirty();
         self.flush(&mut flusher, source, false)?;
         if idle && std::mem::take(&mut flusher.needs_closing) {
-            self.content.release_spare_memory();
             self.log.append(&[])?;
             self.flush(&mut flusher, source, false)?;
         }
