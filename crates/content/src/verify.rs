@@ -23,6 +23,7 @@ impl Content {
         let (mut zstd, max_bytes) =
             (zstd::bulk::Decompressor::default(), self.log.settings().chunking.max_bytes as usize);
         let is_sound = |(name, place): &(ChunkName, Place)| {
+            self.log.env().rest();
             let mut coded = vec![0; place.coded_bytes as usize];
             let frames = object.get(place.frames(&(0..coded.len())));
             frames.is_some_and(|frames| place.open(&segment, frames, 0, &mut coded))
