@@ -43,7 +43,7 @@ fn a_lost_store_is_replaced_and_a_moved_one_is_found() {
 fn the_shape_changes_while_mounted_and_after_a_crash() {
     let scratch = three();
     scratch.sh(r#"
-        annal mount a mnt; noise 150M | tee expected/large >mnt/large
+        annal mount a mnt; noise 150M | tee expected/large >mnt/large; sync mnt
         annal store add mnt d --need 3 & until ls d/pack/* &>/dev/null; do sleep 0.01; done; crash mnt; wait $! || true
         annal mount d mnt"#);
     scratch.until(
