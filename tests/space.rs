@@ -22,6 +22,22 @@ fn space_comes_back_by_itself_and_numbers_stay() {
 }
 
 #[test]
+fn space_that_waited_for_a_store_comes_back_with_it() {
+    let scratch = Scratch::new();
+    scratch.sh(r#"
+        annal init a b c; mkdir mnt; annal mount a mnt
+        for i in $(seq 20); do noise 50K >mnt/keep$i; noise 2M >mnt/junk$i; done; annal gc mnt
+        mv c away; mkdir c; rm mnt/junk*; sums mnt >before; sync mnt"#);
+    scratch.until("same $(health mnt) degraded");
+    // Under a policy that keeps days, no later collection is due for an hour.
+    scratch.sh(r#"
+        annal retain mnt all:0s --yes; annal gc mnt --json | grep 'not rewritten'; annal retain mnt all:2d --yes
+        [ $(bytes a) -gt 15000000 ]; rmdir c; mv away c"#);
+    scratch.until("[ $(bytes a b c) -lt 5000000 ]");
+    scratch.sh("sums mnt | cmp - before; annal check mnt");
+}
+
+#[test]
 fn a_folder_without_history_keeps_only_snapshots() {
     Scratch::mounted().sh(r#"
         cd mnt; mkdir -p build old/node_modules; echo early >build/f; early=$(now)

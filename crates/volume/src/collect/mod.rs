@@ -29,7 +29,7 @@ use crate::{Result, Volume};
 
 const SECOND: WallNanos = 1_000_000_000;
 /// A collection that nobody asked for waits this many times as long as the last one took, unless the volume has
-/// doubled since, or is about to be full.
+/// doubled since, is about to be full, or has got back a store that the last one had to do without.
 const REST_PER_WORK: u32 = 10;
 /// Growth by this much, and by a quarter, starts one early if some folder keeps no history.
 const GROWTH_BYTES: u64 = 256 << 20;
@@ -146,7 +146,7 @@ impl Volume {
         let result = self.apply_retention().and_then(|()| {
             let has_unkept = self.tables.any_off.load(Ordering::Relaxed)
                 && self.state.lock().counters.seq != self.collector.last.lock().seq;
-            let has_garbage = has_unkept || self.catalog.read().kept.unswept > 0;
+            let has_garbage = has_unkept || self.engine.can_resume_reclaiming() || self.catalog.read().kept.unswept > 0;
             if has_garbage { self.sweep(Thoroughness::Routine, &mut |_, _| {}).map(drop) } else { Ok(()) }
         });
         let rest = |times| {
@@ -162,6 +162,9 @@ impl Volume {
 
     fn collection_is_due(&self) -> bool {
         let (env, last) = (self.engine.log.env(), *self.collector.last.lock());
+        if env.steady() >= last.rests_when_pressed_until && self.engine.can_resume_reclaiming() {
+            return true;
+        }
         let catalog = self.catalog.read();
         let every = (catalog.settings.policy.all_nanos() / 8).clamp(5 * SECOND, 3600 * SECOND);
         let waited = env.wall().abs_diff(last.looked.max(catalog.kept.collected)).try_into().unwrap_or(WallNanos::MAX);

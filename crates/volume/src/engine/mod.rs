@@ -76,6 +76,8 @@ pub(crate) struct Engine {
     /// A scan may still be reading these after a merge has replaced them, so they are never taken for strays.
     opening_runs: HashSet<ObjectId>,
     scrub: Mutex<scrub::Scrub>,
+    /// Whether the last collection left packs as they were because a store was away.
+    reclaim_awaits_stores: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -135,6 +137,7 @@ impl Engine {
             mending: Mutex::default(),
             relocating: Mutex::default(),
             scrub: Mutex::default(),
+            reclaim_awaits_stores: false.into(),
             closing: false.into(),
             flusher: Mutex::default(),
             sync_leader: Mutex::default(),

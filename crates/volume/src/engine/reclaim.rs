@@ -1,5 +1,6 @@
 //! Giving space back: deleting packs that hold nothing, rewriting those that hold little, and purging the index.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use annal_content::{PackRow, PackUse};
@@ -41,6 +42,11 @@ impl Engine {
         self.log.stores().iter().all(|store| store.role != annal_log::StoreRole::Member || store.answering)
     }
 
+    /// Whether the store has returned whose absence cut the last collection short.
+    pub fn can_resume_reclaiming(&self) -> bool {
+        self.reclaim_awaits_stores.load(Ordering::Relaxed) && self.has_every_store()
+    }
+
     /// Returns why a pack that should have been rewritten is still there.
     pub fn reclaim(
         &self,
@@ -58,7 +64,11 @@ impl Engine {
         used.sort_by_key(|pack| pack.live_bytes);
         let (total, mut done) = (used.iter().map(|pack| pack.live_bytes).sum(), 0);
         let (mut emptied, mut left) = (Vec::<PackUse>::new(), None);
-        let degraded = || Error::Invalid("packs are not rewritten while a store is away".into());
+        self.reclaim_awaits_stores.store(false, Ordering::Relaxed);
+        let degraded = || {
+            self.reclaim_awaits_stores.store(true, Ordering::Relaxed);
+            Error::Invalid("packs are not rewritten while a store is away".into())
+        };
         let step_bytes = (self.renew_credit() / 4).clamp(BYTES_PER_STEP.0, BYTES_PER_STEP.1);
         for pack in used.into_iter().map(Some).chain([None]) {
             let pending: u64 = emptied.iter().chain(&pack).map(|pack| pack.live_bytes).sum();
