@@ -1,14 +1,14 @@
 //! The past goes only by the policy or by a command, whatever fails or is written meanwhile.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use annal_fs::Errno;
-use annal_fs::FileSystem;
+use annal_fs::{Errno, FileSystem, Rename};
 use annal_log::Mode;
-use annal_sim::{Op, Studio, Tree, World, for_seeds};
-use annal_volume::Prefer;
+use annal_sim::{Driver, Op, Process, Studio, Tree, World, for_seeds};
+use annal_volume::{Prefer, Volume};
 use parking_lot::Mutex;
 
 fn busy_studio(world: &World) -> (Studio, Arc<annal_sim::Life>) {
@@ -105,6 +105,69 @@ fn writers_may_reuse_what_is_being_collected() {
         volume.close().unwrap();
         assert_eq!(trees(&Studio::new(&world, &world.elsewhere().mount().volume)), trees(&studio.lock()));
     });
+}
+
+/// Runs a routine collection, beside a writer if `is_busy`, and counts the rows that it goes through.
+fn routine_steps(world: &World, volume: &Arc<Volume>, is_busy: bool) -> u64 {
+    let (steps, mut writer) = (Arc::new(AtomicU64::new(0)), Driver::on_branch(volume, "main").unwrap());
+    writer.save("/busy", b"before").unwrap();
+    world.advance(Duration::from_secs(100));
+    let counted = steps.clone();
+    let meanwhile = move || {
+        if counted.fetch_add(1, Relaxed).is_multiple_of(8) && is_busy {
+            writer.apply(&Op::Chmod("/busy".into(), 0o600)).unwrap();
+        }
+    };
+    world.interleaving(meanwhile, || volume.collect_if_due()).unwrap();
+    volume.tick(); // Levels are merged.
+    steps.load(Relaxed)
+}
+
+#[test]
+fn names_that_are_long_gone_do_not_hold_up_a_collection_and_all_get_their_turn() {
+    const NAMES: u64 = 6000;
+    const SAVES: u64 = 4000;
+    let mut world = World::new(1, 1, 1);
+    world.memory_bytes = 8 << 20;
+    let Process { volume, mut driver, .. } = world.mount();
+    volume.set_policy("all:1s".parse().unwrap()).unwrap();
+    for path in (0..NAMES).map(|number| format!("/{number}")) {
+        driver.save(&path, b"").and_then(|()| driver.apply(&Op::Unlink(path))).unwrap();
+    }
+    routine_steps(&world, &volume, false);
+    let whole = routine_steps(&world, &volume, false);
+    assert!(whole > 2 * NAMES, "{whole}");
+    // These lie all over the table, and expire only once no collection goes through all of it.
+    volume.set_policy("all:1d".parse().unwrap()).unwrap();
+    (0..SAVES).for_each(|number| driver.save(&format!("/{}", number % 100), b"again").unwrap());
+    volume.collect(false, &mut |_, _| {}).unwrap();
+    volume.set_policy("all:1s".parse().unwrap()).unwrap();
+    let busy: Vec<u64> = (0..16).map(|_| routine_steps(&world, &volume, true)).collect();
+    assert!(busy[8..].iter().all(|steps| *steps < whole / 2), "{busy:?} of {whole}");
+    let after = routine_steps(&world, &volume, false);
+    assert!(after < whole + SAVES, "{after} of {whole}");
+    let versions = driver.files.versions(&driver.caller, b"/0").unwrap();
+    assert_eq!(versions.iter().map(|version| version.number).collect::<Vec<_>>(), [1 + SAVES / 100]);
+}
+
+/// Wherever a name's events are cut into parts, its last file may turn out to be a temporary.
+#[test]
+fn a_temporary_takes_no_thinned_versions_along() {
+    for (lives, saves) in (1..12).flat_map(|lives| [(lives, 1), (lives, 2)]) {
+        let mut world = World::new(1, 1, 1);
+        world.memory_bytes = 40_000;
+        let Process { volume, mut driver, .. } = world.mount();
+        volume.set_policy("all:1s".parse().unwrap()).unwrap();
+        (1..saves).for_each(|_| driver.save("/tmp", b"first").unwrap());
+        for _ in 0..lives {
+            driver.save("/tmp", b"old").and_then(|()| driver.apply(&Op::Unlink("/tmp".into()))).unwrap();
+        }
+        driver.save("/tmp", b"new").unwrap();
+        driver.apply(&Op::Rename("/tmp".into(), "/f".into(), Rename::Replace)).unwrap();
+        world.advance(Duration::from_secs(100));
+        volume.collect(false, &mut |_, _| {}).unwrap();
+        assert_eq!(driver.read("/f@@v1").as_deref(), Ok(&b"new"[..]), "{lives} {saves}");
+    }
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod retention;
 mod thin;
 mod usage;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
@@ -24,15 +25,19 @@ pub use usage::{Space, SpaceUse};
 use crate::catalog::Catalog;
 use crate::engine::{Progress, Thoroughness};
 use crate::error::{declined, for_engine};
-use crate::rows::Seq;
+use crate::rows::{RowKey, Seq};
 use crate::{Result, Volume};
 
 const SECOND: WallNanos = 1_000_000_000;
 /// A collection that nobody asked for waits this many times as long as the last one took, unless the volume has
-/// doubled since, is about to be full, or has got back a store that the last one had to do without.
+/// grown since by as much as was in use, is about to be full, or has got back a store that it had to do without.
 const REST_PER_WORK: u32 = 10;
 /// Growth by this much, and by a quarter, starts one early if some folder keeps no history.
 const GROWTH_BYTES: u64 = 256 << 20;
+/// How many events a routine collection goes through at least, for each transaction since the last one.
+const EVENTS_PER_TRANSACTION: u64 = 2;
+/// With fewer transactions than this meanwhile, it goes through them all.
+const BUSY_TRANSACTIONS: u64 = 256;
 /// Longer than a tick, which renews it.
 const HURRY_FOR: Duration = Duration::from_secs(2);
 
@@ -47,6 +52,8 @@ pub(crate) struct Collector {
     pub purge_awaits_stores: AtomicBool,
     clock: Mutex<clock::Anchor>,
     last: Mutex<LastRun>,
+    /// Where the thinning of events is to go on, if it was cut short.
+    next_name: Mutex<Option<RowKey>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -59,6 +66,8 @@ struct LastRun {
     began_with: Option<u64>,
     seq: Seq,
     stored_bytes: u64,
+    /// The rows and content that the last sweep found in use, which is what the cost of the next follows.
+    live_bytes: Option<u64>,
 }
 
 impl Collector {
@@ -171,9 +180,10 @@ impl Volume {
         let has_grown_by = |bytes| self.has_grown(last.stored_bytes, bytes);
         let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
         let may_have_garbage = catalog.kept.unswept > 0 || self.tables.any_off.load(Ordering::Relaxed);
-        let has_rested = env.steady() >= last.rests_until
-            || (env.steady() >= last.rests_when_pressed_until && has_grown_by(last.stored_bytes));
-        has_rested && (waited >= every || has_garbage || (may_have_garbage && has_grown_by(last.stored_bytes / 4)))
+        let size = last.live_bytes.map_or(last.stored_bytes, |live| live.min(last.stored_bytes));
+        let has_rested =
+            env.steady() >= last.rests_until || (env.steady() >= last.rests_when_pressed_until && has_grown_by(size));
+        has_rested && (waited >= every || has_garbage || (may_have_garbage && has_grown_by(size / 4)))
     }
 
     /// Whether the volume has grown by `bytes`, and by an amount that matters.
@@ -238,13 +248,14 @@ impl Volume {
             pass.defragment()?;
         }
         pass.thin_rows()?;
-        pass.thin_events()?;
         pass.fold_moments()?;
         let left = self.sweep_content(how, progress)?;
+        let gone: Vec<_> =
+            pass.catalog.branches.keys().copied().filter(|id| pass.catalog.reach(*id).is_none()).collect();
+        gone.iter().try_for_each(|branch| pass.drop_events_of(*branch))?;
+        pass.thin_events(self.enough_events(how, pass.newest))?;
         let at_rest = self.state.lock();
         self.edit_catalog(|catalog| {
-            let gone: Vec<_> =
-                pass.catalog.branches.keys().copied().filter(|id| pass.catalog.reach(*id).is_none()).collect();
             catalog.drop_branches(&gone);
             catalog.change_kept(|kept| {
                 (kept.collected, kept.unswept) =
@@ -255,6 +266,16 @@ impl Volume {
         drop(at_rest);
         self.collector.last.lock().seq = pass.newest;
         self.sync().map(|()| left)
+    }
+
+    /// Each name that has ever existed has events, so a whole pass over them would put the next collection off for ever
+    /// longer. Beside busy writers a routine one goes through a number that keeps step with their work.
+    fn enough_events(&self, how: Thoroughness, newest: Seq) -> impl Fn(u64) -> bool {
+        let share = EVENTS_PER_TRANSACTION * newest.saturating_sub(self.collector.last.lock().seq);
+        let transactions = || self.state.lock().counters.seq;
+        let (seq, used) = (transactions(), self.engine.used_bytes());
+        let is_busy = move || transactions() > seq + BUSY_TRANSACTIONS || self.has_grown(used, 0);
+        move |count| how == Thoroughness::Routine && count >= share && is_busy()
     }
 
     fn sweep_content(self: &Arc<Self>, how: Thoroughness, progress: Progress) -> Result<Option<annal_log::Error>> {
@@ -270,9 +291,13 @@ impl Volume {
         drop(state);
         let mut collection = engine.content.begin_collection(self.memory_bytes / 8)?;
         self.sync()?; // No crash brings back a row that the marking does not meet.
+        let row_bytes = Cell::new(0);
         let roots = |mark: &mut dyn FnMut(_, _)| {
+            row_bytes.set(0);
             for row in self.tables.sweep(&[]) {
-                row?.extent()?
+                let row = row?;
+                row_bytes.update(|bytes| bytes + (row.key.len() + row.payload.len()) as u64);
+                row.extent()?
                     .into_iter()
                     .for_each(|extent| mark(extent.stream, extent.offset..extent.offset + extent.bytes));
                 self.pace(false)?;
@@ -284,7 +309,10 @@ impl Volume {
         drop(held);
         collection.drop_chunks(&|changed| self.pace(changed))?;
         let is_short = how == Thoroughness::Erasing && collection.spared_chunks > 0;
-        let left = engine.reclaim(&**self, collection.into_packs(), how, progress)?;
+        let packs = collection.into_packs();
+        let content_bytes: u64 = packs.iter().map(|pack| pack.live_bytes).sum();
+        self.collector.last.lock().live_bytes = Some(row_bytes.get() + content_bytes);
+        let left = engine.reclaim(&**self, packs, how, progress)?;
         Ok(left.or_else(|| {
             is_short.then(|| annal_log::Error::Invalid("files that were being written held up some of it".into()))
         }))

@@ -1,11 +1,16 @@
 //! Passing over every version of every row, of all branches.
 
-use annal_index::Tree;
+use std::sync::Arc;
+
+use annal_index::{Tree, after_prefix};
 use annal_log::codec::decode;
 use bytes::Bytes;
 
-use super::{Body, Extent, Inode, NOW, RowKey, Seq, Table, Tables, split_born};
+use super::{Body, Extent, HEAD_BYTES, Inode, NOW, RowKey, Seq, Table, Tables, split_born};
 use crate::Result;
+
+/// A leap reads a block of each level, which costs about as much as stepping over this many rows.
+const STEPS_PER_LEAP: usize = 256;
 
 /// One version of a row.
 pub(crate) struct Swept {
@@ -33,6 +38,30 @@ impl Swept {
     }
 }
 
+/// Leaps over the other tables, since events and moments can far outnumber the rows that are wanted.
+fn versioned(tree: Arc<Tree>, prefix: Vec<u8>) -> impl Iterator<Item = Result<(RowKey, Bytes)>> {
+    // A short pass is likely to be followed by one beside it.
+    let is_short = prefix.len() > HEAD_BYTES;
+    let mut rows = if is_short { tree.scan_prefix(&prefix, prefix.len()) } else { tree.sweep(&prefix, prefix.len()) };
+    std::iter::from_fn(move || {
+        let mut steps = 0;
+        loop {
+            let (key, value) = match rows.next()? {
+                Ok(row) => (RowKey(row.key), row.value),
+                Err(error) => return Some(Err(error.into())),
+            };
+            if key.is_versioned() {
+                return Some(Ok((key, value)));
+            }
+            steps += 1;
+            if let Some(table) = key.get(..HEAD_BYTES).filter(|_| steps >= STEPS_PER_LEAP) {
+                let next_table = Some(after_prefix(table)).filter(|next| next.starts_with(&prefix))?;
+                (rows, steps) = (tree.sweep(&next_table, prefix.len()), 0);
+            }
+        }
+    })
+}
+
 impl Tables {
     /// The versioned rows whose keys start with `prefix`: the present, and then the history. A row that is replaced
     /// meanwhile is met at least once, since the pass over the history begins only when that over the present has ended.
@@ -40,12 +69,7 @@ impl Tables {
         let (tables, prefix) = (self.clone(), prefix.to_vec());
         [true, false].into_iter().flat_map(move |is_present| {
             let tree = if is_present { &tables.present } else { &tables.history };
-            // A short pass is likely to be followed by one beside it.
-            let is_short = prefix.len() > RowKey::prefix_bytes(0);
-            let rows =
-                if is_short { tree.scan_prefix(&prefix, prefix.len()) } else { tree.sweep(&prefix, prefix.len()) };
-            let versioned = rows.map(|row| row.map(|row| (RowKey(row.key), row.value)));
-            versioned.filter(|row| row.as_ref().map_or(true, |(key, _)| key.is_versioned())).map(move |row| {
+            versioned(tree.clone(), prefix.clone()).map(move |row| {
                 let (mut key, value) = row?;
                 let ((born, payload), died) = (split_born(&value)?, if is_present { NOW } else { key.pop_seq() });
                 Ok(Swept { key, born, died, payload })
