@@ -20,6 +20,11 @@ fn rows(level: &[Arc<Run>]) -> u64 {
     level.iter().map(|run| u64::from(run.info.rows)).sum()
 }
 
+/// The first key that can follow a run.
+fn after(run: &Run) -> Vec<u8> {
+    [&run.info.last[..], &[0]].concat()
+}
+
 impl Tree {
     /// Whether scans have spent more on tombstones than removing them would cost.
     fn is_cluttered(&self) -> bool {
@@ -112,7 +117,7 @@ impl Index {
     fn write_merged(&self, tree: &Tree, inputs: &Inputs) -> Result<Option<Level>> {
         let mut writer = LevelWriter::new(&self.shelf, tree.suffix_bytes);
         let mut from = Vec::new();
-        for kept in reusable(inputs).into_iter().map(Some).chain([None]) {
+        for kept in self.reusable(inputs)?.into_iter().map(Some).chain([None]) {
             let to = kept.map_or(END, |run| &run.info.first);
             let mut entries = Merged::new(self.shelf.clone(), &from, to, None, false);
             inputs.levels.iter().for_each(|level| entries.add_level(level));
@@ -126,11 +131,30 @@ impl Index {
             }
             if let Some(run) = kept {
                 writer.keep(run.clone())?;
-                from = [&run.info.last[..], &[0]].concat();
+                from = after(run);
             }
         }
         self.shelf.log.sync()?;
         writer.finish().map(Some)
+    }
+
+    /// The runs that would come out of the merge unchanged, in key order. Ranges alone would not do: one new run with
+    /// rows at both ends of a table spans all that lies cold between them.
+    fn reusable<'a>(&self, inputs: &'a Inputs) -> Result<Vec<&'a Arc<Run>>> {
+        let is_sound =
+            |run: &&Arc<Run>| u64::from(run.info.rows) >= SMALL_ROWS && (inputs.older > 0 || run.info.tombstones == 0);
+        let mut kept = Vec::new();
+        for (own, level) in inputs.levels.iter().enumerate() {
+            for run in level.iter().filter(is_sound).take_while(|_| !self.stop_merging.load(Ordering::Relaxed)) {
+                let mut within = Merged::new(self.shelf.clone(), &run.info.first, &after(run), None, false);
+                let others = inputs.levels.iter().enumerate().filter(|(other, _)| *other != own);
+                others.for_each(|(_, level)| within.add_level(level));
+                kept.extend(within.next()?.is_none().then_some(run));
+                self.shelf.log.env().rest();
+            }
+        }
+        kept.sort_by(|a, b| a.info.first.cmp(&b.info.first));
+        Ok(kept)
     }
 }
 
@@ -146,21 +170,4 @@ fn due(tree: &Tree, max_rows: u64) -> Option<Inputs> {
     let levels = version.levels[range.clone()].to_vec();
     let inputs = Inputs { levels, older: version.levels.len() - range.end };
     (inputs.levels.iter().map(|level| rows(level)).sum::<u64>() <= max_rows).then_some(inputs)
-}
-
-/// The runs that overlap no other input and would come out of the merge unchanged, in key order.
-fn reusable(inputs: &Inputs) -> Vec<&Arc<Run>> {
-    let mut runs: Vec<&Arc<Run>> = inputs.levels.iter().flatten().collect();
-    runs.sort_by(|a, b| a.info.first.cmp(&b.info.first));
-    let mut reach: &[u8] = &[];
-    let mut kept = Vec::new();
-    for (position, run) in runs.iter().enumerate() {
-        let alone =
-            reach < &run.info.first[..] && runs.get(position + 1).is_none_or(|next| run.info.last < next.info.first);
-        if alone && u64::from(run.info.rows) >= SMALL_ROWS && (inputs.older > 0 || run.info.tombstones == 0) {
-            kept.push(*run);
-        }
-        reach = reach.max(&run.info.last[..]);
-    }
-    kept
 }

@@ -6,6 +6,7 @@ mod caches;
 mod clock;
 mod collection;
 mod crashes;
+mod index;
 mod model;
 mod network;
 mod parsers;

@@ -62,12 +62,19 @@ struct LastRun {
     looked: WallNanos,
     rests_until: Duration,
     rests_when_pressed_until: Duration,
-    /// While one runs that nobody asked for, the bytes that were in use at its start.
+    /// While one runs that nobody asked for, the fewest bytes that have been stored since its start.
     began_with: Option<u64>,
     seq: Seq,
     stored_bytes: u64,
     /// The rows and content that the last sweep found in use, which is what the cost of the next follows.
     live_bytes: Option<u64>,
+}
+
+impl LastRun {
+    fn size(&self) -> u64 {
+        let stored_bytes = self.began_with.unwrap_or(self.stored_bytes);
+        self.live_bytes.map_or(stored_bytes, |live| live.min(stored_bytes))
+    }
 }
 
 impl Collector {
@@ -180,7 +187,7 @@ impl Volume {
         let has_grown_by = |bytes| self.has_grown(last.stored_bytes, bytes);
         let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
         let may_have_garbage = catalog.kept.unswept > 0 || self.tables.any_off.load(Ordering::Relaxed);
-        let size = last.live_bytes.map_or(last.stored_bytes, |live| live.min(last.stored_bytes));
+        let size = last.size();
         let has_rested =
             env.steady() >= last.rests_until || (env.steady() >= last.rests_when_pressed_until && has_grown_by(size));
         has_rested && (waited >= every || has_garbage || (may_have_garbage && has_grown_by(size / 4)))
@@ -200,9 +207,14 @@ impl Volume {
         }
         self.watch_clock()?;
         self.end_expired_branches()?;
+        // Growth counts from the lowest point, since the index shrinks only some time after a collection.
+        let (used, mut last) = (self.engine.used_bytes(), self.collector.last.lock());
+        (last.stored_bytes, last.began_with) =
+            (last.stored_bytes.min(used), last.began_with.map(|bytes| bytes.min(used)));
+        let (began_with, size) = (last.began_with, last.size());
+        drop(last);
         // If it went on giving way to writers that outrun it, each collection would take longer than the last.
-        let began_with = self.collector.last.lock().began_with;
-        if began_with.is_some_and(|bytes| self.has_grown(bytes, bytes / 4)) {
+        if began_with.is_some_and(|bytes| self.has_grown(bytes, size / 4)) {
             self.engine.log.env().hurry(HURRY_FOR);
         }
         let state = self.state.lock();

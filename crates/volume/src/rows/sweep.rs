@@ -11,6 +11,8 @@ use crate::Result;
 
 /// A leap reads a block of each level, which costs about as much as stepping over this many rows.
 const STEPS_PER_LEAP: usize = 256;
+/// A scan holds the memtables and runs that it began with, so a long pass begins anew this often.
+const ROWS_PER_SCAN: usize = 8192;
 
 /// One version of a row.
 pub(crate) struct Swept {
@@ -43,6 +45,7 @@ fn versioned(tree: Arc<Tree>, prefix: Vec<u8>) -> impl Iterator<Item = Result<(R
     // A short pass is likely to be followed by one beside it.
     let is_short = prefix.len() > HEAD_BYTES;
     let mut rows = if is_short { tree.scan_prefix(&prefix, prefix.len()) } else { tree.sweep(&prefix, prefix.len()) };
+    let mut count = 0usize;
     std::iter::from_fn(move || {
         let mut steps = 0;
         loop {
@@ -51,6 +54,10 @@ fn versioned(tree: Arc<Tree>, prefix: Vec<u8>) -> impl Iterator<Item = Result<(R
                 Err(error) => return Some(Err(error.into())),
             };
             if key.is_versioned() {
+                count += 1;
+                if count.is_multiple_of(ROWS_PER_SCAN) {
+                    rows = tree.sweep(&[&key[..], &[0]].concat(), prefix.len());
+                }
                 return Some(Ok((key, value)));
             }
             steps += 1;
