@@ -6,6 +6,7 @@
 mod messages;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use annal_fs::Caller;
 pub use messages::*;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -142,24 +144,36 @@ pub fn listen(socket: &str, handler: Arc<dyn Handler>) -> io::Result<()> {
                 continue;
             }
             let (uid, handler) = (caller.uid, handler.clone());
-            let thread = std::thread::Builder::new().spawn(move || serve(&stream, &caller, &*handler));
+            let thread = std::thread::Builder::new().spawn(move || serve(Arc::new(stream), &caller, &*handler));
             connections.extend(thread.ok().map(|thread| (uid, thread)));
         }
     })?;
     Ok(())
 }
 
-fn serve(stream: &UnixStream, caller: &Caller, handler: &dyn Handler) {
+/// Runs `work`, which is interrupted if the other end of the socket hangs up.
+pub fn while_connected<T>(socket: impl AsFd + 'static, work: impl FnOnce() -> T) -> T {
+    let has_hung_up = move || {
+        let mut watched = [PollFd::new(&socket, PollFlags::RDHUP)];
+        rustix::event::poll(&mut watched, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+    };
+    annal_env::interruptible(has_hung_up, work)
+}
+
+fn serve(stream: Arc<UnixStream>, caller: &Caller, handler: &dyn Handler) {
     let request = stream
         .set_read_timeout(Some(REQUEST_TIMEOUT))
-        .and_then(|()| receive(&mut BufReader::new(stream.take(MAX_REQUEST_BYTES))));
+        .and_then(|()| receive(&mut BufReader::new((&*stream).take(MAX_REQUEST_BYTES))));
     let unknown = |error| {
         Failure::new(
             format!("the daemon does not understand the request: {error}"),
             "if annal was upgraded, unmount and mount again",
         )
     };
-    answer(stream, |replies| handler.handle(caller, request.map_err(unknown)?, replies));
+    answer(&*stream, |replies| match request.map_err(unknown)? {
+        request @ Request::Ask { .. } => while_connected(stream.clone(), || handler.handle(caller, request, replies)),
+        request => handler.handle(caller, request, replies),
+    });
     handler.answered();
 }
 

@@ -36,10 +36,12 @@ pub fn serve(
     Channel { sender, receiver, .. }: &mut Channel,
 ) {
     let Ok(frame) = receiver.receive_by(Instant::now() + PATIENCE, MAX_FRAME_TO_SERVER_BYTES) else { return };
+    let socket = sender.socket();
     control::answer(Outgoing(sender), |replies| {
         let unknown =
             |error| Failure::new(format!("the server does not know that command: {error}"), "upgrade annal there");
-        ask(state_root, (served, visitor), Some(receiver), serde_json::from_slice(&frame).map_err(unknown)?, replies)
+        let query = serde_json::from_slice(&frame).map_err(unknown)?;
+        control::while_connected(socket, || ask(state_root, (served, visitor), Some(receiver), query, replies))
     });
     // Closing with frames unread would reset the connection, and the client might lose the end of the answer.
     let deadline = Instant::now() + PATIENCE;

@@ -3,11 +3,14 @@
 //! Every layer takes these from an [`Env`] and never from the operating system, so a test can run the real code on
 //! one thread and replay it from a seed. An async runtime was rejected: the hot path is a blocking kernel request.
 
+mod interruption;
 mod pool;
 mod urgency;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+pub use interruption::{interruptible, is_interrupted, uninterruptible};
 
 /// Nanoseconds since 1970, by a clock that may be wrong or jump.
 pub type WallNanos = i64;

@@ -45,6 +45,11 @@ pub(crate) fn declined(cause: impl Into<String>, hint: impl Into<String>) -> Err
     Error::Declined { cause: cause.into(), hint: hint.into() }
 }
 
+/// Fails if this thread works for a command that has ended. Reads of rows call it, so long work need not.
+pub(crate) fn require_wanted() -> Result<()> {
+    if annal_env::is_interrupted() { Err(Errno::CANCELED.into()) } else { Ok(()) }
+}
+
 /// For work that the engine runs or calls back, which knows only its own errors.
 pub(crate) fn for_engine(error: Error) -> annal_log::Error {
     if let Error::Storage(error) = error { error } else { annal_log::Error::Invalid(error.to_string()) }

@@ -116,7 +116,9 @@ fn answer(site: &Site, request: hyper::Request<Incoming>, is_known: &AtomicBool,
             respond(
                 StreamBody::new(futures_util::stream::poll_fn(move |context| parts.poll_recv(context))).boxed_unsync(),
             );
-            if let Err(problem) = produce(&mut |part| feed.blocking_send(Ok(Frame::data(part.into()))).is_ok()) {
+            let watched = feed.clone();
+            let work = || produce(&mut |part| feed.blocking_send(Ok(Frame::data(part.into()))).is_ok());
+            if let Err(problem) = annal_env::interruptible(move || watched.is_closed(), work) {
                 let _it_may_have_gone = feed.blocking_send(Err(io::Error::other(problem.cause)));
             }
         }

@@ -87,6 +87,11 @@ impl Channel {
 }
 
 impl Sender {
+    /// For watching whether the peer has hung up.
+    pub fn socket(&self) -> Arc<TcpStream> {
+        self.socket.clone()
+    }
+
     fn write(&mut self, parts: &[&[u8]]) -> io::Result<()> {
         let mut tls = self.tls.lock();
         if !parts.is_empty() {

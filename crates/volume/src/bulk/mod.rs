@@ -21,7 +21,7 @@ pub(crate) use stream::NewStream;
 
 use crate::catalog::{CatalogEdit, Standing};
 use crate::engine::Need;
-use crate::error::declined;
+use crate::error::{declined, require_wanted};
 use crate::present::State;
 use crate::rows::{BranchId, Change, Ino, Moment, NOW, RowKey, Seq, Table, Transaction, View};
 use crate::{Result, Volume};
@@ -163,6 +163,7 @@ impl Volume {
             ((editor.time, set_back), last_ino) = (state.next_time(editor.time), state.counters.last_ino);
             drop(state);
             let result = work(&mut editor)?;
+            require_wanted()?;
             let is_changed = editor.commit(set_back)?;
             // Holding its moment keeps its changes where they are until they have been announced.
             Ok((result, is_changed.then_some((editor.before, last_ino, self.freeze(view)?))))

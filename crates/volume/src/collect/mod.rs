@@ -24,7 +24,7 @@ pub use usage::{Space, SpaceUse};
 
 use crate::catalog::Catalog;
 use crate::engine::{Progress, Thoroughness};
-use crate::error::{declined, for_engine};
+use crate::error::{declined, for_engine, require_wanted};
 use crate::rows::{RowKey, Seq};
 use crate::{Result, Volume};
 
@@ -243,6 +243,7 @@ impl Volume {
             self.engine.make_room(self)?;
         }
         self.engine.log.env().give_way();
+        require_wanted().map_err(for_engine)?;
         self.engine.require_open()
     }
 

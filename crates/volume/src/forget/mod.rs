@@ -113,10 +113,13 @@ impl Volume {
         if keeps_present {
             self.shed_old_bytes(&scope)?;
         }
-        let recorded = self.record_stage(Some(&Stage::Detaching(order.clone())));
-        let (scope, until) = self.or_cancel(recorded.and_then(|()| self.detach(&order)))?;
-        self.erase(&scope, until)?;
-        let unfinished = self.purge(progress)?;
+        // From here on it is the volume's order, and no longer the command's.
+        let (scope, unfinished) = annal_env::uninterruptible(|| {
+            let recorded = self.record_stage(Some(&Stage::Detaching(order.clone())));
+            let (scope, until) = self.or_cancel(recorded.and_then(|()| self.detach(&order)))?;
+            self.erase(&scope, until)?;
+            self.purge(progress).map(|unfinished| (scope, unfinished))
+        })?;
         Ok(Forgotten { erased: scope.inodes.len() as u64, copies: prints.remnants(self, &scope)?, unfinished })
     }
 
@@ -129,6 +132,10 @@ impl Volume {
             return Ok(());
         }
         let (_alone, _no_collection) = (self.erasing.write(), self.collector.exclude());
+        annal_env::uninterruptible(|| self.finish_stage(purges))
+    }
+
+    fn finish_stage(self: &Arc<Self>, purges: bool) -> Result<()> {
         match self.stage()? {
             None => return Ok(()),
             Some(Stage::Detaching(order)) => {

@@ -4,7 +4,7 @@ use annal_fs::{Errno, Kind};
 use annal_log::codec::decode;
 
 use super::{Body, Entry, Event, Ino, Inode, Layer, MAIN, NOW, Name, Placed, ROOT, RowKey, Seq, Table, Tables, View};
-use crate::error::damaged;
+use crate::error::{damaged, require_wanted};
 use crate::{Result, path};
 
 impl Tables {
@@ -140,6 +140,7 @@ impl View {
         self.capped().rev().flat_map(move |layer| {
             let rows = self.tables.history.scan_family(&key.clone().on(layer.branch).number(0));
             let events = rows.map(|row| {
+                require_wanted()?;
                 let row = row?;
                 Ok((RowKey(row.key).pop_seq(), decode(&row.value)?))
             });

@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use super::{BranchId, MAIN, NOW, RowKey, Seq, Tables};
 use crate::Result;
+use crate::error::require_wanted;
 
 /// After this many dead versions of one key, a seek is cheaper than stepping on.
 const STEPS_BEFORE_SEEK: usize = 16;
@@ -85,6 +86,7 @@ impl View {
 
     /// Leaves out the first `skipped` layers.
     pub fn get_below(&self, skipped: usize, mut key: RowKey) -> Result<Option<(Seq, Bytes)>> {
+        require_wanted()?;
         for layer in self.capped().skip(skipped) {
             if !self.may_have(layer, &key) {
                 continue;
@@ -196,6 +198,7 @@ impl LayerScan {
         let until = self.layer.until;
         let (mut stepped_key, mut steps) = (None, 0);
         loop {
+            require_wanted()?;
             let old = self
                 .history
                 .as_mut()
