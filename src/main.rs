@@ -26,11 +26,12 @@ mod units;
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
-    let cli = match std::env::args_os().next() {
-        Some(program) if fstab::is_helper(&program) => fstab::parse(std::env::args_os()),
-        _ => cli::parse(std::env::args_os().collect()).map(Some),
+    let words = std::env::args_os();
+    let answer = match std::env::args_os().next() {
+        Some(program) if fstab::is_helper(&program) => fstab::run(words).map(|()| commands::Answer::Yes),
+        _ => cli::parse(words.collect()).and_then(commands::run),
     };
-    match cli.and_then(|cli| cli.map_or(Ok(commands::Answer::Yes), commands::run)) {
+    match answer {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),
         Ok(commands::Answer::Failed) => ExitCode::from(2),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use annal_env::Env;
 use annal_fs::Caller;
@@ -15,6 +15,10 @@ use crate::cli::OpenFlags;
 use crate::failure::Result;
 use crate::state::VolumeState;
 use crate::stores;
+
+const TICK: Duration = Duration::from_secs(1);
+/// A flush begins between one and two of these after the last change.
+const QUIET_AFTER: Duration = Duration::from_millis(100);
 
 /// Which volume to open, and how.
 #[derive(Clone, Serialize, Deserialize)]
@@ -103,8 +107,13 @@ impl Plan {
         }?;
         let (ticked, (_ticking, stop)) = (volume.clone(), mpsc::channel());
         std::thread::spawn(move || {
-            while stop.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {
-                ticked.tick();
+            let mut last_tick = Instant::now();
+            while stop.recv_timeout(QUIET_AFTER) == Err(mpsc::RecvTimeoutError::Timeout) {
+                ticked.flush_if_quiet();
+                if last_tick.elapsed() >= TICK {
+                    ticked.tick();
+                    last_tick = Instant::now();
+                }
             }
         });
         Ok(Session { volume, _ticking })

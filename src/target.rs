@@ -35,7 +35,13 @@ pub fn daemon_of(mount: &MountInfo) -> Result<Client> {
             "mount the volume there again; all that was synced is safe",
         )
     };
-    Client::find(&mount.source, mount.uid).ok_or_else(dead)
+    let unreachable = || {
+        Failure::new(
+            format!("the daemon behind {} cannot be reached from this namespace", mount.point.display()),
+            "run this where it was mounted, or set ANNAL_STATE_DIR to that daemon's state directory",
+        )
+    };
+    Client::find(&mount.source, mount.uid).ok_or_else(|| if mount.is_dead() { dead() } else { unreachable() })
 }
 
 /// The daemon that writes this volume from this state directory.

@@ -1,5 +1,10 @@
 //! Kills, damage and secrecy, on real folders. The simulation covers power cuts.
 
+#[path = "mounting.rs"]
+mod mounting;
+#[path = "stopping.rs"]
+mod stopping;
+
 use crate::support::Scratch;
 
 #[test]

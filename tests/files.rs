@@ -35,9 +35,11 @@ fn every_rename_flag_is_done_or_refused() {
     scratch.sh("echo a >mnt/a; mkdir mnt/b; echo b >mnt/b/in");
     let rename = |to: &str, flags| rustix::fs::renameat_with(CWD, scratch.path("mnt/a"), CWD, scratch.path(to), flags);
     assert_eq!(rename("mnt/b/in", RenameFlags::NOREPLACE), Err(Errno::EXIST));
-    assert_eq!(rename("mnt/c", RenameFlags::WHITEOUT), Err(Errno::INVAL));
+    assert_eq!(rename("mnt/b", RenameFlags::WHITEOUT), Err(Errno::ISDIR));
     assert_eq!(rename("mnt/b", RenameFlags::EXCHANGE), Ok(()));
     assert_eq!(scratch.sh("annal unmount mnt; annal mount store mnt; cat mnt/b mnt/a/in"), "a\nb");
+    assert_eq!(rename("mnt/c", RenameFlags::WHITEOUT), Ok(()));
+    assert_eq!(scratch.sh("stat -c '%F %t:%T' mnt/a; cat mnt/c/in"), "character special file 0:0\nb");
 }
 
 #[test]

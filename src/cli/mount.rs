@@ -51,6 +51,10 @@ pub struct ViewFlags {
     /// What parts a name from a moment, or `none`
     #[arg(long, value_name = "TEXT", default_value = "@@", value_parser = parse_marker)]
     pub time_marker: String,
+    /// Have the kernel apply noexec, sync, dirsync, suid, dev or an SELinux context=. May be given several times
+    #[arg(long = "mount-option", value_name = "OPTION", value_parser = parse_mount_option)]
+    #[serde(default)]
+    pub mount_options: Vec<String>,
 }
 
 impl ViewFlags {
@@ -101,6 +105,14 @@ impl Default for OpenFlags {
 
 fn parse_memory(text: &str) -> Result<u64, String> {
     Some(units::parse_size(text)?).filter(|bytes| *bytes >= 128_000_000).ok_or("annal needs at least 128MiB".into())
+}
+
+fn parse_mount_option(text: &str) -> Result<String, String> {
+    if annal_fuse::is_kernel_option(text) {
+        Ok(text.to_owned())
+    } else {
+        Err("give noexec, sync, dirsync, suid, dev or context=LABEL".into())
+    }
 }
 
 fn parse_marker(text: &str) -> Result<String, String> {

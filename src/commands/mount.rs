@@ -20,6 +20,8 @@ use crate::session::Plan;
 use crate::{mounts, passphrase, stores, target};
 
 const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
+/// `mount` gives its helper none when a user runs it.
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 /// Sent to the daemon on a pipe, so that a passphrase or a key is in no argument or variable of it.
 #[derive(Serialize, Deserialize)]
@@ -59,6 +61,13 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
         // A mount that follows, or one that is to replace the writer, needs a process of its own.
         let may_share = !mount.foreground && !mount.open.take_over && (plan.writing || mount.view.at.is_some());
         if let Some(daemon) = may_share.then(|| target::writer_of(&plan)).transpose()?.flatten() {
+            // The kernel would have that daemon wait for this very mount.
+            if mounts::is_automount_point(&point) {
+                return Err(Failure::new(
+                    "the volume is mounted already, and only its first mount can be an automount",
+                    "leave x-systemd.automount out of this line",
+                ));
+            }
             return daemon.ask(&Request::Mount { order, passphrase }, &mut |reply| {
                 if let Reply::Daemon { pid, .. } = reply {
                     report(pid, None);
@@ -115,6 +124,13 @@ fn served(flags: &Global, mount: &Mount, point: &Path, state_root: PathBuf) -> R
             "leave them out here",
         ));
     }
+    // Without the owners, whoever can write the volume would choose what runs as this user, and what it may open.
+    if !mount.numeric_owners && view.mount_options.iter().any(|option| option == "suid" || option == "dev") {
+        return Err(Failure::new(
+            "suid and dev need the true owners of a served volume's files",
+            "add --numeric-owners, or leave them out",
+        ));
+    }
     check_point(point, false)?;
     let view = annal_wire::View {
         branch: view.branch.clone(),
@@ -132,7 +148,7 @@ fn served(flags: &Global, mount: &Mount, point: &Path, state_root: PathBuf) -> R
 /// Clears a mount whose daemon has died, and refuses a folder whose contents a mount would hide.
 fn check_point(point: &Path, may_be_missing: bool) -> Result<()> {
     while let Some(mount) = mounts::containing(point).filter(|mount| mount.point == point) {
-        if target::daemon_of(&mount).is_ok() {
+        if target::daemon_of(&mount).is_ok() || !mount.is_dead() {
             return Err(Failure::new(
                 format!("a volume is already mounted at {}", point.display()),
                 "unmount it first, or choose another folder",
@@ -163,7 +179,7 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
     };
     let mut command = Command::new(std::env::current_exe().map_err(|error| failed(error.to_string()))?);
     // A search path that leads into the mount would make the daemon wait for itself.
-    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let search_path = std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into());
     let outside = std::env::split_paths(&search_path)
         .filter(|folder| folder.is_absolute() && !folder.starts_with(&launch.order.point));
     command
@@ -175,7 +191,8 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
-        .stderr(state.open_log()?)
+        // A full disk must not prevent a mount.
+        .stderr(state.open_log().map_or(Stdio::null(), Stdio::from))
         .spawn()
         .map_err(|error| failed(error.to_string()))?;
     let mut line = String::new();
@@ -190,8 +207,9 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
 pub fn serve() -> Result<()> {
     let launch =
         serde_json::from_reader(std::io::stdin().lock()).map_err(|error| Failure::new(error, "use `annal mount`"))?;
-    let _ = rustix::process::setsid();
     let daemon = start(launch);
+    // Not before: at an automount point, autofs lets only the caller's process group through to mount.
+    let _ = rustix::process::setsid();
     let started: Started = daemon.as_ref().map(|daemon| daemon.warning()).map_err(Failure::clone);
     let _ = writeln!(std::io::stdout(), "{}", json!(started));
     daemon.map(|daemon| daemon.run())

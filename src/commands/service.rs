@@ -14,19 +14,32 @@ use crate::output::{printable, say, warn, with_path};
 use crate::session::Plan;
 use crate::{mounts, passphrase, remote, stores};
 
-/// Those that hold no secret, and that the mount would otherwise lack at login.
+/// Those that the mount would otherwise lack at login.
 const VARIABLES_KEPT: [&str; 11] = [
-    "ANNAL_STATE_DIR",
-    "ANNAL_CONFIG_DIR",
-    "XDG_STATE_HOME",
-    "XDG_CONFIG_HOME",
+    "HTTPS_PROXY",
+    "https_proxy",
+    "HTTP_PROXY",
+    "http_proxy",
+    "NO_PROXY",
+    "no_proxy",
     "AWS_PROFILE",
     "AWS_REGION",
     "AWS_DEFAULT_REGION",
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
+];
+
+/// The same, for those that hold paths. The unit does not start in this folder.
+const PATHS_KEPT: [&str; 9] = [
+    "ANNAL_STATE_DIR",
+    "ANNAL_CONFIG_DIR",
+    "XDG_STATE_HOME",
+    "XDG_CONFIG_HOME",
     "AWS_CONFIG_FILE",
     "AWS_SHARED_CREDENTIALS_FILE",
+    "AWS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
 ];
 
 struct Unit {
@@ -148,6 +161,7 @@ fn command_line(flags: &Global, mount: &Mount, point: &Path) -> Result<Vec<OsStr
     if let Some(file) = &flags.passphrase_file {
         valued.push(("--passphrase-file", absolute(file)?.into()));
     }
+    valued.extend(view.mount_options.iter().map(|option| ("--mount-option", option.into())));
     for store in &open.moved {
         valued.push(("--store", stores::locate(store.as_ref())?.into()));
     }
@@ -158,7 +172,8 @@ fn command_line(flags: &Global, mount: &Mount, point: &Path) -> Result<Vec<OsStr
 fn unit_text(flags: &Global, words: &[OsString], point: &Path) -> String {
     let token = flags.token.clone().or_else(|| std::env::var(remote::TOKEN_VARIABLE).ok());
     let variables = VARIABLES_KEPT.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
-    let variables = variables.chain(token.map(|token| (remote::TOKEN_VARIABLE, token.into())));
+    let paths = PATHS_KEPT.into_iter().filter_map(|name| Some((name, absolute_paths(name)?)));
+    let variables = variables.chain(paths).chain(token.map(|token| (remote::TOKEN_VARIABLE, token.into())));
     let setting = |(name, value): (&str, OsString)| {
         format!("Environment={}\n", quoted(&[name.as_bytes(), b"=", value.as_bytes()].concat()))
     };
@@ -172,6 +187,15 @@ fn unit_text(flags: &Global, words: &[OsString], point: &Path) -> String {
         variables.map(setting).collect::<String>(),
         start.join(" "),
     )
+}
+
+/// The value of a variable of [`PATHS_KEPT`].
+fn absolute_paths(name: &str) -> Option<OsString> {
+    let value = std::env::var_os(name)?;
+    if name != "SSL_CERT_DIR" {
+        return std::path::absolute(value).ok().map(Into::into);
+    }
+    std::env::join_paths(std::env::split_paths(&value).filter_map(|folder| std::path::absolute(folder).ok())).ok()
 }
 
 /// As one word of a unit file.

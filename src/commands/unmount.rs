@@ -41,6 +41,7 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
                 let _ = poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec { tv_sec: 5, tv_nsec: 0 }));
             }
         }
+        Err(failure) if !mount.is_dead() => return Err(failure.clone()),
         Err(_) => {
             annal_fuse::unmount(&point, true).map_err(|error| Failure::at(&point, error))?;
             warn("warning: its daemon had ended, so changes from its last seconds that were not synced may be lost");

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use annal_fs::Caller;
+use annal_fuse::Connection;
 use annal_volume::{Files, FilesOptions};
 use parking_lot::{Condvar, Mutex};
 
@@ -27,9 +28,16 @@ pub struct Daemon {
     changed: Condvar,
 }
 
+#[derive(Clone)]
+struct Mount {
+    order: MountOrder,
+    files: Arc<Files>,
+    kernel: Arc<Connection>,
+}
+
 #[derive(Default)]
 struct State {
-    mounts: Vec<(MountOrder, Arc<Files>)>,
+    mounts: Vec<Mount>,
     /// Commands that are unmounting. Each gets its answer before the process ends.
     unmounting: Vec<std::thread::ThreadId>,
 }
@@ -51,7 +59,7 @@ impl Daemon {
         });
         let stopped = daemon.clone();
         let started = (control::listen(&daemon.socket, daemon.clone()).map_err(super::out_of_resources))
-            .and_then(|()| super::on_signal(move || stopped.detach_all()))
+            .and_then(|()| super::on_signal(move || stopped.stop()))
             .and_then(|()| daemon.mount(order, true));
         started.inspect_err(|_| _ = daemon.session.volume.close())?;
         if let Some(command) = &plan.flags.on_health {
@@ -87,6 +95,7 @@ impl Daemon {
             allow_other: order.view.allow_other,
             volatile: volume.log().epoch() == 0,
             shared: false,
+            for_kernel: order.view.mount_options.clone(),
         };
         let (daemon, ended) = (self.clone(), files.clone());
         let mut state = self.state.lock();
@@ -94,45 +103,69 @@ impl Daemon {
             return Err(Failure::new("the volume is being unmounted", "try again in a moment"));
         }
         // Each mount has its own caches and locks in the kernel, which know nothing of the other's writes.
-        if let Some((other, _)) = state.mounts.iter().find(|(_, mounted)| mounted.shares_branch_with(&files)) {
+        if let Some(other) = state.mounts.iter().find(|mount| mount.files.shares_branch_with(&files)) {
             let hint = "use that mount, bind it with `mount --bind`, or add --read-only or --branch";
             return Err(Failure::new(
-                format!("the volume is in use: this branch is mounted at {}", other.point.display()),
+                format!("the volume is in use: this branch is mounted at {}", other.order.point.display()),
                 hint,
             ));
         }
-        annal_fuse::mount(files.clone(), &order.point, options, move || daemon.remove(&ended))
+        let kernel = annal_fuse::mount(files.clone(), &order.point, options, move || daemon.remove(&ended))
             .map_err(|error| mount_failure(&order, error))?;
-        state.mounts.push((order, files));
+        state.mounts.push(Mount { order, files, kernel: Arc::new(kernel) });
         Ok(())
     }
 
     fn remove(&self, files: &Arc<Files>) {
         files.detach();
         let mut state = self.state.lock();
-        state.mounts.retain(|(_, mounted)| !Arc::ptr_eq(mounted, files));
-        // A command that follows the last unmount must not find a process that is about to end.
-        if state.mounts.is_empty() && self.own_state.writer().as_ref() == Some(&self.socket) {
-            self.own_state.clear_writer();
-        }
+        state.mounts.retain(|mount| !Arc::ptr_eq(&mount.files, files));
         self.changed.notify_all();
     }
 
-    fn files_at(&self, point: &Path) -> Option<Arc<Files>> {
-        self.state.lock().mounts.iter().find(|(order, _)| order.point == point).map(|(_, files)| files.clone())
+    fn mounts(&self) -> Vec<Mount> {
+        self.state.lock().mounts.clone()
     }
 
-    fn unmount(&self, point: &Path) -> Result<()> {
-        let files = self.files_at(point).ok_or_else(super::not_the_original)?;
+    fn mount_at(&self, point: &Path) -> Option<Mount> {
+        self.state.lock().mounts.iter().find(|mount| mount.order.point == point).cloned()
+    }
+
+    /// Whether the kernel has any of its mounts. This is exact as soon as `umount` has returned.
+    fn is_in_use(&self) -> bool {
+        let mounts = self.mounts();
+        for mount in mounts.iter().filter(|mount| mount.kernel.has_ended()) {
+            self.remove(&mount.files);
+        }
+        !self.state.lock().mounts.is_empty()
+    }
+
+    fn write_back(&self) {
+        for mount in self.mounts() {
+            mount.kernel.write_back();
+        }
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.write_back();
         let volume = &self.session.volume;
-        // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
+        // A writer that has been replaced can store nothing, and that must not keep it mounted.
         if volume.log().is_writable() {
             volume.sync()?;
         }
+        Ok(())
+    }
+
+    fn unmount(&self, point: &Path) -> Result<()> {
+        let Mount { files, kernel, .. } = self.mount_at(point).ok_or_else(super::not_the_original)?;
+        let volume = &self.session.volume;
+        // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
+        self.sync()?;
         self.state.lock().unmounting.push(std::thread::current().id());
         super::unmount(point)?;
-        let is_mounted = |state: &mut State| state.mounts.iter().any(|(_, mounted)| Arc::ptr_eq(mounted, &files));
+        let is_mounted = |state: &mut State| state.mounts.iter().any(|mount| Arc::ptr_eq(&mount.files, &files));
         self.changed.wait_while_for(&mut self.state.lock(), is_mounted, LET_GO_WITHIN);
+        kernel.stop();
         self.remove(&files);
         let was_last = self.state.lock().mounts.is_empty();
         let stored = if was_last { volume.close() } else { volume.sync() };
@@ -147,9 +180,7 @@ impl Daemon {
 
     /// It shows what a mount shows, and ends with that.
     fn browse(&self, through: &Viewpoint, order: &WebOrder, replies: Replies) -> Result<()> {
-        let find = |point: &Path| {
-            self.state.lock().mounts.iter().find(|(own, _)| own.point == point).map(|(own, _)| own.clone())
-        };
+        let find = |point: &Path| self.mount_at(point).map(|mount| mount.order);
         let (options, point) = match through {
             Viewpoint::Branch(branch) => (FilesOptions { branch: branch.clone(), ..Default::default() }, None),
             Viewpoint::Mount(point) => {
@@ -170,11 +201,16 @@ impl Daemon {
         )
     }
 
+    fn stop(&self) {
+        super::await_last_changes(|| self.mounts().iter().map(|mount| mount.kernel.changes()).sum());
+        self.detach_all();
+    }
+
     fn detach_all(&self) {
-        let mounts = self.state.lock().mounts.clone();
-        for (order, files) in mounts {
-            super::detach(&order.point);
-            self.remove(&files);
+        for mount in self.mounts() {
+            super::detach(&mount.order.point, &self.socket);
+            mount.kernel.stop();
+            self.remove(&mount.files);
         }
     }
 }
@@ -188,6 +224,9 @@ impl Mounted for Daemon {
         self.changed
             .wait_while(&mut self.state.lock(), |state| !state.mounts.is_empty() || !state.unmounting.is_empty());
         super::close(&self.session.volume);
+        if self.own_state.writer().as_ref() == Some(&self.socket) {
+            self.own_state.clear_writer();
+        }
     }
 }
 
@@ -195,15 +234,15 @@ impl Handler for Daemon {
     fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()> {
         let is_admin = super::is_admin(caller);
         match request {
-            Request::Hello => Ok(()),
+            Request::Hello if self.is_in_use() => Ok(()),
+            Request::Hello => super::await_own_end(),
             Request::Mount { .. } | Request::Unmount { .. } | Request::Browse { .. } if !is_admin => {
                 Err(service::not_an_admin())
             }
             Request::Browse { through, order } => self.browse(&through, &order, replies),
             Request::Unmount { point } => {
                 self.unmount(&point)?;
-                let mounts =
-                    self.state.lock().mounts.iter().map(|(order, _)| MountPoint(order.point.clone())).collect();
+                let mounts = self.mounts().into_iter().map(|mount| MountPoint(mount.order.point)).collect();
                 replies(Reply::Daemon { pid: std::process::id(), mounts });
                 Ok(())
             }
@@ -214,7 +253,7 @@ impl Handler for Daemon {
                 Ok(())
             }
             Request::Ask { through, query } => {
-                let mut mounts = self.state.lock().mounts.clone();
+                let mut mounts: Vec<_> = self.mounts().into_iter().map(|mount| (mount.order, mount.files)).collect();
                 mounts.retain(|(order, _)| {
                     is_admin || (order.view.allow_other && crate::mounts::is_reachable(&order.point, caller))
                 });
@@ -223,6 +262,9 @@ impl Handler for Daemon {
                     Some(store).zip(mounts.iter().find(|(order, _)| stores::overlap(store, &order.point)))
                 }) {
                     return Err(stores::overlap_failure(store, &order.point));
+                }
+                if !mounts.is_empty() && super::needs_mapped_pages(&query) {
+                    self.write_back();
                 }
                 let destroys = matches!(query, Query::Keys { order: KeyOrder::Destroy, .. });
                 replies(Reply::Daemon {

@@ -10,19 +10,26 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use annal_fs::Caller;
 use annal_volume::Volume;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::control::MountOrder;
+use crate::control::{MountOrder, PastQuery, Query, SearchQuery, TreeQuery};
 use crate::failure::{Failure, Result};
 use crate::session::this_user;
 
 /// The kernel keeps a mount alive while another mount namespace has a copy of it.
 const LET_GO_WITHIN: Duration = Duration::from_secs(2);
 const RETRY_CLOSE_EVERY: Duration = Duration::from_secs(3);
+/// The signal that ends a daemon at logout or shutdown also tells the programs that use its mount to save their work.
+/// It serves them until they have changed nothing for this long,
+const LAST_CHANGES_GAP: Duration = Duration::from_millis(500);
+/// or at most for this long, which leaves time to store it within the 5 s that Ubuntu gives a user's units.
+const LAST_CHANGES_WITHIN: Duration = Duration::from_secs(2);
+/// How long a command waits for a daemon that has no mount left to end.
+const END_WITHIN: Duration = Duration::from_secs(60);
 
 /// The process behind a mount.
 pub trait Mounted {
@@ -38,7 +45,9 @@ pub fn start_logging() {
     let wanted = tracing_subscriber::filter::Targets::new()
         .with_default(tracing::Level::INFO)
         .with_target("object_store", tracing::Level::WARN);
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).finish().with(wanted).init();
+    // A line that cannot be written, as on a full disk, is dropped. Reporting that on the same stream would panic.
+    let lines = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    lines.finish().with(wanted).init();
 }
 
 /// For a unit of `Type=notify`, so that what depends on it starts only now.
@@ -74,6 +83,38 @@ fn on_signal(stop: impl Fn() + Send + 'static) -> Result<()> {
     thread.spawn(move || signals.forever().for_each(|_| stop())).map(drop).map_err(out_of_resources)
 }
 
+/// Returns once programs have stopped adding to a count of their changes, or have had their time.
+fn await_last_changes(count: impl Fn() -> u64) {
+    let deadline = Instant::now() + LAST_CHANGES_WITHIN;
+    loop {
+        let before = count();
+        std::thread::sleep(LAST_CHANGES_GAP);
+        if count() == before || Instant::now() >= deadline {
+            return;
+        }
+    }
+}
+
+/// The answer of a daemon that is storing its last changes. Usually the process ends first, and whoever asked finds
+/// the volume free.
+fn await_own_end() -> Result<()> {
+    std::thread::sleep(END_WITHIN);
+    Err(Failure::new(
+        format!("process {} is still storing the volume's last changes", std::process::id()),
+        "see its log in the state directory, and try again once the stores are back",
+    ))
+}
+
+/// Whether a query reads or replaces what files hold now, and so needs what has been written through mappings.
+fn needs_mapped_pages(query: &Query) -> bool {
+    match query {
+        Query::Tree(TreeQuery::Log { .. }) => false,
+        Query::Tree(_) | Query::Search(SearchQuery::Grep { .. }) => true,
+        Query::Past(PastQuery::CreateSnapshot(_) | PastQuery::CreateBranch { .. } | PastQuery::Forget { .. }) => true,
+        _ => false,
+    }
+}
+
 /// Keeps trying for as long as the stores may still take the last changes. Returns whether they did.
 fn close(volume: &Volume) -> bool {
     while let Err(error) = volume.close() {
@@ -87,16 +128,24 @@ fn close(volume: &Volume) -> bool {
 }
 
 fn unmount(point: &Path) -> Result<()> {
-    annal_fuse::unmount(point, false).map_err(|error| match error.kind() {
+    annal_fuse::unmount(point, false).map_err(|error| unmount_failure(point, error))
+}
+
+pub fn unmount_failure(point: &Path, error: std::io::Error) -> Failure {
+    match error.kind() {
         std::io::ErrorKind::ResourceBusy => Failure::new(
             "it is in use",
             format!("leave it and close its files; `fuser -vm {}` shows who has not", point.display()),
         ),
         _ => Failure::at(point, error),
-    })
+    }
 }
 
-fn detach(point: &Path) {
+/// After a lazy unmount the daemon lives on, and what is at the path may be another's.
+fn detach(point: &Path, source: &str) {
+    if crate::mounts::containing(point).is_none_or(|mount| mount.point != point || mount.source != source) {
+        return;
+    }
     annal_fuse::unmount(point, true).unwrap_or_else(|error| tracing::warn!("cannot unmount: {error}"));
 }
 

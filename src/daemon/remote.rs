@@ -1,12 +1,13 @@
 //! The process behind a mount of a served volume. Commands ask it only where the server is.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use annal_client::{Address, DiskCache, Options, Remote};
 use annal_env::Env;
 use annal_fs::{Caller, Errno, FileSystem, NodeId};
+use annal_fuse::Connection;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +32,11 @@ pub struct Plan {
 pub struct Daemon {
     address: Address,
     order: MountOrder,
+    socket: String,
     remote: Arc<Remote>,
     disk: Option<Arc<DiskCache>>,
+    /// Set once it is mounted.
+    kernel: OnceLock<Connection>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -67,22 +71,47 @@ impl Daemon {
         });
         remote.dial(address.clone())?;
         crate::identity::remember(&address.hosts, address.server_key);
-        let daemon = Arc::new(Self { address, order, remote, disk, state: Mutex::default(), changed: Condvar::new() });
+        let daemon = Arc::new(Self {
+            address,
+            order,
+            socket: control::new_socket_name(),
+            remote,
+            disk,
+            kernel: OnceLock::new(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
         daemon.mount().inspect_err(|_| daemon.remote.leave()).map(|()| daemon)
     }
 
     fn mount(self: &Arc<Self>) -> Result<()> {
         self.remote.attributes(NodeId::ROOT).map_err(|errno| self.failure(errno, "try again"))?;
-        let (source, stopped, ended) = (control::new_socket_name(), self.clone(), self.clone());
+        let (source, stopped, ended) = (self.socket.clone(), self.clone(), self.clone());
         control::listen(&source, self.clone()).map_err(super::out_of_resources)?;
-        super::on_signal(move || {
-            super::detach(&stopped.order.point);
-            stopped.end();
-        })?;
+        super::on_signal(move || stopped.stop())?;
         let (read_only, allow_other) = (self.remote.report().read_only, self.order.view.allow_other);
-        let options = annal_fuse::Options { source, read_only, allow_other, volatile: false, shared: true };
-        annal_fuse::mount(self.remote.clone(), &self.order.point, options, move || ended.end())
-            .map_err(|error| mount_failure(&self.order, error))
+        let for_kernel = self.order.view.mount_options.clone();
+        let options = annal_fuse::Options { source, read_only, allow_other, volatile: false, shared: true, for_kernel };
+        let kernel = annal_fuse::mount(self.remote.clone(), &self.order.point, options, move || ended.end())
+            .map_err(|error| mount_failure(&self.order, error))?;
+        self.kernel.get_or_init(|| kernel);
+        Ok(())
+    }
+
+    fn kernel(&self) -> &Connection {
+        self.kernel.wait()
+    }
+
+    fn stop(&self) {
+        super::await_last_changes(|| self.kernel().changes());
+        super::detach(&self.order.point, &self.socket);
+        self.kernel().stop();
+        self.end();
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.kernel().write_back();
+        self.send_all()
     }
 
     fn end(&self) {
@@ -112,10 +141,11 @@ impl Daemon {
     }
 
     fn unmount(&self) -> Result<()> {
-        self.send_all()?;
+        self.sync()?;
         self.state.lock().unmounting.push(std::thread::current().id());
         super::unmount(&self.order.point)?;
         self.changed.wait_while_for(&mut self.state.lock(), |state| !state.has_ended, LET_GO_WITHIN);
+        self.kernel().stop();
         self.end();
         self.send_all().map_err(|failure| failure.during("it is unmounted, but its last changes were not stored"))?;
         match self.remote.report() {
@@ -148,7 +178,11 @@ impl Handler for Daemon {
     fn handle(&self, caller: &Caller, request: Request, replies: Replies) -> Result<()> {
         let (is_admin, pid, point) = (super::is_admin(caller), std::process::id(), &self.order.point);
         let link = || Reply::Link(self.address.url(), self.remote.report());
+        if is_admin && matches!(&request, Request::Ask { query, .. } if super::needs_mapped_pages(query)) {
+            self.kernel().write_back();
+        }
         match request {
+            Request::Hello if self.kernel().has_ended() => return super::await_own_end(),
             Request::Hello => return Ok(()),
             Request::Ask { query: Query::Status, .. }
                 if is_admin || (self.order.view.allow_other && crate::mounts::is_reachable(point, caller)) =>

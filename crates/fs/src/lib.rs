@@ -22,6 +22,8 @@ pub const MAX_NAME_BYTES: usize = 255;
 pub const MAX_SPELLING_BYTES: usize = 4 * MAX_NAME_BYTES;
 /// The largest size of a file.
 pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
+/// The extended attribute that holds the flags of `chattr`, as their letters. New files and folders inherit it.
+pub const FLAGS_XATTR: &[u8] = b"user.annal.flags";
 
 /// A tree of files.
 ///

@@ -171,6 +171,8 @@ pub enum Rename {
     Replace,
     NoReplace,
     Exchange,
+    /// Replaces, and leaves the character device 0:0 at the old name, by which overlayfs hides a lower file.
+    Whiteout,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,8 +3,10 @@
 //! The kernel's round trip is the main cost, so everything that can be cached is, and locks are left to the kernel unless the files are shared. Its
 //! write-back cache was rejected: it reorders writes and renames, and a crash could then leave a state that never was.
 
+mod connection;
 mod convert;
 mod crew;
+mod flags;
 mod locks;
 mod requests;
 mod waiting;
@@ -21,6 +23,8 @@ use annal_fs::{FileSystem, Origin, Stale};
 use fuser::{Config, INodeNo, MountOption, Notifier, Session, SessionACL};
 use rustix::mount::UnmountFlags;
 
+pub use connection::Connection;
+
 /// The file system type that a mount has in `/proc/self/mountinfo`.
 pub const TYPE: &str = "fuse.annal";
 /// How many stale names may wait to be told to the kernel.
@@ -35,6 +39,28 @@ pub struct Options {
     pub volatile: bool,
     /// Other machines use the files too, so locks are the file system's, and it may have every name dropped at once.
     pub shared: bool,
+    /// Options of `mount` that are for the kernel. See [`is_kernel_option`].
+    pub for_kernel: Vec<String>,
+}
+
+/// Whether this option of `mount` is one that [`Options::for_kernel`] takes.
+pub fn is_kernel_option(option: &str) -> bool {
+    kernel_option(option).is_some()
+}
+
+fn kernel_option(option: &str) -> Option<MountOption> {
+    match option.split_once('=') {
+        // SELinux labels for the whole mount.
+        Some(("context" | "fscontext" | "defcontext" | "rootcontext", _)) => Some(MountOption::CUSTOM(option.into())),
+        _ => match option {
+            "noexec" => Some(MountOption::NoExec),
+            "suid" => Some(MountOption::Suid),
+            "dev" => Some(MountOption::Dev),
+            "sync" => Some(MountOption::Sync),
+            "dirsync" => Some(MountOption::DirSync),
+            _ => None,
+        },
+    }
 }
 
 /// Mounts `files`, and calls `ended` once the kernel has let go of the mount.
@@ -43,7 +69,7 @@ pub fn mount(
     at: &Path,
     options: Options,
     ended: impl FnOnce() + Send + 'static,
-) -> io::Result<()> {
+) -> io::Result<Connection> {
     let mut config = Config::default();
     config.mount_options = vec![
         MountOption::FSName(options.source),
@@ -53,6 +79,9 @@ pub fn mount(
         MountOption::NoAtime,
         if options.read_only { MountOption::RO } else { MountOption::RW },
     ];
+    config.mount_options.extend(options.for_kernel.iter().filter_map(|option| kernel_option(option)));
+    let is_synchronous = options.for_kernel.iter().any(|option| option == "sync" || option == "dirsync");
+    let activity = Arc::new(connection::Activity::default());
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.n_threads = Some(crew::THREADS);
     let crew = Arc::new(crew::Crew::default());
@@ -61,6 +90,8 @@ pub fn mount(
         requests::Adapter {
             files: files.clone(),
             crew: crew.clone(),
+            activity: activity.clone(),
+            is_synchronous,
             openers: Default::default(),
             last_handle: 0.into(),
             lockers: Default::default(),
@@ -73,6 +104,7 @@ pub fn mount(
         &config,
     )?;
     crew.watch(session.as_fd().try_clone_to_owned()?);
+    let connection = Connection { kernel: session.notifier(), device: session.as_fd().try_clone_to_owned()?, activity };
 
     // The kernel holds locks while it waits for a reply, so it is told of changes from a thread that serves no request.
     let (notifier, (sender, stale)) = (session.notifier(), mpsc::sync_channel(STALE_QUEUE));
@@ -94,7 +126,7 @@ pub fn mount(
         }
         ended();
     })?;
-    Ok(())
+    Ok(connection)
 }
 
 /// An error only means that the kernel had nothing cached.

@@ -11,19 +11,21 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, FileSystem, Kind, Listed, NewNode, NodeId, Open, Rename, Result, Seek,
-    Write, Xattr,
+    Allocate, AttributeChange, Attributes, FLAGS_XATTR, FileSystem, Kind, Listed, NewNode, NodeId, Open, Rename,
+    Result, Seek, Write, Xattr,
 };
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, KernelConfig,
-    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus,
-    ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxAttr,
-    StatxMask, TimeOrNow, WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
+    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite,
+    ReplyXattr, Request, StatxAttr, StatxMask, TimeOrNow, WriteFlags,
 };
 use parking_lot::Mutex;
 
+use crate::connection::Activity;
 use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, node, set_time};
 use crate::crew::Crew;
+use crate::flags;
 use crate::locks::{WHOLE_FILE, lock, send_lock};
 use crate::waiting::{Unanswered, Waiting};
 
@@ -36,12 +38,17 @@ const BLOCK_BYTES: u32 = 4096;
 const WRITING: u64 = 1;
 /// Node numbers are not reused while the kernel knows them.
 const GENERATION: Generation = Generation(0);
+/// Has `sync` and `sync -f` reach the daemon. From protocol 7.47 the kernel offers it to a daemon that is root's.
+const HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 44);
 /// Has the kernel walk the path once more. Someone else can change a name between its lookup and the call that uses it.
 const LOOK_AGAIN: annal_fs::Errno = annal_fs::Errno::STALE;
 
 pub(crate) struct Adapter {
     pub files: Arc<dyn FileSystem>,
     pub crew: Arc<Crew>,
+    pub activity: Arc<Activity>,
+    /// With the option `sync` or `dirsync`. The kernel sees to writes, and leaves every other change to the daemon.
+    pub is_synchronous: bool,
     pub waiting: Arc<Waiting>,
     pub volatile: bool,
     pub shared: bool,
@@ -103,6 +110,15 @@ impl Adapter {
         flags
     }
 
+    /// Every change but a write goes through here.
+    fn change<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
+        let changed = self.activity.change(change)?;
+        if self.is_synchronous {
+            self.files.sync()?;
+        }
+        Ok(changed)
+    }
+
     fn new_handle(&self, writing: bool) -> FileHandle {
         FileHandle(self.last_handle.fetch_add(2, Ordering::Relaxed) | u64::from(writing))
     }
@@ -150,23 +166,21 @@ impl Adapter {
             Err(annal_fs::Errno::EXIST) if opened & libc::O_EXCL == 0 => Err(LOOK_AGAIN),
             made => made,
         };
-        answer!(self, request, reply, create(), |made| reply.created(
-            &self.name_lifetime(true),
-            &attributes(&made),
-            GENERATION,
-            self.new_handle(true),
-            self.file_flags(true, opened)
-        ));
-    }
-
-    fn make(&self, request: &Request, parent: INodeNo, name: &OsStr, new: NewNode, reply: ReplyEntry) {
-        answer!(self, request, reply, self.files.make(&caller(request), node(parent), name.as_bytes(), &new), |made| {
-            self.send_entry(reply, &made)
+        answer!(self, request, reply, self.change(create), |made| {
+            let handle = self.new_handle(true);
+            self.activity.note_open(handle, INodeNo(made.node.0), opened);
+            let flags = self.file_flags(true, opened);
+            reply.created(&self.name_lifetime(true), &attributes(&made), GENERATION, handle, flags);
         });
     }
 
+    fn make(&self, request: &Request, parent: INodeNo, name: &OsStr, new: NewNode, reply: ReplyEntry) {
+        let make = || self.files.make(&caller(request), node(parent), name.as_bytes(), &new);
+        answer!(self, request, reply, self.change(make), |made| self.send_entry(reply, &made));
+    }
+
     fn simply(&self, request: &Request, reply: ReplyEmpty, call: impl FnOnce() -> Result<()>) {
-        answer!(self, request, reply, call(), |()| reply.ok());
+        answer!(self, request, reply, self.change(call), |()| reply.ok());
     }
 
     fn sync(&self, request: &Request, ino: INodeNo, reply: ReplyEmpty) {
@@ -204,7 +218,8 @@ impl fuser::Filesystem for Adapter {
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_CACHE_SYMLINKS;
+            | InitFlags::FUSE_CACHE_SYMLINKS
+            | HAS_SYNCFS;
         let wanted = wanted | if self.volatile { InitFlags::FUSE_AUTO_INVAL_DATA } else { InitFlags::empty() };
         let locks = InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS;
         let wanted = wanted | if self.shared { locks } else { InitFlags::empty() };
@@ -268,7 +283,7 @@ impl fuser::Filesystem for Adapter {
             through_open_file: handle.is_some() || (size == Some(0) && self.take_opener(request, ino)),
             drop_privileges,
         };
-        let set = || self.of_named(self.files.set_attributes(&caller(request), node(ino), &change));
+        let set = || self.of_named(self.change(|| self.files.set_attributes(&caller(request), node(ino), &change)));
         answer!(self, request, reply, set(), |now| reply.attr(&self.lifetime(now.cacheable), &attributes(&now)));
     }
 
@@ -344,7 +359,7 @@ impl fuser::Filesystem for Adapter {
 
     fn link(&self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let link = || self.files.link(&caller(request), node(ino), node(parent), name.as_bytes());
-        answer!(self, request, reply, link(), |linked| self.send_entry(reply, &linked));
+        answer!(self, request, reply, self.change(link), |linked| self.send_entry(reply, &linked));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -370,6 +385,7 @@ impl fuser::Filesystem for Adapter {
             0 => Ok(Rename::Replace),
             libc::RENAME_NOREPLACE => Ok(Rename::NoReplace),
             libc::RENAME_EXCHANGE => Ok(Rename::Exchange),
+            libc::RENAME_WHITEOUT if !self.shared => Ok(Rename::Whiteout),
             _ => Err(annal_fs::Errno::INVAL),
         };
         let (from, to) = ((node(parent), name.as_bytes()), (node(new_parent), new_name.as_bytes()));
@@ -383,8 +399,10 @@ impl fuser::Filesystem for Adapter {
         }
         let handle = self.new_handle(how.writing);
         let open = || self.of_named(self.files.open(&caller(request), node(ino), how));
-        answer!(self, request, reply, open(), |keep| reply
-            .opened(handle, self.file_flags(keep && !self.volatile, flags)));
+        answer!(self, request, reply, open(), |keep| {
+            self.activity.note_open(handle, ino, flags);
+            reply.opened(handle, self.file_flags(keep && !self.volatile, flags));
+        });
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
@@ -414,6 +432,7 @@ impl fuser::Filesystem for Adapter {
         let _turn = self.crew.serve(request);
         flocker.inspect(|owner| self.unlock_all(ino, *owner, true));
         self.unlock_through(ino, handle);
+        self.activity.note_release(handle);
         self.files.release(node(ino), handle.0 & WRITING != 0);
         reply.ok();
     }
@@ -494,6 +513,9 @@ impl fuser::Filesystem for Adapter {
     ) {
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let turn = self.crew.serve(request);
+        if let Err(error) = self.activity.require_running() {
+            return reply.error(errno(error));
+        }
         if size > 32 << 10 {
             turn.will_be_slow();
         }
@@ -534,8 +556,11 @@ impl fuser::Filesystem for Adapter {
         // The kernel follows a synchronous write with an fsync only if the write went through its cache.
         let syncs = opened & libc::O_DSYNC != 0 && !how.from_mapping && bypasses_cache(opened);
         syncs.then(|| turn.will_be_slow());
+        let activity = self.activity.clone();
         let write = move |files: &dyn FileSystem, bytes: &[u8]| {
-            let written = files.write(&caller, node(ino), offset, bytes, how);
+            let write = || files.write(&caller, node(ino), offset, bytes, how);
+            // A mapping's bytes were accepted when they were put there, and a stop is waiting for them.
+            let written = if how.from_mapping { write() } else { activity.change(write) };
             let done = written.and_then(|()| if syncs { files.sync_node(node(ino)) } else { Ok(()) });
             answer!(reply, done, |()| reply.written(bytes.len() as u32))
         };
@@ -613,6 +638,23 @@ impl fuser::Filesystem for Adapter {
         );
     }
 
+    fn ioctl(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        given: &[u8],
+        room: u32,
+        reply: ReplyIoctl,
+    ) {
+        let call = || flags::ioctl(&*self.files, &caller(request), node(ino), command, given);
+        answer!(self, request, reply, if flags::is_change(command) { self.change(call) } else { call() }, |answer| {
+            reply.ioctl(0, &answer[..answer.len().min(room as usize)])
+        });
+    }
+
     fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
         let get = || self.of_named(self.files.get_xattr(&caller(request), node(ino), name.as_bytes()));
         answer!(self, request, reply, get(), |value| send_sized(reply, room, &value));
@@ -621,6 +663,8 @@ impl fuser::Filesystem for Adapter {
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
         answer!(self, request, reply, self.of_named(self.files.list_xattrs(node(ino))), |names| {
             let shown = names.into_iter().filter(|name| request.uid() == Some(0) || !name.starts_with(b"trusted."));
+            // Programs that copy extended attributes do not copy flags.
+            let shown = shown.filter(|name| name != FLAGS_XATTR);
             send_sized(reply, room, &shown.flat_map(|name| name.into_iter().chain([0])).collect::<Vec<u8>>());
         });
     }
@@ -694,7 +738,7 @@ impl fuser::Filesystem for Adapter {
             self,
             request,
             reply,
-            self.files.copy(&caller(request), from, to, bytes.min(MAX_COPY_BYTES)),
+            self.change(|| self.files.copy(&caller(request), from, to, bytes.min(MAX_COPY_BYTES))),
             |copied| reply.written(copied as u32)
         );
     }

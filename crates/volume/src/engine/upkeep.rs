@@ -38,6 +38,9 @@ pub(super) struct Chores {
     changed_at: AtomicU64,
     follow_from: AtomicU64,
     is_standby: AtomicBool,
+    /// The count of transactions at the last look for a pause in them, and at the last flush that a pause began.
+    seen_at_last_look: AtomicU64,
+    flushed_in_pause: AtomicU64,
 }
 
 impl Engine {
@@ -130,6 +133,26 @@ impl Engine {
         if ticks.is_multiple_of(COPIES_EVERY_TICKS) && self.log.has_trailing_copy() {
             self.start(|chores| &chores.copies, |engine| engine.ship(&mut |_, _| {}));
         }
+    }
+
+    /// Flushes if nothing has changed since the last call. Most kernels keep `sync` from a daemon, so this is what
+    /// stores the changes before one. Only folders get it, since S3 charges for each request.
+    pub fn flush_if_quiet<S: Source>(self: &Arc<Self>, source: &Arc<S>) {
+        let applied = self.applied.load(Ordering::Acquire);
+        let is_quiet = self.chores.seen_at_last_look.swap(applied, Ordering::Relaxed) == applied;
+        // One that has failed is left to the ticks.
+        let was_tried = self.chores.flushed_in_pause.load(Ordering::Relaxed) == applied;
+        if !is_quiet || was_tried || !self.is_dirty() || !self.log.is_writable() || !self.log.is_local() {
+            return;
+        }
+        let source = source.clone();
+        self.start(
+            |chores| &chores.flush,
+            move |engine| {
+                engine.chores.flushed_in_pause.store(applied, Ordering::Relaxed);
+                engine.sync(&*source)
+            },
+        );
     }
 
     fn follow_and_rest(&self, source: &dyn Source, ticks: u64) -> Result<()> {

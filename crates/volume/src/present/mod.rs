@@ -76,6 +76,11 @@ impl Volume {
         Writer { volume: self, view, state, stale: Vec::new(), behind: None }
     }
 
+    /// Stores what has changed, if it was before the last call. Call it ten times a second.
+    pub fn flush_if_quiet(self: &Arc<Self>) {
+        self.engine.flush_if_quiet(self);
+    }
+
     /// Whether changes are waiting for a large transaction to end.
     pub fn is_gated(&self) -> bool {
         self.state.lock().gate.is_some()

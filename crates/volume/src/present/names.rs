@@ -1,6 +1,6 @@
 //! Making, linking and removing names.
 
-use annal_fs::{Caller, Errno, Kind, MAX_NAME_BYTES, NewNode};
+use annal_fs::{Caller, Errno, FLAGS_XATTR, Kind, MAX_NAME_BYTES, NewNode};
 
 use super::acl::{self, Acl};
 use super::{Scope, Writer};
@@ -96,7 +96,7 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    fn new_inode(&self, caller: &Caller, new: &NewNode, home: Name) -> Inode {
+    pub(super) fn new_inode(&self, caller: &Caller, new: &NewNode, home: Name) -> Inode {
         Inode {
             uid: caller.uid,
             gid: caller.gid,
@@ -109,7 +109,7 @@ impl Transaction<'_> {
         }
     }
 
-    /// Gives a new inode what its folder passes on: the group, and a default ACL or else the umask.
+    /// Gives a new inode what its folder passes on: the group, flags, and a default ACL or else the umask.
     fn inherit(&mut self, ino: Ino, inode: &mut Inode, umask: u16) -> Result<()> {
         let folder = self.folder(inode.home.folder)?;
         if folder.mode & SETGID != 0 {
@@ -118,6 +118,10 @@ impl Transaction<'_> {
         }
         if inode.kind == Kind::Symlink {
             return Ok(());
+        }
+        if matches!(inode.kind, Kind::File | Kind::Folder) {
+            let flags = self.view.xattr(inode.home.folder, &folder, FLAGS_XATTR)?;
+            self.store_xattr(ino, inode, FLAGS_XATTR, None, flags.as_deref())?;
         }
         let Some(default) = self.view.xattr(inode.home.folder, &folder, acl::DEFAULT)? else {
             inode.mode &= !umask;

@@ -1,11 +1,11 @@
 //! Renaming.
 
-use annal_fs::{Caller, Errno, Kind, Rename};
+use annal_fs::{Caller, Errno, Kind, NewNode, Rename};
 
 use super::names::check_name;
 use super::{Scope, Writer};
 use crate::Result;
-use crate::rows::{Change, Entry, Event, Name, RowKey, Seq, Table, Transaction, View};
+use crate::rows::{Change, Entry, Event, Ino, Name, RowKey, Seq, Table, Transaction, View};
 
 /// A file that is renamed this soon after it was created is a temporary, and leaves its first name's past behind.
 const TEMPORARY_NANOS: i128 = 5_000_000_000;
@@ -21,8 +21,9 @@ impl Writer<'_> {
             (Rename::NoReplace, Some(_)) => return Err(Errno::EXIST.into()),
             (Rename::Exchange, None) => return Err(Errno::NOENT.into()),
             (_, Some((ino, _))) if ino == moved.ino => return Ok(()),
-            (Rename::Replace, Some((_, true))) if moved.kind != Kind::Folder => return Err(Errno::ISDIR.into()),
-            (Rename::Replace, Some((_, false))) if moved.kind == Kind::Folder => return Err(Errno::NOTDIR.into()),
+            (Rename::Exchange, _) => {}
+            (_, Some((_, true))) if moved.kind != Kind::Folder => return Err(Errno::ISDIR.into()),
+            (_, Some((_, false))) if moved.kind == Kind::Folder => return Err(Errno::NOTDIR.into()),
             _ => {}
         }
         self.check_not_into_itself(moved, from, to)?;
@@ -31,6 +32,7 @@ impl Writer<'_> {
             .map_or(Ok(()), |other| self.check_not_into_itself(other, to, from))?;
         [moved].iter().chain(&replaced).try_for_each(|entry| self.settle(entry.ino))?;
         let replaced_is_open = replaced.is_some_and(|entry| self.open_file(entry.ino).is_some());
+        let whiteout = if how == Rename::Whiteout { Some(self.new_ino()?) } else { None };
         let nameless = self.transact(caller.uid, Scope::Alone, |transaction, _| {
             let arrived = |entry: Entry| Entry { renamed: true, ..entry };
             let mut nameless = None;
@@ -56,8 +58,12 @@ impl Writer<'_> {
             }
             transaction.replace_entry(to, replaced, Some(arrived(moved)))?;
             transaction.move_inode(source, from, to, transaction.view)?;
+            if let Some(ino) = whiteout {
+                transaction.make_whiteout(caller, ino, from)?;
+            }
             Ok(nameless)
         })?;
+        self.state.counters.inodes += u64::from(whiteout.is_some());
         nameless.into_iter().for_each(|ino| self.note_nameless(ino));
         self.heed_name(moved.ino, moved.kind, to);
         Ok(())
@@ -73,6 +79,17 @@ impl Writer<'_> {
 }
 
 impl Transaction<'_> {
+    /// For a name that this transaction has just freed.
+    fn make_whiteout(&mut self, caller: &Caller, ino: Ino, name: &Name) -> Result<()> {
+        let kind = Kind::CharacterDevice;
+        let inode = self.new_inode(caller, &NewNode::new(kind, 0), name.clone());
+        self.put_inode(ino, &inode);
+        self.replace_entry(name, None, Some(Entry { ino, kind, renamed: false }))?;
+        self.add_event(name, Event::Saved(self.save(ino, &inode)));
+        self.changes.push(Change::Linked(ino, name.clone()));
+        Ok(())
+    }
+
     /// Tells the inode of its new name, and the new name where its history may be continued from. `before` has
     /// the old name.
     pub(crate) fn move_inode(
