@@ -16,7 +16,7 @@ fn everything_survives_the_round_trip() {
     scratch.sh(r#"
         annal import home mnt/a; describe mnt/a | diff - expected; [ $(du -k mnt/a/holes | cut -f1) -lt 100 ]
         all=(--xattrs --xattrs-include='*' --numeric-owner); mkdir out
-        annal export mnt/a | tar -xpC out "${all[@]}" --warning=no-timestamp; describe out | diff - expected; [ $(du -k out/holes | cut -f1) -lt 100 ]
+        annal export mnt/a | tar -xpC out "${all[@]}" --warning=no-timestamp --warning=no-unknown-keyword; describe out | diff - expected; [ $(du -k out/holes | cut -f1) -lt 100 ]
         for version in 0.0 0.1 1.0; do
             tar -cC home --format pax --sparse-version $version "${all[@]}" . | annal import - mnt/$version; describe mnt/$version | diff - expected
         done

@@ -24,5 +24,6 @@ mod sharing;
 mod space;
 mod stores;
 mod support;
+mod tar;
 mod undo;
 mod webdav;

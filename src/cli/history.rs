@@ -88,7 +88,12 @@ pub enum HistoryCommand {
     Import(Import),
     /// Write a tar of what is below a path to standard output
     #[command(after_help = "Example:\n  annal export site@@yesterday | gzip > site.tar.gz")]
-    Export { path: OsString },
+    Export {
+        path: OsString,
+        /// When to leave holes out, and not write them as zeros. busybox cannot unpack a file whose holes are left out
+        #[arg(long, value_name = "WHEN", default_value = "auto")]
+        sparse: SparseFlag,
+    },
 }
 
 #[derive(Args)]
@@ -154,9 +159,27 @@ impl From<Side> for Prefer {
     }
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SparseFlag {
+    /// If a file has more than 32 MiB of them
+    Auto,
+    Always,
+    Never,
+}
+
+impl From<SparseFlag> for annal_archive::Sparse {
+    fn from(flag: SparseFlag) -> Self {
+        match flag {
+            SparseFlag::Auto => Self::Auto,
+            SparseFlag::Always => Self::Always,
+            SparseFlag::Never => Self::Never,
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct Import {
-    /// A folder, a tar file (plain, gzip or zstd), or - for a tar on standard input
+    /// A folder, a tar file, which may be compressed, or - for a tar on standard input
     pub source: OsString,
     pub path: OsString,
     /// Do not enter other file systems

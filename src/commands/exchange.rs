@@ -1,18 +1,21 @@
 //! `annal import` and `annal export`.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::IsTerminal;
-use std::os::fd::AsRawFd;
+use std::os::fd::AsFd;
 use std::path::Path;
+
+use annal_archive::Sparse;
 
 use super::Answer;
 use super::notes::{Listener, change_tree};
 use crate::cli::{Global, Import};
 use crate::control::{ImportSource, Query, Reply, TreeQuery};
 use crate::failure::{Failure, Result};
-use crate::mounts;
 use crate::output::{emit, show_progress};
 use crate::target::Target;
+use crate::{mounts, source};
 
 pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
     let failed = |error| Failure::at(&import.source, error);
@@ -20,18 +23,12 @@ pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
         dash if dash == "-" && std::io::stdin().is_terminal() => {
             return Err(Failure::new("standard input is a terminal", "pipe a tar in"));
         }
-        dash if dash == "-" => (None, "standard input".into()),
-        // Whoever reads it opens it again, and a named pipe must be opened only once.
-        typed => {
-            let opened = rustix::fs::open(
-                typed,
-                rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC,
-                rustix::fs::Mode::empty(),
-            );
-            (Some(opened.map_err(|errno| failed(errno.into()))?), mounts::resolve(Path::new(typed)).map_err(failed)?)
+        dash if dash == "-" => {
+            let input = std::io::stdin().as_fd().try_clone_to_owned().map_err(failed)?;
+            (File::from(input), "standard input".into())
         }
+        typed => (File::open(typed).map_err(failed)?, mounts::resolve(Path::new(typed)).map_err(failed)?),
     };
-    let descriptor = opened.as_ref().map_or(std::io::stdin().as_raw_fd(), AsRawFd::as_raw_fd);
     // People also write what to leave out by its whole path.
     let (mut selection, top) = (import.selection.with(flags), format!("{}/", own_path.display()));
     selection
@@ -39,19 +36,22 @@ pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
         .iter_mut()
         .filter(|pattern| pattern.starts_with(&top))
         .for_each(|pattern| pattern.replace_range(..top.len(), "/"));
-    let source =
-        ImportSource { pid: std::process::id(), descriptor, path: own_path, one_file_system: import.one_file_system };
     let (target, path) = Target::path(flags, &import.path)?;
+    let (failures, read_failure) = std::sync::mpsc::channel();
+    let opened = Some(source::offer(opened, failures).map_err(failed)?);
+    let source = ImportSource { opened, path: own_path, one_file_system: import.one_file_system };
     let query = TreeQuery::Import { source, path, selection };
     change_tree(flags, &target, query, import.selection.dry_run, "Imported")
+        // To the importer, a tar that could not be read only looks cut short.
+        .map_err(|failure| read_failure.try_recv().map_or(failure, failed))
 }
 
-pub fn export(flags: &Global, typed: &OsStr) -> Result<Answer> {
+pub fn export(flags: &Global, typed: &OsStr, sparse: Sparse) -> Result<Answer> {
     if std::io::stdout().is_terminal() {
         return Err(Failure::new("a tar is not written to a terminal", "redirect the output to a file or a pipe"));
     }
     let ((target, path), mut listener, mut written) = (Target::path(flags, typed)?, Listener::new(flags, b"."), 0);
-    target.ask(Query::Tree(TreeQuery::Export { path }), &mut |reply| {
+    target.ask(Query::Tree(TreeQuery::Export { path, sparse }), &mut |reply| {
         match reply {
             Reply::Note(note) => listener.hear(note),
             Reply::Output(bytes) => {

@@ -110,7 +110,9 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
         HistoryCommand::Import(import) => {
             (format!("import {}", import.source.display()), exchange::import(flags, import))
         }
-        HistoryCommand::Export { path } => (format!("export {}", path.display()), exchange::export(flags, path)),
+        HistoryCommand::Export { path, sparse } => {
+            (format!("export {}", path.display()), exchange::export(flags, path, (*sparse).into()))
+        }
     }
 }
 

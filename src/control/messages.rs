@@ -104,7 +104,7 @@ pub enum TreeQuery {
     Restore { source: Spot, destination: Option<Vec<u8>>, selection: Selection },
     Merge { branch: String, prefer: Option<Prefer>, selection: Selection },
     Import { source: ImportSource, path: Vec<u8>, selection: Selection },
-    Export { path: Vec<u8> },
+    Export { path: Vec<u8>, sparse: annal_archive::Sparse },
 }
 
 /// About finding and watching.
@@ -157,11 +157,12 @@ pub struct Load {
     pub waiting: Duration,
 }
 
-/// Something that the command has open. Whoever answers reaches it through `/proc`, so it may also be a pipe.
+/// A folder, or a stream with a tar.
 #[derive(Serialize, Deserialize)]
 pub struct ImportSource {
-    pub pid: u32,
-    pub descriptor: i32,
+    /// It travels beside the request, and never to another machine.
+    #[serde(skip)]
+    pub opened: Option<std::os::fd::OwnedFd>,
     /// Its own path, by which the volume's mounts and stores inside it are left out.
     #[serde(with = "path_bytes")]
     pub path: PathBuf,

@@ -3,6 +3,7 @@
 //! The socket is abstract and has a random name, which is also the mount's source, so any user who can see the mount
 //! can find it without touching the mount. Each end checks who the other is.
 
+mod descriptor;
 mod messages;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -113,7 +114,7 @@ impl Client {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         // A refusal may have been sent, and the socket closed, before the request was read.
-        let _ = send(&stream, request);
+        let _ = descriptor::send(&stream, request).and_then(|()| send(&stream, request));
         hear(BufReader::new(&stream), replies)
     }
 }
@@ -161,9 +162,11 @@ pub fn while_connected<T>(socket: impl AsFd + 'static, work: impl FnOnce() -> T)
 }
 
 fn serve(stream: Arc<UnixStream>, caller: &Caller, handler: &dyn Handler) {
+    let mut receiver = descriptor::Receiver::new(&stream);
     let request = stream
         .set_read_timeout(Some(REQUEST_TIMEOUT))
-        .and_then(|()| receive(&mut BufReader::new((&*stream).take(MAX_REQUEST_BYTES))));
+        .and_then(|()| receive(&mut BufReader::new((&mut receiver).take(MAX_REQUEST_BYTES))))
+        .map(|request| receiver.complete(request));
     let unknown = |error| {
         Failure::new(
             format!("the daemon does not understand the request: {error}"),

@@ -110,7 +110,7 @@ pub fn answer(entrance: &Entrance, question: &str, parameters: &Parameters, sink
 /// A download has nowhere else to say what it lacks, so that goes in a last member.
 fn tar(entrance: &Entrance, path: Vec<u8>, sink: Sink) -> Result<()> {
     let (mut end, mut lacks) = (Vec::new(), String::new());
-    entrance.query(Query::Tree(TreeQuery::Export { path }), |reply| {
+    entrance.query(Query::Tree(TreeQuery::Export { path, sparse: annal_archive::Sparse::Auto }), |reply| {
         lacks.extend(left_out(&reply).filter(|_| lacks.len() < MAX_DIFF_BYTES).map(|line| line + "\n"));
         let Reply::Output(bytes) = reply else { return true };
         end.extend(bytes);
@@ -131,10 +131,11 @@ fn tar(entrance: &Entrance, path: Vec<u8>, sink: Sink) -> Result<()> {
             modified,
             target: Vec::new(),
             same_as: None,
+            unchanged_from: None,
             stamp: 0,
         };
         end.clear();
-        let mut tar = annal_archive::TarWriter::new(&mut end);
+        let mut tar = annal_archive::TarWriter::new(&mut end, annal_archive::Sparse::Auto);
         let written =
             tar.begin(&member, &Vec::new(), std::slice::from_ref(&(0..size))).and_then(|_| tar.data(lacks.as_bytes()));
         written.and_then(|()| tar.finish()).expect("memory takes every write");

@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use annal_archive::TarWriter;
+use annal_archive::{Sparse, TarWriter};
 use annal_fs::Caller;
 use annal_volume::{Files, Note, Outcome, Selection};
 
@@ -65,15 +65,26 @@ impl Write for Output<'_> {
     }
 }
 
-/// After an error the tar has no end, so that no reader takes it for whole.
-pub fn export(caller: &Caller, files: &Files, path: &[u8], reply: &dyn Fn(Reply) -> bool) -> Result<()> {
-    let (mut tar, mut buffer) =
-        (TarWriter::new(BufWriter::with_capacity(PART_BYTES, Output(reply))), vec![0; PART_BYTES]);
+/// After an error the tar breaks off within a member, so that no reader takes it for whole.
+pub fn export(
+    caller: &Caller,
+    files: &Files,
+    path: &[u8],
+    sparse: Sparse,
+    reply: &dyn Fn(Reply) -> bool,
+) -> Result<()> {
+    let mut tar = TarWriter::new(BufWriter::with_capacity(PART_BYTES, Output(reply)), sparse);
+    let mut buffer = vec![0; PART_BYTES];
     let accept = &mut |exported: annal_volume::Exported| {
-        let Ok(is_written) = tar.begin(&exported.member, &exported.xattrs, &exported.data.regions) else {
-            return Ok(false);
+        let regions = match tar.begin(&exported.member, &exported.xattrs, &exported.data.regions) {
+            Ok(Some(regions)) => regions,
+            Ok(None) => {
+                let reason = "a tar cannot hold a socket".into();
+                return Ok(reply(Reply::Note(Note::Skipped { path: exported.member.path, reason })));
+            }
+            Err(_) => return Ok(false),
         };
-        for region in &exported.data.regions {
+        for region in regions {
             for offset in region.clone().step_by(PART_BYTES) {
                 let part = &mut buffer[..(region.end - offset).min(PART_BYTES as u64) as usize];
                 exported.data.read_at(offset, part)?;
@@ -82,12 +93,12 @@ pub fn export(caller: &Caller, files: &Files, path: &[u8], reply: &dyn Fn(Reply)
                 }
             }
         }
-        Ok(is_written
-            || reply(Reply::Note(Note::Skipped {
-                path: exported.member.path,
-                reason: "a tar cannot hold a socket".into(),
-            })))
+        Ok(true)
     };
-    files.export(caller, path, accept, &mut |note| reply(Reply::Note(note)))?;
+    if let Err(error) = files.export(caller, path, accept, &mut |note| reply(Reply::Note(note))) {
+        // Nobody may be listening any more.
+        let _ = tar.abandon();
+        return Err(error.into());
+    }
     tar.finish().map_err(|error| Failure::new(error, "check where the output is redirected"))
 }

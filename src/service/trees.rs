@@ -23,7 +23,7 @@ pub fn answer(asker: &Asker, files: &Files, query: TreeQuery, replies: Replies) 
             let new = new.as_ref().map(|(files, path)| (&**files, &path[..]));
             return Ok(files.diff(caller, &old, new, with_patches.then_some(patches), notes)?);
         }
-        TreeQuery::Export { path } => return exchange::export(caller, files, &path, &reply),
+        TreeQuery::Export { path, sparse } => return exchange::export(caller, files, &path, sparse, &reply),
         TreeQuery::Restore { source, destination, selection } => files.restore(
             caller,
             (&*asker.files(&source.through)?, &source.path),

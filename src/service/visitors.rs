@@ -135,7 +135,7 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
     };
     let root = root.ok_or_else(|| Failure::new("what the token shares is gone", "ask for a new token"))?;
     let paths = match &mut query {
-        Query::Tree(TreeQuery::Log { path, .. } | TreeQuery::Export { path }) => [Some(path), None],
+        Query::Tree(TreeQuery::Log { path, .. } | TreeQuery::Export { path, .. }) => [Some(path), None],
         Query::Tree(TreeQuery::Diff { old, new, .. }) => [Some(old), new.as_mut().map(|new| &mut new.path)],
         Query::Tree(TreeQuery::Restore { source, destination, .. }) => [Some(&mut source.path), destination.as_mut()],
         Query::Search(query) => [query.path(), None],

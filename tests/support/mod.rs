@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod relay;
 pub mod servers;
 pub mod team;
+pub mod tree;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -145,8 +146,12 @@ nfs() { echo "nfs://127.0.0.1/team$1?nfsport=${NFS#*:}&mountport=${NFS#*:}&versi
 health() { annal status "$1" --json | grep -oP '"health":"\K[a-z-]+'; }
 fill() { cp -r /usr/include/linux "$1"; noise "${2:-3M}" >"$1/big"; }
 sums() { (cd "$1"; find . -type f -exec md5sum {} + | sort); }
-describe() { (cd "$1"; find . -printf '%p %y %m %U:%G %T@ %l' \( -type d -o -printf ' %s %n' \) -printf '\n'; find . -type c -exec stat -c '%n %t:%T' {} +
-     find . -type f -size -50M -exec md5sum {} +; getfattr -RPhdm- -e hex . | paste -s | sed 's/\t$//; s/\t\t/\n/g') | LC_ALL=C sort; }
+# A sum of the blocks that are not all zeros, so that a terabyte of holes takes no time. Whence 3 is SEEK_DATA.
+sparse_sum() { perl -e 'open F, "<", shift or die; for ($at = 0; $at = sysseek F, $at, 3; $at += 65536) {
+     $at -= $at % 65536; sysseek F, $at, 0; sysread F, $_, 65536 or die; print "$at $_" if /[^\0]/ }' "$1" | md5sum; }
+describe() { (cd "$1"; find . -printf '%p %y %m %U:%G %T@ %l' \( -type d -o -printf ' %s %n' \) -printf '\n'; find . -type b,c -exec stat -c '%n %t:%T' {} +
+     find . -type f -size -50M -exec md5sum {} +; find . -type f ! -size -50M -print0 | while read -rd '' f; do echo "$f $(sparse_sum "$f" || echo $RANDOM)"; done
+     getfattr -RPhdm- -e hex . | paste -s | sed 's/\t$//; s/\t\t/\n/g') | LC_ALL=C sort; }
 bytes() { find "$@" -type f ! -name reserve -printf '%s\n' | awk '{ sum += $1 } END { printf "%d\n", sum }'; }
 largest() { find "$@" -type f ! -name reserve -printf '%s %p\n' | sort -n | tail -1 | cut -d' ' -f2; }
 rot() { for f; do printf ROT | dd of="$f" bs=1 seek=$(($(stat -c %s "$f") / 2)) conv=notrunc status=none; done; }

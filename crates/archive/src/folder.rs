@@ -86,6 +86,7 @@ impl FolderSource {
                 Vec::new()
             },
             same_as: first_name.filter(|first| *first != path),
+            unchanged_from: None,
             stamp: stamp(&stat),
             path: path.clone(),
         };

@@ -2,7 +2,14 @@
 
 use annal_fs::Time;
 
-pub(crate) const XATTR: &[u8] = b"SCHILY.xattr.";
+/// Keys and values, in their order.
+pub(crate) type Records = Vec<(Vec<u8>, Vec<u8>)>;
+
+/// The last record of a key counts, and an empty one cancels those before it.
+pub(crate) fn find<'a>(records: &'a Records, key: &str) -> Option<&'a [u8]> {
+    let (_, value) = records.iter().rfind(|(own, _)| own == key.as_bytes())?;
+    (!value.is_empty()).then_some(value)
+}
 
 pub(crate) fn put(header: &mut Vec<u8>, key: &[u8], value: &[u8]) {
     let rest = key.len() + value.len() + 3;
@@ -10,16 +17,17 @@ pub(crate) fn put(header: &mut Vec<u8>, key: &[u8], value: &[u8]) {
     header.extend([format!("{length} ").as_bytes(), key, b"=", value, b"\n"].concat());
 }
 
-pub(crate) fn parse(mut header: &[u8]) -> Option<Vec<(Vec<u8>, Vec<u8>)>> {
+pub(crate) fn parse(mut header: &[u8]) -> Option<Records> {
     let mut records = Vec::new();
     while header.first().is_some_and(|byte| *byte != 0) {
-        let space = header.iter().position(|byte| *byte == b' ')?;
+        let blanks = header.len() - header.trim_ascii_start().len();
+        let space = blanks + header[blanks..].iter().position(|byte| *byte == b' ')?;
         let record = header
-            .split_off(..usize::try_from(number(&header[..space])?).ok()?)?
+            .split_off(..usize::try_from(number(&header[blanks..space])?).ok()?)?
             .get(space + 1..)?
             .strip_suffix(b"\n")?;
         let equals = record.iter().position(|byte| *byte == b'=')?;
-        records.push((record[..equals].to_vec(), record[equals + 1..].to_vec()));
+        records.push((record[..equals].trim_ascii_start().to_vec(), record[equals + 1..].to_vec()));
     }
     Some(records)
 }
@@ -45,27 +53,6 @@ pub(crate) fn show_time(time: Time) -> String {
     format!("{}{}.{:09}", if nanos < 0 { "-" } else { "" }, nanos.abs() / 1_000_000_000, nanos.abs() % 1_000_000_000)
 }
 
-/// GNU tar's way to have `=` in an attribute's name.
-pub(crate) fn escape(name: &[u8]) -> Vec<u8> {
-    let escaped =
-        |byte: &u8| if matches!(byte, b'%' | b'=') { format!("%{byte:02X}").into_bytes() } else { vec![*byte] };
-    name.iter().flat_map(escaped).collect()
-}
-
-pub(crate) fn unescape(mut key: &[u8]) -> Vec<u8> {
-    let mut name = Vec::new();
-    while let Some(first) = key.first() {
-        let (byte, length) = match key.get(..3) {
-            Some(b"%25") => (b'%', 3),
-            Some(b"%3D") => (b'=', 3),
-            _ => (*first, 1),
-        };
-        name.push(byte);
-        key = &key[length..];
-    }
-    name
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -74,9 +61,9 @@ mod tests {
     fn records_and_times_come_back_as_they_were() {
         for size in 0..120 {
             let (mut header, value) = (Vec::new(), vec![b'\n'; size]);
-            put(&mut header, &escape(b"a=%3D"), &value);
+            put(&mut header, b"key", &value);
             let records = parse(&header).unwrap();
-            assert_eq!((unescape(&records[0].0), &records[0].1), (b"a=%3D".to_vec(), &value));
+            assert_eq!(records, [(b"key".to_vec(), value)]);
             assert_eq!(parse(&header[..header.len() - 1]), None);
         }
         for nanos in [0, 1, -1, -1_500_000_000, 1_700_000_000_123_456_789] {

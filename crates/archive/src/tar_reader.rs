@@ -1,186 +1,247 @@
-//! Reading a GNU, pax or ustar tar, which may be compressed with gzip or zstd.
+//! Reading a tar in any format that GNU tar reads.
 
-use std::collections::VecDeque;
-use std::io::{self, BufRead, BufReader, Read};
-use std::ops::Range;
+use std::collections::BTreeSet;
+use std::io::{self, BufRead, Read};
 
 use annal_fs::{Found, Kind, Member, MemberSource, Time, Xattrs};
-use tar::{EntryType, GnuExtSparseHeader, GnuSparseHeader, Header};
+use tar::Header;
 
-use crate::{BLOCK_BYTES, padding, pax};
+use crate::dump::Dump;
+use crate::header::{self, bad_number, is_header};
+use crate::pax::{self, Records};
+use crate::{BLOCK_BYTES, acl, attributes, compression, cut_short, fill, malformed, normal, padding, sparse};
 
 /// For everything that describes one member, and for what global headers say together.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
 /// What a global record counts as beyond its bytes, since each member has to look at it.
 const RECORD_BYTES: usize = 16 << 10;
-const MAX_REGIONS: usize = 1 << 20;
+/// For the names in one folder of an incremental dump.
+const MAX_LISTING_BYTES: u64 = 128 << 20;
+const MAX_LEFT_OUT: usize = 20;
 
-type Records = Vec<(Vec<u8>, Vec<u8>)>;
+type Block = [u8; BLOCK_BYTES];
+
+const ZEROS: Block = [0; BLOCK_BYTES];
 
 pub struct TarSource {
     input: Box<dyn BufRead>,
+    /// A block that has been read ahead.
+    held: Option<Block>,
     global: Records,
+    acls: acl::Parser,
+    dump: Dump,
     xattrs: Xattrs,
     /// What is left of the current member's data.
-    regions: VecDeque<Range<u64>>,
+    map: sparse::Map,
     /// The bytes before the next header.
     unread: u64,
-    /// Whether a member had an ACL as text, which names users that may not be known here.
-    pub dropped_acls: bool,
-}
-
-fn malformed(what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, what)
+    /// Descriptions of the first few kinds of things that the tar has, and its members lack.
+    pub left_out: BTreeSet<String>,
 }
 
 impl TarSource {
-    pub fn new(mut input: impl Read + 'static) -> io::Result<Self> {
-        let mut magic = Vec::new();
-        (&mut input).take(4).read_to_end(&mut magic)?;
-        let input = BufReader::with_capacity(1 << 18, io::Cursor::new(magic.clone()).chain(input));
-        let input: Box<dyn BufRead> = match magic[..] {
-            [0x1f, 0x8b, ..] => {
-                Box::new(BufReader::with_capacity(1 << 18, flate2::bufread::MultiGzDecoder::new(input)))
-            }
-            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
-                Box::new(BufReader::with_capacity(1 << 18, zstd::Decoder::with_buffer(input)?))
-            }
-            [0xfd, b'7', b'z', b'X'] | [b'B', b'Z', b'h', b'1'..=b'9'] => {
-                return Err(malformed("only gzip and zstd are known; decompress it, and pipe it in as -"));
-            }
-            _ => Box::new(input),
-        };
+    pub fn new(input: impl Read + 'static) -> io::Result<Self> {
         Ok(Self {
-            input,
+            input: compression::decompress(input)?,
+            held: None,
             global: Vec::new(),
+            acls: acl::Parser::default(),
+            dump: Dump::default(),
             xattrs: Vec::new(),
-            regions: VecDeque::new(),
+            map: sparse::Map::default(),
             unread: 0,
-            dropped_acls: false,
+            left_out: BTreeSet::new(),
         })
     }
 
-    fn fill(&mut self, bytes: &mut [u8]) -> io::Result<()> {
-        let is_short = |error: &io::Error| error.kind() == io::ErrorKind::UnexpectedEof;
-        self.input
-            .read_exact(bytes)
-            .map_err(|error| if is_short(&error) { malformed("it is cut short, or is not a tar") } else { error })
+    fn block(&mut self) -> io::Result<Block> {
+        if let Some(block) = self.held.take() {
+            return Ok(block);
+        }
+        let unread = std::mem::take(&mut self.unread);
+        io::copy(&mut (&mut self.input).take(unread), &mut io::sink())?;
+        let mut block = ZEROS;
+        fill(&mut self.input, &mut block)?;
+        Ok(block)
+    }
+
+    /// The whole of a member whose size has been checked.
+    fn body(&mut self, size: u64) -> io::Result<Vec<u8>> {
+        let mut body = Vec::new();
+        if (&mut self.input).take(size).read_to_end(&mut body)? as u64 != size {
+            return Err(cut_short());
+        }
+        self.unread = padding(size) as u64;
+        Ok(body)
     }
 
     /// `None` at the end.
     fn header(&mut self) -> io::Result<Option<Header>> {
-        let unread = std::mem::take(&mut self.unread);
-        io::copy(&mut (&mut self.input).take(unread), &mut io::sink())?;
-        let mut header = Header::new_old();
-        self.fill(header.as_mut_bytes())?;
-        if header.as_bytes().iter().all(|byte| *byte == 0) {
-            // A compressed stream has its checksum at its very end, and a lone zero block is damage.
-            loop {
-                let rest = self.input.fill_buf()?;
-                match rest.len() {
-                    0 => return Ok(None),
-                    _ if rest.iter().any(|byte| *byte != 0) => return Err(malformed("something follows its end")),
-                    bytes => self.input.consume(bytes),
-                }
-            }
+        let block = self.block()?;
+        if block == ZEROS {
+            self.read_to_the_end()?;
+            return Ok(None);
         }
-        let mut expected = header.clone();
-        expected.set_cksum();
-        if header.cksum().ok() != Some(expected.cksum()?) {
+        if !is_header(&block) {
             return Err(malformed("a header is damaged, or it is not a tar"));
         }
-        Ok(Some(header))
+        Ok(Some(Header::from_byte_slice(&block).clone()))
     }
 
-    /// The next member's header, and the records of those before it.
-    fn headers(&mut self) -> io::Result<Option<(Header, Records)>> {
-        let (mut records, mut described) = (Vec::new(), 0u64);
-        while let Some(header) = self.header()? {
-            let (kind, size) = (header.entry_type().as_byte(), header.entry_size()?);
-            if !b"xgLKV".contains(&kind) {
-                return Ok(Some((header, [self.global.clone(), records].concat())));
+    /// After the first block of zeros. A compressed stream has its checksum at its very end, and members may be hidden
+    /// by a header that was wiped, or by joining tars with `cat`. Taking the start for the whole would delete them.
+    fn read_to_the_end(&mut self) -> io::Result<()> {
+        let mut block = Vec::new();
+        let mut is_second = true;
+        while (&mut self.input).take(BLOCK_BYTES as u64).read_to_end(&mut block)? > 0 {
+            block.resize(BLOCK_BYTES, 0);
+            if block != ZEROS {
+                if is_second || block.first_chunk().is_some_and(is_header) {
+                    return Err(malformed("something follows its end: it is damaged, or is several tars"));
+                }
+                self.left_out.insert("what follows the end of the tar".into());
             }
+            is_second = false;
+            block.clear();
+        }
+        Ok(())
+    }
+
+    /// The next member's header, and the records that apply to it, the weakest first.
+    fn headers(&mut self) -> io::Result<Option<(Header, Records)>> {
+        let mut long_names = Records::new();
+        let mut own = Records::new();
+        let mut described = 0u64;
+        while let Some(header) = self.header()? {
+            let [kind] = header.as_old().linkflag;
+            if !b"xXgLKV".contains(&kind) {
+                return Ok(Some((header, [long_names, self.global.clone(), own].concat())));
+            }
+            let size: u64 = header::number(&header.as_old().size)?;
             described = described.saturating_add(size).saturating_add(BLOCK_BYTES as u64);
             let global: usize = self.global.iter().map(|(key, value)| key.len() + value.len() + RECORD_BYTES).sum();
             if described.saturating_add(global as u64) > MAX_HEADER_BYTES {
                 return Err(malformed("a member's headers are larger than 4 MiB"));
             }
-            let mut body = vec![0; size as usize];
-            self.fill(&mut body)?;
-            self.unread = padding(size) as u64;
-            let text = || body.split(|byte| *byte == 0).next().unwrap_or_default().to_vec();
+            let body = self.body(size)?;
             let parsed = || pax::parse(&body).ok_or_else(|| malformed("a pax header does not parse"));
             match kind {
-                b'L' => records.push((b"path".to_vec(), text())),
-                b'K' => records.push((b"linkpath".to_vec(), text())),
-                b'x' => records.extend(parsed()?),
-                b'g' => {
-                    let new = Some(parsed()?)
-                        .filter(|new| new.len() * RECORD_BYTES <= MAX_HEADER_BYTES as usize)
-                        .ok_or_else(|| malformed("a global header has too many records"))?;
-                    self.global.retain(|(key, _)| new.iter().all(|(replaced, _)| replaced != key));
-                    self.global.extend(new);
-                }
+                b'L' => long_names.push((b"path".to_vec(), header::text(&body).to_vec())),
+                b'K' => long_names.push((b"linkpath".to_vec(), header::text(&body).to_vec())),
+                // Solaris wrote the capital letter.
+                b'x' | b'X' => own.extend(parsed()?),
+                b'g' => self.add_global(parsed()?)?,
+                // A volume's label names no file.
                 _ => {}
             }
         }
-        Ok(None)
+        if own.is_empty() && long_names.is_empty() { Ok(None) } else { Err(cut_short()) }
     }
 
-    /// The offsets and lengths of a sparse file's data, if it is one, in any of GNU's four forms.
-    fn sparse_map(&mut self, header: &Header, records: &Records) -> io::Result<Option<Vec<u64>>> {
-        let bad = || malformed("a sparse file's map does not parse, or is too long");
-        let mut map = Vec::new();
-        if let Some(gnu) = header.as_gnu().filter(|_| header.entry_type() == EntryType::GNUSparse) {
-            let mut add = |parts: &[GnuSparseHeader]| {
-                for part in parts.iter().filter(|part| !part.is_empty()) {
-                    map.extend([part.offset()?, part.length()?]);
-                }
-                if map.len() > 2 * MAX_REGIONS { Err(bad()) } else { Ok(()) }
-            };
-            add(&gnu.sparse)?;
-            let mut goes_on = gnu.is_extended();
-            while goes_on {
-                let mut more = GnuExtSparseHeader::new();
-                self.fill(more.as_mut_bytes())?;
-                add(more.sparse())?;
-                goes_on = more.is_extended();
-            }
-        } else if records.iter().any(|(key, value)| key == b"GNU.sparse.major" && value == b"1") {
-            let (mut used, mut count) = (0, None);
-            while count.is_none_or(|count| map.len() as u64 != count) {
-                let mut line = Vec::new();
-                used += (&mut self.input).take(21).read_until(b'\n', &mut line)? as u64;
-                let number = line.strip_suffix(b"\n").and_then(pax::number).ok_or_else(bad)?;
-                match count {
-                    None => {
-                        count = Some(Some(number).filter(|count| *count <= MAX_REGIONS as u64).ok_or_else(bad)? * 2)
-                    }
-                    Some(_) => map.push(number),
-                }
-            }
-            self.fill(&mut vec![0; padding(used)])?;
-            self.unread = self.unread.checked_sub(used + padding(used) as u64).ok_or_else(bad)?;
-        } else if records.iter().any(|(key, _)| key == b"GNU.sparse.size") {
-            let listed = records.iter().filter(|(key, _)| {
-                [&b"GNU.sparse.map"[..], b"GNU.sparse.offset", b"GNU.sparse.numbytes"].contains(&&key[..])
-            });
-            map = listed
-                .flat_map(|(_, value)| value.split(|byte| *byte == b','))
-                .map(pax::number)
-                .collect::<Option<_>>()
-                .ok_or_else(bad)?;
-        } else {
-            return Ok(None);
+    fn add_global(&mut self, new: Records) -> io::Result<()> {
+        if new.len() * RECORD_BYTES > MAX_HEADER_BYTES as usize {
+            return Err(malformed("a global header has too many records"));
         }
-        Ok(Some(map))
+        self.global.retain(|(key, _)| new.iter().all(|(replaced, _)| replaced != key));
+        self.global.extend(new);
+        Ok(())
+    }
+
+    /// Links, folders and devices have no data, but some programs give them a size all the same, and a few then write
+    /// that much. Only the next block tells which it is.
+    fn pass_claimed_data(&mut self, size: u64) -> io::Result<()> {
+        if size > 0 {
+            let block = self.block()?;
+            if block == ZEROS || is_header(&block) {
+                self.held = Some(block);
+            } else {
+                self.unread = whole_blocks(size)? - BLOCK_BYTES as u64;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads what follows a member's header, up to a file's data.
+    fn begin_data(&mut self, member: &Member, header: &Header, records: &Records) -> io::Result<()> {
+        let mut stored: u64 = number(records, "size", &header.as_old().size)?;
+        if header.as_old().linkflag == *b"D" {
+            if stored > MAX_LISTING_BYTES {
+                return Err(malformed("the names in one of its folders take more than 128 MiB"));
+            }
+            let listing = self.body(stored)?;
+            self.dump.enter(&member.path, listing);
+        } else if member.kind == Kind::File && member.same_as.is_none() {
+            self.map = sparse::Map::read(&mut self.input, header, records, &mut stored)?;
+            self.unread = whole_blocks(stored)?;
+        } else {
+            self.pass_claimed_data(stored)?;
+            if let Some(listing) = pax::find(records, "GNU.dumpdir") {
+                self.dump.enter(&member.path, listing.to_vec());
+            }
+        }
+        Ok(())
     }
 }
 
-/// Without a leading `/`, and without `.`. A `..` stays, for the importer to refuse.
-fn normal(path: &[u8]) -> Vec<u8> {
-    let names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty() && *name != b".");
-    names.flat_map(|name| [b"/", name].concat()).collect()
+fn whole_blocks(bytes: u64) -> io::Result<u64> {
+    bytes.checked_next_multiple_of(BLOCK_BYTES as u64).ok_or_else(bad_number)
+}
+
+/// From a pax record if there is one, and otherwise from the header's field.
+fn number<T: TryFrom<i128>>(records: &Records, key: &str, field: &[u8]) -> io::Result<T> {
+    let Some(digits) = pax::find(records, key) else { return header::number(field) };
+    let value = pax::number(digits).ok_or_else(bad_number)?;
+    T::try_from(value.into()).map_err(|_| bad_number())
+}
+
+fn device(header: &Header, records: &Records) -> io::Result<u32> {
+    let major = number(records, "SCHILY.devmajor", &header.as_bytes()[header::DEVICE_MAJOR])?;
+    let minor = number(records, "SCHILY.devminor", &header.as_bytes()[header::DEVICE_MINOR])?;
+    u32::try_from(rustix::fs::makedev(major, minor)).map_err(|_| bad_number())
+}
+
+/// All but its size.
+fn member(header: &Header, records: &Records) -> io::Result<Member> {
+    let fields = header.as_old();
+    let [type_flag] = fields.linkflag;
+    if type_flag == b'M' || pax::find(records, "GNU.volume.filename").is_some() {
+        return Err(malformed("it continues another volume of a tar"));
+    }
+    let recorded_path = pax::find(records, "GNU.sparse.name").or(pax::find(records, "path"));
+    let path = recorded_path.map_or_else(|| header::path(header), <[u8]>::to_vec);
+    let link = pax::find(records, "linkpath").unwrap_or(header::text(&fields.linkname));
+    let kind = match type_flag {
+        b'2' => Kind::Symlink,
+        b'3' => Kind::CharacterDevice,
+        b'4' => Kind::BlockDevice,
+        b'5' | b'D' => Kind::Folder,
+        b'6' => Kind::Fifo,
+        // The oldest format has no type for folders.
+        b'\0' | b'0' | b'7' if path.ends_with(b"/") => Kind::Folder,
+        // POSIX has a type that is not known read as a file.
+        _ => Kind::File,
+    };
+    let modified = match pax::find(records, "mtime") {
+        Some(text) => pax::parse_time(text).ok_or_else(bad_number)?,
+        None => Time { seconds: header::number(&fields.mtime)?, nanos: 0 },
+    };
+    // Other systems give links a mode, and Linux does not.
+    let mode = if kind == Kind::Symlink { 0o777 } else { (header::number::<u64>(&fields.mode)? & 0o7777) as u16 };
+    let is_device = matches!(kind, Kind::CharacterDevice | Kind::BlockDevice);
+    Ok(Member {
+        path: normal(&path),
+        kind,
+        mode,
+        uid: number(records, "uid", &fields.uid)?,
+        gid: number(records, "gid", &fields.gid)?,
+        device: if is_device { device(header, records)? } else { 0 },
+        size: 0,
+        modified,
+        target: if kind == Kind::Symlink { link.to_vec() } else { Vec::new() },
+        same_as: (type_flag == b'1').then(|| normal(link)),
+        unchanged_from: None,
+        stamp: 0,
+    })
 }
 
 impl MemberSource for TarSource {
@@ -189,70 +250,20 @@ impl MemberSource for TarSource {
     }
 
     fn next(&mut self) -> io::Result<Option<Found>> {
+        self.map = sparse::Map::default();
+        self.xattrs.clear();
+        if let Some(member) = self.dump.next_unchanged() {
+            return Ok(Some(Ok(member)));
+        }
         let Some((header, records)) = self.headers()? else { return Ok(None) };
-        let record = |key: &str| {
-            records.iter().rfind(|(own, value)| own == key.as_bytes() && !value.is_empty()).map(|(_, value)| &value[..])
-        };
-        let bad = || malformed("a number in a header does not parse, or is too large");
-        let number =
-            |key: &str, field: io::Result<u64>| record(key).map_or(field, |digits| pax::number(digits).ok_or_else(bad));
-        let path = record("GNU.sparse.name").or(record("path")).map_or(header.path_bytes(), Into::into);
-        let link = record("linkpath").map(Into::into).or(header.link_name_bytes()).unwrap_or_default();
-        let (type_flag, stored) = (header.entry_type().as_byte(), number("size", header.entry_size())?);
-        let kind = match type_flag {
-            b'0' | b'7' if path.ends_with(b"/") => Kind::Folder,
-            b'0' | b'1' | b'7' | b'S' => Kind::File,
-            b'2' => Kind::Symlink,
-            b'3' => Kind::CharacterDevice,
-            b'4' => Kind::BlockDevice,
-            b'5' => Kind::Folder,
-            b'6' => Kind::Fifo,
-            _ => return Err(malformed("it is incremental, has several volumes, or has a member of an unknown type")),
-        };
-        self.unread = if type_flag == b'5' { 0 } else { stored.checked_add(padding(stored) as u64).ok_or_else(bad)? };
-        let (size, map) = match self.sparse_map(&header, &records)? {
-            Some(map) => (number("GNU.sparse.realsize", number("GNU.sparse.size", header.size()))?, map),
-            None => (stored, vec![0, stored]),
-        };
-        let region = |[start, bytes]: &[u64; 2]| Some(*start..start.checked_add(*bytes)?);
-        self.regions = map
-            .as_chunks()
-            .0
-            .iter()
-            .filter(|[_, bytes]| *bytes > 0)
-            .map(region)
-            .collect::<Option<_>>()
-            .ok_or_else(bad)?;
-        let xattr =
-            |(key, value): &(Vec<u8>, Vec<u8>)| Some((pax::unescape(key.strip_prefix(pax::XATTR)?), value.clone()));
-        self.xattrs =
-            records.iter().filter_map(xattr).collect::<std::collections::BTreeMap<_, _>>().into_iter().collect();
-        self.dropped_acls |= record("SCHILY.acl.access").is_some()
-            && self.xattrs.iter().all(|(name, _)| !name.starts_with(b"system.posix_acl"));
-        let id = |key, field| u32::try_from(number(key, field)?).map_err(|_| bad());
-        let device = |key, field: io::Result<Option<u32>>| id(key, field.map(|number| number.unwrap_or(0).into()));
-        let is_device = matches!(kind, Kind::CharacterDevice | Kind::BlockDevice);
-        let seconds = || Ok(Time { seconds: header.mtime()? as i64, nanos: 0 });
-        Ok(Some(Ok(Member {
-            path: normal(&path),
-            kind,
-            mode: (header.mode()? & 0o7777) as u16,
-            uid: id("uid", header.uid())?,
-            gid: id("gid", header.gid())?,
-            device: if is_device {
-                rustix::fs::makedev(
-                    device("SCHILY.devmajor", header.device_major())?,
-                    device("SCHILY.devminor", header.device_minor())?,
-                ) as u32
-            } else {
-                0
-            },
-            size: if kind == Kind::File { size } else { 0 },
-            modified: record("mtime").map_or_else(seconds, |text| pax::parse_time(text).ok_or_else(bad))?,
-            target: if kind == Kind::Symlink { link.to_vec() } else { Vec::new() },
-            same_as: (type_flag == b'1').then(|| normal(&link)),
-            stamp: 0,
-        })))
+        let mut member = member(&header, &records)?;
+        self.begin_data(&member, &header, &records)?;
+        member.size = self.map.file_size;
+        self.xattrs = attributes::read(&records, member.mode, &mut self.acls, &mut self.left_out)?;
+        while self.left_out.len() > MAX_LEFT_OUT {
+            self.left_out.pop_last();
+        }
+        Ok(Some(Ok(member)))
     }
 
     fn names(&mut self) -> io::Result<&[Vec<u8>]> {
@@ -264,14 +275,69 @@ impl MemberSource for TarSource {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<Option<(u64, usize)>> {
-        let Some(region) = self.regions.pop_front() else { return Ok(None) };
+        let Some(region) = self.map.regions.pop_front() else { return Ok(None) };
         let bytes = (region.end - region.start).min(buffer.len() as u64);
-        self.unread =
-            self.unread.checked_sub(bytes).ok_or_else(|| malformed("a sparse file has less data than its map says"))?;
-        self.fill(&mut buffer[..bytes as usize])?;
+        fill(&mut self.input, &mut buffer[..bytes as usize])?;
+        // The map was checked against the member's size.
+        self.unread -= bytes;
         if region.start + bytes < region.end {
-            self.regions.push_front(region.start + bytes..region.end);
+            self.map.regions.push_front(region.start + bytes..region.end);
+        } else if self.map.is_padded {
+            let rest_of_block = self.unread % BLOCK_BYTES as u64;
+            fill(&mut self.input, &mut [0; BLOCK_BYTES][..rest_of_block as usize])?;
+            self.unread -= rest_of_block;
         }
         Ok(Some((region.start, bytes as usize)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Sparse, TarWriter};
+
+    fn read_all(bytes: Vec<u8>) -> io::Result<()> {
+        let mut source = TarSource::new(io::Cursor::new(bytes))?;
+        while source.next()?.is_some() {
+            while source.read(&mut [0; 700])?.is_some() {}
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn garbled_input_never_panics() {
+        let mut file = member(&Header::new_ustar(), &vec![(b"path".to_vec(), vec![b'n'; 150])]).unwrap();
+        file.size = 1 << 20;
+        let regions: Vec<_> = (0..6).map(|piece| piece * 9000..piece * 9000 + 10).collect();
+        let mut whole = Vec::new();
+        let mut tar = TarWriter::new(&mut whole, Sparse::Always);
+        for part in tar.begin(&file, &vec![(b"user.a=".to_vec(), vec![1])], &regions).unwrap().unwrap() {
+            tar.data(&vec![1; (part.end - part.start) as usize]).unwrap();
+        }
+        tar.finish().unwrap();
+        read_all(whole.clone()).unwrap();
+
+        let mut rng = fastrand::Rng::with_seed(0);
+        for _ in 0..2000 {
+            let mut garbled = whole.clone();
+            let block = &mut garbled.as_chunks_mut::<BLOCK_BYTES>().0[rng.usize(..6)];
+            let was_header = is_header(block);
+            for _ in 0..8 {
+                block[rng.usize(..BLOCK_BYTES)] = rng.choice(*b"\0 1777SDg\x80\xff").unwrap();
+            }
+            if was_header {
+                let mut header = Header::from_byte_slice(block).clone();
+                header.set_cksum();
+                *block = *header.as_bytes();
+            }
+            let _ = read_all(garbled);
+        }
+        for start in [&b"\x1f\x9d\x90"[..], b"\x1f\x9d\x09", b"\x5d\0\0\x01\0", b"LZIP\x01\x10", b"\x89LZO\0\r\n\x1a\n"]
+        {
+            for _ in 0..100 {
+                let noise = std::iter::repeat_with(|| rng.u8(..) & rng.u8(..)).take(600);
+                assert!(read_all(start.iter().copied().chain(noise).collect()).is_err());
+            }
+        }
     }
 }

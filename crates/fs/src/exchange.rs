@@ -23,6 +23,8 @@ pub struct Member {
     pub target: Vec<u8>,
     /// The path of an earlier member that this is another name of.
     pub same_as: Option<Vec<u8>>,
+    /// Set if an incremental dump only names the file. It stays what it was at this path, and no other field counts.
+    pub unchanged_from: Option<Vec<u8>>,
     /// Differs whenever anything about the member does; or is 0, if that cannot be told without reading it.
     pub stamp: u64,
 }

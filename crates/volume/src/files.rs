@@ -458,7 +458,8 @@ impl FileSystem for Files {
             self.read_rows(node, Errno::NODATA, |view, ino| {
                 view.find_inode(ino)?.map_or(Ok(None), |inode| view.xattr(ino, &inode, name))
             })?
-            .ok_or(Errno::NODATA)
+            // Linux applies no labels on FUSE, and saying so stops `ls -l` from asking about every file.
+            .ok_or(if name == b"security.selinux" { Errno::OPNOTSUPP } else { Errno::NODATA })
         })
     }
 

@@ -27,8 +27,6 @@ pub(crate) fn check_xattr_name(name: &[u8]) -> Result<()> {
     match known {
         _ if name.len() > 255 => Err(Errno::RANGE.into()),
         _ if name == acl::ACCESS || name == acl::DEFAULT => Ok(()),
-        // Labels are not applied to FUSE mounts, and saying so stops `ls -l` from asking about every file.
-        _ if name == b"security.selinux" => Err(Errno::OPNOTSUPP.into()),
         Some(space) if name.len() == space.len() || name.contains(&0) => Err(Errno::INVAL.into()),
         Some(_) => Ok(()),
         None => Err(Errno::OPNOTSUPP.into()),

@@ -84,6 +84,7 @@ impl Files {
                     Vec::new()
                 },
                 same_as,
+                unchanged_from: None,
                 stamp: inode.origin,
             };
             let mut xattrs = volume.xattrs((view, side))?;

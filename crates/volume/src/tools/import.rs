@@ -1,6 +1,6 @@
 //! Making a folder mirror an outside tree. It is read into a draft, which is then grafted on.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::ops::Range;
 
@@ -22,6 +22,8 @@ const FOLDERS_REMEMBERED: usize = 4096;
 const PROGRESS_EVERY_BYTES: u64 = 4 << 20;
 /// What a member counts as towards progress, beyond its content.
 const MEMBER_BYTES: u64 = 512;
+/// Of the kinds of attributes that a volume cannot hold.
+const FOREIGN_XATTRS_TOLD: usize = 20;
 
 /// Why a member was not taken.
 enum Trouble {
@@ -71,6 +73,8 @@ impl Files {
                 claimed: HashSet::new(),
                 excludes: &excludes,
                 unreadable: HashSet::new(),
+                unchanged: HashMap::new(),
+                foreign_xattrs: BTreeSet::new(),
                 buffers: [0, 1].map(|_| vec![0; BUFFER_BYTES]),
                 progress: (0, 0),
             };
@@ -100,6 +104,10 @@ struct Importer<'a, 'e> {
     claimed: HashSet<Ino>,
     excludes: &'a Excludes,
     unreadable: HashSet<Vec<u8>>,
+    /// What each unchanged file with several names has become in the draft.
+    unchanged: HashMap<Ino, Ino>,
+    /// The names of the attributes that were left out.
+    foreign_xattrs: BTreeSet<Vec<u8>>,
     buffers: [Vec<u8>; 2],
     /// The bytes so far, and when they were last told.
     progress: (u64, u64),
@@ -218,6 +226,9 @@ impl<'e> Importer<'_, 'e> {
         let (folder, old_folder) = self.folders_at(parent)?;
         let name = Name::new(folder, name);
         let current = Side::find(&self.editor.view, &name)?;
+        if let Some(from) = &member.unchanged_from {
+            return Ok(self.take_unchanged(&member.path, from, &name, current)?);
+        }
         match (member.same_as.as_ref().map(|first| self.file_at(first)).transpose()?, member.kind) {
             (Some(Some(first)), _) => Ok(self.take_link(first, &name, current)?),
             // A folder can be read again under this name, if the first was left out.
@@ -260,6 +271,32 @@ impl<'e> Importer<'_, 'e> {
             self.clear(current)?;
             self.editor.link(ino, name)?;
             self.claimed.insert(ino);
+        }
+        Ok(())
+    }
+
+    /// Carries over a file that the source only names. It was at `from` before this import.
+    fn take_unchanged(&mut self, path: &[u8], from: &[u8], name: &Name, current: Option<Side>) -> Result<()> {
+        let before = self.editor.before.clone();
+        let mut found = self.roots.1.map(|root| (root, Kind::Folder));
+        for step in path::names(from) {
+            let Some((folder, _)) = found else { break };
+            found = before.entry(folder, step)?.map(|entry| (entry.ino, entry.kind));
+        }
+        let Some((old, _)) = found.filter(|(_, kind)| *kind != Kind::Folder) else {
+            let reason = "the incremental dump only names it, and no earlier import has brought it".into();
+            return tell(self.notes, Note::Skipped { path: path.to_vec(), reason });
+        };
+        if let Some(ino) = self.unchanged.get(&old) {
+            return self.take_link(*ino, name, current);
+        }
+        let side = Side { name: Name::default(), ino: old, inode: before.named_inode(old)? };
+        let blueprint = self.editor.volume.blueprint(&before, &side)?;
+        let ino = self.editor.new_ino()?;
+        self.clear(current)?;
+        self.editor.create(Some(name), ino, &blueprint)?;
+        if side.inode.has_other_names() {
+            self.unchanged.insert(old, ino);
         }
         Ok(())
     }
@@ -378,16 +415,45 @@ impl<'e> Importer<'_, 'e> {
         Ok(false)
     }
 
+    /// The member's mode and extended attributes, as they would be after setting each on a mount.
+    fn attributes(&mut self, member: &Member) -> Taken<(u16, Xattrs)> {
+        let mut mode = member.mode & 0o7777;
+        let mut xattrs = Xattrs::new();
+        for (name, value) in self.source.xattrs().map_err(Trouble::Source)? {
+            if check_xattr_name(&name).is_err() {
+                if self.foreign_xattrs.len() < FOREIGN_XATTRS_TOLD && self.foreign_xattrs.insert(name.clone()) {
+                    let reason =
+                        format!("a volume cannot hold the attribute {}, here or elsewhere", name.escape_ascii());
+                    tell(self.notes, Note::Skipped { path: member.path.clone(), reason })?;
+                }
+                continue;
+            }
+            if name == acl::ACCESS || name == acl::DEFAULT {
+                // Without its ACL, a file would give the rights of the mask to its whole group.
+                let parsed = Acl::parse(&value).map_err(|_| unfit("its ACL is damaged"))?;
+                if name == acl::ACCESS {
+                    // bsdtar records the owning group's rights where Linux shows the mask.
+                    mode = mode & !0o777 | parsed.mode();
+                }
+                let says_something =
+                    if name == acl::ACCESS { parsed.is_extended() } else { member.kind == Kind::Folder };
+                if !says_something {
+                    continue;
+                }
+            }
+            xattrs.push((name, value));
+        }
+        Ok((mode, xattrs))
+    }
+
     fn blueprint(&mut self, member: &Member) -> Taken<Blueprint> {
-        let mut xattrs: Xattrs = self.source.xattrs().map_err(Trouble::Source)?;
-        let is_acl = |name: &[u8]| name == acl::ACCESS || name == acl::DEFAULT;
-        xattrs.retain(|(name, value)| check_xattr_name(name).is_ok() && (!is_acl(name) || Acl::parse(value).is_ok()));
+        let (mode, xattrs) = self.attributes(member)?;
         if !crate::present::xattrs_fit(&xattrs) {
             return Err(unfit("its extended attributes are too large"));
         }
         let Member { uid, gid, device, modified, stamp: origin, .. } = *member;
         let size = if member.kind == Kind::File { member.size } else { member.target.len() as u64 };
-        let new = Inode::new(member.kind, member.mode & 0o7777, self.editor.now());
+        let new = Inode::new(member.kind, mode, self.editor.now());
         let inode = Inode {
             uid,
             gid,
