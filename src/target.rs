@@ -81,6 +81,35 @@ impl<'a> Target<'a> {
         }
     }
 
+    /// Like [`Self::volume`], with the path that was named in it, which need not exist. A store names the root.
+    pub fn tree(flags: &'a Global, typed: &OsStr) -> Result<(Self, Vec<u8>)> {
+        if let Some(volume) = &flags.volume {
+            let path = if typed == volume { Vec::new() } else { from_root(Path::new(typed)) };
+            return Ok((Self::stored(flags, volume)?, path));
+        }
+        let resolved = mounts::resolve(Path::new(typed)).ok().filter(|_| !stores::is_remote(typed));
+        let mount = resolved.as_ref().and_then(|path| mounts::containing(path));
+        match resolved.zip(mount) {
+            Some((path, mount)) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => {
+                Self::path(flags, path.as_os_str())
+            }
+            _ => Ok((Self::stored(flags, typed)?, Vec::new())),
+        }
+    }
+
+    /// For a setting of the whole volume, which someone who names a folder does not mean to change.
+    pub fn whole_volume(flags: &'a Global, typed: &OsStr) -> Result<Self> {
+        let target = Self::volume(flags, typed)?;
+        if Self::tree(flags, typed)?.1.is_empty() {
+            return Ok(target);
+        }
+        let root = crate::output::quoted(&target.show_whole(b""));
+        Err(Failure::new(
+            format!("it is a setting of the whole volume, and {} is only a part", typed.display()),
+            format!("name the root, {root}; for one folder there are `annal history off` and `annal forget --past`"),
+        ))
+    }
+
     /// A path inside a mount, or inside `--volume`, and where that is from the volume's root.
     pub fn path(flags: &'a Global, typed: &OsStr) -> Result<(Self, Vec<u8>)> {
         if let Some(volume) = &flags.volume {

@@ -83,3 +83,33 @@ fn a_merge_follows_renames_and_saves() {
         describe mnt >before; same "$(exits 1 annal merge mnt work | grep -c ^conflict)" 3; describe mnt | cmp - before
         annal merge mnt work --prefer ours --exclude big; same "$(sed -n '9p;15p' mnt/story | xargs)" "ours apart"; [ ! -e mnt/p/elf.h ]"#);
 }
+
+#[test]
+fn a_merge_stays_below_its_path_and_leaves_the_rest_for_later() {
+    let scratch = Scratch::mounted();
+    scratch.sh(r#"
+        mkdir work mnt/{p,q}; echo 1 | tee mnt/{p,q}/{f,g} >/dev/null; annal branch create mnt work; annal mount --branch work store work
+        mkdir -p work/new/{deep,beside}; echo 2 | tee work/{p,q}/f work/p/skipped.o work/new/deep/f >/dev/null; mv work/q/g work/p/moved; chmod 700 work
+        mv mnt/p mnt/renamed; same "$(annal merge mnt/renamed work --exclude '*.o' --dry-run)" $'M\tf'
+        annal merge mnt/renamed work --exclude '*.o' 2>&1 | grep 'skipped moved'; annal merge mnt/new/deep work
+        files() { (cd mnt; grep -r . | sort | xargs); }
+        same "$(files) $(ls mnt/new) $(stat -c %a mnt)" "new/deep/f:2 q/f:1 q/g:1 renamed/f:2 renamed/g:1 deep 755"
+        echo 3 >mnt/renamed/f; rm mnt/new/deep/f; annal unmount work; annal unmount mnt; annal --volume store merge /q/f work
+        annal mount store mnt; grep 2 mnt/q/f; annal merge mnt work
+        same "$(files) $(ls mnt/new | xargs) $(stat -c %a mnt)" "q/f:2 renamed/f:3 renamed/g:1 renamed/moved:1 renamed/skipped.o:2 beside deep 700""#);
+    scratch.refused("annal merge mnt/absent work", "neither side has");
+    for command in ["retain mnt/q all:1s --yes", "--volume store retain /q all:1s --yes", "quota mnt/q 1GiB"] {
+        scratch.refused(&format!("annal {command}"), "whole volume");
+    }
+    scratch.sh("annal retain mnt/q | grep all:2d");
+}
+
+#[test]
+fn df_counts_the_files_of_its_own_branch() {
+    Scratch::mounted().sh(r#"
+        used() { df --output=iused "$@" | tail -n +2 | xargs; }
+        mkdir work; touch mnt/{1..9}; annal branch create mnt work; annal mount --branch work store work
+        rm work/{1..5}; touch mnt/more; same "$(used mnt work)" "11 5"
+        annal unmount work; annal unmount mnt; annal mount store mnt; annal mount --branch work store work; same "$(used mnt work)" "11 5"
+        annal merge mnt work --exclude 1; same "$(used mnt work)" "7 5""#);
+}

@@ -109,10 +109,8 @@ fn the_timeline_shows_the_tree_as_it_was_and_files_come_and_go() {
     browser.shows(".notice button:not(.plain)", "Undo");
     team.sh("touch admin/later");
     browser.click("//button[.='Undo']");
-    browser.shows(".notice button:not(.plain)", "Undo anyway");
-    team.sh("test -e admin/later");
-    browser.click("//button[.='Undo anyway']");
     team.until("test -e admin/src/fs.h");
+    team.sh("test -e admin/later; rm admin/later");
 
     browser.click("//button[.='Back to now']");
     browser.click("//a[.='maps']");

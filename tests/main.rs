@@ -25,5 +25,6 @@ mod space;
 mod stores;
 mod support;
 mod tar;
+mod threads;
 mod undo;
 mod webdav;

@@ -59,14 +59,41 @@ fn a_file_that_stays_open_gets_versions() {
 }
 
 #[test]
-fn links_stay_at_their_moment() {
+fn a_copy_of_the_past_is_exact() {
     Scratch::mounted().sh(r#"
-        echo outside >beyond; cd mnt; mkdir -p p/q; echo then >other; echo then >p/near
+        cd mnt; mkdir -p p/q; echo then >other; echo then >p/near; cp /usr/bin/id p/tool; chmod 6755 p/tool
         ln -s ../../other p/q/out; ln -s ../near p/q/in; ln -s "$PWD/other" p/absolute; ln -s ../../beyond p/away; ln p/near p/twin
-        then=$(now); echo now | tee other >p/near
-        same "$(cat p@@$then/{q/out,q/in,absolute} p/q/out@@$then .@@$then/p/q/out | uniq)" then
-        same "$(cat p@@$then/away .@@$then/p/away | uniq) $(readlink p@@$then/q/in)" 'outside ../near'
+        cp /bin/true p/capable; setfattr -n security.capability -v 0x0100000200200000000000000000000000000000 p/capable
+        describe p >../expected; then=$(now); echo now | tee other >p/near
+        cp -a p@@$then copy; describe copy | diff - ../expected
+        same "$(cat .@@$then/p/q/{out,in} | xargs) $(readlink p/q/out@@$then) $(nobody p@@$then/tool -u)" "then then ../../other 65534"
         [ p@@$then/near -ef p@@$then/twin ]; [ ! p@@$then/near -ef p/near ]"#);
+}
+
+#[test]
+fn a_deleted_folder_has_what_it_held_before_the_deletions_that_emptied_it() {
+    Scratch::mounted().sh(r#"
+        cd mnt; start() { mkdir -p $1/sub; echo 1 | tee $1/{a,b,sub/c} >/dev/null; }; has() { (cd $1@@latest; grep -r . | sort | xargs); }
+        start slow; rm slow/a slow/sub/c; start edited; rm edited/a; echo 2 >edited/b; rm -r edited
+        start added; rm added/a; echo 2 >added/new; rm -r added
+        start open; exec 4>open/log; echo 1 >&4; rm open/a; echo 2 >&4; rm -r open; exec 4>&-
+        start looped; for i in 1 2 3; do echo 1 >looped/log; done; rm looped/a; echo 2 >looped/log; rm -r looped
+        sleep 5.1; rm -r slow
+        same "$(has slow)" "a:1 b:1 sub/c:1"; same "$(has edited)" "b:2 sub/c:1"; same "$(has added)" "b:1 new:2 sub/c:1"
+        same "$(has open)" "a:1 b:1 log:1 sub/c:1"; same "$(has looped)" "a:1 b:1 log:1 sub/c:1""#);
+}
+
+#[test]
+fn forgetting_one_path_leaves_the_readers_of_others_alone() {
+    Scratch::mounted().sh(r#"
+        mkdir old mnt/d; noise 4M | tee plain >mnt/d/big; echo secret | tee mnt/d/secret >mnt/apart; annal snapshot create mnt s; annal mount --at s store old
+        cd mnt/.@@s/d; exec 4<big 5<secret 6<$TOP/old/d/big 7<$TOP/mnt/d/big@@v1; cat secret $TOP/old/d/secret; ls . $TOP/old/d
+        annal forget $TOP/mnt/d/secret --yes
+        for fd in 4 6 7; do cmp $TOP/plain - <&$fd; done; fails stale cat <&5; fails 'no such' cat secret; fails 'no such' cat $TOP/old/d/secret
+        same "$(ls) $(ls $TOP/old/d) $(/bin/pwd)" "big big $TOP/mnt/.@@s/d"
+        cd $TOP; exec 8< <(annal export mnt/d); head -c 1 <&8 >/dev/null
+        annal forget mnt/apart --yes; fails 'still reading' annal forget mnt/d/big --yes; annal branch create mnt meanwhile
+        cat <&8 >/dev/null; annal forget mnt/d/big --yes"#);
 }
 
 #[test]
@@ -80,9 +107,8 @@ fn a_folder_keeps_its_moment_while_it_is_in_use() {
 #[test]
 fn the_past_cannot_be_changed() {
     Scratch::mounted().sh(r#"
-        cd mnt; mkdir d; echo 1 >d/f; chmod 4755 d/f; then=$(now)
-        for change in "rm d/f@@v1" "touch d/f@@v1" "mv d/f@@v1 g" "touch d@@$then/new" "chmod 0 d@@$then/f" "mkdir d@@all/new"; do fails read-only $change; done
-        same "$(stat -c %a d@@$then/f)" 755"#);
+        cd mnt; mkdir d; echo 1 >d/f; then=$(now)
+        for change in "rm d/f@@v1" "touch d/f@@v1" "mv d/f@@v1 g" "touch d@@$then/new" "chmod 0 d@@$then/f" "mkdir d@@all/new"; do fails read-only $change; done"#);
 }
 
 #[test]

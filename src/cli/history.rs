@@ -22,13 +22,16 @@ pub enum HistoryCommand {
     /// Put a file or a tree back as it was, in one change that can be undone
     #[command(after_help = "Examples:\n  annal restore .@@14:30\n  annal restore report.txt@@v3 old-report.txt")]
     Restore(Restore),
+    /// Reverse one change, and keep what came after it
+    #[command(after_help = "Exits with 1 if later work conflicts with that.\n\nExample:\n  annal undo ~/work 1207")]
+    Undo(Undo),
     /// Name a moment, which is then always kept
     #[command(subcommand, after_help = "Example:\n  annal snapshot create ~/work before-upgrade")]
     Snapshot(SnapshotCommand),
     /// Make, list or delete branches: copies of the whole tree that cost nothing
     #[command(subcommand, after_help = "Example:\n  annal branch create ~/work experiment")]
     Branch(BranchCommand),
-    /// Bring a branch's changes into the target's branch, all or none
+    /// Bring in what a branch has changed below a path, all or none
     #[command(after_help = "Exits with 1 if there are conflicts.\n\nExample:\n  annal merge ~/work experiment")]
     Merge(Merge),
     /// Show or set how long history is kept
@@ -129,19 +132,57 @@ pub struct Restore {
     #[arg(value_name = "DEST")]
     pub destination: Option<OsString>,
     #[command(flatten)]
+    pub times: TimesFlag,
+    #[command(flatten)]
     pub selection: SelectionFlags,
 }
 
 #[derive(Args)]
 pub struct Merge {
-    /// A path inside a mount of the branch that receives the changes, or one of the volume's stores
+    /// What receives the changes: a path inside a mount, or one of the volume's stores for all of it
     pub target: OsString,
     pub branch: String,
     /// Settle conflicts in favour of the target (ours) or the branch (theirs)
     #[arg(long, value_name = "SIDE")]
     pub prefer: Option<Side>,
     #[command(flatten)]
+    pub times: TimesFlag,
+    #[command(flatten)]
     pub selection: SelectionFlags,
+}
+
+#[derive(Args)]
+pub struct Undo {
+    /// Only what the change did at or below this path is reversed
+    pub path: OsString,
+    /// The number that `restore`, `merge` or `import` printed, or the moment of a change in `annal log --json`
+    #[arg(value_parser = parse_change)]
+    pub change: u64,
+    /// Settle conflicts in favour of the later work (ours) or the undo (theirs)
+    #[arg(long, value_name = "SIDE")]
+    pub prefer: Option<Side>,
+    #[command(flatten)]
+    pub times: TimesFlag,
+    #[command(flatten)]
+    pub selection: SelectionFlags,
+}
+
+fn parse_change(text: &str) -> Result<u64, String> {
+    let number = text.trim().trim_start_matches('=').parse();
+    number.map_err(|_| "give the number of a change, such as 1207".into())
+}
+
+#[derive(Args)]
+pub struct TimesFlag {
+    /// Give each file the date that its content had, although `make` then takes it for old [default: now]
+    #[arg(long)]
+    times: bool,
+}
+
+impl TimesFlag {
+    pub fn apply(&self, selection: Selection) -> Selection {
+        Selection { keeps_times: self.times, ..selection }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -201,7 +242,7 @@ pub struct SelectionFlags {
 
 impl SelectionFlags {
     pub fn with(&self, flags: &super::Global) -> Selection {
-        Selection { exclude: self.exclude.clone(), dry_run: self.dry_run, is_confirmed: flags.yes }
+        Selection { exclude: self.exclude.clone(), dry_run: self.dry_run, is_confirmed: flags.yes, keeps_times: false }
     }
 }
 

@@ -85,6 +85,7 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
         HistoryCommand::Restore(restore) => {
             (format!("restore {}", restore.source.display()), restore::restore(flags, restore))
         }
+        HistoryCommand::Undo(undo) => (format!("undo change {}", undo.change), restore::undo(flags, undo)),
         HistoryCommand::Merge(merge) => (format!("merge {}", merge.branch), restore::merge(flags, merge)),
         HistoryCommand::Snapshot(command) => ("manage the snapshots".into(), yes(names::snapshot(flags, command))),
         HistoryCommand::Branch(command) => ("manage the branches".into(), yes(names::branch(flags, command))),

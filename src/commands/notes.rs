@@ -78,11 +78,18 @@ impl<'a> Listener<'a> {
 
 /// Asks for a change to a tree, and says what it did and how to undo that.
 pub fn change_tree(flags: &Global, target: &Target, query: TreeQuery, dry_run: bool, done: &str) -> Result<Answer> {
-    let (mut listener, mut outcome, mut marker) = (Listener::new(flags, b"."), Outcome::default(), None);
+    let keeps_times = match &query {
+        TreeQuery::Restore { selection, .. } | TreeQuery::Merge { selection, .. } | TreeQuery::Undo { selection, .. } => {
+            selection.keeps_times
+        }
+        _ => false,
+    };
+    let is_undo = matches!(query, TreeQuery::Undo { .. });
+    let mut listener = Listener::new(flags, b".");
+    let mut outcome = Outcome::default();
     target.ask(Query::Tree(query), &mut |reply| {
         match reply {
             Reply::Note(note) => listener.hear(note),
-            Reply::Marker(own) => marker = own,
             Reply::Outcome(last) => outcome = last,
             _ => {}
         }
@@ -90,7 +97,7 @@ pub fn change_tree(flags: &Global, target: &Target, query: TreeQuery, dry_run: b
     })?;
     drop(listener);
     let Outcome { added, modified, deleted, renamed, conflicts, unreadable, .. } = outcome;
-    let undo = undoing(flags, target, &outcome, marker.as_deref());
+    let undo = undoing(flags, target, &outcome, keeps_times);
     let counts = [(added, "added"), (modified, "modified"), (deleted, "deleted"), (renamed, "renamed")];
     let changes: Vec<String> =
         counts.iter().filter(|(number, _)| *number > 0).map(|(number, what)| format!("{number} {what}")).collect();
@@ -99,10 +106,11 @@ pub fn change_tree(flags: &Global, target: &Target, query: TreeQuery, dry_run: b
         counts.iter().for_each(|(number, what)| object[what] = Value::from(*number));
         say(object);
     } else if conflicts > 0 {
-        say(format!(
-            "Nothing was changed, because of {}. Make the two sides agree, or add --prefer ours or --prefer theirs.",
-            count(conflicts, "conflict")
-        ));
+        let advice = match is_undo {
+            true => "Add --prefer ours to keep the later changes there, or --prefer theirs to take them back too.",
+            false => "Make the two sides agree, or add --prefer ours or --prefer theirs.",
+        };
+        say(format!("Nothing was changed, because of {}. {advice}", count(conflicts, "conflict")));
     } else if changes.is_empty() {
         warn("Nothing differs.");
     } else if dry_run {
@@ -114,20 +122,16 @@ pub fn change_tree(flags: &Global, target: &Target, query: TreeQuery, dry_run: b
     Ok(if conflicts + unreadable > 0 { Answer::No } else { Answer::Yes })
 }
 
-fn undoing(flags: &Global, target: &Target, outcome: &Outcome, marker: Option<&[u8]>) -> Option<String> {
-    let (before, path) = (outcome.before.as_ref()?, target.show(&outcome.path));
-    let path = path.strip_suffix(b"/").unwrap_or(&path);
-    let flag =
-        |name: &str, value: Option<&[u8]>| value.map_or(String::new(), |value| format!(" --{name} {}", quoted(value)));
-    let volume = target.unmounted_volume();
-    let program = format!(
-        "annal{}{}",
-        flag("volume", volume.map(str::as_bytes)),
-        flag("branch", flags.branch.as_deref().map(str::as_bytes))
-    );
-    if !outcome.existed {
-        return volume.is_none().then(|| format!("rm -r {}", quoted(path)));
+fn undoing(flags: &Global, target: &Target, outcome: &Outcome, keeps_times: bool) -> Option<String> {
+    let change = outcome.change?;
+    let mut words = vec!["annal".to_owned()];
+    if let Some(volume) = target.unmounted_volume() {
+        words.extend(["--volume".into(), quoted(volume.as_bytes())]);
     }
-    let own = if outcome.path.is_empty() { &b"/."[..] } else { b"" };
-    Some(format!("{program} restore {}", quoted(&[path, own, marker?, before.as_bytes()].concat())))
+    if let Some(branch) = &flags.branch {
+        words.extend(["--branch".into(), quoted(branch.as_bytes())]);
+    }
+    words.extend(["undo".into(), quoted(&target.show_whole(&outcome.path)), change.to_string()]);
+    words.extend(keeps_times.then(|| "--times".into()));
+    Some(words.join(" "))
 }

@@ -39,7 +39,7 @@ fn limits(target: &Target, query: PastQuery) -> Result<(Policy, Option<u64>, u64
 }
 
 pub fn retain(flags: &Global, typed: &OsStr, new: Option<&Policy>) -> Result<()> {
-    let target = Target::volume(flags, typed)?;
+    let target = if new.is_some() { Target::whole_volume(flags, typed)? } else { Target::volume(flags, typed)? };
     if let Some(new) = new.filter(|_| !flags.yes) {
         let old = limits(&target, PastQuery::Limits)?.0;
         if new.is_shorter_than(&old) {
@@ -53,7 +53,8 @@ pub fn retain(flags: &Global, typed: &OsStr, new: Option<&Policy>) -> Result<()>
 
 pub fn quota(flags: &Global, typed: &OsStr, new: Option<Limit>) -> Result<()> {
     let query = new.map_or(PastQuery::Limits, |Limit(bytes)| PastQuery::SetQuota(bytes));
-    let (_, quota, stored) = limits(&Target::volume(flags, typed)?, query)?;
+    let target = if new.is_some() { Target::whole_volume(flags, typed)? } else { Target::volume(flags, typed)? };
+    let (_, quota, stored) = limits(&target, query)?;
     if flags.json {
         say(json!({ "quota_bytes": quota, "stored_bytes": stored }))
     } else {

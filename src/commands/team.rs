@@ -92,16 +92,18 @@ fn show_user(flags: &Global, UserInfo { name, key, is_admin, quota_bytes, groups
     say(printable(line.trim_end().as_bytes()));
 }
 
-fn show_entry(flags: &Global, target: &Target, AuditEntry { time, user, act, path, was_refused }: AuditEntry) {
-    let (user, result) = (target.user_name(user), if was_refused { "refused" } else { "ok" });
+fn show_entry(flags: &Global, target: &Target, AuditEntry { time, user, act, detail, path, result }: AuditEntry) {
+    let user = target.user_name(user);
     let path = path.map_or(Vec::new(), |path| target.show_whole(&path));
     if flags.json {
         return say(with_path(
-            json!({ "time": timestamp(time).to_string(), "user": user, "op": act, "result": result }),
+            json!({ "time": timestamp(time).to_string(), "user": user, "op": act, "detail": detail, "result": result }),
             "path",
             &path,
         ));
     }
+    let result = format!("{result:?}").to_lowercase();
+    let act = if detail.is_empty() { act } else { format!("{act} {detail}") };
     let start = format!("{}  {user:<12}  {result:<7}  {act:<6}", local_time(time));
     say(format!("{}  {}", printable(start.as_bytes()), printable(&path)).trim_end());
 }

@@ -101,8 +101,10 @@ pub enum Query {
 pub enum TreeQuery {
     Log { path: Vec<u8>, deleted: bool, limit: Option<u64> },
     Diff { old: Vec<u8>, new: Option<Spot>, with_patches: bool },
-    Restore { source: Spot, destination: Option<Vec<u8>>, selection: Selection },
-    Merge { branch: String, prefer: Option<Prefer>, selection: Selection },
+    /// With `needs_folder`, the destination's folder is not made.
+    Restore { source: Spot, destination: Option<Vec<u8>>, needs_folder: bool, selection: Selection },
+    Merge { path: Vec<u8>, branch: String, prefer: Option<Prefer>, selection: Selection },
+    Undo { path: Vec<u8>, change: u64, prefer: Option<Prefer>, selection: Selection },
     Import { source: ImportSource, path: Vec<u8>, selection: Selection },
     Export { path: Vec<u8>, sparse: annal_archive::Sparse },
 }
@@ -252,7 +254,7 @@ impl Query {
             | Self::Search(_)
             | Self::Check { repair: false }
             | Self::Keys { order: KeyOrder::List, .. } => false,
-            Self::Tree(TreeQuery::Restore { selection, .. } | TreeQuery::Merge { selection, .. }) => !selection.dry_run,
+            Self::Tree(TreeQuery::Restore { selection, .. } | TreeQuery::Merge { selection, .. } | TreeQuery::Undo { selection, .. }) => !selection.dry_run,
             Self::Tree(query) => matches!(query, TreeQuery::Import { .. }),
             Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits | PastQuery::SpaceUse { .. }) => {
                 false
@@ -277,6 +279,7 @@ impl Query {
             Self::Tree(TreeQuery::Diff { .. }) => "diff",
             Self::Tree(TreeQuery::Restore { .. }) => "restore",
             Self::Tree(TreeQuery::Merge { .. }) => "merge",
+            Self::Tree(TreeQuery::Undo { .. }) => "undo",
             Self::Tree(TreeQuery::Import { .. }) => "import",
             Self::Tree(TreeQuery::Export { .. }) => "export",
             Self::Search(SearchQuery::Grep { .. }) => "grep",

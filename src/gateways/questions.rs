@@ -74,19 +74,11 @@ pub fn answer(entrance: &Entrance, question: &str, parameters: &Parameters, sink
     match question {
         "versions" => versions(entrance, path, lines),
         "diff" => diff(entrance, parameters, lines),
-        // One line if anything differs from now, and otherwise none.
-        "touched" => {
-            let query = TreeQuery::Diff { old: parameters.path("old")?, new: None, with_patches: false };
-            entrance.query(Query::Tree(query), |reply| {
-                let differs = matches!(reply, Reply::Note(Note::Differs(_)));
-                differs.then(|| lines(json!({})));
-                !differs
-            })
-        }
         "activity" => activity(entrance, &path, parameters, lines),
         "find" => search::find(entrance, parameters, lines),
         "grep" => search::grep(entrance, parameters, lines),
         "restore" => restore(entrance, parameters).map(|outcome| _ = lines(outcome)),
+        "undo" => undo(entrance, path, parameters).map(lines).map(drop),
         "kept" => kept(entrance).map(|kept| _ = lines(kept)),
         "status" => {
             let mut status = entrance.status()?;
@@ -224,24 +216,33 @@ fn activity(entrance: &Entrance, path: &[u8], parameters: &Parameters, lines: Li
 fn restore(entrance: &Entrance, parameters: &Parameters) -> Result<Value> {
     let missing = || Problem::new(400, "it names no destination", "reload the page");
     let destination = Some(parameters.text("destination").ok_or_else(missing).and(parameters.path("destination"))?);
-    let (source, mut outcome, mut first_lack) =
-        (spot(parameters.path("source")?), annal_volume::Outcome::default(), None);
-    entrance.query(
-        Query::Tree(TreeQuery::Restore { source, destination, selection: Selection::default() }),
-        |reply| {
-            first_lack = first_lack.take().or(left_out(&reply));
-            if let Reply::Outcome(own) = reply {
-                outcome = own;
-            }
-            true
-        },
-    )?;
-    let [undo, after] = [outcome.before, outcome.after]
-        .map(|moment| moment.map(|moment| encode_path(&[format!("/.@@{moment}").as_bytes(), &outcome.path].concat())));
-    let changes = outcome.added + outcome.modified + outcome.deleted + outcome.renamed;
-    Ok(
-        json!({ "changes": changes, "path": encode_path(&outcome.path), "undo": undo, "after": after, "is_new": !outcome.existed, "left_out": first_lack }),
-    )
+    let source = spot(parameters.path("source")?);
+    change(entrance, TreeQuery::Restore { source, destination, needs_folder: false, selection: Selection::default() })
+}
+
+fn undo(entrance: &Entrance, path: Vec<u8>, parameters: &Parameters) -> Result<Value> {
+    let number = parameters.number("change")?;
+    let prefer = parameters.text("anyway").map(|_| annal_volume::Prefer::Theirs);
+    change(entrance, TreeQuery::Undo { path, change: number, prefer, selection: Selection::default() })
+}
+
+fn change(entrance: &Entrance, query: TreeQuery) -> Result<Value> {
+    let mut outcome = annal_volume::Outcome::default();
+    let mut first_lack = None;
+    entrance.query(Query::Tree(query), |reply| {
+        first_lack = first_lack.take().or(left_out(&reply));
+        if let Reply::Outcome(own) = reply {
+            outcome = own;
+        }
+        true
+    })?;
+    Ok(json!({
+        "changes": outcome.added + outcome.modified + outcome.deleted + outcome.renamed,
+        "path": encode_path(&outcome.path),
+        "change": outcome.change,
+        "conflicts": outcome.conflicts,
+        "left_out": first_lack,
+    }))
 }
 
 fn kept(entrance: &Entrance) -> Result<Value> {

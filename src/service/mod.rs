@@ -1,5 +1,6 @@
 //! Answering a query, in a daemon or in the command's own process.
 
+mod audit;
 mod exchange;
 mod grep;
 mod keys;
@@ -14,7 +15,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use annal_fs::Caller;
-use annal_volume::{Files, FilesOptions, StoreChange, Volume};
+use annal_volume::{AuditResult, Files, FilesOptions, StoreChange, Volume};
 
 use crate::control::{KeyOrder, Query, Replies, Reply, StoreOrder, Viewpoint};
 use crate::failure::{Failure, Result};
@@ -88,21 +89,26 @@ pub fn not_an_admin() -> Failure {
     Failure::new("only the user who mounted the volume, or root, may do this", "ask that user")
 }
 
-/// Answers, and puts in the audit what leaves no other trace.
+/// Answers, and puts in the audit what was changed or tried.
 pub fn answer(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) -> Result<()> {
-    let act = Some(query.name()).filter(|_| query.writes() && !matches!(query, Query::Team(_)));
-    dispatch(asker, through, query, replies)?;
-    // A volume that has never had a user has nobody to account to.
-    act.filter(|_| asker.volume.has_team()).inspect(|act| {
-        asker.volume.note_act(asker.visit.as_ref().map_or(asker.caller.uid, |visit| visit.author), act, None)
+    let act = audit::Act::of(asker, through, &query);
+    if asker.visit.is_none() && !asker.caller.is_root() && (query.needs_admin() || asker.files(through).is_err()) {
+        if let Some(act) = act {
+            act.record(asker, AuditResult::Refused)?;
+        }
+        return Err(not_an_admin());
+    }
+    let mut has_conflicts = false;
+    let answered = dispatch(asker, through, query, &mut |reply| {
+        has_conflicts |= matches!(&reply, Reply::Outcome(outcome) if outcome.conflicts > 0);
+        replies(reply)
     });
-    Ok(())
+    let result = if answered.is_ok() && !has_conflicts { AuditResult::Ok } else { AuditResult::Failed };
+    let recorded = act.map_or(Ok(()), |act| act.record(asker, result));
+    answered.and(recorded)
 }
 
 fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) -> Result<()> {
-    if asker.visit.is_none() && !asker.caller.is_root() && (query.needs_admin() || asker.files(through).is_err()) {
-        return Err(not_an_admin());
-    }
     let (volume, mut named) = (asker.volume, std::collections::HashSet::new());
     if matches!(query, Query::Tree(_) | Query::Past(_) | Query::Team(_) | Query::Search(_)) {
         asker.served.inspect(|served| served.drain());

@@ -24,14 +24,19 @@ pub fn answer(asker: &Asker, files: &Files, query: TreeQuery, replies: Replies) 
             return Ok(files.diff(caller, &old, new, with_patches.then_some(patches), notes)?);
         }
         TreeQuery::Export { path, sparse } => return exchange::export(caller, files, &path, sparse, &reply),
-        TreeQuery::Restore { source, destination, selection } => files.restore(
-            caller,
-            (&*asker.files(&source.through)?, &source.path),
-            destination.as_deref(),
-            &selection,
-            notes,
-        )?,
-        TreeQuery::Merge { branch, prefer, selection } => files.merge(caller, &branch, prefer, &selection, notes)?,
+        TreeQuery::Restore { source, destination, needs_folder, selection } => {
+            if let Some(destination) = destination.as_ref().filter(|_| needs_folder) {
+                files.require_folder_of(caller, destination)?;
+            }
+            let from = asker.files(&source.through)?;
+            files.restore(caller, (&from, &source.path), destination.as_deref(), &selection, notes)?
+        }
+        TreeQuery::Merge { path, branch, prefer, selection } => {
+            files.merge(caller, (&path, &branch), prefer, &selection, notes)?
+        }
+        TreeQuery::Undo { path, change, prefer, selection } => {
+            files.undo(caller, (&path, change), prefer, &selection, notes)?
+        }
         TreeQuery::Import { source, path, selection } => {
             exchange::import(asker, files, &source, (&path, &selection), &reply)?
         }

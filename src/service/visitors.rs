@@ -86,7 +86,7 @@ fn permit(visitor: &Visitor, standing: &Standing, query: &Query) -> Result<()> {
         Query::Past(_) if !is_inside() => {
             return Err(Failure::new("you may not enter the volume's root", "ask an admin for the right x there"));
         }
-        Query::Status | Query::Tree(TreeQuery::Diff { .. } | TreeQuery::Export { .. } | TreeQuery::Restore { .. }) => {
+        Query::Status | Query::Tree(TreeQuery::Diff { .. } | TreeQuery::Export { .. } | TreeQuery::Restore { .. } | TreeQuery::Undo { .. }) => {
             return Ok(());
         }
         Query::Search(SearchQuery::Trace | SearchQuery::Top { .. }) => true,
@@ -136,6 +136,7 @@ fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Quer
     let root = root.ok_or_else(|| Failure::new("what the token shares is gone", "ask for a new token"))?;
     let paths = match &mut query {
         Query::Tree(TreeQuery::Log { path, .. } | TreeQuery::Export { path, .. }) => [Some(path), None],
+        Query::Tree(TreeQuery::Merge { path, .. } | TreeQuery::Undo { path, .. }) => [Some(path), None],
         Query::Tree(TreeQuery::Diff { old, new, .. }) => [Some(old), new.as_mut().map(|new| &mut new.path)],
         Query::Tree(TreeQuery::Restore { source, destination, .. }) => [Some(&mut source.path), destination.as_mut()],
         Query::Search(query) => [query.path(), None],

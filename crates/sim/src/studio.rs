@@ -127,6 +127,11 @@ impl Studio {
         files.restore(caller, (files, source.as_bytes()), to.map(str::as_bytes), &Selection::default(), &mut |_| true)
     }
 
+    pub fn undo(&self, branch: &str, change: u64) -> annal_volume::Result<Outcome> {
+        let Driver { files, caller, .. } = &self.branches[branch].driver;
+        files.undo(caller, (b"", change), None, &Selection::default(), &mut |_| true)
+    }
+
     pub fn merge(
         &self,
         target: &str,
@@ -134,7 +139,7 @@ impl Studio {
         prefer: Option<Prefer>,
     ) -> annal_volume::Result<(Outcome, Vec<Note>)> {
         let (Driver { files, caller, .. }, mut notes) = (&self.branches[target].driver, Vec::new());
-        let outcome = files.merge(caller, source, prefer, &Selection::default(), &mut |note| {
+        let outcome = files.merge(caller, (b"", source), prefer, &Selection::default(), &mut |note| {
             notes.push(note);
             true
         });

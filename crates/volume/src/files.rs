@@ -213,7 +213,7 @@ impl FileSystem for Files {
 
     fn forget(&self, node: NodeId, lookups: u64) {
         if let (window @ 1.., _) = split_node(node) {
-            self.past.windows.lock().count(window, -(lookups as i64), 0);
+            self.past.windows.lock().count(window, -(lookups as i64));
         }
     }
 
@@ -245,11 +245,8 @@ impl FileSystem for Files {
     fn read_link(&self, node: NodeId) -> Result<Vec<u8>> {
         self.traced(Call::on("readlink", node), || {
             let inode = self.read_rows(node, Errno::INVAL, View::inode)?;
-            match (inode.kind, inode.body, self.past.node(node)?) {
-                (Kind::Symlink, Body::Inline(target), Node::Past(window, ino)) => {
-                    Ok(self.past.link_target(&window, ino, &target)?)
-                }
-                (Kind::Symlink, Body::Inline(target), _) => Ok(target),
+            match (inode.kind, inode.body) {
+                (Kind::Symlink, Body::Inline(target)) => Ok(target),
                 _ => Err(Errno::INVAL),
             }
         })
@@ -316,8 +313,9 @@ impl FileSystem for Files {
                 Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
                 Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
             };
-            self.past.windows.lock().count(split_node(node).0, 0, 1);
-            Ok(keep)
+            let mut windows = self.past.windows.lock();
+            windows.open(node);
+            Ok(keep && !windows.may_have_gaps(split_node(node).0))
         })
     }
 
@@ -325,7 +323,7 @@ impl FileSystem for Files {
         match split_node(node) {
             (0, _) if self.past.base.until() != NOW => {}
             (0, ino) => self.volume().lock(&self.past.base).release(ino, writing),
-            (window, _) => self.past.windows.lock().count(window, 0, -1),
+            _ => self.past.windows.lock().release(node),
         }
     }
 
@@ -439,7 +437,7 @@ impl FileSystem for Files {
                 }
                 Ok(())
             });
-            self.past.windows.lock().count(number, lookups, 0);
+            self.past.windows.lock().count(number, lookups);
             listed
         })
     }
@@ -448,7 +446,6 @@ impl FileSystem for Files {
         self.traced(Call::on("getxattr", node), || {
             check_xattr_name(name)?;
             match self.past.node(node)? {
-                Node::Past(..) if name == b"security.capability" => return Err(Errno::NODATA),
                 Node::Past(window, ino) if name.starts_with(b"user.") => {
                     self.past.require_now(caller, &window, ino, READ)?
                 }
@@ -466,9 +463,7 @@ impl FileSystem for Files {
     fn list_xattrs(&self, node: NodeId) -> Result<Vec<Vec<u8>>> {
         self.traced(Call::on("listxattr", node), || {
             let names = self.read_rows(node, Errno::NODATA, |view, ino| view.xattr_names(ino, &view.inode(ino)?));
-            let mut names = if names == Err(Errno::NODATA) { Vec::new() } else { names? };
-            names.retain(|name| split_node(node).0 == 0 || name != b"security.capability");
-            Ok(names)
+            if names == Err(Errno::NODATA) { Ok(Vec::new()) } else { names }
         })
     }
 
@@ -482,7 +477,7 @@ impl FileSystem for Files {
     fn usage(&self) -> Usage {
         let volume = self.volume();
         let nodes =
-            volume.state.try_lock_for(std::time::Duration::from_millis(100)).map_or(0, |state| state.counters.inodes);
+            volume.state.try_lock_for(std::time::Duration::from_millis(100)).map_or(0, |state| state.inodes_on(self.past.base.branch()));
         Usage { used_bytes: volume.engine.used_bytes(), free_bytes: volume.engine.free_bytes(), nodes }
     }
 

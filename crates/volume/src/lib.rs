@@ -54,7 +54,7 @@ pub use history::parse_span;
 pub use present::SessionRecord;
 pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};
 pub use serving::{Description, Followed, Hush, Inspector};
-pub use team::{AuditEntry, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange, UserInfo};
+pub use team::{AuditEntry, AuditResult, Place, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange, UserInfo};
 pub use tools::{
     Action, Difference, Excludes, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection,
     VersionInfo,
@@ -74,6 +74,9 @@ pub struct Volume {
     collector: collect::Collector,
     /// Held for writing while a path is forgotten, which is the one way in which a held moment can change.
     erasing: RwLock<()>,
+    readers: forget::Readers,
+    /// Held while a merge or an undo chooses and moves a base. It comes after `erasing`, and before all other locks.
+    merging: Mutex<()>,
     readahead: readahead::Readahead,
     lineages: history::LineageCache,
     hush: std::sync::OnceLock<Hush>,
@@ -111,6 +114,8 @@ impl Volume {
             watchers: Mutex::default(),
             collector: collect::Collector::default(),
             erasing: RwLock::default(),
+            readers: forget::Readers::default(),
+            merging: Mutex::default(),
             readahead: readahead::Readahead::default(),
             hush: Default::default(),
             usage: Mutex::default(),

@@ -1,19 +1,22 @@
 //! Whoever has a branch open, and must hear of what commands do to it.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
 use annal_fs::Stale;
 
-use crate::Volume;
-use crate::rows::BranchId;
+use crate::rows::{BranchId, Ino, Name};
+use crate::{Result, Volume};
 
 pub(crate) trait Watcher: Send + Sync {
     /// Returns once what is stale can no longer be seen.
     fn invalidate(&self, stale: Stale);
     /// Stops holding the moments that nobody is reading.
     fn release_idle(&self);
-    /// Drops all that it has of the past, part of which has been erased.
-    fn drop_past(&self);
+    /// The past of these inodes and names is about to be erased. Returns what that will make stale.
+    fn expect_erasure(&self, inodes: &BTreeSet<Ino>, names: &[&Name]) -> Result<Vec<Stale>>;
+    /// Returns once what has been erased can no longer be seen. The rest of the past stays in use.
+    fn finish_erasure(&self, stale: Vec<Stale>);
 }
 
 struct Entry {

@@ -4,7 +4,7 @@ import { ask, contentUrl, LOST, Refusal, send, token } from "./api.js";
 import { fill, icon, make } from "./dom.js";
 import { count, lastName, shown, size } from "./format.js";
 
-/** @typedef {{changes: number, path: string, undo: string | null, after: string | null, is_new: boolean, left_out: string | null}} Outcome */
+/** @typedef {{changes: number, path: string, change: number | null, conflicts: number, left_out: string | null}} Outcome */
 
 /**
  * @param {unknown} error
@@ -60,21 +60,17 @@ async function restore(about, source, path) {
   /** @type {Outcome[]} */
   const [outcome] = await ask("restore", { source, destination: path }, null);
   if (!outcome?.changes) return notify(make("p", {}, name, " is like that already."), outcome && leftOut([outcome]));
-  const undo = async () => {
-    await (outcome.is_new
-      ? send(`dav/${about.volume}${outcome.path}`, { method: "DELETE" })
-      : ask("restore", { source: outcome.undo ?? "", destination: outcome.path }, null));
-    notify(make("p", {}, "Undone."));
-  };
-  const undoIfUntouched = async () => {
-    const since = await ask("touched", { old: outcome.after ?? "" }, null).catch(() => [true]);
-    if (since.length === 0) return undo();
+  /** @param {Record<string, string>} how */
+  const undo = async (how) => {
+    /** @type {Outcome[]} */
+    const [undone] = await ask("undo", { path: outcome.path, change: String(outcome.change), ...how }, null);
+    if (!undone?.conflicts) return notify(make("p", {}, "Undone."), undone && leftOut([undone]));
     notify(
       make("p", {}, name, " has changed since. Undoing takes that back too, and leaves it in the history."),
-      make("button", { click: () => change(undo) }, "Undo anyway"),
+      make("button", { click: () => change(() => undo({ anyway: "1" })) }, "Undo anyway"),
     );
   };
-  const button = outcome.undo && make("button", { click: () => change(undoIfUntouched) }, "Undo");
+  const button = outcome.change !== null && make("button", { click: () => change(() => undo({})) }, "Undo");
   notify(
     make("p", {}, "Restored ", name, outcome.changes > 1 ? `: ${count(outcome.changes, "change")}.` : "."),
     leftOut([outcome]),

@@ -7,7 +7,7 @@ use annal_fs::Kind;
 use annal_sim::{Op, Studio, Summary, Tree, World, for_seeds};
 use annal_volume::{Difference, Note, Prefer};
 
-fn studio(seed: u64) -> Studio {
+pub fn studio(seed: u64) -> Studio {
     let world = World::new(seed, 1, 1);
     let mut process = world.mount();
     if seed.is_multiple_of(3) {
@@ -18,9 +18,9 @@ fn studio(seed: u64) -> Studio {
 }
 
 /// What a path holds, whatever other names that has.
-type Flat = BTreeMap<String, (Kind, u16, u64, Option<u8>)>;
+pub type Flat = BTreeMap<String, (Kind, u16, u64, Option<u8>)>;
 
-fn flat(tree: &Tree) -> Flat {
+pub fn flat(tree: &Tree) -> Flat {
     tree.iter()
         .map(|(path, Summary { kind, mode, digest, xattr, .. })| (path.clone(), (*kind, *mode, *digest, *xattr)))
         .collect()
@@ -98,8 +98,8 @@ fn branches_snapshots_and_restores_agree_with_the_model() {
                     let before = studio.tree(&branch);
                     let outcome = studio.restore(&branch, &format!("/.@@{snapshot}"), None).unwrap();
                     assert_eq!(studio.tree(&branch), studio.snapshots[&snapshot]);
-                    if let Some(undo) = outcome.before.filter(|_| rng.one_in(2)) {
-                        studio.restore(&branch, &format!("/.@@{undo}"), None).unwrap();
+                    if let Some(change) = outcome.change.filter(|_| rng.one_in(2)) {
+                        assert_eq!(studio.undo(&branch, change).unwrap().conflicts, 0);
                         assert_eq!(studio.tree(&branch), before);
                     }
                     studio.bench(&branch).learn(&world);
@@ -144,7 +144,7 @@ fn branches_snapshots_and_restores_agree_with_the_model() {
 }
 
 /// The textbook merge by path, of each field by itself. `None` if something conflicts.
-fn merged_by_path(base: &Flat, ours: &Flat, theirs: &Flat) -> Option<Flat> {
+pub fn merged_by_path(base: &Flat, ours: &Flat, theirs: &Flat) -> Option<Flat> {
     fn pick<T: PartialEq>(base: T, ours: T, theirs: T) -> Option<T> {
         if ours == theirs || base == theirs { Some(ours) } else { (base == ours).then_some(theirs) }
     }
@@ -200,7 +200,7 @@ fn merges_agree_with_the_model() {
             }
             let result = studio.tree(target);
             let again = studio.merge(target, source, None).unwrap().0;
-            assert_eq!((again.conflicts, again.before, studio.tree(source)), (0, None, theirs.clone()));
+            assert_eq!((again.conflicts, again.change, studio.tree(source)), (0, None, theirs.clone()));
             studio.bench(target).learn(&world);
             base = flat(&theirs);
             if rng.one_in(2) {

@@ -27,7 +27,7 @@ fn a_wrong_clock_neither_reorders_nor_hides_versions() {
 #[test]
 fn a_wrong_clock_expires_nothing() {
     for (error_seconds, remounts) in
-        [(3 * 86_400, false), (400 * 86_400, true), (-1_000_000_000, false), (-1_000_000_000, true)]
+        [(3 * 86_400, false), (3 * 86_400, true), (400 * 86_400, true), (-1_000_000_000, false), (-1_000_000_000, true)]
     {
         let world = World::new(1, 1, 1);
         let mut process = world.mount();
@@ -87,4 +87,60 @@ fn a_volume_that_was_made_in_the_future_expires_its_past_once_that_is_put_right(
     world.advance(Duration::from_secs(7200));
     process.volume.collect(false, &mut |_, _| {}).unwrap();
     assert_eq!(process.driver.list("/f@@").unwrap().len(), 1);
+}
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+/// Opens the volume for a moment, saves, and collects. Returns how many versions and branches there are then.
+fn visit(world: &World) -> (usize, usize) {
+    let mut process = world.mount();
+    process.driver.save("/f", &world.elapsed().as_nanos().to_le_bytes()).unwrap();
+    world.idle(&process, 2);
+    process.volume.collect(false, &mut |_, _| {}).unwrap();
+    let found = (process.driver.list("/f@@").unwrap().len(), process.volume.branches().unwrap().len());
+    process.volume.close().unwrap();
+    found
+}
+
+fn world_that_keeps(policy: &str) -> World {
+    let world = World::new(1, 1, 1);
+    let process = world.mount();
+    process.volume.set_policy(policy.parse().unwrap()).unwrap();
+    process.driver.files.create_branch(&process.driver.caller, "job", None, Some(2 * DAY)).unwrap();
+    process.volume.close().unwrap();
+    world
+}
+
+#[test]
+fn a_clock_that_is_wrong_in_several_ways_in_turn_expires_nothing() {
+    let world = world_that_keeps("all:2d");
+    for (visits, error_days) in (1..).zip([0, 0, 0, 3, 0, 30, -5, 3, 400, 0]) {
+        world.set_clock_error(error_days * 86_400);
+        assert_eq!(visit(&world), (visits, 2), "{error_days}");
+    }
+    world.advance(DAY);
+    assert_eq!(visit(&world), (11, 2));
+}
+
+#[test]
+fn a_volume_that_is_opened_once_a_week_is_thinned_a_week_late() {
+    let world = world_that_keeps("all:2d");
+    let mut found = Vec::new();
+    for _ in 0..6 {
+        found.push(visit(&world));
+        world.advance(7 * DAY);
+    }
+    assert_eq!(found, [(1, 2), (2, 2), (3, 1), (3, 1), (3, 1), (3, 1)]);
+}
+
+#[test]
+fn the_hours_after_a_weekend_off_keep_their_own_times() {
+    let world = world_that_keeps("all:1h,hourly:14d");
+    world.advance(3 * DAY);
+    for _ in 0..30 {
+        visit(&world);
+        world.advance(DAY / 24);
+    }
+    assert_eq!(world.mount().volume.status().retention_paused, None);
+    assert_eq!(visit(&world).0, 31);
 }

@@ -7,6 +7,7 @@ mod clock;
 mod collection;
 mod crashes;
 mod index;
+mod merges;
 mod model;
 mod network;
 mod parsers;

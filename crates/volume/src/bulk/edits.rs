@@ -5,11 +5,12 @@ use annal_fs::{Errno, Kind, Xattrs};
 use super::Editor;
 use crate::compare::{Delta, Side, Visitor};
 use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Name, Placed, RowKey, Table, Transaction, View};
+use crate::rules::Rule;
 use crate::{Result, Volume};
 
 const EXTENTS_PER_STEP: usize = 1024;
 /// Ordinary changes count layouts up one by one, far slower than this many for each transaction.
-const LAYOUTS_PER_SEQ: u64 = 1 << 16;
+pub(crate) const LAYOUTS_PER_SEQ: u64 = 1 << 16;
 
 /// What an inode is to be.
 pub(crate) struct Blueprint {
@@ -101,8 +102,15 @@ impl Editor<'_> {
         self.write_extents(ino, &inode, blueprint)
     }
 
-    /// Changes an inode where it is, so that programs which have it open see the change.
+    /// Changes an inode where it is, so that a program which is writing it goes on in the same file. One that is only
+    /// being read gets new content as an editor gives it, in a new inode, since a running program or library would
+    /// crash if its bytes changed.
     pub fn update(&mut self, ino: Ino, blueprint: &Blueprint) -> Result<()> {
+        let ino = self.successor(ino);
+        let changes_content = !matches!(blueprint.data, Data::Unchanged) && blueprint.inode.kind == Kind::File;
+        if changes_content && self.volume.state.lock().is_only_read(self.view.branch(), ino) {
+            return self.replace(ino, blueprint);
+        }
         let is_draft = self.is_draft;
         let inode = self.step(|transaction, state| {
             let mut inode = transaction.inode(ino)?;
@@ -119,6 +127,36 @@ impl Editor<'_> {
             Ok(inode)
         })?;
         self.write_extents(ino, &inode, blueprint)
+    }
+
+    fn successor(&self, ino: Ino) -> Ino {
+        self.replaced.get(&ino).copied().unwrap_or(ino)
+    }
+
+    /// Gives all of a file's names to a new inode.
+    fn replace(&mut self, old: Ino, blueprint: &Blueprint) -> Result<()> {
+        let inode = self.view.inode(old)?;
+        let names = self.volume.read_locked(|| self.view.names(old, &inode).collect::<Result<Vec<_>>>())?;
+        let rules = self.view.rules(old)?;
+        let new = self.new_ino()?;
+        for (at, name) in names.iter().enumerate() {
+            self.unlink(name)?;
+            if at == 0 {
+                self.create(Some(name), new, blueprint)?;
+            } else {
+                self.link(new, name)?;
+            }
+        }
+        self.replaced.insert(old, new);
+        if rules.is_empty() { Ok(()) } else { self.set_rules(new, &rules) }
+    }
+
+    pub fn set_rules(&mut self, ino: Ino, rules: &[Rule]) -> Result<()> {
+        let ino = self.successor(ino);
+        self.step(|transaction, _| {
+            transaction.put(RowKey::new(Table::Rules).number(ino), rules);
+            Ok(())
+        })
     }
 
     /// They follow their inode, without which a collection would take them for abandoned.
@@ -153,6 +191,7 @@ impl Editor<'_> {
     }
 
     pub fn link(&mut self, ino: Ino, name: &Name) -> Result<()> {
+        let ino = self.successor(ino);
         self.step(|transaction, _| {
             let kind = transaction.add_name(ino, name)?.kind;
             transaction.replace_entry(name, None, Some(Entry { ino, kind, renamed: true }))

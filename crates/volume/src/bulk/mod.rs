@@ -9,6 +9,7 @@
 mod edits;
 mod stream;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -16,7 +17,7 @@ use annal_env::WallNanos;
 use annal_fs::{NodeId, Stale};
 use annal_log::codec::encode;
 
-pub(crate) use edits::{Blueprint, Data};
+pub(crate) use edits::{Blueprint, Data, LAYOUTS_PER_SEQ};
 pub(crate) use stream::NewStream;
 
 use crate::catalog::{CatalogEdit, Standing};
@@ -46,6 +47,8 @@ pub(crate) struct Editor<'a> {
     parts: u64,
     /// Open files that have lost their last name.
     nameless: Vec<Ino>,
+    /// Files that were being read, and the new inodes that have taken their names.
+    replaced: HashMap<Ino, Ino>,
     added_inodes: i64,
     /// A change to the catalog that takes effect together with it.
     pub finish: Option<Finish>,
@@ -65,6 +68,7 @@ impl<'a> Editor<'a> {
             changes: Vec::new(),
             parts: 0,
             nameless: Vec::new(),
+            replaced: HashMap::new(),
             added_inodes: 0,
             finish: None,
         }
@@ -72,6 +76,15 @@ impl<'a> Editor<'a> {
 
     pub fn now(&self) -> annal_fs::Time {
         annal_fs::Time::from_nanos(self.time)
+    }
+
+    /// The number that the transaction will have.
+    pub fn seq(&self) -> Seq {
+        self.seq
+    }
+
+    pub fn has_changes(&self) -> bool {
+        self.volume.state.lock().counters.staged.is_some()
     }
 
     /// Later steps see what it has done.
@@ -127,7 +140,7 @@ impl<'a> Editor<'a> {
         self.nameless.iter().for_each(|ino| writer.note_nameless(*ino));
         let counters = &mut writer.state.counters;
         (counters.seq, counters.time) = (self.seq, self.time);
-        counters.inodes = counters.inodes.saturating_add_signed(self.added_inodes);
+        writer.state.count_inodes(view.branch(), self.added_inodes);
         writer.state.stage(&volume.tables, None);
         writer.state.off_folders.clear();
         volume.engine.note_transaction();

@@ -45,7 +45,7 @@ pub(crate) struct Kept {
     pub collected: WallNanos,
     /// How often moments have been let go of since one last swept up after them.
     pub unswept: u64,
-    /// A time at which the clock was trusted. It is renewed daily.
+    /// A time at which the clock was trusted. It is renewed hourly.
     pub seen: WallNanos,
     pub doubt: Option<Doubt>,
     /// Moments after the first number and up to the second were made by a wrong clock. They age from the given time.
@@ -56,6 +56,8 @@ pub(crate) struct Kept {
 pub(crate) struct Pins {
     /// Snapshots, the starts of branches and the bases of merges.
     pub(super) lasting: BTreeSet<(BranchId, Seq)>,
+    /// Those of them that a merge may compare with.
+    pub bases: BTreeSet<(BranchId, Seq)>,
     /// What this process is reading, and how many times over.
     held: BTreeMap<(BranchId, Seq), usize>,
 }

@@ -2,6 +2,7 @@
 //!
 //! All of it is in memory. Its lock comes after the volume's state, which is held while its rows are written.
 
+mod bases;
 mod kept;
 mod names;
 mod policy;
@@ -15,6 +16,7 @@ use annal_env::WallNanos;
 use annal_log::codec::{decode, encode};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use bases::{Advance, Bases, Pin};
 pub(crate) use kept::{Doubt, Hold, Kept, Pins, Point};
 pub use names::{BranchInfo, SnapshotInfo};
 pub use policy::Policy;
@@ -32,6 +34,16 @@ pub(crate) enum Standing {
     Draft,
     /// Its rows stay while a snapshot or another branch needs them.
     Deleted,
+    /// It only holds bases of merges, the last of which was made at `newest`. Its rows stay while those are needed.
+    Base {
+        newest: Seq,
+    },
+}
+
+impl Branch {
+    pub fn is_live(&self) -> bool {
+        matches!(self.standing, Standing::Named(_) | Standing::Draft)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -69,6 +81,7 @@ pub(crate) struct Catalog {
     pub settings: Settings,
     pub team: Arc<Team>,
     pub kept: Kept,
+    pub bases: Bases,
     pub pins: Pins,
     /// The moments of snapshots, which also have what lies where history is off.
     whole: BTreeSet<(BranchId, Seq)>,
@@ -99,6 +112,7 @@ impl Catalog {
         self.settings = single(Table::Settings)?.map_or(Ok(Settings::default()), |row| decode(&row))?;
         self.team = single(Table::Team)?.map_or(Ok(Arc::default()), |row| decode(&row))?;
         self.kept = single(Table::Kept)?.map_or(Ok(Kept::default()), |row| decode(&row))?;
+        self.bases = single(Table::Bases)?.map_or(Ok(Bases::default()), |row| decode(&row))?;
         if branches.iter().any(|(id, branch)| branch.parent.is_some_and(|(parent, _)| parent >= *id)) {
             return Err(annal_log::Error::Damaged("a branch is older than its parent".into()));
         }
@@ -113,22 +127,35 @@ impl Catalog {
     /// Works out what follows from the rows.
     fn derive(&mut self) {
         self.whole = self.snapshots.values().map(|snapshot| (snapshot.branch, snapshot.seq)).collect();
-        let live = || self.branches.iter().filter(|(_, branch)| branch.standing != Standing::Deleted);
+        let live = || self.branches.iter().filter(|(_, branch)| branch.is_live());
         // A merge's base matters only while two live branches have that branch's changes.
         let mut sharers: BTreeMap<BranchId, usize> = BTreeMap::new();
         live().flat_map(|(id, _)| self.includes(*id).into_keys()).for_each(|id| *sharers.entry(id).or_default() += 1);
-        let bases = live().flat_map(|(_, branch)| &branch.merged).filter(|(id, _)| sharers[id] > 1);
-        let mut lasting: BTreeSet<_> =
-            bases.map(|(id, (seq, _))| (*id, *seq)).chain(self.whole.iter().copied()).collect();
-        for (id, branch) in self.branches.iter().rev() {
-            if branch.standing != Standing::Deleted || lasting.range((*id, 0)..=(*id, NOW)).next().is_some() {
-                lasting.extend(branch.parent);
-            }
+        let merged = live().flat_map(|(_, branch)| &branch.merged).filter(|(id, _)| sharers[id] > 1);
+        let mut bases: BTreeSet<Pin> = merged.map(|(id, (seq, _))| (*id, *seq)).collect();
+        for advance in self.bases.advances.iter().filter(|advance| self.is_reversible(advance)) {
+            bases.extend([advance.from, advance.to]);
         }
+        self.add_forks(&mut bases);
+        let mut lasting = self.whole.clone();
+        for base in &bases {
+            lasting.extend([*base, self.rows_of_base(*base)]);
+        }
+        self.add_forks(&mut lasting);
+        self.pins.bases = bases;
         self.pins.lasting = lasting;
         let matcher =
             |(folder, glob): &(Ino, String)| Some((*folder, globset::Glob::new(glob).ok()?.compile_matcher()));
         self.off_globs = self.settings.off_globs.iter().filter_map(matcher).collect();
+    }
+
+    /// Adds the start of each branch that is live or has one of the pins.
+    fn add_forks(&self, pins: &mut BTreeSet<Pin>) {
+        for (id, branch) in self.branches.iter().rev() {
+            if branch.is_live() || pins.range((*id, 0)..=(*id, NOW)).next().is_some() {
+                pins.extend(branch.parent);
+            }
+        }
     }
 
     /// A branch now, and then the branches that it came from.
@@ -151,7 +178,7 @@ impl Catalog {
     }
 
     pub fn is_live(&self, branch: BranchId) -> bool {
-        self.branches.get(&branch).is_some_and(|branch| branch.standing != Standing::Deleted)
+        self.branches.get(&branch).is_some_and(Branch::is_live)
     }
 
     pub fn branch_named(&self, name: &str) -> Option<BranchId> {
@@ -235,7 +262,9 @@ impl Volume {
         let mut catalog = self.catalog.write();
         let result = edit(&mut CatalogEdit { catalog: &mut catalog, tables: &self.tables })?;
         catalog.derive();
-        CatalogEdit { catalog: &mut catalog, tables: &self.tables }.drop_lapsed_bases();
+        let mut edit = CatalogEdit { catalog: &mut catalog, tables: &self.tables };
+        edit.drop_lapsed_bases();
+        edit.drop_unused_bases();
         self.engine.note_transaction();
         Ok(result)
     }

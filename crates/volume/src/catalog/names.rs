@@ -182,21 +182,22 @@ impl Volume {
         self.sync()
     }
 
-    /// Deletes the branches that `is_over` picks, unless they are in use.
-    pub(crate) fn end_branches(&self, is_over: impl Fn(&Branch) -> bool) -> Result<()> {
+    /// Deletes the branches that `is_over` picks, unless they are in use. Returns the names of those that had one.
+    pub(crate) fn end_branches(&self, is_over: impl Fn(&Branch) -> bool) -> Result<Vec<String>> {
         let no_new_mount = self.watchers.lock();
         let due = |(id, branch): (&BranchId, &Branch)| {
-            (branch.standing != Standing::Deleted && is_over(branch) && !no_new_mount.has_branch(*id)).then_some(*id)
+            (branch.is_live() && is_over(branch) && !no_new_mount.has_branch(*id)).then_some(*id)
         };
         let over: Vec<BranchId> = self.catalog.read().branches.iter().filter_map(due).collect();
         if over.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
 
         let _at_rest = self.state.lock();
         self.edit_catalog(|catalog| {
+            let names = over.iter().filter_map(|id| catalog.name_of(*id)).collect();
             over.into_iter().for_each(|id| catalog.delete_branch(id));
-            Ok(())
+            Ok(names)
         })
     }
 

@@ -6,21 +6,27 @@ use annal_env::WallNanos;
 use jiff::Timestamp;
 
 use super::SECOND;
-use crate::catalog::Doubt;
+use crate::catalog::{Doubt, Kept};
 use crate::rows::Seq;
 use crate::{Result, Volume};
 
 const DAY: WallNanos = 86_400 * SECOND;
 /// How far the clock may be set while the volume is open.
 const SLACK: WallNanos = 600 * SECOND;
-/// How long a volume may have been closed. A longer gap cannot be told from a jump.
-const LONGEST_ABSENCE: WallNanos = 9 * DAY;
+/// The time that was last believed is stored this often.
+const NOTE_EVERY: WallNanos = 3600 * SECOND;
+/// A longer gap between two uses of a volume cannot be told from a jump of the clock.
+const LONGEST_ABSENCE: WallNanos = DAY + NOTE_EVERY;
 /// A jump ahead by less than this is believed once the clock has kept to it for a day.
 const LONGEST_BELIEVED: WallNanos = 366 * DAY;
 
-/// The last time that was believed.
 #[derive(Default)]
-pub(super) struct Anchor(Option<Believed>);
+pub(super) struct Anchor {
+    /// The last time that was believed.
+    believed: Option<Believed>,
+    /// The last reading of the clock, and the uptime then.
+    read: Option<(WallNanos, Duration)>,
+}
 
 #[derive(Clone, Copy)]
 struct Believed {
@@ -43,52 +49,137 @@ impl Volume {
     }
 
     fn judge_clock(&self, is_vouched_for: bool) -> Result<()> {
-        let (env, mut state) = (self.engine.log.env(), self.state.lock());
-        let (now, uptime, seq, mut anchor) =
-            (env.wall(), env.uptime(), state.counters.seq, self.collector.clock.lock());
+        let env = self.engine.log.env();
+        let mut state = self.state.lock();
+        let mut anchor = self.collector.clock.lock();
+        let now = env.wall();
+        let uptime = env.uptime();
+        let seq = state.counters.seq;
         let catalog = self.catalog.read();
-        let (doubt, seen) = (catalog.kept.doubt, catalog.kept.seen);
+        let doubt = catalog.kept.doubt;
+        let seen = catalog.kept.seen;
         drop(catalog);
+
+        let advanced = |time: WallNanos, since: Duration| time.saturating_add((uptime - since).as_nanos() as WallNanos);
         let stored = doubt.map_or(seen, |doubt| doubt.expected);
-        let last = *anchor.0.get_or_insert(Believed { time: stored, uptime, slack: LONGEST_ABSENCE, seq });
-        let expected = last.time.saturating_add((uptime - last.uptime).as_nanos() as WallNanos);
-        let has_kept_to_it = |doubt: Doubt| {
-            (0..LONGEST_BELIEVED).contains(&doubt.found.saturating_sub(doubt.expected))
-                && (DAY..LONGEST_BELIEVED).contains(&now.saturating_sub(doubt.found))
+        let last = *anchor.believed.get_or_insert(Believed { time: stored, uptime, slack: LONGEST_ABSENCE, seq });
+        let expected = advanced(last.time, last.uptime);
+        let previous = anchor.read.replace((now, uptime));
+        let has_just_jumped = previous.is_some_and(|(time, at)| now.abs_diff(advanced(time, at)) > SLACK as u64);
+        let is_as_expected = (-SLACK..=last.slack).contains(&now.saturating_sub(expected));
+        let course = doubt.map(|doubt| doubt.course(now, has_just_jumped));
+
+        let verdict = match (doubt, course) {
+            (_, Some(Course::Confirmed)) => Verdict::Believed { was_wrong: false },
+            (Some(doubt), Some(Course::Steady | Course::ConfirmedBeforeGap)) if is_vouched_for => {
+                Verdict::Believed { was_wrong: !doubt.is_ahead() }
+            }
+            _ if is_vouched_for || seen == 0 || is_as_expected => Verdict::Believed { was_wrong: doubt.is_some() },
+            (_, Some(Course::Steady)) => return Ok(()),
+            (Some(doubt), Some(Course::ConfirmedBeforeGap)) => {
+                anchor.believed = Some(Believed { time: doubt.found, uptime, slack: LONGEST_ABSENCE, seq });
+                Verdict::Doubted(Doubt { after: seq, expected: doubt.found, found: now })
+            }
+            _ => Verdict::Doubted(Doubt { after: last.seq, expected, found: now }),
         };
-        let is_plausible = is_vouched_for
-            || seen == 0
-            || (-SLACK..=last.slack).contains(&now.saturating_sub(expected))
-            || doubt.is_some_and(has_kept_to_it);
-        if is_plausible {
-            anchor.0 = Some(Believed { time: now, uptime, slack: SLACK, seq });
-        }
-        if is_plausible == doubt.is_none() && (!is_plausible || now.abs_diff(seen) < DAY as u64) {
-            return Ok(());
+        if let Verdict::Believed { .. } = verdict {
+            anchor.believed = Some(Believed { time: now, uptime, slack: SLACK, seq });
+            if doubt.is_none() && now.abs_diff(seen) < NOTE_EVERY as u64 {
+                return Ok(());
+            }
         }
         state.seal();
         self.edit_catalog(|catalog| {
-            catalog.change_kept(|kept| match kept.doubt.take() {
-                _ if !is_plausible => kept.doubt = Some(Doubt { after: last.seq, expected, found: now }),
-                doubt => {
-                    kept.redated.extend(doubt.map(|doubt| (doubt.after, seq, now)));
+            catalog.change_kept(|kept| match verdict {
+                Verdict::Doubted(new) => {
+                    // A clock that has left the time which it had jumped to dated the moments since then wrongly.
+                    if let (Some(old), Some(Course::Left)) = (doubt, course) {
+                        kept.redated.push((old.after, seq, old.expected.max(now.min(old.found))));
+                        kept.doubt = Some(Doubt { after: seq, ..new });
+                    } else {
+                        kept.doubt = Some(new);
+                    }
+                }
+                Verdict::Believed { was_wrong } => {
+                    if let Some(old) = kept.doubt.take().filter(|_| was_wrong) {
+                        kept.redated.push((old.after, seq, now));
+                    }
+                    kept.seen = now;
                     // A time that was once believed may have been far ahead.
-                    (kept.seen, kept.horizon_time, kept.collected) =
-                        (now, kept.horizon_time.min(now), if seen == 0 { now } else { kept.collected.min(now) });
+                    kept.horizon_time = kept.horizon_time.min(now);
+                    kept.collected = if seen == 0 { now } else { kept.collected.min(now) };
                 }
             });
             Ok(())
         })
     }
 
+    /// The time from which a lifetime that starts now is counted. With a clock that is behind, it would be over as soon
+    /// as that is put right.
+    pub(crate) fn latest_likely_time(&self) -> WallNanos {
+        let now = self.engine.log.env().wall();
+        self.catalog.read().kept.doubt.map_or(now, |doubt| doubt.expected.max(now))
+    }
+
     pub(crate) fn retention_pause(&self) -> Option<String> {
         let show =
             |time: WallNanos| Timestamp::from_nanosecond(time.into()).unwrap_or_default().strftime("%Y-%m-%dT%H:%MZ");
-        let Doubt { expected, found, .. } = self.catalog.read().kept.doubt?;
-        Some(format!(
-            "the clock jumped from {} to {}; set it right, or if it is, run `annal gc --trust-clock`",
-            show(expected),
-            show(found)
-        ))
+        let doubt = self.catalog.read().kept.doubt?;
+        let gap = format!("the clock went from {} to {}", show(doubt.expected), show(doubt.found));
+        Some(if doubt.may_be_confirmed() {
+            format!("{gap}; if that is right, history ages again after a day, or at `annal gc --trust-clock`")
+        } else {
+            format!("{gap}; set it right, or if it is, run `annal gc --trust-clock`")
+        })
+    }
+}
+
+/// What a clock that is in doubt has done since.
+#[derive(Clone, Copy)]
+enum Course {
+    /// It keeps to its new time, which is not proved by that yet.
+    Steady,
+    /// It has kept to it for a day.
+    Confirmed,
+    /// The same, but it has then gone on by more than an absence, which is in doubt in its turn.
+    ConfirmedBeforeGap,
+    /// It has jumped again.
+    Left,
+}
+
+#[derive(Clone, Copy)]
+enum Verdict {
+    /// `was_wrong` says that the moments since the doubt began have wrong times.
+    Believed { was_wrong: bool },
+    Doubted(Doubt),
+}
+
+impl Kept {
+    /// The latest time that has surely come, by which things may expire. `None` if the clock has gone back, so that
+    /// even the earlier times may have been wrong.
+    pub(super) fn trusted_time(&self, clock: WallNanos) -> Option<WallNanos> {
+        match self.doubt {
+            None => Some(clock),
+            Some(doubt) => doubt.is_ahead().then_some(doubt.expected.min(clock)),
+        }
+    }
+}
+
+impl Doubt {
+    fn is_ahead(&self) -> bool {
+        self.found > self.expected
+    }
+
+    fn may_be_confirmed(&self) -> bool {
+        (0..LONGEST_BELIEVED).contains(&self.found.saturating_sub(self.expected))
+    }
+
+    fn course(&self, now: WallNanos, has_just_jumped: bool) -> Course {
+        match now.saturating_sub(self.found) {
+            lasted if has_just_jumped || lasted < -SLACK => Course::Left,
+            lasted if lasted < DAY || !self.may_be_confirmed() => Course::Steady,
+            lasted if lasted <= DAY + LONGEST_ABSENCE => Course::Confirmed,
+            _ => Course::ConfirmedBeforeGap,
+        }
     }
 }

@@ -26,7 +26,7 @@ use crate::catalog::Catalog;
 use crate::engine::{Progress, Thoroughness};
 use crate::error::{declined, for_engine, require_wanted};
 use crate::rows::{RowKey, Seq};
-use crate::{Result, Volume};
+use crate::{AuditResult, Result, Volume};
 
 const SECOND: WallNanos = 1_000_000_000;
 /// A collection that nobody asked for waits this many times as long as the last one took, unless the volume has
@@ -202,10 +202,10 @@ impl Volume {
     /// Does the part of a tick that concerns the past.
     pub(crate) fn tend_history(self: &Arc<Self>) -> Result<()> {
         self.all_watchers().iter().for_each(|watcher| watcher.release_idle());
+        self.lineages.release_idle();
         if !self.engine.log.is_writable() {
             return Ok(());
         }
-        self.watch_clock()?;
         self.end_expired_branches()?;
         // Growth counts from the lowest point, since the index shrinks only some time after a collection.
         let (used, mut last) = (self.engine.used_bytes(), self.collector.last.lock());
@@ -232,8 +232,13 @@ impl Volume {
     }
 
     pub(crate) fn end_expired_branches(&self) -> Result<()> {
-        let now = Some(self.engine.log.env().wall()).filter(|_| self.retention_pause().is_none());
-        self.end_branches(|branch| branch.expires.zip(now).is_some_and(|(expires, now)| expires <= now))
+        let clock = self.engine.log.env().wall();
+        self.watch_clock()?; // It may have jumped just before that read it.
+        let now = self.catalog.read().kept.trusted_time(clock);
+        for name in self.end_branches(|branch| branch.expires.zip(now).is_some_and(|(expires, now)| expires <= now))? {
+            self.note_command(AuditResult::Ok, 0, ("branch expire", &name), None);
+        }
+        Ok(())
     }
 
     /// Called for each row of a long pass. One that has changed something waits for memory.
@@ -267,7 +272,10 @@ impl Volume {
             pass.catalog.branches.keys().copied().filter(|id| pass.catalog.reach(*id).is_none()).collect();
         gone.iter().try_for_each(|branch| pass.drop_events_of(*branch))?;
         pass.thin_events(self.enough_events(how, pass.newest))?;
-        let at_rest = self.state.lock();
+        let mut at_rest = self.state.lock();
+        for branch in &gone {
+            at_rest.end_census(*branch);
+        }
         self.edit_catalog(|catalog| {
             catalog.drop_branches(&gone);
             catalog.change_kept(|kept| {

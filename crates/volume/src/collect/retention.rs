@@ -9,12 +9,13 @@ impl Volume {
     /// What the policy keeps as of now.
     pub(super) fn next_kept(&self) -> Result<Kept> {
         let newest = self.state.lock().seal();
-        let (catalog, now) = (self.catalog.read(), self.engine.log.env().wall());
-        let (mut kept, policy) = (catalog.kept.clone(), catalog.settings.policy.clone());
+        let catalog = self.catalog.read();
+        let mut kept = catalog.kept.clone();
+        let policy = catalog.settings.policy.clone();
         drop(catalog);
-        if kept.doubt.is_some() {
-            return Ok(kept);
-        }
+        let Some(now) = kept.trusted_time(self.engine.log.env().wall()) else { return Ok(kept) };
+        // The times of what came after a doubt began may yet be corrected.
+        let newest = kept.doubt.map_or(newest, |doubt| doubt.after);
         let (edge, zone) = (now.saturating_sub(policy.all_nanos()), TimeZone::system());
         for row in self.tables.moments(kept.horizon + 1) {
             let (seq, moment) = row?;
@@ -40,13 +41,12 @@ impl Volume {
 
     /// From here on the other moments are gone, although their rows are still there.
     pub(super) fn apply_retention(&self) -> Result<()> {
-        self.watch_clock()?;
         self.end_expired_branches()?;
         let next = self.next_kept()?;
         self.watch_clock()?; // It may have jumped just before that read it.
         let _at_rest = self.state.lock();
         let catalog = self.catalog.read();
-        if catalog.kept.doubt.is_some() || (next.horizon, &next.points) == (catalog.kept.horizon, &catalog.kept.points)
+        if catalog.kept.doubt != next.doubt || (next.horizon, &next.points) == (catalog.kept.horizon, &catalog.kept.points)
         {
             return Ok(());
         }

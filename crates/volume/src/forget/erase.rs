@@ -16,6 +16,9 @@ use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Moment, Name, ROOT, Ro
 use crate::{Result, Volume, path};
 
 const REWRITTEN_BYTES: u64 = 8 << 20;
+/// The tables in the order in which they are erased, where `None` is all the others. Names go first, so that none is
+/// left without its inode, and inodes before their extents, so that a reader gets an error and never zeros.
+const PHASES: [Option<Table>; 3] = [Some(Table::Entry), Some(Table::Inode), None];
 
 impl Volume {
     pub(super) fn live_views(&self) -> Vec<View> {
@@ -39,6 +42,7 @@ impl Volume {
                 let work = |editor: &mut Editor| renew(editor, &scope).map(|()| editor.before.until());
                 until.1.insert(view.branch(), self.bulk(view, order.user, Need::Nothing, work)?.0);
             }
+            self.make_stand_ins(&scope, &mut until)?;
             until
         } else {
             for view in &views {
@@ -99,12 +103,16 @@ impl Volume {
     pub(super) fn erase(self: &Arc<Self>, scope: &Scope, until: Until) -> Result<()> {
         self.record_stage(Some(&Stage::Erasing(scope.clone(), until.clone())))?;
         let eraser = Eraser { volume: self, scope, until, views: self.live_views() };
-        // Names go first, so that none is left without its inode.
-        let erased = eraser
-            .erase_events()
-            .and_then(|()| [true, false].into_iter().try_for_each(|names| eraser.erase_rows(names)));
+        let names: Vec<&Name> = scope.names.iter().map(|(name, _)| name).collect();
+        let mut stale = Vec::new();
+        for watcher in self.all_watchers() {
+            stale.push((watcher.expect_erasure(&scope.inodes, &names)?, watcher));
+        }
+        let erased = eraser.erase_events().and_then(|()| PHASES.into_iter().try_for_each(|phase| eraser.erase_rows(phase)));
         self.lineages.clear();
-        self.all_watchers().iter().for_each(|watcher| watcher.drop_past());
+        for (stale, watcher) in stale {
+            watcher.finish_erasure(stale);
+        }
         erased.and_then(|()| eraser.erase_changes())?;
         let at_rest = self.state.lock();
         self.edit_catalog(|catalog| {
@@ -238,16 +246,16 @@ impl Eraser<'_> {
     }
 
     /// Parents go before their branches, whose rows may then have nothing left to hide.
-    fn erase_rows(&self, names: bool) -> Result<()> {
+    fn erase_rows(&self, phase: Option<Table>) -> Result<()> {
         let (volume, tables) = (self.volume, &self.volume.tables);
         let branches: Vec<_> = volume.catalog.read().branches.keys().copied().collect();
         for view in branches.into_iter().map(|branch| volume.present_of(branch)) {
-            let prefix =
-                if names { RowKey::new(Table::Entry).on(view.branch()) } else { RowKey::of_branch(view.branch()) };
+            let prefix = phase.map_or(RowKey::of_branch(view.branch()), |table| RowKey::new(table).on(view.branch()));
             for row in tables.sweep(&prefix) {
                 let row = row?;
                 let at_rest = volume.state.lock();
-                let is_due = row.key.is_in(Table::Entry) == names
+                let own_phase = PHASES.into_iter().flatten().find(|table| row.key.is_in(*table));
+                let is_due = own_phase == phase
                     && (row.born <= self.until.on(view.branch()) || row.payload.is_empty());
                 let Some(payload) = is_due.then(|| self.fate(&row)).transpose()?.flatten() else { continue };
                 let is_needed = !payload.is_empty() || view.get_below(1, row.key.clone())?.is_some();

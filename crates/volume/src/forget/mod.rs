@@ -3,28 +3,35 @@
 //! The order is recorded before anything is touched, and each stage can be done twice, so the next writer finishes one
 //! that was cut short.
 
+mod bases;
 mod copies;
 mod erase;
+mod readers;
 mod scope;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use annal_fs::Errno;
 use annal_log::codec::{decode, encode};
+use parking_lot::RwLockWriteGuard;
 use serde::{Deserialize, Serialize};
 
 use self::copies::Prints;
+pub(crate) use self::readers::Readers;
 use self::scope::Scope;
 use crate::engine::{Progress, Thoroughness};
-use crate::error::declined;
+use crate::error::{declined, require_wanted};
 use crate::rows::{BranchId, RowKey, Seq, Table};
 use crate::{Result, Volume};
 
 const PART_BYTES: usize = 32 << 10;
 /// Writers can hold up the last chunks by chance, and the next attempt has other chances.
 const PURGE_ATTEMPTS: usize = 3;
+const READER_TURN: Duration = Duration::from_millis(500);
+const READER_TURNS: usize = 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Order {
@@ -90,17 +97,8 @@ impl Volume {
             ));
         }
         self.resume_forgetting(false)?;
-        // Others wait behind this, and a command whose output sits in a pager may never end.
-        let busy = || {
-            declined(
-                "a search, export, diff, import or restore is still running",
-                "let it finish or end it, and try again",
-            )
-        };
-        let (_alone, _no_collection) = (
-            self.erasing.try_write_for(std::time::Duration::from_secs(10)).ok_or_else(busy)?,
-            self.collector.exclude(),
-        );
+        let _no_collection = self.collector.exclude();
+        let alone = self.exclude_readers()?;
         self.engine.log.require_writable()?;
         self.settle_all()?;
         self.sync()?;
@@ -109,6 +107,7 @@ impl Volume {
         if scope.is_empty() {
             return Err(Errno::NOENT.into());
         }
+        self.readers.require_none_in(&scope)?;
         let prints = Prints::of(self, &scope)?;
         if keeps_present {
             self.shed_old_bytes(&scope)?;
@@ -118,6 +117,7 @@ impl Volume {
             let recorded = self.record_stage(Some(&Stage::Detaching(order.clone())));
             let (scope, until) = self.or_cancel(recorded.and_then(|()| self.detach(&order)))?;
             self.erase(&scope, until)?;
+            drop(alone);
             self.purge(progress).map(|unfinished| (scope, unfinished))
         })?;
         Ok(Forgotten { erased: scope.inodes.len() as u64, copies: prints.remnants(self, &scope)?, unfinished })
@@ -131,7 +131,7 @@ impl Volume {
         {
             return Ok(());
         }
-        let (_alone, _no_collection) = (self.erasing.write(), self.collector.exclude());
+        let _no_collection = self.collector.exclude();
         annal_env::uninterruptible(|| self.finish_stage(purges))
     }
 
@@ -139,12 +139,30 @@ impl Volume {
         match self.stage()? {
             None => return Ok(()),
             Some(Stage::Detaching(order)) => {
-                self.or_cancel(self.detach(&order)).and_then(|(scope, until)| self.erase(&scope, until))?
+                let _alone = self.exclude_readers()?;
+                let (scope, until) = self.or_cancel(self.detach(&order))?;
+                self.erase(&scope, until)?
             }
-            Some(Stage::Erasing(scope, until)) => self.erase(&scope, until)?,
+            Some(Stage::Erasing(scope, until)) => {
+                let _alone = self.exclude_readers()?;
+                self.erase(&scope, until)?
+            }
+            // No row names it any more, so no command can be reading it.
             Some(Stage::Purging) => {}
         }
         if purges { self.purge(&mut |_, _| {}).map(drop) } else { Ok(()) }
+    }
+
+    /// Waits for the commands that must not see rows vanish. One whose output sits in a pager may never end, and new
+    /// commands queue behind a waiting writer, so this waits in short turns and then gives up.
+    fn exclude_readers(&self) -> Result<RwLockWriteGuard<'_, ()>> {
+        for _ in 0..READER_TURNS {
+            if let Some(alone) = self.erasing.try_write_for(READER_TURN) {
+                return Ok(alone);
+            }
+            require_wanted()?;
+        }
+        Err(declined("a search, import, merge or restore is still running", "let it finish or end it, and try again"))
     }
 
     /// Does not rewrite the index again for as long as that cannot finish the work.

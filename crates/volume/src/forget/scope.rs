@@ -158,6 +158,10 @@ impl Finder<'_> {
     /// Whether, on every branch, the last names that it had are at the path or at an earlier name of it.
     fn ended_at_home(&self, ino: Ino) -> Result<bool> {
         for (view, is_live) in &self.views {
+            // Where a base has it says nothing of where it ended up.
+            if self.volume.catalog.read().is_hidden_base(view.branch()) {
+                continue;
+            }
             let is_linked = *is_live && view.linked_inode(ino)?.is_some();
             let last = if is_linked { Some(view.clone()) } else { self.last_view(view, ino)? };
             let Some((inode, then)) =

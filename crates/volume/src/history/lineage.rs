@@ -9,10 +9,8 @@ use std::sync::Arc;
 
 use annal_fs::{Errno, Kind};
 
-use quick_cache::Weighter;
-use quick_cache::sync::Cache;
-
-use crate::rows::{BranchId, Event, Ino, NOW, ROOT, Save, Seq, View};
+use crate::error::unless;
+use crate::rows::{Event, Ino, NOW, ROOT, Save, Seq, View};
 use crate::{Result, path};
 
 /// How many paths one question may lead to.
@@ -50,6 +48,8 @@ pub(crate) struct Lineage {
     pub tenures: Vec<Tenure>,
     /// The path whose history this one continues, and from when until when that counts.
     pub continues: Option<(Vec<u8>, std::ops::Range<Seq>)>,
+    /// Since when the last folder that it was in has been at the parent path.
+    folder_since: Seq,
 }
 
 impl Lineage {
@@ -82,6 +82,36 @@ impl Lineage {
 impl View {
     pub fn lineage(&self, path: &[u8]) -> Result<Arc<Lineage>> {
         Tracer::new(self).trace(path, self.until()).map(Arc::new)
+    }
+
+    /// Brings a lineage that was worked out at the moment `traced` up to this view's, at a cost that follows what has
+    /// happened since. Gives `None` if that is more than saves and deletions of the name itself.
+    pub(super) fn extend_lineage(&self, old: &Arc<Lineage>, path: &[u8], traced: Seq) -> Result<Option<Arc<Lineage>>> {
+        let Some((parent, name)) = path::split(path) else { return Ok(Some(old.clone())) };
+        let mut folder = ROOT;
+        for name in path::names(parent) {
+            if self.events_after(folder, name, traced).next().is_some() {
+                return Ok(None);
+            }
+            match unless(Errno::NODATA, self.entry(folder, name))? {
+                None => return Ok(None),
+                Some(Some(entry)) if entry.kind == Kind::Folder => folder = entry.ino,
+                Some(_) => return Ok(Some(old.clone())),
+            }
+        }
+        let mut lineage = old.clone();
+        for event in self.events_after(folder, name, traced) {
+            let (seq, event) = event?;
+            match event.save() {
+                None => Arc::make_mut(&mut lineage).vacate(seq),
+                Some(save) if save.kind == Kind::Folder || lineage.versions.is_empty() => return Ok(None),
+                Some(save) => {
+                    let since = save.at.max(lineage.folder_since);
+                    Arc::make_mut(&mut lineage).push(Version { number: 0, save, folder, seq, since, left: NOW }, None);
+                }
+            }
+        }
+        Ok(Some(lineage))
     }
 }
 
@@ -175,6 +205,7 @@ impl<'a> Tracer<'a> {
                 }
             }
             lineage.vacate(tenure.until);
+            lineage.folder_since = tenure.from;
         }
         Ok(lineage)
     }
@@ -203,47 +234,3 @@ impl<'a> Tracer<'a> {
     }
 }
 
-/// Recent lineages, each with the moment up to which it was worked out. A path's versions are only ever added to, so
-/// an old one can still answer for the versions that it has.
-pub(crate) struct LineageCache(Cache<CacheKey, (Seq, Arc<Lineage>), ByVersions>);
-
-type CacheKey = (BranchId, Seq, Vec<u8>);
-
-#[derive(Clone)]
-struct ByVersions;
-
-impl Weighter<CacheKey, (Seq, Arc<Lineage>)> for ByVersions {
-    fn weight(&self, key: &CacheKey, (_, lineage): &(Seq, Arc<Lineage>)) -> u64 {
-        (256 + key.2.len() + size_of_val(&lineage.versions[..]) + size_of_val(&lineage.tenures[..])) as u64
-    }
-}
-
-impl LineageCache {
-    pub fn new(bytes: usize) -> Self {
-        Self(Cache::with_weighter(32, bytes as u64, ByVersions))
-    }
-
-    /// For when versions have been taken away.
-    pub fn clear(&self) {
-        self.0.clear();
-    }
-
-    /// `now` is the newest sealed moment.
-    pub fn get(
-        &self,
-        view: &View,
-        path: &[u8],
-        now: Seq,
-        good_enough: impl Fn(&Lineage) -> bool,
-    ) -> Result<Arc<Lineage>> {
-        let (key, until) = ((view.branch(), view.until(), path.to_vec()), view.until().min(now));
-        if let Some((_, lineage)) =
-            self.0.get(&key).filter(|(traced, lineage)| *traced == until || good_enough(lineage))
-        {
-            return Ok(lineage);
-        }
-        let lineage = view.at(until).lineage(path)?;
-        self.0.insert(key, (until, lineage.clone()));
-        Ok(lineage)
-    }
-}

@@ -104,7 +104,8 @@ impl Question<'_> {
                 writer.settle(entry.ino)?;
             }
         }
-        self.volume.lineages.get(self.view, self.path, self.end(), good_enough)
+        let horizon = || self.volume.catalog.read().kept.horizon;
+        self.volume.lineages.get(self.view, self.path, self.end(), horizon, good_enough)
     }
 
     pub fn resolve(&self, steps: &[Step]) -> Result<Target> {
@@ -150,7 +151,8 @@ impl Question<'_> {
     /// A view that has a moment of a branch in its past. One that is in use is best, since its later renames count.
     fn reaching(&self, view: View, branch: BranchId, seq: Seq) -> Result<View> {
         let (present, catalog) = (self.volume.present_of(branch), self.volume.catalog.read());
-        let is_visible = catalog.branches.get(&branch).is_some_and(|branch| branch.standing != Standing::Draft);
+        let standing = catalog.branches.get(&branch).map(|branch| &branch.standing);
+        let is_visible = matches!(standing, Some(Standing::Named(_) | Standing::Deleted));
         let reach = catalog.reach(branch).filter(|reach| is_visible && *reach >= seq).ok_or(Errno::NOENT)?;
         let has_it = seq <= view.until() && view.at(seq).top() == present.at(seq).top();
         Ok(if has_it { view } else { present.at(reach) })
@@ -234,12 +236,7 @@ impl Question<'_> {
         let seq = match version.left {
             _ if kind != Kind::Folder => self.volume.catalog.read().first_kept(self.view, version.save.at),
             NOW => Some(end),
-            left => {
-                let horizon = self.volume.catalog.read().kept.horizon;
-                let was_moved = left <= horizon || self.view.at(left).find_inode(ino)?.is_some();
-                let last = if was_moved { left - 1 } else { self.view.tables.before_removal(ino, left, horizon)? };
-                self.volume.catalog.read().last_kept(self.view, last)
-            }
+            left => self.last_of_folder(ino, left)?,
         };
         // Where history has been forgotten or was off, only the end may still have the same content.
         for seq in seq.into_iter().chain((kind != Kind::Folder).then_some(end)) {

@@ -4,7 +4,6 @@
 //! number, so the files below a window cost no memory, keep their hard links, and never collide with the present's.
 
 mod access;
-mod links;
 mod listing;
 mod nodes;
 mod windows;
@@ -13,6 +12,7 @@ pub(crate) use listing::DOTS;
 pub(crate) use nodes::Node;
 pub(crate) use windows::{Window, Windows, join_node, split_node};
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use annal_fs::{NodeId, Observer, Origin, Stale};
@@ -20,9 +20,9 @@ use annal_fs::{NodeId, Observer, Origin, Stale};
 use parking_lot::Mutex;
 
 use crate::catalog::Hold;
-use crate::rows::{NOW, View};
+use crate::rows::{Ino, NOW, Name, ROOT, View};
 use crate::watchers::Watcher;
-use crate::{FilesOptions, Volume};
+use crate::{FilesOptions, Result, Volume};
 
 /// The past of one mount.
 pub(crate) struct Past {
@@ -44,12 +44,44 @@ impl Watcher for Past {
         self.windows.lock().release_idle(self.volume.engine.log.env().steady());
     }
 
-    fn drop_past(&self) {
-        let mut stale = self.windows.lock().revoke_all();
-        if self.base.until() != NOW {
-            let names = self.base.entries(NodeId::ROOT.0, 0).flatten();
-            stale.extend(names.map(|(key, _)| Stale::Name(NodeId::ROOT, key.name_after(2).to_vec())));
+    fn expect_erasure(&self, inodes: &BTreeSet<Ino>, names: &[&Name]) -> Result<Vec<Stale>> {
+        self.windows.lock().expect_gaps();
+        if self.base.until() == NOW {
+            return Ok(Vec::new());
         }
-        stale.into_iter().for_each(|stale| self.invalidate(stale));
+        // The kernel caches a mounted moment as it does the present.
+        let mut names: Vec<Name> = names.iter().map(|name| (*name).clone()).collect();
+        let mut stale = Vec::new();
+        for ino in inodes {
+            let Some(inode) = self.base.find_inode(*ino)? else { continue };
+            stale.push(Stale::Node(NodeId(*ino)));
+            if *ino != ROOT {
+                names.extend(self.volume.read_locked(|| self.base.names(*ino, &inode).collect::<Result<Vec<_>>>())?);
+            }
+        }
+        for Name { folder, name } in names {
+            stale.extend([Stale::Name(NodeId(folder), name), Stale::Node(NodeId(folder))]);
+        }
+        Ok(stale)
+    }
+
+    fn finish_erasure(&self, mut stale: Vec<Stale>) {
+        stale.extend(self.windows.lock().after_erasure());
+        for stale in stale {
+            self.invalidate(stale);
+        }
+    }
+}
+
+impl Past {
+    /// What follows the marker to reach exactly this view from the mount.
+    pub fn spell_moment(&self, view: &View) -> String {
+        let seq = view.until();
+        let top = view.top();
+        if seq <= self.base.until() && self.base.at(seq).top() == top {
+            format!("={seq}")
+        } else {
+            format!("={seq}.{}", top.branch)
+        }
     }
 }

@@ -7,7 +7,7 @@ use annal_fs::{Attributes, Caller, Errno, Kind, MAX_NAME_BYTES, NodeId};
 use super::windows::join_node;
 use super::{Past, Window, split_node};
 use crate::history::{Question, Step, Target, parse_steps};
-use crate::rows::{Body, Ino, View};
+use crate::rows::{Ino, View};
 use crate::{Result, path};
 
 /// What a node is.
@@ -38,7 +38,13 @@ impl Past {
             }
             return Ok(Node::Base(ino));
         }
-        let window = self.windows.lock().get(number, &self.volume)?;
+        let mut windows = self.windows.lock();
+        let window = windows.get(number, &self.volume)?;
+        let may_be_erased = ino != 0 && windows.may_have_gaps(number);
+        drop(windows);
+        if may_be_erased && window.target.item().view.find_inode(ino)?.is_none() {
+            return Err(Errno::STALE.into());
+        }
         Ok(if ino == 0 { Node::Made(window) } else { Node::Past(window, ino) })
     }
 
@@ -118,7 +124,7 @@ impl Past {
         let entry = window.target.item().view.entry(folder, name)?.ok_or(Errno::NOENT)?;
         let number = split_node(node).0;
         let attributes = self.describe(number, window, entry.ino)?;
-        self.windows.lock().count(number, 1, 0);
+        self.windows.lock().count(number, 1);
         Ok(attributes)
     }
 
@@ -185,7 +191,7 @@ impl Past {
             self.windows.lock().admit(window, caller.pid, &self.volume, self.options.mount_point.as_deref())?;
         let described =
             self.require_way_to(caller, &window.target).and_then(|()| self.describe(number, &window, window.root()));
-        described.inspect_err(|_| self.windows.lock().count(number, -1, 0))
+        described.inspect_err(|_| self.windows.lock().count(number, -1))
     }
 
     pub fn describe(&self, number: u32, window: &Window, ino: Ino) -> Result<Attributes> {
@@ -202,16 +208,11 @@ impl Past {
             cacheable: false,
             ..attributes
         };
-        Ok(match (&window.target, &inode.body) {
-            (Target::Stat(text, _), _) => made(Kind::File, 0o444, text.len() as u64),
+        Ok(match &window.target {
+            Target::Stat(text, _) => made(Kind::File, 0o444, text.len() as u64),
             // What is in these is checked entry by entry.
-            (Target::Versions(..) | Target::All(..), _) => made(Kind::Folder, 0o555, 0),
-            (_, Body::Inline(target)) if inode.kind == Kind::Symlink => {
-                Attributes { size: self.link_target(window, ino, target)?.len() as u64, ..attributes }
-            }
-            _ if inode.kind == Kind::Folder => attributes,
-            // A program whose flaw has been mended must not stay setuid in the past.
-            _ => Attributes { mode: attributes.mode & !0o6000, ..attributes },
+            Target::Versions(..) | Target::All(..) => made(Kind::Folder, 0o555, 0),
+            Target::Item(_) => attributes,
         })
     }
 }

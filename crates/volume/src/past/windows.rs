@@ -38,11 +38,14 @@ struct Slot {
     window: Arc<Window>,
     /// The kernel keeps a name long after its use, so the moment is held only during that.
     hold: Option<Hold>,
-    /// What it shows may have been erased.
+    /// What it shows has been erased.
     is_revoked: bool,
+    /// Some of what is below it may have been.
+    may_have_gaps: bool,
     /// Of all its nodes together.
     lookups: u64,
-    open: u64,
+    /// Its inodes that are open, and how many times.
+    open: HashMap<Ino, u64>,
     used: Duration,
     /// The last few processes that looked it up, and when.
     users: Vec<(u32, Duration)>,
@@ -139,21 +142,37 @@ impl Windows {
 
     pub fn release_idle(&mut self, now: Duration) {
         let is_idle =
-            |slot: &&mut Slot| slot.open == 0 && now >= slot.used + IDLE_AFTER && Arc::strong_count(&slot.window) == 1;
+            |slot: &&mut Slot| slot.open.is_empty() && now >= slot.used + IDLE_AFTER && Arc::strong_count(&slot.window) == 1;
         self.slots.values_mut().filter(is_idle).for_each(|slot| slot.hold = None);
     }
 
-    /// Makes every window stale, and returns what the kernel must drop.
-    pub fn revoke_all(&mut self) -> Vec<Stale> {
-        self.spellings.clear();
-        self.slots.values_mut().for_each(|slot| (slot.hold, slot.is_revoked) = (None, true));
-        let parts = |(number, slot): (&u32, &Slot)| {
-            [
-                Stale::Node(join_node(*number, slot.window.root())),
-                Stale::Name(slot.window.parent, slot.window.spelling.clone()),
-            ]
-        };
-        self.slots.iter().flat_map(parts).collect()
+    pub fn expect_gaps(&mut self) {
+        for slot in self.slots.values_mut() {
+            slot.may_have_gaps = true;
+        }
+    }
+
+    /// Whether something that the kernel has of a window may have been erased since.
+    pub fn may_have_gaps(&self, number: u32) -> bool {
+        self.slots.get(&number).is_some_and(|slot| slot.may_have_gaps)
+    }
+
+    /// Revokes the windows onto what has been erased, and returns what the kernel must drop. Names in the past are
+    /// looked up each time, so only what is open can still be reached.
+    pub fn after_erasure(&mut self) -> Vec<Stale> {
+        self.expect_gaps();
+        let mut stale = Vec::new();
+        for (number, slot) in &mut self.slots {
+            stale.extend(slot.open.keys().map(|ino| Stale::Node(join_node(*number, *ino))));
+            let item = slot.window.target.item();
+            if !matches!(item.view.find_inode(item.ino), Ok(Some(_))) {
+                slot.hold = None;
+                slot.is_revoked = true;
+                stale.push(Stale::Node(join_node(*number, slot.window.root())));
+            }
+        }
+        self.spellings.retain(|_, number| !self.slots[number].is_revoked);
+        stale
     }
 
     /// Counts a lookup of `window`, and returns the window to use for it. A folder that is in use keeps its moment, so
@@ -171,7 +190,7 @@ impl Windows {
             |(user, at): &(u32, Duration)| now < *at + IDLE_AFTER && Path::new(&format!("/proc/{user}")).exists();
         let stays = |slot: &Slot| {
             let in_use = || {
-                slot.open > 0 || slot.users.iter().any(is_at_work) || WorkingFolders::below(mount_point).pass(&key.1)
+                !slot.open.is_empty() || slot.users.iter().any(is_at_work) || WorkingFolders::below(mount_point).pass(&key.1)
             };
 
             let may_stay = slot.window.is_folder() && slot.window.path == window.path;
@@ -191,7 +210,8 @@ impl Windows {
                         hold: Some(hold),
                         is_revoked: false,
                         lookups: 0,
-                        open: 0,
+                        may_have_gaps: false,
+                        open: HashMap::new(),
                         used: now,
                         users: Vec::new(),
                     },
@@ -200,20 +220,38 @@ impl Windows {
                 self.last_number
             }
         };
-        self.count(number, 1, 0);
+        self.count(number, 1);
         if let Some(slot) = self.slots.get_mut(&number) {
             slot.users.retain(|(user, _)| *user != process);
             slot.users.truncate(USERS_KEPT - 1);
             slot.users.insert(0, (process, now));
         }
-        self.get(number, volume).map(|window| (number, window)).inspect_err(|_| self.count(number, -1, 0))
+        self.get(number, volume).map(|window| (number, window)).inspect_err(|_| self.count(number, -1))
     }
 
-    pub fn count(&mut self, number: u32, lookups: i64, open: i64) {
+    pub fn open(&mut self, node: NodeId) {
+        let (number, ino) = split_node(node);
+        if let Some(slot) = self.slots.get_mut(&number) {
+            *slot.open.entry(ino).or_default() += 1;
+        }
+    }
+
+    pub fn release(&mut self, node: NodeId) {
+        let (number, ino) = split_node(node);
+        let Some(slot) = self.slots.get_mut(&number) else { return };
+        match slot.open.get_mut(&ino) {
+            Some(count @ 2..) => *count -= 1,
+            _ => {
+                slot.open.remove(&ino);
+            }
+        }
+        self.count(number, 0);
+    }
+
+    pub fn count(&mut self, number: u32, lookups: i64) {
         let Some(slot) = self.slots.get_mut(&number) else { return };
         slot.lookups = slot.lookups.saturating_add_signed(lookups);
-        slot.open = slot.open.saturating_add_signed(open);
-        if slot.lookups == 0 && slot.open == 0 {
+        if slot.lookups == 0 && slot.open.is_empty() {
             let key = (slot.window.parent, slot.window.spelling.clone());
             if self.spellings.get(&key) == Some(&number) {
                 self.spellings.remove(&key);
@@ -231,7 +269,7 @@ impl Windows {
         self.prune_at = self.slots.len() + self.budget / 2;
         let working = WorkingFolders::below(mount_point);
         let idle = |slot: &&Slot| {
-            slot.open == 0
+            slot.open.is_empty()
                 && (!slot.window.is_folder() || (now >= slot.used + IDLE_AFTER && !working.pass(&slot.window.spelling)))
         };
         self.slots

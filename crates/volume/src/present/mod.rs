@@ -2,6 +2,7 @@
 
 pub(crate) mod acl;
 mod attributes;
+mod census;
 mod data;
 mod history_off;
 mod layout;

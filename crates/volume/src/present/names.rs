@@ -180,7 +180,7 @@ impl Writer<'_> {
             Ok(inode)
         })?;
 
-        self.state.counters.inodes += 1;
+        self.state.count_inodes(self.view.branch(), 1);
         if open {
             self.add_handle(ino, true).nameless = name.is_none();
             self.note_unsaved(ino, caller.uid);
@@ -224,7 +224,7 @@ impl Writer<'_> {
     pub(crate) fn note_nameless(&mut self, ino: Ino) {
         match self.open_file(ino) {
             Some(file) => file.nameless = true,
-            None => self.state.counters.inodes = self.state.counters.inodes.saturating_sub(1),
+            None => self.state.count_inodes(self.view.branch(), -1),
         }
     }
 }

@@ -125,7 +125,7 @@ impl Writer<'_> {
         }
         if closed && nameless {
             self.transact(0, Scope::Alone, |transaction, _| transaction.drop_inode(ino, &transaction.inode(ino)?))?;
-            self.state.counters.inodes = self.state.counters.inodes.saturating_sub(1);
+            self.state.count_inodes(self.view.branch(), -1);
         }
         match self.open_file(ino) {
             Some(file) if !closed => file.unsaved = None,
@@ -162,6 +162,10 @@ impl Writer<'_> {
 impl State {
     pub fn is_open(&self, branch: BranchId, ino: Ino) -> bool {
         self.open.contains_key(&(branch, ino))
+    }
+
+    pub fn is_only_read(&self, branch: BranchId, ino: Ino) -> bool {
+        self.open.get(&(branch, ino)).is_some_and(|file| file.handles > 0 && file.writers == 0)
     }
 
     pub fn note_replaced(&mut self, branch: BranchId, ino: Ino) {

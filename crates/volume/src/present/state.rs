@@ -9,6 +9,7 @@ use annal_log::codec::{decode, encode};
 use serde::{Deserialize, Serialize};
 
 use super::Writer;
+use super::census::Census;
 use super::open_files::{OpenFile, Unsaved};
 use crate::Result;
 use crate::rows::{BranchId, Change, Ino, Moment, NOW, OffFolders, ROOT, RowKey, Seq, Table, Tables, Transaction};
@@ -24,6 +25,7 @@ pub(crate) struct Counters {
     pub seq: Seq,
     pub time: WallNanos,
     pub last_ino: Ino,
+    /// Of the first branch.
     pub inodes: u64,
     /// The files that were open and unsaved or nameless, for the next writer to finish after a crash.
     pub left_open: Vec<(BranchId, Ino, Option<Unsaved>)>,
@@ -40,6 +42,7 @@ pub(crate) struct Counters {
 pub(crate) struct State {
     pub counters: Counters,
     saved: Counters,
+    pub(super) census: Census,
     pub(super) open: BTreeMap<(BranchId, Ino), OpenFile>,
     /// The newest transaction, while later changes to the same file may still join it.
     joinable: Option<Joinable>,
@@ -72,6 +75,7 @@ impl State {
         let mut state = Self {
             saved: new.clone(),
             counters: new,
+            census: Census::default(),
             open: BTreeMap::new(),
             joinable: None,
             gate: None,
@@ -87,6 +91,7 @@ impl State {
             self.saved = decode(&row)?;
             self.counters = self.saved.clone();
         }
+        self.census = Census::load(tables)?;
         self.stage(tables, self.counters.staged);
         Ok(())
     }
@@ -112,6 +117,7 @@ impl State {
     /// Puts the counters in their row, just before a cut.
     pub fn save(&mut self, tables: &Tables) {
         self.sessions.save(tables);
+        self.census.save(tables);
         let unfinished = self.open.iter().filter(|(_, file)| file.unsaved.is_some() || file.nameless);
         let open = unfinished.map(|((branch, ino), file)| (*branch, *ino, file.unsaved));
         let counters = Counters {

@@ -25,6 +25,8 @@ pub(crate) enum Table {
     Link = b'h',
     /// Inode.
     Inode = b'i',
+    /// Present only, not versioned: what is remembered about the bases of merges.
+    Bases = b'j',
     /// Present only, not versioned: the moments that retention has kept.
     Kept = b'k',
     /// History only: whether it was a refusal, and a count.
@@ -35,6 +37,8 @@ pub(crate) enum Table {
     Session = b'n',
     /// Inode: a folder whose history is off.
     Off = b'o',
+    /// Present only, not versioned: a branch's number. It has the count of that branch's inodes.
+    Census = b'q',
     /// History only: the first sequence number after the clock was set back.
     Era = b'r',
     /// Present only, not versioned: a snapshot's name.

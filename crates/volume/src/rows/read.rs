@@ -136,9 +136,13 @@ impl View {
 
     /// The events of one name in one folder, oldest first.
     pub fn events(&self, folder: Ino, name: &[u8]) -> impl Iterator<Item = Result<(Seq, Event)>> {
+        self.events_after(folder, name, 0)
+    }
+
+    pub fn events_after(&self, folder: Ino, name: &[u8], seq: Seq) -> impl Iterator<Item = Result<(Seq, Event)>> {
         let key = self.tables.name_key(Table::Event, folder, name);
         self.capped().rev().flat_map(move |layer| {
-            let rows = self.tables.history.scan_family(&key.clone().on(layer.branch).number(0));
+            let rows = self.tables.history.scan_family(&key.clone().on(layer.branch).number(seq + 1));
             let events = rows.map(|row| {
                 require_wanted()?;
                 let row = row?;

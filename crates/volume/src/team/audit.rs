@@ -21,22 +21,46 @@ struct Row {
     about: Option<(BranchId, Ino)>,
 }
 
+/// What follows a row, for a command.
+#[derive(Default, Serialize, Deserialize)]
+struct Particulars {
+    detail: String,
+    has_failed: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AuditResult {
+    Ok,
+    /// For want of a right.
+    Refused,
+    Failed,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AuditEntry {
     pub time: WallNanos,
     pub user: u32,
     pub act: String,
+    /// The names and values that a command was given.
+    pub detail: String,
     pub path: Option<Vec<u8>>,
-    pub was_refused: bool,
+    pub result: AuditResult,
 }
 
+/// A file or folder that an act was about. The audit shows the path that it has when it is read.
+pub struct Place(BranchId, Ino);
+
 impl Volume {
-    fn audit(&self, was_refused: bool, user: u32, act: &str, about: Option<(BranchId, Ino)>) {
+    fn audit(&self, result: AuditResult, user: u32, (act, detail): (&str, &str), about: Option<(BranchId, Ino)>) {
         if !self.log().is_writable() {
             return;
         }
-        let act = act[..act.floor_char_boundary(MAX_ACT_BYTES)].trim_end().to_owned();
-        let (row, mut state) = (Row { time: self.log().env().wall(), user, act, about }, self.state.lock());
+        let shortened = |text: &str| text[..text.floor_char_boundary(MAX_ACT_BYTES)].trim_end().to_owned();
+        let row = Row { time: self.log().env().wall(), user, act: shortened(act), about };
+        let row = (row, Particulars { detail: shortened(detail), has_failed: result == AuditResult::Failed });
+        let was_refused = result != AuditResult::Ok;
+        let mut state = self.state.lock();
         let count = &mut state.counters.audited[usize::from(was_refused)];
         let key = |number| RowKey::new(Table::Audit).number(was_refused.into()).number(number);
         self.tables.history.put(&key(*count), Some(encode(&row).into()));
@@ -47,15 +71,25 @@ impl Volume {
 
     /// For something that is not a change to files. `act` must not hold a path.
     pub fn note_act(&self, user: u32, act: &str, about: Option<(BranchId, Ino)>) {
-        self.audit(false, user, act, about);
+        self.audit(AuditResult::Ok, user, (act, ""), about);
+    }
+
+    /// `detail` must not hold a path in the volume.
+    pub fn note_command(&self, result: AuditResult, user: u32, (act, detail): (&str, &str), about: Option<Place>) {
+        self.audit(result, user, (act, detail), about.map(|place| (place.0, place.1)));
     }
 
     pub fn note_refusal(&self, user: u32, act: &str, about: Option<(BranchId, NodeId)>) {
-        self.audit(true, user, act, about.map(|(branch, node)| (branch, crate::past::split_node(node).1)));
+        self.audit(AuditResult::Refused, user, (act, ""), about.map(|(branch, node)| (branch, crate::past::split_node(node).1)));
     }
 }
 
 impl Files {
+    pub fn place_of(&self, path: &[u8]) -> Option<Place> {
+        let entry = self.past.base.walk(path).ok()??;
+        Some(Place(self.past.base.branch(), entry.ino))
+    }
+
     /// Only for an admin. Offers what has happened since a moment, newest first, with this branch's changes to files.
     pub fn audit(
         &self,
@@ -67,14 +101,23 @@ impl Files {
         let since = since.map_or(Ok(WallNanos::MIN), |moment| volume.start_of(&self.past.base, moment))?;
         for row in volume.tables.history.sweep(&RowKey::new(Table::Audit), RowKey::prefix_bytes(0)) {
             let row = row?;
-            let (was_refused, row) = (RowKey(row.key).number_at(0) == 1, decode::<Row>(&row.value)?);
-            rows.extend((row.time >= since).then_some((was_refused, row)));
+            let was_refused = RowKey(row.key).number_at(0) == 1;
+            let (row, particulars) = match decode::<(Row, Particulars)>(&row.value) {
+                Ok(both) => both,
+                Err(_) => (decode::<Row>(&row.value)?, Particulars::default()),
+            };
+            let result = match (was_refused, particulars.has_failed) {
+                (false, _) => AuditResult::Ok,
+                (true, false) => AuditResult::Refused,
+                (true, true) => AuditResult::Failed,
+            };
+            rows.extend((row.time >= since).then_some(((result, particulars.detail), row)));
         }
         rows.sort_by_key(|(_, row)| row.time);
         let mut offer_from = |time: WallNanos, accept: &mut dyn FnMut(AuditEntry) -> bool| {
-            while let Some((was_refused, Row { time, user, act, about })) = rows.pop_if(|(_, row)| row.time >= time) {
+            while let Some(((result, detail), Row { time, user, act, about })) = rows.pop_if(|(_, row)| row.time >= time) {
                 let path = about.and_then(|(branch, ino)| volume.visible_path(caller, branch, ino).ok()?);
-                if !accept(AuditEntry { time, user, act, path, was_refused }) {
+                if !accept(AuditEntry { time, user, act, detail, path, result }) {
                     rows.clear();
                     return false;
                 }
@@ -83,7 +126,7 @@ impl Files {
         };
         self.changes(caller, b"", &mut |change| {
             let (time, act) = (change.time, format!("{:?}", change.action).to_lowercase());
-            let entry = AuditEntry { time, user: change.user, act, path: Some(change.path), was_refused: false };
+            let entry = AuditEntry { time, user: change.user, act, detail: String::new(), path: Some(change.path), result: AuditResult::Ok };
             time >= since && offer_from(time, accept) && accept(entry)
         })?;
         offer_from(since, accept);

@@ -12,7 +12,7 @@ use annal_fs::{Caller, Guest, NodeId, Rights};
 use serde::{Deserialize, Serialize};
 
 pub use acl::{Explanation, RuleInfo};
-pub use audit::AuditEntry;
+pub use audit::{AuditEntry, AuditResult, Place};
 pub(crate) use quota::UsageByOwner;
 pub use shares::{ShareInfo, ShareOrder};
 

@@ -4,8 +4,6 @@ use annal_env::WallNanos;
 use annal_fs::{Caller, Errno, Kind};
 use serde::{Deserialize, Serialize};
 
-use super::VersionInfo;
-use crate::compare::Delta;
 use crate::error::unless;
 use crate::present::acl::{READ, SEARCH};
 use crate::rows::{Change, Ino, Moment, Name, ROOT, Seq, View};
@@ -200,54 +198,5 @@ impl Files {
     fn saves_too(&self, seq: Seq, ino: Ino) -> Result<bool> {
         let first = self.volume().tables.moments(seq).next().transpose()?;
         Ok(first.is_some_and(|(_, moment)| moment.changes.contains(&Change::Saved(ino))))
-    }
-
-    /// Offers the last version of each name that is gone from a folder or from the folders below it, with its path.
-    pub fn deleted(
-        &self,
-        caller: &Caller,
-        path: &[u8],
-        accept: &mut dyn FnMut(Vec<u8>, VersionInfo) -> bool,
-    ) -> Result<()> {
-        let (subject, marker) = (self.subject(caller, path)?, self.past.options.marker.as_deref());
-        if !subject.root.is_folder() {
-            return Err(Errno::NOTDIR.into());
-        }
-        let (view, present) = (&subject.view, self.volume().present_of(subject.view.branch()));
-        let walked = self.volume().walk_tree(view, subject.root.clone(), &mut |delta: &Delta| {
-            let Some(folder) = delta.new.as_ref().filter(|side| side.is_folder() && !subject.lacks(side)) else {
-                return Ok(false);
-            };
-            if unless(Errno::ACCESS, subject.require_readable(caller, folder.ino, &folder.inode))?.is_none() {
-                return Ok(false);
-            }
-            let mut goes_on = true;
-            self.past.list_all(caller, view, &view.path_of(folder.ino)?, 0, &mut |name, _, version, item| {
-                let is_elsewhere = subject.window.is_none()
-                    && present
-                        .linked_inode(item.ino)?
-                        .is_some_and(|inode| inode.kind == Kind::Folder || inode.written == version.save.written);
-                if view.entry(folder.ino, name)?.is_none() && !is_elsewhere {
-                    let gone = path::join(&[path, &delta.path].concat(), name);
-                    let opening =
-                        marker.map(|marker| [&gone, marker, format!("v{}", version.number).as_bytes()].concat());
-                    let (save, size) = (version.save, item.view.named_inode(item.ino)?.size);
-                    goes_on = accept(
-                        gone,
-                        VersionInfo {
-                            number: version.number,
-                            time: save.time,
-                            kind: item.kind,
-                            size,
-                            user: save.user,
-                            path: opening,
-                        },
-                    );
-                }
-                Ok(goes_on)
-            })?;
-            if goes_on { Ok(true) } else { Err(Errno::INTR.into()) }
-        });
-        unless(Errno::INTR, walked).map(drop)
     }
 }

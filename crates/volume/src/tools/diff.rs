@@ -41,12 +41,15 @@ impl Files {
         notes: Notes,
     ) -> Result<()> {
         let volume = self.volume();
-        let _no_forgetting = volume.erasing.read();
+        let no_forgetting = volume.erasing.read();
         let old = self.subject(caller, old)?;
         let new = match new {
             Some((files, path)) => Some(files.subject(caller, path)?),
             None => self.find_subject(caller, &old.path)?,
         };
+        let _reading: Vec<_> =
+            [&old].into_iter().chain(&new).map(|side| volume.readers.add(&side.view, side.root.ino)).collect();
+        drop(no_forgetting);
         let (other, new_root) = (new.as_ref().unwrap_or(&old), new.as_ref().map(|new| new.root.clone()));
         let is_same_tree =
             old.root.is_folder() && new.is_some() && (old.root.ino == other.root.ino || old.path == other.path);

@@ -44,8 +44,10 @@ impl Files {
         notes: Notes,
     ) -> Result<()> {
         let volume = self.volume();
-        let _no_forgetting = volume.erasing.read();
+        let no_forgetting = volume.erasing.read();
         let (subject, mut first_names) = (self.subject(caller, path)?, HashMap::new());
+        let _reading = volume.readers.add(&subject.view, subject.root.ino);
+        drop(no_forgetting);
         let own_name =
             path::split(&subject.path).filter(|_| !subject.root.is_folder()).map(|(_, name)| path::join(b"", name));
         volume.walk_tree(&subject.view, subject.root.clone(), &mut |delta: &Delta| {

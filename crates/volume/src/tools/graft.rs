@@ -50,7 +50,7 @@ impl Files {
         let (volume, is_undoable) = (self.volume(), self.require_undoable(graft.destination, selection)?);
         let rehearse = |notes: Notes| {
             let (now, _held) = volume.freeze(&self.past.base)?;
-            graft.run(volume, &now, None, notes)
+            graft.run(volume, &now, None, selection, notes)
         };
         if selection.dry_run {
             return rehearse(notes);
@@ -61,17 +61,15 @@ impl Files {
         }
         let (outcome, around) = deferring(notes, |notes| {
             volume.bulk(self.branch_to_change()?, graft.caller.uid, Need::Rows, |editor| {
-                graft.run(volume, &editor.before.clone(), Some(editor), notes)
+                graft.run(volume, &editor.before.clone(), Some(editor), selection, notes)
             })
         })?;
-        let (before, after) =
-            around.filter(|_| is_undoable).map(|views| views.map(|view| self.past.spell_moment(&view)).into()).unzip();
-        Ok(Outcome { before, after, ..outcome })
+        Ok(outcome.made_between(around.filter(|_| is_undoable)))
     }
 }
 
 impl Graft<'_> {
-    fn run(&self, volume: &Arc<Volume>, now: &View, editor: Option<&mut Editor>, notes: Notes) -> Result<Outcome> {
+    fn run(&self, volume: &Arc<Volume>, now: &View, editor: Option<&mut Editor>, selection: &Selection, notes: Notes) -> Result<Outcome> {
         let outcome = Outcome { path: self.destination.to_vec(), ..Outcome::default() };
         let mut grafter = Grafter {
             graft: self,
@@ -83,10 +81,11 @@ impl Graft<'_> {
             folders: Vec::new(),
             copies: HashMap::new(),
             claimed: HashSet::new(),
+            // An import is a copy of its source, dates included.
+            keeps_times: selection.keeps_times || self.subject.is_none(),
             growth: 0,
         };
         let old = grafter.reach_destination()?;
-        grafter.outcome.existed = old.is_some();
         let (view, root) = self.source;
         let is_same_folder = old.as_ref().is_some_and(|old| old.ino == root.ino && old.is_folder());
         let dirty = if is_same_folder { volume.dirty(now, view, root.ino)? } else { None };
@@ -117,6 +116,8 @@ struct Grafter<'a, 'e> {
     copies: HashMap<Ino, Ino>,
     /// The present's files that have several names, and already stand for one of the source's.
     claimed: HashSet<Ino>,
+    /// Otherwise a file whose content is replaced is dated now, and one whose content stays keeps its date.
+    keeps_times: bool,
     /// Of the bytes in the caller's files.
     growth: i128,
 }
@@ -231,16 +232,34 @@ impl Grafter<'_, '_> {
                 "only a snapshot keeps what is in such a folder",
             ));
         }
-        let is_off = !delta.path.is_empty() && delta.sides().any(|side| side.inode.history_off.is_some());
-        if is_off {
-            tell(self.notes, Note::Skipped { path: delta.path.clone(), reason: "its history is off".into() })?;
+        if delta.path.is_empty() {
+            return Ok(false);
         }
-        Ok(is_off || self.graft.excludes.covers(&delta.path))
+        let reason = if self.graft.excludes.covers(&delta.path) {
+            return Ok(true);
+        } else if delta.sides().any(|side| side.inode.history_off.is_some()) {
+            "its history is off"
+        } else if delta.old.as_ref().is_some_and(|old| old.name.name == b".git") {
+            "it may have later commits; name it to restore it too"
+        } else {
+            return Ok(false);
+        };
+        tell(self.notes, Note::Skipped { path: delta.path.clone(), reason: reason.into() })?;
+        Ok(true)
+    }
+
+    /// `make` and its like must see new content as new, and the same content as no older than it was.
+    fn dated(&self, mut blueprint: Blueprint, old: Option<&Side>, same_content: bool) -> Blueprint {
+        if let Some(old) = old.filter(|_| !self.keeps_times) {
+            blueprint.inode.modified = if same_content { old.inode.modified } else { self.volume.now() };
+        }
+        blueprint
     }
 
     fn place_file(&mut self, name: &Name, old: Option<&Side>, new: &Side) -> Result<bool> {
         let copy = self.copies.get(&new.ino).copied();
         let source = (self.graft.source.0, new);
+        let mut same_content = false;
         if let Some(old) = old {
             if copy == Some(old.ino) {
                 return Ok(false);
@@ -252,9 +271,9 @@ impl Grafter<'_, '_> {
             let root = self.folders.get(usize::from(!self.graft.destination.is_empty())).map_or(0, |(root, _)| *root);
             let is_counterpart =
                 is_counterpart && (old.ino == new.ino || !self.now.has_name_outside(old.ino, &old.inode, root)?);
-            let same_content = self.volume.shares_content((self.now, old), source)?;
+            same_content = self.volume.shares_content((self.now, old), source)?;
             let is_same = same_content
-                && old.inode.modified == new.inode.modified
+                && (old.inode.modified == new.inode.modified || !self.keeps_times)
                 && self.volume.has_same_attributes((self.now, old), source)?;
             if is_counterpart && (is_same || (self.owns(&old.inode) && (same_content || old.inode.kind == Kind::File)))
             {
@@ -266,7 +285,7 @@ impl Grafter<'_, '_> {
                         self.require_dispensable(old)?;
                     }
                     self.growth += i128::from(new.inode.allocated) - i128::from(old.inode.allocated);
-                    let blueprint = self.blueprint(new)?;
+                    let blueprint = self.dated(self.blueprint(new)?, Some(old), same_content);
                     let blueprint =
                         if same_content { Blueprint { data: Data::Unchanged, ..blueprint } } else { blueprint };
                     self.editor.as_mut().map_or(Ok(()), |editor| editor.update(old.ino, &blueprint))?;
@@ -281,7 +300,7 @@ impl Grafter<'_, '_> {
                 self.editor.as_mut().map_or(Ok(()), |editor| editor.link(copy, name))?
             }
             None => {
-                let ino = self.create(name, &self.blueprint(new)?)?;
+                let ino = self.create(name, &self.dated(self.blueprint(new)?, old, same_content))?;
                 self.copies.extend(new.inode.has_other_names().then_some((new.ino, ino)));
             }
         }

@@ -1,6 +1,7 @@
 //! What commands do with whole trees, by path. No kernel stands in front of these, so they check access themselves.
 
 mod changes;
+mod deleted;
 mod diff;
 mod export;
 mod graft;

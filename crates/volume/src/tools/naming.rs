@@ -62,13 +62,16 @@ impl Files {
         volume.engine.log.require_writable()?;
         volume.settle_all()?;
         let ((from, _held), now) = (volume.freeze(&from)?, volume.engine.log.env().wall());
-        let times = (now, lasts.map(|lasts| now.saturating_add(lasts.as_nanos().try_into().unwrap_or(i64::MAX))));
+        let times = (now, lasts.map(|lasts| volume.latest_likely_time().saturating_add(lasts.as_nanos().try_into().unwrap_or(i64::MAX))));
         // One that needs its gaps closed first stays hidden until they are.
         let standing = if from.may_have_gaps() { Standing::Draft } else { Standing::Named(name.clone()) };
-        let at_rest = volume.state.lock();
+        let mut at_rest = volume.state.lock();
         let id = volume.edit_catalog(|catalog| {
             catalog.require_free(&name).and_then(|()| catalog.add_branch(&from, standing, times))
         })?;
+        // Counting the files of a past moment would take a walk, so it starts from the number that there is now.
+        let inodes = at_rest.inodes_on(from.branch());
+        at_rest.set_census(id, inodes);
         drop(at_rest);
         if from.may_have_gaps() {
             let closed =

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::error::declined;
+use crate::rows::View;
 
 /// A large transaction holds up other writers, so it tells nothing until it has ended, and then at most this much.
 const NOTES_DEFERRED: usize = 10_000;
@@ -20,6 +21,8 @@ pub struct Selection {
     pub dry_run: bool,
     /// Whether it may replace what has no history, which cannot be undone.
     pub is_confirmed: bool,
+    /// Otherwise a file whose content is replaced is dated now.
+    pub keeps_times: bool,
 }
 
 /// Paths are from the root of the tree in question: empty, or `/a/b`.
@@ -72,7 +75,7 @@ pub(super) fn deferring<T>(notes: Notes, work: impl FnOnce(Notes) -> T) -> T {
     result
 }
 
-/// What a restore, a merge or an import did, or would do.
+/// What a restore, a merge, an undo or an import did, or would do.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outcome {
     pub added: u64,
@@ -84,14 +87,16 @@ pub struct Outcome {
     pub unreadable: u64,
     /// What was changed, from the volume's root.
     pub path: Vec<u8>,
-    pub existed: bool,
-    /// What follows the marker to name the moment just before the change, if there was one.
-    pub before: Option<String>,
-    /// The same for the moment just after a restore.
-    pub after: Option<String>,
+    /// The number of the transaction, if there was one and it can be undone.
+    pub change: Option<u64>,
 }
 
 impl Outcome {
+    /// `around` are the moments before and after the transaction.
+    pub(super) fn made_between(self, around: Option<[View; 2]>) -> Self {
+        Self { change: around.map(|[_, after]| after.until()), ..self }
+    }
+
     pub(super) fn count(&mut self, difference: &Difference) {
         *match difference {
             Difference::Added(_) => &mut self.added,
@@ -103,6 +108,7 @@ impl Outcome {
 }
 
 /// What a [`Selection`] leaves alone.
+#[derive(Clone, Default)]
 pub struct Excludes(GlobSet);
 
 impl Excludes {

@@ -9,6 +9,18 @@ use crate::error::declined;
 use crate::{Files, Result, path};
 
 impl Files {
+    /// Refuses a destination whose folder does not exist, which is likely to be a path outside the volume.
+    pub fn require_folder_of(&self, caller: &Caller, destination: &[u8]) -> Result<()> {
+        let Some((folder, _)) = path::split(destination) else { return Ok(()) };
+        if self.find_subject(caller, folder)?.is_some() {
+            return Ok(());
+        }
+        Err(declined(
+            format!("the volume has no folder {}, and with --volume the destination is inside the volume", path::show(folder)),
+            "to get files out of it, use `annal --volume VOLUME export PATH | tar -xp -C FOLDER`",
+        ))
+    }
+
     /// Makes a path of this branch what `source` is, which may be seen through another mount. Without a destination,
     /// that is the source's own path.
     pub fn restore(

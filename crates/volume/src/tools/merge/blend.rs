@@ -7,8 +7,10 @@ use similar::{MergeResolution, TextMerge};
 
 use super::{Merge, Prefer};
 use crate::Result;
-use crate::bulk::{Blueprint, Data, NewStream};
+use crate::bulk::{Blueprint, Data, Editor, NewStream};
 use crate::compare::Side;
+use crate::rows::{Ino, Name};
+use crate::rules::Rule;
 use crate::tools::diff::MAX_TEXT_BYTES;
 
 /// What an inode is to be made of. Without `ours`, it is a copy of theirs.
@@ -23,6 +25,8 @@ pub(super) struct Blend {
     blueprint: Blueprint,
     /// Content that neither side has.
     text: Option<Vec<u8>>,
+    /// Access rules other than those that it would have by itself.
+    rules: Option<Vec<Rule>>,
     has_our_content: bool,
     pub differs_from_ours: bool,
     /// What both sides changed, differently.
@@ -48,10 +52,15 @@ impl Merge<'_> {
     pub(super) fn blend(&self, Recipe { base, ours, theirs }: &Recipe) -> Result<Blend> {
         let (volume, their_side) = (self.volume, (&self.theirs, theirs));
         let mut blueprint = volume.blueprint(&self.theirs, theirs)?;
+        let their_rules = self.theirs.rules(theirs.ino)?;
         let Some(ours) = ours else {
+            // What is brought back keeps the rules that it has been given since.
+            let is_unruled = self.ours.rules(theirs.ino)?.is_empty();
+            let rules = Some(their_rules).filter(|rules| is_unruled && !rules.is_empty());
             return Ok(Blend {
                 blueprint,
                 text: None,
+                rules,
                 has_our_content: false,
                 differs_from_ours: true,
                 conflicts: Vec::new(),
@@ -85,6 +94,10 @@ impl Merge<'_> {
         let times = (inodes.0.map(|base| base.modified), inodes.1.modified, inodes.2.modified);
         inode.modified = match times {
             _ if text.is_some() => volume.now(),
+            // `make` and its like must see new content as new, and the same content as no older than it was.
+            (_, ours, _) if !self.keeps_times && inode.kind != Kind::Folder => {
+                if has_our_content { ours } else { volume.now() }
+            }
             (base, ours, theirs) if base == Some(ours) => theirs,
             (base, ours, theirs) if base == Some(theirs) => ours,
             (_, ours, theirs) => ours.max(theirs),
@@ -105,13 +118,22 @@ impl Merge<'_> {
         blueprint.xattrs = names.into_iter().filter_map(&mut merged).collect();
         conflicts.dedup();
 
+        let our_rules = self.ours.rules(ours.ino)?;
+        let mut rules = None;
+        if !self.is_undo && self.caller.is_none() {
+            let base_rules = base.as_ref().map_or(Ok(Vec::new()), |base| self.base.rules(base.ino))?;
+            let picked = self.pick("access rules", (Some(&base_rules), &our_rules, &their_rules), &mut conflicts);
+            rules = (*picked != our_rules).then(|| picked.clone());
+        }
+
         let fields = |inode: &crate::rows::Inode| {
             (inode.mode, inode.uid, inode.gid, (inode.kind != Kind::Folder).then_some(inode.modified))
         };
         let differs_from_ours = !has_our_content
+            || rules.is_some()
             || fields(&blueprint.inode) != fields(&ours.inode)
             || !own.into_iter().eq(blueprint.xattrs.iter().cloned());
-        Ok(Blend { blueprint, text, has_our_content, differs_from_ours, conflicts })
+        Ok(Blend { blueprint, text, rules, has_our_content, differs_from_ours, conflicts })
     }
 
     /// A preference settles only the lines that conflict.
@@ -130,22 +152,23 @@ impl Merge<'_> {
         text
     }
 
-    /// Hands `write` the result. It is worked out a second time here, so that a plan holds no content.
-    pub(super) fn cook(
-        &self,
-        recipe: &Recipe,
-        is_in_place: bool,
-        write: impl FnOnce(&Blueprint) -> Result<()>,
-    ) -> Result<()> {
-        let Blend { mut blueprint, text, has_our_content, .. } = self.blend(recipe)?;
+    /// Makes the inode under `new_name`, or without one updates it. The result is worked out a second time here, so that a
+    /// plan holds no content.
+    pub(super) fn cook(&self, editor: &mut Editor, ino: Ino, new_name: Option<&Name>, recipe: &Recipe) -> Result<()> {
+        let Blend { mut blueprint, text, rules, has_our_content, .. } = self.blend(recipe)?;
         let mut stream = NewStream::new(self.volume, text.as_ref().map_or(0, Vec::len) as u64);
         if let Some(text) = text {
             stream.append(0, &text)?;
             blueprint.inode.size = text.len() as u64;
             blueprint.data = stream.fill(&mut blueprint.inode);
-        } else if has_our_content && is_in_place {
+        } else if has_our_content && new_name.is_none() {
             blueprint.data = Data::Unchanged;
         }
-        write(&blueprint)
+        self.disarm(&mut blueprint);
+        match new_name {
+            Some(_) => editor.create(new_name, ino, &blueprint)?,
+            None => editor.update(ino, &blueprint)?,
+        }
+        rules.map_or(Ok(()), |rules| editor.set_rules(ino, &rules))
     }
 }

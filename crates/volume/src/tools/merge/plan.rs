@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use annal_fs::Kind;
 
 use super::blend::Recipe;
+use super::changes::Changes;
 use super::{Merge, Prefer};
 use crate::Result;
 use crate::compare::{Delta, Side};
@@ -45,6 +46,7 @@ struct Lessons {
 pub(super) struct Planner<'a> {
     merge: &'a Merge<'a>,
     deltas: &'a [Delta],
+    on_the_way: &'a HashSet<Ino>,
     lessons: &'a mut Lessons,
     plan: Plan,
     /// From the base's folders to the target's.
@@ -63,13 +65,14 @@ pub(super) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     /// A move that turns out not to be possible has already freed its name, so planning then starts again.
-    pub fn plan(merge: &Merge, deltas: &[Delta]) -> Result<Plan> {
+    pub fn plan(merge: &Merge, changes: &Changes) -> Result<Plan> {
         let mut lessons = Lessons::default();
         loop {
             let known = lessons.stuck.len() + lessons.needed.len();
             let plan = Planner {
                 merge,
-                deltas,
+                deltas: &changes.deltas,
+                on_the_way: &changes.on_the_way,
                 lessons: &mut lessons,
                 plan: Plan::default(),
                 located: HashMap::from([(ROOT, Some(ROOT))]),
@@ -210,6 +213,10 @@ impl<'a> Planner<'a> {
         // Something of the base that stays has been skipped, or has a conflict of its own.
         let is_new = |side: &Side| self.merge.base.entry(old.ino, &side.name.name).map(|entry| entry.is_none());
         let has_new = staying.iter().map(is_new).collect::<Result<Vec<_>>>()?.contains(&true);
+        // An undo takes out what was added, and leaves the folder to the later work in it.
+        if has_new && self.merge.is_undo {
+            return Ok(());
+        }
         if has_new && !self.contest(delta, "the branch deleted it, and the target added to it") {
             return Ok(());
         }
@@ -273,6 +280,9 @@ impl<'a> Planner<'a> {
         let recipe = Recipe { base: delta.old.clone(), ours: ours.cloned(), theirs: new.clone() };
         if new.is_folder() {
             self.folders.insert(new.ino, ours.map(|ours| ours.ino).ok_or(at));
+        }
+        if self.on_the_way.contains(&new.ino) {
+            return Ok(());
         }
         match (&delta.old, ours) {
             (Some(old), Some(ours)) => {

@@ -1,0 +1,96 @@
+//! What a merge or an undo may do for someone who is not an admin: no more than they could by hand.
+
+use annal_fs::{Caller, Errno, Kind};
+
+use super::Merge;
+use super::blend::Recipe;
+use super::changes::Part;
+use super::plan::{Arrival, Plan};
+use crate::Result;
+use crate::bulk::Blueprint;
+use crate::compare::Side;
+use crate::present::acl::{SEARCH, WRITE};
+use crate::rows::{Ino, Name};
+
+const STICKY: u16 = 0o1000;
+const SET_IDS: u16 = 0o6000;
+
+impl Merge<'_> {
+    pub(super) fn require_rights(&self, plan: &Plan) -> Result<()> {
+        let Some(caller) = self.caller else { return Ok(()) };
+        for (name, _) in &plan.departures {
+            self.require_removable(caller, name)?;
+        }
+        for (name, arrival) in &plan.arrivals {
+            // A folder that this makes is covered by the one that it is made in.
+            if self.ours.linked_inode(name.folder)?.is_some() {
+                self.ours.require_reach(caller, name.folder, WRITE | SEARCH)?;
+            }
+            match arrival {
+                Arrival::Link(ino) if self.ours.linked_inode(*ino)?.is_some() => self.require_writable(caller, *ino)?,
+                Arrival::Create(_, recipe) => {
+                    if matches!(recipe.theirs.inode.kind, Kind::BlockDevice | Kind::CharacterDevice) {
+                        return Err(Errno::PERM.into());
+                    }
+                }
+                Arrival::Link(_) | Arrival::Move(_) => {}
+            }
+        }
+        for (ino, _) in &plan.updates {
+            self.require_writable(caller, *ino)?;
+        }
+        Ok(())
+    }
+
+    fn require_removable(&self, caller: &Caller, name: &Name) -> Result<()> {
+        self.ours.require_reach(caller, name.folder, WRITE | SEARCH)?;
+        let side = Side::find(&self.ours, name)?.ok_or(Errno::NOENT)?;
+        if caller.guest.is_some() {
+            return self.require_writable(caller, side.ino);
+        }
+        let folder = self.ours.inode(name.folder)?;
+        let is_guarded = folder.mode & STICKY != 0 && folder.uid != caller.uid && side.inode.uid != caller.uid;
+        if is_guarded { Err(Errno::PERM.into()) } else { Ok(()) }
+    }
+
+    /// Its mode and times may change too, which without access rules only its owner may do.
+    fn require_writable(&self, caller: &Caller, ino: Ino) -> Result<()> {
+        if caller.guest.is_some() {
+            return self.ours.require_reach(caller, ino, WRITE);
+        }
+        self.ours.require_reach(caller, ino, 0)?;
+        if self.ours.inode(ino)?.uid == caller.uid { Ok(()) } else { Err(Errno::PERM.into()) }
+    }
+
+    /// Takes from a file what would let the caller run it with powers that are not theirs.
+    pub(super) fn disarm(&self, blueprint: &mut Blueprint) {
+        let Some(caller) = self.caller.filter(|_| blueprint.inode.kind == Kind::File) else { return };
+        if blueprint.inode.uid != caller.uid || !caller.is_in(blueprint.inode.gid) {
+            blueprint.inode.mode &= !SET_IDS;
+        }
+        blueprint.xattrs.retain(|(name, _)| name != b"security.capability");
+    }
+
+    /// Counts the growth of a user's files against their quota. That may read every file's size, so it is done before
+    /// other writers are held up.
+    pub(super) fn charge(&self, part: &Part) -> Result<()> {
+        let Some(caller) = self.caller.filter(|caller| caller.guest.is_some()) else { return Ok(()) };
+        let (_, _, plan) = self.prepare(part, &mut |_| true)?;
+        let own_bytes = |side: &Side| if side.inode.uid == caller.uid { side.inode.allocated } else { 0 };
+        let mut added: u64 = 0;
+        let mut freed: u64 = 0;
+        for (name, _) in plan.departures.iter().filter(|(_, is_move)| !is_move) {
+            freed += Side::find(&self.ours, name)?.filter(|side| side.inode.links == 1).as_ref().map_or(0, own_bytes);
+        }
+        for (_, arrival) in &plan.arrivals {
+            if let Arrival::Create(_, recipe) = arrival {
+                added += own_bytes(&recipe.theirs);
+            }
+        }
+        for (_, Recipe { ours, theirs, .. }) in &plan.updates {
+            added += own_bytes(theirs);
+            freed += ours.as_ref().map_or(0, own_bytes);
+        }
+        self.volume.charge(caller.uid, added.saturating_sub(freed)).map(drop)
+    }
+}
