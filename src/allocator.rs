@@ -1,7 +1,51 @@
-//! The allocator, and when it gives memory back.
+//! The allocator, what it wipes, and when it gives memory back.
+
+use std::alloc::{GlobalAlloc, Layout};
+
+use mimalloc::MiMalloc;
+
+/// Enough for any message that holds a passphrase. Content is mostly in larger blocks, so the cost is small.
+const WIPED_UP_TO_BYTES: usize = 32 << 10;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Wiping = Wiping;
+
+/// Wipes small blocks as they are freed. A secret passes through the buffers of parsers, sockets and growing vectors
+/// on its way to locked memory, and what stayed in those could reach swap.
+struct Wiping;
+
+// SAFETY: every block comes from mimalloc and goes back to it with its own layout, and is written only within its size.
+#[expect(unsafe_code)]
+unsafe impl GlobalAlloc for Wiping {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        unsafe { MiMalloc.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        unsafe { MiMalloc.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if layout.size() <= WIPED_UP_TO_BYTES {
+            unsafe { block.write_bytes(0, layout.size()) };
+        }
+        // The compiler would drop a write to a block that it knows is about to be freed.
+        unsafe { MiMalloc.dealloc(std::hint::black_box(block), layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        if layout.size() > WIPED_UP_TO_BYTES {
+            return unsafe { MiMalloc.realloc(block, layout, new_size) };
+        }
+        // The caller vouches that this is a valid layout.
+        let moved = unsafe { self.alloc(Layout::from_size_align_unchecked(new_size, layout.align())) };
+        if !moved.is_null() {
+            unsafe { moved.copy_from_nonoverlapping(block, layout.size().min(new_size)) };
+            unsafe { self.dealloc(block, layout) };
+        }
+        moved
+    }
+}
 
 /// By default the allocator keeps freed memory for a second, which during a fast write doubles what is resident. A
 /// command's own use is far below the limit, and taking pages afresh would slow it. Call it before starting threads.

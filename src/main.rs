@@ -15,20 +15,24 @@ mod output;
 mod passphrase;
 mod patterns;
 mod remote;
+mod secrecy;
 mod service;
 mod session;
 mod source;
 mod state;
 mod stores;
 mod target;
+mod umount;
 mod units;
 
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    secrecy::protect_process();
     let words = std::env::args_os();
     let answer = match std::env::args_os().next() {
         Some(program) if fstab::is_helper(&program) => fstab::run(words).map(|()| commands::Answer::Yes),
+        Some(program) if umount::is_helper(&program) => umount::run(words).map(|()| commands::Answer::Yes),
         _ => cli::parse(words.collect()).and_then(commands::run),
     };
     match answer {

@@ -17,7 +17,7 @@ const CODE_ALPHABET: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
 const CODE_LETTERS: usize = 32;
 const MAX_BYTES: usize = 4096;
 
-pub type Passphrase = Zeroizing<Vec<u8>>;
+pub type Passphrase = annal_seal::Locked;
 
 /// A `new` one that is typed is asked for twice.
 pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
@@ -26,7 +26,7 @@ pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
     } else if let Some(command) = &flags.passphrase_command {
         run(command)?
     } else if let Some(value) = std::env::var_os(VARIABLE) {
-        Zeroizing::new(value.into_vec())
+        value.into_vec().into()
     } else {
         prompt(
             if new { "New passphrase: " } else { "Passphrase: " },
@@ -41,7 +41,7 @@ pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
 pub fn get_new(flags: &NewPassphrase) -> Result<Passphrase> {
     normalise_new(&match (&flags.new_passphrase_file, std::env::var_os(NEW_VARIABLE)) {
         (Some(path), _) => read_file(path)?,
-        (None, Some(value)) => Zeroizing::new(value.into_vec()),
+        (None, Some(value)) => value.into_vec().into(),
         (None, None) => prompt("New passphrase: ", true, &format!("use --new-passphrase-file or {NEW_VARIABLE}"))?,
     })
 }
@@ -53,7 +53,7 @@ pub fn recovery_code() -> Passphrase {
 }
 
 fn spell_code(letters: &[u8]) -> Passphrase {
-    Zeroizing::new([&b"ANNAL"[..]].into_iter().chain(letters.chunks(4)).collect::<Vec<_>>().join(&b'-'))
+    [&b"ANNAL"[..]].into_iter().chain(letters.chunks(4)).collect::<Vec<_>>().join(&b'-').into()
 }
 
 /// A recovery code as it was printed, from one that was copied by hand in any case and with any spacing.
@@ -77,7 +77,7 @@ fn read_file(path: &std::path::Path) -> Result<Passphrase> {
 fn read_limited(from: impl Read) -> std::io::Result<Passphrase> {
     let mut bytes = Zeroizing::new(Vec::with_capacity(4 * MAX_BYTES));
     from.take(4 * MAX_BYTES as u64 - 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
+    Ok(bytes[..].into())
 }
 
 fn run(command: &std::ffi::OsStr) -> Result<Passphrase> {
@@ -104,7 +104,7 @@ fn prompt(question: &str, twice: bool, hint: &str) -> Result<Passphrase> {
         return Err(none());
     }
     let ask = |question: &str| {
-        rpassword::prompt_password(question).map(|typed| Zeroizing::new(typed.into_bytes())).map_err(|_| none())
+        rpassword::prompt_password(question).map(|typed| Passphrase::from(typed.into_bytes())).map_err(|_| none())
     };
     let typed = ask(question)?;
     if twice && !typed.is_empty() && ask("Once more: ")? != typed {
@@ -157,7 +157,7 @@ fn normalise(raw: &[u8]) -> Result<Passphrase> {
             "save it as UTF-8; for a random key, use `openssl rand -hex 32`",
         )
     })?;
-    Ok(as_code(text_line).unwrap_or_else(|| Zeroizing::new(text_line.nfc().collect::<String>().into_bytes())))
+    Ok(as_code(text_line).unwrap_or_else(|| text_line.nfc().collect::<String>().into_bytes().into()))
 }
 
 #[cfg(test)]
@@ -184,7 +184,7 @@ mod tests {
             "\u{feff}café au lait\r\nnotes".as_bytes(),
             &utf16,
         ] {
-            assert_eq!(*normalise(raw).unwrap(), "café au lait".as_bytes());
+            assert_eq!(&*normalise(raw).unwrap(), "café au lait".as_bytes());
         }
         for raw in [&b""[..], b"\nsecond line", b"caf\xe9", b"a\n\0\x01", &[b'x'; MAX_BYTES + 1]] {
             assert!(normalise(raw).is_err());

@@ -2,6 +2,8 @@
 
 #[path = "mounting.rs"]
 mod mounting;
+#[path = "secrets.rs"]
+mod secrets;
 #[path = "stopping.rs"]
 mod stopping;
 

@@ -4,8 +4,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Stdio};
 
-use crate::support::Scratch;
 use crate::support::team::Team;
+use crate::support::{PROGRAM, Scratch};
 
 /// Puts each line that it is given at the start of a file, through a shared mapping, and never syncs.
 const MAPPER: &str = r#"
@@ -99,4 +99,27 @@ fn a_signal_stores_every_write_that_succeeded() {
 fn a_signal_to_a_served_mount_stores_every_write_that_succeeded() {
     let team = Team::new();
     a_signal_keeps_all_that_succeeded(&team, "admin");
+}
+
+#[test]
+fn umount_returns_once_the_daemon_has_stored_everything_and_ended() {
+    // `umount` looks for its helper in /sbin, so this namespace gets one of its own.
+    Scratch::new().sh(&format!(
+        r#"
+        mkdir sbin bound; ln -s {PROGRAM} sbin/umount.fuse.annal; export -f same fails pid noise
+        unshare -m bash -euxo pipefail -c '
+            mount --bind sbin /sbin; trap "umount -ilq bound mnt || true" EXIT
+            annal mount --create store mnt; mount --bind mnt bound; umount bound; ls mnt
+            exec 3<mnt; fails "in use" umount mnt; exec 3<&-
+            for point in mnt "$PWD/mnt"; do
+                daemon=$(pid mnt); noise 20M | tee original >mnt/f; umount "$point"; [ ! -e /proc/$daemon/fd/0 ]
+                annal mount store mnt; cmp original mnt/f
+            done
+            annal unmount mnt'"#
+    ));
+}
+
+#[test]
+fn a_mount_waits_for_a_daemon_that_is_still_storing() {
+    Scratch::mounted().sh("noise 20M | tee original >mnt/f; umount -i mnt; annal mount store mnt; cmp original mnt/f");
 }

@@ -1,6 +1,7 @@
 //! `annal mount`: the checks that come first, and starting the daemon.
 
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -9,7 +10,6 @@ use annal_log::Error as LogError;
 use annal_store::Contents;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use zeroize::Zeroizing;
 
 use crate::cli::{Global, Mount};
 use crate::control::{MountOrder, Reply, Request};
@@ -32,7 +32,7 @@ struct Launch {
 
 #[derive(Serialize, Deserialize)]
 enum Source {
-    Stored(Plan, Zeroizing<Vec<u8>>),
+    Stored(Plan, passphrase::Passphrase),
     Served(remote::Plan),
 }
 
@@ -205,8 +205,10 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
 
 /// The daemon's side of [`spawn`].
 pub fn serve() -> Result<()> {
-    let launch =
-        serde_json::from_reader(std::io::stdin().lock()).map_err(|error| Failure::new(error, "use `annal mount`"))?;
+    // The buffer of `stdin` itself would keep the passphrase for good.
+    let pipe = std::io::stdin().as_fd().try_clone_to_owned().map_err(|error| Failure::at("/dev/stdin", error))?;
+    let launch = serde_json::from_reader(BufReader::new(std::fs::File::from(pipe)))
+        .map_err(|error| Failure::new(error, "use `annal mount`"))?;
     let daemon = start(launch);
     // Not before: at an automount point, autofs lets only the caller's process group through to mount.
     let _ = rustix::process::setsid();

@@ -3,8 +3,6 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde_json::json;
 
 use crate::cli::Global;
@@ -23,22 +21,19 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
     let daemon = target::daemon_of(&mount);
     match &daemon {
         Ok(daemon) => {
-            let mut ending = None;
+            let mut is_ending = false;
             daemon.ask(&Request::Unmount { point: point.clone() }, &mut |reply| {
                 if let Reply::Link(_, link) = &reply {
                     super::status::losses(link)
                         .for_each(|loss| warn(&format!("warning: {}", printable(loss.as_bytes()))));
                 }
-                if let Reply::Daemon { pid, mounts } = reply
-                    && mounts.is_empty()
-                {
-                    ending = Pid::from_raw(pid as i32).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+                if let Reply::Daemon { mounts, .. } = reply {
+                    is_ending = mounts.is_empty();
                 }
                 true
             })?;
-            // Until it has ended it has files open in the stores, and their disk cannot be taken away.
-            if let Some(process) = ending {
-                let _ = poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&Timespec { tv_sec: 5, tv_nsec: 0 }));
+            if is_ending {
+                daemon.await_end();
             }
         }
         Err(failure) if !mount.is_dead() => return Err(failure.clone()),

@@ -1,21 +1,23 @@
 //! How a command talks to a daemon: one request, then replies until the last, as lines of JSON on a local socket.
 //!
-//! The socket is abstract and has a random name, which is also the mount's source, so any user who can see the mount
-//! can find it without touching the mount. Each end checks who the other is.
+//! Each end checks who the other is.
 
+mod address;
 mod descriptor;
 mod messages;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsFd;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use address::new_socket_name;
 use annal_fs::Caller;
 pub use messages::*;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -80,22 +82,47 @@ fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
 }
 
 fn peer(stream: &UnixStream) -> io::Result<Caller> {
-    let peer = rustix::net::sockopt::socket_peercred(stream)?;
-    Ok(Caller::process(peer.uid.as_raw(), peer.gid.as_raw(), peer.pid.as_raw_nonzero().get() as u32))
+    // A process that this pid namespace cannot see has the number 0, which rustix's type cannot hold.
+    let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials)?;
+    Ok(Caller::process(peer.uid(), peer.gid(), peer.pid() as u32))
 }
 
 /// A daemon that answered when this was made.
-#[derive(PartialEq, Eq)]
 pub struct Client {
     socket: String,
     uid: u32,
+    /// Unless it is in a pid namespace that cannot be seen from here.
+    process: Option<OwnedFd>,
+}
+
+impl PartialEq for Client {
+    fn eq(&self, other: &Self) -> bool {
+        self.socket == other.socket
+    }
 }
 
 impl Client {
     /// `None` if the daemon is gone, or if someone other than `uid` has taken its name.
     pub fn find(socket: &str, uid: u32) -> Option<Self> {
-        let client = Self { socket: socket.to_owned(), uid };
-        client.exchange(&Request::Hello, &mut |_| true).is_ok().then_some(client)
+        let stream = address::connect(socket).ok()?;
+        let pid = Pid::from_raw(peer(&stream).ok()?.pid as i32);
+        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let client = Self { socket: socket.to_owned(), uid, process };
+        client.exchange_on(stream, &Request::Hello, &mut |_| true).is_ok().then_some(client)
+    }
+
+    /// A daemon that has no mount left does not answer until it has stored everything, and then it ends instead.
+    pub fn answers(&self) -> bool {
+        self.exchange(&Request::Hello, &mut |_| true).is_ok()
+    }
+
+    /// For one that has stored everything. Until it has ended it has files open in the stores, and their disk cannot
+    /// be taken away.
+    pub fn await_end(&self) {
+        if let Some(process) = &self.process {
+            let timeout = Timespec { tv_sec: 5, tv_nsec: 0 };
+            let _ = rustix::event::poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&timeout));
+        }
     }
 
     pub fn ask(&self, request: &Request, replies: Replies) -> Result<()> {
@@ -109,8 +136,12 @@ impl Client {
     }
 
     fn exchange(&self, request: &Request, replies: Replies) -> io::Result<Result<()>> {
-        let stream = UnixStream::connect_addr(&SocketAddr::from_abstract_name(&self.socket)?)?;
-        if peer(&stream)?.uid != self.uid {
+        self.exchange_on(address::connect(&self.socket)?, request, replies)
+    }
+
+    fn exchange_on(&self, stream: UnixStream, request: &Request, replies: Replies) -> io::Result<Result<()>> {
+        // In a user namespace, this user has another number than the table of mounts shows.
+        if ![self.uid, crate::session::this_user().uid].contains(&peer(&stream)?.uid) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         // A refusal may have been sent, and the socket closed, before the request was read.
@@ -125,12 +156,14 @@ pub trait Handler: Send + Sync + 'static {
     fn answered(&self) {}
 }
 
-pub fn new_socket_name() -> String {
-    format!("annal-{:016x}", u64::from_le_bytes(annal_env::Env::system().random()))
+pub fn listen(socket: &str, state_root: &Path, handler: Arc<dyn Handler>) -> io::Result<()> {
+    for listener in address::bind(socket, state_root)? {
+        accept(listener, handler.clone())?;
+    }
+    Ok(())
 }
 
-pub fn listen(socket: &str, handler: Arc<dyn Handler>) -> io::Result<()> {
-    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket)?)?;
+fn accept(listener: UnixListener, handler: Arc<dyn Handler>) -> io::Result<()> {
     std::thread::Builder::new().name("annal-control".into()).spawn(move || {
         let mut connections: Vec<(u32, std::thread::JoinHandle<()>)> = Vec::new();
         for stream in listener.incoming().flatten() {

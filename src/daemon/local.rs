@@ -58,9 +58,10 @@ impl Daemon {
             changed: Condvar::new(),
         });
         let stopped = daemon.clone();
-        let started = (control::listen(&daemon.socket, daemon.clone()).map_err(super::out_of_resources))
-            .and_then(|()| super::on_signal(move || stopped.stop()))
-            .and_then(|()| daemon.mount(order, true));
+        let started = (control::listen(&daemon.socket, &plan.state_root, daemon.clone())
+            .map_err(super::out_of_resources))
+        .and_then(|()| super::on_signal(move || stopped.stop()))
+        .and_then(|()| daemon.mount(order, true));
         started.inspect_err(|_| _ = daemon.session.volume.close())?;
         if let Some(command) = &plan.flags.on_health {
             crate::health::watch(Arc::downgrade(&daemon.session.volume), command.clone());
@@ -236,6 +237,7 @@ impl Handler for Daemon {
         match request {
             Request::Hello if self.is_in_use() => Ok(()),
             Request::Hello => super::await_own_end(),
+            Request::Unmount { ref point } if is_admin && point.as_os_str().is_empty() => self.sync(),
             Request::Mount { .. } | Request::Unmount { .. } | Request::Browse { .. } if !is_admin => {
                 Err(service::not_an_admin())
             }

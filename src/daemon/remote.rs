@@ -33,6 +33,7 @@ pub struct Daemon {
     address: Address,
     order: MountOrder,
     socket: String,
+    state_root: PathBuf,
     remote: Arc<Remote>,
     disk: Option<Arc<DiskCache>>,
     /// Set once it is mounted.
@@ -75,6 +76,7 @@ impl Daemon {
             address,
             order,
             socket: control::new_socket_name(),
+            state_root: plan.state_root,
             remote,
             disk,
             kernel: OnceLock::new(),
@@ -87,7 +89,7 @@ impl Daemon {
     fn mount(self: &Arc<Self>) -> Result<()> {
         self.remote.attributes(NodeId::ROOT).map_err(|errno| self.failure(errno, "try again"))?;
         let (source, stopped, ended) = (self.socket.clone(), self.clone(), self.clone());
-        control::listen(&source, self.clone()).map_err(super::out_of_resources)?;
+        control::listen(&source, &self.state_root, self.clone()).map_err(super::out_of_resources)?;
         super::on_signal(move || stopped.stop())?;
         let (read_only, allow_other) = (self.remote.report().read_only, self.order.view.allow_other);
         let for_kernel = self.order.view.mount_options.clone();
@@ -184,6 +186,7 @@ impl Handler for Daemon {
         match request {
             Request::Hello if self.kernel().has_ended() => return super::await_own_end(),
             Request::Hello => return Ok(()),
+            Request::Unmount { ref point } if is_admin && point.as_os_str().is_empty() => return self.sync(),
             Request::Ask { query: Query::Status, .. }
                 if is_admin || (self.order.view.allow_other && crate::mounts::is_reachable(point, caller)) =>
             {

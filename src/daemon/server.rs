@@ -46,7 +46,7 @@ impl Offered {
         let served = Served::new(session.volume.clone(), clients_bytes);
         let offered =
             Arc::new(Self { name: name.map(Into::into), session, served, state_root: plan.state_root, own_state });
-        control::listen(&socket, offered.clone())
+        control::listen(&socket, &offered.state_root, offered.clone())
             .map_err(super::out_of_resources)
             .inspect_err(|_| _ = offered.close())?;
         let volume = &offered.session.volume;

@@ -306,6 +306,8 @@ impl Label {
         let header = keys.fresh_header(Kind::Label, generation as u32);
         let mut frame = Vec::new();
         self.private.generations[generation].segment(header).seal(&plain, &mut frame);
+        // The keys must not sit in ordinary memory while a store is slow.
+        drop(plain);
         let mut bytes = [header.as_bytes(), &encode(&(public, frame))].concat();
         bytes.extend(*blake3::hash(&bytes).as_bytes());
         store.put(&name.object(COPIES[0]), &[&bytes])?;

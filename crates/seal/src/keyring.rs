@@ -4,9 +4,9 @@ use std::fmt;
 
 use annal_env::Env;
 use parking_lot::RwLock;
-use serde::{Deserialize, Serialize};
-use zeroize::Zeroize;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::locked::{self, Locked, wiping_stack};
 use crate::{Error, HEADER_BYTES, Header, Kind, Result, Segment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,43 +18,71 @@ impl fmt::Display for VolumeId {
     }
 }
 
-/// 256 secret bits, wiped when dropped.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Secret(pub(crate) [u8; 32]);
+/// How much stack BLAKE3 uses for one chunk of input, and for more.
+const SHORT_HASH_STACK_BYTES: usize = 3 << 10;
+const LONG_HASH_STACK_BYTES: usize = 16 << 10;
+
+/// 256 secret bits, kept out of swap and wiped when dropped.
+#[derive(Clone)]
+pub struct Secret(Locked);
 
 impl Secret {
     pub fn random(env: &Env) -> Self {
-        Self(env.random())
+        Self::made_by(|| env.random())
+    }
+
+    pub(crate) fn made_by(make: impl FnOnce() -> [u8; 32]) -> Self {
+        wiping_stack::<{ 8 << 10 }, _>(|| Self(Locked::from(&make()[..])))
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8; 32] {
+        self.0.first_chunk().expect("it has 32 bytes")
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut self.0
     }
 
     /// A name for `bytes` that only a holder of this secret can compute.
     pub fn hash(&self, bytes: &[u8]) -> [u8; 32] {
-        blake3::keyed_hash(&self.0, bytes).into()
+        let hash = || blake3::keyed_hash(self.bytes(), bytes).into();
+        if bytes.len() <= blake3::CHUNK_LEN {
+            wiping_stack::<SHORT_HASH_STACK_BYTES, _>(hash)
+        } else {
+            wiping_stack::<LONG_HASH_STACK_BYTES, _>(hash)
+        }
     }
 
     /// Whether `hash` is that of `bytes`, in a time that does not depend on where they differ.
     pub fn verifies(&self, bytes: &[u8], hash: &[u8; 32]) -> bool {
-        blake3::keyed_hash(&self.0, bytes) == *hash
+        blake3::Hash::from(self.hash(bytes)) == *hash
     }
 
     /// A key for one purpose, from 256 secret bits that also have others.
     pub fn derived_from(material: &[u8; 32], purpose: &str) -> Self {
-        Self(blake3::derive_key(purpose, material))
+        Self::made_by(|| blake3::derive_key(purpose, material))
     }
 
     pub(crate) fn derive(&self, purpose: &str) -> Self {
-        Self(blake3::derive_key(purpose, &self.0))
+        Self::derived_from(self.bytes(), purpose)
     }
 
     /// The key of the segment that has this header.
     pub fn segment(&self, header: Header) -> Segment {
-        Segment::new(&self.0, header)
+        Segment::new(self, header)
     }
 }
 
-impl Drop for Secret {
-    fn drop(&mut self) {
-        self.0.zeroize();
+impl Serialize for Secret {
+    fn serialize<S: Serializer>(&self, to: S) -> std::result::Result<S::Ok, S::Error> {
+        self.bytes().serialize(to)
+    }
+}
+
+impl<'a> Deserialize<'a> for Secret {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> std::result::Result<Self, D::Error> {
+        let bytes = from.deserialize_tuple(32, locked::Bytes)?;
+        if bytes.len() == 32 { Ok(Self(bytes)) } else { Err(serde::de::Error::invalid_length(bytes.len(), &"32")) }
     }
 }
 
@@ -79,7 +107,7 @@ impl Keyring {
     pub fn extend(&self, generations: &[Secret]) -> bool {
         let mut known = self.generations.write();
         let (same, new) = generations.split_at(known.len().min(generations.len()));
-        let is_sequel = same.iter().map(|key| key.0).eq(known.iter().map(|key| key.0));
+        let is_sequel = same.iter().map(Secret::bytes).eq(known.iter().map(Secret::bytes));
         known.extend(new.iter().filter(|_| is_sequel).cloned());
         is_sequel
     }
@@ -132,7 +160,7 @@ mod tests {
     use super::*;
 
     fn keyring(volume: u8, key: u8) -> Keyring {
-        Keyring::new(VolumeId([volume; 16]), vec![Secret([key; 32])], Env::system())
+        Keyring::new(VolumeId([volume; 16]), vec![Secret::made_by(|| [key; 32])], Env::system())
     }
 
     #[test]
@@ -161,7 +189,7 @@ mod tests {
     #[test]
     fn an_old_key_does_not_open_a_new_generation() {
         let (old, new) = (keyring(1, 1), keyring(1, 1));
-        new.extend(&[Secret([1; 32]), Secret([2; 32])]);
+        new.extend(&[Secret::made_by(|| [1; 32]), Secret::made_by(|| [2; 32])]);
         assert_eq!(old.open_whole(Kind::Run, &new.seal_whole(Kind::Run, b"new")), Err(Error::Generation(1)));
         assert_eq!(new.open_whole(Kind::Run, &old.seal_whole(Kind::Run, b"old")).unwrap(), b"old");
     }

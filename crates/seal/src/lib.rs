@@ -4,10 +4,12 @@
 //! this header yields. One key with random nonces was rejected, since a volume can outlive the 2^32 frames that allows.
 
 mod keyring;
+mod locked;
 mod segment;
 mod slot;
 
 pub use keyring::{Keyring, Secret, VolumeId};
+pub use locked::{Locked, keep_out_of_swap};
 pub use segment::{HEADER_BYTES, Header, Kind, Segment, TAG_BYTES};
 pub use slot::{Cost, OpenSlot, Slot};
 

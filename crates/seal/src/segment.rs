@@ -3,7 +3,8 @@
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, VolumeId};
+use crate::locked::wiping_stack;
+use crate::{Error, Result, Secret, VolumeId};
 
 /// A later version must still make headers of version 1 for slots and shards, where they are derived and not parsed.
 const FORMAT_VERSION: u16 = 1;
@@ -75,13 +76,20 @@ impl Header {
 /// may be sealed twice.
 pub struct Segment {
     header: Header,
-    key: LessSafeKey,
+    key: Secret,
 }
 
 impl Segment {
-    pub(crate) fn new(parent_key: &[u8; 32], header: Header) -> Self {
-        let key = zeroize::Zeroizing::new(*blake3::keyed_hash(parent_key, &header.0).as_bytes());
-        Self { header, key: LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &*key).expect("a 256-bit key")) }
+    pub(crate) fn new(parent: &Secret, header: Header) -> Self {
+        Self { header, key: Secret::made_by(|| blake3::keyed_hash(parent.bytes(), &header.0).into()) }
+    }
+
+    /// The library keeps an expanded key in memory that cannot be locked, and wipes it when it is dropped. So it is
+    /// expanded anew for each frame.
+    fn with_cipher<T>(&self, work: impl FnOnce(&LessSafeKey) -> T) -> T {
+        wiping_stack::<{ 8 << 10 }, _>(|| {
+            work(&LessSafeKey::new(UnboundKey::new(&AES_256_GCM, self.key.bytes()).expect("a 256-bit key")))
+        })
     }
 
     pub fn header(&self) -> Header {
@@ -91,7 +99,8 @@ impl Segment {
     /// Appends a frame to `segment`, which holds this segment from its first byte.
     pub fn seal(&self, plain: &[u8], segment: &mut Vec<u8>) {
         let nonce = nonce(segment.len() as u64);
-        self.key.seal_out_of_place_append(nonce, Aad::empty(), plain, &[], segment).expect("a frame of legal size");
+        self.with_cipher(|cipher| cipher.seal_out_of_place_append(nonce, Aad::empty(), plain, &[], segment))
+            .expect("a frame of legal size");
     }
 
     /// Opens the frame that was sealed at `offset` into `plain`, which is [`TAG_BYTES`] shorter.
@@ -100,7 +109,8 @@ impl Segment {
             return Err(Error::Forged);
         }
         let (sealed, tag) = frame.split_at(plain.len());
-        self.key.open_separate_gather(nonce(offset), Aad::empty(), sealed, tag, plain).map_err(|_| Error::Forged)
+        self.with_cipher(|cipher| cipher.open_separate_gather(nonce(offset), Aad::empty(), sealed, tag, plain))
+            .map_err(|_| Error::Forged)
     }
 
     pub fn open(&self, offset: u64, frame: &[u8]) -> Result<Vec<u8>> {

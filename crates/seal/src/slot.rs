@@ -4,12 +4,16 @@
 //! passphrase. Since anyone can wrap a key for a public key, the private half also pins the volume's first key.
 
 use annal_env::Env;
-use argon2::{Algorithm, Argon2, Params, Version};
+use argon2::{Algorithm, Argon2, Block, Params, Version};
 use aws_lc_rs::agreement::{self, PrivateKey, UnparsedPublicKey, X25519};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use crate::locked::wiping_stack;
 use crate::{Header, Kind, Secret, Segment, VolumeId};
+
+/// More than Argon2id or X25519 use.
+const STACK_BYTES: usize = 64 << 10;
 
 /// The work that Argon2id does for each guess at a passphrase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,7 +53,7 @@ impl Slot {
     pub fn new(volume: VolumeId, generations: &[Secret], passphrase: &[u8], cost: Cost, env: &Env) -> Self {
         let (private, salt) = (Secret::random(env), env.random());
         let mut sealed_private = Vec::new();
-        let plain = Zeroizing::new([private.0, pin(&generations[0])].concat());
+        let plain = Zeroizing::new([&private.bytes()[..], &pin(&generations[0])].concat());
         stretch(volume, passphrase, cost, salt).expect("a legal cost").seal(&plain, &mut sealed_private);
         let public = public_key(&private);
         let mut slot = Self { cost, salt, public, sealed_private, ephemeral_public: [0; 32], wrapped_key: Vec::new() };
@@ -63,22 +67,23 @@ impl Slot {
         self.ephemeral_public = public_key(&ephemeral);
         let wrapper = self.wrapper(volume, &ephemeral, &self.public).expect("an authenticated public key");
         self.wrapped_key.clear();
-        wrapper.seal(&key.0, &mut self.wrapped_key);
+        wrapper.seal(key.bytes(), &mut self.wrapped_key);
     }
 
     pub fn open(&self, volume: VolumeId, passphrase: &[u8]) -> Option<OpenSlot> {
         let plain =
             Zeroizing::new(stretch(volume, passphrase, self.cost, self.salt)?.open(0, &self.sealed_private).ok()?);
         let (private, pin) = plain.split_first_chunk()?;
-        Some(OpenSlot { volume, private: Secret(*private), pin: pin.try_into().ok()? })
+        Some(OpenSlot { volume, private: Secret::made_by(|| *private), pin: pin.try_into().ok()? })
     }
 
     fn wrapper(&self, volume: VolumeId, private: &Secret, peer: &[u8; 32]) -> Option<Segment> {
         let derive = |shared: &[u8]| {
             let material = Zeroizing::new([shared, &self.ephemeral_public, &self.public].concat());
-            Ok(Secret(blake3::derive_key("annal 1 key wrap", &material)))
+            Ok(Secret::made_by(|| blake3::derive_key("annal 1 key wrap", &material)))
         };
-        let key = agreement::agree(&private_key(private), UnparsedPublicKey::new(&X25519, peer), (), derive).ok()?;
+        let agree = || agreement::agree(&private_key(private), UnparsedPublicKey::new(&X25519, peer), (), derive);
+        let key = wiping_stack::<STACK_BYTES, _>(agree).ok()?;
         Some(key.segment(Header::new(Kind::Label, volume, 0, self.salt)))
     }
 }
@@ -87,8 +92,8 @@ impl OpenSlot {
     /// The volume key in `slot`, if that slot is this one. Trust it only once [`Self::pins`] agrees.
     pub fn unwrap_key(&self, slot: &Slot) -> Option<Secret> {
         let wrapper = slot.wrapper(self.volume, &self.private, &slot.ephemeral_public)?;
-        let mut key = Secret([0; 32]);
-        wrapper.open_into(0, &slot.wrapped_key, &mut key.0).ok().map(|()| key)
+        let mut key = Secret::made_by(|| [0; 32]);
+        wrapper.open_into(0, &slot.wrapped_key, key.bytes_mut()).ok().map(|()| key)
     }
 
     /// Whether `first_generation` is the first key of the volume that this slot was made for.
@@ -98,7 +103,7 @@ impl OpenSlot {
 }
 
 fn pin(first_generation: &Secret) -> [u8; 32] {
-    first_generation.derive("annal 1 pin").0
+    *first_generation.derive("annal 1 pin").bytes()
 }
 
 fn stretch(volume: VolumeId, passphrase: &[u8], cost: Cost, salt: [u8; 24]) -> Option<Segment> {
@@ -110,17 +115,26 @@ fn stretch(volume: VolumeId, passphrase: &[u8], cost: Cost, salt: [u8; 24]) -> O
     let _alone = ONE_AT_A_TIME.lock();
     let argon =
         Argon2::new(Algorithm::Argon2id, Version::V0x13, Params::new(cost.memory_kib, cost.passes, 1, None).ok()?);
-    let mut key = Secret([0; 32]);
-    argon.hash_password_into(passphrase, &salt, &mut key.0).ok()?;
+    let mut key = Secret::made_by(|| [0; 32]);
+    let mut blocks = Vec::new();
+    blocks.try_reserve_exact(argon.params().block_count()).ok()?;
+    blocks.resize(argon.params().block_count(), Block::new());
+    let hash = || argon.hash_password_into_with_memory(passphrase, &salt, key.bytes_mut(), &mut blocks);
+    let hashed = wiping_stack::<STACK_BYTES, _>(hash);
+    // The key follows from the last block, and the library does not wipe them.
+    blocks.fill(Block::new());
+    zeroize::optimization_barrier(&blocks[..]);
+    hashed.ok()?;
     Some(key.segment(Header::new(Kind::Label, volume, 0, salt)))
 }
 
 fn private_key(secret: &Secret) -> PrivateKey {
-    PrivateKey::from_private_key(&X25519, &secret.0).expect("any 32 bytes are an X25519 key")
+    PrivateKey::from_private_key(&X25519, secret.bytes()).expect("any 32 bytes are an X25519 key")
 }
 
 fn public_key(secret: &Secret) -> [u8; 32] {
-    private_key(secret).compute_public_key().expect("a public key").as_ref().try_into().expect("32 bytes")
+    let public = wiping_stack::<STACK_BYTES, _>(|| private_key(secret).compute_public_key());
+    public.expect("a public key").as_ref().try_into().expect("32 bytes")
 }
 
 #[cfg(test)]
@@ -130,20 +144,20 @@ mod tests {
     #[test]
     fn a_slot_takes_new_keys_without_its_passphrase_and_pins_the_first() {
         let (env, volume) = (Env::system(), VolumeId([7; 16]));
-        let (first, second) = (Secret([1; 32]), Secret([2; 32]));
+        let (first, second) = (Secret::made_by(|| [1; 32]), Secret::made_by(|| [2; 32]));
         let mut slot = Slot::new(volume, std::slice::from_ref(&first), b"right", Cost::LEAST, &env);
         assert!(slot.open(volume, b"wrong").is_none());
         assert!(slot.open(VolumeId([8; 16]), b"right").is_none());
         slot.wrap(volume, &second, &env);
         let open = slot.open(volume, b"right").unwrap();
-        assert_eq!(open.unwrap_key(&slot).unwrap().0, second.0);
+        assert_eq!(open.unwrap_key(&slot).unwrap().bytes(), second.bytes());
         assert!(open.pins(&first) && !open.pins(&second));
     }
 
     #[test]
     fn an_absurd_cost_is_not_attempted() {
         let (env, volume) = (Env::system(), VolumeId([7; 16]));
-        let mut slot = Slot::new(volume, &[Secret([1; 32])], b"right", Cost::LEAST, &env);
+        let mut slot = Slot::new(volume, &[Secret::made_by(|| [1; 32])], b"right", Cost::LEAST, &env);
         slot.cost.memory_kib = u32::MAX;
         assert!(slot.open(volume, b"right").is_none());
     }

@@ -84,7 +84,7 @@ fn a_pause_in_the_changes_stores_them() {
     let world = World::new(0, 1, 1);
     let mut process = world.mount();
     for text in ["one", "two", "three"] {
-        process.driver.save("f", text.as_bytes()).unwrap();
+        process.driver.save("/f", text.as_bytes()).unwrap();
         process.volume.flush_if_quiet();
         assert_ne!(process.volume.status().pending_bytes, 0, "it is still busy");
     }
@@ -92,7 +92,7 @@ fn a_pause_in_the_changes_stores_them() {
     process.life.kill();
     world.cut_power();
     drop(process);
-    assert_eq!(world.mount().driver.read("f").unwrap(), b"three");
+    assert_eq!(world.mount().driver.read("/f").unwrap(), b"three");
 }
 
 /// Each of these is a sync that the folder store makes. The simulation must fail without it.
