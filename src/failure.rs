@@ -86,7 +86,8 @@ impl From<LogError> for Failure {
             }
             LogError::Unwritable(_) => "reconnect the missing stores, or mount with the flag that the cause names",
             LogError::Store { location, .. } if crate::stores::is_remote(location.as_ref()) => {
-                "check the bucket, the endpoint and the credentials; a daemon has the AWS_* variables that it was mounted with"
+                "check the bucket, the endpoint and the credentials; a daemon takes up new keys from a profile, but keeps \
+                 the AWS_* variables that it was mounted with"
             }
             LogError::Unsupported(_) => "upgrade annal",
             LogError::Busy(Some(owner)) if owner.cluster.is_some() => {
@@ -164,9 +165,13 @@ impl From<annal_cluster::Error> for Failure {
         let hint = match &error {
             Error::Invalid(_) => "check --cluster and the --etcd flags",
             Error::Unreachable(_) => {
-                "check --cluster and the certificates, and that most of etcd's members are running"
+                "check --cluster, --etcd-ca and the certificates, and that most of etcd's members are running"
             }
             Error::Refused(_) => "check --etcd-user and its password; it needs to read and write the prefix /annal/",
+            Error::Full => "compact and defragment it, and then run `etcdctl alarm disarm`",
+            Error::NoGateway(_) => {
+                "start etcd with --enable-grpc-gateway; one that reads a configuration file has it off unless that says so"
+            }
             Error::Malformed(_) => "upgrade annal, or delete that key with etcdctl",
             Error::NameTaken(_) => "give each server a --node of its own",
             Error::OtherIdentity(_) => "copy the file `identity` from that server's configuration directory",

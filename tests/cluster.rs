@@ -200,6 +200,37 @@ fn bad_orders_are_refused() {
 }
 
 #[test]
+fn etcds_refusals_are_named() {
+    let scratch = Scratch::new();
+    let host = own_host();
+    scratch.variables.borrow_mut().extend([("ETCD", format!("http://{host}:12379")), ("HOST", host)]);
+    let control = "ETCDCTL_API=3 etcdctl --endpoints $ETCD";
+    let start = |flags: &str| {
+        let urls = "--listen-client-urls $ETCD --advertise-client-urls $ETCD --listen-peer-urls http://$HOST:12380";
+        let etcd = format!("exec etcd {urls} {flags} 2>etcd.log");
+        let server = Server(scratch.command("sh").args(["-c", &etcd]).spawn().unwrap());
+        scratch.until(&format!("{control} get any"));
+        server
+    };
+    let serve = "annal serve --cluster $ETCD --node n0 --listen 127.0.0.1:0";
+
+    let etcd = start("--data-dir full --quota-backend-bytes 1");
+    scratch.refused(serve, "out of space");
+    drop(etcd);
+
+    let etcd = start("--enable-grpc-gateway=false");
+    scratch.refused("cluster status", "JSON gateway is off");
+    drop(etcd);
+
+    let _etcd = start("");
+    scratch.sh(&format!(
+        "for order in 'user add root:root' 'user add reader:sesame' 'role add reader' 'user grant-role reader reader' \
+         'role grant-permission reader --prefix read /annal/' 'auth enable'; do {control} $order; done"
+    ));
+    scratch.refused(&format!("ANNAL_ETCD_PASSWORD=sesame {serve} --etcd-user reader"), "permission denied");
+}
+
+#[test]
 fn etcd_is_reached_with_tls_and_credentials() {
     let (scratch, host) = (Scratch::new(), own_host());
     scratch.variables.borrow_mut().extend([("ETCD", format!("https://{host}:12379")), ("HOST", host)]);
@@ -215,6 +246,7 @@ fn etcd_is_reached_with_tls_and_credentials() {
     scratch.until(&format!("cluster status {tls}"));
     scratch.refused("cluster status --etcd-ca ca.pem", "does not answer");
     scratch.refused(&format!("cluster status {}", tls.replace("ca.pem", "stranger.pem")), "certificate");
+    scratch.sh("SSL_CERT_FILE=ca.pem cluster status --etcd-cert client.pem --etcd-key client.key");
     scratch.refused("cluster status --etcd-ca ca.key", "not valid PEM");
     scratch.sh(r#"
         control() { ETCDCTL_API=3 etcdctl --endpoints $ETCD --cacert ca.pem --cert client.pem --key client.key "$@"; }

@@ -75,7 +75,7 @@ fn half_a_mirror_is_written_only_on_request_and_diverged_halves_are_kept() {
         mkdir mnt; annal init a b; mv b b.away
         annal mount a mnt 2>said; grep -q 'may be stale' said; fails read-only touch mnt/f; annal unmount mnt
         annal mount a mnt --degraded; echo a >mnt/f; annal unmount mnt; mv b.away b
-        annal mount b mnt; same "$(cat mnt/f) $(health mnt)" 'a degraded'; annal store add mnt b; same $(health mnt) ok; annal unmount mnt
+        annal mount b mnt; same "$(cat mnt/f)" a; same "$(health mnt)" degraded; annal store add mnt b; same $(health mnt) ok; annal unmount mnt
         for side in a b; do
             other=$(tr ab ba <<<$side); mv $other away; elsewhere annal mount $side mnt --degraded; echo only-$side >mnt/f; annal unmount mnt; mv away $other
         done; sums a >before; sums b >>before"#);
@@ -109,6 +109,37 @@ fn a_copy_takes_over_after_a_disaster() {
         sums far >before; mv burnt/[abc] .; elsewhere annal mount a mnt; touch mnt/old-site"#);
     scratch.until("annal status mnt | grep diverged");
     scratch.sh("annal unmount mnt; sums far | cmp - before; rm -r far; annal mount new mnt; diff -r expected mnt");
+}
+
+#[test]
+fn a_store_and_its_copy_heal_each_other() {
+    let scratch = Scratch::mounted();
+    scratch.sh(r#"
+        annal store add mnt far --copy; noise 5M | tee expected >mnt/f; annal unmount mnt; annal check store
+        pack=$(largest store/pack); pack=${pack#store/}; ln -s $pack pack; cp store/$pack intact
+        for damage in "rot store/$pack" "rot far/$pack" "rm store/$pack" "rm far/$pack" "rot far/journal/*"; do
+            $damage; exits 1 annal check store; annal check store --repair; annal check store; annal check far
+        done
+        # Neither is whole, but they are damaged in different places.
+        rot store/$pack; printf ROT | dd of=far/$pack bs=1 seek=500000 conv=notrunc status=none
+        annal check store --repair; cmp store/$pack intact; annal check far
+        mv far unplugged; fails 'far: everything' annal check store; mv unplugged far
+        rot store/$pack; annal mount store mnt; cmp mnt/f expected"#);
+    scratch.until("cmp store/$(readlink pack) intact");
+    scratch.sh("rot far/$(readlink pack); exits 1 annal check mnt; annal check mnt --repair; annal check mnt");
+}
+
+#[test]
+fn a_store_on_exfat_has_one_writer() {
+    let scratch = Scratch::new();
+    scratch.sh(r#"
+        truncate -s 200M image; mkfs.exfat image; mkdir usb other; mount -t exfat-fuse -o loop image usb
+        annal mount --create usb/store mnt; noise 5M | tee expected >mnt/f; sync mnt/f"#);
+    scratch.refused("elsewhere annal mount usb/store other", "has a writer");
+    scratch.sh(r#"
+        crash mnt; annal mount usb/store mnt; elsewhere annal mount usb/store other --take-over; cmp other/f expected
+        fails error bash -c 'echo stale >mnt/f; sync mnt/f'; fails 'were not stored' annal unmount mnt
+        annal unmount other; elsewhere annal check usb/store"#);
 }
 
 #[test]

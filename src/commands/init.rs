@@ -40,6 +40,9 @@ pub fn create(flags: &Global, locations: &[String], need: Option<usize>) -> Resu
         session.volume.change_slots(None, Some((crate::service::RECOVERY_SLOT, code, Cost::LEAST)))
     })?;
     session.volume.close()?;
+    for store in stores.iter().filter(|store| store.is_versioned()) {
+        super::store::warn_of_versions(store.location());
+    }
     if flags.json {
         say(json!({ "volume": session.volume.log().keys().volume().to_string(), "stores": locations, "need": need }));
         return Ok(passphrase);

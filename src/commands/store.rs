@@ -26,8 +26,18 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
         }
         StoreCommand::Need { target, need } => (target, Some(StoreOrder::Need(*need))),
     };
+    let added = match &order {
+        Some(StoreOrder::AddCopy(location) | StoreOrder::Add { location, .. }) => Some(location.clone()),
+        Some(StoreOrder::Replace { new, .. }) => Some(new.clone()),
+        _ => None,
+    };
     let bar = progress_bar();
     Target::volume(flags, target)?.ask(order.map_or(Query::Status, Query::Stores), &mut |reply| {
+        if let (Reply::Status(status), Some(added)) = (&reply, &added)
+            && status.stores.iter().any(|store| store.versioned && store.location == *added)
+        {
+            bar.suspend(|| warn_of_versions(added));
+        }
         match reply {
             Reply::Progress { done, total } => show_progress(&bar, done, total),
             Reply::Status(status) if flags.json => status.stores.iter().for_each(|store| say(as_json(store))),
@@ -52,6 +62,14 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
     })
 }
 
+pub fn warn_of_versions(location: &str) {
+    crate::output::warn(&format!(
+        "warning: the bucket of {} is versioned, so it keeps, and charges for, all that annal deletes, even by `forget` \
+         or `key destroy`; give it a lifecycle rule that expires old versions",
+        printable(location.as_bytes())
+    ));
+}
+
 pub fn as_json(store: &StoreStatus) -> Value {
     let mut object = json!(store);
     object["last_scrub"] = json!(store.last_scrub.map(|time| timestamp(time).to_string()));
@@ -68,6 +86,7 @@ pub fn describe(store: &StoreStatus) -> String {
     };
     let notes = [
         (store.role == StoreRole::Copy).then(|| "a copy".to_owned()),
+        store.versioned.then(|| "versioned".to_owned()),
         (store.lag_bytes > 0).then(|| format!("{} behind", show_size(store.lag_bytes))),
         (store.errors > 0).then(|| count(store.errors, "error")),
         store.last_scrub.map(|time| format!("scrubbed {}", &local_time(time)[..10])),

@@ -19,8 +19,9 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const MAX_ANSWER_BYTES: usize = 32 << 20;
 // gRPC's codes.
 const NOT_FOUND: i64 = 5;
+const INVALID_ARGUMENT: i64 = 3;
 const UNAVAILABLE: i64 = 14;
-const FINAL: [i64; 4] = [3, NOT_FOUND, 7, 16];
+const FINAL: [i64; 4] = [INVALID_ARGUMENT, NOT_FOUND, 7, 16];
 
 /// How to reach etcd.
 #[derive(Default)]
@@ -40,6 +41,8 @@ pub struct Etcd {
     current: AtomicUsize,
     login: Option<(String, String)>,
     token: Mutex<Option<String>>,
+    /// Why the last write was refused, if it was.
+    last_refusal: Mutex<Option<Error>>,
     http: reqwest::Client,
     runtime: tokio::runtime::Runtime,
 }
@@ -60,6 +63,9 @@ pub(crate) enum Write {
 enum Fault {
     /// Another member may do better.
     Silent(String),
+    /// It does not know the gateway's paths.
+    NoGateway(String),
+    Full,
     Said(i64, String),
 }
 
@@ -121,6 +127,7 @@ impl Etcd {
             current: 0.into(),
             login: access.login,
             token: Mutex::default(),
+            last_refusal: Mutex::default(),
             http: http.build().map_err(|error| Error::Invalid(deepest_cause(&error)))?,
             runtime: runtime.map_err(|error| Error::Invalid(error.to_string()))?,
         })
@@ -143,11 +150,18 @@ impl Etcd {
             while let Some(part) = response.chunk().await?.filter(|_| text.len() <= MAX_ANSWER_BYTES) {
                 text.extend_from_slice(&part);
             }
-            Ok(text)
+            Ok((response.status(), text))
         });
-        let text = text.map_err(|error| silent(&deepest_cause(&error)))?;
+        let (status, text) = text.map_err(|error| silent(&deepest_cause(&error)))?;
         let start = || String::from_utf8_lossy(&text[..text.len().min(200)]).trim().to_owned();
-        let mut answer: Value = serde_json::from_slice(&text).map_err(|_| silent(&format!("it says {:?}", start())))?;
+        let Ok(mut answer) = serde_json::from_slice::<Value>(&text) else {
+            return Err(match status {
+                reqwest::StatusCode::NOT_FOUND => Fault::NoGateway(format!("{url}v3/ is not found")),
+                // The gateway's own refusal of a client certificate, while users are on.
+                _ if start().starts_with("CommonName") => Fault::Said(INVALID_ARGUMENT, start()),
+                _ => silent(&format!("it says {:?}", start())),
+            });
+        };
         // A streaming call wraps its answer, and its error.
         let error = if answer["error"].is_object() { &answer["error"] } else { &answer };
         let code = number(&error["code"]).max(number(&error["grpc_code"]));
@@ -156,6 +170,7 @@ impl Etcd {
         match code {
             0 if result["header"].is_object() => Ok(result),
             0 => Err(silent(&format!("it says {:?}", start()))),
+            _ if message.contains("database space exceeded") => Err(Fault::Full),
             _ if FINAL.contains(&code) || (code != UNAVAILABLE && message.contains("auth")) => {
                 Err(Fault::Said(code, message))
             }
@@ -182,19 +197,26 @@ impl Etcd {
     /// `None` if the lease that it names has ended. A call that has failed may still have its effect.
     fn call(&self, path: &str, body: &Value, limit: Duration) -> Result<Option<Value>> {
         let (first, mut causes) = (self.current.load(Ordering::Relaxed), Vec::new());
+        let mut without_gateway = 0;
         for at in (first..first + self.endpoints.len()).map(|at| at % self.endpoints.len()) {
             match self.post_logged_in(&self.endpoints[at], (path, body), limit) {
                 Ok(answer) => return Ok(Some(answer)),
                 Err(Fault::Said(NOT_FOUND, _)) => return Ok(None),
                 Err(Fault::Said(_, message)) => return Err(Error::Refused(message)),
+                Err(Fault::Full) => return Err(Error::Full),
                 Err(Fault::Silent(cause)) => causes.push(cause),
+                Err(Fault::NoGateway(cause)) => {
+                    without_gateway += 1;
+                    causes.push(cause);
+                }
             }
             let next = (at + 1) % self.endpoints.len();
             let _unless_another_has = self.current.compare_exchange(at, next, Ordering::Relaxed, Ordering::Relaxed);
         }
         // Some versions meet a token from before a restart with silence.
         self.token.lock().take();
-        Err(Error::Unreachable(causes.join("; ")))
+        let causes = causes.join("; ");
+        Err(if without_gateway == self.endpoints.len() { Error::NoGateway(causes) } else { Error::Unreachable(causes) })
     }
 
     /// The store's revision, which grows with every change.
@@ -214,7 +236,7 @@ impl Etcd {
 
     pub(crate) fn read(&self, prefix: &str) -> Result<(i64, Vec<Entry>)> {
         let answer = self.call("kv/range", &range(prefix), PATIENCE)?;
-        let answer = answer.ok_or_else(|| Error::Unreachable("it has no version 3 gateway".into()))?;
+        let answer = answer.ok_or_else(|| Error::NoGateway("kv/range is not found".into()))?;
         let entry = |found: &Value| Entry {
             key: String::from_utf8_lossy(&bytes(&found["key"])).into(),
             value: bytes(&found["value"]),
@@ -238,7 +260,21 @@ impl Etcd {
             "compare": unchanged.iter().map(compare).collect::<Vec<_>>(),
             "success": writes.into_iter().map(write).collect::<Vec<_>>(),
         });
-        Ok(self.call("kv/txn", &body, PATIENCE)?.is_some_and(|answer| answer["succeeded"] == true))
+        let answer = self.call("kv/txn", &body, PATIENCE);
+        self.log_refusal(answer.as_ref().err());
+        Ok(answer?.is_some_and(|answer| answer["succeeded"] == true))
+    }
+
+    /// A server tries a write again and again, and would otherwise never say why it takes no volume.
+    fn log_refusal(&self, error: Option<&Error>) {
+        let refusal = error.filter(|error| matches!(error, Error::Refused(_) | Error::Full));
+        let mut last = self.last_refusal.lock();
+        if let Some(refusal) = refusal
+            && last.as_ref() != Some(refusal)
+        {
+            tracing::warn!("cannot change the cluster's map: {refusal}");
+        }
+        *last = refusal.cloned();
     }
 
     pub(crate) fn grant(&self, term: Duration) -> Result<i64> {

@@ -23,6 +23,10 @@ pub enum Error {
     Unreachable(String),
     #[error("etcd refuses: {0}")]
     Refused(String),
+    #[error("etcd refuses: its database is out of space")]
+    Full,
+    #[error("etcd's JSON gateway is off, or this is not etcd 3.4 or later: {0}")]
+    NoGateway(String),
     #[error("etcd's key {0:?} is not as annal writes it")]
     Malformed(String),
     #[error("a server named {0} is running")]

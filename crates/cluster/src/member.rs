@@ -101,9 +101,10 @@ impl Member {
             return Err(Error::NameTaken(self.name.clone()));
         }
         let (sent, lease) = (self.env.uptime(), self.etcd.grant(LEASE)?);
-        if !matches!(Map::add_node(&self.etcd, &self.name, &node, lease), Ok(true)) {
-            self.etcd.revoke(lease)?;
-            return Err(Error::NameTaken(self.name.clone()));
+        let added = Map::add_node(&self.etcd, &self.name, &node, lease);
+        if added != Ok(true) {
+            let _it_ends_by_itself = self.etcd.revoke(lease);
+            return Err(added.err().unwrap_or(Error::NameTaken(self.name.clone())));
         }
         let mut state = self.state.lock();
         (state.tenure, state.sure_until) = (Tenure { lease, breaks: 0 }, sent + TRUSTED_FOR);

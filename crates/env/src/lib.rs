@@ -88,6 +88,11 @@ impl Env {
         }
     }
 
+    /// Whether [`Self::note_request`] has been called in the last `span`.
+    pub fn had_request_within(&self, span: Duration) -> bool {
+        self.pacer.last_request().is_some_and(|time| self.steady() <= time + span)
+    }
+
     /// Has background work go without rests for a while.
     pub fn hurry(&self, span: Duration) {
         self.pacer.hurry_until(self.steady() + span);

@@ -33,6 +33,10 @@ impl Pacer {
         self.busy_until_micros.store((now + QUIET_AFTER).as_micros() as u64, Ordering::Relaxed);
     }
 
+    pub fn last_request(&self) -> Option<Duration> {
+        Duration::from_micros(self.busy_until_micros.load(Ordering::Relaxed)).checked_sub(QUIET_AFTER)
+    }
+
     pub fn hurry_until(&self, end: Duration) {
         self.hurried_until_micros.store(end.as_micros() as u64, Ordering::Relaxed);
     }

@@ -18,9 +18,9 @@ use crate::{Error, Log, ObjectId, Result, Spread};
 
 /// What a copy is known to hold. It is forgotten after an error.
 pub(crate) struct Shipped {
-    objects: HashMap<ObjectId, u64>,
+    pub objects: HashMap<ObjectId, u64>,
     /// The newest record.
-    tip: Option<(Head, Hash)>,
+    pub tip: Option<(Head, Hash)>,
 }
 
 /// The acknowledged journal, for one round.

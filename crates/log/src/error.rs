@@ -24,7 +24,7 @@ pub enum Error {
     Removed(String),
     #[error("store {0} has diverged: it was written separately, and holds changes that the other stores do not")]
     Diverged(String),
-    #[error("store {0} ignores create-if-absent, so it cannot keep two writers apart")]
+    #[error("store {0} ignores create-if-absent or refuses it, so it cannot keep two writers apart")]
     NotExclusive(String),
     #[error("the volume uses {0}, which this version of annal does not know")]
     Unsupported(String),
@@ -54,7 +54,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub(crate) fn store(store: &dyn annal_store::Store, cause: annal_store::Error) -> Self {
-        Self::Store { location: store.location().to_owned(), cause }
+        let location = store.location().to_owned();
+        match cause {
+            annal_store::Error::CannotCreate => Self::NotExclusive(location),
+            cause => Self::Store { location, cause },
+        }
     }
 
     pub fn is_full(&self) -> bool {

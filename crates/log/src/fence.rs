@@ -1,8 +1,12 @@
 //! One writer at a time.
 //!
-//! A writer creates `fence/EPOCH` on a quorum, then lists the fences and creates `fence/EARLIER-over` for each earlier
-//! one. It acknowledges a record only if afterwards it finds its own epoch not over. Of two writers that join a store,
-//! each creates before it lists, so either the later ends the earlier or the earlier sees the later and stops.
+//! On each store a writer puts a bid under a name of its own, `fence/EPOCH-by-WRITER`, and then lists the fences. If it
+//! sees no rival's bid for that epoch it creates `fence/EPOCH`, and it needs that on a quorum. It also puts
+//! `fence/EARLIER-over` for each earlier epoch, and acknowledges a record only if afterwards it finds its own not over.
+//!
+//! Of two writers that join a store, each puts before it lists, so at least one sees the other. In different epochs,
+//! either the later ends the earlier or the earlier sees the later and stops. In one epoch, at most one sees no rival.
+//! None of this needs create-if-absent to be atomic, which on exFAT and on some servers it is not.
 
 use std::fmt;
 use std::sync::Arc;
@@ -25,6 +29,7 @@ const LOCK_ATTEMPTS: usize = 40;
 const HEARTBEAT: &str = "fence/beat";
 const BEAT_EVERY: Duration = Duration::from_secs(20);
 const LAPSED_AFTER_NANOS: WallNanos = 90_000_000_000;
+const WATCHED_SECONDS: u64 = BEAT_EVERY.as_secs() + 10;
 /// In the state directory.
 const MACHINE: &str = "label/machine";
 
@@ -81,6 +86,23 @@ fn patiently<T>(env: &Env, attempt: impl Fn() -> T, is_busy: impl Fn(&T) -> bool
     attempt()
 }
 
+/// A heartbeat that looks old may only be by another clock than ours, so this watches for the next one.
+fn stays_silent<T>(env: &Env, stores: &[(Arc<Member>, T)]) -> bool {
+    let heartbeats = || stores.iter().map(|(member, _)| member.store.get(HEARTBEAT).ok()).collect::<Vec<_>>();
+    let first = heartbeats();
+    for _ in 0..WATCHED_SECONDS {
+        if env.has_threads() {
+            std::thread::sleep(Duration::from_secs(1));
+        } else {
+            env.give_way();
+        }
+        if heartbeats().iter().zip(&first).any(|(now, first)| now.is_some() && now != first) {
+            return false;
+        }
+    }
+    true
+}
+
 /// Refuses a server that would let two writers create one fence.
 pub(crate) fn require_exclusive(store: &dyn Store, env: &Env) -> Result<()> {
     if store.is_local() {
@@ -107,6 +129,7 @@ pub(crate) struct Fence {
     over: AtomicBool,
     claimant: Mutex<Claimant>,
     last_beat: Mutex<Duration>,
+    env: Env,
 }
 
 fn name(epoch: u32) -> String {
@@ -117,11 +140,26 @@ fn over_name(epoch: u32) -> String {
     format!("fence/{epoch:08x}-over")
 }
 
+/// What the names of an epoch's bids start with. They sort between its fence and its end.
+fn bid_prefix(epoch: u32) -> String {
+    format!("fence/{epoch:08x}-by-")
+}
+
+fn epoch_of(object: &Listed) -> Option<u32> {
+    u32::from_str_radix(object.name.get(6..14)?, 16).ok()
+}
+
+/// The names of the bids for an epoch, in order.
+fn bids(listed: &[Listed], epoch: u32) -> impl Iterator<Item = &String> {
+    let prefix = bid_prefix(epoch);
+    listed.iter().map(|object| &object.name).filter(move |name| name.starts_with(&prefix))
+}
+
 /// The epochs in a listing, in order, each with whether it is over.
 fn epochs(listed: &[Listed]) -> Vec<(u32, bool)> {
     let mut epochs: Vec<(u32, bool)> = Vec::new();
     for object in listed {
-        let Some(epoch) = object.name.get(6..14).and_then(|hex| u32::from_str_radix(hex, 16).ok()) else { continue };
+        let Some(epoch) = epoch_of(object) else { continue };
         epochs.pop_if(|(last, _)| *last == epoch);
         epochs.push((epoch, object.name.ends_with("-over")));
     }
@@ -154,7 +192,14 @@ impl Fence {
             };
             let newest =
                 |name: &str| found.iter().filter_map(|(member, _)| read(member, name)).max_by_key(|claim| claim.time);
-            let (claim, beat) = (newest(&name(last)), newest(HEARTBEAT));
+            // A writer that is just arriving, or that died as it did, has left only a bid.
+            let newest_bid = || {
+                let listed: Vec<Listed> =
+                    found.iter().flat_map(|(member, _)| member.store.list("fence").unwrap_or_default()).collect();
+                bids(&listed, last).filter_map(|bid| newest(bid)).max_by_key(|claim| claim.time)
+            };
+            let claim = newest(&name(last)).or_else(newest_bid);
+            let beat = newest(HEARTBEAT);
             let died_here =
                 claim.as_ref().is_some_and(|claim| claim.machine.is_some() && claim.machine == claimant.claim.machine);
             let own_cluster = claimant.claim.owner.cluster;
@@ -164,7 +209,7 @@ impl Fence {
             let lapsed = claim.is_some()
                 && !is_unsure.get()
                 && last_sign.is_some_and(|time| members.env.wall().saturating_sub(time) > LAPSED_AFTER_NANOS);
-            if is_locked || !(died_here || is_peer || lapsed) {
+            if is_locked || !(died_here || is_peer || (lapsed && stays_silent(&members.env, &found))) {
                 return Err(Error::Busy(claim.map(|claim| claim.owner)));
             }
         }
@@ -179,11 +224,39 @@ impl Fence {
             over: AtomicBool::new(false),
             claimant: Mutex::new(claimant),
             last_beat: Mutex::new(members.env.steady()),
+            env: members.env.clone(),
         });
         let joining = fence.clone();
         let joined = members.on_quorum(move |member| joining.join(member))?;
         let won = joined.iter().filter(|(_, won)| *won).count();
-        if won < members.quorum() || fence.is_over() { Err(Error::Busy(None)) } else { Ok(fence) }
+        if won >= members.quorum() && !fence.is_over() {
+            return Ok(fence);
+        }
+        // It will write nothing, so its bids need keep nobody out.
+        let bid = fence.bid_name();
+        members.on_each(members.up(), members.quorum(), move |member| {
+            member.store.delete(&bid).map_err(|cause| member.error(cause))
+        });
+        Err(Error::Busy(None))
+    }
+
+    fn bid_name(&self) -> String {
+        format!("{}{:016x}", bid_prefix(self.epoch), self.writer)
+    }
+
+    /// Puts this writer's bid, and then lists the fences. Of bids that cross, the first by name waits for the others
+    /// to be withdrawn, so that one of the writers gets in.
+    fn bid(&self, store: &dyn Store) -> annal_store::Result<Vec<Listed>> {
+        let own = self.bid_name();
+        // A store that returns has it already, and may have no room for it again.
+        if !store.exists(&own)? {
+            store.put(&own, &[&self.claim])?;
+        }
+        let should_wait = |listed: &[Listed]| {
+            let bids: Vec<_> = bids(listed, self.epoch).collect();
+            bids.len() > 1 && *bids[0] == own && listed.iter().all(|object| object.name != name(self.epoch))
+        };
+        patiently(&self.env, || list_whole(store, "fence"), |listed| listed.as_deref().is_ok_and(should_wait))
     }
 
     /// Ends every earlier epoch on one store. Returns whether the fence there is this writer's.
@@ -200,17 +273,27 @@ impl Fence {
                 return Ok(false);
             }
             store.tidy()?;
-            let won = match store.create(&name(self.epoch), &self.claim) {
-                // This may be our own write, if its reply was lost.
-                Err(StoreError::Exists) => store.get(&name(self.epoch))? == self.claim,
-                result => result.map(|()| true)?,
-            };
-            let earlier = epochs(&list_whole(&**store, "fence")?);
+            let listed = self.bid(&**store)?;
+            let earlier = epochs(&listed);
             if is_outranked(&earlier) {
                 return Ok(false);
             }
+            let has_rival = bids(&listed, self.epoch).any(|bid| *bid != self.bid_name());
+            let won = !has_rival
+                && match store.create(&name(self.epoch), &self.claim) {
+                    // This may be our own write, if its reply was lost.
+                    Err(StoreError::Exists) => store.get(&name(self.epoch))? == self.claim,
+                    result => result.map(|()| true)?,
+                };
             for (epoch, _) in earlier.into_iter().filter(|(epoch, over)| *epoch < self.epoch && !over) {
                 store.put(&over_name(epoch), &[&self.claim])?;
+            }
+            // Whoever still bids for an earlier epoch sees this one's fence, which stays, and stops.
+            let is_spent = |object: &&Listed| {
+                epoch_of(object).is_some_and(|epoch| epoch < self.epoch && object.name.starts_with(&bid_prefix(epoch)))
+            };
+            for spent in listed.iter().filter(|object| won && is_spent(object)) {
+                let _the_next_writer_tries_again = store.delete(&spent.name);
             }
             Ok(won)
         };

@@ -25,18 +25,18 @@ pub struct Inspection {
     pub object: Option<Bytes>,
     /// Whether a store that should have a shard could not be asked, so that more might be rebuilt later.
     pub is_partial: bool,
-    spread: Spread,
+    pub(crate) spread: Spread,
     shards: Vec<std::result::Result<Vec<u8>, String>>,
 }
 
 impl Spread {
     /// The data of a block, if it matches its checksum.
-    fn sound_block<'a>(&self, index: usize, shard: &'a [u8], block: usize) -> Option<&'a [u8]> {
+    pub(crate) fn sound_block<'a>(&self, index: usize, shard: &'a [u8], block: usize) -> Option<&'a [u8]> {
         let data = shard.get(self.data_offset()..)?.get(self.block_range(block))?;
         shard[self.checksum_offset(block)..].starts_with(&self.checksum(index, block, data)).then_some(data)
     }
 
-    fn is_sound(&self, volume: crate::VolumeId, index: usize, shard: &[u8]) -> bool {
+    pub(crate) fn is_sound(&self, volume: crate::VolumeId, index: usize, shard: &[u8]) -> bool {
         shard.len() as u64 == self.stored_shard_bytes()
             && shard.starts_with(&self.preamble(volume, index))
             && (0..self.blocks()).all(|block| self.sound_block(index, shard, block).is_some())
@@ -98,7 +98,13 @@ impl Log {
             spread.assemble(&trusted.collect::<Vec<_>>())
         };
         let liars = (0..shards.len()).filter(|_| spread.has_spare()).map(Some);
-        let object = [None].into_iter().chain(liars).map(without).find(|object| authentic(object));
+        let mut object = [None].into_iter().chain(liars).map(without).find(|object| authentic(object));
+        if object.is_none() && !members.copies.is_empty() {
+            match self.complete_from_copies(&spread, without(None).into(), authentic) {
+                Ok(completed) => object = completed,
+                Err(_) => is_partial = true,
+            }
+        }
         Inspection { object, is_partial, spread, shards }
     }
 

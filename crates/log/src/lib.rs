@@ -6,6 +6,7 @@
 
 pub mod codec;
 mod copy;
+mod copy_check;
 mod create;
 mod error;
 mod fence;
@@ -35,6 +36,7 @@ use annal_store::Space;
 use parking_lot::{Mutex, RwLock};
 
 pub use annal_seal::{Cost, VolumeId};
+pub use copy_check::Copies;
 pub use create::{check_fit, create};
 pub use error::{Error, Result};
 pub use fence::Owner;

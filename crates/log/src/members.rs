@@ -29,6 +29,8 @@ pub(crate) struct Member {
 pub(crate) struct Health {
     /// Why nothing is being written to it.
     pub away: Option<Error>,
+    /// Whether it is away only because a call has not returned, so that it may yet be back.
+    is_late: bool,
     /// Whether it may lack something that was written while it was away.
     pub behind: bool,
     /// How much it is known to lack.
@@ -56,6 +58,9 @@ pub struct StoreStatus {
     pub last_scrub: Option<annal_env::WallNanos>,
     pub errors: u64,
     pub last_error: Option<String>,
+    /// Whether it is known to keep what is deleted.
+    #[serde(default)]
+    pub versioned: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -79,6 +84,7 @@ impl StoreStatus {
             last_scrub: None,
             errors: 0,
             last_error: None,
+            versioned: false,
         }
     }
 }
@@ -125,6 +131,9 @@ impl Member {
     }
 
     pub fn new(seat: Seat, store: Arc<dyn Store>) -> Arc<Self> {
+        if seat.role != Role::Copy {
+            store.be_patient();
+        }
         Arc::new(Self {
             seat,
             store,
@@ -154,13 +163,26 @@ impl Member {
     }
 
     pub fn set_away(&self, error: Error) {
-        self.count_error(&error);
-        self.health.lock().away = Some(error);
-        self.miss(0);
+        self.leave(error, false);
     }
 
     pub fn set_too_slow(&self) {
-        self.set_away(self.error(annal_store::Error::Failed("it does not answer in time".into())));
+        self.leave(self.error(annal_store::Error::Failed("it does not answer in time".into())), true);
+    }
+
+    fn leave(&self, error: Error, is_late: bool) {
+        self.count_error(&error);
+        let mut health = self.health.lock();
+        health.away = Some(error);
+        health.is_late = is_late;
+        drop(health);
+        self.miss(0);
+    }
+
+    /// Whether it is up, or has at least not failed.
+    pub fn may_answer(&self) -> bool {
+        let health = self.health.lock();
+        health.away.is_none() || health.is_late
     }
 
     /// Whether the lock is ours; `None` if the store has none.
@@ -194,6 +216,7 @@ impl Member {
             behind: health.behind,
             errors: health.errors,
             last_error: health.last_error.clone(),
+            versioned: self.store.is_versioned(),
         }
     }
 }

@@ -230,7 +230,8 @@ impl<'a> Opening<'a> {
         let too_few = answering < self.members.quorum();
         if self.is_copy && take_over != Some(true) {
             return Some(
-                "this is an off-site copy, which trails the volume; after a disaster, --take-over makes it writable"
+                "this is an off-site copy, which is written and repaired through its volume; after a disaster, \
+                 --take-over makes it writable"
                     .into(),
             );
         } else if too_few && !degraded {

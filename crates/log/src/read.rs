@@ -30,7 +30,16 @@ impl Log {
         let members = self.members();
         let held = &*members.as_held(spread);
         let (name, is_follower) = (spread.id.name(), self.epoch() == 0);
-        let mut reader = Reader { members: &members, spread: held, name, is_follower, damaged: false, failure: None };
+        let mut reader = Reader {
+            members: &members,
+            spread: held,
+            name,
+            is_follower,
+            damaged: false,
+            failure: None,
+            has_left_behind: false,
+            waits_for_all: false,
+        };
         let liars = if held.has_spare() { held.seats.len() } else { 0 };
         // A checksum stops accidents only. A store that lies is found by leaving out each in turn.
         let mut ways =
@@ -40,7 +49,13 @@ impl Log {
             && !accepted
             && let Some(way) = ways.next()
         {
-            let filled = reader.read(way, offset, buffer);
+            reader.has_left_behind = false;
+            let mut filled = reader.read(way, offset, buffer);
+            if !filled && reader.has_left_behind && matches!(way, Way::Checked(_)) {
+                // A store that was only slow is needed after all.
+                reader.waits_for_all = true;
+                filled = reader.read(way, offset, buffer);
+            }
             accepted = filled && authentic(buffer);
             if filled && !accepted && !std::mem::replace(&mut reader.damaged, true) {
                 members.holders(held).flatten().for_each(|member| member.store.distrust(&reader.name));
@@ -49,6 +64,9 @@ impl Log {
             if !filled && (matches!(way, Way::Checked(None)) || (reader.failure.is_some() && !held.has_spare())) {
                 break;
             }
+        }
+        if !accepted && offset + buffer.len() <= spread.bytes as usize {
+            accepted = members.copies.iter().any(|copy| read_copy(copy, spread, offset, buffer) && authentic(buffer));
         }
         if reader.damaged {
             self.suspect(spread.id);
@@ -64,6 +82,11 @@ impl Log {
     }
 }
 
+fn read_copy(copy: &Member, spread: &Spread, offset: usize, buffer: &mut [u8]) -> bool {
+    let offset = spread.whole_in(copy.seat.number).data_offset() + offset;
+    copy.store.read_at(&spread.id.name(), offset as u64, buffer, Reading::Direct).is_ok()
+}
+
 struct Reader<'a> {
     members: &'a Members,
     spread: &'a Spread,
@@ -72,6 +95,9 @@ struct Reader<'a> {
     damaged: bool,
     /// An error that says nothing about the object, and may pass.
     failure: Option<Error>,
+    /// Whether it has stopped waiting for a store, in the hope that the others will do.
+    has_left_behind: bool,
+    waits_for_all: bool,
 }
 
 impl Reader<'_> {
@@ -155,7 +181,9 @@ impl Reader<'_> {
         let (offset, others_will_do) = (offset as u64, self.spread.has_spare() && self.members.reads_promptly(member));
         let result = match way {
             Way::Checked(Some(liar)) if liar == index => return false,
-            Way::Checked(_) if others_will_do => self.fetch_in_time(member, offset, buffer, Reading::Direct),
+            Way::Checked(_) if others_will_do && !self.waits_for_all => {
+                self.fetch_in_time(member, offset, buffer, Reading::Direct)
+            }
             Way::Checked(_) => member.store.read_at(&self.name, offset, buffer, Reading::Direct),
             Way::Quick if others_will_do => {
                 let ready = member.store.read_at(&self.name, offset, buffer, Reading::IfReady);
@@ -192,7 +220,7 @@ impl Reader<'_> {
 
     /// Reads on another thread, so that a store which hangs can be left behind.
     fn fetch_in_time(
-        &self,
+        &mut self,
         member: &Arc<Member>,
         offset: u64,
         buffer: &mut [u8],
@@ -203,11 +231,12 @@ impl Reader<'_> {
         self.members
             .env
             .spawn(move || _ = answer.send(call.store.read_at(&name, offset, &mut bytes, how).map(|()| bytes)));
-        let bytes = answered
-            .recv_timeout(PATIENCE)
-            .map_err(|_| StoreError::Failed("it does not answer in time".into()))
-            .inspect_err(|_| member.health.lock().slow_until = Some(self.members.env.steady() + 10 * PATIENCE))??;
-        buffer.copy_from_slice(&bytes);
+        let Ok(bytes) = answered.recv_timeout(PATIENCE) else {
+            member.health.lock().slow_until = Some(self.members.env.steady() + 10 * PATIENCE);
+            self.has_left_behind = true;
+            return Err(StoreError::Failed("it does not answer in time".into()));
+        };
+        buffer.copy_from_slice(&bytes?);
         Ok(())
     }
 }

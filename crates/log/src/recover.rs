@@ -111,8 +111,11 @@ impl Chain {
             let held = |(hash, _): &(&Hash, &Arc<Record>)| {
                 holdings.iter().any(|(_, holding)| holding.heads.contains_key(*hash))
             };
-            let found: Found =
+            let mut found: Found =
                 scanner.found.lock().iter().filter(held).map(|(hash, record)| (*hash, record.clone())).collect();
+            if attempt == ATTEMPTS {
+                scanner.fill_from_copies(members, &mut found);
+            }
             match link(&found, salvage && attempt == ATTEMPTS) {
                 Ok(chain) => {
                     scanner.found.lock().retain(|_, record| record.head.number >= chain.records[0].head.number);
@@ -249,6 +252,20 @@ impl Scanner {
         }
         self.objects.lock().insert(member.seat.store, objects);
         Ok(holding)
+    }
+
+    /// Adds the records of off-site copies, which may bridge a gap. Only the stores say where the journal ends: a copy
+    /// trails them, or has been made a volume of its own.
+    fn fill_from_copies(&self, members: &Members, found: &mut Found) {
+        let place = |record: &Record| (record.head.epoch, record.head.number);
+        let end = found.values().map(|record| place(record)).max();
+        for copy in &members.copies {
+            let scanner = Self::new(&self.keys);
+            if crate::copy::require_still_a_copy(copy).is_ok() && scanner.scan(copy, false, false).is_ok() {
+                let records = std::mem::take(&mut *scanner.found.lock());
+                found.extend(records.into_iter().filter(|(_, record)| record.is_whole() && Some(place(record)) < end));
+            }
+        }
     }
 
     /// Fails if a store that is not one of the volume's holds changes that are not in these terms.

@@ -1,6 +1,7 @@
 //! Keeping in touch with the stores: a writer's heartbeat, stores that come back, and a reader that follows a writer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::label::Sealed;
 use crate::marker::Marker;
@@ -9,17 +10,27 @@ use crate::open::identify;
 use crate::recover::{Chain, Scanner, Term};
 use crate::{Error, Log, Recovered, Result};
 
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(250);
+
 impl Log {
     /// The stores, after an attempt to bring back those that are away if the rest are too few.
     pub(crate) fn members_with_quorum(&self) -> Result<Arc<Members>> {
         let members = self.members();
-        if members.up().len() < members.quorum() {
+        while members.up().len() < members.quorum() {
             self.recall_stores();
+            let up = members.up().len();
+            if up >= members.quorum() {
+                break;
+            }
+            // A store that was left behind for being slow is needed after all, so its call is waited for.
+            let hoped_for = members.all.iter().filter(|member| member.may_answer()).count();
+            if hoped_for < members.quorum() || !self.env.has_threads() {
+                return Err(members.shortage(members.quorum(), up));
+            }
+            self.writer()?;
+            std::thread::sleep(LOOK_AGAIN_AFTER);
         }
-        match members.up().len() {
-            up if up < members.quorum() => Err(members.shortage(members.quorum(), up)),
-            _ => Ok(members),
-        }
+        Ok(members)
     }
 
     /// Looks for the stores that are away, and takes back those that answer.

@@ -10,6 +10,8 @@ use crate::Life;
 pub(crate) struct Bucket {
     pub folder: Folder,
     pub life: Arc<Life>,
+    /// See [`crate::SimDisk::is_racy`].
+    pub is_racy: bool,
 }
 
 impl Bucket {
@@ -44,7 +46,13 @@ impl Store for Bucket {
 
     /// A client that retries a write whose reply was lost is told that the object exists.
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.atomically(|| self.folder.create(name, bytes))?;
+        if !self.is_racy {
+            self.atomically(|| self.folder.create(name, bytes))?;
+        } else if self.exists(name)? {
+            return Err(Error::Exists);
+        } else {
+            self.put(name, &[bytes])?;
+        }
         if self.life.rng.one_in(4) { Err(Error::Exists) } else { Ok(()) }
     }
 

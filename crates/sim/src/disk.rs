@@ -37,6 +37,8 @@ pub struct SimDisk {
     platter: Mutex<Platter>,
     /// Whether its store behaves as S3 does.
     pub is_bucket: AtomicBool,
+    /// Whether creating a name is a look and then a write, which two processes can both pass. It then has no lock either.
+    pub is_racy: AtomicBool,
     /// Syncs of files and folders whose path starts with this do nothing, to show that the tests notice.
     pub ignored_syncs: Mutex<Option<(bool, &'static str)>>,
 }
@@ -267,6 +269,9 @@ impl Disk for Port {
     }
 
     fn rename(&self, from: &str, to: &str, replace: bool) -> io::Result<()> {
+        if !replace && self.disk.is_racy.load(Relaxed) {
+            return if self.exists(to)? { Err(ErrorKind::AlreadyExists.into()) } else { self.rename(from, to, true) };
+        }
         self.call(|platter| {
             platter.require(parent(to))?;
             if !replace && platter.names.contains_key(to) {
@@ -287,6 +292,9 @@ impl Disk for Port {
     }
 
     fn lock(&self) -> io::Result<Lock> {
+        if self.disk.is_racy.load(Relaxed) {
+            return Ok(Lock::Unsupported);
+        }
         self.call(|platter| {
             if platter.holder.as_ref().is_some_and(|(guard, life)| guard.strong_count() > 0 && !life.is_dead()) {
                 return Ok(Lock::Busy);

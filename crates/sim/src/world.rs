@@ -122,7 +122,7 @@ impl World {
     pub fn store(&self, disk: usize, life: &Arc<Life>) -> Arc<dyn Store> {
         let folder = Folder::on_disk(&disk.to_string(), self.disks[disk].port(life));
         if self.disks[disk].is_bucket.load(Relaxed) {
-            Arc::new(Bucket { folder, life: life.clone() })
+            Arc::new(Bucket { folder, life: life.clone(), is_racy: self.disks[disk].is_racy.load(Relaxed) })
         } else {
             Arc::new(folder)
         }

@@ -94,8 +94,7 @@ impl Disk for PathBuf {
             return fs::rename(from, to);
         }
         match rustix::fs::renameat_with(CWD, &from, CWD, &to, RenameFlags::NOREPLACE) {
-            // NFS has no such flag, but its links are exclusive.
-            Err(Errno::INVAL | Errno::NOSYS) => fs::hard_link(&from, to).and_then(|()| fs::remove_file(from)),
+            Err(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP) => rename_without_the_flag(&from, &to),
             result => Ok(result?),
         }
     }
@@ -120,6 +119,17 @@ impl Disk for PathBuf {
             Err(fs::TryLockError::WouldBlock) => Lock::Busy,
             Err(fs::TryLockError::Error(_)) => Lock::Unsupported,
         })
+    }
+}
+
+/// NFS cannot be told not to replace a name, but its links are exclusive. exFAT through FUSE has no links either, so
+/// there it comes down to a look and a rename, which two callers in a race can both pass.
+fn rename_without_the_flag(from: &Path, to: &Path) -> io::Result<()> {
+    match rustix::fs::link(from, to) {
+        Ok(()) => fs::remove_file(from),
+        Err(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP) if to.try_exists()? => Err(ErrorKind::AlreadyExists.into()),
+        Err(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP) => fs::rename(from, to),
+        Err(errno) => Err(errno.into()),
     }
 }
 

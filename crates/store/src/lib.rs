@@ -33,6 +33,8 @@ pub enum Error {
     Gone,
     #[error("no space is left")]
     Full,
+    #[error("it refuses create-if-absent")]
+    CannotCreate,
     #[error("{0}")]
     Failed(String),
 }
@@ -101,7 +103,8 @@ pub trait Store: Send + Sync {
     /// Writes an object, whole or not at all, in place of any other of that name.
     fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()>;
 
-    /// Like `put`, but fails with [`Error::Exists`] if the name is taken, also in a race.
+    /// Like `put`, but fails with [`Error::Exists`] if the name is taken. Of two calls that race, some servers and
+    /// file systems let both succeed.
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()>;
 
     /// Whether it can append and lock, and calls cost no money.
@@ -139,4 +142,12 @@ pub trait Store: Send + Sync {
 
     /// Sets space aside for a full disk, if there is none and there is room. Only a writer calls this.
     fn keep_reserve(&self) {}
+
+    /// Says that programs wait for this store, so that its calls should outlast a longer outage than a command's do.
+    fn be_patient(&self) {}
+
+    /// Whether its answers to writes have shown that it keeps what is deleted.
+    fn is_versioned(&self) -> bool {
+        false
+    }
 }

@@ -97,11 +97,12 @@ impl Volume {
 impl Checker<'_> {
     fn check_journal(&mut self) -> Result<()> {
         let engine = &self.volume.engine;
-        let faults = engine.log.inspect_journal()?;
+        let faults = engine.inspect_journals()?;
         let mut left = faults.clone();
         if self.repair && !faults.is_empty() {
             engine.renew_journal(self.volume)?;
-            left = engine.log.inspect_journal()?;
+            let _what_is_not_copied_stays_a_fault = engine.ship_if_trailing();
+            left = engine.inspect_journals()?;
         }
         let mended = |fault: &Fault| {
             left.iter().all(|still| (&still.location, &still.object) != (&fault.location, &fault.object))
@@ -114,6 +115,7 @@ impl Checker<'_> {
         let engine = &self.volume.engine;
         let total = engine.status().stored_bytes;
         let _nothing_moves = engine.relocating.lock();
+        let (copies, _) = engine.log.inspect_copies();
         for object in engine.objects() {
             let object = object?;
             let inspection = engine.inspect(&object);
@@ -130,6 +132,7 @@ impl Checker<'_> {
                     .into_iter()
                     .filter(|(fault, _)| !self.away.contains(&fault.location)),
             );
+            self.report.faults.extend(engine.log.mend_copies(&copies, &inspection, self.repair)?);
             self.report.objects += 1;
             self.report.bytes += object.spread().stored_bytes();
             if !progress(self.report.bytes, total) {

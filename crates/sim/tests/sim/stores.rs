@@ -30,6 +30,7 @@ impl Trial {
         let disk = |_| {
             let disk = Arc::new(SimDisk::default());
             disk.is_bucket.store(rng.below(3) < buckets, Relaxed);
+            disk.is_racy.store(seed.is_multiple_of(4), Relaxed);
             disk
         };
         let world = World::with_disks(seed, (0..DISKS).map(disk).collect(), stores, need);
@@ -276,7 +277,7 @@ impl Trial {
             .unwrap();
         for _ in 0..2 {
             self.work_and_sync(&mut process);
-            self.world.idle(&follower, 3);
+            self.world.idle(&follower, 4);
             assert_eq!(follower.driver.tree(""), Ok(self.story.latest()));
         }
         process.life.doom(1500);
@@ -314,6 +315,195 @@ fn nothing_that_was_acknowledged_is_lost() {
         let mut trial = Trial::new(seed);
         (0..3).for_each(|_| trial.rng.pick(&hazards)(&mut trial));
         trial.mount_and_heal();
+    });
+}
+
+/// A volume on stores, folders or buckets, where two writers can both create one name.
+fn racy_world(seed: u64) -> World {
+    let rng = Rng::new(!seed);
+    let disk = |_| {
+        let disk = Arc::new(SimDisk::default());
+        disk.is_bucket.store(rng.one_in(2), Relaxed);
+        disk.is_racy.store(true, Relaxed);
+        disk
+    };
+    let (stores, need) = rng.pick(&[(1, 1), (1, 1), (2, 1), (3, 2)]);
+    World::with_disks(seed, (0..stores).map(disk).collect(), stores, need)
+}
+
+/// How many calls a writer on a new machine makes to open the volume.
+fn calls_to_open(world: &World) -> u64 {
+    let writer = world.elsewhere().mount();
+    let calls = writer.life.calls();
+    writer.volume.close().unwrap();
+    calls
+}
+
+fn acknowledges(writer: &mut Process, path: &str) -> bool {
+    writer.driver.save(path, b"synced").is_ok() && writer.volume.sync().is_ok()
+}
+
+#[test]
+fn of_two_writers_that_race_one_is_let_in_although_creating_is_not_atomic() {
+    for_seeds(8, |seed| {
+        for pause_at in 0..calls_to_open(&racy_world(seed)) {
+            let world = racy_world(seed);
+            let take_over = world.rng.one_in(3);
+            let life = world.life();
+            let rival = Arc::new(Mutex::new(None));
+            life.interrupt_after(pause_at, {
+                let world = world.elsewhere();
+                let rival = rival.clone();
+                move || *rival.lock() = world.open(&world.life(), 0, World::writer(take_over)).ok()
+            });
+            let paused = world.elsewhere().open(&life, 0, World::writer(false)).ok();
+            life.interrupt_after(0, || ());
+            let mut writers: Vec<Process> = paused.into_iter().chain(rival.lock().take()).collect();
+            let mut acknowledged = Vec::new();
+            for (number, writer) in writers.iter_mut().enumerate() {
+                let path = format!("/{number}");
+                if acknowledges(writer, &path) {
+                    acknowledged.push(path);
+                }
+            }
+            assert_eq!(acknowledged.len(), 1, "paused at call {pause_at}");
+            let reader = world.elsewhere().open(&world.life(), 0, Mode::Read).unwrap();
+            assert_eq!(reader.driver.read(&acknowledged[0]).unwrap(), b"synced");
+        }
+    });
+}
+
+#[test]
+fn a_writer_that_dies_as_it_arrives_keeps_nobody_out_for_long() {
+    for_seeds(4, |seed| {
+        for dies_at in 0..calls_to_open(&racy_world(seed)) {
+            let world = racy_world(seed);
+            let life = world.life();
+            let dying = life.clone();
+            life.interrupt_after(dies_at, move || dying.kill());
+            let _however_far_it_came = world.elsewhere().open(&life, 0, World::writer(false));
+            life.kill();
+            world.advance(Duration::from_secs(100));
+            assert!(acknowledges(&mut world.mount(), "/f"), "died at call {dies_at}");
+        }
+    });
+}
+
+#[test]
+fn a_clock_that_is_ahead_does_not_take_a_live_writer_for_dead() {
+    let world = racy_world(0);
+    let writer = Arc::new(Mutex::new(world.mount()));
+    world.idle(&writer.lock(), 30);
+    world.set_clock_error(600);
+    let going_on = {
+        let world = world.clone();
+        let writer = writer.clone();
+        move || {
+            world.set_clock_error(0);
+            world.idle(&writer.lock(), 1);
+            world.set_clock_error(600);
+        }
+    };
+    let refusal = world.interleaving(going_on, || world.elsewhere().open(&world.life(), 0, World::writer(false)).err());
+    assert!(matches!(refusal, Some(Error::Storage(LogError::Busy(Some(_))))), "{refusal:?}");
+    assert!(acknowledges(&mut writer.lock(), "/f"));
+}
+
+#[test]
+fn an_idle_follower_looks_less_often_and_still_sees_a_change() {
+    let disk = Arc::new(SimDisk::default());
+    disk.is_bucket.store(true, Relaxed);
+    let world = World::with_disks(0, vec![disk], 1, 1);
+    let follower = world.elsewhere().open(&world.life(), 0, Mode::Read).unwrap();
+    let looks_in = |seconds| {
+        let has_looked = |_: &usize| {
+            let before = follower.life.calls();
+            world.idle(&follower, 1);
+            follower.life.calls() > before
+        };
+        (0..seconds).filter(has_looked).count()
+    };
+    assert!(looks_in(10) >= 3);
+    looks_in(100);
+    assert_eq!(looks_in(120), 4);
+    assert!(acknowledges(&mut world.mount(), "/f"));
+    world.idle(&follower, 30);
+    assert_eq!(follower.driver.read("/f").unwrap(), b"synced");
+}
+
+/// One store on disk 0 with a copy on disk 1, which hold `/f` and are closed.
+fn store_and_copy(seed: u64) -> (World, Vec<u8>) {
+    let world = World::with_disks(seed, vec![Arc::default(), Arc::default()], 1, 1);
+    world.disks[1].is_bucket.store(world.rng.one_in(2), Relaxed);
+    let content: Vec<u8> = (0..200_000).map(|_| world.rng.below(256) as u8).collect();
+    let mut process = world.mount();
+    process.volume.change_stores(StoreChange::AddCopy(world.store(1, &process.life)), &mut |_, _| {}).unwrap();
+    process.driver.save("/f", &content).unwrap();
+    process.volume.close().unwrap();
+    (world, content)
+}
+
+fn is_whole(world: &World, through: usize) -> bool {
+    let reader = world.elsewhere().open(&world.life(), through, Mode::Read).unwrap();
+    reader.volume.check(false, &mut |_, _| true).unwrap().is_whole()
+}
+
+#[test]
+fn a_store_and_its_copy_check_and_heal_each_other() {
+    for_seeds(120, |seed| {
+        let (world, content) = store_and_copy(seed);
+        assert!(is_whole(&world, 0));
+        let (disk, shelf) =
+            world.rng.pick(&[(0, "pack/"), (0, "run/"), (1, "pack/"), (1, "run/"), (1, "journal/"), (1, "label/")]);
+        let name = world.disks[disk].rot(&world.rng, |name| name.starts_with(shelf) && !name.ends_with("zz-end"));
+        let name = name.unwrap();
+        let reader = world.elsewhere().open(&world.life(), 0, Mode::Read).unwrap();
+        assert!(reader.driver.read("/f").unwrap() == content, "{name} on disk {disk}");
+        assert!(!is_whole(&world, 0), "{name} on disk {disk}");
+        let writer = world.mount();
+        assert!(writer.volume.check(true, &mut |_, _| true).unwrap().is_whole(), "{name} on disk {disk}");
+        writer.volume.close().unwrap();
+        assert!(is_whole(&world, 0) && is_whole(&world, 1), "{name} on disk {disk}");
+    });
+}
+
+#[test]
+fn a_scrub_mends_a_store_from_its_copy_and_the_copy_from_the_store() {
+    for disk in [0, 1] {
+        let (world, _) = store_and_copy(1);
+        world.disks[1].is_bucket.store(false, Relaxed);
+        let process = world.mount();
+        world.idle(&process, 20);
+        let before = world.disks[disk].files();
+        let name = world.disks[disk].rot(&world.rng, |name| name.starts_with("pack/")).unwrap();
+        world.idle(&process, 60);
+        assert_ne!(world.disks[disk].files().get(&name), before.get(&name));
+        world.advance(Duration::from_secs(31 * 24 * 3600));
+        world.idle(&process, 200);
+        assert_eq!(world.disks[disk].files().get(&name), before.get(&name));
+        assert!(process.volume.status().stores.iter().all(|store| store.last_scrub.is_some()));
+    }
+}
+
+#[test]
+fn a_copy_bridges_a_gap_in_the_journal() {
+    for_seeds(30, |seed| {
+        let (world, _) = store_and_copy(seed);
+        let mut process = world.mount();
+        for path in ["/a", "/b", "/c"] {
+            assert!(acknowledges(&mut process, path));
+        }
+        world.idle(&process, 25);
+        assert!(acknowledges(&mut process, "/d"));
+        process.life.kill();
+        let (name, bytes) = world.disks[0].files().into_iter().rfind(|(name, _)| name.starts_with("journal/")).unwrap();
+        let mut damaged = bytes.clone();
+        damaged[world.rng.below(bytes.len() / 2)] ^= 1;
+        world.store(0, &world.life()).put(&name, &[&damaged]).unwrap();
+        let process = world.mount();
+        for path in ["/a", "/b", "/c", "/d"] {
+            assert_eq!(process.driver.read(path).unwrap(), b"synced");
+        }
     });
 }
 

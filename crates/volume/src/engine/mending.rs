@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use annal_content::PackRow;
 use annal_index::HeldRuns;
-use annal_log::{Error, Inspection, ObjectId, Result, Shelf, Spread};
+use annal_log::{Error, Fault, Inspection, ObjectId, Result, Shelf, Spread};
 use bytes::Bytes;
 
 use super::{Engine, Source};
@@ -195,6 +195,27 @@ impl Engine {
         self.count_stored_bytes();
         lost?;
         if self.log.has_leaving_store() { self.sync(source).and_then(|()| self.log.dismiss_leaving()) } else { Ok(()) }
+    }
+
+    /// Verifies the labels and the journal, in the stores and in their copies.
+    pub fn inspect_journals(&self) -> Result<Vec<Fault>> {
+        let mut faults = self.log.inspect_journal()?;
+        let _nothing_is_shipped = self.relocating.lock();
+        faults.extend(self.log.inspect_copies().1);
+        Ok(faults)
+    }
+
+    /// Writes an object again to each copy that has it wrong.
+    pub(super) fn mend_copies(&self, object: &Object) -> Result<()> {
+        let faults = self.log.mend_copies(&self.log.answering_copies(), &self.inspect(object), true)?;
+        for (fault, _) in faults.iter().filter(|(_, mended)| *mended) {
+            tracing::info!("wrote {} to {} again", fault.object, fault.location);
+        }
+        Ok(())
+    }
+
+    pub fn ship_if_trailing(&self) -> Result<()> {
+        if self.log.has_trailing_copy() { self.ship(&mut |_, _| {}) } else { Ok(()) }
     }
 
     /// Brings the off-site copies up to the last flush.

@@ -2,8 +2,8 @@
 
 use annal_content::PackId;
 use annal_env::WallNanos;
-use annal_log::Result;
 use annal_log::codec::{decode, encode};
+use annal_log::{Result, StoreRole};
 use serde::{Deserialize, Serialize};
 
 use super::mending::Object;
@@ -53,7 +53,10 @@ impl Engine {
     pub(super) fn scrub_step(&self) -> Result<bool> {
         let mut scrub = self.scrub.lock().clone();
         let verify = |object: &Object, remote_too| {
-            if self.log.looks_sound(object.spread(), remote_too) { Ok(()) } else { self.mend(object).map(drop) }
+            if !self.log.looks_sound(object.spread(), remote_too) {
+                self.mend(object)?;
+            }
+            if self.log.copies_look_sound(object.spread(), remote_too) { Ok(()) } else { self.mend_copies(object) }
         };
         if let Some(row) = self.content.packs(scrub.cursor).next().transpose()? {
             (scrub.cursor, scrub.packs_read) = (Some(row.id), scrub.packs_read + 1);
@@ -67,14 +70,14 @@ impl Engine {
         }
         let mut runs = self.objects().flatten().take_while(|object| matches!(object, Object::Run(..)));
         runs.try_for_each(|run| verify(&run, true))?;
-        let faults = self.log.inspect_journal()?;
+        let mut faults = self.log.inspect_journal()?;
+        // A round of copying that is under way can only cause a needless renewal.
+        faults.extend(self.log.inspect_copies().1);
         let ended = self.log.env().wall();
         let last = |store: annal_log::StoreStatus| {
             let earlier = scrub.stores.iter().find(|(location, _)| *location == store.location).map(|(_, time)| *time);
-            Some((
-                store.location,
-                if store.answering && store.role == annal_log::StoreRole::Member { ended } else { earlier? },
-            ))
+            let was_read = store.answering && matches!(store.role, StoreRole::Member | StoreRole::Copy);
+            Some((store.location, if was_read { ended } else { earlier? }))
         };
         self.save_scrub(Scrub {
             ended,

@@ -11,8 +11,8 @@ use super::{Engine, Source};
 /// With a tick each second, this leaves a flush 2 s to finish within the 5 s that a crash may lose.
 const FLUSH_EVERY: Duration = Duration::from_millis(1900);
 const STORES_EVERY_TICKS: u64 = 3;
-/// While nothing changes. Each look is two listings, which S3 charges for.
-const STANDBY_EVERY_TICKS: u64 = 30;
+/// For a follower, while nothing changes and nothing is read. Each look is two listings, which S3 charges for.
+const IDLE_EVERY_TICKS: u64 = 30;
 const COPIES_EVERY_TICKS: u64 = 10;
 /// How long a survey that failed is left before it is tried again.
 const RETRY_TICKS: u64 = 15;
@@ -34,9 +34,9 @@ pub(super) struct Chores {
     ticks: AtomicU64,
     /// The tick from which the stores are to be surveyed. It starts at 0, since much may have happened unseen.
     survey_from: AtomicU64,
-    /// For a follower: when it last found a change, and when it is to look again.
-    changed_at: AtomicU64,
-    follow_from: AtomicU64,
+    /// For a follower: when it last found a change or was read, and when it last looked.
+    active_at: AtomicU64,
+    followed_at: AtomicU64,
     is_standby: AtomicBool,
     /// The count of transactions at the last look for a pause in them, and at the last flush that a pause began.
     seen_at_last_look: AtomicU64,
@@ -87,7 +87,7 @@ impl Engine {
                 },
             );
         }
-        if self.log.epoch() == 0 && (self.log.is_local() || ticks >= self.chores.follow_from.load(Ordering::Relaxed)) {
+        if self.log.epoch() == 0 && (self.log.is_local() || self.should_follow(ticks)) {
             let source = source.clone();
             self.start(|chores| &chores.stores, move |engine| engine.follow_and_rest(&*source, ticks));
         }
@@ -155,14 +155,23 @@ impl Engine {
         );
     }
 
-    fn follow_and_rest(&self, source: &dyn Source, ticks: u64) -> Result<()> {
-        let (followed, chores) = (self.follow(source).inspect_err(|error| self.warn_once(error.clone())), &self.chores);
-        if followed != Ok(false) {
-            chores.changed_at.store(ticks, Ordering::Relaxed);
+    /// The longer a follower has been idle, the less often it looks.
+    fn should_follow(&self, ticks: u64) -> bool {
+        let chores = &self.chores;
+        if !chores.is_standby.load(Ordering::Relaxed) && self.log.env().had_request_within(Duration::from_secs(2)) {
+            chores.active_at.store(ticks, Ordering::Relaxed);
         }
-        let most = if chores.is_standby.load(Ordering::Relaxed) { STANDBY_EVERY_TICKS } else { STORES_EVERY_TICKS };
-        let quiet = ticks.saturating_sub(chores.changed_at.load(Ordering::Relaxed));
-        chores.follow_from.store(ticks + quiet.clamp(STORES_EVERY_TICKS, most), Ordering::Relaxed);
+        let followed_at = chores.followed_at.load(Ordering::Relaxed);
+        let idle_ticks = followed_at.saturating_sub(chores.active_at.load(Ordering::Relaxed));
+        ticks >= followed_at + (idle_ticks / 2).clamp(STORES_EVERY_TICKS, IDLE_EVERY_TICKS)
+    }
+
+    fn follow_and_rest(&self, source: &dyn Source, ticks: u64) -> Result<()> {
+        let followed = self.follow(source).inspect_err(|error| self.warn_once(error.clone()));
+        if followed != Ok(false) {
+            self.chores.active_at.store(ticks, Ordering::Relaxed);
+        }
+        self.chores.followed_at.store(ticks, Ordering::Relaxed);
         followed.map(drop)
     }
 
