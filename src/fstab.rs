@@ -85,9 +85,12 @@ pub fn run(words: impl Iterator<Item = OsString>) -> Result<()> {
         return Ok(());
     }
     commands::run(command)?;
+    let mut noted = Vec::new();
     if has("_netdev") || remote::is_url(volume) || stores::is_remote(volume) {
-        note_network(dir.as_ref(), if has("nofail") { "_netdev,nofail" } else { "_netdev" });
+        noted.push("_netdev");
+        noted.extend(has("nofail").then_some("nofail"));
     }
+    note_options(dir.as_ref(), &noted);
     Ok(())
 }
 
@@ -137,16 +140,23 @@ fn run_mount(words: &[OsString]) -> Result<()> {
     if done.status.success() { Ok(()) } else { Err(failed(String::from_utf8_lossy(&done.stderr).trim().into())) }
 }
 
-/// Once a mount is there, systemd orders it by the table of mounts, in which a helper must record `_netdev` itself.
-/// Without that, the network could go down before the last changes have been sent.
-fn note_network(dir: &Path, options: &str) {
+/// Gives a mount a line in the table that `mount` keeps beside the kernel's.
+///
+/// Without one, `umount /absolute/path` takes the type from `statfs`, which says only FUSE, and skips the helper that
+/// waits. systemd also orders a mount by that table, and without `_netdev` could take the network down first.
+pub fn note_options(dir: &Path, options: &[&str]) {
+    let is_needed = !options.is_empty() || Path::new(crate::umount::HELPER).exists();
     let mount = mounts::resolve(dir).ok().and_then(|point| mounts::containing(&point));
-    let Some(mount) = mount.filter(|_| this_user().is_root()) else { return };
-    let flags = ["--fake", "--no-canonicalize", "-t", annal_fuse::TYPE, "-o", options, &mount.source];
+    let Some(mount) = mount.filter(|_| is_needed && this_user().is_root()) else { return };
+    let options = [options, &["x-annal"]].concat().join(",");
+    let flags = ["--fake", "--no-canonicalize", "-t", annal_fuse::TYPE, "-o", &options, &mount.source];
     let mut words: Vec<OsString> = flags.map(Into::into).into();
     words.push(mount.point.into());
     if let Err(failure) = run_mount(&words) {
-        crate::output::warn(&format!("warning: cannot record that it needs the network: {}", failure.cause()));
+        crate::output::warn(&format!(
+            "warning: `umount` or a shutdown may not wait for this mount: {}",
+            failure.cause()
+        ));
     }
 }
 

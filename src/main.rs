@@ -29,6 +29,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     secrecy::protect_process();
+    stores::make_variables_absolute();
     let words = std::env::args_os();
     let answer = match std::env::args_os().next() {
         Some(program) if fstab::is_helper(&program) => fstab::run(words).map(|()| commands::Answer::Yes),

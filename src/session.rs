@@ -79,8 +79,9 @@ impl Plan {
             let (path, bytes, env) = (state.cache_path(), self.flags.cache, env.clone());
             move || Cache::open(&path, bytes, env.clone())
         };
-        let connect: Connect =
-            Arc::new(move |location| stores::connect_with(location, || Some(cache.get_or_init(&open_cache).clone())));
+        let connect: Connect = Arc::new(move |location| {
+            stores::connect_with(location, cluster.is_some(), || Some(cache.get_or_init(&open_cache).clone()))
+        });
         let mode = match self.writing {
             true => Mode::Write { owner, take_over: self.flags.take_over, degraded: self.flags.degraded },
             false => Mode::Read,

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
-use annal_store::{Cache, Folder, S3, S3Address, Store};
+use annal_store::{Cache, Folder, ProfileFiles, S3, S3Address, Store};
 
 use crate::failure::{Failure, Result};
 use crate::mounts;
@@ -31,12 +31,16 @@ pub fn locate(typed: &OsStr) -> Result<String> {
 
 /// Touches nothing.
 pub fn connect(location: &str) -> Arc<dyn Store> {
-    connect_with(location, || None)
+    connect_with(location, false, || None)
 }
 
-pub fn connect_with(location: &str, cache: impl FnOnce() -> Option<Arc<Cache>>) -> Arc<dyn Store> {
+pub fn connect_with(location: &str, is_in_cluster: bool, cache: impl FnOnce() -> Option<Arc<Cache>>) -> Arc<dyn Store> {
     if is_remote(location.as_ref()) {
-        S3::new(location, Arc::new(|name| std::env::var(name).ok()), cache())
+        let store = S3::new(location, ProfileFiles::of_this_process(), cache());
+        if is_in_cluster {
+            store.forbid_patience();
+        }
+        store
     } else {
         Arc::new(Folder::new(Path::new(location)))
     }
@@ -62,4 +66,27 @@ pub fn is_remote(typed: &OsStr) -> bool {
 pub fn holds_volume(typed: &OsStr, mount: &mounts::MountInfo) -> bool {
     locate(typed)
         .is_ok_and(|location| Path::new(&location) != mount.point && annal_log::volume_id(&*connect(&location)).is_ok())
+}
+
+/// A daemon leaves the folder that it was started in, and reads these files again later. Call it before there are threads.
+#[expect(unsafe_code)]
+pub fn make_variables_absolute() {
+    let names = [
+        "AWS_CONFIG_FILE",
+        "AWS_SHARED_CREDENTIALS_FILE",
+        "AWS_CA_BUNDLE",
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+        "SSL_CERT_FILE",
+    ];
+    for name in names {
+        let path = std::path::PathBuf::from(std::env::var_os(name).unwrap_or_default());
+        if path.is_relative()
+            && !path.starts_with("~")
+            && let Ok(absolute) = std::path::absolute(path)
+        {
+            // SAFETY: no other thread exists that could be reading the environment.
+            unsafe { std::env::set_var(name, absolute) };
+        }
+    }
 }

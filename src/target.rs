@@ -197,6 +197,24 @@ impl<'a> Target<'a> {
         self.show(if path.is_empty() { b"/" } else { path })
     }
 
+    /// Where the volume is served, if it was named by its URL or by a mount of that.
+    pub fn server_address(&self) -> Option<annal_client::Address> {
+        let client = match &self.place {
+            Place::Mounted(client, _) => client,
+            Place::Served(address) => return Some((**address).clone()),
+            Place::Stored(_) => return None,
+        };
+        let mut found = None;
+        let request = Request::Ask { through: self.viewpoint(), query: Query::Status };
+        let asked = client.ask(&request, &mut |reply| {
+            if let Reply::Elsewhere(address) = reply {
+                found = Some(*address);
+            }
+            true
+        });
+        asked.ok().and(found)
+    }
+
     pub fn unmounted_volume(&self) -> Option<&str> {
         self.location.as_deref()
     }

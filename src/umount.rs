@@ -15,12 +15,13 @@ use crate::failure::{Failure, Result};
 use crate::session::this_user;
 use crate::{mounts, target};
 
+pub const HELPER: &str = "/sbin/umount.fuse.annal";
 /// At shutdown, how long programs get to let go of the mount. It is within the 90 s that systemd gives `umount`.
 const AWAIT_PROGRAMS_FOR: Duration = Duration::from_secs(75);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 
 pub fn is_helper(program: &OsStr) -> bool {
-    Path::new(program).file_name().is_some_and(|name| name == "umount.fuse.annal")
+    Path::new(program).file_name() == Path::new(HELPER).file_name()
 }
 
 /// Reads `DIR [-flnrv] [-t TYPE]`.

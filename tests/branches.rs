@@ -10,7 +10,7 @@ fn branches_share_a_process_and_nothing_else() {
         annal branch create mnt café --from $then; annal mount --branch $'cafe\u0301' store work; annal mount --at $then store old
         same "$(pid work) $(pid old)" "$(pid mnt) $(pid mnt)"
         echo 3 >work/f; annal snapshot create work s; echo 4 >work/f
-        same "$(cat mnt/f work/f old/f mnt/f@@café mnt/f@@s work/f@@main mnt/f@@s,prev work/f@@v2 mnt/d@@café/up | xargs)" "2 4 1 4 3 2 1 3 4"
+        same "$(cat mnt/f work/f old/f mnt/f@@café mnt/f@@s work/f@@main mnt/f@@s,prev work/f@@v2 mnt/.@@café/d/up | xargs)" "2 4 1 4 3 2 1 3 4"
         same "$(annal log mnt/f@@café | wc -l) $(annal log mnt/f | wc -l)" "3 2"; fails read-only touch old/x; exits 1 annal diff mnt work >/dev/null
         annal restore work/f mnt/g; same "$(cat mnt/g)" 4"#);
     for (command, cause) in [

@@ -1,12 +1,5 @@
 //! Kills, damage and secrecy, on real folders. The simulation covers power cuts.
 
-#[path = "mounting.rs"]
-mod mounting;
-#[path = "secrets.rs"]
-mod secrets;
-#[path = "stopping.rs"]
-mod stopping;
-
 use crate::support::Scratch;
 
 #[test]
@@ -58,7 +51,7 @@ fn nothing_is_readable_outside() {
         mkdir mnt/SECRETfolder; seq -f 'SECRET%g' 9999 >mnt/SECRETfolder/SECRETname; echo SECRET >mnt/tiny; ln -s SECRET mnt/link
         setfattr -n user.SECRET -v SECRET mnt/tiny; cat mnt/SECRETabsent@@v1 || true; sync mnt
         exits 1 grep -rl SECRET store state; annal unmount mnt; exits 1 grep -rl SECRET store state
-        same "$(find store state -name '*SECRET*')" ''"#);
+        silent find store state -name '*SECRET*'"#);
 }
 
 #[test]

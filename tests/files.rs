@@ -115,7 +115,7 @@ fn copies_share_content_and_df_and_du_tell_the_truth() {
         for i in 1 2 3 4; do cp mnt/a mnt/copy$i; done; cat mnt/a >mnt/rewritten; seq 3000000 >mnt/text
         annal unmount mnt; annal mount store mnt; cmp mnt/a mnt/copy4
         stored=$(bytes store); used=$(df -B1 --output=used mnt | tail -1)
-        [ $stored -gt $((20 << 20)) ] && [ $stored -lt $((26 << 20)) ] && [ $((stored - used)) -lt 100000 ] && [ $((used - stored)) -lt 100000 ]"#);
+        [ $stored -gt $((20 << 20)) ]; [ $stored -lt $((26 << 20)) ]; [ $((stored - used)) -lt 100000 ]; [ $((used - stored)) -lt 100000 ]"#);
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn git_works() {
     Scratch::mounted().sh(r#"
         cd mnt; git init -q a; cp -r /usr/include/linux a; ln -s linux a/link
         git -C a add .; git -C a -c user.name=t -c user.email=t@example.invalid commit -qm first
-        git clone -q --no-local a b; git -C b gc -q; git -C b fsck --strict; same "$(git -C b status -s)" ''
+        git clone -q --no-local a b; git -C b gc -q; git -C b fsck --strict; silent git -C b status -s
         diff -r b/linux /usr/include/linux"#);
 }
 

@@ -20,6 +20,8 @@ fn opens_whole(name: &str, stores: &[&str], need: usize) {
     let scratch = Scratch::new();
     scratch.variables.borrow_mut().push(("ANNAL_PASSPHRASE", "second".into()));
     let expected = scratch.sh(&format!("mkdir mnt; tar -xf {VOLUMES}/{name}.tar.gz; cat expected"));
+    // The release that wrote this listing hid set-ID bits in the past.
+    let expected = expected.replace("holes f 750 ", "holes f 4750 ");
     let mount = |stores: &[&str]| format!("annal mount {} mnt", stores.join(" --store "));
     for (stores, flags) in [(&stores[stores.len() - need..], "--read-only --passphrase-file code"), (stores, "")] {
         let found = scratch.sh(&format!("{} {flags}; {VOLUMES}/describe mnt; annal unmount mnt", mount(stores)));

@@ -19,7 +19,7 @@ fn with_no_errors_it_prints_what_grep_does() {
         same "$(annal grep -l define d)" "$(printf '%s\n' "${files[@]}")"
         same "$(cd d; annal grep -rc --include '*.h' --exclude 'e*' --exclude-dir sub define)" "fs.h:$(grep -c define d/fs.h)"
         exits 2 annal grep define d >d/out 2>said; grep 'd/out: it is also the output' said
-        annal grep . d/sub/all.h 2>said | head -1; same "$(cat said)" """#);
+        annal grep . d/sub/all.h 2>said | head -1; silent cat said"#);
 }
 
 #[test]

@@ -23,6 +23,13 @@ fn the_options_of_mount_take_effect() {
 }
 
 #[test]
+fn a_program_in_the_past_has_no_privileges_even_where_the_present_has() {
+    Scratch::new().sh(r#"
+        annal mount --create --allow-other --mount-option suid store mnt; cp /usr/bin/id mnt; chmod u+s mnt/id
+        annal snapshot create mnt then; same "$(nobody mnt/id -u) $(nobody mnt/id@@then -u)" '0 65534'"#);
+}
+
+#[test]
 fn a_daemon_leaves_its_callers_process_group_only_after_mounting() {
     // autofs lets only that group mount, and this kernel may have no autofs.
     Scratch::new().sh(r#"
@@ -61,7 +68,7 @@ fn a_daemon_is_reached_from_other_namespaces_and_never_taken_for_dead() {
     scratch.refused("elsewhere unshare --net annal status mnt", "cannot be reached");
     scratch.refused("elsewhere unshare --net annal unmount mnt", "cannot be reached");
     scratch.refused("elsewhere unshare --net annal mount store mnt", "already mounted");
-    scratch.refused("mkdir other; elsewhere unshare --net --pid --fork annal mount store other", "in use");
+    scratch.refused("mkdir other; elsewhere unshare --net --pid --fork annal mount store other", "has a writer");
     scratch.sh(r#"
         echo kept >mnt/f; unshare --net --pid --fork annal unmount mnt; annal mount store mnt; same "$(cat mnt/f)" kept
         crash mnt; elsewhere unshare --net annal unmount mnt 2>&1 | grep 'had ended'"#);

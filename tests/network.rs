@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 
-use annal_wire::{Channel, Greeting, Hello, Identity, MAX_HELLO_BYTES, ToClient, View, decode, encode};
+use annal_wire::{Channel, Greeting, Hello, Identity, MAX_HELLO_BYTES, ToClient, VERSIONS, View, decode, encode};
 
 use crate::support::team::Team;
 
@@ -15,7 +15,7 @@ fn what_one_closes_the_other_sees() {
         for n in $(seq 20); do
             [ ! -e b/f ]; echo one $n >admin/f; same "$(cat b/f)" "one $n"; same "$(ls b)" f
             echo two $n >b/f; same "$(cat admin/f)" "two $n"; chmod 7$((n % 8))4 admin/f; same $(stat -c %a b/f) 7$((n % 8))4
-            mv b/f b/g; same "$(ls admin)" g; rm admin/g; same "$(ls b)" ""
+            mv b/f b/g; same "$(ls admin)" g; rm admin/g; silent ls b
         done
         same "$(cat b/f@@v2)" "two 1"
         fill admin/tree; setfattr -n user.a -v 1 admin/tree/big; ln admin/tree/big admin/tree/twin; ln -s big admin/tree/link
@@ -86,7 +86,7 @@ fn commands_work_through_a_mount_and_on_the_url() {
 fn a_mount_rides_out_a_stop_and_a_crash() {
     let mut team = Team::new();
     team.sh("fill admin/a; sums admin/a >expected");
-    assert!(team.stop("TERM"));
+    assert_eq!(team.stop("TERM"), Default::default());
     team.sh("annal --volume store export /a | tar -xO big | md5sum | cut -c-32 | grep -f - expected; same $(health admin) degraded");
     team.start();
     team.sh("cp -r admin/a admin/b");
@@ -106,15 +106,19 @@ fn calls_fail_after_the_timeout_and_work_again_later() {
 }
 
 #[test]
-fn a_client_that_lost_its_lease_keeps_its_work_on_a_branch() {
+fn a_client_that_lost_its_lease_keeps_its_work_on_a_branch_that_its_user_can_merge() {
     let mut team = Team::new();
-    team.sh("join b --admin; echo old >b/f; sync b; pid b >b.pid; cat b/f; kill -STOP $SERVER; echo mine >b/f; kill -STOP $(cat b.pid)");
+    team.sh(r#"
+        join b; join c; annal acl set admin others rwx; seq 5 >b/f; sync b; pid b >b.pid; cat b/f
+        kill -STOP $SERVER; { echo mine; seq 2 5; } >b/f; kill -STOP $(cat b.pid)"#);
     team.stop("KILL");
     team.start();
     team.sh(r#"
-        trap 'kill -CONT $(cat b.pid)' EXIT; echo theirs >admin/f; kill -CONT $(cat b.pid)
+        trap 'kill -CONT $(cat b.pid)' EXIT; echo theirs >>admin/f; kill -CONT $(cat b.pid)
         fails Input/output sync b/f; branch=$(annal status b | grep -oP 'branch \K[^;]+')
-        same "$(cat b/f b/f@@$branch | xargs)" "theirs mine""#);
+        same "$(cat b/f b/f@@$branch | xargs)" "1 2 3 4 5 theirs mine 2 3 4 5"
+        fails 'only an admin' annal merge c $branch; fails 'only an admin' annal branch delete c $branch --yes
+        annal merge b $branch; same "$(xargs <c/f)" "mine 2 3 4 5 theirs"; annal branch delete b $branch --yes"#);
 }
 
 #[test]
@@ -172,6 +176,7 @@ fn bad_peers_are_refused_and_harm_no_one() {
     assert_eq!(stalled[0].read(&mut [0]).unwrap_or(0), 0);
     let _ = stalled[299].write_all(&[0x16; 100_000]);
     assert!(greet((7, 9), 1).err().unwrap().contains("versions 7 to 9"));
+    assert!(greet((1, 1), 1).err().unwrap().contains("versions 1 to 1"));
     for (session, frame, cause) in
         [(2, vec![0xff; 9], "does not parse"), (3, vec![0; (1 << 20) + 1], "larger than 1 MiB")]
     {
@@ -179,7 +184,8 @@ fn bad_peers_are_refused_and_harm_no_one() {
         let _ = channel.sender.send(&frame);
         let answer = decode(&channel.receiver.receive(MAX_HELLO_BYTES).unwrap());
         assert!(
-            version == 1 && matches!(&answer, Some(ToClient::Refused(refusal)) if refusal.cause.contains(cause)),
+            version == VERSIONS.1
+                && matches!(&answer, Some(ToClient::Refused(refusal)) if refusal.cause.contains(cause)),
             "{answer:?}"
         );
     }

@@ -125,7 +125,7 @@ fn the_past_needs_the_permissions_of_then_and_now() {
             for path in $file@@v1 $file@@$then .@@$then/$file; do fails denied nobody cat $path; done
         done
         fails denied nobody ls .@@$then/closed; fails denied nobody ls .@@all/closed; fails denied nobody cat .@@all/closed/f
-        same "$(nobody ls opened@@all)" ''
+        silent nobody ls opened@@all
         cp "$(command -v annal)" ..; fails denied nobody ../annal log closed/f; fails 'only the user' nobody ../annal check .; nobody ../annal log open/public"#);
 }
 

@@ -1,8 +1,10 @@
 //! Stores in S3, against real servers.
 
-use std::sync::Arc;
+mod front;
+mod keys;
+mod trouble;
 
-use annal_store::{Cache, Contents, Error, Folder, Reading, S3, Store};
+use annal_store::{Cache, Contents, Error, Folder, ProfileFiles, Reading, S3, Store};
 
 use crate::support::Scratch;
 use crate::support::servers::Server;
@@ -68,11 +70,11 @@ fn a_folder_conforms() {
 fn s3_conforms() {
     let scratch = Scratch::new();
     let server = Server::minio(&scratch);
-    let variables = [("AWS_ACCESS_KEY_ID", server.key.clone()), ("AWS_SECRET_ACCESS_KEY", server.secret.clone())];
-    let variables =
-        Arc::new(move |name: &str| variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.clone()));
+    let profile = format!("[own]\naws_access_key_id={}\naws_secret_access_key={}\n", server.key, server.secret);
+    std::fs::write(scratch.path("credentials"), profile).unwrap();
+    let files = ProfileFiles { config: None, credentials: Some(scratch.path("credentials")) };
     let cache = Cache::open(&scratch.path("cache"), 6 << 20, annal_env::Env::system());
-    conforms(&*S3::new(&format!("s3://bucket/a b/é?endpoint={}", server.endpoint), variables, Some(cache)));
+    conforms(&*S3::new(&format!("s3://bucket/a b/é?profile=own&endpoint={}", server.endpoint), files, Some(cache)));
 }
 
 #[test]
@@ -84,7 +86,7 @@ fn a_volume_in_s3_has_one_writer_and_any_followers() {
     scratch.sh(r#"
         crash mnt; annal mount s3://bucket/v mnt
         ANNAL_STATE_DIR=small annal mount s3://bucket/v follower --read-only --cache 8MiB; diff -r expected follower
-        [ $(bytes small/*/cache) -le $((9 << 20)) ] && [ $(bytes small/*/cache) -gt 0 ]
+        cached=$(bytes small/*/cache); [ $cached -le $((9 << 20)) ]; [ $cached -gt 0 ]
         rot small/*/cache/*; cmp <(dd if=follower/big iflag=direct bs=1M status=none) expected/big
         old=$(pid mnt); kill -STOP $old; elsewhere annal mount s3://bucket/v other --take-over; echo new >other/f; sync other/f; kill -CONT $old
         fails error bash -c 'echo stale >mnt/f; sync mnt/f'; same "$(health mnt)" read-only; fails "were not stored" annal unmount mnt; exits 32 mountpoint -q mnt"#);

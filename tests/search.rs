@@ -32,6 +32,21 @@ fn large_versions_give_what_reading_each_would() {
 }
 
 #[test]
+fn versions_of_a_growing_file_give_what_reading_each_would() {
+    Scratch::mounted().sh(r#"
+        seq -f 'start %g' 900 >mnt/log
+        for n in $(seq 60); do
+            case $n in 20) printf 'half a lan' >>mnt/log ;; 21) echo tern >>mnt/log ;; 40) printf lantern | dd of=mnt/log bs=1 seek=99 conv=notrunc status=none ;;
+                *) seq -f "line $n %g" 30 | sed "$((n % 7 * 9 + 1))s/line/lantern/" >>mnt/log ;; esac
+        done
+        for flags in -n -nC2 -c -vc -nm3; do
+            annal grep $flags --history lantern mnt/log >found; annal grep $flags lantern mnt/log@@v{1..61} >expected
+            # History has no line for a version without a match.
+            grep -v ':0$' expected | cmp found -
+        done"#);
+}
+
+#[test]
 fn names_are_found_from_the_index() {
     let scratch = Scratch::mounted();
     scratch.sh(r#"
@@ -106,7 +121,7 @@ fn a_server_shows_each_user_only_what_they_may_read() {
         same "$(annal grep -1l --history lantrn dev | xargs)" 'dev/open/plan@@v1 dev/open/plot@@v1'
         same "$(annal find --history pl dev | xargs) $(annal find pl dev)" 'dev/open/plan dev/open/plot@@v1 dev/open/plan'; (cd dev; exits 1 annal where inner)
         same $(annal grep -l --history lantern admin | wc -l) 8
-        enter lent --token "$(annal share admin/open)"; same "$(annal grep -l --history lantern lent | xargs cat | wc -l) $(annal find plan lent)" '3 lent/plan'
+        enter lent --token "$(annal share admin/open --history)"; same "$(annal grep -l --history lantern lent | xargs cat | wc -l) $(annal find plan lent)" '3 lent/plan'
         enter now --token "$(annal share admin/open --no-history)"; follow lent.feed annal watch now --existing --json; await plan lent.feed
         annal user remove admin dev; await 'error: ' feed; await 'error: ' trace"#));
     team.refused("annal grep --history lantern now", "does not open the past");

@@ -63,7 +63,7 @@ fn only_owners_and_admins_change_who_may_do_what() {
 fn a_token_lends_a_folder_and_no_more_than_its_issuer_has() {
     let team = team();
     team.sh(r#"
-        annal snapshot create admin then; annal branch create admin try; annal share dev/docs --rights rw --for 1h >token
+        annal snapshot create admin then; annal branch create admin try; annal share dev/docs --rights rw --for 1h --history >token
         enter one --token "$(cat token)"; same "$(ls one | xargs)" "f hr"; echo lent >one/f; same "$(cat admin/docs/f one/f@@v1 | xargs)" "lent docs"
         same "$(annal log one/f | awk '{ print $NF }' | xargs)" "$TOP/one/f@@v2 $TOP/one/f@@v1"; annal restore one/f@@v1
         same "$(ls one/.@@then | xargs)" "f hr"; fails denied cat one/hr/f
@@ -98,9 +98,9 @@ fn there_is_no_way_round_a_rule() {
         mkdir admin/own admin/docs/theirs; annal acl set admin/own dev rwxo; inode=$(stat -c %i admin/docs/theirs)
         fails "not permitted" chmod 700 dev/docs; fails "not permitted" setfacl -m g::-,o::- dev/docs; fails "not permitted" ln dev/docs/f dev/own
         mv dev/docs/theirs dev/own; [ $(stat -c %i admin/own/theirs) != $inode ]
-        annal merge admin side 2>&1 | grep 'docs/f: its access rules are not merged'
+        cat guest/docs/f; annal merge admin side; fails denied cat guest/docs/f
 
-        mkdir admin/docs/in; ln -s ../f admin/docs/in/link; enter lent --token "$(annal share admin/docs)"; same "$(cat lent/in/link@@v1)" docs"#);
+        mkdir admin/docs/in; ln -s ../f admin/docs/in/link; enter lent --token "$(annal share admin/docs --history)"; same "$(cat lent/in/link@@v1)" docs"#);
 }
 
 #[test]
@@ -122,6 +122,38 @@ fn rules_outlast_what_replaces_a_file_and_cannot_be_borrowed() {
         sed -i s/open/x/ admin/open/f; annal acl set admin/open/f guest none; rm admin/open/f
         as guest annal mount $URL at --at $then; fails denied cat at/open/f
         exits 2 enter old --token "$(annal share admin/open --no-history)" --branch b"#);
+}
+
+#[test]
+fn a_name_keeps_its_rules_however_an_editor_saves() {
+    let mut team = team();
+    team.sh(r#"
+        annal acl set admin/docs/f guest none; cd dev/docs
+        for save in 'mv f f~; echo new >f; rm f~' 'rm f; echo new >f' 'echo new >t; mv f f~; mv t f; rm f~' 'echo new >t; rm f; ln t f; rm t'; do
+            eval "$save"; fails denied cat $TOP/guest/docs/f; same "$(cat f)" new
+        done
+        mkdir d; sync .; annal acl set $TOP/admin/docs/d guest none; rmdir d; mkdir d; fails denied ls $TOP/guest/docs/d
+        mv f f~; sync ."#);
+    team.stop("KILL");
+    team.start();
+    team.sh(r#"
+        echo new >dev/docs/f; fails denied cat guest/docs/f
+        annal acl remove admin/docs/f guest; rm dev/docs/f; echo open >dev/docs/f; same "$(cat guest/docs/f)" open"#);
+}
+
+#[test]
+fn a_token_sees_the_past_from_when_it_was_issued() {
+    let team = team();
+    team.sh(r#"
+        echo removed >admin/open/gone; annal snapshot create admin then; rm admin/open/gone; echo shared >admin/open/f
+        annal share admin/open >token 2>said; same $(wc -l <token) 1; grep "annal mount $URL" said; enter lent --token "$(cat token)"
+        same "$(ls lent)" f; echo new >admin/open/g; same "$(ls lent | xargs)" 'f g'
+        for path in f@@v1 gone@@latest .@@then/gone .@@all/gone; do exits 1 cat lent/$path; done
+        ls lent/.@@all >names; exits 1 grep gone names; exits 1 annal grep --history removed lent; exits 1 annal find --history gone lent
+        annal log lent >changes; exits 1 grep gone changes; silent annal log --deleted lent
+        echo later >admin/open/g; same "$(cat lent/g@@prev)" new"#);
+    team.refused(r#"enter old --token "$(cat token)" --at then"#, "only from when it was issued");
+    team.refused("join late; annal acl set admin/docs/hr late rx; annal log late/docs/hr/f", "no right");
 }
 
 #[test]

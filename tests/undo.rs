@@ -202,7 +202,8 @@ fn the_audit_has_what_shortened_history_and_what_was_tried() {
         annal branch delete mnt job --yes; annal history off mnt/d; annal retain mnt all:1d --yes; annal snapshot delete mnt weekly --yes
         crash mnt; annal mount store mnt"#);
     let entries = scratch.json("annal audit mnt");
-    let line = |entry: &serde_json::Value| ["result", "op", "detail"].map(|field| entry[field].as_str().unwrap()).join(" ");
+    let line =
+        |entry: &serde_json::Value| ["result", "op", "detail"].map(|field| entry[field].as_str().unwrap()).join(" ");
     let expected = [
         "ok snapshot delete weekly",
         "ok retain all:1d",

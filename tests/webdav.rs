@@ -8,9 +8,7 @@ fn litmus_passes() {
     let said = Team::with_gateways()
         .sh(r#"TESTS="basic copymove props locks http" litmus "http://$HTTP/dav/team/" any "$TOKEN""#);
     assert_eq!(said.matches("0 failed. 100.0%").count(), 5, "{said}");
-    // hyper drops the fragment of a URL, so a request that has one cannot be refused.
-    let mut doubts = said.lines().filter(|line| line.contains("WARNING") || line.contains("SKIPPED"));
-    assert!(doubts.all(|line| line.contains("delete_fragment")), "{said}");
+    assert!(!said.contains("WARNING") && !said.contains("SKIPPED"), "{said}");
 }
 
 #[test]
@@ -31,6 +29,28 @@ fn rclone_copies_a_tree_that_a_mount_then_sees_with_its_past() {
 }
 
 #[test]
+fn office_gnome_and_rclone_get_what_they_ask_for() {
+    Team::with_gateways().sh(r#"
+        curl -sSI -H 'Authorization: Bearer' "http://$HTTP/dav/team/a.docx" >got; grep '^HTTP/1.1 401' got; grep -i '^www-authenticate: basic' got
+        curl -sS -u "any:$TOKEN" -X PROPFIND -H 'Depth: 1' "http://$HTTP/dav/" >got; grep '<D:href>/dav/team/<' got
+
+        tag() { dav GET /f -i | grep -ioP '^etag: \K".*"'; }
+        set_property() { answers 207 PROPPATCH /f -d "<propertyupdate xmlns='DAV:'><set><prop>$1</prop></set></propertyupdate>"; }
+        answers 201 PUT /f -d one; first=$(tag); set_property '<colour xmlns="urn:x">red</colour>'
+        set_property '<Win32LastModifiedTime xmlns="urn:schemas-microsoft-com:">Sun, 02 Feb 2020 00:00:00 GMT</Win32LastModifiedTime>'
+        chmod 640 admin/f; same "$(tag) $(stat -c %Y admin/f)" "$first 1580601600"
+        answers 204 PUT /f -d two -H "If-Match: $first" -H 'X-OC-Mtime: 1580601600'; answers 412 PUT /f -d old -H "If-Match: $first"
+        second=$(tag); printf six | dd of=admin/f conv=notrunc; touch -d @1580601600 admin/f; third=$(tag); [ "$third" != "$second" ]
+
+        set_property '<lastmodified>1614729600</lastmodified>'; same $(stat -c %Y admin/f) 1614729600
+        iconv -t utf-16 <<<'<propfind xmlns="DAV:"><allprop/></propfind>' >wide; answers 207 PROPFIND /f -H 'Depth: 0' --data-binary @wide
+
+        for target in '/dav/team/f#1' '/dav/team/f?1'; do answers 400 DELETE '' --request-target "$target"; done
+        answers 502 MOVE /f -H 'Destination: http://other.example/dav/team/g'; same "$(cat admin/f)" six
+    "#);
+}
+
+#[test]
 fn nothing_is_lost_to_a_request_that_goes_wrong() {
     let mut team = Team::with_gateways();
     team.sh(r#"
@@ -46,7 +66,7 @@ fn nothing_is_lost_to_a_request_that_goes_wrong() {
         answers 414 GET "/$(printf 'a/%.0s' {1..3000})"
         answers 400 PROPFIND / -d "<propfind xmlns='DAV:' xmlns:a='$(printf '>%.0s' {1..9000})'/>"; answers 403 PROPFIND /
         noise 64M >admin/long; (dav GET /long && echo whole >&3) 3>verdict | { head -c 1 >/dev/null; echo x | dd of=admin/long conv=notrunc; cat >/dev/null; } || true
-        same "$(cat verdict)" ''
+        silent cat verdict
         same "$(cat admin/a/b/f; ls admin/a/b)" $'old\nf'
         answers 204 PUT /a/b/f -T new
     "#);

@@ -203,8 +203,11 @@ pub struct Share {
     /// Open this branch, and no other
     #[arg(long)]
     pub branch: Option<String>,
-    /// Open only the present
+    /// Open all of the past, and every branch. Otherwise the past starts when the token is issued
     #[arg(long)]
+    pub history: bool,
+    /// Open only the present
+    #[arg(long, conflicts_with = "history")]
     pub no_history: bool,
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::cli::{AclCommand, Global, Lent, Rule, Share, ShareCommand};
 use crate::control::{Query, Reply, TeamQuery};
 use crate::failure::Result;
-use crate::output::{local_time, printable, say, timestamp, with_path};
+use crate::output::{local_time, printable, say, timestamp, warn, with_path};
 use crate::target::Target;
 
 pub fn acl(flags: &Global, command: &AclCommand) -> Result<()> {
@@ -41,10 +41,34 @@ pub fn share(flags: &Global, share: &Share) -> Result<()> {
                 lasts: share.lasts,
                 branch: share.branch.clone(),
                 sees_past: !share.no_history,
+                sees_earlier: share.history,
             };
-            ask(flags, &target, TeamQuery::Share { path, order })
+            ask(flags, &target, TeamQuery::Share { path, order })?;
+            explain_token(share, target.server_address());
+            Ok(())
         }
     }
+}
+
+/// On standard error, so that a script still gets the token alone.
+fn explain_token(share: &Share, server: Option<annal_client::Address>) {
+    let act = if share.rights == Lent::Rw { "read and change" } else { "read" };
+    let past = match (share.history, share.no_history) {
+        (true, _) => "and see all of its past, including what has been deleted",
+        (_, true) => "and see none of its past",
+        _ => "and see its past from now on",
+    };
+    let (url, key) = match &server {
+        Some(server) => (server.url(), server.server_key.to_string()),
+        None => ("annal://HOST:PORT/NAME".to_owned(), "SERVER_KEY".to_owned()),
+    };
+    warn(&format!("Whoever has this token can {act} the folder, {past}."));
+    warn(&format!(
+        "Send it privately. {} they run:",
+        if server.is_some() { "With it" } else { "Once `annal serve` offers the volume," }
+    ));
+    warn(&format!("  annal mount {} DIR --server-key {key} --token TOKEN", printable(url.as_bytes())));
+    warn("It is also the password for the server's web page and WebDAV. `annal share revoke` ends it early.");
 }
 
 fn ask(flags: &Global, target: &Target, query: TeamQuery) -> Result<()> {
@@ -94,18 +118,28 @@ fn explain(flags: &Global, target: &Target, Explanation { rights, rules, remarks
 fn show_share(
     flags: &Global,
     target: &Target,
-    ShareInfo { id, path, issuer, may_write, expires, branch, sees_past }: ShareInfo,
+    ShareInfo { id, path, issuer, may_write, expires, branch, sees_past, past_starts }: ShareInfo,
 ) {
     let (rights, path) = (if may_write { "rw" } else { "r" }, path.map(|path| target.show_whole(&path)));
     if flags.json {
         let expires = timestamp(expires).to_string();
-        let object = json!({ "id": id, "rights": rights, "expires": expires, "issuer": issuer, "branch": branch, "history": sees_past, "path": null });
+        let object = json!({
+            "id": id,
+            "rights": rights,
+            "expires": expires,
+            "issuer": issuer,
+            "branch": branch,
+            "history": sees_past,
+            "history_since": past_starts.map(|time| timestamp(time).to_string()),
+            "path": null,
+        });
         return say(path.map_or(object.clone(), |path| with_path(object, "path", &path)));
     }
     let remarks = [
         issuer.map(|name| format!(", from {name}")),
         branch.map(|name| format!(", only {name}")),
         (!sees_past).then(|| ", no history".into()),
+        past_starts.map(|time| format!(", history since {}", local_time(time))),
     ];
     let remarks = printable(remarks.into_iter().flatten().collect::<String>().as_bytes());
     say(format!(

@@ -49,6 +49,10 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
         ));
     }
     let report = |pid: u32, warning: Option<String>| {
+        // The helper for fstab has more to note.
+        if !std::env::args_os().next().is_some_and(|program| crate::fstab::is_helper(&program)) {
+            crate::fstab::note_options(&point, &[]);
+        }
         warning.inspect(|warning| warn(&format!("warning: {}", printable(warning.as_bytes()))));
         if flags.json {
             say(with_path(json!({ "pid": pid }), "mount", point.as_os_str().as_bytes()));

@@ -79,9 +79,9 @@ impl<'a> Listener<'a> {
 /// Asks for a change to a tree, and says what it did and how to undo that.
 pub fn change_tree(flags: &Global, target: &Target, query: TreeQuery, dry_run: bool, done: &str) -> Result<Answer> {
     let keeps_times = match &query {
-        TreeQuery::Restore { selection, .. } | TreeQuery::Merge { selection, .. } | TreeQuery::Undo { selection, .. } => {
-            selection.keeps_times
-        }
+        TreeQuery::Restore { selection, .. }
+        | TreeQuery::Merge { selection, .. }
+        | TreeQuery::Undo { selection, .. } => selection.keeps_times,
         _ => false,
     };
     let is_undo = matches!(query, TreeQuery::Undo { .. });

@@ -99,14 +99,44 @@ pub enum Query {
 /// About what is at a path.
 #[derive(Serialize, Deserialize)]
 pub enum TreeQuery {
-    Log { path: Vec<u8>, deleted: bool, limit: Option<u64> },
-    Diff { old: Vec<u8>, new: Option<Spot>, with_patches: bool },
+    Log {
+        path: Vec<u8>,
+        deleted: bool,
+        limit: Option<u64>,
+    },
+    Diff {
+        old: Vec<u8>,
+        new: Option<Spot>,
+        with_patches: bool,
+    },
     /// With `needs_folder`, the destination's folder is not made.
-    Restore { source: Spot, destination: Option<Vec<u8>>, needs_folder: bool, selection: Selection },
-    Merge { path: Vec<u8>, branch: String, prefer: Option<Prefer>, selection: Selection },
-    Undo { path: Vec<u8>, change: u64, prefer: Option<Prefer>, selection: Selection },
-    Import { source: ImportSource, path: Vec<u8>, selection: Selection },
-    Export { path: Vec<u8>, sparse: annal_archive::Sparse },
+    Restore {
+        source: Spot,
+        destination: Option<Vec<u8>>,
+        needs_folder: bool,
+        selection: Selection,
+    },
+    Merge {
+        path: Vec<u8>,
+        branch: String,
+        prefer: Option<Prefer>,
+        selection: Selection,
+    },
+    Undo {
+        path: Vec<u8>,
+        change: u64,
+        prefer: Option<Prefer>,
+        selection: Selection,
+    },
+    Import {
+        source: ImportSource,
+        path: Vec<u8>,
+        selection: Selection,
+    },
+    Export {
+        path: Vec<u8>,
+        sparse: annal_archive::Sparse,
+    },
 }
 
 /// About finding and watching.
@@ -254,7 +284,11 @@ impl Query {
             | Self::Search(_)
             | Self::Check { repair: false }
             | Self::Keys { order: KeyOrder::List, .. } => false,
-            Self::Tree(TreeQuery::Restore { selection, .. } | TreeQuery::Merge { selection, .. } | TreeQuery::Undo { selection, .. }) => !selection.dry_run,
+            Self::Tree(
+                TreeQuery::Restore { selection, .. }
+                | TreeQuery::Merge { selection, .. }
+                | TreeQuery::Undo { selection, .. },
+            ) => !selection.dry_run,
             Self::Tree(query) => matches!(query, TreeQuery::Import { .. }),
             Self::Past(PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits | PastQuery::SpaceUse { .. }) => {
                 false

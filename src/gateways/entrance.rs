@@ -41,6 +41,10 @@ impl Shortcuts for Beside {
     fn announce(&self, stale: Stale) {
         self.0.announce(&stale);
     }
+
+    fn content_version(&self, node: annal_fs::NodeId) -> Option<u64> {
+        Some(self.0.describe(node).ok()??.content_version)
+    }
 }
 
 /// It is no process, so no folder of the past stays pinned for it.

@@ -32,6 +32,10 @@ impl Shortcuts for Client {
         self.remote.rights(node)
     }
 
+    fn content_version(&self, node: NodeId) -> Option<u64> {
+        self.remote.content_version(node)
+    }
+
     fn losses(&self) -> u64 {
         self.remote.losses()
     }

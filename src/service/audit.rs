@@ -73,7 +73,9 @@ fn detail(query: &Query) -> String {
             }
             PastQuery::Forget { keeps_present, .. } => flag(keeps_present, "--past"),
             PastQuery::Collect { trusts_clock, .. } => flag(trusts_clock, "--trust-clock"),
-            PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits | PastQuery::SpaceUse { .. } => String::new(),
+            PastQuery::Snapshots | PastQuery::Branches | PastQuery::Limits | PastQuery::SpaceUse { .. } => {
+                String::new()
+            }
         },
         Query::Tree(TreeQuery::Merge { branch, .. }) => branch.clone(),
         Query::Tree(TreeQuery::Undo { change, .. }) => change.to_string(),

@@ -1,14 +1,15 @@
 //! Searching a volume where it is, so that each distinct content is scanned once.
 //!
 //! One thread lists the files or versions, others scan them, and the caller's sends what they find. A content that has
-//! been met is answered from what was found in it. Of a large one that has not, only the new pieces are read.
+//! been met is answered from what was found in it. Of a large one that has not, only the new pieces are read. Of
+//! a version that only adds to the one before, only that much is even listed.
 
 use std::io::{self, Cursor, Read};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
-use annal_matcher::{Digest, Event, Flow, Record, Search, Source, Stop};
+use annal_matcher::{Digest, Event, Flow, Record, Search, Source, Stop, Summary};
 use annal_volume::{Files, Note, Piece, Text};
 use parking_lot::Mutex;
 use quick_cache::Weighter;
@@ -27,6 +28,8 @@ const REPLY_BYTES: usize = 64 << 10;
 /// A content in which more is found is scanned again when it is met again.
 const REMEMBERED_BYTES: usize = 256 << 10;
 const DIGESTED_FROM_BYTES: u64 = 256 << 10;
+/// A smaller piece is scanned faster than it is looked up.
+const REMEMBERED_PIECE_BYTES: usize = 4 << 10;
 
 static SEARCHERS: Mutex<Vec<u32>> = Mutex::new(Vec::new());
 
@@ -81,6 +84,15 @@ struct Job {
     content: u128,
     memo: Memo,
     is_repeat: bool,
+    /// Scanned in place of the text.
+    summary: Option<Arc<Summary>>,
+}
+
+/// What has been read of a file whose versions each add to the one before.
+#[derive(Default)]
+struct Growing {
+    summary: Summary,
+    bytes: u64,
 }
 
 struct Scanner<'a> {
@@ -88,6 +100,12 @@ struct Scanner<'a> {
     memos: Cache<u128, (Memo, usize), ByBytes>,
     digests: Cache<u128, Arc<Digest>, ByBytes>,
     replies: mpsc::SyncSender<Reply>,
+}
+
+fn read_piece(text: &Text, piece: Piece) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; piece.bytes];
+    text.read(piece, &mut bytes).map_err(io::Error::other)?;
+    Ok(bytes)
 }
 
 /// A text, with a digest in place of each piece if it is large.
@@ -104,20 +122,15 @@ impl<P: Iterator<Item = annal_volume::Result<Piece>>> Read for Reader<'_, P> {
         if self.piece.position() == self.piece.get_ref().len() as u64 {
             let Some(piece) = self.pieces.next().transpose().map_err(io::Error::other)? else { return Ok(0) };
             let read = |out: &mut [u8]| self.text.read(piece, out).map_err(io::Error::other);
-            let whole = || {
-                let mut bytes = vec![0; piece.bytes];
-                read(&mut bytes).map(|()| bytes)
-            };
             let (search, mut bytes) = (&self.scanner.search, Vec::new());
             if self.digests {
-                let digest = || whole().map(|bytes| Arc::new(search.digest(bytes)));
-                self.scanner.digests.get_or_insert_with(&piece.identity, digest)?.write_to(&mut bytes);
+                self.scanner.digest(&self.text, piece)?.write_to(&mut bytes);
                 self.digests = piece.offset > 0 || search.can_digest(&bytes);
             }
             match out.get_mut(..piece.bytes) {
                 _ if self.digests => self.piece = Cursor::new(bytes),
                 Some(out) => return read(out).map(|()| piece.bytes),
-                None => self.piece = Cursor::new(whole()?),
+                None => self.piece = Cursor::new(read_piece(&self.text, piece)?),
             }
         }
         self.piece.read(out)
@@ -133,8 +146,48 @@ struct Tally {
 }
 
 impl<'a> Scanner<'a> {
-    fn job(&self, text: Text) -> Job {
-        let (text, mut hasher) = (Arc::new(text), xxhash_rust::xxh3::Xxh3Default::new());
+    /// `growing` is carried from each text to the next.
+    fn job(&self, text: Text, growing: &mut Option<Growing>) -> Job {
+        let text = Arc::new(text);
+        let before = growing.take().unwrap_or_default();
+        if text.continues && self.search.can_digest(b"") {
+            *growing = self.extend(before, &text);
+        }
+        let Some(Growing { summary, .. }) = growing else { return self.job_for_whole(text) };
+        let summary = Some(Arc::new(summary.clone()));
+        Job { text, content: 0, memo: Memo::default(), is_repeat: false, summary }
+    }
+
+    /// `None` if the summary gets too large, or cannot be made. Reading the whole text then says why.
+    fn extend(&self, Growing { mut summary, bytes }: Growing, text: &Arc<Text>) -> Option<Growing> {
+        // Each job in the queue has a copy.
+        let limit = self.search.max_record_bytes / TEXTS_QUEUED;
+        for piece in text.pieces_from(bytes) {
+            if summary.is_complete() {
+                break;
+            }
+            let piece = piece.ok()?;
+            let mut part = Vec::new();
+            if piece.bytes < REMEMBERED_PIECE_BYTES {
+                part = read_piece(text, piece).ok()?;
+            } else {
+                self.digest(text, piece).ok()?.write_to(&mut part);
+            }
+            summary.append(&self.search, &part);
+            if summary.weight() > limit || !self.search.can_digest(summary.text()) || self.search.is_abandoned() {
+                return None;
+            }
+        }
+        Some(Growing { summary, bytes: text.size() })
+    }
+
+    fn digest(&self, text: &Text, piece: Piece) -> io::Result<Arc<Digest>> {
+        let make = || read_piece(text, piece).map(|bytes| Arc::new(self.search.digest(bytes)));
+        self.digests.get_or_insert_with(&piece.identity, make)
+    }
+
+    fn job_for_whole(&self, text: Arc<Text>) -> Job {
+        let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
         // If it is damaged, reading it will say so.
         let is_whole =
             text.pieces().try_for_each(|piece| piece.map(|piece| hasher.update(&piece.identity.to_le_bytes()))).is_ok();
@@ -144,10 +197,13 @@ impl<'a> Scanner<'a> {
         if !is_repeat {
             self.memos.insert(content, (memo.clone(), 0));
         }
-        Job { text, content, memo, is_repeat }
+        Job { text, content, memo, is_repeat, summary: None }
     }
 
     fn open(&'a self, job: &Job) -> io::Result<Source<'a>> {
+        if let Some(summary) = &job.summary {
+            return Ok(Source::Reader(Box::new(Cursor::new(summary.text().to_vec()))));
+        }
         let (text, digests) = (job.text.clone(), job.text.size() >= DIGESTED_FROM_BYTES && self.search.can_digest(b""));
         let pieces = text.pieces().take(if job.is_repeat { 0 } else { usize::MAX });
         Ok(Source::Reader(Box::new(Reader { scanner: self, text, pieces, digests, piece: Cursor::default() })))
@@ -167,7 +223,7 @@ impl<'a> Scanner<'a> {
                 let Record { is_selected, is_adjacent, is_binary, .. } = record;
                 tally.lines.push(Line {
                     bytes: record.bytes.to_vec(),
-                    number: record.line,
+                    number: job.summary.as_ref().map_or(record.line, |summary| summary.line_number(record.line)),
                     is_selected,
                     is_adjacent,
                     is_binary,
@@ -187,7 +243,8 @@ impl<'a> Scanner<'a> {
                 }
             }
             (Event::End(_), None) if job.is_repeat => {
-                let again = Job { text: job.text.clone(), memo: job.memo.clone(), is_repeat: false, ..*job };
+                let again =
+                    Job { text: job.text.clone(), memo: job.memo.clone(), is_repeat: false, summary: None, ..*job };
                 self.run(Search { threads: 1, ..self.search }, &mut [again].into_iter())
             }
             (Event::End(result), _) => {
@@ -200,7 +257,7 @@ impl<'a> Scanner<'a> {
                         path: job.text.info.path.clone(),
                         reason: error.to_string(),
                     }));
-                } else if !has_sent && job.memo.set(lines).is_ok() {
+                } else if !has_sent && job.summary.is_none() && job.memo.set(lines).is_ok() {
                     self.memos.insert(job.content, (job.memo.clone(), bytes));
                 }
                 Flow::Continue(())
@@ -233,9 +290,9 @@ pub fn answer(asker: &Asker, files: &Files, path: &[u8], order: &GrepOrder, repl
     }
     let (matcher, names) = (patterns::compile(&order.pattern)?, Names::new(&order.include, &order.exclude)?);
     let (share, caller, _kept) = (asker.volume.memory_bytes() / 32, &asker.caller, files.keep_texts());
-    let is_abandoned = &AtomicBool::new(false);
+    let is_abandoned = &Arc::new(AtomicBool::new(false));
     let search = Search {
-        abandoned: Some(is_abandoned),
+        abandoned: Some(&**is_abandoned),
         inverts,
         before,
         after,
@@ -254,13 +311,19 @@ pub fn answer(asker: &Asker, files: &Files, path: &[u8], order: &GrepOrder, repl
     std::thread::scope(|scope| {
         let lister = scanner.clone();
         let listing = scope.spawn(move || {
+            let mut growing = None;
             let accept = &mut |text: Text| {
-                !search.is_abandoned() && (!names.take(&text.name) || jobs.send(lister.job(text)).is_ok())
+                !search.is_abandoned() && (!names.take(&text.name) || jobs.send(lister.job(text, &mut growing)).is_ok())
             };
-            match &order.history {
-                Some(span) => files.texts_ever(caller, path, span, accept),
-                None => files.texts(caller, path, accept, &mut |note| lister.send(Reply::Note(note)).is_continue()),
-            }
+            // This thread may read for long without finding a text to offer.
+            let has_gone = is_abandoned.clone();
+            annal_env::interruptible(
+                move || has_gone.load(Ordering::Relaxed),
+                || match &order.history {
+                    Some(span) => files.texts_ever(caller, path, span, accept),
+                    None => files.texts(caller, path, accept, &mut |note| lister.send(Reply::Note(note)).is_continue()),
+                },
+            )
         });
         scope.spawn(move || _ = scanner.run(search, &mut waiting.into_iter()));
         let next = || {

@@ -82,11 +82,20 @@ fn permit(visitor: &Visitor, standing: &Standing, query: &Query) -> Result<()> {
     let Some(guest) = &standing.caller.guest else { return Ok(()) };
     let is_inside =
         || visitor.files.inspector(&standing.caller).rights(visitor.root).is_ok_and(|held| held.has(Rights::PASS));
+    let is_own_unsent = |branch: &str| visitor.files.volume().unsent_owner(branch) == Some(standing.author);
     let is_for_users = match query {
+        Query::Tree(TreeQuery::Merge { branch, .. }) | Query::Past(PastQuery::DeleteBranch(branch))
+            if is_own_unsent(branch) =>
+        {
+            return Ok(());
+        }
         Query::Past(_) if !is_inside() => {
             return Err(Failure::new("you may not enter the volume's root", "ask an admin for the right x there"));
         }
-        Query::Status | Query::Tree(TreeQuery::Diff { .. } | TreeQuery::Export { .. } | TreeQuery::Restore { .. } | TreeQuery::Undo { .. }) => {
+        Query::Status
+        | Query::Tree(
+            TreeQuery::Diff { .. } | TreeQuery::Export { .. } | TreeQuery::Restore { .. } | TreeQuery::Undo { .. },
+        ) => {
             return Ok(());
         }
         Query::Search(SearchQuery::Trace | SearchQuery::Top { .. }) => true,

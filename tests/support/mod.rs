@@ -125,7 +125,9 @@ impl Drop for Scratch {
 /// Shell functions for the scripts.
 const HELPERS: &str = r#"
 trap 'echo "failed at: $BASH_COMMAND" >&2' ERR
-same() { [ "$1" = "$2" ] || { printf 'got:      %s\nexpected: %s\n' "$1" "$2" >&2; return 1; }; }
+# An empty result is also what a command that failed leaves, so `silent` checks for that.
+silent() { local said; said=$("$@") || return; [ -z "$said" ] || { printf 'printed: %s\n' "$said" >&2; return 1; }; }
+same() { [ "$1" = "$2" ] && [ -n "$2" ] || { printf 'got:      %s\nexpected: %s\n' "$1" "$2" >&2; return 1; }; }
 fails() { local why=$1 said; shift; if said=$("$@" 2>&1); then echo "did not fail: $*" >&2; return 1; fi; grep -qi -- "$why" <<<"$said" || same "$said" "$why"; }
 exits() { local expected=$1 status=0; shift; "$@" || status=$?; same $status $expected; }
 now() { sleep 0.02; date -u +%FT%T.%NZ; sleep 0.02; }

@@ -65,7 +65,7 @@ impl Team {
         let prepare =
             r#"annal user add store guest "$(as guest annal identity)"; annal --volume store acl set / guest rwx"#;
         let team = Self::with(prepare, &vec!["127.0.0.1:0".to_owned(); 3]);
-        let token = team.sh("annal share admin --rights rw");
+        let token = team.sh("annal share admin --rights rw --history");
         team.variables.borrow_mut().push(("TOKEN", token));
         team
     }
@@ -78,10 +78,9 @@ impl Team {
         Self { scratch, server, address, gateways }
     }
 
-    /// Returns whether the server ended with success.
-    pub fn stop(&mut self, signal: &str) -> bool {
+    pub fn stop(&mut self, signal: &str) -> std::process::ExitStatus {
         self.sh(&format!("kill -{signal} $SERVER"));
-        self.server.0.wait().unwrap().success()
+        self.server.0.wait().unwrap()
     }
 
     pub fn start(&mut self) {

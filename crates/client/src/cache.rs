@@ -15,6 +15,8 @@ const ENTRY_BYTES: usize = 96;
 pub(crate) const OWN_COOKIES: u64 = (1 << 62) + 4;
 
 pub(crate) type Found = Option<(NodeId, Kind)>;
+/// By cookie and name.
+pub(crate) type Entries = BTreeMap<(u64, Box<[u8]>), Found>;
 
 pub(crate) struct Cache {
     pub nodes: HashMap<NodeId, Node>,
@@ -46,9 +48,11 @@ pub(crate) struct Node {
     pub has_current_pages: bool,
     /// Whether its content, or for a folder all the content below, has been fetched ahead.
     pub was_fetched: bool,
-    /// By cookie and name. Unless it is listed, some are missing, and some are known to be absent.
-    pub entries: BTreeMap<(u64, Box<[u8]>), Found>,
+    /// Unless it is listed, some are missing, and some are known to be absent.
+    pub entries: Entries,
     pub is_listed: bool,
+    /// Its listing has been caught up, which brings names and not what they lead to.
+    pub lacks_children: bool,
 }
 
 impl Cache {
@@ -163,6 +167,33 @@ impl Cache {
             let folder = self.add(id);
             folder.entries.retain(|_, found| found.is_some());
             folder.is_listed = true;
+        }
+        self.nodes.entry(id).and_modify(|folder| folder.lacks_children = false);
+    }
+
+    /// For a folder that is about to be removed.
+    pub fn take_listing(&mut self, id: NodeId) -> Option<Entries> {
+        let folder = self.nodes.get_mut(&id).filter(|folder| folder.is_listed)?;
+        self.bytes = self.bytes.saturating_sub(folder.entries.len() * ENTRY_BYTES);
+        Some(std::mem::take(&mut folder.entries))
+    }
+
+    /// Puts back a listing that was taken, with the entries that have changed since.
+    pub fn restore_listing(&mut self, id: NodeId, entries: Entries, changed: Vec<(Vec<u8>, Found)>, after: u64) {
+        if !self.may_learn_of(id, after) {
+            return;
+        }
+        self.bytes += entries.len() * ENTRY_BYTES;
+        let folder = self.add(id);
+        let known = std::mem::replace(&mut folder.entries, entries);
+        folder.is_listed = true;
+        folder.lacks_children = true;
+        self.bytes = self.bytes.saturating_sub(known.len() * ENTRY_BYTES);
+        for (name, found) in changed {
+            self.set_entry(id, &name, found);
+        }
+        for ((_, name), found) in known {
+            self.set_entry(id, &name, found);
         }
     }
 }

@@ -4,18 +4,19 @@ use std::time::Duration;
 
 use annal_fs::{Caller, Errno, NodeId, Result, Rights, Time};
 use annal_wire::{
-    Change, Ending, MAX_GROUPS_IN_FLIGHT, NodeFact, Numbered, Outcome, Owner, Step, is_made_up, window_of,
+    Change, Ending, MAX_GROUPS_IN_FLIGHT, NodeFact, Numbered, Outcome, Owner, Step, Wanted, is_made_up, window_of,
 };
 use parking_lot::MutexGuard;
 
 use crate::Remote;
 use crate::blocks::BlockId;
-use crate::link::Chase;
+use crate::names::Name;
 use crate::state::State;
 
 /// An answer that keeps being of no use means that the two ends disagree.
 const MAX_ASKS: usize = 1000;
 const MAX_GROUPS_SENT: usize = 1024;
+const RACE_LASTS: Duration = Duration::from_secs(1);
 
 pub(crate) enum Need {
     Ask(Vec<Step>),
@@ -58,35 +59,55 @@ impl State {
         match self.cache.fact(node) {
             Some(fact) if fact.rights.has(wanted) => Ok(fact),
             Some(_) => Err(Need::Denied(node, wanted)),
-            None => self.require_arrived(node).and(Err(Need::Ask(vec![Step::At(node), Step::Stat]))),
+            None => {
+                self.require_arrived(node)?;
+                Err(Need::Ask(self.ask_for_turn(node).unwrap_or_else(|| vec![Step::At(node), Step::Stat])))
+            }
         }
     }
 
     /// Exclusive leases on nodes that the user may write. They come together, so none is lost while another is awaited.
     pub fn own(&mut self, nodes: &[NodeId]) -> Attempt<()> {
-        if self.read_only || nodes.iter().any(|node| window_of(*node) != 0) {
+        self.own_with_names(nodes, &[])
+    }
+
+    /// Likewise, and on the folders of some names and on what has those names. Their entries come too.
+    pub fn own_with_names(&mut self, nodes: &[NodeId], names: &[Name]) -> Attempt<()> {
+        let folders = names.iter().map(|(folder, _)| *folder);
+        let entries: Vec<_> = names.iter().map(|(folder, name)| self.cache.entry(*folder, name)).collect();
+        let expected: Vec<NodeId> = entries.iter().flatten().flatten().map(|(node, _)| *node).collect();
+        let all: Vec<NodeId> = folders.chain(nodes.iter().copied()).chain(expected.iter().copied()).collect();
+        if self.read_only || all.iter().any(|node| window_of(*node) != 0) {
             return Err(Errno::ROFS.into());
         }
-        for node in nodes {
+        // Until the entries are known, so is not whether a right is what the change would lack first.
+        let unknown = names.iter().zip(&entries).find(|(_, entry)| entry.is_none()).map(|(name, _)| name.0);
+        for node in &all {
             match self.cache.fact(*node) {
-                Some(fact) if !fact.rights.has(Rights::WRITE) => return Err(Need::Denied(*node, Rights::WRITE)),
+                Some(fact) if unknown.is_none() && !fact.rights.has(Rights::WRITE) => {
+                    return Err(Need::Denied(*node, Rights::WRITE));
+                }
                 Some(_) => {}
                 None => self.require_arrived(*node)?,
             }
         }
         let is_owned =
-            |node: &&NodeId| self.cache.nodes.get(node).is_some_and(|node| node.is_exclusive && node.fact.is_some());
-        if let Some(lacking) = nodes.iter().rfind(|node| !is_owned(node)) {
-            self.habit.note_wanted(*lacking, self.queue.last);
-            // One that was made here must be there before it is named.
-            nodes
-                .iter()
-                .filter(|node| self.cache.nodes.get(node).is_some_and(|node| node.is_new))
-                .try_for_each(|node| self.require_arrived(*node))?;
-            return Err(Need::Ask([self.claim_ahead(*lacking), vec![Step::Own(nodes.to_vec())]].concat()));
+            |node: &NodeId| self.cache.nodes.get(node).is_some_and(|node| node.is_exclusive && node.fact.is_some());
+        let Some(lacking) = all.iter().copied().rfind(|node| !is_owned(node)).or(unknown) else {
+            self.wrote_at = Some(self.env.uptime());
+            return if self.queue.is_full() { Err(Need::Wait) } else { Ok(()) };
+        };
+        self.habit.note_wanted(lacking, self.queue.last);
+        // One that was made here must be there before it is named.
+        for node in all.iter().filter(|node| self.cache.nodes.get(node).is_some_and(|node| node.is_new)) {
+            self.require_arrived(*node)?;
         }
-        self.wrote_at = Some(self.env.uptime());
-        if self.queue.is_full() { Err(Need::Wait) } else { Ok(()) }
+        let mut steps = self.claim_ahead(lacking);
+        let listings: Vec<Step> = names.iter().flat_map(|(folder, _)| self.ask_for_listing(*folder)).collect();
+        let names = names.iter().map(|(folder, name)| (*folder, name.to_vec().into())).collect();
+        steps.push(Step::Own(Wanted { nodes: nodes.to_vec(), names, expected }));
+        steps.extend(listings);
+        Err(Need::Ask(steps))
     }
 
     pub fn stamp(&self, caller: &Caller) -> Stamp {
@@ -98,14 +119,21 @@ impl State {
         let nodes = change.nodes();
         let number =
             self.queue.push(Numbered { number: 0, time: *time, owner: owner.clone(), aside: None, change }, true);
-        nodes.chain(also.iter().copied()).for_each(|node| self.cache.add(node).changed_at = number);
+        for node in nodes.chain(also.iter().copied()) {
+            self.cache.add(node).changed_at = number;
+            self.use_turn(node);
+        }
     }
 
     /// Queues a change whose result only the server can tell. Give its number to [`Remote::outcome`].
     pub fn defer(&mut self, caller: &Caller, change: Change, also: &[NodeId]) -> u64 {
         let (nodes, time, owner) = (change.nodes(), Time::from_nanos(self.env.wall()), self.owner(caller, true));
         let number = self.queue.push(Numbered { number: 0, time, owner, aside: None, change }, false);
-        nodes.chain(also.iter().copied()).for_each(|node| self.cache.doubt(node, number));
+        for node in nodes.chain(also.iter().copied()) {
+            self.save_listing(node);
+            self.cache.doubt(node, number);
+            self.use_turn(node);
+        }
         self.queue.awaited.insert(number, None);
         self.link.round_trips += 1;
         number
@@ -142,8 +170,8 @@ impl<'a> Call<'a> {
     }
 
     fn let_others_on(&mut self) {
-        self.state.answer_recalls(false);
-        if self.state.has_frame() {
+        self.state.answer_recalls();
+        if self.state.has_frame() || !self.state.link.recalls.is_empty() {
             self.remote.sendable.notify_all();
         }
     }
@@ -186,6 +214,18 @@ impl<'a> Call<'a> {
             return self.wait().map(|()| None);
         }
         let link = &mut self.state.link;
+        // The server says nothing of a node that it has recalled, so keeping one would only delay this answer.
+        for step in &steps {
+            match step {
+                Step::At(node) => link.recalls.let_go(*node),
+                Step::Own(Wanted { nodes, names, expected }) => {
+                    for node in nodes.iter().chain(expected).chain(names.iter().map(|(folder, _)| folder)) {
+                        link.recalls.let_go(*node);
+                    }
+                }
+                _ => {}
+            }
+        }
         let tag = link.send_group(owner, steps, blocks, false);
         link.awaited.insert(tag, None);
         link.round_trips += 1;
@@ -272,10 +312,10 @@ impl Remote {
         work(&mut Call::new(self).state)
     }
 
-    /// Begins a [`Chase`] if the node that a call was about is gone.
+    /// For a call on a node that was looked up. If that is gone, its name is about to be looked up again.
     pub(crate) fn chasing<T>(&self, result: Result<T>) -> Result<T> {
         if result.as_ref().is_err_and(|errno| *errno == Errno::NOENT) {
-            self.state.lock().link.chase = Chase::Begun;
+            self.state.lock().is_racing_until = self.env.uptime() + RACE_LASTS;
         }
         result
     }
@@ -287,6 +327,11 @@ impl Remote {
             self.state.lock().queue.awaited.remove(&number);
             result
         };
-        numbers.into_iter().map(wait).fold(Ok(()), Result::and)
+        let Some(result) = numbers.into_iter().map(wait).reduce(Result::and) else { return Ok(()) };
+        // A right that has been taken away is gone everywhere when the call returns.
+        if result.is_ok() && self.state.lock().link.has_caused_recalls {
+            return self.ask(None, NodeId::ROOT, &[Step::AwaitRecalls], |_, _| Some(()));
+        }
+        result
     }
 }

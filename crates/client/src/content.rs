@@ -12,6 +12,10 @@ use crate::state::State;
 const KEPT_BLOCKS: u64 = 8;
 const PRIVILEGES: u16 = 0o6000;
 
+fn is_private(mode: u16) -> bool {
+    mode & 0o077 == 0
+}
+
 impl State {
     /// Returns whether it is a file.
     pub fn open(&mut self, node: NodeId, how: Open) -> Attempt<bool> {
@@ -118,8 +122,9 @@ impl State {
         let (fact, size) = (self.edit(node), old.size.max(end));
         let (allocated, modified) =
             ((old.allocated + bytes.len() as u64).min(size), if keeps_times { old.modified } else { stamp.time });
-        (fact.attributes, fact.content_tag) =
-            (annal_fs::Attributes { size, allocated, modified, changed: stamp.time, ..old }, None);
+        fact.attributes = annal_fs::Attributes { size, allocated, modified, changed: stamp.time, ..old };
+        fact.content_tag = None;
+        fact.content_version = None;
         self.note_written(node);
         Ok(Vec::new())
     }
@@ -143,7 +148,9 @@ impl State {
         let (stamp, is_new) = (self.stamp(caller), self.cache.add(node).is_new);
         let (is_admin, fact) = (self.is_admin, self.edit(node));
         let changes_more = fact.attributes.mode & PRIVILEGES != 0 && fact.attributes.kind != Kind::Folder;
-        let changes_rights = change.mode.is_some() && (fact.has_xattrs || !(is_admin || is_new));
+        // That takes it from those who see it in the past or on a branch, whom only the server can tell.
+        let confines = !is_new && change.mode.is_some_and(is_private) && !is_private(fact.attributes.mode);
+        let changes_rights = confines || (change.mode.is_some() && (fact.has_xattrs || !(is_admin || is_new)));
         let deferred = if changes_more
             || changes_rights
             || fact.attributes.links == 0 && fact.attributes.kind != Kind::File
@@ -163,7 +170,10 @@ impl State {
                 changed: stamp.time,
                 ..old
             };
-            fact.content_tag = fact.content_tag.filter(|_| change.size.is_none());
+            if change.size.is_some() {
+                fact.content_tag = None;
+                fact.content_version = None;
+            }
             if size < old.size {
                 self.cache.add(node).generation = self.cache.new_generation();
             }

@@ -9,7 +9,6 @@ use annal_fs::{
 use annal_wire::{Change, Outcome, Step, is_made_up, window_of};
 
 use crate::Remote;
-use crate::link::Chase;
 use crate::state::State;
 
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
@@ -99,6 +98,8 @@ impl FileSystem for Remote {
 
     fn read_link(&self, node: NodeId) -> Result<Vec<u8>> {
         self.chasing(self.run(|state| match state.node(node, Rights::NONE)? {
+            // It has been removed, and nobody had it held.
+            link if link.attributes.links == 0 && link.target.is_empty() => Err(Errno::NOENT.into()),
             link if link.attributes.kind == Kind::Symlink => Ok(link.target.to_vec()),
             _ => Err(Errno::INVAL.into()),
         }))
@@ -136,7 +137,14 @@ impl FileSystem for Remote {
                 return Ok(false);
             }
         }
-        let open = |state: &mut State| state.open(node, how).inspect(|_| state.link.chase = Chase::None);
+        let open = |state: &mut State| {
+            let is_file = state.open(node, how)?;
+            // From here on a recall has the server hold it.
+            if is_file {
+                state.link.recalls.let_go(node);
+            }
+            Ok(is_file)
+        };
         let is_file = self.chasing(self.run(open))?;
         is_file
             .then(|| self.freshen(node))
@@ -197,24 +205,15 @@ impl FileSystem for Remote {
     }
 
     fn lock(&self, node: NodeId, lock: Lock, wait: bool) -> Result<()> {
-        let is_unlock = lock.kind == LockKind::Unlocked;
-        let has_none = self.with_state(|state| {
-            let has_none =
-                state.locks.on(node).iter().all(|(_, held)| (held.owner, held.is_flock) != (lock.owner, lock.is_flock));
-            is_unlock.then(|| state.locks.set(node, (), lock));
-            has_none
-        });
-        if is_unlock && has_none {
-            return Ok(());
+        if lock.kind == LockKind::Unlocked {
+            return self.unlock(node, lock);
         }
-        self.ask(None, node, &[Step::Lock(lock, wait)], |state, _| {
-            state.locks.set(node, (), lock);
-            Some(())
-        })?;
-        if is_unlock || is_made_up(node) { Ok(()) } else { self.freshen(node) }
+        self.take_lock(node, lock, wait)?;
+        if is_made_up(node) { Ok(()) } else { self.freshen(node) }
     }
 
     fn test_lock(&self, node: NodeId, lock: Lock) -> Result<Option<Lock>> {
+        self.await_unlocks(node)?;
         self.ask(None, node, &[Step::TestLock(lock)], |_, outcome| {
             if let Outcome::Lock(found) = outcome? { Some(found) } else { None }
         })

@@ -14,12 +14,15 @@ mod dial;
 mod disk;
 mod files;
 mod link;
+mod locks;
 mod names;
 mod past;
 mod prefetch;
 mod queue;
 mod reading;
+mod recalls;
 mod state;
+mod turns;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -137,6 +140,24 @@ impl Remote {
             state.require_arrived(node).map(|()| is_file && state.open.get(&node).is_none_or(|file| !file.is_spoilt))
         };
         !annal_wire::is_made_up(node) && self.run(check) == Ok(true)
+    }
+
+    /// Differs whenever a file's content does, and stays when only its name or attributes change.
+    pub fn content_version(&self, node: annal_fs::NodeId) -> Option<u64> {
+        if annal_wire::is_made_up(node) {
+            return None;
+        }
+        let version = self.run(|state| {
+            let fact = state.node(node, Rights::NONE)?;
+            if fact.content_version.is_some() || !fact.rights.has(Rights::READ) {
+                return Ok(fact.content_version);
+            }
+            // It was written here, and only the server can number it.
+            let changed_at = state.cache.add(node).changed_at;
+            state.cache.doubt(node, changed_at);
+            Ok(state.node(node, Rights::NONE)?.content_version)
+        });
+        version.ok().flatten()
     }
 
     /// Ends the session, so that nobody waits for its leases. What has not been synced is lost.

@@ -11,6 +11,7 @@ use foldhash::HashSet;
 
 use crate::Remote;
 use crate::blocks::{BLOCK_BYTES, BlockId};
+use crate::recalls::{Recall, Recalls};
 use crate::state::State;
 
 const PING_EVERY: Duration = Duration::from_millis(LEASE_TERM.as_millis() as u64 / 4);
@@ -18,7 +19,6 @@ const PING_EVERY: Duration = Duration::from_millis(LEASE_TERM.as_millis() as u64
 const YIELD_AFTER: Duration = Duration::from_secs(3);
 /// A few that were wanted again after that are kept for longer. `git status` makes a lock file each time.
 const HABIT: (usize, Duration) = (64, Duration::from_secs(300));
-const CHASE_FOR: Duration = Duration::from_millis(100);
 /// A change that the server's stores fail is tried for this long.
 const RETRY_FOR: Duration = Duration::from_secs(60);
 /// Over a link quicker than this, only the start of a file is worth keeping on the disk.
@@ -47,30 +47,9 @@ pub(crate) struct Link {
     pub fetching: HashSet<BlockId>,
     /// Those that a call waits for.
     pub awaited: BTreeMap<u64, Option<Ending>>,
-    /// Recalls wait while an answer has not been used, or two clients could pass a lease to and fro for ever.
-    recalls: Vec<(u64, Option<Vec<NodeId>>, bool)>,
-    pub chase: Chase,
-}
-
-/// A file that was gone before it could be opened is looked up again, and the kernel tries only twice. So the next
-/// recall waits a little for that open, or a client that keeps replacing the file would win each time.
-#[derive(Default)]
-pub(crate) enum Chase {
-    #[default]
-    None,
-    Begun,
-    Until(Duration),
-}
-
-impl Chase {
-    fn holds_up_recall(&mut self, now: Duration) -> bool {
-        *self = match *self {
-            Self::Begun => Self::Until(now + CHASE_FOR),
-            Self::Until(end) if now < end => Self::Until(end),
-            _ => Self::None,
-        };
-        !matches!(self, Self::None)
-    }
+    pub recalls: Recalls,
+    /// Others may still have rights cached that a change of this client's has taken from them.
+    pub has_caused_recalls: bool,
 }
 
 #[derive(Default)]
@@ -115,35 +94,21 @@ impl State {
         !self.link.frames.is_empty() || !self.link.hints.is_empty() || self.queue.has_frame()
     }
 
-    pub fn answer_recalls(&mut self, regardless: bool) {
-        if self.link.recalls.is_empty() || (!regardless && self.link.awaited.values().any(Option::is_some)) {
-            return;
-        }
-        // A call that waits for the server may be waiting for whoever wants these.
-        if self.link.is_up && self.link.awaited.is_empty() && self.link.chase.holds_up_recall(self.env.uptime()) {
-            return;
-        }
-        if matches!(self.link.chase, Chase::Until(_)) {
-            self.link.chase = Chase::Begun;
-        }
-        for (id, nodes, stays_shared) in std::mem::take(&mut self.link.recalls) {
-            self.habit = Habit::default();
-            self.release(nodes.as_deref(), stays_shared);
-            let number = self.tell(Change::Return(id));
-            if nodes.is_none() && !stays_shared {
-                self.floor = number;
-            }
-        }
-    }
-
     fn learn(&mut self, fact: Fact, after: u64) {
         match fact {
             Fact::Node(fact) => {
                 self.wrote_at = fact.is_exclusive.then(|| self.env.uptime()).or(self.wrote_at);
+                if fact.is_exclusive {
+                    self.begin_turn(fact.attributes.node);
+                }
                 self.cache.learn_node(*fact, after);
             }
             Fact::Entry { folder, name, found } => self.cache.learn_entry(folder, &name, found, after),
             Fact::Listed(folder) => self.cache.learn_listed(folder, after),
+            Fact::CaughtUp { folder, since, entries } => {
+                let changed = entries.into_iter().map(|(name, found)| (name.into_vec(), found)).collect();
+                self.catch_up(folder, since, changed, after);
+            }
             Fact::Outlined(folder) => _ = self.cache.outlined.insert(folder),
             Fact::Data { node, offset, bytes } => {
                 let Some(node) = self.cache.nodes.get(&node).filter(|node| after >= node.changed_at) else { return };
@@ -203,7 +168,8 @@ impl State {
                     .for_each(|block| _ = self.link.fetching.remove(block));
                 self.link.awaited.entry(end.tag).and_modify(|answer| *answer = Some(end));
             }
-            ToClient::Applied { number, room_bytes, failed } => {
+            ToClient::Applied { number, room_bytes, failed, has_recalls } => {
+                self.link.has_caused_recalls = has_recalls;
                 self.room_bytes = room_bytes;
                 if number > self.queue.applied && failed.is_none() {
                     self.losses.failing_since = None;
@@ -213,9 +179,8 @@ impl State {
             }
             ToClient::Durable(Ok(number)) => self.queue.note_durable(number),
             ToClient::Durable(Err(failure)) => self.queue.note_sync_failed(failure.into()),
-            ToClient::Recall { id, nodes, stays_shared } => {
-                self.link.recalls.push((id, nodes, stays_shared));
-                self.answer_recalls(false);
+            ToClient::Recall { id, nodes, stays_shared, names_changed } => {
+                self.note_recall(Recall { id, nodes, stays_shared, names_changed });
             }
             ToClient::SetAside { branches, dropped } => {
                 (self.losses.branches, self.losses.dropped) = (branches, dropped)
@@ -254,7 +219,7 @@ impl Remote {
         let mut state = self.state.lock();
         change(&mut state);
         self.changed.notify_all();
-        if state.has_frame() || !state.link.is_up {
+        if state.has_frame() || !state.link.is_up || !state.link.recalls.is_empty() {
             self.sendable.notify_all();
         }
     }
@@ -310,7 +275,7 @@ impl Remote {
         self.update(|state| {
             if state.link.number == connection {
                 state.link.end();
-                state.answer_recalls(true);
+                state.answer_recalls();
             }
         });
     }
@@ -326,11 +291,20 @@ impl Remote {
 
     /// With `wait`, gives `None` only once the connection is over.
     pub fn next_frame(&self, connection: u64, wait: bool) -> Option<Vec<u8>> {
-        let (mut state, is_over) =
-            (self.state.lock(), |state: &State| !state.link.is_up || state.link.number != connection);
-        self.sendable.wait_while(&mut state, |state| wait && !is_over(state) && !state.has_frame());
-        if is_over(&state) || !state.has_frame() {
-            return None;
+        let mut state = self.state.lock();
+        loop {
+            if !state.link.is_up || state.link.number != connection {
+                return None;
+            }
+            // This thread also keeps time for the recalls that wait.
+            let now = self.env.uptime();
+            state.answer_recalls();
+            match state.link.recalls.time_to_next(now) {
+                _ if state.has_frame() => break,
+                _ if !wait => return None,
+                Some(time) => _ = self.sendable.wait_for(&mut state, time),
+                None => self.sendable.wait(&mut state),
+            }
         }
         let State { link, queue, .. } = &mut *state;
         let message = link.frames.pop_front().or_else(|| link.hints.pop_front()).unwrap_or_else(|| queue.take_frame());
@@ -342,8 +316,8 @@ impl Remote {
         let now = self.env.uptime();
         self.update(|state| {
             state.queue.tick(now);
-
-            state.answer_recalls(true);
+            state.link.recalls.tick(now);
+            state.contended.tick(now);
             if now >= state.link.leases_end && !std::mem::replace(&mut state.link.has_lapsed, true) {
                 state.invalidate(None);
             }

@@ -1,6 +1,6 @@
 //! Making, linking, removing and renaming, in the cache and as the server will.
 
-use annal_fs::{Attributes, Caller, Errno, Kind, NewNode, NodeId, Rename, Result, Rights, Time};
+use annal_fs::{Attributes, Caller, Errno, Kind, MAX_NAME_BYTES, NewNode, NodeId, Rename, Result, Rights, Time};
 use annal_wire::{Change, Holding, MAX_OPEN_FILES, New, NodeFact, Step, window_of};
 
 use crate::Remote;
@@ -13,7 +13,11 @@ const MAX_TARGET_BYTES: usize = 4095;
 const MANY_LINKS: u32 = 60_000;
 const SETGID: u16 = 0o2000;
 
-type Name<'a> = (NodeId, &'a [u8]);
+pub(crate) type Name<'a> = (NodeId, &'a [u8]);
+
+fn is_valid(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
+}
 
 impl State {
     /// For a node that is owned.
@@ -24,10 +28,28 @@ impl State {
     fn entry_to_change(&mut self, (folder, name): Name) -> Attempt<Found> {
         if self.read_only || window_of(folder) != 0 {
             return Err(Errno::ROFS.into());
-        } else if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
+        } else if !is_valid(name) {
             return Err(Errno::INVAL.into());
         }
         self.entry(folder, name)
+    }
+
+    /// Asks for the entries that a change lacks together with its leases. Asked for one after the other, the entries
+    /// could be recalled each time that the leases are awaited. What is wrong with a name is left for the caller to find.
+    fn ask_for_entries(&mut self, nodes: &[NodeId], names: &[Name]) -> Attempt<()> {
+        let may_look = |(folder, name): &Name| {
+            let may_pass = |fact: &NodeFact| fact.attributes.kind == Kind::Folder && fact.rights.has(Rights::PASS);
+            is_valid(name)
+                && name.len() <= MAX_NAME_BYTES
+                && !self.has_marker(name)
+                && self.cache.fact(*folder).is_none_or(may_pass)
+        };
+        let is_unknown = |(folder, name): &Name| self.cache.entry(*folder, name).is_none();
+        if names.iter().any(is_unknown) && names.iter().all(may_look) {
+            self.own_with_names(nodes, names)
+        } else {
+            Ok(())
+        }
     }
 
     /// A name that is missing because it is really a moment is refused as the past.
@@ -63,6 +85,9 @@ impl State {
         new: &NewNode,
         open: bool,
     ) -> Attempt<(NodeId, Option<u64>)> {
+        let names = Vec::from_iter(name.map(|name| (folder, name)));
+        let asked = self.ask_for_entries(&[], &names);
+        self.with_numbers(asked)?;
         if name.map_or(Ok(None), |name| self.entry_to_change((folder, name)))?.is_some() {
             return Err(Errno::EXIST.into());
         } else if new.target.len() > MAX_TARGET_BYTES {
@@ -72,12 +97,10 @@ impl State {
         } else if !self.is_admin && matches!(new.kind, Kind::BlockDevice | Kind::CharacterDevice) {
             return Err(Errno::PERM.into());
         }
-        match self.own(&[folder]) {
-            Err(Need::Ask(steps)) if self.numbers.is_empty() => {
-                return Err(Need::Ask([steps, vec![Step::Numbers]].concat()));
-            }
-            Ok(()) if self.numbers.is_empty() => return Err(Need::Ask(vec![Step::Numbers])),
-            owned => owned?,
+        let owned = self.own_with_names(&[folder], &names);
+        self.with_numbers(owned)?;
+        if self.numbers.is_empty() {
+            return Err(Need::Ask(vec![Step::Numbers]));
         }
         let (above, stamp) = (self.node(folder, Rights::PASS)?.clone(), self.stamp(caller));
         if above.attributes.links == 0 {
@@ -123,6 +146,7 @@ impl State {
             parent: folder,
             is_charged_to_other: false,
             content_tag: None,
+            content_version: None,
             target: target.to_vec().into(),
             ..above
         });
@@ -131,6 +155,14 @@ impl State {
         name.inspect(|name| self.replace_entry((folder, name), None, Some((node, kind)), stamp.time));
         self.submit(&stamp, change, &[]);
         Ok((node, None))
+    }
+
+    /// Has a question also bring inode numbers, if there are none left.
+    fn with_numbers(&self, attempt: Attempt<()>) -> Attempt<()> {
+        match attempt {
+            Err(Need::Ask(steps)) if self.numbers.is_empty() => Err(Need::Ask([steps, vec![Step::Numbers]].concat())),
+            attempt => attempt,
+        }
     }
 
     /// A user's quota is on content, so names need only room in the stores.
@@ -151,10 +183,12 @@ impl State {
     fn link(&mut self, caller: &Caller, node: NodeId, name: Name) -> Attempt<Option<u64>> {
         if window_of(node) != 0 && window_of(name.0) == 0 {
             return Err(Errno::XDEV.into());
-        } else if self.entry_to_change(name)?.is_some() {
+        }
+        self.ask_for_entries(&[node], &[name])?;
+        if self.entry_to_change(name)?.is_some() {
             return Err(Errno::EXIST.into());
         }
-        self.own(&[name.0, node])?;
+        self.own_with_names(&[node], &[name])?;
         let (old, stamp) = (self.node(node, Rights::READ)?.attributes, self.stamp(caller));
         let change = Change::Link { node, folder: name.0, name: name.1.to_vec().into() };
         let is_plain =
@@ -169,11 +203,12 @@ impl State {
     }
 
     fn remove(&mut self, caller: &Caller, name: Name, is_folder: bool) -> Attempt<Option<u64>> {
+        self.ask_for_entries(&[], &[name])?;
         let (node, kind) = self.existing(name)?;
         if is_folder != (kind == Kind::Folder) {
             return Err(if is_folder { Errno::NOTDIR } else { Errno::ISDIR }.into());
         }
-        self.own(&[name.0, node])?;
+        self.own_with_names(&[], &[name])?;
         self.hold_if_open(node);
         let (change, stamp) =
             (Change::Remove { folder: name.0, name: name.1.to_vec().into(), is_folder }, self.stamp(caller));
@@ -191,6 +226,7 @@ impl State {
     }
 
     fn rename(&mut self, caller: &Caller, from: Name, to: Name, how: Rename) -> Attempt<Option<u64>> {
+        self.ask_for_entries(&[], &[from, to])?;
         let (moved, replaced) = (self.existing(from)?, self.entry_to_change(to)?);
         let is_folder = moved.1 == Kind::Folder;
         match (how, replaced.map(|(node, kind)| (node, kind == Kind::Folder))) {
@@ -202,7 +238,7 @@ impl State {
             _ => {}
         }
         let children: Vec<NodeId> = replaced.iter().chain([&moved]).map(|(node, _)| *node).collect();
-        self.own(&[&[from.0, to.0], &children[..]].concat())?;
+        self.own_with_names(&[], &[from, to])?;
         replaced.inspect(|(node, _)| self.hold_if_open(*node));
         let change = Change::Rename { from: (from.0, from.1.to_vec().into()), to: (to.0, to.1.to_vec().into()), how };
         // It takes over the rules of what it replaces, which its creator may always let it.

@@ -11,7 +11,6 @@ pub(crate) const PIECE_BYTES: usize = 256 << 10;
 const WORTH_A_FRAME_BYTES: u64 = 64 << 10;
 /// A server holds a frame twice over for each client that it keeps waiting.
 const FRAME_BYTES: u64 = PIECE_BYTES as u64 + 4096;
-const CHANGE_BYTES: u64 = 256;
 /// No more may wait to be made than the server took in the last second or two, so that a recall is answered soon.
 const WINDOW_BYTES: (u64, u64) = (1 << 20, 32 << 20);
 const SYNC_AFTER: Duration = Duration::from_secs(2);
@@ -45,17 +44,6 @@ pub(crate) struct Queue {
     taken: [u64; 2],
     last_second: Duration,
     last_sync: Duration,
-}
-
-fn weight(change: &Change) -> u64 {
-    let bytes = match change {
-        Change::Write { bytes, .. } | Change::Xattr { value: Some(bytes), .. } => bytes.len(),
-        Change::Make { name, new, .. } => name.as_ref().map_or(0, |name| name.len()) + new.target.len(),
-        Change::Link { name, .. } | Change::Remove { name, .. } => name.len(),
-        Change::Rename { from, to, .. } => from.1.len() + to.1.len(),
-        _ => 0,
-    };
-    CHANGE_BYTES + bytes as u64
 }
 
 impl Queue {
@@ -103,7 +91,7 @@ impl Queue {
             (last.time, *end) = (new.time, self.total);
             return self.last;
         }
-        (self.last, self.total) = (self.last + 1, self.total + weight(&new.change));
+        (self.last, self.total) = (self.last + 1, self.total + new.change.weight());
         new.number = self.last;
         if new.change.nodes().next().is_some() {
             self.last_change = self.last;
@@ -134,7 +122,7 @@ impl Queue {
         let fits = |(numbered, _): &&(Numbered, u64)| {
             let groups = numbered.owner.as_ref().map_or(0, |owner| 5 * owner.groups.len() as u64);
             let is_first = bytes == 0;
-            bytes += weight(&numbered.change) + groups;
+            bytes += numbered.change.weight() + groups;
             is_first || bytes <= FRAME_BYTES
         };
         let changes: Vec<_> = self

@@ -1,6 +1,7 @@
 //! Looking up, listing and reading.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use annal_fs::{Attributes, Caller, Errno, Kind, Listed, Lookup, MAX_NAME_BYTES, NodeId, Result, Rights};
 use annal_wire::{MAX_DATA_BYTES, MAX_LISTED_ENTRIES, Outcome, PageEntry, Step, is_made_up, window_of};
@@ -13,6 +14,10 @@ use crate::state::State;
 
 /// The cookies of `.` and `..` come first.
 const DOTS: u64 = 2;
+/// After a race has been lost, a file that is looked up is kept this long for the open that follows. Otherwise a client
+/// that keeps replacing it would win each time.
+const OPEN_FOLLOWS_WITHIN: Duration = Duration::from_millis(50);
+const LOOKUP_TRIES: usize = 4;
 
 /// The last part of a large folder that was fetched: the folder, the cookie that it follows, and its entries.
 pub(crate) type Page = Option<(NodeId, u64, Arc<Vec<PageEntry>>)>;
@@ -31,11 +36,18 @@ impl State {
         self.cache.entry(folder, name).ok_or_else(|| {
             // A folder that was made here is listed, so this one is there.
             let walk = vec![Step::Walk(name.to_vec().into()), Step::Peek(None, BLOCK_BYTES as u32)];
-            Need::Ask([vec![Step::At(folder)], self.explore_from(folder, true), walk].concat())
+            let start = self
+                .ask_for_turn(folder)
+                .unwrap_or_else(|| [vec![Step::At(folder)], self.explore_from(folder, true)].concat());
+            Need::Ask([start, walk].concat())
         })
     }
 
     fn looked_up(&mut self, attributes: Attributes) -> Lookup {
+        let now = self.env.uptime();
+        if now < self.is_racing_until && attributes.kind != Kind::Folder {
+            self.link.recalls.keep(attributes.node, now + OPEN_FOLLOWS_WITHIN);
+        }
         self.past.count(attributes.node);
         Lookup { found: Some(self.shown(attributes)), cacheable: window_of(attributes.node) == 0 }
     }
@@ -52,7 +64,8 @@ impl State {
 
     fn list(&mut self, folder: NodeId, mut cookie: u64, accept: &mut dyn FnMut(Listed) -> bool) -> Attempt<()> {
         self.node(folder, Rights::READ)?;
-        if !self.cache.add(folder).is_listed {
+        let cached = self.cache.add(folder);
+        if !cached.is_listed || (cached.lacks_children && cookie <= DOTS) {
             return Err(Need::Ask([vec![Step::At(folder), Step::List], self.explore_from(folder, false)].concat()));
         }
         loop {
@@ -131,7 +144,19 @@ impl State {
 
 impl Remote {
     pub(crate) fn look_up(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
-        let cached = self.run(|state| {
+        // What had the name can be gone without trace by the time that it is asked about. Another may have the name.
+        let mut tries = 1;
+        loop {
+            match self.look_up_cached(folder, name) {
+                Err(Errno::NOENT) if tries < LOOKUP_TRIES => tries += 1,
+                cached => return cached?.map_or_else(|| self.look_into_past(caller, folder, name), Ok),
+            }
+        }
+    }
+
+    /// `None` for a name that may open another view.
+    fn look_up_cached(&self, folder: NodeId, name: &[u8]) -> Result<Option<Lookup>> {
+        self.run(|state| {
             let is_real = |state: &State| state.cache.entry(folder, name).flatten().is_some();
             if is_made_up(folder) || (state.has_marker(name) && !is_real(state)) {
                 return Ok(None);
@@ -142,8 +167,7 @@ impl Remote {
                 }
                 None => Lookup { found: None, cacheable: window_of(folder) == 0 },
             }))
-        })?;
-        cached.map_or_else(|| self.look_into_past(caller, folder, name), Ok)
+        })
     }
 
     pub(crate) fn attributes_of(&self, node: NodeId) -> Result<Attributes> {

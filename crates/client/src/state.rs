@@ -18,6 +18,9 @@ use crate::prefetch::{Ahead, Walk};
 use crate::queue::Queue;
 use crate::{DiskCache, Options};
 
+/// Well within what a server takes as unsent work beyond a quota or a right.
+const MAX_QUEUE_BYTES: u64 = 768 << 20;
+
 pub(crate) struct State {
     pub env: Env,
     pub marker: Option<Vec<u8>>,
@@ -39,11 +42,16 @@ pub(crate) struct State {
     /// When an exclusive lease was last used, if it may have one.
     pub wrote_at: Option<Duration>,
     pub habit: crate::link::Habit,
+    pub contended: crate::turns::Contended,
+    /// Until then, lookups are likely to be second tries, after a file was gone before it could be used.
+    pub is_racing_until: Duration,
     /// Inode numbers to give out.
     pub numbers: Range<u64>,
     pub open: BTreeMap<NodeId, OpenFile>,
     pub ever_opened: EverOpened,
     pub locks: Locks,
+    /// A file for each unlock that the server has not confirmed.
+    pub unlocking: Vec<NodeId>,
     pub past: Past,
     pub walk: Walk,
     pub page: crate::reading::Page,
@@ -94,7 +102,7 @@ pub(crate) struct Losses {
 impl State {
     pub fn new(Options { env, memory_bytes, disk, marker, shown_owner, is_resident, .. }: Options) -> Self {
         let mut queue = Queue::default();
-        (queue.budget_bytes, queue.is_resident) = (memory_bytes as u64 / 5, is_resident);
+        (queue.budget_bytes, queue.is_resident) = ((memory_bytes as u64 / 5).min(MAX_QUEUE_BYTES), is_resident);
         Self {
             cache: Cache::new(u64::from_le_bytes(env.random())),
             env,
@@ -117,7 +125,10 @@ impl State {
             open: BTreeMap::new(),
             ever_opened: EverOpened(vec![0; 1 << 14]),
             habit: Default::default(),
+            contended: Default::default(),
+            is_racing_until: Duration::ZERO,
             locks: Locks::default(),
+            unlocking: Vec::new(),
             past: Past::default(),
             walk: Walk::default(),
             page: Default::default(),
@@ -185,9 +196,19 @@ impl State {
             .into_iter()
             .for_each(|node| self.hold_if_open(node));
         match nodes {
-            Some(nodes) => nodes.iter().for_each(|node| self.cache.remove(*node)),
+            // The answer to a lookup may reach the kernel after this recall has, so the next open must tell it again.
+            Some(nodes) => {
+                for node in nodes {
+                    self.ever_opened.add(*node);
+                    self.cache.remove(*node);
+                }
+            }
             None => {
+                for node in self.cache.nodes.keys() {
+                    self.ever_opened.add(*node);
+                }
                 self.cache.clear();
+                self.contended = Default::default();
                 self.past.unpin_all();
                 self.page = Default::default();
             }
@@ -196,6 +217,7 @@ impl State {
 
     pub fn give_up(&mut self) {
         self.release(None, false);
+        self.link.recalls = Default::default();
         self.floor = self.tell(Change::GiveUp);
     }
 

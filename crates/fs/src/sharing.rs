@@ -78,6 +78,8 @@ pub struct Guest {
     /// If set, nothing on another branch can be.
     pub branch: Option<u32>,
     pub sees_past: bool,
+    /// The number of the first moment that can be reached.
+    pub past_starts: u64,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -10,7 +10,20 @@ use crate::{Behind, Guest};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
+impl Attributes {
+    /// For a front end that honours set-ID bits. A program that was replaced for a flaw must not run with its old
+    /// powers from the past.
+    pub fn unprivileged_if_past(self) -> Self {
+        let is_program = self.node.is_past() && self.kind != Kind::Folder;
+        Self { mode: if is_program { self.mode & !0o6000 } else { self.mode }, ..self }
+    }
+}
+
 impl NodeId {
+    pub fn is_past(self) -> bool {
+        self.0 >> Self::INODE_BITS != 0
+    }
+
     pub const ROOT: Self = Self(1);
     /// The bits above these say which view of the past a node is in, and are 0 for the present.
     pub const INODE_BITS: u32 = 40;

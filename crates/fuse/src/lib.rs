@@ -8,6 +8,7 @@ mod convert;
 mod crew;
 mod flags;
 mod locks;
+mod races;
 mod requests;
 mod waiting;
 
@@ -92,9 +93,11 @@ pub fn mount(
             crew: crew.clone(),
             activity: activity.clone(),
             is_synchronous,
+            honours_privileges: options.for_kernel.iter().any(|option| option == "suid"),
             openers: Default::default(),
             last_handle: 0.into(),
             lockers: Default::default(),
+            races: races::Races::new(files.clone()),
             waiting: Arc::default(),
             volatile: options.volatile,
             shared: options.shared,

@@ -1,5 +1,7 @@
 //! Locks that the file system keeps, because other machines must see them.
 
+use std::collections::BTreeMap;
+
 use annal_fs::{Errno, Lock, LockKind};
 use fuser::{FileHandle, INodeNo, LockOwner, ReplyEmpty, ReplyLock, Request};
 
@@ -8,9 +10,52 @@ use crate::requests::Adapter;
 
 pub(crate) const WHOLE_FILE: (u64, u64) = (0, i64::MAX as u64);
 
-/// By inode and owner, the handle that a byte range was last locked through. A process is taken out when it closes the
-/// file, so those that are left at a release are open file descriptions, whose end the kernel does not otherwise tell.
-pub(crate) type Lockers = parking_lot::Mutex<std::collections::BTreeMap<(u64, u64), FileHandle>>;
+/// Gives each holder of `fcntl` locks a number that no other will have.
+///
+/// The kernel names a holder by an address: of a process's table of files, or of an open file description. It tells of
+/// the end of a description only after `close` has returned, when the next may already have that address. Under one
+/// name, the late unlock would end the new lock.
+#[derive(Default)]
+pub(crate) struct Lockers {
+    /// By inode and the kernel's name. A process is taken out when it closes the file, so those that are left at a
+    /// release are open file descriptions.
+    known: BTreeMap<(u64, u64), Locker>,
+    last_number: u64,
+}
+
+struct Locker {
+    number: u64,
+    /// The one that it last locked through.
+    handle: FileHandle,
+}
+
+impl Lockers {
+    pub fn add(&mut self, ino: INodeNo, owner: LockOwner, handle: FileHandle) -> LockOwner {
+        self.last_number += 1;
+        let locker = self.known.entry((ino.0, owner.0)).or_insert(Locker { number: self.last_number, handle });
+        locker.handle = handle;
+        LockOwner(locker.number)
+    }
+
+    /// One that has no lock gets a number that nobody has.
+    pub fn find(&self, ino: INodeNo, owner: LockOwner) -> LockOwner {
+        LockOwner(self.known.get(&(ino.0, owner.0)).map_or(0, |locker| locker.number))
+    }
+
+    fn remove(&mut self, ino: INodeNo, owner: LockOwner) -> Option<LockOwner> {
+        self.known.remove(&(ino.0, owner.0)).map(|locker| LockOwner(locker.number))
+    }
+
+    fn remove_handle(&mut self, ino: INodeNo, handle: FileHandle) -> Vec<LockOwner> {
+        let ended = self.known.extract_if((ino.0, 0)..=(ino.0, u64::MAX), |_, locker| locker.handle == handle);
+        ended.map(|(_, locker)| LockOwner(locker.number)).collect()
+    }
+}
+
+/// A `flock` belongs to an open file description, and so to its handle, which is never used again.
+pub(crate) fn flock_owner(handle: FileHandle) -> LockOwner {
+    LockOwner(handle.0)
+}
 
 pub(crate) fn lock(owner: LockOwner, is_flock: bool, (first, last): (u64, u64), kind: i32, pid: u32) -> Lock {
     let kind = match kind {
@@ -31,14 +76,27 @@ pub(crate) fn send_lock(reply: ReplyLock, found: Option<Lock>) {
 
 impl Adapter {
     /// A close cannot fail. The file system sees to it that the locks go in the end.
-    pub(crate) fn unlock_all(&self, ino: INodeNo, owner: LockOwner, is_flock: bool) {
+    fn unlock_all(&self, ino: INodeNo, owner: LockOwner, is_flock: bool) {
         let _ = self.files.lock(node(ino), lock(owner, is_flock, WHOLE_FILE, libc::F_UNLCK, 0), false);
     }
 
-    pub(crate) fn unlock_through(&self, ino: INodeNo, handle: FileHandle) {
-        let ended: Vec<_> =
-            self.lockers.lock().extract_if((ino.0, 0)..=(ino.0, u64::MAX), |_, own| *own == handle).collect();
-        ended.into_iter().for_each(|((_, owner), _)| self.unlock_all(ino, LockOwner(owner), false));
+    /// For a process that has closed a file.
+    pub(crate) fn unlock_for(&self, ino: INodeNo, owner: LockOwner) {
+        let ended = self.lockers.lock().remove(ino, owner);
+        if let Some(owner) = ended {
+            self.unlock_all(ino, owner, false);
+        }
+    }
+
+    /// For an open file description that has ended.
+    pub(crate) fn unlock_through(&self, ino: INodeNo, handle: FileHandle, has_flock: bool) {
+        let ended = self.lockers.lock().remove_handle(ino, handle);
+        for owner in ended {
+            self.unlock_all(ino, owner, false);
+        }
+        if has_flock {
+            self.unlock_all(ino, flock_owner(handle), true);
+        }
     }
 
     pub(crate) fn set_lock(&self, request: &Request, ino: INodeNo, lock: Lock, wait: bool, reply: ReplyEmpty) {

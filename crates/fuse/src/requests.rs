@@ -11,8 +11,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, FLAGS_XATTR, FileSystem, Kind, Listed, NewNode, NodeId, Open, Rename,
-    Result, Seek, Write, Xattr,
+    Allocate, AttributeChange, Attributes, FLAGS_XATTR, FileSystem, Kind, Listed, Lookup, NewNode, NodeId, Open,
+    Rename, Result, Seek, Write, Xattr,
 };
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
@@ -26,7 +26,8 @@ use crate::connection::Activity;
 use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, node, set_time};
 use crate::crew::Crew;
 use crate::flags;
-use crate::locks::{WHOLE_FILE, lock, send_lock};
+use crate::locks::{Lockers, WHOLE_FILE, flock_owner, lock, send_lock};
+use crate::races::Races;
 use crate::waiting::{Unanswered, Waiting};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -40,8 +41,6 @@ const WRITING: u64 = 1;
 const GENERATION: Generation = Generation(0);
 /// Has `sync` and `sync -f` reach the daemon. From protocol 7.47 the kernel offers it to a daemon that is root's.
 const HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 44);
-/// Has the kernel walk the path once more. Someone else can change a name between its lookup and the call that uses it.
-const LOOK_AGAIN: annal_fs::Errno = annal_fs::Errno::STALE;
 
 pub(crate) struct Adapter {
     pub files: Arc<dyn FileSystem>,
@@ -54,7 +53,10 @@ pub(crate) struct Adapter {
     pub shared: bool,
     pub keeps_names: Arc<AtomicBool>,
     pub last_handle: AtomicU64,
-    pub lockers: crate::locks::Lockers,
+    pub lockers: Mutex<Lockers>,
+    pub races: Arc<Races>,
+    /// Whether it was mounted with `suid`.
+    pub honours_privileges: bool,
     /// The threads that have opened a file for writing and done nothing with it yet, oldest first. The truncation that
     /// `O_TRUNC` asks for follows its open without a handle, and could otherwise not be told from one by name.
     pub openers: Mutex<VecDeque<(u32, INodeNo)>>,
@@ -131,9 +133,25 @@ impl Adapter {
         Duration::from_secs(if self.volatile { 1 } else { 1 << 24 }) * u32::from(cacheable)
     }
 
-    /// For a call on a node that was found by name. If another client has removed it since, the name may have a new one.
-    fn of_named<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|errno| if self.shared && errno == annal_fs::Errno::NOENT { LOOK_AGAIN } else { errno })
+    fn shown(&self, found: &Attributes) -> fuser::FileAttr {
+        attributes(&if self.honours_privileges { found.unprivileged_if_past() } else { *found })
+    }
+
+    /// For a call on a node that may have been found by name. If it has been removed since, the name may have a new one.
+    fn of_named<T>(&self, request: &Request, ino: INodeNo, result: Result<T>) -> Result<T> {
+        self.races.of_named(request.pid(), node(ino), result)
+    }
+
+    fn look_up(&self, request: &Request, folder: INodeNo, name: &OsStr) -> Result<Lookup> {
+        let lookup = self.races.look_up(&caller(request), node(folder), name.as_bytes());
+        // The kernel was not told when another folder took this one's name.
+        if self.volatile && lookup.is_ok_and(|lookup| lookup.found.is_none()) {
+            let links = self.files.attributes(node(folder)).map(|folder| folder.links);
+            if matches!(links, Ok(0) | Err(annal_fs::Errno::NOENT)) {
+                return self.of_named(request, folder, Err(annal_fs::Errno::NOENT));
+            }
+        }
+        lookup
     }
 
     fn send_entry(&self, reply: ReplyEntry, made: &Attributes) {
@@ -162,14 +180,17 @@ impl Adapter {
         (new, opened): (NewNode, i32),
         reply: ReplyCreate,
     ) {
-        let create = || match self.files.create(&caller(request), node(parent), name.map(OsStr::as_bytes), &new) {
-            Err(annal_fs::Errno::EXIST) if opened & libc::O_EXCL == 0 => Err(LOOK_AGAIN),
-            made => made,
+        let create = || match name.map(OsStr::as_bytes) {
+            Some(name) if opened & libc::O_EXCL == 0 => {
+                self.races.create_or_open(&caller(request), (node(parent), name), &new, opened)
+            }
+            name => self.files.create(&caller(request), node(parent), name, &new).map(|made| (made, true)),
         };
-        answer!(self, request, reply, self.change(create), |made| {
+        answer!(self, request, reply, self.change(create), |(made, is_new)| {
+            self.races.end(request.pid());
             let handle = self.new_handle(true);
             self.activity.note_open(handle, INodeNo(made.node.0), opened);
-            let flags = self.file_flags(true, opened);
+            let flags = self.file_flags(is_new, opened);
             reply.created(&self.name_lifetime(true), &attributes(&made), GENERATION, handle, flags);
         });
     }
@@ -230,9 +251,9 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        answer!(self, request, reply, self.files.lookup(&caller(request), node(parent), name.as_bytes()), |lookup| {
+        answer!(self, request, reply, self.look_up(request, parent, name), |lookup| {
             // Node 0 is an absence that the kernel may remember.
-            let found = lookup.found.as_ref().map_or(bare(0, Kind::File), attributes);
+            let found = lookup.found.as_ref().map_or(bare(0, Kind::File), |found| self.shown(found));
             let attributes_last = self.lifetime(lookup.found.is_some_and(|found| found.cacheable));
             reply.entry_with_ttls(&attributes_last, &self.name_lifetime(lookup.cacheable), &found, GENERATION);
         });
@@ -243,13 +264,13 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer!(self, request, reply, self.of_named(self.files.attributes(node(ino))), |found| reply
-            .attr(&self.lifetime(found.cacheable), &attributes(&found)));
+        answer!(self, request, reply, self.of_named(request, ino, self.files.attributes(node(ino))), |found| reply
+            .attr(&self.lifetime(found.cacheable), &self.shown(&found)));
     }
 
     fn statx(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, _: u32, _: StatxMask, reply: ReplyStatx) {
-        answer!(self, request, reply, self.of_named(self.files.attributes(node(ino))), |found| {
-            let basic = attributes(&found);
+        answer!(self, request, reply, self.of_named(request, ino, self.files.attributes(node(ino))), |found| {
+            let basic = self.shown(&found);
             reply.statx(&self.lifetime(found.cacheable), &StatxAttr { btime: Some(basic.crtime), ..basic.into() });
         });
     }
@@ -283,12 +304,15 @@ impl fuser::Filesystem for Adapter {
             through_open_file: handle.is_some() || (size == Some(0) && self.take_opener(request, ino)),
             drop_privileges,
         };
-        let set = || self.of_named(self.change(|| self.files.set_attributes(&caller(request), node(ino), &change)));
+        let set = || {
+            self.of_named(request, ino, self.change(|| self.files.set_attributes(&caller(request), node(ino), &change)))
+        };
         answer!(self, request, reply, set(), |now| reply.attr(&self.lifetime(now.cacheable), &attributes(&now)));
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        answer!(self, request, reply, self.of_named(self.files.read_link(node(ino))), |target| reply.data(&target));
+        answer!(self, request, reply, self.of_named(request, ino, self.files.read_link(node(ino))), |target| reply
+            .data(&target));
     }
 
     fn mknod(
@@ -398,15 +422,16 @@ impl fuser::Filesystem for Adapter {
             self.note_opener(request, ino);
         }
         let handle = self.new_handle(how.writing);
-        let open = || self.of_named(self.files.open(&caller(request), node(ino), how));
+        let open = || self.of_named(request, ino, self.files.open(&caller(request), node(ino), how));
         answer!(self, request, reply, open(), |keep| {
+            self.races.end(request.pid());
             self.activity.note_open(handle, ino, flags);
             reply.opened(handle, self.file_flags(keep && !self.volatile, flags));
         });
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let open = || self.of_named(self.files.open(&caller(request), node(ino), Open::default()));
+        let open = || self.of_named(request, ino, self.files.open(&caller(request), node(ino), Open::default()));
         answer!(self, request, reply, open(), |keep| {
             reply.opened(
                 self.new_handle(false),
@@ -430,8 +455,7 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let _turn = self.crew.serve(request);
-        flocker.inspect(|owner| self.unlock_all(ino, *owner, true));
-        self.unlock_through(ino, handle);
+        self.unlock_through(ino, handle, flocker.is_some());
         self.activity.note_release(handle);
         self.files.release(node(ino), handle.0 & WRITING != 0);
         reply.ok();
@@ -439,8 +463,7 @@ impl fuser::Filesystem for Adapter {
 
     fn flush(&self, request: &Request, ino: INodeNo, _: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
         let _turn = self.crew.serve(request);
-        self.lockers.lock().remove(&(ino.0, owner.0));
-        self.unlock_all(ino, owner, false);
+        self.unlock_for(ino, owner);
         reply.ok();
     }
 
@@ -456,6 +479,7 @@ impl fuser::Filesystem for Adapter {
         pid: u32,
         reply: fuser::ReplyLock,
     ) {
+        let owner = self.lockers.lock().find(ino, owner);
         answer!(
             self,
             request,
@@ -478,7 +502,7 @@ impl fuser::Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.lockers.lock().insert((ino.0, owner.0), handle);
+        let owner = self.lockers.lock().add(ino, owner, handle);
         self.set_lock(request, ino, lock(owner, false, (first, last), kind, pid), wait, reply);
     }
 
@@ -486,14 +510,14 @@ impl fuser::Filesystem for Adapter {
         &self,
         request: &Request,
         ino: INodeNo,
-        _: FileHandle,
-        owner: LockOwner,
+        handle: FileHandle,
+        _: LockOwner,
         kind: i32,
         pid: u32,
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_lock(request, ino, lock(owner, true, WHOLE_FILE, kind, pid), wait, reply);
+        self.set_lock(request, ino, lock(flock_owner(handle), true, WHOLE_FILE, kind, pid), wait, reply);
     }
 
     fn releasedir(&self, request: &Request, ino: INodeNo, handle: FileHandle, flags: OpenFlags, reply: ReplyEmpty) {
@@ -602,7 +626,7 @@ impl fuser::Filesystem for Adapter {
             let is_counted = entry.node.0 >> NodeId::INODE_BITS != 0 && !matches!(entry.name, b"." | b"..");
             let unknown = bare(if is_counted { INodeNo::ROOT.0 } else { entry.node.0 }, entry.kind);
             let unknown = fuser::FileAttr { size: u64::MAX, ..unknown };
-            let shown = found.as_ref().map_or(unknown, attributes);
+            let shown = found.as_ref().map_or(unknown, |found| self.shown(found));
             let lasts = [
                 self.lifetime(found.is_some_and(|found| found.cacheable)),
                 self.name_lifetime(entry.lookup.is_some_and(|lookup| lookup.cacheable)),
@@ -656,12 +680,15 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        let get = || self.of_named(self.files.get_xattr(&caller(request), node(ino), name.as_bytes()));
+        if self.honours_privileges && node(ino).is_past() && name == "security.capability" {
+            return reply.error(errno(annal_fs::Errno::NODATA));
+        }
+        let get = || self.of_named(request, ino, self.files.get_xattr(&caller(request), node(ino), name.as_bytes()));
         answer!(self, request, reply, get(), |value| send_sized(reply, room, &value));
     }
 
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
-        answer!(self, request, reply, self.of_named(self.files.list_xattrs(node(ino))), |names| {
+        answer!(self, request, reply, self.of_named(request, ino, self.files.list_xattrs(node(ino))), |names| {
             let shown = names.into_iter().filter(|name| request.uid() == Some(0) || !name.starts_with(b"trusted."));
             // Programs that copy extended attributes do not copy flags.
             let shown = shown.filter(|name| name != FLAGS_XATTR);

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use annal_fs::Result;
 
 pub use sockets::{MAX_CONNECTIONS, accept, tune};
-pub use tree::{Entry, Held, Opened, Shortcuts, Tree, is_past, names, require_name};
+pub use tree::{Entry, Held, Opened, Shortcuts, Tree, names, require_name};
 
 /// A volume for a protocol that cannot tell who is calling.
 pub struct Export {

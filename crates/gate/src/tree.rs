@@ -24,6 +24,11 @@ pub trait Shortcuts: Send + Sync {
         Ok(annal_fs::Rights::ALL)
     }
 
+    /// Differs whenever a file's content does, and stays when only its name or attributes change.
+    fn content_version(&self, _node: NodeId) -> Option<u64> {
+        None
+    }
+
     /// Grows each time that changes are lost after they seemed to have been made.
     fn losses(&self) -> u64 {
         0
@@ -55,10 +60,6 @@ pub struct Entry {
     pub kind: Kind,
     /// If they cost nothing. Its node is then valid for as long as the folder's is.
     pub attributes: Option<Attributes>,
-}
-
-pub fn is_past(node: NodeId) -> bool {
-    node.0 >> NodeId::INODE_BITS != 0
 }
 
 pub fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {

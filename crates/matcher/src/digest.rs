@@ -6,7 +6,8 @@ use crate::{Search, text};
 /// Searching it in place of its part gives the same records and line numbers, wherever that part stands.
 pub struct Digest {
     /// The lines that matter, each run followed by a count of lines that now are empty.
-    runs: Vec<(Vec<u8>, usize)>,
+    pub(crate) runs: Vec<(Vec<u8>, usize)>,
+    pub(crate) selected: usize,
 }
 
 impl Digest {
@@ -60,6 +61,6 @@ impl Search<'_> {
         if let Some(end) = runs[0].0.iter_mut().find(|byte| is_binary && **byte == b'\n') {
             *end = 0;
         }
-        Digest { runs }
+        Digest { runs, selected: scanned.selected.len() }
     }
 }

@@ -16,6 +16,7 @@ mod plan;
 mod report;
 mod search;
 mod sieve;
+mod summary;
 mod term;
 mod text;
 
@@ -29,6 +30,7 @@ pub use digest::Digest;
 pub use pattern::PatternError;
 pub use report::{Event, Record};
 pub use search::{Flow, Search, Source, Stop};
+pub use summary::Summary;
 
 use filter::Filter;
 use term::Term;

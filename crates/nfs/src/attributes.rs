@@ -16,6 +16,7 @@ pub fn time_words(time: Time) -> [u32; 2] {
 impl Call<'_> {
     /// Rules decide who may do what, so everything appears to be the caller's.
     pub fn put_attributes(&mut self, of: &Attributes) {
+        let of = of.unprivileged_if_past();
         let kind = KINDS.iter().position(|kind| *kind == of.kind).expect("they are all there") as u32 + 1;
         self.out.words(&[kind, of.mode.into(), of.links, self.owner.0, self.owner.1]).long(of.size).long(of.allocated);
         self.out.words(&[rustix::fs::major(of.device.into()), rustix::fs::minor(of.device.into())]);

@@ -1,7 +1,6 @@
 //! The procedures that change nothing.
 
 use annal_fs::{Errno, Kind, MAX_FILE_BYTES, MAX_NAME_BYTES, NodeId, Result, Rights};
-use annal_gate::is_past;
 
 use crate::MAX_DATA_BYTES;
 use crate::rpc::Call;
@@ -49,7 +48,7 @@ pub fn access(call: &mut Call) -> Result<()> {
         Kind::Folder => given(rights.has(Rights::PASS), MAY_LOOK_UP),
         _ => given(of.mode & 0o111 != 0 && rights.has(Rights::READ), MAY_EXECUTE),
     };
-    let change = given(!is_past(of.node) && of.mode & 0o222 != 0 && rights.has(Rights::WRITE), MAY_CHANGE);
+    let change = given(!of.node.is_past() && of.mode & 0o222 != 0 && rights.has(Rights::WRITE), MAY_CHANGE);
     call.put_own();
     call.out.word(asked & (given(rights.has(Rights::READ), MAY_READ) | search | change));
     Ok(())

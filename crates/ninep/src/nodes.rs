@@ -12,7 +12,7 @@ const MAGIC: u32 = 0x0102_1997;
 
 /// Rules decide who may do what, so everything appears to be the caller's.
 pub fn attributes(fid: &Fid, out: &mut Writer) -> Result<()> {
-    let of = fid.tree.files.attributes(fid.node())?;
+    let of = fid.tree.files.attributes(fid.node())?.unprivileged_if_past();
     // Linux checks every user against the root's owner as it last heard it.
     let mode = of.mode | if fid.place.above.is_none() { 0o777 } else { 0 };
     out.longs(&[TOLD]).qid(of.node, of.kind).word(mode_bits(of.kind) | u32::from(mode)).word(fid.owner).word(fid.owner);

@@ -2,15 +2,12 @@
 
 use std::sync::Arc;
 
-use annal_fs::{Behind, Caller, Errno, FileSystem, NodeId, Result, Rights};
+use annal_fs::{Behind, Caller, Errno, FileSystem, Guest, NodeId, Result, Rights};
 use annal_volume::{Files, FilesOptions, Inspector, Standing, Volume};
 use annal_wire::{Change, Holding, Numbered, ToClient};
 
 use crate::Connection;
 use crate::work::{Handles, Work};
-
-/// For each user. Beyond it, what they could not send is dropped, and they are told so.
-const MAX_UNSENT_BRANCHES: usize = 64;
 
 #[derive(Default)]
 pub(crate) struct Stream {
@@ -24,11 +21,13 @@ pub(crate) struct Stream {
     has_unsynced: bool,
     handles: Handles,
     aside: Option<Aside>,
+    /// Of changes that were set aside although their author has lost the right to make them.
+    waived_bytes: u64,
 }
 
 struct Aside {
     id: u64,
-    branch: Option<Files>,
+    branch: Files,
     handles: Handles,
 }
 
@@ -42,7 +41,7 @@ impl Stream {
     }
 
     fn close_aside(&mut self) {
-        if let Some(Aside { branch: Some(files), mut handles, .. }) = self.aside.take() {
+        if let Some(Aside { branch: files, mut handles, .. }) = self.aside.take() {
             handles.close(&files);
         }
     }
@@ -101,12 +100,13 @@ impl Connection {
         if let Some(lessee) = table.leases.lessees.get_mut(&session.id) {
             (lessee.is_applying, lessee.heard, lessee.applied) = (false, served.env.steady(), applied);
         }
+        let has_recalls = table.leases.has_caused_recalls(session.id);
         served.settle(table);
         if has_aside {
             self.report_aside();
         }
         drop(stream);
-        let answer = ToClient::Applied { number: applied, room_bytes: self.room_bytes(standing), failed };
+        let answer = ToClient::Applied { number: applied, room_bytes: self.room_bytes(standing), failed, has_recalls };
         if failed.is_some_and(|(_, errno)| errno == Errno::IO.into()) && served.is_in_cluster() {
             let _to_see_if_it_is_the_stores = self.sync();
         }
@@ -207,7 +207,7 @@ impl Connection {
                 if *how == Holding::Closed || inspector.rights(node).is_ok_and(|held| held.has(wanted)) {
                     let _ = stream.hold(&visitor.files, &caller, node, *how);
                 }
-                if let Some(Aside { branch: Some(files), handles, .. }) = &mut stream.aside {
+                if let Some(Aside { branch: files, handles, .. }) = &mut stream.aside {
                     handles.set(files, &caller, node, Holding::Closed)?;
                 }
                 Ok(())
@@ -218,28 +218,20 @@ impl Connection {
                 stream.has_unsynced = true;
                 stream.has_unsynced_copy |= matches!(change, Change::Copy { .. });
                 let (files, handles) = (&*visitor.files, &mut stream.handles);
-                Work { connection: self, files, caller: &caller, inspector, handles, needs_leases: true }.run(change)
+                Work { connection: self, files, caller: &caller, inspector, handles, is_unsent: false }.run(change)
             }
             (change, Some(number)) => {
-                if stream.aside.as_ref().is_none_or(|aside| aside.id != number) {
-                    stream.close_aside();
-                    let branch = self.unsent_branch(standing, number, stream.lapsed_at)?;
-                    stream.aside = Some(Aside { id: number, branch, handles: Handles::default() });
-                }
-                stream.has_unsynced = true;
-                let Aside { branch, handles, .. } = stream.aside.as_mut().expect("it was made");
-                let made = branch.as_ref().map(|files| {
-                    // A token that is confined to one branch must reach this one too.
-                    caller.guest =
-                        caller.guest.take().map(|guest| Arc::new(annal_fs::Guest { branch: None, ..(*guest).clone() }));
-                    let inspector = &mut files.inspector(&caller);
-                    Work { connection: self, files, caller: &caller, inspector, handles, needs_leases: false }
-                        .run(change)
-                });
+                // The client keeps a change for as long as it is told to try again.
+                let made = self.set_aside(stream, standing, caller, change, number).map_err(|_| Errno::AGAIN)?;
                 match made {
-                    Some(Err(Errno::IO)) => return Err(Errno::IO),
-                    Some(Ok(())) => {}
-                    _ => served.volume.change_session(id, |record| {
+                    Ok(()) => {}
+                    Err(Errno::NOSPC | Errno::DQUOT | Errno::ROFS | Errno::AGAIN) => return Err(Errno::AGAIN),
+                    Err(Errno::IO) => {
+                        // With something to store, a sync tells failing stores from damage that will not pass.
+                        served.volume.change_session(id, |_| {});
+                        return Err(if self.sync().is_ok() { Errno::IO } else { Errno::AGAIN });
+                    }
+                    Err(_) => served.volume.change_session(id, |record| {
                         (record.applied, record.unsent.1) = (numbered.number, record.unsent.1 + 1)
                     }),
                 }
@@ -248,22 +240,58 @@ impl Connection {
         }
     }
 
+    /// Makes a change on the branch for the unsent changes that start at `number`, and returns its result. It fails
+    /// itself only if that branch cannot be had just now.
+    fn set_aside(
+        &self,
+        stream: &mut Stream,
+        standing: &Standing,
+        mut caller: Caller,
+        change: &Change,
+        number: u64,
+    ) -> Result<Result<()>> {
+        let was_writing =
+            stream.lapsed_at.is_some() || self.with_lessee(|lessee| lessee.may_be_writing()) == Some(true);
+        let is_known = standing.is_user || standing.share.is_some();
+        if !was_writing && !standing.is_user {
+            return Ok(Err(Errno::ACCESS));
+        }
+        if stream.aside.as_ref().is_none_or(|aside| aside.id != number) {
+            stream.close_aside();
+            let branch = self.unsent_branch(standing, number, stream.lapsed_at)?;
+            stream.aside = Some(Aside { id: number, branch, handles: Handles::default() });
+        }
+        stream.has_unsynced = true;
+        let Aside { branch: files, handles, .. } = stream.aside.as_mut().expect("it was made");
+        let mut run = |caller: &Caller| {
+            let inspector = &mut files.inspector(caller);
+            Work { connection: self, files, caller, inspector, handles, is_unsent: true }.run(change)
+        };
+        let Some(guest) = caller.guest.take() else { return Ok(run(&caller)) };
+        // A token that is confined to one branch must reach this one too.
+        let guest = Guest { branch: None, ..(*guest).clone() };
+        caller.guest = Some(Arc::new(guest.clone()));
+        let made = run(&caller);
+        // The client accepted it under a right that has been taken away since. On this branch it harms nobody: the rules
+        // of main cap who reads it, and a merge checks each change. A copy would be a way to read, and is never queued.
+        let may_waive = was_writing && is_known && stream.waived_bytes < Volume::MAX_UNSENT_BYTES;
+        if made != Err(Errno::ACCESS) || !may_waive || matches!(change, Change::Copy { .. }) {
+            return Ok(made);
+        }
+        stream.waived_bytes += change.weight();
+        caller.guest = Some(Arc::new(Guest { ignores_rules: true, ..guest }));
+        Ok(run(&caller))
+    }
+
     /// It starts from what the client last knew, so that its changes fit and a merge can find the conflicts.
-    fn unsent_branch(&self, standing: &Standing, number: u64, lapsed_at: Option<u64>) -> Result<Option<Files>> {
+    fn unsent_branch(&self, standing: &Standing, number: u64, lapsed_at: Option<u64>) -> Result<Files> {
         let (volume, files) = (&self.served.volume, &self.session.visitor.files);
         let start = format!("unsent-{}-", standing.name.replace([':', '@'], "-"));
         let (name, branches) = (format!("{start}{:08x}-{number}", self.session.id as u32), volume.branches()?);
         if branches.iter().all(|branch| branch.name != name) {
-            let is_too_many =
-                branches.iter().filter(|branch| branch.name.starts_with(&start)).count() >= MAX_UNSENT_BRANCHES;
-            if is_too_many || !(standing.is_user || standing.share.is_some() || lapsed_at.is_some()) {
-                return Ok(None);
-            }
-            match files.create_branch_for_unsent(standing.author, &name, lapsed_at) {
-                Err(annal_volume::Error::Declined { .. }) => return Ok(None),
-                created => created?,
-            }
+            files.create_branch_for_unsent(standing.author, &name, lapsed_at)?;
         }
+        volume.note_unsent_owner(&name, standing.author)?;
         let files = Files::new(
             volume.clone(),
             FilesOptions { branch: Some(name.clone()), marker: None, ..FilesOptions::default() },
@@ -272,6 +300,6 @@ impl Connection {
             record.unsent.0.retain(|other| *other != name && branches.iter().any(|branch| branch.name == *other));
             record.unsent.0.push(name);
         });
-        Ok(Some(files))
+        Ok(files)
     }
 }

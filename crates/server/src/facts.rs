@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use annal_fs::{Attributes, Caller, Errno, FileSystem, Kind, NodeId, Rights};
 use annal_volume::Inspector;
-use annal_wire::{Ending, Fact, MAX_LISTED_ENTRIES, NodeFact, PageEntry, ToClient, is_made_up, window_of};
+use annal_wire::{Ending, Fact, MAX_LISTED_ENTRIES, NodeFact, PageEntry, ToClient, Wanted, is_made_up, window_of};
 use foldhash::HashMap;
 
 use crate::Connection;
@@ -44,7 +44,16 @@ pub(crate) struct Answer<'a> {
     opening: Opening<'a>,
     facts: Vec<Fact>,
     told: HashMap<NodeId, (Attributes, Rights)>,
+    /// The nodes that the answer is of no use without.
+    reached: Vec<NodeId>,
     pub bytes: usize,
+}
+
+/// What a client wants to own, as the volume has it now.
+struct Resolved {
+    /// Each with whether the caller may write it.
+    nodes: Vec<(NodeId, bool)>,
+    entries: Vec<Fact>,
 }
 
 impl<'a> Opening<'a> {
@@ -66,6 +75,7 @@ impl<'a> Opening<'a> {
             opening: self,
             facts: Vec::new(),
             told: HashMap::default(),
+            reached: Vec::new(),
             bytes: 0,
         }
     }
@@ -119,7 +129,8 @@ impl Answer<'_> {
             present().for_each(|node| lessee.add(node, is_exclusive));
             return Ok(());
         } else if insists {
-            let nodes = if is_exclusive { present().collect() } else { busy };
+            let reached = self.reached.iter().copied().filter(|node| window_of(*node) == 0);
+            let nodes = if is_exclusive { present().collect() } else { reached.chain(busy).collect() };
             leases.want(self.age, Want { session, nodes, is_exclusive }, served.env.steady());
         }
         Err(Halt::Blocked(leases.releases))
@@ -137,6 +148,7 @@ impl Answer<'_> {
         let (attributes, volume) =
             (Attributes { node: self.outward(node), ..described.attributes }, visitor.files.volume());
         self.bytes += described.target.len();
+        let is_readable = attributes.kind == Kind::File && rights.has(Rights::READ);
         self.push(Fact::Node(Box::new(NodeFact {
             attributes,
             parent: if node == visitor.root { NodeId::ROOT } else { self.outward(described.parent) },
@@ -144,7 +156,8 @@ impl Answer<'_> {
             is_exclusive,
             has_xattrs: described.has_xattrs,
             is_charged_to_other: attributes.uid != self.caller.uid && volume.quota_of(attributes.uid).is_some(),
-            content_tag: (attributes.kind == Kind::File && rights.has(Rights::READ)).then_some(described.content_tag),
+            content_tag: is_readable.then_some(described.content_tag),
+            content_version: is_readable.then_some(described.content_version),
             target: described.target.into(),
         })));
         self.told.insert(node, (attributes, rights));
@@ -159,6 +172,7 @@ impl Answer<'_> {
             self.lease(&[node], false, true)?;
         }
         let told = self.tell(node, false)?;
+        self.reached.push(node);
         self.require(node, wanted).map(|_| told)
     }
 
@@ -204,6 +218,95 @@ impl Answer<'_> {
                 found: Some((self.outward(entry.node), entry.kind)),
             });
         }
+        Ok(())
+    }
+
+    /// What has a name in a folder of the present.
+    fn entry(&self, folder: NodeId, name: &[u8]) -> Result<Option<(NodeId, Kind)>> {
+        let files = &self.connection.session.visitor.files;
+        let Some(found) = files.lookup(self.caller, folder, name)?.found else { return Ok(None) };
+        files.forget(found.node, 1);
+        Ok((window_of(found.node) == 0).then_some((found.node, found.kind)))
+    }
+
+    fn outward_entry(&self, found: Option<(NodeId, Kind)>) -> Option<(NodeId, Kind)> {
+        found.map(|(node, kind)| (self.outward(node), kind))
+    }
+
+    /// Grants all that one change needs together, so that the client can make it before it gives any of that back.
+    pub fn own(&mut self, wanted: &Wanted) -> Result<()> {
+        // What has a name is certain only once the folder is leased. If it was another before, that is leased next.
+        let mut leased = Vec::new();
+        loop {
+            let Resolved { nodes, entries } = self.resolve(wanted)?;
+            if nodes.iter().all(|node| leased.contains(node)) {
+                for (node, is_writable) in nodes {
+                    self.tell(node, is_writable)?;
+                }
+                for entry in entries {
+                    self.push(entry);
+                }
+                return Ok(());
+            }
+            let those = |writable: bool| -> Vec<NodeId> {
+                nodes.iter().filter(|(_, is_writable)| *is_writable == writable).map(|(node, _)| *node).collect()
+            };
+            self.lease(&those(false), false, true)?;
+            self.lease(&those(true), true, true)?;
+            leased.extend(nodes);
+            // Until now another client could change modes and places, and so rights.
+            self.inspector = self.connection.session.visitor.files.inspector(self.caller);
+        }
+    }
+
+    fn resolve(&mut self, wanted: &Wanted) -> Result<Resolved> {
+        let visitor = &self.connection.session.visitor;
+        let mut nodes: Vec<NodeId> = wanted.nodes.iter().map(|node| visitor.translate(*node)).collect();
+        let mut named: Vec<NodeId> = wanted.expected.iter().map(|node| visitor.translate(*node)).collect();
+        let mut entries = Vec::new();
+        for (outward, name) in &wanted.names {
+            let folder = visitor.translate(*outward);
+            nodes.push(folder);
+            let may_pass = self.require(folder, Rights::NONE)?.has(Rights::PASS);
+            if may_pass && visitor.files.attributes(folder)?.kind == Kind::Folder {
+                let found = self.entry(folder, name)?;
+                named.extend(found.map(|(node, _)| node));
+                entries.push(Fact::Entry { folder: *outward, name: name.clone(), found: self.outward_entry(found) });
+            }
+        }
+        let mut judged = Vec::new();
+        for node in nodes {
+            judged.push((node, self.require(node, Rights::NONE)?.has(Rights::WRITE)));
+        }
+        for node in named {
+            match visitor.files.attributes(node).and_then(|_| self.inspector.rights(node)) {
+                Ok(rights) => judged.push((node, rights.has(Rights::WRITE))),
+                Err(Errno::NOENT) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        judged.sort();
+        judged.dedup();
+        Ok(Resolved { nodes: judged, entries })
+    }
+
+    /// Tells what has become of the names that have changed in a folder, if that is known and the caller may list it.
+    pub fn catch_up(&mut self, folder: NodeId, since: u64) -> Result<()> {
+        let Some((_, rights)) = self.offer(folder).filter(|_| window_of(folder) == 0) else { return Ok(()) };
+        let session = &self.connection.session;
+        let table = self.connection.served.table.lock();
+        let is_allowed = rights.has(Rights::READ | Rights::PASS)
+            && table.leases.lessees.get(&session.id).is_some_and(|lessee| since >= lessee.catches_up_from);
+        let names = table.leases.recent_names.since(since, session.visitor.files.branch(), folder);
+        drop(table);
+        let Some(names) = names.filter(|_| is_allowed) else { return Ok(()) };
+        let mut entries = Vec::new();
+        for name in names {
+            let found = self.entry(folder, &name)?;
+            self.bytes += name.len();
+            entries.push((name.into(), self.outward_entry(found)));
+        }
+        self.push(Fact::CaughtUp { folder: self.outward(folder), since, entries });
         Ok(())
     }
 

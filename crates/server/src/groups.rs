@@ -9,6 +9,7 @@ use annal_wire::{
     Ending, Fact, MAX_DATA_BYTES, MAX_LISTED_ENTRIES, MAX_LOCKS, Outcome, Owner, Step, is_made_up, window_of,
 };
 
+use crate::deadlocks::LockWait;
 use crate::facts::{Answer, Halt, Opening, Result};
 use crate::leases::SessionId;
 use crate::{Connection, Served};
@@ -107,7 +108,10 @@ impl Job {
                 table.parked.push(self)
             }
             Some(_) => served.queue.lock().push(connection.session.visitor.author, self),
-            None => table.leases.withdraw(self.age),
+            None => {
+                table.leases.withdraw(self.age);
+                table.lock_waits.remove(self.age);
+            }
         }
         served.settle(table);
         bytes
@@ -155,15 +159,27 @@ impl Job {
             }
             Step::Walk(name) => return self.walk(answer, name),
             Step::Stat => Some(Outcome::Found(Some(answer.reach(node, Rights::NONE)?.0))),
-            Step::Own(nodes) if nodes.len() > MAX_OWNED_AT_ONCE => return Err(Errno::TOOBIG.into()),
-            Step::Own(nodes) if visitor.read_only || nodes.iter().any(|node| window_of(*node) != 0) => {
-                return Err(Errno::ROFS.into());
+            Step::Own(wanted) => {
+                let folders = wanted.names.iter().map(|(folder, _)| folder);
+                let named: Vec<_> = wanted.nodes.iter().chain(&wanted.expected).chain(folders).collect();
+                if named.len() > MAX_OWNED_AT_ONCE {
+                    return Err(Errno::TOOBIG.into());
+                }
+                if visitor.read_only || named.into_iter().any(|node| window_of(*node) != 0) {
+                    return Err(Errno::ROFS.into());
+                }
+                answer.own(wanted)?;
+                None
             }
-            Step::Own(nodes) => {
-                let nodes: Vec<NodeId> = nodes.iter().map(|node| visitor.translate(*node)).collect();
-                nodes.iter().try_for_each(|node| answer.require(*node, Rights::WRITE).map(drop))?;
-                answer.lease(&nodes, true, true)?;
-                nodes.iter().try_for_each(|node| answer.tell(*node, true).map(drop))?;
+            Step::CatchUp(since) => {
+                answer.catch_up(node, *since)?;
+                None
+            }
+            Step::AwaitRecalls => {
+                let leases = &mut connection.served.table.lock().leases;
+                if leases.has_caused_recalls(connection.session.id) {
+                    return Err(Halt::Blocked(leases.releases));
+                }
                 None
             }
             Step::Require(wanted) => {
@@ -329,9 +345,23 @@ impl Job {
         } else if lock.kind != LockKind::Unlocked && !may_lock(answer.require(self.current, Rights::NONE)?, &lock) {
             return Err(Errno::ACCESS.into());
         }
+        // Only the writer's server has everyone's locks. The client asks again there.
+        if lock.kind != LockKind::Unlocked && session.visitor.space().is_some() && served.is_following() {
+            session.needs_writer.store(true, Ordering::Relaxed);
+            answer.connection.outbox.refuse(served.farewell("a mount that locks files moves to the volume's holder"));
+            return Err(Errno::AGAIN.into());
+        }
         let (file, mut table) = ((session.visitor.space(), self.current), served.table.lock());
         let is_taken = table.locks.in_the_way(file, session.id, &lock).is_some();
         let may_be_reclaimed = lock.kind != LockKind::Unlocked && table.leases.is_in_grace();
+        if is_taken && wait && !lock.is_flock {
+            let asked = LockWait { session: session.id, file, lock };
+            if table.lock_waits.would_deadlock(&table.locks, asked) {
+                table.lock_waits.remove(self.age);
+                return Err(Errno::DEADLK.into());
+            }
+            table.lock_waits.add(self.age, asked);
+        }
         if may_be_reclaimed || (is_taken && wait && served.env.steady() < self.began + LOCK_WAIT) {
             return Err(Halt::Blocked(table.leases.releases));
         } else if is_taken || answer.connection.is_over() {
@@ -341,6 +371,7 @@ impl Job {
         if table.locks.of(session.id).count() + 1 >= MAX_LOCKS && (lock.kind != LockKind::Unlocked || splits()) {
             return Err(Errno::NOLCK.into());
         }
+        table.lock_waits.remove(self.age);
         table.locks.set(file, session.id, lock);
         table.leases.releases += 1;
         Ok(())

@@ -12,6 +12,8 @@ use annal_wire::{LEASE_TERM, ToClient};
 use foldhash::{HashMap, HashSet};
 
 use crate::outbox::Outbox;
+use crate::recent::RecentNames;
+use crate::visitor::translate;
 
 /// A client that is heard from may take this long to answer a recall, since its changes come first.
 const ANSWER_WITHIN: Duration = Duration::from_secs(3 * LEASE_TERM.as_secs());
@@ -33,11 +35,19 @@ pub(crate) struct Leases {
     began: Option<Duration>,
     /// Counts whatever may have ended somebody's wait.
     pub releases: u64,
+    pub recent_names: RecentNames,
 }
 
 #[derive(Default)]
 pub(crate) struct Lessee {
     pub space: Space,
+    /// What it takes for the root, once it has connected.
+    pub root: Option<NodeId>,
+    /// The count of recent names when it last gave up all its leases. Its rights, or the files, may have changed then
+    /// in ways that those names do not tell.
+    pub catches_up_from: u64,
+    /// The recalls that its changes have caused by taking rights from others.
+    pub caused_recalls: Vec<(SessionId, u64)>,
     pub outbox: Option<Arc<Outbox>>,
     pub heard: Duration,
     /// It had leases from the last server, and may still be sending what it did under them.
@@ -65,6 +75,7 @@ struct Recall {
     stays_shared: bool,
     since: Duration,
     excused: Duration,
+    names_changed: u64,
     is_sent: bool,
 }
 
@@ -121,7 +132,10 @@ impl Lessee {
     fn send_recalls(&mut self) {
         let Some(outbox) = self.outbox.as_ref().filter(|_| self.open_answers == 0) else { return };
         for (id, recall) in self.recalls.iter_mut().filter(|(_, recall)| !recall.is_sent) {
-            outbox.push(&ToClient::Recall { id: *id, nodes: recall.nodes.clone(), stays_shared: recall.stays_shared });
+            let root = self.root.unwrap_or(NodeId::ROOT);
+            let nodes = recall.nodes.as_ref().map(|nodes| nodes.iter().map(|node| translate(root, *node)).collect());
+            let Recall { stays_shared, names_changed, .. } = *recall;
+            outbox.push(&ToClient::Recall { id: *id, nodes, stays_shared, names_changed });
             recall.is_sent = true;
         }
     }
@@ -161,6 +175,7 @@ impl Leases {
             last_recall: random >> 1,
             began: None,
             releases: 0,
+            recent_names: RecentNames::default(),
         }
     }
 
@@ -177,10 +192,9 @@ impl Leases {
     ) -> u64 {
         self.last_recall += 1;
         if let Some(lessee) = self.lessees.get_mut(&session) {
-            lessee.recalls.insert(
-                self.last_recall,
-                Recall { nodes, stays_shared, since, excused: Duration::ZERO, is_sent: false },
-            );
+            let names_changed = self.recent_names.count();
+            let recall = Recall { nodes, stays_shared, since, excused: Duration::ZERO, names_changed, is_sent: false };
+            lessee.recalls.insert(self.last_recall, recall);
             lessee.send_recalls();
         }
         self.last_recall
@@ -202,6 +216,16 @@ impl Leases {
 
     pub fn are_answered(&self, recalls: &[(SessionId, u64)]) -> bool {
         recalls.iter().all(|(session, id)| self.lessees.get(session).is_none_or(|lessee| !lessee.awaits(*id)))
+    }
+
+    /// Whether any of the recalls that a session has caused is still unanswered.
+    pub fn has_caused_recalls(&mut self, session: SessionId) -> bool {
+        let Some(lessee) = self.lessees.get_mut(&session) else { return false };
+        let mut recalls = std::mem::take(&mut lessee.caused_recalls);
+        recalls.retain(|recall| !self.are_answered(&[*recall]));
+        let has_any = !recalls.is_empty();
+        self.lessees.entry(session).and_modify(|lessee| lessee.caused_recalls = recalls);
+        has_any
     }
 
     /// Whether a lease can be had without anyone giving one up or being passed over.
@@ -226,7 +250,13 @@ impl Leases {
 
     /// Takes a place in the queue, and asks for the leases that are in the way.
     pub fn want(&mut self, age: u64, mut want: Want, now: Duration) {
+        // A group keeps its place for all that it has waited for. Otherwise a busy client could take back the first
+        // node each time that the group waits for the second.
+        if let Some(earlier) = self.wants.get(&age).filter(|earlier| earlier.is_exclusive == want.is_exclusive) {
+            want.nodes.extend(&earlier.nodes);
+        }
         want.nodes.sort();
+        want.nodes.dedup();
         let Some(space) = self.lessees.get(&want.session).and_then(|own| own.space) else { return };
         let in_the_way = |(id, other): (&SessionId, &Lessee)| {
             let is_due = |node: &NodeId| {
@@ -272,7 +302,12 @@ impl Leases {
 
     pub fn take_back(&mut self, session: SessionId, id: u64) {
         let Some(lessee) = self.lessees.get_mut(&session) else { return };
-        lessee.recalls.remove(&id).inspect(|recall| lessee.release(recall.nodes.as_deref(), recall.stays_shared));
+        if let Some(recall) = lessee.recalls.remove(&id) {
+            lessee.release(recall.nodes.as_deref(), recall.stays_shared);
+            if recall.nodes.is_none() && !recall.stays_shared {
+                lessee.catches_up_from = self.recent_names.count();
+            }
+        }
         self.releases += 1;
     }
 
@@ -281,6 +316,7 @@ impl Leases {
         lessee.release(None, stays_shared);
         if !stays_shared {
             (lessee.recalls, lessee.is_recovering) = (BTreeMap::new(), false);
+            lessee.catches_up_from = self.recent_names.count();
         }
         self.releases += 1;
     }

@@ -7,12 +7,14 @@
 //! Apart from `listener`, nothing here touches a socket or waits for another client, so a simulation can drive it.
 
 mod changes;
+mod deadlocks;
 mod facts;
 mod fair;
 mod groups;
 mod leases;
 mod listener;
 mod outbox;
+mod recent;
 mod served;
 mod session;
 mod tenancy;

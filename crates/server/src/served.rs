@@ -13,6 +13,7 @@ use annal_wire::{Locks, MAX_FRAME_TO_CLIENT_BYTES, Refusal, VERSIONS, View, Welc
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::changes::Stream;
+use crate::deadlocks::LockWaits;
 use crate::fair::Fair;
 use crate::groups::Job;
 use crate::leases::{Leases, Lessee, SessionId, Space};
@@ -52,6 +53,7 @@ pub struct Served {
 pub(crate) struct Table {
     pub leases: Leases,
     pub locks: Locks<(Space, NodeId), SessionId>,
+    pub lock_waits: LockWaits,
     pub sessions: BTreeMap<SessionId, Arc<Session>>,
     /// Groups that wait for a lease or a lock, and the count of releases that they have seen.
     pub parked: Vec<Job>,
@@ -98,6 +100,7 @@ impl Served {
         let table = Table {
             leases,
             locks: Locks::default(),
+            lock_waits: LockWaits::default(),
             sessions: BTreeMap::new(),
             parked: Vec::new(),
             parked_at: 0,
@@ -215,7 +218,10 @@ impl Served {
         if !Arc::ptr_eq(table.sessions.entry(id).or_insert_with(|| session.clone()), &session) || table.is_closing {
             return Err(self.farewell("the server is stopping, or the session is being resumed twice"));
         }
+        let names_changed = table.leases.recent_names.count();
         let lessee = table.leases.lessees.entry(id).or_default();
+        lessee.root = Some(session.visitor.root);
+        lessee.catches_up_from = names_changed;
         lessee.outbox.replace(outbox.clone()).inspect(|old| old.abort());
         (lessee.space, lessee.heard, lessee.is_set_aside) = (session.visitor.space(), self.env.steady(), false);
         lessee.applied = lessee.applied.max(records.get(&id).map_or(0, |record| record.applied));
@@ -298,6 +304,7 @@ impl Served {
     /// durable, or after a crash it and they would both send changes again. The next tick tries once more.
     fn lapse(&self, id: SessionId) -> bool {
         self.volume.lapse_session(id);
+        self.volume.change_session(id, |record| record.seen = self.env.wall());
         !self.volume.log().is_writable() || self.volume.sync().is_ok()
     }
 
@@ -368,7 +375,10 @@ impl Served {
                 return;
             }
             table.leases.lessees.entry(id).and_modify(|lessee| lessee.is_set_aside = true);
-            self.volume.change_session(id, |record| (record.is_active, record.has_lost_locks) = (false, true));
+            self.volume.change_session(id, |record| {
+                (record.is_active, record.has_lost_locks) = (false, true);
+                record.seen = self.env.wall();
+            });
             table.remove(id, is_done_with);
             drop(table);
             if let Some((session, stream)) = stream {

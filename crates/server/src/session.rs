@@ -22,6 +22,8 @@ pub(crate) struct Session {
     pub visitor: Visitor,
     /// Held while its changes are made. It comes before the table.
     pub stream: Mutex<Stream>,
+    /// It has asked a follower for a lock, and is to be sent on to the writer.
+    pub needs_writer: AtomicBool,
     outbox: Arc<Mutex<Weak<Outbox>>>,
 }
 
@@ -35,7 +37,7 @@ impl Session {
                 outbox.push(&ToClient::Surplus(if folder == root { NodeId::ROOT } else { folder }, name.into()));
             }
         }));
-        Arc::new(Self { id, visitor, stream: Mutex::default(), outbox })
+        Arc::new(Self { id, visitor, stream: Mutex::default(), needs_writer: false.into(), outbox })
     }
 }
 

@@ -41,6 +41,16 @@ impl Served {
         self.tenant.get().is_some()
     }
 
+    /// Whether another server of its cluster writes the volume.
+    pub(crate) fn is_following(&self) -> bool {
+        self.is_in_cluster() && self.volume.log().epoch() == 0
+    }
+
+    /// Whether a session has asked this follower for something that only the writer can give.
+    pub fn must_send_on(&self, session: u128) -> bool {
+        self.table.lock().sessions.get(&session).is_some_and(|session| session.needs_writer.load(Ordering::Relaxed))
+    }
+
     /// For how long a client's leases may be renewed now.
     pub(crate) fn term(&self) -> Duration {
         let follower = self.tenant.get().filter(|_| self.volume.log().epoch() == 0);

@@ -73,6 +73,15 @@ pub struct Visitor {
     audited_until: Mutex<Duration>,
 }
 
+/// Between the volume's numbers and those of a client that takes `root` for the root, either way.
+pub(crate) fn translate(root: NodeId, node: NodeId) -> NodeId {
+    match node {
+        NodeId::ROOT => root,
+        _ if node == root => NodeId::ROOT,
+        _ => node,
+    }
+}
+
 fn refusal(error: Error) -> Refusal {
     match error {
         Error::Declined { cause, hint } => Refusal::denial(cause, hint),
@@ -125,6 +134,10 @@ impl Visitor {
             audited_until: Mutex::default(),
         };
         let standing = visitor.standing()?;
+        if guest.is_some_and(|guest| visitor.files.shows_moment_before(guest.past_starts)) {
+            let cause = "the token opens the past only from when it was issued";
+            return Err(Refusal::denial(cause, "name a later moment, or ask for a token made with --history"));
+        }
         if visitor.files.inspector(&standing.caller).rights(visitor.root).is_err() {
             let cause = "what the token shares is not there, or its issuer may no longer reach it";
             return Err(Refusal::denial(cause, "mount it without --branch and --at, or ask for a new token"));
@@ -158,13 +171,8 @@ impl Visitor {
         (!self.is_fixed).then(|| self.files.branch())
     }
 
-    /// Between the client's numbers and the volume's, either way.
     pub(crate) fn translate(&self, node: NodeId) -> NodeId {
-        match node {
-            NodeId::ROOT => self.root,
-            _ if node == self.root => NodeId::ROOT,
-            _ => node,
-        }
+        translate(self.root, node)
     }
 
     pub fn note_refusal(&self, act: &str, node: Option<NodeId>) {

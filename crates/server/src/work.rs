@@ -50,7 +50,8 @@ pub(crate) struct Work<'a, 'b> {
     pub caller: &'a Caller,
     pub inspector: &'a mut Inspector<'b>,
     pub handles: &'a mut Handles,
-    pub needs_leases: bool,
+    /// It is for a branch of unsent changes, where nothing is leased.
+    pub is_unsent: bool,
 }
 
 impl Work<'_, '_> {
@@ -69,7 +70,7 @@ impl Work<'_, '_> {
         }
         let is_leased =
             || self.connection.with_lessee(|lessee| lessee.is_recovering || lessee.holds(node) == Some(true));
-        if !self.needs_leases || is_leased() == Some(true) { Ok(()) } else { Err(Errno::STALE) }
+        if self.is_unsent || is_leased() == Some(true) { Ok(()) } else { Err(Errno::STALE) }
     }
 
     /// A folder, and what has a name in it. It takes the right to write that too, or a rule could be got round by
@@ -92,7 +93,11 @@ impl Work<'_, '_> {
         let node = self.permit(node, Rights::WRITE)?;
         let (file, volume) = (self.files.attributes(node)?, self.files.volume());
         let growth = file.size.max(offset.saturating_add(bytes)).saturating_sub(file.allocated).min(bytes);
-        volume.charge(file.uid, growth)?;
+        if self.is_unsent {
+            volume.charge_unsent(file.uid, growth)?;
+        } else {
+            volume.charge(file.uid, growth)?;
+        }
         self.handles.require_writing(self.files, self.caller, node).map(|()| node)
     }
 
@@ -132,15 +137,34 @@ impl Work<'_, '_> {
         };
         let guests: Vec<u128> = table.sessions.iter().filter_map(is_bound).collect();
         let now = served.env.steady();
-        table.leases.recall_all(
+        let recalls = table.leases.recall_all(
             |id, lessee| guests.contains(&id) && lessee.count() > 0 && !lessee.is_silent(now),
             false,
             now,
         );
+        table.leases.lessees.entry(own).and_modify(|lessee| lessee.caused_recalls.extend(recalls));
+    }
+
+    fn note_names(&self, change: &Change) {
+        let names = match change {
+            Change::Make { folder, name: Some(name), .. }
+            | Change::Link { folder, name, .. }
+            | Change::Remove { folder, name, .. } => [Some((folder, name)), None],
+            Change::Rename { from, to, .. } => [Some((&from.0, &from.1)), Some((&to.0, &to.1))],
+            _ => return,
+        };
+        let mut table = self.connection.served.table.lock();
+        for (folder, name) in names.into_iter().flatten() {
+            let folder = self.connection.session.visitor.translate(*folder);
+            table.leases.recent_names.add(self.files.branch(), folder, name);
+        }
     }
 
     pub fn run(mut self, change: &Change) -> Result<()> {
         let result = self.make(change);
+        if result.is_ok() {
+            self.note_names(change);
+        }
         // When changes are made again, a file may go with its name, since the client has closed it meanwhile.
         let is_gone = |node| {
             self.files.attributes(node).is_ok_and(|found| found.links == 0) && !self.handles.0.contains_key(&node)
@@ -170,7 +194,9 @@ impl Work<'_, '_> {
                     }
                     (false, name) => files.make(&caller, folder, name.ok_or(Errno::INVAL)?, &new).map(drop)?,
                 }
-                self.needs_leases.then(|| self.connection.with_lessee(|lessee| lessee.add_made(*node)));
+                if !self.is_unsent {
+                    self.connection.with_lessee(|lessee| lessee.add_made(*node));
+                }
                 Ok(())
             }
             Change::Link { node, folder, name } => {

@@ -10,6 +10,7 @@ mod driver;
 mod garble;
 mod model;
 mod network;
+mod rival;
 mod script;
 mod story;
 mod studio;

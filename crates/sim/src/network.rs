@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use annal_client::{Options, Remote};
+use annal_fs::NodeId;
 use annal_server::{Connection, Served};
 use annal_volume::{TeamChange, Volume};
 use annal_wire::{PublicKey, View};
 use parking_lot::Mutex;
 
+use crate::rival::Rival;
 use crate::{Driver, Process, Rng, World, garble};
 
 const STEP: Duration = Duration::from_millis(10);
@@ -45,6 +47,7 @@ struct State {
     server: Process,
     served: Arc<Served>,
     clients: Vec<Client>,
+    rivals: Vec<Rival>,
     steps: u64,
     crash_one_in: usize,
     crashes: u64,
@@ -111,8 +114,19 @@ impl Client {
 impl Network {
     /// Runs `test` with a server of the world's volume.
     pub fn run(world: &World, test: impl FnOnce(&Self)) {
-        let (server, served) = Self::start(world);
-        let state = State { server, served, clients: Vec::new(), steps: 0, crash_one_in: 0, crashes: 0 };
+        Self::run_on(world, Self::start(world), test);
+    }
+
+    /// Likewise, but until it crashes, the server never takes leases back for want of memory.
+    pub fn run_with_ample_memory(world: &World, test: impl FnOnce(&Self)) {
+        let server = world.mount();
+        let served = Served::new(server.volume.clone(), 64 << 20);
+        Self::run_on(world, (server, served), test);
+    }
+
+    fn run_on(world: &World, (server, served): (Process, Arc<Served>), test: impl FnOnce(&Self)) {
+        let state =
+            State { server, served, clients: Vec::new(), rivals: Vec::new(), steps: 0, crash_one_in: 0, crashes: 0 };
         let network = Self { world: world.clone(), state: Arc::new(Mutex::new(state)) };
         let stepped = network.clone();
         world.interleaving(move || stepped.step(), || test(&network));
@@ -134,6 +148,9 @@ impl Network {
             self.restart(state);
         }
         state.clients.iter_mut().for_each(|client| client.step(&state.served, rng, self.world.elapsed()));
+        for rival in &mut state.rivals {
+            rival.step();
+        }
         if state.steps.is_multiple_of(STEPS_PER_TICK) {
             state.served.tick();
             state.clients.iter().for_each(|client| client.remote.tick());
@@ -216,6 +233,15 @@ impl Network {
         let mut driver = Driver::new(remote);
         driver.knows_holes = false;
         driver
+    }
+
+    /// Adds a client that wants a node back as soon as it has had to give it up. It does not outlast a crash.
+    pub fn add_rival(&self, node: NodeId) {
+        let mut state = self.state.lock();
+        let claim = annal_server::Claim::Keeper((0, 0), "rival".into());
+        let session = u128::from_le_bytes(self.world.env().random());
+        let (connection, _) = state.served.connect(&claim, &View::default(), session).unwrap();
+        state.rivals.push(Rival::new(connection, node));
     }
 
     pub fn set_line(&self, client: usize, line: Line) {

@@ -7,12 +7,10 @@ mod cache;
 pub mod disk;
 mod folder;
 mod s3;
-mod s3_address;
 
 pub use cache::Cache;
 pub use folder::Folder;
-pub use s3::S3;
-pub use s3_address::{S3Address, Variables};
+pub use s3::{ProfileFiles, S3, S3Address};
 
 /// The first part of every object's name.
 pub const SHELVES: [&str; 5] = ["label", "fence", "journal", "pack", "run"];

@@ -15,7 +15,7 @@ use crate::history::Target;
 use crate::past::{DOTS, Node, Past, Windows, join_node, split_node};
 use crate::present::acl::READ;
 use crate::present::{Writer, check_xattr_name, seek};
-use crate::rows::{Body, Ino, MAIN, NOW, Name, View};
+use crate::rows::{Body, Ino, MAIN, NOW, Name, RowKey, Seq, View};
 use crate::trace::Call;
 use crate::watchers::Watcher;
 
@@ -49,6 +49,8 @@ impl Default for FilesOptions {
 
 pub struct Files {
     pub(crate) past: Arc<Past>,
+    /// The newest moment when it was made.
+    began: Seq,
 }
 
 impl Files {
@@ -73,7 +75,7 @@ impl Files {
             watcher,
         );
         drop(watchers);
-        Ok(Self { past })
+        Ok(Self { began: past.volume.moment_now(), past })
     }
 
     /// For when its front end has ended, although something may still refer to it.
@@ -161,7 +163,27 @@ impl Files {
         mut read: impl FnMut(&View, Ino) -> crate::Result<T>,
     ) -> Result<T> {
         let (view, ino) = self.past.inode_of(node)?.ok_or(made)?;
-        Ok(self.volume().read_locked(|| read(&view, ino))?)
+        self.even_if_deleted(&view, ino, |view| self.volume().read_locked(|| read(view, ino)))
+    }
+
+    /// A writer elsewhere does not know what is open here, and so deletes it. That is then read as it last was.
+    fn even_if_deleted<T>(&self, view: &View, ino: Ino, mut read: impl FnMut(&View) -> crate::Result<T>) -> Result<T> {
+        let volume = self.volume();
+        let result = read(view).map_err(Errno::from);
+        if !matches!(result, Err(Errno::NOENT)) || view.until() != NOW || volume.log().epoch() != 0 {
+            return result;
+        }
+        // What was deleted before cannot be open, and a client must not reach it by its number.
+        let died = volume.read_locked(|| view.death(RowKey::inode(ino)))?.filter(|died| *died > self.began);
+        let last = view.at(died.ok_or(Errno::NOENT)? - 1);
+        let inode = last.inode(ino)?;
+        // Where history is off, the last rows that were kept are not the last that it had.
+        if inode.kind == Kind::Folder || (last.may_have_gaps() && last.is_off_inside(inode.home.folder)?) {
+            return result;
+        }
+        let result = read(&last);
+        volume.require_kept(&last)?;
+        Ok(result?)
     }
 
     fn new_node(
@@ -309,7 +331,13 @@ impl FileSystem for Files {
                 Node::Base(ino) if self.past.base.until() != NOW => {
                     return Ok(self.past.require_now_on_base(caller, ino, READ).map(|()| true)?);
                 }
-                Node::Base(ino) => return Ok(self.volume().lock(&self.past.base).open(ino, how).map(|()| true)?),
+                Node::Base(ino) => {
+                    let open = |view: &View| match view.until() {
+                        NOW => self.volume().lock(view).open(ino, how),
+                        _ => Ok(()),
+                    };
+                    return self.even_if_deleted(&self.past.base, ino, open).map(|()| true);
+                }
                 Node::Past(window, ino) => self.past.require_now(caller, &window, ino, READ).map(|()| true)?,
                 Node::Made(window) => self.past.require_listing(caller, &window).map(|()| false)?,
             };
@@ -338,7 +366,7 @@ impl FileSystem for Files {
                     return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
                 }
                 let (volume, (view, ino)) = (self.volume(), self.past.inode_of(node)?.ok_or(Errno::ISDIR)?);
-                Ok(volume.read_and_look_ahead(&view, ino, offset, out)?)
+                self.even_if_deleted(&view, ino, |view| volume.read_and_look_ahead(view, ino, offset, out))
             },
         )
     }
@@ -476,8 +504,10 @@ impl FileSystem for Files {
 
     fn usage(&self) -> Usage {
         let volume = self.volume();
-        let nodes =
-            volume.state.try_lock_for(std::time::Duration::from_millis(100)).map_or(0, |state| state.inodes_on(self.past.base.branch()));
+        let nodes = volume
+            .state
+            .try_lock_for(std::time::Duration::from_millis(100))
+            .map_or(0, |state| state.inodes_on(self.past.base.branch()));
         Usage { used_bytes: volume.engine.used_bytes(), free_bytes: volume.engine.free_bytes(), nodes }
     }
 

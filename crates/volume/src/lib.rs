@@ -54,7 +54,10 @@ pub use history::parse_span;
 pub use present::SessionRecord;
 pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};
 pub use serving::{Description, Followed, Hush, Inspector};
-pub use team::{AuditEntry, AuditResult, Place, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange, UserInfo};
+pub use team::{
+    AuditEntry, AuditResult, Explanation, GroupInfo, Place, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange,
+    UserInfo,
+};
 pub use tools::{
     Action, Difference, Excludes, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection,
     VersionInfo,

@@ -175,7 +175,7 @@ impl<'a> Judge<'a> {
 
     /// `None` if the guest may not even know that it is there.
     pub fn rights(&mut self, view: &View, ino: Ino) -> Result<Option<Rights>> {
-        if self.guest.branch.is_some_and(|branch| branch != view.branch()) {
+        if self.guest.branch.is_some_and(|branch| branch != view.branch()) || view.until() < self.guest.past_starts {
             return Ok(None);
         }
         let own = self.place(view, ino)?;

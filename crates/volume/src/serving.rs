@@ -30,6 +30,9 @@ pub struct Description {
     pub has_xattrs: bool,
     /// Differs whenever the content does.
     pub content_tag: [u8; 16],
+    /// Also stays the same while only the name or attributes change. A crash may give the number of an unsynced
+    /// content to another, so nothing may be cached under it.
+    pub content_version: u64,
     /// For a symbolic link.
     pub target: Vec<u8>,
 }
@@ -76,6 +79,10 @@ impl Files {
         self.past.base.branch()
     }
 
+    pub fn shows_moment_before(&self, moment: u64) -> bool {
+        self.past.base.until() < moment
+    }
+
     /// Has the mounts of this branch drop what has been changed through this, and not through them.
     pub fn announce(&self, stale: &annal_fs::Stale) {
         if let annal_fs::Stale::Node(node) = stale {
@@ -104,13 +111,23 @@ impl Files {
         let _untraced = annal_fs::Acting::new(None);
         let Some((view, ino)) = self.past.inode_of(node)? else { return Ok(None) };
         let (attributes, inode) = (self.attributes(node)?, view.last_inode(ino)?.ok_or(Errno::NOENT)?);
+        // One that a client holds outlasts its name.
+        let is_link = inode.kind == Kind::Symlink && view.find_inode(ino)?.is_some();
         let version = encode(&(ino, inode.written, inode.changed, inode.size, &inode.body));
+        let content = view.tables.tag(&encode(&(ino, inode.written, inode.size)));
+        let mut state = self.volume().state.lock();
+        if inode.written == state.counters.seq {
+            // Otherwise the next write could join this one, and have its number.
+            state.seal();
+        }
+        drop(state);
         Ok(Some(Description {
             attributes,
             parent: join_node(split_node(node).0, inode.home.folder.max(1)),
             has_xattrs: inode.xattr_bytes > 0,
             content_tag: view.tables.tag(&version),
-            target: if inode.kind == Kind::Symlink && inode.links > 0 { self.read_link(node)? } else { Vec::new() },
+            content_version: u128::from_le_bytes(content) as u64,
+            target: if is_link { self.read_link(node)? } else { Vec::new() },
         }))
     }
 }

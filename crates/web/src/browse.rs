@@ -53,7 +53,7 @@ fn list(door: &dyn Door, path: &[u8], with_entries: bool) -> Result<Vec<Value>> 
     let describe = |name: &[u8], of: &Attributes| {
         let target = (of.kind == Kind::Symlink).then(|| tree.files.read_link(of.node).ok()).flatten();
         let target = target.map(|target| encode_path(&target));
-        json!({ "name": encode_path(name), "kind": of.kind, "size": of.size, "modified": millis(of.modified), "target": target, "is_past": annal_gate::is_past(of.node) })
+        json!({ "name": encode_path(name), "kind": of.kind, "size": of.size, "modified": millis(of.modified), "target": target, "is_past": of.node.is_past() })
     };
     let found = tree.walk(path)?;
     let mut lines = vec![describe(b"", &found.attributes)];

@@ -15,6 +15,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::fragment::Watched;
 use crate::message::{Body, Problem, Reply, Request};
 use crate::routes::Site;
 use crate::{Host, Tls};
@@ -82,9 +83,11 @@ async fn converse(
     site: Arc<Site>,
     is_known: Arc<AtomicBool>,
 ) -> io::Result<()> {
-    let service = hyper::service::service_fn(|request| {
+    let (socket, has_fragment) = Watched::new(socket);
+    let service = hyper::service::service_fn(move |request| {
+        let has_fragment = has_fragment();
         let ((send, response), site, is_known) = (oneshot::channel(), site.clone(), is_known.clone());
-        tokio::task::spawn_blocking(move || answer(&site, request, &is_known, send));
+        tokio::task::spawn_blocking(move || answer(&site, request, has_fragment, &is_known, send));
         response
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
@@ -94,7 +97,13 @@ async fn converse(
 
 type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
-fn answer(site: &Site, request: hyper::Request<Incoming>, is_known: &AtomicBool, send: oneshot::Sender<Response>) {
+fn answer(
+    site: &Site,
+    request: hyper::Request<Incoming>,
+    has_fragment: bool,
+    is_known: &AtomicBool,
+    send: oneshot::Sender<Response>,
+) {
     let ((head, mut incoming), runtime) = (request.into_parts(), Handle::current());
     let body = &mut std::iter::from_fn(|| {
         match runtime.block_on(async { tokio::time::timeout(BODY_STALLS_FOR, incoming.frame()).await }) {
@@ -103,7 +112,7 @@ fn answer(site: &Site, request: hyper::Request<Incoming>, is_known: &AtomicBool,
             _ => Some(Err(Problem::new(400, "the request was cut short", "send it again"))),
         }
     });
-    let Reply { status, headers, body } = site.answer(Request { head, body }, is_known);
+    let Reply { status, headers, body } = site.answer(Request { head, has_fragment, body }, is_known);
     let respond = |body| {
         let mut response = Response::new(body);
         (*response.status_mut(), *response.headers_mut()) = (status, headers);

@@ -6,6 +6,7 @@
 
 mod browse;
 mod dav;
+mod fragment;
 mod guard;
 mod http;
 mod message;

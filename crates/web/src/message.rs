@@ -61,6 +61,13 @@ pub fn encode_path(path: &[u8]) -> String {
     percent_encode(path, IN_PATHS).to_string()
 }
 
+/// The host and port, if it has them, and the rest.
+pub fn split_url(url: &str) -> (Option<&str>, &str) {
+    let Some((_, rest)) = url.split_once("://").filter(|_| !url.starts_with('/')) else { return (None, url) };
+    let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+    (Some(authority), path)
+}
+
 /// Empty for the root, and otherwise `/a/b`. It never has `.` or `..`, so it cannot lead out.
 pub fn decode_path(text: &str) -> Result<Vec<u8>> {
     let mut path = Vec::new();
@@ -99,6 +106,8 @@ impl Parameters {
 
 pub struct Request<'a> {
     pub head: hyper::http::request::Parts,
+    /// Whether its URL had a `#`, at which the one in `head` has been cut off.
+    pub has_fragment: bool,
     /// The parts of the body. One that is cut short ends with an error.
     pub body: &'a mut dyn Iterator<Item = Result<Bytes>>,
 }
@@ -108,9 +117,9 @@ impl Request<'_> {
         self.head.method.as_str()
     }
 
-    /// One that is not ASCII reads as `?`, which is no valid value.
+    /// One that is not UTF-8 reads as `?`, which is no valid value.
     pub fn header(&self, name: &str) -> Option<&str> {
-        self.head.headers.get(name).map(|value| value.to_str().unwrap_or("?").trim())
+        self.head.headers.get(name).map(|value| str::from_utf8(value.as_bytes()).unwrap_or("?").trim())
     }
 
     pub fn whole_body(&mut self, most_bytes: usize) -> Result<Vec<u8>> {

@@ -24,9 +24,15 @@ impl Site {
         let asset = page::asset(request.head.uri.path()).filter(|_| matches!(request.method(), "GET" | "HEAD"));
         let is_page = asset.is_some();
         // A browser that is challenged asks for a password, and the page has its own way to do that.
-        let challenges = !request.head.uri.path().starts_with("/raw/")
-            && request.header("authorization").is_none_or(|proof| !proof.starts_with("Bearer"));
+        let path = request.head.uri.path();
+        let challenges = match request.header("authorization") {
+            _ if path.starts_with("/raw/") => false,
+            // Office starts with an empty token, to learn which schemes there are.
+            Some("Bearer") => !path.starts_with("/api/"),
+            proof => proof.is_none_or(|proof| !proof.starts_with("Bearer")),
+        };
         let routed = guard::require_own_name(&request, &self.options)
+            .and_then(|()| guard::require_whole_url(&request))
             .and_then(|()| asset.map_or_else(|| self.route(&mut request, is_known), Ok));
         let mut reply = guard::harden(routed.unwrap_or_else(Reply::from), is_page);
         if reply.status == 401 {
@@ -34,6 +40,9 @@ impl Site {
                 "www-authenticate",
                 if challenges { r#"Basic realm="annal", charset="UTF-8""# } else { "Bearer" },
             );
+        }
+        if request.has_fragment {
+            reply = reply.with("connection", "close");
         }
         self.replies[usize::from(reply.status.as_u16() / 100)].fetch_add(1, Ordering::Relaxed);
         reply
@@ -64,7 +73,11 @@ impl Site {
             "raw" if is_get => {
                 browse::content(admit(guard::token_in_cookie(request))?, request, decode_path(split(rest).1)?)
             }
-            "dav" => dav::answer(&self.dav, &*admit(guard::token(request))?, request),
+            "dav" => {
+                let door = admit(guard::token(request))?;
+                guard::require_own_destination(request, &self.options)?;
+                dav::answer(&self.dav, &*door, request)
+            }
             _ => Err(Problem::new(
                 404,
                 "there is nothing at that address",

@@ -19,7 +19,7 @@ pub use locks::Locks;
 pub use messages::*;
 
 /// The versions that this program speaks.
-pub const VERSIONS: (u16, u16) = (1, 1);
+pub const VERSIONS: (u16, u16) = (2, 2);
 
 /// How long a server honours a client's leases after it last heard from it.
 pub const LEASE_TERM: Duration = Duration::from_secs(10);

@@ -23,12 +23,15 @@ impl<F: Ord + Copy, H: PartialEq + Copy> Locks<F, H> {
     }
 
     pub fn in_the_way(&self, file: F, holder: H, wanted: &Lock) -> Option<(H, Lock)> {
-        let excludes =
-            |held: &Lock| wanted.kind != LockKind::Unlocked && [held.kind, wanted.kind].contains(&LockKind::Exclusive);
-        let conflicts = |(other, held): &&(H, Lock)| {
-            (*other, held.owner) != (holder, wanted.owner) && overlap(held, wanted) && excludes(held)
-        };
-        self.on(file).iter().find(conflicts).copied()
+        self.all_in_the_way(file, holder, *wanted).next()
+    }
+
+    pub fn all_in_the_way(&self, file: F, holder: H, wanted: Lock) -> impl Iterator<Item = (H, Lock)> {
+        self.on(file).iter().copied().filter(move |(other, held)| {
+            let is_own = *other == holder && held.owner == wanted.owner;
+            let excludes = wanted.kind != LockKind::Unlocked && [held.kind, wanted.kind].contains(&LockKind::Exclusive);
+            !is_own && excludes && overlap(held, &wanted)
+        })
     }
 
     /// Replaces what its owner had of the range.

@@ -10,6 +10,8 @@ use serde_bytes::ByteBuf;
 
 pub type Bytes = ByteBuf;
 
+const CHANGE_BYTES: u64 = 256;
+
 /// The first frame. Every version starts it with the lowest and the highest version that the client speaks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
@@ -127,8 +129,7 @@ pub enum Step {
     Walk(Bytes),
     /// Gives `Found`.
     Stat,
-    /// Exclusive leases on all of these at once.
-    Own(Vec<NodeId>),
+    Own(Wanted),
     /// Fails, and is audited, unless the caller has these rights.
     Require(Rights),
     /// The whole folder.
@@ -162,6 +163,20 @@ pub enum Step {
     Numbers,
     /// Exclusive leases on those entries of the current folder that the caller may write.
     Claim,
+    /// A hint: the entries of the current folder that have changed since the recall that gave this count.
+    CatchUp(u64),
+    /// Waits until others have dropped the rights that this session's changes have taken from them.
+    AwaitRecalls,
+}
+
+/// Exclusive leases, all granted at once. What the caller may not write is only described.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Wanted {
+    pub nodes: Vec<NodeId>,
+    /// Each stands for its folder and for whatever has the name once the folder is leased. Its entry is told.
+    pub names: Vec<(NodeId, Bytes)>,
+    /// What the client last knew to have those names. One that is gone is passed over.
+    pub expected: Vec<NodeId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -204,6 +219,12 @@ pub enum Fact {
         offset: u64,
         bytes: Bytes,
     },
+    /// The folder has the entries that it had at the recall that gave the count `since`, except for these.
+    CaughtUp {
+        folder: NodeId,
+        since: u64,
+        entries: Vec<(Bytes, Option<(NodeId, Kind)>)>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -217,6 +238,8 @@ pub struct NodeFact {
     pub is_charged_to_other: bool,
     /// Differs whenever the content does.
     pub content_tag: Option<[u8; 16]>,
+    /// Likewise, and it stays the same while only the name or attributes change.
+    pub content_version: Option<u64>,
     /// For a symbolic link.
     pub target: Bytes,
 }
@@ -331,11 +354,13 @@ pub enum ToClient {
         facts: Vec<Fact>,
         end: Option<Ending>,
     },
-    /// `room_bytes` more can be written without fear of a refusal.
+    /// `room_bytes` more can be written without fear of a refusal. With `has_recalls`, others may still have rights
+    /// cached that a change has taken from them.
     Applied {
         number: u64,
         room_bytes: u64,
         failed: Option<(u64, Failure)>,
+        has_recalls: bool,
     },
     Durable(Result<u64, Failure>),
     /// Of these nodes, or of all. If the lease `stays_shared`, the client only stops changing them.
@@ -343,6 +368,8 @@ pub enum ToClient {
         id: u64,
         nodes: Option<Vec<NodeId>>,
         stays_shared: bool,
+        /// How many names the server's clients have changed so far, for `CatchUp`.
+        names_changed: u64,
     },
     /// The branches that the session's changes have gone to, and how many could not be made even there.
     SetAside {
@@ -376,6 +403,18 @@ impl Change {
             Self::Hold { .. } | Self::Return(_) | Self::Yield | Self::GiveUp | Self::Nothing => [None, None],
         };
         nodes.into_iter().flatten()
+    }
+
+    /// About how many bytes it takes, in a queue or in the stores.
+    pub fn weight(&self) -> u64 {
+        let bytes = match self {
+            Self::Write { bytes, .. } | Self::Xattr { value: Some(bytes), .. } => bytes.len(),
+            Self::Make { name, new, .. } => name.as_ref().map_or(0, |name| name.len()) + new.target.len(),
+            Self::Link { name, .. } | Self::Remove { name, .. } => name.len(),
+            Self::Rename { from, to, .. } => from.1.len() + to.1.len(),
+            _ => 0,
+        };
+        CHANGE_BYTES + bytes as u64
     }
 }
 

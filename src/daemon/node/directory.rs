@@ -59,7 +59,8 @@ impl Front {
         let is_awaited = |served: &Served| {
             hello.session.and_then(|id| served.volume.session(id)).is_some_and(|record| record.is_active)
         };
-        Some(answer.filter(|served| !is_awaited(served)))
+        let is_sent_on = |served: &Served| hello.session.is_some_and(|id| served.must_send_on(id));
+        Some(answer.filter(|served| !is_awaited(served) && !is_sent_on(served)))
     }
 }
 

@@ -89,7 +89,10 @@ fn what_a_merge_left_out_or_an_undo_took_back_is_merged_later() {
                 assert_eq!((expected, found), (None, later));
                 base = taken;
             } else {
-                assert!(expected.is_none_or(|expected| expected == found), "{merged:?}\n{later:?}\n{ours:?}\n{found:?}");
+                assert!(
+                    expected.is_none_or(|expected| expected == found),
+                    "{merged:?}\n{later:?}\n{ours:?}\n{found:?}"
+                );
             }
         }
         for bench in studio.branches.values_mut() {

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use annal_client::Remote;
-use annal_fs::{Errno, FileSystem, Lock, LockKind, Open, Rights, Write};
+use annal_fs::{Errno, FileSystem, Kind, Lock, LockKind, NewNode, NodeId, Open, Rename, Rights, Write};
 use annal_sim::{Driver, Line, Model, Network, Op, Rng, Script, World, for_seeds};
+use annal_volume::TeamChange;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -265,5 +266,138 @@ fn a_garbled_client_harms_no_one_else() {
                 assert!(volume.check(false, &mut |_, _| true).unwrap().is_whole());
             });
         });
+    });
+}
+
+/// Makes a file with the calls that the kernel makes for it.
+fn make_as_the_kernel_does(client: &Driver<Remote>, folder: NodeId, name: &str) {
+    client.files.attributes(folder).unwrap();
+    assert!(client.files.lookup(&client.caller, folder, name.as_bytes()).unwrap().found.is_none());
+    let made = client.files.create(&client.caller, folder, Some(name.as_bytes()), &NewNode::new(Kind::File, 0o644));
+    client.files.release(made.unwrap().node, true);
+}
+
+#[test]
+fn a_turn_with_a_contended_folder_costs_one_round_trip_however_large_it_is() {
+    for (count, entries) in [(2, 0), (8, 0), (2, 1500)] {
+        Network::run_with_ample_memory(&World::new(0, 1, 1), |network| {
+            network.at_server(|_, direct| {
+                direct.apply(&Op::Mkdir("/d".into())).unwrap();
+                for number in 0..entries {
+                    direct.save(&format!("/d/old-{number}"), b"").unwrap();
+                }
+            });
+            let clients: Vec<_> = (0..count).map(|_| network.join(true, Line::default())).collect();
+            let folder = clients[0].at("/d", |folder| Ok(folder.node)).unwrap();
+            let round_trips = || clients.iter().map(|client| client.files.report().round_trips).sum::<u64>();
+            let take_turns = |rounds: std::ops::Range<u64>| {
+                for round in rounds {
+                    for (number, client) in clients.iter().enumerate() {
+                        make_as_the_kernel_does(client, folder, &format!("{number}-{round}"));
+                    }
+                }
+            };
+            take_turns(0..2);
+            let before = round_trips();
+            take_turns(2..12);
+            assert_eq!(round_trips() - before, 10 * count, "{count} clients and {entries} entries");
+            for client in &clients {
+                assert_eq!(client.list("/d").unwrap().len() as u64, entries + 12 * count);
+            }
+        });
+    }
+}
+
+/// A rival wants the folder back at every step, so a change that needed two answers would never be made.
+#[test]
+fn one_answer_is_enough_for_a_change_to_a_name() {
+    for_seeds(10, |seed| {
+        Network::run_with_ample_memory(&World::new(seed, 1, 1), |network| {
+            let line = Line { delays: [SECOND / 30; 2], ..Line::default() };
+            let mut client = network.join(true, line);
+            client.save("/a", b"").unwrap();
+            network.add_rival(NodeId::ROOT);
+            let (files, caller, root) = (&client.files, &client.caller, NodeId::ROOT);
+            let file = client.at("/a", |file| Ok(file.node)).unwrap();
+            let changes: [&dyn Fn() -> Result<(), Errno>; 5] = [
+                &|| files.make(caller, root, b"b", &NewNode::new(Kind::File, 0o644)).map(drop),
+                &|| files.link(caller, file, root, b"c").map(drop),
+                &|| files.rename(caller, (root, b"b"), (root, b"a"), Rename::Replace),
+                &|| files.unlink(caller, root, b"a"),
+                &|| files.lookup(caller, root, b"c").map(drop),
+            ];
+            for (number, change) in changes.into_iter().enumerate() {
+                network.pass(SECOND / 2);
+                let before = files.report().round_trips;
+                assert_eq!(change(), Ok(()));
+                assert_eq!(files.report().round_trips - before, 1, "change {number}");
+            }
+            assert_eq!(client.list("/"), Ok(vec!["c".into()]));
+        });
+    });
+}
+
+#[test]
+fn no_number_of_unsent_branches_makes_a_change_be_dropped() {
+    Network::run(&World::new(0, 1, 1), |network| {
+        let [mut laptop, mut desk] = [0, 1].map(|_| network.join(true, Line::default()));
+        for round in 0..66 {
+            laptop.save("/f", b"agreed").and_then(|()| laptop.files.sync()).unwrap();
+            network.set_line(0, Line { is_down: true, ..Line::default() });
+            laptop.save("/f", &[round]).unwrap();
+            desk.save("/f", b"theirs").and_then(|()| desk.files.sync()).unwrap();
+            network.set_line(0, Line::default());
+            assert_eq!(laptop.files.sync(), Err(Errno::IO));
+            let report = laptop.files.report();
+            assert_eq!((report.unsent_branches.len(), report.dropped_changes), (usize::from(round) + 1, 0));
+            let branch = report.unsent_branches.last().unwrap();
+            assert_eq!(desk.read(&format!("/.@@{branch}/f")), Ok(vec![round]));
+        }
+    });
+}
+
+#[test]
+fn work_is_kept_although_its_author_has_since_lost_the_right_or_the_room() {
+    for loses_right in [true, false] {
+        Network::run(&World::new(0, 1, 1), |network| {
+            let mut laptop = network.join(false, Line::default());
+            let allow = |rights| {
+                network.at_server(|_, direct| direct.files.set_rule(&direct.caller, b"", "u0", Some(rights), false))
+            };
+            allow(Rights::ALL).unwrap();
+            laptop.save("/f", b"old").and_then(|()| laptop.files.sync()).unwrap();
+            network.set_line(0, Line { is_down: true, ..Line::default() });
+            laptop.save("/f", b"an hour of work").unwrap();
+            if loses_right {
+                allow(Rights::READ | Rights::PASS).unwrap();
+            } else {
+                let change = TeamChange::SetQuota { user: "u0".into(), bytes: Some(1) };
+                network.at_server(|volume, direct| volume.change_team(&direct.caller, &change)).unwrap();
+            }
+            network.set_line(0, Line::default());
+            assert_eq!(laptop.files.sync(), Err(Errno::IO));
+            let report = laptop.files.report();
+            assert_eq!(report.dropped_changes, 0);
+            let branch = &report.unsent_branches[0];
+            network.at_server(|volume, direct| {
+                assert_eq!(direct.read(&format!("/.@@{branch}/f")), Ok(b"an hour of work".to_vec()));
+                assert_eq!(volume.unsent_owner(branch).and_then(|owner| volume.name_of(owner)), Some("u0".into()));
+            });
+        });
+    }
+}
+
+#[test]
+fn two_who_wait_for_each_others_locks_do_not_wait_for_ever() {
+    Network::run(&World::new(0, 1, 1), |network| {
+        let [mut first, second] = [0, 1].map(|_| network.join(true, Line::default()));
+        first.save("/f", b"").unwrap();
+        let node = second.at("/f", |file| Ok(file.node)).unwrap();
+        let shared = Lock { owner: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Shared, pid: 0 };
+        let exclusive = Lock { kind: LockKind::Exclusive, ..shared };
+        first.files.lock(node, shared, false).unwrap();
+        second.files.lock(node, shared, false).unwrap();
+        assert_eq!(first.files.lock(node, exclusive, true), Err(Errno::AGAIN));
+        assert_eq!(second.files.lock(node, exclusive, true), Ok(()));
     });
 }

@@ -21,7 +21,13 @@ fn fill(world: &World, closes: bool) -> Arc<Keyring> {
     volume.set_policy("all:1s,hourly:1d".parse().unwrap()).unwrap();
     volume.change_team(caller, &TeamChange::AddUser { name: "u".into(), key: [1; 32], is_admin: false }).unwrap();
     files.set_rule(caller, b"", "u", Some(Rights::ALL), false).unwrap();
-    let order = ShareOrder { may_write: true, lasts: Duration::from_secs(99), branch: None, sees_past: true };
+    let order = ShareOrder {
+        may_write: true,
+        lasts: Duration::from_secs(99),
+        branch: None,
+        sees_past: true,
+        sees_earlier: false,
+    };
     files.share(caller, b"", &order).unwrap();
     volume.change_session(7, |record| record.applied = 3);
     let mut studio = Studio::new(world, volume);

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use annal_env::WallNanos;
 use annal_fs::Rights;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Result;
 use crate::error::declined;
-use crate::rows::{BranchId, Ino};
+use crate::rows::{BranchId, Ino, Seq};
 use crate::rules::STRANGER;
 
 const MAX_MEMBERS: usize = 10_000;
@@ -46,6 +46,19 @@ pub(crate) struct Team {
     pub users: BTreeMap<u32, User>,
     pub groups: BTreeMap<u32, Group>,
     pub shares: BTreeMap<u32, Share>,
+    /// For each share whose past starts when it was issued: that moment, and its time.
+    #[serde(deserialize_with = "empty_if_absent")]
+    pub past_starts: BTreeMap<u32, (Seq, WallNanos)>,
+    /// The user or share whose unsent changes each of these branches has.
+    #[serde(deserialize_with = "empty_if_absent")]
+    pub unsent_owners: BTreeMap<BranchId, u32>,
+}
+
+/// For a field that an older row ends before.
+fn empty_if_absent<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    row: D,
+) -> std::result::Result<T, D::Error> {
+    Ok(T::deserialize(row).unwrap_or_default())
 }
 
 impl Team {

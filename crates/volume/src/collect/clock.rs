@@ -150,7 +150,9 @@ enum Course {
 #[derive(Clone, Copy)]
 enum Verdict {
     /// `was_wrong` says that the moments since the doubt began have wrong times.
-    Believed { was_wrong: bool },
+    Believed {
+        was_wrong: bool,
+    },
     Doubted(Doubt),
 }
 

@@ -46,7 +46,8 @@ impl Volume {
         self.watch_clock()?; // It may have jumped just before that read it.
         let _at_rest = self.state.lock();
         let catalog = self.catalog.read();
-        if catalog.kept.doubt != next.doubt || (next.horizon, &next.points) == (catalog.kept.horizon, &catalog.kept.points)
+        if catalog.kept.doubt != next.doubt
+            || (next.horizon, &next.points) == (catalog.kept.horizon, &catalog.kept.points)
         {
             return Ok(());
         }

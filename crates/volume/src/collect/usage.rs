@@ -1,6 +1,7 @@
 //! What the space is spent on.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
 use annal_content::StreamId;
 use annal_fs::Errno;
@@ -8,8 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::thin::Lifetimes;
 use crate::catalog::Catalog;
-use crate::error::unless;
-use crate::rows::{BranchId, Extent, Ino, MAIN, NOW, Seq, Swept, View};
+use crate::rows::{BranchId, Extent, Ino, MAIN, NOW, ROOT, Seq, Swept, View};
 use crate::visited::Visited;
 use crate::{Result, Volume, path};
 
@@ -60,12 +60,25 @@ enum Keeper {
     History,
 }
 
+/// Where something is, seen from the path that is measured.
+#[derive(Clone)]
+enum Position {
+    /// Its own path is this many of that one's names.
+    OnTheWay(usize),
+    /// At or below this name in that folder.
+    Below(Rc<[u8]>),
+    Outside,
+    /// A folder above it has been thinned away.
+    Unknown,
+}
+
 struct Census<'a> {
     volume: &'a Volume,
     catalog: &'a Catalog,
     view: &'a View,
-    path: &'a [u8],
-    folders: HashMap<(BranchId, Ino), Option<Vec<u8>>>,
+    /// Of the path that is measured.
+    names: Vec<&'a [u8]>,
+    folders: HashMap<(BranchId, Ino), Position>,
     entries: HashMap<Vec<u8>, u32>,
     /// For each chunk in the sample: what keeps it, the entry that it counts for, and its size.
     chunks: HashMap<u64, (Keeper, u32, u32)>,
@@ -99,7 +112,7 @@ impl Volume {
             volume: self,
             catalog,
             view,
-            path,
+            names: path::names(path).collect(),
             folders: HashMap::new(),
             entries: HashMap::new(),
             chunks: HashMap::new(),
@@ -176,17 +189,52 @@ impl Census<'_> {
             view.last_inode(ino)?
         };
         let home = inode.unwrap_or_else(|| crate::rows::Inode::new(annal_fs::Kind::File, 0, Default::default())).home;
-        if !self.folders.contains_key(&(branch, home.folder)) {
-            if self.folders.len() >= FOLDERS_REMEMBERED {
-                self.folders.clear();
-            }
-            self.folders.insert((branch, home.folder), unless(Errno::NOENT, view.path_of(home.folder))?);
-        }
-        let whole =
-            self.folders[&(branch, home.folder)].as_ref().map_or(Vec::new(), |folder| path::join(folder, &home.name));
-        let Some(rest) = path::below(&whole, self.path) else { return Ok(None) };
-        let (name, count) = (path::names(rest).next().unwrap_or_default(), self.entries.len());
+        let folder = self.position_of(&view, home.folder)?;
+        let position = self.step(folder, &home.name);
+        let name: &[u8] = match &position {
+            Position::Below(name) => name,
+            Position::OnTheWay(depth) if *depth == self.names.len() => b"",
+            Position::Unknown if self.names.is_empty() => b"",
+            _ => return Ok(None),
+        };
+        let count = self.entries.len();
         let is_named = count < ENTRIES_NAMED || self.entries.contains_key(name);
         Ok(Some(if is_named { *self.entries.entry(name.to_vec()).or_insert(count as u32) } else { u32::MAX }))
+    }
+
+    /// It goes up only as far as the first folder that is known, so depth costs nothing more for each file.
+    fn position_of(&mut self, view: &View, mut folder: Ino) -> Result<Position> {
+        if self.folders.len() >= FOLDERS_REMEMBERED {
+            self.folders.clear();
+        }
+        let mut way = Vec::new();
+        let mut met = HashSet::new();
+        let mut position = loop {
+            if folder == ROOT {
+                break Position::OnTheWay(0);
+            } else if let Some(known) = self.folders.get(&(view.branch(), folder)) {
+                break known.clone();
+            } else if !met.insert(folder) {
+                return Err(Errno::LOOP.into());
+            }
+            let Some(inode) = view.last_inode(folder)? else { break Position::Unknown };
+            way.push((folder, inode.home.name));
+            folder = inode.home.folder;
+        };
+        for (folder, name) in way.into_iter().rev() {
+            position = self.step(position, &name);
+            self.folders.insert((view.branch(), folder), position.clone());
+        }
+        Ok(position)
+    }
+
+    /// From a folder to a name in it.
+    fn step(&self, folder: Position, name: &[u8]) -> Position {
+        let Position::OnTheWay(depth) = folder else { return folder };
+        match self.names.get(depth) {
+            None => Position::Below(name.into()),
+            Some(next) if *next == name => Position::OnTheWay(depth + 1),
+            Some(_) => Position::Outside,
+        }
     }
 }

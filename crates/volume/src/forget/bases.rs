@@ -29,7 +29,8 @@ impl Volume {
                 continue;
             }
             let copy = |editor: &mut Editor| {
-                let mut copier = Copier { editor, base: &base.view, presents: &presents, scope, folders: HashMap::new() };
+                let mut copier =
+                    Copier { editor, base: &base.view, presents: &presents, scope, folders: HashMap::new() };
                 scope.inodes.iter().try_for_each(|ino| copier.copy(*ino))
             };
             let record = move |catalog: &mut CatalogEdit, stand_in: Pin| {
@@ -37,7 +38,10 @@ impl Volume {
                     bases.stand_ins.insert(pin, stand_in);
                 });
             };
-            let made = crate::error::unless(annal_fs::Errno::STALE, self.derive_base(&base.view, Need::Nothing, copy, record))?;
+            let made = crate::error::unless(
+                annal_fs::Errno::STALE,
+                self.derive_base(&base.view, Need::Nothing, copy, record),
+            )?;
             if let Some((branch, seq)) = made {
                 until.1.entry(branch).or_insert(seq - 1);
             }

@@ -108,7 +108,8 @@ impl Volume {
         for watcher in self.all_watchers() {
             stale.push((watcher.expect_erasure(&scope.inodes, &names)?, watcher));
         }
-        let erased = eraser.erase_events().and_then(|()| PHASES.into_iter().try_for_each(|phase| eraser.erase_rows(phase)));
+        let erased =
+            eraser.erase_events().and_then(|()| PHASES.into_iter().try_for_each(|phase| eraser.erase_rows(phase)));
         self.lineages.clear();
         for (stale, watcher) in stale {
             watcher.finish_erasure(stale);
@@ -255,8 +256,7 @@ impl Eraser<'_> {
                 let row = row?;
                 let at_rest = volume.state.lock();
                 let own_phase = PHASES.into_iter().flatten().find(|table| row.key.is_in(*table));
-                let is_due = own_phase == phase
-                    && (row.born <= self.until.on(view.branch()) || row.payload.is_empty());
+                let is_due = own_phase == phase && (row.born <= self.until.on(view.branch()) || row.payload.is_empty());
                 let Some(payload) = is_due.then(|| self.fate(&row)).transpose()?.flatten() else { continue };
                 let is_needed = !payload.is_empty() || view.get_below(1, row.key.clone())?.is_some();
                 let changes = !is_needed || payload != row.payload;

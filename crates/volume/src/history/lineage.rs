@@ -5,6 +5,7 @@
 //! it was there. That keeps all the cost of renamed and remade folders away from the present.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use annal_fs::{Errno, Kind};
@@ -15,6 +16,9 @@ use crate::{Result, path};
 
 /// How many paths one question may lead to.
 const MAX_PATHS: usize = 200_000;
+/// More than the longest path has, so that a walk does not forget its own way at each step.
+const FOLDERS_REMEMBERED: usize = 8192;
+const ANY_FOLDER: RangeInclusive<Ino> = 0..=Ino::MAX;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Version {
@@ -118,7 +122,8 @@ impl View {
 /// Works out lineages, and remembers those of folders.
 pub(crate) struct Tracer<'a> {
     view: &'a View,
-    folders: HashMap<(Vec<u8>, Seq), Arc<Lineage>>,
+    /// By the path's tag, since the paths of a deep tree would take the square of its depth.
+    folders: HashMap<([u8; 16], Seq), Arc<Lineage>>,
     paths: usize,
 }
 
@@ -128,31 +133,39 @@ impl<'a> Tracer<'a> {
     }
 
     fn shared(&mut self, path: &[u8], until: Seq) -> Result<Arc<Lineage>> {
-        let key = (path.to_vec(), until);
+        let key = (self.view.tables.tag(path), until);
         if let Some(known) = self.folders.get(&key) {
             return Ok(known.clone());
         }
-        let lineage = Arc::new(self.trace_deeper(path, until)?);
+        let lineage = Arc::new(self.trace_deeper(path, until, ANY_FOLDER)?);
         self.folders.insert(key, lineage.clone());
         Ok(lineage)
     }
 
     pub fn trace(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
-        self.paths = 0;
-        let _no_joining = self.view.tables.joining_events.read();
-        self.trace_deeper(path, until)
+        self.trace_within(path, until, ANY_FOLDER)
     }
 
-    fn trace_deeper(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
+    /// For a name that is known to have no events in folders outside this range.
+    pub fn trace_within(&mut self, path: &[u8], until: Seq, folders: RangeInclusive<Ino>) -> Result<Lineage> {
+        self.paths = 0;
+        if self.folders.len() > FOLDERS_REMEMBERED {
+            self.folders.clear();
+        }
+        let _no_joining = self.view.tables.joining_events.read();
+        self.trace_deeper(path, until, folders)
+    }
+
+    fn trace_deeper(&mut self, path: &[u8], until: Seq, folders: RangeInclusive<Ino>) -> Result<Lineage> {
         self.paths += 1;
         if self.paths > MAX_PATHS {
             return Err(Errno::LOOP.into());
         }
         // A file can be renamed, and folders nested, more times than a stack has frames.
-        stacker::maybe_grow(128 << 10, 2 << 20, || self.trace_here(path, until))
+        stacker::maybe_grow(128 << 10, 2 << 20, || self.trace_here(path, until, folders))
     }
 
-    fn trace_here(&mut self, path: &[u8], until: Seq) -> Result<Lineage> {
+    fn trace_here(&mut self, path: &[u8], until: Seq, folders: RangeInclusive<Ino>) -> Result<Lineage> {
         let mut lineage = Lineage::default();
         let Some((parent, name)) = path::split(path) else {
             let time = View::main(&self.view.tables).inode(ROOT)?.born.as_nanos() as i64;
@@ -170,9 +183,10 @@ impl<'a> Tracer<'a> {
                 left: NOW,
             };
             let end = tenure.until.min(until.saturating_add(1));
-            let mut events = self
-                .view
-                .events(tenure.ino, name)
+            let events = folders.contains(&tenure.ino).then(|| self.view.events(tenure.ino, name));
+            let mut events = events
+                .into_iter()
+                .flatten()
                 .take_while(|event| !matches!(event, Ok((seq, _)) if *seq >= end))
                 .peekable();
             let mut brought = None;
@@ -219,7 +233,7 @@ impl<'a> Tracer<'a> {
         new: Option<Version>,
     ) -> Result<()> {
         if lineage.versions.is_empty() {
-            *lineage = self.trace_deeper(&source, counted.end - 1)?;
+            *lineage = self.trace_deeper(&source, counted.end - 1, ANY_FOLDER)?;
             lineage.versions.retain(|version| version.seq >= counted.start);
             let left_behind = lineage.versions.first().map_or(0, |first| first.number - 1 - first.save.skipped);
             lineage.versions.iter_mut().for_each(|version| version.number -= left_behind);
@@ -233,4 +247,3 @@ impl<'a> Tracer<'a> {
         Ok(())
     }
 }
-

@@ -132,7 +132,9 @@ impl<'a> Removal<'a> {
             }
             for change in &part.changes {
                 match change {
-                    Change::Linked(_, name) | Change::Renamed { to: name, .. } if self.folders.contains(&name.folder) => {
+                    Change::Linked(_, name) | Change::Renamed { to: name, .. }
+                        if self.folders.contains(&name.folder) =>
+                    {
                         return Ok(None);
                     }
                     Change::Unlinked(ino, name) if self.folders.contains(&name.folder) => deleted.push(*ino),

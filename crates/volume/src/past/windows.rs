@@ -141,8 +141,9 @@ impl Windows {
     }
 
     pub fn release_idle(&mut self, now: Duration) {
-        let is_idle =
-            |slot: &&mut Slot| slot.open.is_empty() && now >= slot.used + IDLE_AFTER && Arc::strong_count(&slot.window) == 1;
+        let is_idle = |slot: &&mut Slot| {
+            slot.open.is_empty() && now >= slot.used + IDLE_AFTER && Arc::strong_count(&slot.window) == 1
+        };
         self.slots.values_mut().filter(is_idle).for_each(|slot| slot.hold = None);
     }
 
@@ -190,7 +191,9 @@ impl Windows {
             |(user, at): &(u32, Duration)| now < *at + IDLE_AFTER && Path::new(&format!("/proc/{user}")).exists();
         let stays = |slot: &Slot| {
             let in_use = || {
-                !slot.open.is_empty() || slot.users.iter().any(is_at_work) || WorkingFolders::below(mount_point).pass(&key.1)
+                !slot.open.is_empty()
+                    || slot.users.iter().any(is_at_work)
+                    || WorkingFolders::below(mount_point).pass(&key.1)
             };
 
             let may_stay = slot.window.is_folder() && slot.window.path == window.path;

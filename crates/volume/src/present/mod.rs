@@ -11,6 +11,7 @@ mod open_files;
 mod rename;
 mod sessions;
 mod state;
+mod vacated;
 mod xattr;
 
 pub(crate) use data::{INLINE_BYTES, Reading, seek};

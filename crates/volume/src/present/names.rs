@@ -3,6 +3,7 @@
 use annal_fs::{Caller, Errno, FLAGS_XATTR, Kind, MAX_NAME_BYTES, NewNode};
 
 use super::acl::{self, Acl};
+use super::vacated::Vacancy;
 use super::{Scope, Writer};
 use crate::Result;
 use crate::rows::{Body, Change, Entry, Event, Ino, Inode, Name, ROOT, RowKey, Transaction};
@@ -162,13 +163,15 @@ impl Writer<'_> {
         }
         let off = new.kind == Kind::Folder && self.volume.matches_off_glob(self.view, &home)?;
         let scope = if open { Scope::Within(ino) } else { Scope::Alone };
-        let inode = self.transact(caller.uid, scope, |transaction, _| {
+        let inode = self.transact(caller.uid, scope, |transaction, state| {
             let mut inode = transaction.new_inode(caller, new, home.clone());
             transaction.inherit(ino, &mut inode, new.umask)?;
             transaction.mark_history(ino, &mut inode, off);
             if name.is_some() {
                 transaction.require_free(&home)?;
-                transaction.replace_entry(&home, None, Some(Entry { ino, kind: new.kind, renamed: false }))?;
+                let entry = Entry { ino, kind: new.kind, renamed: false };
+                transaction.replace_entry(&home, None, Some(entry))?;
+                state.vacated.pass_on(transaction, &home, entry)?;
                 if !open {
                     transaction.add_event(&home, Event::Saved(transaction.save(ino, &inode)));
                 }
@@ -190,10 +193,12 @@ impl Writer<'_> {
 
     pub fn link(&mut self, caller: &Caller, ino: Ino, name: &Name) -> Result<Inode> {
         self.settle(ino)?;
-        let inode = self.transact(caller.uid, Scope::Alone, |transaction, _| {
+        let inode = self.transact(caller.uid, Scope::Alone, |transaction, state| {
             transaction.require_free(name)?;
             let inode = transaction.add_name(ino, name)?;
-            transaction.replace_entry(name, None, Some(Entry { ino, kind: inode.kind, renamed: false }))?;
+            let entry = Entry { ino, kind: inode.kind, renamed: false };
+            transaction.replace_entry(name, None, Some(entry))?;
+            state.vacated.pass_on(transaction, name, entry)?;
             Ok(inode)
         })?;
         if let Some(file) = self.open_file(ino) {
@@ -210,11 +215,12 @@ impl Writer<'_> {
         }
         self.settle(entry.ino)?;
         let is_open = self.open_file(entry.ino).is_some();
-        let was_last = self.transact(caller.uid, Scope::Alone, |transaction, _| {
+        let (was_last, vacancy) = self.transact(caller.uid, Scope::Alone, |transaction, _| {
             transaction.replace_entry(name, Some(entry), None)?;
             transaction.add_event(name, Event::Left);
-            transaction.drop_name(entry.ino, name, is_open)
+            Ok((transaction.drop_name(entry.ino, name, is_open)?, Vacancy::of(transaction, name, entry)?))
         })?;
+        self.note_vacated(name, vacancy);
         if was_last {
             self.note_nameless(entry.ino);
         }

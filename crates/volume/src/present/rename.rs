@@ -3,9 +3,10 @@
 use annal_fs::{Caller, Errno, Kind, NewNode, Rename};
 
 use super::names::check_name;
+use super::vacated::Vacancy;
 use super::{Scope, Writer};
 use crate::Result;
-use crate::rows::{Change, Entry, Event, Ino, Name, RowKey, Seq, Table, Transaction, View};
+use crate::rows::{Change, Entry, Event, Ino, Name, RowKey, Seq, Transaction, View};
 
 /// A file that is renamed this soon after it was created is a temporary, and leaves its first name's past behind.
 const TEMPORARY_NANOS: i128 = 5_000_000_000;
@@ -33,24 +34,26 @@ impl Writer<'_> {
         [moved].iter().chain(&replaced).try_for_each(|entry| self.settle(entry.ino))?;
         let replaced_is_open = replaced.is_some_and(|entry| self.open_file(entry.ino).is_some());
         let whiteout = if how == Rename::Whiteout { Some(self.new_ino()?) } else { None };
-        let nameless = self.transact(caller.uid, Scope::Alone, |transaction, _| {
+        let (nameless, vacancy) = self.transact(caller.uid, Scope::Alone, |transaction, state| {
             let arrived = |entry: Entry| Entry { renamed: true, ..entry };
             let mut nameless = None;
+            let mut vacancy = None;
+            // An editor's save must not shed the rules of the name.
+            match replaced {
+                Some(replaced) => transaction.adopt_rules(moved.ino, &transaction.view.rules(replaced.ino)?)?,
+                None => state.vacated.pass_on(transaction, to, moved)?,
+            }
             match target {
                 Some(target) if how == Rename::Exchange => {
+                    transaction.adopt_rules(target.1.ino, &transaction.view.rules(moved.ino)?)?;
                     transaction.replace_entry(from, Some(moved), Some(arrived(target.1)))?;
                     transaction.move_inode(target, to, from, transaction.view)?;
                 }
                 _ => {
                     if let Some(replaced) = replaced {
-                        // An editor's save must not shed the rules of the name.
-                        if let rules @ [_, ..] = &transaction.view.rules(replaced.ino)?[..]
-                            && transaction.view.rules(moved.ino)?.is_empty()
-                        {
-                            transaction.put(RowKey::new(Table::Rules).number(moved.ino), rules);
-                        }
                         nameless = transaction.drop_name(replaced.ino, to, replaced_is_open)?.then_some(replaced.ino);
                     }
+                    vacancy = Vacancy::of(transaction, from, moved)?;
                     transaction.replace_entry(from, Some(moved), None)?;
                     transaction
                         .add_event(from, if transaction.view.has_events(to)? { Event::Left } else { Event::Moved });
@@ -61,9 +64,12 @@ impl Writer<'_> {
             if let Some(ino) = whiteout {
                 transaction.make_whiteout(caller, ino, from)?;
             }
-            Ok(nameless)
+            Ok((nameless, vacancy))
         })?;
-        self.state.counters.inodes += u64::from(whiteout.is_some());
+        self.note_vacated(from, vacancy);
+        if whiteout.is_some() {
+            self.state.count_inodes(self.view.branch(), 1);
+        }
         nameless.into_iter().for_each(|ino| self.note_nameless(ino));
         self.heed_name(moved.ino, moved.kind, to);
         Ok(())

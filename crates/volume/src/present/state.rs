@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::Writer;
 use super::census::Census;
 use super::open_files::{OpenFile, Unsaved};
+use super::vacated::Vacated;
 use crate::Result;
 use crate::rows::{BranchId, Change, Ino, Moment, NOW, OffFolders, ROOT, RowKey, Seq, Table, Tables, Transaction};
 
@@ -43,6 +44,7 @@ pub(crate) struct State {
     pub counters: Counters,
     saved: Counters,
     pub(super) census: Census,
+    pub(super) vacated: Vacated,
     pub(super) open: BTreeMap<(BranchId, Ino), OpenFile>,
     /// The newest transaction, while later changes to the same file may still join it.
     joinable: Option<Joinable>,
@@ -76,6 +78,7 @@ impl State {
             saved: new.clone(),
             counters: new,
             census: Census::default(),
+            vacated: Vacated::load(tables)?,
             open: BTreeMap::new(),
             joinable: None,
             gate: None,
@@ -118,6 +121,7 @@ impl State {
     pub fn save(&mut self, tables: &Tables) {
         self.sessions.save(tables);
         self.census.save(tables);
+        self.vacated.save(tables);
         let unfinished = self.open.iter().filter(|(_, file)| file.unsaved.is_some() || file.nameless);
         let open = unfinished.map(|((branch, ino), file)| (*branch, *ino, file.unsaved));
         let counters = Counters {

@@ -49,6 +49,8 @@ pub(crate) enum Table {
     Team = b'u',
     /// History only: folder, cookie, name, sequence number.
     Event = b'v',
+    /// Present only, not versioned: the access rules of names that have just been given up.
+    Vacated = b'w',
     /// Inode, name.
     Xattr = b'x',
 }

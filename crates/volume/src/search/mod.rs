@@ -2,6 +2,7 @@
 //! caller only what they could have found by listing and reading.
 
 mod feed;
+mod growth;
 mod names;
 mod text;
 mod trail;

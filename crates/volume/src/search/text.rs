@@ -32,10 +32,12 @@ pub struct Text {
     pub info: TextInfo,
     /// Without a moment.
     pub name: Vec<u8>,
+    /// Whether it is known to start with all of the text that was offered before it.
+    pub continues: bool,
     volume: Arc<Volume>,
-    view: View,
-    ino: Ino,
-    inode: Inode,
+    pub(super) view: View,
+    pub(super) ino: Ino,
+    pub(super) inode: Inode,
     _held: Hold,
 }
 
@@ -50,7 +52,16 @@ pub struct Piece {
 impl Text {
     pub(super) fn new(volume: &Arc<Volume>, view: &View, ino: Ino, path: &[u8], info: TextInfo) -> Result<Self> {
         let (_held, name) = (volume.hold(view)?, crate::path::names(path).next_back().unwrap_or_default().to_vec());
-        Ok(Self { info, name, volume: volume.clone(), view: view.clone(), ino, inode: view.named_inode(ino)?, _held })
+        Ok(Self {
+            info,
+            name,
+            continues: false,
+            volume: volume.clone(),
+            view: view.clone(),
+            ino,
+            inode: view.named_inode(ino)?,
+            _held,
+        })
     }
 
     pub fn size(&self) -> u64 {
@@ -65,7 +76,12 @@ impl Text {
 
     /// All of it, in order.
     pub fn pieces(self: &Arc<Self>) -> impl Iterator<Item = Result<Piece>> + Send + use<> {
-        let (text, mut offset) = (self.clone(), 0);
+        self.pieces_from(0)
+    }
+
+    /// The rest of it, after the text that it [continues](Self::continues), whose size is `offset`.
+    pub fn pieces_from(self: &Arc<Self>, mut offset: u64) -> impl Iterator<Item = Result<Piece>> + Send + use<> {
+        let text = self.clone();
         let page = move || {
             let mut pieces = Vec::new();
             let reached = (offset < text.size()).then(|| text.page(offset, &mut pieces))?;
@@ -82,7 +98,7 @@ impl Text {
             let bytes = (end - offset).min(HOLE_BYTES);
             (bytes > 0).then_some(Piece { identity: bytes.into(), offset, bytes: bytes as usize })
         };
-        if let Body::Inline(start) = &self.inode.body {
+        if let (Body::Inline(start), 0) = (&self.inode.body, offset) {
             pieces.extend((!start.is_empty()).then(|| Piece {
                 identity: tagged(&encode(&(0, start))),
                 offset,

@@ -1,12 +1,14 @@
 //! Every name that a tree has ever held, and the versions of each.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
 use annal_env::WallNanos;
 use annal_fs::{Caller, Errno, Kind, NodeId};
 use annal_log::codec::decode;
 use serde::{Deserialize, Serialize};
 
+use super::growth::Growth;
 use super::{SORTED_NAMES, Text, TextInfo};
 use crate::compare::MAX_PATH_BYTES;
 use crate::error::{declined, unless};
@@ -15,9 +17,6 @@ use crate::past::Window;
 use crate::present::acl::{READ, SEARCH};
 use crate::rows::{Entry, Event, Ino, NOW, RowKey, Table, View};
 use crate::{Files, Result, path};
-
-/// A tracer remembers the folders that it has met, so it is renewed.
-const NAMES_PER_TRACER: usize = 256;
 
 /// Moments, as a command names them. A version counts if it was saved between them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -54,8 +53,15 @@ struct Trail<'a> {
 type Wants<'a> = &'a dyn Fn(&[u8]) -> bool;
 type Visit<'a> = &'a mut dyn FnMut(&Trail, &Name) -> Result<bool>;
 
-/// Names by their cookies, each with whether it has ever been a folder's.
-type Page = BTreeMap<(u64, Vec<u8>), bool>;
+/// Names by their cookies.
+type Page = BTreeMap<(u64, Vec<u8>), Sighting>;
+
+/// What the events of a name show.
+struct Sighting {
+    was_folder: bool,
+    /// A folder that has been made again and again has many inodes. The name was in none outside these.
+    folders: RangeInclusive<Ino>,
+}
 
 impl Trail<'_> {
     /// The item, if it is kept and the caller has `wanted` on it then and now.
@@ -88,13 +94,45 @@ impl Trail<'_> {
         self.allowed(name, item.ok_or(Errno::NOENT.into()), wanted)
     }
 
+    /// Whether a deleted folder is known to be kept, and shown to the caller, without working out the moment that stands
+    /// for it. That goes through all that was deleted with it, which would be done again for each folder above.
+    fn is_plainly_kept(&self, version: &Version) -> Result<bool> {
+        let horizon = self.files.volume().catalog.read().kept.horizon;
+        if !self.caller.is_root() || version.save.kind != Kind::Folder || version.left <= horizon || version.left == NOW
+        {
+            return Ok(false);
+        }
+        let last = self.files.volume().view_at(&self.view, version.left - 1);
+        let has_gaps = self.view.tables.any_off.load(std::sync::atomic::Ordering::Relaxed);
+        Ok(last.find_inode(version.save.ino)?.is_some() && !(has_gaps && last.is_off_inside(version.folder)?))
+    }
+
+    /// The number of a name's last kept version that is a folder, and whether the caller may list that.
+    fn last_folder(&self, name: &Name) -> Result<Option<(u64, bool)>> {
+        for version in name.lineage.versions.iter().rev().filter(|version| version.save.kind == Kind::Folder) {
+            if self.is_plainly_kept(version)? {
+                return Ok(Some((version.number, true)));
+            }
+            if let Some(item) = unless(Errno::NOENT, self.files.past.question(&self.view, &name.path).item_of(version))?
+            {
+                return Ok(Some((version.number, self.allowed(name, Ok(item), Some(READ | SEARCH))?.is_some())));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The path that opens a version, for a name that has a way.
+    fn numbered(&self, name: &Name, version: &Version) -> Vec<u8> {
+        match self.marker {
+            None => name.spelling.clone(),
+            Some(marker) => [&name.spelling, marker, format!("v{}", version.number).as_bytes()].concat(),
+        }
+    }
+
     /// A path that opens a version.
     fn opening(&self, name: &Name, version: &Version, item: &Item) -> Result<Vec<u8>> {
-        Ok(match self.marker {
-            None => name.spelling.clone(),
-            Some(marker) if name.has_way => {
-                [&name.spelling, marker, format!("v{}", version.number).as_bytes()].concat()
-            }
+        Ok(match self.marker.filter(|_| !name.has_way) {
+            None => self.numbered(name, version),
             Some(marker) => {
                 let (root, whole) = (
                     self.caller.guest.as_ref().map_or(NodeId::ROOT, |guest| guest.root).0,
@@ -125,7 +163,11 @@ impl Trail<'_> {
             {
                 return Ok(false);
             } else if is_folder || wants(found.1) {
-                *page.entry((found.0, found.1.to_vec())).or_default() |= is_folder;
+                let folder = key.number_at(0);
+                let first = Sighting { was_folder: false, folders: folder..=folder };
+                let seen = page.entry((found.0, found.1.to_vec())).or_insert(first);
+                seen.was_folder |= is_folder;
+                seen.folders = folder.min(*seen.folders.start())..=folder.max(*seen.folders.end());
             }
             (page.len() > SORTED_NAMES).then(|| page.pop_last());
             Ok::<_, crate::Error>(true)
@@ -135,6 +177,9 @@ impl Trail<'_> {
         {
             let from = RowKey::new(Table::Event).on(layer.branch).number(*folder).number(cookie.saturating_add(1));
             for row in self.view.tables.history.scan_prefix(&from, RowKey::prefix_bytes(1)) {
+                if annal_env::is_interrupted() {
+                    return Err(Errno::INTR.into());
+                }
                 let row = row?;
                 let is_folder =
                     || Ok(decode::<Event>(&row.value)?.save().is_some_and(|save| save.kind == Kind::Folder));
@@ -158,56 +203,59 @@ impl Trail<'_> {
         Ok(page)
     }
 
-    /// Goes through what has been in a name while it was a folder's.
-    fn enter(&self, folder: &Name, wants: Wants, visit: Visit) -> Result<()> {
+    /// Goes through what has been in a name while it was a folder's. Its path and spelling are lent to each name below,
+    /// so that a deep walk holds one of each.
+    fn enter(&self, folder: &mut Name, tracer: &mut Tracer, wants: Wants, visit: Visit) -> Result<()> {
         let present =
             self.present(folder, Some(READ | SEARCH))?.filter(|item| item.kind == Kind::Folder).map(|item| item.ino);
         let is_there = folder.present.is_some_and(|(_, entry)| entry.kind == Kind::Folder);
-        let was_folder =
-            folder.lineage.versions.iter().rev().filter(|version| version.save.kind == Kind::Folder && !is_there);
-        let last = unless(Errno::NOENT, self.files.past.question(&self.view, &folder.path).first_kept(was_folder))?;
-        let is_last = last.as_ref().is_some_and(|(version, _)| version.number == folder.lineage.last_number());
-        let last = last.map_or(Ok(None), |(_, item)| self.allowed(folder, Ok(item), Some(READ | SEARCH)))?;
-        if present.is_none() && last.is_none() && !self.caller.is_root() {
+        let last = if is_there { None } else { self.last_folder(folder)? };
+        let is_last = last.is_some_and(|(number, _)| number == folder.lineage.last_number());
+        let may_list_last = last.is_some_and(|(_, may_list)| may_list);
+        if present.is_none() && !may_list_last && !self.caller.is_root() {
             return Ok(());
         } else if folder.path.len() > MAX_PATH_BYTES {
             return Err(declined("a path in it is longer than 8 KiB", "name a folder further down"));
         }
-        let all = self
-            .marker
-            .filter(|_| !(is_there || folder.is_among_all && is_last))
-            .map(|marker| [marker, b"all"].concat());
-        let (spelling, has_way) =
-            ([&folder.spelling[..], &all.unwrap_or_default()].concat(), folder.has_way && (is_there || last.is_some()));
-        let (folders, mut cookie) = (folder.lineage.tenures.iter().map(|tenure| tenure.ino).collect(), Some(0));
+        if let Some(marker) = self.marker.filter(|_| !(is_there || folder.is_among_all && is_last)) {
+            folder.spelling.extend([marker, b"all"].concat());
+        }
+        let path_bytes = folder.path.len();
+        let spelling_bytes = folder.spelling.len();
+        let folders = folder.lineage.tenures.iter().map(|tenure| tenure.ino).collect();
+        let mut cookie = Some(0);
         while let Some(after) = cookie {
             let page = self.page(&folders, present, after, wants)?;
             cookie = page.last_key_value().filter(|_| page.len() == SORTED_NAMES).map(|((cookie, _), _)| *cookie);
-            let mut names: Vec<_> = page.into_iter().map(|((_, name), was_folder)| (name, was_folder)).collect();
-            names.sort_unstable();
-            for names in names.chunks(NAMES_PER_TRACER) {
-                let mut tracer = Tracer::new(&self.view);
-                for (own, was_folder) in names {
-                    let (path, spelling) = (path::join(&folder.path, own), path::join(&spelling, own));
-                    let entry =
-                        present.map_or(Ok(None), |present| unless(Errno::NODATA, self.view.entry(present, own)))?;
-                    let (lineage, present) = (&tracer.trace(&path, self.view.until())?, present.zip(entry.flatten()));
-                    let name = Name {
-                        path,
-                        spelling,
-                        has_way,
-                        is_among_all: !is_there,
-                        present,
-                        rights: READ | SEARCH,
-                        lineage,
-                    };
-                    self.files.volume().log().env().rest();
-                    if wants(own) && !visit(self, &name)? {
-                        return Err(Errno::INTR.into());
-                    } else if *was_folder {
-                        stacker::maybe_grow(128 << 10, 2 << 20, || self.enter(&name, wants, visit))?;
-                    }
+            let mut names: Vec<_> = page.into_iter().map(|((_, name), seen)| (name, seen)).collect();
+            names.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
+            for (own, seen) in names {
+                for buffer in [&mut folder.path, &mut folder.spelling] {
+                    buffer.push(b'/');
+                    buffer.extend(&own);
                 }
+                let entry =
+                    present.map_or(Ok(None), |present| unless(Errno::NODATA, self.view.entry(present, &own)))?;
+                let lineage = tracer.trace_within(&folder.path, self.view.until(), seen.folders)?;
+                let mut name = Name {
+                    path: std::mem::take(&mut folder.path),
+                    spelling: std::mem::take(&mut folder.spelling),
+                    has_way: folder.has_way && (is_there || may_list_last),
+                    is_among_all: !is_there,
+                    present: present.zip(entry.flatten()),
+                    rights: READ | SEARCH,
+                    lineage: &lineage,
+                };
+                self.files.volume().log().env().rest();
+                if wants(&own) && !visit(self, &name)? {
+                    return Err(Errno::INTR.into());
+                } else if seen.was_folder {
+                    stacker::maybe_grow(128 << 10, 2 << 20, || self.enter(&mut name, tracer, wants, visit))?;
+                }
+                folder.path = name.path;
+                folder.path.truncate(path_bytes);
+                folder.spelling = name.spelling;
+                folder.spelling.truncate(spelling_bytes);
             }
         }
         Ok(())
@@ -250,7 +298,7 @@ impl Files {
             .map_or(Ok(None), |(above, _)| view.walk(above))?
             .map_or(NodeId::ROOT.0, |above| above.ino);
         let (present, lineage) = (view.walk(&path)?.map(|entry| (above, entry)), &*view.lineage(&path)?);
-        let (trail, top) = (
+        let (trail, mut top) = (
             Trail { files: self, caller, view, marker },
             Name { path, spelling, has_way: true, is_among_all: false, present, rights: SEARCH, lineage },
         );
@@ -263,7 +311,7 @@ impl Files {
         if with_top && !visit(&trail, &top)? {
             return Ok(());
         }
-        unless(Errno::INTR, trail.enter(&top, wants, visit)).map(drop)
+        unless(Errno::INTR, trail.enter(&mut top, &mut Tracer::new(&trail.view), wants, visit)).map(drop)
     }
 
     /// Offers a path for each name that has ever been below a folder and that `wants` takes, with whether it is gone.
@@ -279,7 +327,9 @@ impl Files {
                 return Ok(accept(name.spelling.clone(), false));
             }
             for version in name.lineage.versions.iter().rev() {
-                if let Some(item) = trail.version(name, version, None)? {
+                if name.has_way && trail.is_plainly_kept(version)? {
+                    return Ok(accept(trail.numbered(name, version), true));
+                } else if let Some(item) = trail.version(name, version, None)? {
                     return Ok(accept(trail.opening(name, version, &item)?, true));
                 }
             }
@@ -302,11 +352,13 @@ impl Files {
             return Err(declined("--since is later than --until", "swap them"));
         }
         self.follow_trail(caller, path, true, &|_| true, &mut |trail, name| {
+            let mut growth = Growth::new(volume, &trail.view, &name.lineage.versions);
             let mut offer = |item: Item, info| {
-                Ok::<_, crate::Error>(
-                    unless(Errno::STALE, Text::new(volume, &item.view, item.ino, &name.path, info))?
-                        .is_none_or(&mut *accept),
-                )
+                let text = Text::new(volume, &item.view, item.ino, &name.path, info);
+                let Some(mut text) = unless(Errno::STALE, text)? else { return Ok(true) };
+                // If its rows are damaged, reading it will say so.
+                text.continues = growth.continues(&text).unwrap_or(false);
+                Ok::<_, crate::Error>(accept(text))
             };
             let (mut is_last_refused, is_due) =
                 (false, |version: &&Version| version.save.kind == Kind::File && times.contains(&version.save.time));

@@ -80,7 +80,12 @@ impl Volume {
     }
 
     pub fn note_refusal(&self, user: u32, act: &str, about: Option<(BranchId, NodeId)>) {
-        self.audit(AuditResult::Refused, user, (act, ""), about.map(|(branch, node)| (branch, crate::past::split_node(node).1)));
+        self.audit(
+            AuditResult::Refused,
+            user,
+            (act, ""),
+            about.map(|(branch, node)| (branch, crate::past::split_node(node).1)),
+        );
     }
 }
 
@@ -115,7 +120,9 @@ impl Files {
         }
         rows.sort_by_key(|(_, row)| row.time);
         let mut offer_from = |time: WallNanos, accept: &mut dyn FnMut(AuditEntry) -> bool| {
-            while let Some(((result, detail), Row { time, user, act, about })) = rows.pop_if(|(_, row)| row.time >= time) {
+            while let Some(((result, detail), Row { time, user, act, about })) =
+                rows.pop_if(|(_, row)| row.time >= time)
+            {
                 let path = about.and_then(|(branch, ino)| volume.visible_path(caller, branch, ino).ok()?);
                 if !accept(AuditEntry { time, user, act, detail, path, result }) {
                     rows.clear();
@@ -126,7 +133,14 @@ impl Files {
         };
         self.changes(caller, b"", &mut |change| {
             let (time, act) = (change.time, format!("{:?}", change.action).to_lowercase());
-            let entry = AuditEntry { time, user: change.user, act, detail: String::new(), path: Some(change.path), result: AuditResult::Ok };
+            let entry = AuditEntry {
+                time,
+                user: change.user,
+                act,
+                detail: String::new(),
+                path: Some(change.path),
+                result: AuditResult::Ok,
+            };
             time >= since && offer_from(time, accept) && accept(entry)
         })?;
         offer_from(since, accept);

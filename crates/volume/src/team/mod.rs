@@ -4,6 +4,7 @@ mod acl;
 mod audit;
 mod quota;
 mod shares;
+mod unsent;
 
 use std::sync::Arc;
 
@@ -84,6 +85,7 @@ impl Team {
             root: NodeId::ROOT,
             branch: None,
             sees_past: true,
+            past_starts: 0,
         }
     }
 

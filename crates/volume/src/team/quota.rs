@@ -19,6 +19,9 @@ pub(crate) struct UsageByOwner {
 }
 
 impl Volume {
+    /// No client holds more than this that it has not sent.
+    pub const MAX_UNSENT_BYTES: u64 = 1 << 30;
+
     /// A file counts on each branch that has changed it.
     fn count_usage(&self, usage: &mut UsageByOwner) -> Result<()> {
         let (moment, catalog) = (self.moment_now(), self.catalog.read());
@@ -59,7 +62,17 @@ impl Volume {
 
     /// Adds to an owner's bytes, or fails with `EDQUOT`. Returns how many more there is surely room for.
     pub fn charge(&self, owner: u32, bytes: u64) -> Result<u64> {
-        let Some(quota) = self.quota_of(owner) else { return Ok(u64::MAX) };
+        self.quota_of(owner).map_or(Ok(u64::MAX), |quota| self.charge_up_to(quota, owner, bytes))
+    }
+
+    /// Like [`Self::charge`], for writes that a client has accepted and could not send. They may go beyond the quota,
+    /// since a file that they change counts once more on their branch, and others may have used the room meanwhile.
+    pub fn charge_unsent(&self, owner: u32, bytes: u64) -> Result<u64> {
+        let limit = self.quota_of(owner).map(|quota| quota.saturating_mul(2).saturating_add(Self::MAX_UNSENT_BYTES));
+        limit.map_or(Ok(u64::MAX), |limit| self.charge_up_to(limit, owner, bytes))
+    }
+
+    fn charge_up_to(&self, quota: u64, owner: u32, bytes: u64) -> Result<u64> {
         let mut usage = self.usage.lock();
         let after = |usage: &UsageByOwner| usage.bytes.get(&owner).map_or(bytes, |used| used.saturating_add(bytes));
         let is_over = |usage: &UsageByOwner| bytes > 0 && after(usage) > quota;

@@ -21,9 +21,11 @@ const SHARES_PER_ISSUER: usize = 1000;
 pub struct ShareOrder {
     pub may_write: bool,
     pub lasts: Duration,
-    /// The only branch that it opens. Without the past that is always one, since another would show what is gone.
+    /// The only branch that it opens. Without all of the past that is always one, since another would show what is gone.
     pub branch: Option<String>,
     pub sees_past: bool,
+    /// Whether its past includes what came before it was issued.
+    pub sees_earlier: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,6 +39,8 @@ pub struct ShareInfo {
     pub expires: WallNanos,
     pub branch: Option<String>,
     pub sees_past: bool,
+    /// When its past starts, unless it has all or none of it.
+    pub past_starts: Option<WallNanos>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -109,6 +113,7 @@ impl Volume {
             root: NodeId(share.root),
             branch: share.branch.1.then_some(share.branch.0),
             sees_past: share.sees_past,
+            past_starts: team.past_starts.get(&token.id).map_or(0, |(moment, _)| *moment),
             ..issuer
         };
         Ok((
@@ -132,6 +137,7 @@ impl Volume {
                 expires: share.expires,
                 branch: share.branch.1.then(|| self.catalog.read().name_of(share.branch.0)).flatten(),
                 sees_past: share.sees_past,
+                past_starts: team.past_starts.get(id).map(|(_, time)| *time).filter(|_| share.sees_past),
             })
         };
         team.shares.iter().filter(is_shown).map(describe).collect()
@@ -178,8 +184,11 @@ impl Files {
         self.require_rights(caller, root.ino, rights)?;
         let (env, lasts) = (volume.log().env(), order.lasts.as_nanos().try_into().unwrap_or(WallNanos::MAX));
         let (salt, expires) = (env.random(), env.wall().saturating_add(lasts));
+        let sees_all = order.sees_past && order.sees_earlier;
+        let issued = (volume.state.lock().seal(), env.wall());
         volume.edit_team(caller.uid, |team| {
             team.shares.retain(|_, share| share.expires > env.wall());
+            team.past_starts.retain(|id, _| team.shares.contains_key(id));
             let issuer = team.names.contains_key(&caller.uid).then_some(caller.uid);
             if issuer.is_some_and(|issuer| !team.users.contains_key(&issuer)) {
                 return Err(declined("your user has been removed", "ask an admin"));
@@ -187,10 +196,13 @@ impl Files {
             if team.shares.values().filter(|share| share.issuer == issuer).count() >= SHARES_PER_ISSUER {
                 return Err(declined(format!("you have {SHARES_PER_ISSUER} shares already"), "revoke some"));
             }
-            let (id, branch) = (team.new_id()?, (self.branch(), order.branch.is_some() || !order.sees_past));
+            let (id, branch) = (team.new_id()?, (self.branch(), order.branch.is_some() || !sees_all));
             let mut token = Token { id, expires, salt, signature: [0; 32] };
             let (salt_hash, root, sees_past) = (token.salt_hash(volume), root.ino, order.sees_past);
             team.shares.insert(id, Share { salt_hash, issuer, root, rights, expires, branch, sees_past });
+            if !sees_all {
+                team.past_starts.insert(id, issued);
+            }
             token.signature = volume.token_key().hash(&token.signed_part());
             Ok(((id - Team::STRANGER, token.text()), format!("share {} {rights}", id - Team::STRANGER)))
         })

@@ -69,7 +69,14 @@ impl Files {
 }
 
 impl Graft<'_> {
-    fn run(&self, volume: &Arc<Volume>, now: &View, editor: Option<&mut Editor>, selection: &Selection, notes: Notes) -> Result<Outcome> {
+    fn run(
+        &self,
+        volume: &Arc<Volume>,
+        now: &View,
+        editor: Option<&mut Editor>,
+        selection: &Selection,
+        notes: Notes,
+    ) -> Result<Outcome> {
         let outcome = Outcome { path: self.destination.to_vec(), ..Outcome::default() };
         let mut grafter = Grafter {
             graft: self,

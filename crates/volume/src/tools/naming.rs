@@ -39,7 +39,12 @@ impl Files {
         let add = |from: Option<String>| {
             self.add_branch(&Caller::new(author, author, Vec::new()), name, from.as_deref(), None, &no_forgetting)
         };
-        add(from.map(|moment| format!("={moment}"))).or_else(|_| add(None))
+        // On any other state the changes may not fit, so only the moment's being gone is a reason to take one.
+        let is_kept = |moment: &u64| self.volume().require_kept(&self.past.base.at(*moment)).is_ok();
+        match add(from.filter(is_kept).map(|moment| format!("={moment}"))) {
+            Err(crate::Error::Declined { .. }) => add(None),
+            added => added,
+        }
     }
 
     fn add_branch(
@@ -62,7 +67,12 @@ impl Files {
         volume.engine.log.require_writable()?;
         volume.settle_all()?;
         let ((from, _held), now) = (volume.freeze(&from)?, volume.engine.log.env().wall());
-        let times = (now, lasts.map(|lasts| volume.latest_likely_time().saturating_add(lasts.as_nanos().try_into().unwrap_or(i64::MAX))));
+        let times = (
+            now,
+            lasts.map(|lasts| {
+                volume.latest_likely_time().saturating_add(lasts.as_nanos().try_into().unwrap_or(i64::MAX))
+            }),
+        );
         // One that needs its gaps closed first stays hidden until they are.
         let standing = if from.may_have_gaps() { Standing::Draft } else { Standing::Named(name.clone()) };
         let mut at_rest = volume.state.lock();

@@ -16,7 +16,10 @@ impl Files {
             return Ok(());
         }
         Err(declined(
-            format!("the volume has no folder {}, and with --volume the destination is inside the volume", path::show(folder)),
+            format!(
+                "the volume has no folder {}, and with --volume the destination is inside the volume",
+                path::show(folder)
+            ),
             "to get files out of it, use `annal --volume VOLUME export PATH | tar -xp -C FOLDER`",
         ))
     }

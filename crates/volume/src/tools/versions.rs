@@ -79,12 +79,16 @@ impl Files {
                     .is_ok_and(|walk| self.attributes(walk.end()).is_ok_and(|found| found.kind == Kind::Folder))
         });
         let mut versions = Vec::new();
+        let mut is_any_denied = false;
         for version in &question.lineage(|_| false)?.versions {
             let (Some(item), number) = (unless(Errno::NOENT, question.item_of(version))?, version.number) else {
                 continue;
             };
             match self.past.require_in(caller, &item, SEARCH) {
-                Err(Error::Refused(Errno::ACCESS)) => continue,
+                Err(Error::Refused(Errno::ACCESS)) => {
+                    is_any_denied = true;
+                    continue;
+                }
                 allowed => allowed?,
             }
             let size = item.view.named_inode(item.ino)?.size;
@@ -112,6 +116,12 @@ impl Files {
             });
         }
         if versions.is_empty() && spot.view.walk(question.path)?.is_some() {
+            if is_any_denied {
+                return Err(crate::error::declined(
+                    "its versions were saved when you had no right to it",
+                    "ask someone who had; you will see the versions that are saved from now on",
+                ));
+            }
             return Err(crate::error::declined(
                 "it has no versions, since it was written while its history was off",
                 "`annal history on` keeps later ones",

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use annal_fs::{Attributes, NodeId, Time};
+use annal_fs::{Attributes, Kind, NodeId, Time};
+use annal_gate::Tree;
 
 use super::locks::Reach;
 use super::{Call, path_of};
@@ -11,9 +12,16 @@ use crate::message::{Problem, Request, Result};
 /// HTTP's dates end with this year.
 const LAST_SECOND: i64 = 253_402_300_799;
 
-/// It is the same for a version however that is named.
-pub fn tag_of(of: &Attributes) -> String {
-    let version = format!("{} {} {:?} {:?}", of.node.0 % (1 << NodeId::INODE_BITS), of.size, of.modified, of.changed);
+/// It is the same for a version however that is named. It stands for the content alone: Office sets properties between
+/// fetching a file and saving it, and takes a new tag for someone else's edit.
+pub fn tag_of(tree: &Tree, of: &Attributes) -> String {
+    let ino = of.node.0 % (1 << NodeId::INODE_BITS);
+    let version = match (of.kind == Kind::File).then(|| tree.shortcuts.content_version(of.node)) {
+        Some(Some(version)) => version.to_string(),
+        // Its content cannot be read, or only describes the past.
+        Some(None) => format!("{ino} {} {:?} {:?}", of.size, of.modified, of.changed),
+        None => format!("{ino} {} {:?}", of.size, of.modified),
+    };
     format!("\"{:016x}\"", xxhash_rust::xxh3::xxh3_64(version.as_bytes()))
 }
 
@@ -31,10 +39,10 @@ pub fn failed() -> Problem {
 }
 
 /// Returns false if the client has what is there.
-pub fn is_news(request: &Request, found: Option<&Attributes>) -> Result<bool> {
+pub fn is_news(tree: &Tree, request: &Request, found: Option<&Attributes>) -> Result<bool> {
     let has = |tags: &str, weak: &str| {
         found.is_some_and(|found| {
-            tags == "*" || tags.split(',').any(|tag| tag.trim().trim_start_matches(weak) == tag_of(found))
+            tags == "*" || tags.split(',').any(|tag| tag.trim().trim_start_matches(weak) == tag_of(tree, found))
         })
     };
     let is_newer = |header| {
@@ -102,7 +110,7 @@ fn parse(mut text: &str) -> Option<Vec<List<'_>>> {
 impl Call<'_, '_> {
     /// Returns the lock tokens that the request submits.
     pub(super) fn require_conditions(&self, found: Option<&Attributes>) -> Result<Vec<String>> {
-        if !is_news(self.request, found)? {
+        if !is_news(&self.tree, self.request, found)? {
             return Err(failed());
         }
         let Some(header) = self.request.header("if") else { return Ok(Vec::new()) };
@@ -118,7 +126,9 @@ impl Call<'_, '_> {
                             .lock()
                             .on(&self.place(&path), Reach::Name)
                             .any(|lock| lock.token == *token),
-                        Test::Tag(tag) => self.tree.walk(&path).is_ok_and(|found| tag_of(&found.attributes) == *tag),
+                        Test::Tag(tag) => {
+                            self.tree.walk(&path).is_ok_and(|found| tag_of(&self.tree, &found.attributes) == *tag)
+                        }
                     }
             })
         };

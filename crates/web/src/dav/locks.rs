@@ -131,7 +131,7 @@ pub fn lock(call: &mut Call) -> Result<Reply> {
     let digits = format!("{random:032x}");
     let token =
         format!("opaquelocktoken:{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-"));
-    let (is_shared, is_deep) = (xml::child(scope, "shared").is_some(), call.request.header("depth") != Some("0"));
+    let (is_shared, is_deep) = (xml::child(scope, "shared").is_some(), call.is_deep()?);
     let lock = Lock { token, place, user, owner, is_shared, is_deep, ends };
 
     let require_room = |locks: &mut Locks| {

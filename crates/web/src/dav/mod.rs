@@ -16,7 +16,7 @@ pub use download::get;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::Door;
-use crate::message::{Problem, Reply, Request, Result, decode_path, encode_path};
+use crate::message::{Problem, Reply, Request, Result, decode_path, encode_path, split_url};
 
 const METHODS: &str = "OPTIONS, GET, HEAD, PUT, DELETE, MKCOL, COPY, MOVE, PROPFIND, PROPPATCH, LOCK, UNLOCK";
 
@@ -58,13 +58,19 @@ fn is_within(path: &[u8], above: &[u8]) -> bool {
     matches!(path.strip_prefix(above), Some([] | [b'/', ..]))
 }
 
+/// A change to what comes before an unescaped `?` would be to another file.
+fn has_query() -> Problem {
+    Problem::new(400, "a URL in it has a ?", "write it as %3F")
+}
+
 /// The path in the volume that a URL names.
 fn path_of(door: &dyn Door, url: &str) -> Result<Vec<u8>> {
-    let path = url
-        .split_once("://")
-        .filter(|_| !url.starts_with('/'))
-        .map_or(url, |(_, rest)| rest.find('/').map_or("", |at| &rest[at..]));
-    let (path, start) = (decode_path(path.split('?').next().unwrap_or_default())?, format!("/dav/{}", door.volume()));
+    let (_, path) = split_url(url);
+    if path.contains('?') {
+        return Err(has_query());
+    }
+    let path = decode_path(path)?;
+    let start = format!("/dav/{}", door.volume());
     let elsewhere = || Problem::new(403, "the token is for another volume", format!("it opens {start}"));
     is_within(&path, start.as_bytes()).then(|| path[start.len()..].to_vec()).ok_or_else(elsewhere)
 }
@@ -72,7 +78,7 @@ fn path_of(door: &dyn Door, url: &str) -> Result<Vec<u8>> {
 pub fn answer(shared: &Shared, door: &dyn Door, request: &mut Request) -> Result<Reply> {
     let (method, url) = (request.head.method.clone(), request.head.uri.clone());
     if url.path().trim_end_matches('/') == "/dav" && method == "PROPFIND" {
-        return Ok(properties::above_volumes());
+        return properties::above_volume(shared, door, request);
     }
     let tree = door.tree();
     let mut call =
@@ -89,6 +95,9 @@ pub fn answer(shared: &Shared, door: &dyn Door, request: &mut Request) -> Result
         "PROPPATCH" => properties::patch,
         _ => return Ok(Reply::from(not_allowed("WebDAV has no such method")).with("allow", METHODS)),
     };
+    if url.query().is_some() {
+        return Err(has_query());
+    }
     let reply = change(&mut call)?;
     call.tree.sync_since(call.losses)?;
     Ok(reply)
@@ -109,6 +118,15 @@ impl<'a> Call<'a, '_> {
             Err(errno) => return Err(errno.into()),
         };
         Ok(Slot { found: self.tree.find(folder.node(), &path[at + 1..])?, folder, name: path[at + 1..].to_vec() })
+    }
+
+    /// Whether the request is about a folder's content too, for a method that knows no depth between 0 and all.
+    fn is_deep(&self) -> Result<bool> {
+        match self.request.header("depth") {
+            Some("0") => Ok(false),
+            depth if depth.is_none_or(|depth| depth.eq_ignore_ascii_case("infinity")) => Ok(true),
+            _ => Err(Problem::malformed("the depth must be 0 or infinity")),
+        }
     }
 
     fn href(&self, path: &[u8], is_folder: bool) -> String {

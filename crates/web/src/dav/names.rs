@@ -1,7 +1,7 @@
 //! `MKCOL`, `DELETE`, `COPY` and `MOVE`. Work on a tree stops at its first error, and is answered with that.
 
 use annal_fs::{Attributes, Errno, Kind, NewNode, NodeId, SetTime};
-use annal_gate::{Tree, is_past};
+use annal_gate::Tree;
 
 use super::locks::Reach;
 use super::upload::{Content, fill};
@@ -56,9 +56,22 @@ fn each_below(tree: &Tree, folder: NodeId, mut work: impl FnMut(&[u8], &Attribut
     result
 }
 
+fn has_entries(tree: &Tree, folder: NodeId) -> Result<bool> {
+    let mut has_any = false;
+    tree.each_entry(folder, |_, _| {
+        has_any = true;
+        Ok(false)
+    })?;
+    Ok(has_any)
+}
+
 pub fn delete(call: &mut Call) -> Result<Reply> {
     let (_turn, found) = (call.take_turn(&call.path), call.tree.walk(&call.path)?);
     let slot = call.slot(&call.path)?;
+    // Whoever names another depth does not mean what is in it.
+    if found.attributes.kind == Kind::Folder && !call.is_deep()? && has_entries(&call.tree, found.node())? {
+        return Err(Problem::malformed("a folder is deleted with all that is in it, so the depth must be infinity"));
+    }
     call.require_unlocked(&call.path, Reach::Name, &call.require_conditions(Some(&found.attributes))?)?;
     remove(&call.tree, (slot.folder.node(), &slot.name), &found.attributes, 0)?;
     call.shared.locks.lock().end_within(&call.place(&call.path));
@@ -102,7 +115,13 @@ pub fn transfer(call: &mut Call) -> Result<Reply> {
         request.header("destination").ok_or_else(|| Problem::malformed("it names no destination"))?,
     )?;
     let (_turn, held) = (call.take_turn(&destination), call.target()?);
-    let (source, depth) = (held.attributes, Some(0).filter(|_| moves || request.header("depth") != Some("0")));
+    let source = held.attributes;
+    let depth = (moves || source.kind != Kind::Folder || call.is_deep()?).then_some(0);
+    let overwrites = match request.header("overwrite") {
+        None | Some("T" | "t") => true,
+        Some("F" | "f") => false,
+        Some(_) => return Err(Problem::malformed("Overwrite must be T or F")),
+    };
     if is_within(&destination, &call.path) || is_within(&call.path, &destination) {
         return Err(Problem::new(
             403,
@@ -112,9 +131,7 @@ pub fn transfer(call: &mut Call) -> Result<Reply> {
     }
     let (target, tokens) = (call.slot(&destination)?, call.require_conditions(Some(&source))?);
     let (to, old) = ((target.folder.node(), &target.name[..]), target.found.as_ref().map(|old| old.attributes));
-    if old.is_some_and(|old| {
-        !is_shown(old.kind) || request.header("overwrite").is_some_and(|flag| flag.eq_ignore_ascii_case("F"))
-    }) {
+    if old.is_some_and(|old| !is_shown(old.kind) || !overwrites) {
         return Err(Problem::new(412, "the destination exists", "choose another, or allow overwriting"));
     }
     call.require_unlocked(&destination, Reach::Name, &tokens)?;
@@ -128,7 +145,7 @@ pub fn transfer(call: &mut Call) -> Result<Reply> {
         _ => clear().and_then(|()| copy(tree, &source, to, depth)),
     };
     if moves {
-        let slot = Some(call.slot(&call.path)?).filter(|_| !is_past(source.node)).ok_or(Errno::ROFS)?;
+        let slot = Some(call.slot(&call.path)?).filter(|_| !source.node.is_past()).ok_or(Errno::ROFS)?;
         let from = (slot.folder.node(), &slot.name[..]);
         call.require_unlocked(&call.path, Reach::Name, &tokens)?;
         let (renamed, is_cleared) = match tree.rename(from, to) {

@@ -102,6 +102,7 @@ pub fn put(call: &mut Call) -> Result<Reply> {
     };
     drop(staged);
     announce(&tree, folder.node(), &name);
-    let reply = Reply::new(if found.is_some() { 204 } else { 201 }).with("etag", tag_of(&tree.files.attributes(node)?));
+    let reply =
+        Reply::new(if found.is_some() { 204 } else { 201 }).with("etag", tag_of(&tree, &tree.files.attributes(node)?));
     Ok(if seconds.is_some() { reply.with("x-oc-mtime", "accepted") } else { reply })
 }

@@ -2,6 +2,9 @@
 
 use std::fmt::Write;
 
+use std::io::Read;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use roxmltree::{Document, Node, ParsingOptions};
 
 use crate::message::{Problem, Reply, Request, Result};
@@ -22,9 +25,11 @@ pub type Name = (String, String);
 
 /// Empty if there is none.
 pub fn body(request: &mut Request) -> Result<String> {
-    let text =
-        String::from_utf8(request.whole_body(MAX_BYTES)?).map_err(|_| Problem::malformed("the XML is not in UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').trim().into())
+    let bytes = request.whole_body(MAX_BYTES)?;
+    let mut text = String::new();
+    let mut decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(&bytes[..]);
+    decoded.read_to_string(&mut text).map_err(|_| Problem::malformed("the XML is not in UTF-8 or UTF-16"))?;
+    Ok(text.trim().into())
 }
 
 /// It may have no DTD, so no entity can expand.
@@ -82,6 +87,18 @@ pub fn standalone(node: Node) -> String {
         let _ = write!(text, r#" {prefix}{}="{}""#, attribute.name(), escape(attribute.value()));
     }
     format!("{text}>{}</{name}>", node.children().map(standalone).collect::<String>())
+}
+
+/// Like [`standalone`], with the language that it inherits.
+pub fn property(node: Node) -> String {
+    let language = (roxmltree::NS_XML_URI, "lang");
+    let mut text = standalone(node);
+    if let Some(inherited) = node.ancestors().find_map(|above| above.attribute(language))
+        && !node.has_attribute(language)
+    {
+        text.insert_str(1 + node.tag_name().name().len(), &format!(r#" xml:lang="{}""#, escape(inherited)));
+    }
+    text
 }
 
 /// Each group of properties has a status, and is left out if it is empty.

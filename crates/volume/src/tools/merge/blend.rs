@@ -91,13 +91,14 @@ impl Merge<'_> {
         inode.mode = self.pick("mode", field(|inode| inode.mode.into()), &mut conflicts) as u16;
         inode.uid = self.pick("owner", field(|inode| inode.uid), &mut conflicts);
         inode.gid = self.pick("group", field(|inode| inode.gid), &mut conflicts);
+        let is_folder = inode.kind == Kind::Folder;
         let times = (inodes.0.map(|base| base.modified), inodes.1.modified, inodes.2.modified);
         inode.modified = match times {
             _ if text.is_some() => volume.now(),
             // `make` and its like must see new content as new, and the same content as no older than it was.
-            (_, ours, _) if !self.keeps_times && inode.kind != Kind::Folder => {
-                if has_our_content { ours } else { volume.now() }
-            }
+            (_, ours, _) if !self.keeps_times && !is_folder && has_our_content => ours,
+            _ if !self.keeps_times && !is_folder => volume.now(),
+            (_, _, theirs) if !is_folder && !has_our_content => theirs,
             (base, ours, theirs) if base == Some(ours) => theirs,
             (base, ours, theirs) if base == Some(theirs) => ours,
             (_, ours, theirs) => ours.max(theirs),

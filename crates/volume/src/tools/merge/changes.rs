@@ -237,9 +237,11 @@ impl Merge<'_> {
         let mut homes = BTreeMap::new();
         for row in self.volume.tables.sweep(&RowKey::inode(old.ino).on(side.branch())) {
             let row = row?;
-            let later = row
-                .inode()?
-                .filter(|inode| (shared + 1..=side.until()).contains(&row.born) && inode.home != old.name && !old.inode.has_other_names());
+            let later = row.inode()?.filter(|inode| {
+                (shared + 1..=side.until()).contains(&row.born)
+                    && inode.home != old.name
+                    && !old.inode.has_other_names()
+            });
             homes.extend(later.map(|inode| (inode.home, row.born)));
         }
         let mut homes: Vec<(Name, _)> = homes.into_iter().collect();

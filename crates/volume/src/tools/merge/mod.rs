@@ -236,9 +236,7 @@ impl Merge<'_> {
             match arrival {
                 Arrival::Move(from) => editor.attach(moving[from], from, name)?,
                 Arrival::Link(ino) => editor.link(*ino, name)?,
-                Arrival::Create(ino, recipe) => {
-                    self.cook(editor, *ino, Some(name), recipe)?
-                }
+                Arrival::Create(ino, recipe) => self.cook(editor, *ino, Some(name), recipe)?,
             }
         }
         for (name, _) in plan.departures.iter().filter(|(_, is_move)| !is_move) {
