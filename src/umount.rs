@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::control::{Client, Request};
+use crate::control::{Client, Reply, Request};
 use crate::failure::{Failure, Result};
 use crate::session::this_user;
 use crate::{mounts, target};
@@ -57,9 +57,18 @@ fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
     let deadline = Instant::now() + AWAIT_PROGRAMS_FOR;
     loop {
         // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
-        daemon.ask(&Request::Unmount { point: PathBuf::new() }, &mut |_| true)?;
-        match take_away(&point, letters) {
-            Ok(()) => return await_stored(&daemon),
+        let mut outcome = None;
+        daemon.ask(&Request::Hold, &mut |_| {
+            outcome = Some(take_away(&point, letters).map(|()| store_the_rest(&daemon)));
+            false
+        })?;
+        match outcome.expect("a daemon that is held says so") {
+            Ok(is_ending) => {
+                if is_ending? {
+                    daemon.await_end();
+                }
+                return Ok(());
+            }
             // A service that does not name the mount is stopped at the same time, and may still be saving its work.
             Err(error)
                 if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline && is_shutting_down() =>
@@ -71,15 +80,16 @@ fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
     }
 }
 
-/// For what was changed between the last sync and the unmount.
-fn await_stored(daemon: &Client) -> Result<()> {
-    // A daemon that has no mount left does not answer. It stores everything and ends.
-    if daemon.answers() {
-        let stored = daemon.ask(&Request::Unmount { point: PathBuf::new() }, &mut |_| true);
-        return stored.map_err(|failure| failure.during("it is unmounted, but its last changes were not stored"));
-    }
-    daemon.await_end();
-    Ok(())
+/// Stores what was changed between the last sync and the unmount. Returns whether the daemon has no mount left.
+fn store_the_rest(daemon: &Client) -> Result<bool> {
+    let mut is_ending = false;
+    daemon.ask(&Request::Unmounted, &mut |reply| {
+        if let Reply::Daemon { mounts, .. } = reply {
+            is_ending = mounts.is_empty();
+        }
+        true
+    })?;
+    Ok(is_ending)
 }
 
 fn take_away(point: &Path, letters: &[u8]) -> io::Result<()> {

@@ -106,14 +106,34 @@ fn a_lock_that_is_ended_by_close_has_one_holder_at_a_time_and_does_not_linger() 
 #[test]
 fn of_two_clients_that_wait_for_each_others_locks_one_is_told() {
     Team::new().sh(r#"
-        join b --admin; touch admin/f
-        cross() { timeout 60 perl -e 'use strict; use Fcntl; my ($mount, $own, $other) = @ARGV;
-            open(my $file, "+<", "$mount/f") or die "open: $!";
-            my $lock = sub { fcntl($file, F_SETLKW, my $range = pack("s s x4 q q i x4", F_WRLCK, 0, $_[0], 1, 0)) };
+        join b --admin; touch admin/f admin/g
+        cross() { timeout 60 perl -e 'use strict; use Fcntl; my ($mount, $own, $other) = @ARGV; my @open;
+            my $lock = sub { my ($name, $offset) = split /-/, $_[0]; open(my $file, "+<", "$mount/$name") or die "open: $!";
+                push @open, $file; fcntl($file, F_SETLKW, my $range = pack("s s x4 q q i x4", F_WRLCK, 0, $offset, 1, 0)) };
             $lock->($own) or die "lock: $!"; mkdir "holds-$own"; select(undef, undef, undef, 0.01) until -e "holds-$other";
             print $lock->($other) ? "granted\n" : $!{EDEADLK} ? "deadlock\n" : "$!\n"' "$@"; }
-        cross admin 0 1 >first & cross b 1 0 >second; wait $!
-        same "$(sort first second | xargs)" "deadlock granted""#);
+        for other in f-1 g-0; do
+            rm -rf holds-*; cross admin f-0 $other >first & cross b $other f-0 >second; wait $!
+            same "$(sort first second | xargs)" "deadlock granted"
+        done"#);
+}
+
+#[test]
+fn a_lock_that_is_granted_after_another_thread_closed_the_file_ends_with_its_process() {
+    Team::new().sh(r#"
+        join b --admin; touch admin/f
+        python3 -c 'if True:
+            import fcntl, threading, time
+            theirs, own = open("admin/f", "w"), open("b/f", "w")
+            fcntl.lockf(theirs, fcntl.LOCK_EX)
+            waiter = threading.Thread(target=fcntl.lockf, args=(own, fcntl.LOCK_EX))
+            waiter.start()
+            while "request_wait" not in open(f"/proc/self/task/{waiter.native_id}/wchan").read():
+                time.sleep(0.01)
+            open("b/f").close()
+            theirs.close()
+            waiter.join()'
+        timeout 30 python3 -c 'import fcntl; fcntl.lockf(open("admin/f", "w"), fcntl.LOCK_EX)'"#);
 }
 
 #[test]

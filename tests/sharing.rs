@@ -145,13 +145,19 @@ fn a_name_keeps_its_rules_however_an_editor_saves() {
 fn a_token_sees_the_past_from_when_it_was_issued() {
     let team = team();
     team.sh(r#"
-        echo removed >admin/open/gone; annal snapshot create admin then; rm admin/open/gone; echo shared >admin/open/f
+        echo removed >admin/open/gone; annal snapshot create admin then; rm admin/open/gone; echo secret >admin/open/f; echo shared >admin/open/f
         annal share admin/open >token 2>said; same $(wc -l <token) 1; grep "annal mount $URL" said; enter lent --token "$(cat token)"
         same "$(ls lent)" f; echo new >admin/open/g; same "$(ls lent | xargs)" 'f g'
         for path in f@@v1 gone@@latest .@@then/gone .@@all/gone; do exits 1 cat lent/$path; done
         ls lent/.@@all >names; exits 1 grep gone names; exits 1 annal grep --history removed lent; exits 1 annal find --history gone lent
         annal log lent >changes; exits 1 grep gone changes; silent annal log --deleted lent
-        echo later >admin/open/g; same "$(cat lent/g@@prev)" new"#);
+        echo later >admin/open/g; same "$(cat lent/g@@prev)" new
+        rm admin/open/f; same "$(cat lent/f@@latest)" shared; annal log --deleted lent | grep lent/f"#);
+    team.sh(r#"
+        echo salaries >admin/open/pay; rm admin/open/pay
+        removal=$(annal log --json admin/open | grep -m1 '"delete"' | grep -oP '"moment":"=\K\d+')
+        enter writer --token "$(annal share admin/open --rights rw 2>said)"
+        fails "part of the past" annal undo writer $removal; exits 1 test -e writer/pay"#);
     team.refused(r#"enter old --token "$(cat token)" --at then"#, "only from when it was issued");
     team.refused("join late; annal acl set admin/docs/hr late rx; annal log late/docs/hr/f", "no right");
 }

@@ -101,12 +101,16 @@ fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_byte
     status.stores.iter().for_each(|store| say(format!("store    {}", super::store::describe(store))));
 }
 
-/// A line for each way in which a remote mount's changes did not reach their branch.
 pub fn losses(link: &Report) -> impl Iterator<Item = String> {
-    let branches =
-        link.unsent_branches.iter().map(|branch| format!("some changes went to the branch {branch}; see .@@{branch}"));
-    branches.chain(
-        (link.dropped_changes > 0)
-            .then(|| format!("the server could not keep {}", count(link.dropped_changes, "change"))),
-    )
+    let mut lines = Vec::new();
+    for branch in &link.unsent_branches {
+        lines.push(format!("some changes went to the branch {branch}; see .@@{branch}"));
+    }
+    if link.awaits_room {
+        lines.push("the volume is full, so some changes are only in this mount; free some space".into());
+    }
+    if link.dropped_changes > 0 {
+        lines.push(format!("the server could not keep {}", count(link.dropped_changes, "change")));
+    }
+    lines.into_iter()
 }

@@ -23,6 +23,10 @@ pub enum Request {
         #[serde(with = "path_bytes")]
         point: PathBuf,
     },
+    /// For before `umount`. It stores everything, and keeps the daemon alive until the caller hangs up.
+    Hold,
+    /// For after `umount`, while the daemon is held. It stores what has changed meanwhile.
+    Unmounted,
     /// One more mount of the volume that the daemon has open.
     Mount {
         order: MountOrder,

@@ -111,11 +111,6 @@ impl Client {
         client.exchange_on(stream, &Request::Hello, &mut |_| true).is_ok().then_some(client)
     }
 
-    /// A daemon that has no mount left does not answer until it has stored everything, and then it ends instead.
-    pub fn answers(&self) -> bool {
-        self.exchange(&Request::Hello, &mut |_| true).is_ok()
-    }
-
     /// For one that has stored everything. Until it has ended it has files open in the stores, and their disk cannot
     /// be taken away.
     pub fn await_end(&self) {

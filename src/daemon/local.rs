@@ -87,7 +87,7 @@ impl Daemon {
                 branch: order.view.branch.clone(),
                 at: order.view.at.clone(),
                 mount_point: Some(order.point.clone()),
-                served_root: None,
+                ..FilesOptions::default()
             },
         )?);
         let options = annal_fuse::Options {
@@ -159,7 +159,6 @@ impl Daemon {
 
     fn unmount(&self, point: &Path) -> Result<()> {
         let Mount { files, kernel, .. } = self.mount_at(point).ok_or_else(super::not_the_original)?;
-        let volume = &self.session.volume;
         // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
         self.sync()?;
         self.state.lock().unmounting.push(std::thread::current().id());
@@ -168,15 +167,24 @@ impl Daemon {
         self.changed.wait_while_for(&mut self.state.lock(), is_mounted, LET_GO_WITHIN);
         kernel.stop();
         self.remove(&files);
-        let was_last = self.state.lock().mounts.is_empty();
-        let stored = if was_last { volume.close() } else { volume.sync() };
+        Ok(())
+    }
+
+    /// For after an unmount.
+    fn store_the_rest(&self, replies: Replies) -> Result<()> {
+        let volume = &self.session.volume;
+        let stored = if self.is_in_use() { volume.sync() } else { volume.close() };
         let hint = if volume.log().is_writable() {
             "the daemon keeps trying until the stores are back"
         } else {
             "mount again to see what the other writer has"
         };
-        stored
-            .map_err(|error| Failure::new(error, hint).during("it is unmounted, but its last changes were not stored"))
+        stored.map_err(|error| {
+            Failure::new(error, hint).during("it is unmounted, but its last changes were not stored")
+        })?;
+        let mounts = self.mounts().into_iter().map(|mount| MountPoint(mount.order.point)).collect();
+        replies(Reply::Daemon { pid: std::process::id(), mounts });
+        Ok(())
     }
 
     /// It shows what a mount shows, and ends with that.
@@ -237,16 +245,26 @@ impl Handler for Daemon {
         match request {
             Request::Hello if self.is_in_use() => Ok(()),
             Request::Hello => super::await_own_end(),
-            Request::Unmount { ref point } if is_admin && point.as_os_str().is_empty() => self.sync(),
-            Request::Mount { .. } | Request::Unmount { .. } | Request::Browse { .. } if !is_admin => {
+            Request::Mount { .. }
+            | Request::Unmount { .. }
+            | Request::Browse { .. }
+            | Request::Hold
+            | Request::Unmounted
+                if !is_admin =>
+            {
                 Err(service::not_an_admin())
             }
+            Request::Hold => {
+                self.sync()?;
+                self.state.lock().unmounting.push(std::thread::current().id());
+                super::await_hangup(replies);
+                Ok(())
+            }
+            Request::Unmounted => self.store_the_rest(replies),
             Request::Browse { through, order } => self.browse(&through, &order, replies),
             Request::Unmount { point } => {
                 self.unmount(&point)?;
-                let mounts = self.mounts().into_iter().map(|mount| MountPoint(mount.order.point)).collect();
-                replies(Reply::Daemon { pid: std::process::id(), mounts });
-                Ok(())
+                self.store_the_rest(replies)
             }
             Request::Mount { order, passphrase } => {
                 self.session.volume.log().slot_of(&passphrase)?;

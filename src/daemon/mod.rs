@@ -16,7 +16,7 @@ use annal_fs::Caller;
 use annal_volume::Volume;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::control::{MountOrder, PastQuery, Query, SearchQuery, TreeQuery};
+use crate::control::{MountOrder, PastQuery, Query, Replies, Reply, SearchQuery, TreeQuery};
 use crate::failure::{Failure, Result};
 use crate::session::this_user;
 
@@ -103,6 +103,13 @@ fn await_own_end() -> Result<()> {
         format!("process {} is still storing the volume's last changes", std::process::id()),
         "see its log in the state directory, and try again once the stores are back",
     ))
+}
+
+/// Returns once the caller has hung up.
+fn await_hangup(replies: Replies) {
+    while replies(Reply::Pause) {
+        std::thread::sleep(Duration::from_millis(20));
+    }
 }
 
 /// Whether a query reads or replaces what files hold now, and so needs what has been written through mappings.

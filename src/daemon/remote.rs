@@ -137,6 +137,10 @@ impl Daemon {
         if report.pending_bytes == 0 || report.refusal.is_some_and(|refusal| refusal.is_denial) {
             return Ok(());
         }
+        if report.awaits_room {
+            let hint = "this mount has the only copy of them; free some space, and try again";
+            return Err(Failure::new("the volume has no room for some changes", hint));
+        }
         synced.map_err(|errno| {
             self.failure(errno, "this mount has the only copy of its last changes; try again once the server is back")
         })
@@ -149,6 +153,11 @@ impl Daemon {
         self.changed.wait_while_for(&mut self.state.lock(), |state| !state.has_ended, LET_GO_WITHIN);
         self.kernel().stop();
         self.end();
+        self.send_the_rest()
+    }
+
+    /// For after an unmount.
+    fn send_the_rest(&self) -> Result<()> {
         self.send_all().map_err(|failure| failure.during("it is unmounted, but its last changes were not stored"))?;
         match self.remote.report() {
             report if report.pending_bytes > 0 => {
@@ -186,7 +195,18 @@ impl Handler for Daemon {
         match request {
             Request::Hello if self.kernel().has_ended() => return super::await_own_end(),
             Request::Hello => return Ok(()),
-            Request::Unmount { ref point } if is_admin && point.as_os_str().is_empty() => return self.sync(),
+            Request::Hold if is_admin => {
+                self.sync()?;
+                self.state.lock().unmounting.push(std::thread::current().id());
+                super::await_hangup(replies);
+                return Ok(());
+            }
+            Request::Unmounted if is_admin => {
+                self.send_the_rest()?;
+                let mounts = if self.kernel().has_ended() { Vec::new() } else { vec![MountPoint(point.clone())] };
+                replies(Reply::Daemon { pid, mounts });
+                return Ok(());
+            }
             Request::Ask { query: Query::Status, .. }
                 if is_admin || (self.order.view.allow_other && crate::mounts::is_reachable(point, caller)) =>
             {

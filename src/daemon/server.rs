@@ -87,7 +87,7 @@ impl Handler for Offered {
         match request {
             Request::Hello => Ok(()),
             _ if !super::is_admin(caller) => Err(service::not_an_admin()),
-            Request::Mount { .. } | Request::Unmount { .. } => Err(Failure::new(
+            Request::Mount { .. } | Request::Unmount { .. } | Request::Hold | Request::Unmounted => Err(Failure::new(
                 format!("the volume is being served, by process {}", std::process::id()),
                 self.name.as_ref().map_or("end `annal web` first, and run it on the mount".into(), |name| {
                     format!("mount it as annal://HOST:PORT/{name}")

@@ -16,6 +16,7 @@ mod files;
 mod link;
 mod locks;
 mod names;
+mod parked;
 mod past;
 mod prefetch;
 mod queue;
@@ -71,6 +72,8 @@ pub struct Report {
     pub read_only: bool,
     /// Written, and not yet durable.
     pub pending_bytes: u64,
+    /// Whether some changes stay here until the volume has room for them.
+    pub awaits_room: bool,
     /// How often a call has waited for an answer.
     pub round_trips: u64,
     pub round_trip_micros: u64,
@@ -105,7 +108,8 @@ impl Remote {
             is_connected: state.link.is_up,
             refusal: state.link.refusal.clone(),
             read_only: state.read_only,
-            pending_bytes: state.queue.pending_bytes(),
+            pending_bytes: state.queue.pending_bytes() + state.parked.bytes,
+            awaits_room: state.parked.is_waiting(&state.queue),
             round_trips: state.link.round_trips,
             round_trip_micros: state.link.round_trip.as_micros() as u64,
             unsent_branches: state.losses.branches.clone(),

@@ -133,6 +133,10 @@ impl State {
         let is_hopeless = now > *self.losses.failing_since.get_or_insert(now) + RETRY_FOR;
         if self.queue.awaited.contains_key(&number) && errno != Errno::STALE {
             self.withdraw(number, errno);
+        } else if is_aside && is_of_a_file && errno == Errno::NOSPC {
+            self.parked.park(&mut self.queue, number, now);
+            // A new file must not use up the inode numbers of those that wait.
+            self.numbers = 0..0;
         } else if !is_of_a_file || errno == Errno::AGAIN || ((is_aside || errno == Errno::IO) && !is_hopeless) {
             self.queue.is_stalled = true;
         } else if is_aside {
@@ -316,6 +320,7 @@ impl Remote {
         let now = self.env.uptime();
         self.update(|state| {
             state.queue.tick(now);
+            state.parked.retry(&mut state.queue, now);
             state.link.recalls.tick(now);
             state.contended.tick(now);
             if now >= state.link.leases_end && !std::mem::replace(&mut state.link.has_lapsed, true) {

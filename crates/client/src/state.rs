@@ -39,6 +39,7 @@ pub(crate) struct State {
     pub blocks: Blocks,
     pub disk: Option<Arc<DiskCache>>,
     pub queue: Queue,
+    pub parked: crate::parked::Parked,
     /// When an exclusive lease was last used, if it may have one.
     pub wrote_at: Option<Duration>,
     pub habit: crate::link::Habit,
@@ -120,6 +121,7 @@ impl State {
             blocks: Blocks::new(memory_bytes / 6),
             disk,
             queue,
+            parked: Default::default(),
             wrote_at: None,
             numbers: 0..0,
             open: BTreeMap::new(),

@@ -106,6 +106,8 @@ pub enum LockKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lock {
     pub owner: u64,
+    /// The same for one owner on every file, so that a deadlock can be followed from file to file.
+    pub process: u64,
     /// Locks of `flock` and of `fcntl` know nothing of each other.
     pub is_flock: bool,
     pub first: u64,

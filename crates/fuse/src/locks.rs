@@ -27,14 +27,25 @@ struct Locker {
     number: u64,
     /// The one that it last locked through.
     handle: FileHandle,
+    /// Requests that have not been answered. Each may yet be granted under this number.
+    waiting: usize,
 }
 
 impl Lockers {
+    /// Call [`Self::answered`] when the request has been.
     pub fn add(&mut self, ino: INodeNo, owner: LockOwner, handle: FileHandle) -> LockOwner {
         self.last_number += 1;
-        let locker = self.known.entry((ino.0, owner.0)).or_insert(Locker { number: self.last_number, handle });
+        let new = Locker { number: self.last_number, handle, waiting: 0 };
+        let locker = self.known.entry((ino.0, owner.0)).or_insert(new);
         locker.handle = handle;
+        locker.waiting += 1;
         LockOwner(locker.number)
+    }
+
+    fn answered(&mut self, ino: INodeNo, owner: LockOwner) {
+        if let Some(locker) = self.known.get_mut(&(ino.0, owner.0)) {
+            locker.waiting = locker.waiting.saturating_sub(1);
+        }
     }
 
     /// One that has no lock gets a number that nobody has.
@@ -42,8 +53,14 @@ impl Lockers {
         LockOwner(self.known.get(&(ino.0, owner.0)).map_or(0, |locker| locker.number))
     }
 
+    /// A process keeps its number if another of its threads is waiting for a lock.
     fn remove(&mut self, ino: INodeNo, owner: LockOwner) -> Option<LockOwner> {
-        self.known.remove(&(ino.0, owner.0)).map(|locker| LockOwner(locker.number))
+        let key = (ino.0, owner.0);
+        let Locker { number, waiting, .. } = *self.known.get(&key)?;
+        if waiting == 0 {
+            self.known.remove(&key);
+        }
+        Some(LockOwner(number))
     }
 
     fn remove_handle(&mut self, ino: INodeNo, handle: FileHandle) -> Vec<LockOwner> {
@@ -63,7 +80,7 @@ pub(crate) fn lock(owner: LockOwner, is_flock: bool, (first, last): (u64, u64), 
         libc::F_WRLCK => LockKind::Exclusive,
         _ => LockKind::Unlocked,
     };
-    Lock { owner: owner.0, is_flock, first, last, kind, pid }
+    Lock { owner: owner.0, process: owner.0, is_flock, first, last, kind, pid }
 }
 
 pub(crate) fn send_lock(reply: ReplyLock, found: Option<Lock>) {
@@ -101,6 +118,7 @@ impl Adapter {
 
     pub(crate) fn set_lock(&self, request: &Request, ino: INodeNo, lock: Lock, wait: bool, reply: ReplyEmpty) {
         let (turn, files, waiting) = (self.crew.serve(request), self.files.clone(), self.waiting.clone());
+        let lockers = self.lockers.clone();
         turn.will_be_slow();
         let id = waiting.add_locker(request);
         turn.may_wait(move || {
@@ -112,6 +130,9 @@ impl Adapter {
                 }
             };
             waiting.remove_locker(id);
+            if !lock.is_flock {
+                lockers.lock().answered(ino, LockOwner(lock.process));
+            }
             match result {
                 Ok(()) => reply.ok(),
                 Err(error) => reply.error(errno(error)),

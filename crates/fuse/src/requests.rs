@@ -53,7 +53,7 @@ pub(crate) struct Adapter {
     pub shared: bool,
     pub keeps_names: Arc<AtomicBool>,
     pub last_handle: AtomicU64,
-    pub lockers: Mutex<Lockers>,
+    pub lockers: Arc<Mutex<Lockers>>,
     pub races: Arc<Races>,
     /// Whether it was mounted with `suid`.
     pub honours_privileges: bool,
@@ -502,8 +502,9 @@ impl fuser::Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        let owner = self.lockers.lock().add(ino, owner, handle);
-        self.set_lock(request, ino, lock(owner, false, (first, last), kind, pid), wait, reply);
+        let number = self.lockers.lock().add(ino, owner, handle);
+        let lock = annal_fs::Lock { process: owner.0, ..lock(number, false, (first, last), kind, pid) };
+        self.set_lock(request, ino, lock, wait, reply);
     }
 
     fn flock(

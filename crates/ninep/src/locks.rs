@@ -17,7 +17,15 @@ fn read(kind: u8, peer: SocketAddr, input: &mut Reader) -> Result<Lock> {
     let (first, length, pid) = (input.long()?, input.long()?, input.word()?);
     let owner = xxhash_rust::xxh3::xxh3_64(format!("{peer} {pid}").as_bytes());
     let last = length.checked_sub(1).map_or(u64::MAX, |more| first.saturating_add(more));
-    Ok(Lock { owner, is_flock: false, first, last, kind: *KINDS.get(usize::from(kind)).ok_or(Errno::INVAL)?, pid })
+    Ok(Lock {
+        owner,
+        process: owner,
+        is_flock: false,
+        first,
+        last,
+        kind: *KINDS.get(usize::from(kind)).ok_or(Errno::INVAL)?,
+        pid,
+    })
 }
 
 pub fn set(fid: &mut Fid, peer: SocketAddr, mut input: Reader, out: &mut Writer) -> Result<()> {

@@ -221,11 +221,16 @@ impl Connection {
                 Work { connection: self, files, caller: &caller, inspector, handles, is_unsent: false }.run(change)
             }
             (change, Some(number)) => {
-                // The client keeps a change for as long as it is told to try again.
-                let made = self.set_aside(stream, standing, caller, change, number).map_err(|_| Errno::AGAIN)?;
+                // The client keeps a change for as long as it is told to try again, or that there is no room.
+                let made = match self.set_aside(stream, standing, caller, change, number) {
+                    Ok(made) => made,
+                    Err(Errno::NOSPC | Errno::DQUOT) => return Err(Errno::NOSPC),
+                    Err(_) => return Err(Errno::AGAIN),
+                };
                 match made {
                     Ok(()) => {}
-                    Err(Errno::NOSPC | Errno::DQUOT | Errno::ROFS | Errno::AGAIN) => return Err(Errno::AGAIN),
+                    Err(Errno::NOSPC | Errno::DQUOT) => return Err(Errno::NOSPC),
+                    Err(Errno::ROFS | Errno::AGAIN) => return Err(Errno::AGAIN),
                     Err(Errno::IO) => {
                         // With something to store, a sync tells failing stores from damage that will not pass.
                         served.volume.change_session(id, |_| {});
@@ -289,7 +294,11 @@ impl Connection {
         let start = format!("unsent-{}-", standing.name.replace([':', '@'], "-"));
         let (name, branches) = (format!("{start}{:08x}-{number}", self.session.id as u32), volume.branches()?);
         if branches.iter().all(|branch| branch.name != name) {
-            files.create_branch_for_unsent(standing.author, &name, lapsed_at)?;
+            match files.create_branch_for_unsent(standing.author, &name, lapsed_at) {
+                // The volume has as many branches as it may.
+                Err(annal_volume::Error::Declined { .. }) => return Err(Errno::NOSPC),
+                created => created?,
+            }
         }
         volume.note_unsent_owner(&name, standing.author)?;
         let files = Files::new(

@@ -35,11 +35,11 @@ impl LockWaits {
         let mut waits = vec![asked];
         while let Some(wait) = waits.pop() {
             for (session, held) in locks.all_in_the_way(wait.file, wait.session, wait.lock) {
-                if session == asked.session && held.owner == asked.lock.owner {
+                if session == asked.session && held.process == asked.lock.process {
                     return true;
                 }
-                if seen.insert((session, held.owner)) {
-                    let is_holders = |other: &&LockWait| other.session == session && other.lock.owner == held.owner;
+                if seen.insert((session, held.process)) {
+                    let is_holders = |other: &&LockWait| other.session == session && other.lock.process == held.process;
                     waits.extend(self.0.values().filter(is_holders));
                 }
             }

@@ -257,7 +257,12 @@ impl Job {
                     lock,
                 );
                 let pid = |holder, pid| if holder == connection.session.id { pid } else { 0 };
-                Some(Outcome::Lock(found.map(|(holder, lock)| Lock { owner: 0, pid: pid(holder, lock.pid), ..lock })))
+                Some(Outcome::Lock(found.map(|(holder, lock)| Lock {
+                    owner: 0,
+                    process: 0,
+                    pid: pid(holder, lock.pid),
+                    ..lock
+                })))
             }
             Step::Drain => {
                 let (now, leases) = (connection.served.env.steady(), &mut connection.served.table.lock().leases);

@@ -109,6 +109,7 @@ impl Visitor {
             at: view.at.clone(),
             mount_point: view.mount_point.as_ref().map(|path| OsStr::from_bytes(path).into()),
             served_root: Some(root),
+            past_starts: guest.as_ref().map_or(0, |guest| guest.past_starts),
         };
         // A stranger learns nothing of the branches before it is known that they may come in.
         if !standing.is_user && standing.share.is_none() {

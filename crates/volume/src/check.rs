@@ -207,7 +207,7 @@ impl Checker<'_> {
             let view = self.volume.present_of(branch);
             // Rows that only wait to be collected have no name.
             let Some(path) = unless(annal_fs::Errno::NOENT, view.path_of(ino))? else { continue };
-            let question = Question { volume: self.volume, view: &view, path: &path };
+            let question = Question { volume: self.volume, view: &view, path: &path, past_starts: 0 };
             let mut versions = Vec::new();
             for version in view.lineage(&path)?.versions.iter().filter(|version| version.save.ino == ino) {
                 if unless(annal_fs::Errno::NOENT, question.item_of(version))?

@@ -32,6 +32,8 @@ pub struct FilesOptions {
     pub mount_point: Option<PathBuf>,
     /// For a client, what it takes for the root. Its node numbers of the past are unlikely to be an earlier one's.
     pub served_root: Option<NodeId>,
+    /// For the holder of a token, the first moment that they may see.
+    pub past_starts: u64,
 }
 
 impl Default for FilesOptions {
@@ -43,6 +45,7 @@ impl Default for FilesOptions {
             at: None,
             mount_point: None,
             served_root: None,
+            past_starts: 0,
         }
     }
 }

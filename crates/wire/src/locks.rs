@@ -74,7 +74,8 @@ mod tests {
                 random.usize(first..12),
                 [LockKind::Shared, LockKind::Exclusive, LockKind::Unlocked][random.usize(..3)],
             );
-            let lock = Lock { owner: 1, is_flock: false, first: first as u64, last: last as u64, kind, pid: 0 };
+            let lock =
+                Lock { owner: 1, process: 1, is_flock: false, first: first as u64, last: last as u64, kind, pid: 0 };
             let mut others = (0..3).filter(|other| *other != holder).flat_map(|other| &bytes[other][first..=last]);
             let is_blocked = others.any(|held| {
                 ![kind, *held].contains(&LockKind::Unlocked) && [kind, *held].contains(&LockKind::Exclusive)

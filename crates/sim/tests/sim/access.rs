@@ -183,3 +183,37 @@ fn decisions_agree_with_a_transcription_of_the_rules() {
     });
     assert!(seen.into_inner().len() == 16 || std::env::var("ANNAL_SEED").is_ok());
 }
+
+#[test]
+fn a_users_merge_brings_nothing_that_they_could_not_have_by_hand() {
+    let world = World::new(0, 1, 1);
+    let annal_sim::Process { volume, driver: mut main, .. } = world.mount();
+    let user = TeamChange::AddUser { name: "u1".into(), key: key_of("u1"), is_admin: false };
+    volume.change_team(&main.caller, &user).unwrap();
+    let caller = volume.standing(&key_of("u1"), None).unwrap().caller;
+    for (folder, rights) in [("", "rwx"), ("/box", "wx"), ("/own", "rwx")] {
+        if !folder.is_empty() {
+            main.apply(&annal_sim::Op::Mkdir(folder.into())).unwrap();
+        }
+        main.files.set_rule(&main.caller, folder.as_bytes(), "u1", Some(rights.parse().unwrap()), false).unwrap();
+    }
+    main.save("/box/theirs", b"secret").unwrap();
+    main.save("/own/old", b"known").unwrap();
+    let branch = |parent: &Driver, name: &str| {
+        parent.files.create_branch(&parent.caller, name, None, None).unwrap();
+        Driver::on_branch(&volume, name).unwrap()
+    };
+    let merge = |name: &str| main.files.merge(&caller, (b"", name), None, &Default::default(), &mut |_| true);
+
+    for (name, destination) in [("moves", "/own/new"), ("replaces", "/own/old")] {
+        let rename = annal_sim::Op::Rename("/box/theirs".into(), destination.into(), annal_fs::Rename::Replace);
+        branch(&main, name).apply(&rename).unwrap();
+        assert_eq!(merge(name), Err(annal_fs::Errno::ACCESS.into()), "{name}");
+    }
+
+    let mut feature = branch(&main, "feature");
+    feature.save("/own/unreviewed", b"theirs").unwrap();
+    branch(&feature, "below");
+    assert!(merge("below").unwrap_err().to_string().contains("another branch"));
+    assert_eq!(merge("feature").unwrap().added, 1);
+}

@@ -141,7 +141,8 @@ fn a_lock_outlasts_cuts_and_crashes_but_not_its_holder() {
             let [mut holder, rival] = [0, 1].map(|_| network.join(true, shaky(&world.rng)));
             holder.apply(&Op::Open { handle: 0, path: "/f".into(), truncate: true }).unwrap();
             let node = rival.at("/f", |file| Ok(file.node)).unwrap();
-            let lock = Lock { owner: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Exclusive, pid: 0 };
+            let lock =
+                Lock { owner: 1, process: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Exclusive, pid: 0 };
             holder.files.lock(node, lock, false).unwrap();
             network.crash_one_in(300);
             (0..15).for_each(|_| assert_eq!(rival.files.lock(node, lock, true), Err(Errno::AGAIN)));
@@ -162,7 +163,8 @@ fn a_crash_gives_a_lock_back_only_to_its_last_holder() {
         let world = World::new(seed, 1, 1);
         Network::run(&world, |network| {
             let [mut first, mut second] = [0, 1].map(|_| network.join(true, Line::default()));
-            let lock = Lock { owner: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Exclusive, pid: 0 };
+            let lock =
+                Lock { owner: 1, process: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Exclusive, pid: 0 };
             first.apply(&Op::Open { handle: 0, path: "/f".into(), truncate: true }).unwrap();
             let node = first.at("/f", |file| Ok(file.node)).unwrap();
             first.files.lock(node, lock, false).unwrap();
@@ -393,11 +395,36 @@ fn two_who_wait_for_each_others_locks_do_not_wait_for_ever() {
         let [mut first, second] = [0, 1].map(|_| network.join(true, Line::default()));
         first.save("/f", b"").unwrap();
         let node = second.at("/f", |file| Ok(file.node)).unwrap();
-        let shared = Lock { owner: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Shared, pid: 0 };
+        let shared = Lock { owner: 1, process: 1, is_flock: true, first: 0, last: 9, kind: LockKind::Shared, pid: 0 };
         let exclusive = Lock { kind: LockKind::Exclusive, ..shared };
         first.files.lock(node, shared, false).unwrap();
         second.files.lock(node, shared, false).unwrap();
         assert_eq!(first.files.lock(node, exclusive, true), Err(Errno::AGAIN));
         assert_eq!(second.files.lock(node, exclusive, true), Ok(()));
+    });
+}
+
+#[test]
+fn changes_that_find_the_volume_full_wait_without_holding_up_the_mount() {
+    Network::run(&World::new(0, 1, 1), |network| {
+        let mut laptop = network.join(true, Line::default());
+        let set_quota = |bytes| network.at_server(|volume, _| volume.set_quota(bytes)).unwrap();
+        laptop.save("/junk", b"old").and_then(|()| laptop.files.sync()).unwrap();
+        network.set_line(0, Line { is_down: true, ..Line::default() });
+        laptop.save("/f", b"an hour of work").unwrap();
+        set_quota(Some(1));
+        network.set_line(0, Line::default());
+        assert_eq!(laptop.files.sync(), Err(Errno::IO));
+        network.pass(5 * SECOND);
+        assert!(laptop.files.report().awaits_room);
+        assert_eq!(laptop.read("/junk"), Ok(b"old".to_vec()));
+        laptop.apply(&Op::Unlink("/junk".into())).unwrap();
+
+        set_quota(None);
+        laptop.save("/later", b"new").unwrap();
+        network.pass(5 * SECOND);
+        let report = laptop.files.report();
+        assert_eq!((report.awaits_room, report.dropped_changes), (false, 0));
+        assert_eq!(laptop.read(&format!("/.@@{}/f", report.unsent_branches[0])), Ok(b"an hour of work".to_vec()));
     });
 }

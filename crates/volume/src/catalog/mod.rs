@@ -177,6 +177,12 @@ impl Catalog {
         included
     }
 
+    /// Whether `target` already has all that `source` started from.
+    pub fn has_start_of(&self, target: BranchId, source: BranchId) -> bool {
+        let included = self.includes(target);
+        self.layers(source)[1..].iter().all(|layer| included.get(&layer.branch) >= Some(&layer.until))
+    }
+
     pub fn is_live(&self, branch: BranchId) -> bool {
         self.branches.get(&branch).is_some_and(Branch::is_live)
     }

@@ -51,6 +51,8 @@ pub(crate) struct Question<'a> {
     pub volume: &'a Volume,
     pub view: &'a View,
     pub path: &'a [u8],
+    /// Whoever asks sees nothing earlier, so a version that was still there then is shown as of then.
+    pub past_starts: Seq,
 }
 
 impl Volume {
@@ -60,7 +62,7 @@ impl Volume {
             .filter(|steps| !steps.is_empty());
         let hint = steps.iter().flatten().find_map(Step::why_absent).unwrap_or(super::MOMENT_FORMS);
         let found = steps.map_or(Ok(None), |steps| {
-            unless(Errno::NOENT, Question { volume: self, view, path: b"" }.moment(&steps))
+            unless(Errno::NOENT, Question { volume: self, view, path: b"", past_starts: 0 }.moment(&steps))
         })?;
         found.ok_or_else(|| declined(format!("{text:?} is not a moment that this volume has"), hint))
     }
@@ -233,8 +235,11 @@ impl Question<'_> {
     /// A file as it was saved, or a folder as it last was at this path. Fails with `ENOENT` if no kept moment has it.
     pub fn item_of(&self, version: &Version) -> Result<Item> {
         let (ino, kind, end) = (version.save.ino, version.save.kind, self.end());
+        let earliest = if version.left > self.past_starts { self.past_starts } else { 0 };
         let seq = match version.left {
-            _ if kind != Kind::Folder => self.volume.catalog.read().first_kept(self.view, version.save.at),
+            _ if kind != Kind::Folder => {
+                self.volume.catalog.read().first_kept(self.view, version.save.at.max(earliest))
+            }
             NOW => Some(end),
             left => self.last_of_folder(ino, left)?,
         };

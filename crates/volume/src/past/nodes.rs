@@ -65,7 +65,7 @@ impl Past {
     }
 
     pub fn question<'a>(&'a self, view: &'a View, path: &'a [u8]) -> Question<'a> {
-        Question { volume: &self.volume, view, path }
+        Question { volume: &self.volume, view, path, past_starts: self.options.past_starts }
     }
 
     /// Looks up a name in a folder of the past, or a name with a moment in any folder.

@@ -91,7 +91,9 @@ impl Writer<'_> {
         let Some(record) = self.state.sessions.change(behind.session) else { return };
         record.applied = behind.number.unwrap_or(record.applied);
         if let Some(node) = behind.node {
-            record.numbers.iter_mut().for_each(|range| range.start = range.start.max(node.0 + 1));
+            if let Some(range) = record.numbers.iter_mut().find(|range| range.contains(&node.0)) {
+                range.start = node.0 + 1;
+            }
             record.numbers.retain(|range| !range.is_empty());
         }
         self.volume.engine.note_transaction();

@@ -73,6 +73,12 @@ impl Files {
                 "name a mount of the branch that is to receive it",
             ));
         }
+        if caller.guest.is_some() && !volume.catalog.read().has_start_of(target, source) {
+            return Err(declined(
+                format!("{branch} comes from another branch, whose changes it would bring along"),
+                "merge it into the branch that you had mounted, or ask an admin",
+            ));
+        }
         let one_at_a_time = volume.merging.lock();
         let (base, is_exact) = volume.base_of(target, source)?;
         let (theirs, _theirs_held) = volume.freeze(&volume.present_of(source))?;

@@ -1,6 +1,6 @@
 //! What a merge or an undo may do for someone who is not an admin: no more than they could by hand.
 
-use annal_fs::{Caller, Errno, Kind};
+use annal_fs::{Caller, Errno, Kind, Rights};
 
 use super::Merge;
 use super::blend::Recipe;
@@ -9,8 +9,9 @@ use super::plan::{Arrival, Plan};
 use crate::Result;
 use crate::bulk::Blueprint;
 use crate::compare::Side;
-use crate::present::acl::{SEARCH, WRITE};
-use crate::rows::{Ino, Name};
+use crate::error::unless;
+use crate::present::acl::{READ, SEARCH, WRITE};
+use crate::rows::{Ino, Name, ROOT};
 
 const STICKY: u16 = 0o1000;
 const SET_IDS: u16 = 0o6000;
@@ -27,17 +28,49 @@ impl Merge<'_> {
                 self.ours.require_reach(caller, name.folder, WRITE | SEARCH)?;
             }
             match arrival {
-                Arrival::Link(ino) if self.ours.linked_inode(*ino)?.is_some() => self.require_writable(caller, *ino)?,
+                Arrival::Link(ino) if self.ours.linked_inode(*ino)?.is_some() => {
+                    self.require_writable(caller, *ino)?;
+                    self.require_movable(caller, *ino, name.folder)?;
+                }
+                Arrival::Link(_) => {}
+                Arrival::Move(from) => {
+                    let moved = Side::find(&self.ours, from)?.ok_or(Errno::NOENT)?;
+                    self.require_movable(caller, moved.ino, name.folder)?;
+                }
                 Arrival::Create(_, recipe) => {
                     if matches!(recipe.theirs.inode.kind, Kind::BlockDevice | Kind::CharacterDevice) {
                         return Err(Errno::PERM.into());
                     }
+                    self.require_movable(caller, recipe.theirs.ino, name.folder)?;
                 }
-                Arrival::Link(_) | Arrival::Move(_) => {}
             }
         }
-        for (ino, _) in &plan.updates {
+        for (ino, recipe) in &plan.updates {
             self.require_writable(caller, *ino)?;
+            if let Some(ours) = recipe.ours.as_ref().filter(|ours| ours.ino != recipe.theirs.ino) {
+                self.require_movable(caller, recipe.theirs.ino, ours.name.folder)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What goes to another folder takes on the rights there. That must not let a guest read it, or come to own it.
+    fn require_movable(&self, caller: &Caller, ino: Ino, folder: Ino) -> Result<()> {
+        let Some(inode) = self.ours.linked_inode(ino)? else { return Ok(()) };
+        if caller.guest.is_none() || inode.home.folder == folder {
+            return Ok(());
+        }
+        self.ours.require_reach(caller, ino, READ)?;
+        let owns = |ino| unless(Errno::ACCESS, self.ours.require_reach(caller, ino, Rights::OWN.0.into()));
+        let is_creator = inode.kind != Kind::Folder && inode.uid == caller.uid;
+        // A folder that this makes has the rights of the one that it is made in.
+        let mut way = self.theirs.ancestry(folder).unwrap_or_default().into_iter().map(|(ino, _)| ino);
+        let mut place = folder;
+        while self.ours.linked_inode(place)?.is_none() {
+            place = way.next().unwrap_or(ROOT);
+        }
+        if !is_creator && owns(place)?.is_some() && owns(ino)?.is_none() {
+            return Err(Errno::ACCESS.into());
         }
         Ok(())
     }

@@ -92,6 +92,10 @@ impl Volume {
         if !(2..=branch.until()).contains(&seq) {
             return Err(unknown());
         }
+        // A token acts as its issuer, whose earlier changes it must not be able to reverse and so read.
+        if caller.guest.as_ref().is_some_and(|guest| !guest.sees_past || seq <= guest.past_starts) {
+            return Err(declined("the token does not open that part of the past", "ask whoever gave it to you"));
+        }
         let hold = |seq| -> Result<_> {
             let view = self.view_at(&View { is_whole: false, ..branch.clone() }, seq);
             let held = unless(Errno::STALE, self.hold(&view))?.ok_or_else(thinned)?;
