@@ -112,6 +112,8 @@ impl From<LogError> for Failure {
                 "reconnect the missing stores; `mount --store` names one that has moved, and `store replace` rebuilds one"
             }
             LogError::Invalid(_) => "see --help",
+            LogError::Closing => "mount it again",
+            LogError::WouldWait { .. } => "try again",
         };
         let only_remains = matches!(error, LogError::Destroyed | LogError::TooFewStores { .. });
         Self { only_remains, ..Self::new(error, hint) }
@@ -142,6 +144,7 @@ impl From<annal_volume::Error> for Failure {
             annal_volume::Error::Refused(Errno::NOSPC) => "free some space on the stores' disks",
             annal_volume::Error::Refused(Errno::IO) => "run `annal check`",
             annal_volume::Error::Refused(_) => "check the path",
+            annal_volume::Error::Stopped => "run it again",
         };
         Self::new(&error, hint)
     }

@@ -292,7 +292,7 @@ impl<'a> Target<'a> {
             visit: None,
         };
         let answered = service::answer(&asker, &self.viewpoint(), query, replies);
-        if collects && let Err(error) = session.volume.collect_if_due() {
+        if collects && let Err(error) = session.volume.writer()?.collect_if_due() {
             crate::output::warn(&format!(
                 "warning: no space was freed: {}",
                 crate::output::printable(error.to_string().as_bytes())

@@ -37,7 +37,7 @@ pub fn create(flags: &Global, locations: &[String], need: Option<usize>) -> Resu
         !flags.json && !flags.yes && ask("Make a recovery code, in case the passphrase is forgotten?") == Some(true);
     let code = wants_code.then(passphrase::recovery_code);
     code.iter().try_for_each(|code| {
-        session.volume.change_slots(None, Some((crate::service::RECOVERY_SLOT, code, Cost::LEAST)))
+        session.volume.writer()?.change_slots(None, Some((crate::service::RECOVERY_SLOT, code, Cost::LEAST)))
     })?;
     session.volume.close()?;
     for store in stores.iter().filter(|store| store.is_versioned()) {

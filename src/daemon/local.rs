@@ -94,7 +94,7 @@ impl Daemon {
             source: self.socket.clone(),
             read_only,
             allow_other: order.view.allow_other,
-            volatile: volume.log().epoch() == 0,
+            volatile: volume.log().is_follower(),
             shared: false,
             for_kernel: order.view.mount_options.clone(),
         };

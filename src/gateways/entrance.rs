@@ -101,14 +101,19 @@ impl Entrance {
         let visitor = Arc::new(Visitor::admit(&served.volume, claim.clone(), &view)?);
         let (standing, tree, branch) =
             (visitor.standing()?, resident::enter(served, claim, view, MEMORY_BYTES)?, visitor.files.branch());
-        let root =
-            served.volume.visible_path(&standing.caller, branch, visitor.root.0).ok().flatten().unwrap_or_default();
+        let root = served
+            .volume
+            .team()
+            .visible_path(&standing.caller, branch, annal_volume::Ino(visitor.root.0))
+            .ok()
+            .flatten()
+            .unwrap_or_default();
         let is_read_only = visitor.read_only || !served.volume.log().is_writable();
         let (served, asking, state_root) = (served.clone(), visitor.clone(), state_root.to_owned());
         let ask = Box::new(move |query, replies: Replies| {
             service::visitors::ask(&state_root, (&served, &asking), None, query, replies)
         });
-        let place = [format!("/{name}/{branch}").as_bytes(), &root].concat();
+        let place = [format!("/{name}/{}", branch.0).as_bytes(), &root].concat();
         Ok(Self { place, visitor: Some(visitor), ..Self::new(name, standing.name.clone(), is_read_only, tree, ask) })
     }
 

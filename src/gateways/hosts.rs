@@ -121,7 +121,8 @@ impl Shared {
 
 impl Host for Shared {
     fn admit(&self, token: &str) -> Result<Arc<dyn Door>, Problem> {
-        let issuer = self.volumes.iter().find_map(|volume| Some((volume, volume.1.volume.author_of_token(token)?)));
+        let issuer =
+            self.volumes.iter().find_map(|volume| Some((volume, volume.1.volume.team().author_of_token(token)?)));
         let unknown =
             Refusal::denial("that is not a token of this server", "copy all of it again, or ask for a new one");
         let entered = issuer.map_or(Err(unknown), |(volume, author)| self.enter(volume, author, token));

@@ -1,6 +1,6 @@
 //! What the audit says of a command.
 
-use annal_volume::{AuditResult, Place};
+use annal_volume::{AuditResult, AuditSubject};
 
 use super::Asker;
 use crate::control::{KeyOrder, PastQuery, Query, StoreOrder, TreeQuery, Viewpoint};
@@ -11,7 +11,7 @@ pub struct Act {
     name: &'static str,
     /// It holds no path in the volume, so that there is none to forget.
     detail: String,
-    about: Option<Place>,
+    about: Option<AuditSubject>,
     /// The volume itself records a change to its users or rules, once that has been made.
     records_itself: bool,
     /// What shortens history is in the stores before the command returns, and so must its record be.
@@ -35,7 +35,7 @@ impl Act {
         Some(Self {
             name: query.name(),
             detail: detail(query),
-            about: path.and_then(|path| asker.files(through).ok()?.place_of(path)),
+            about: path.and_then(|path| asker.files(through).ok()?.sharing().place_of(path)),
             records_itself: matches!(query, Query::Team(_)),
             is_destructive: matches!(query, Query::Past(_)) && !is_harmless,
         })
@@ -49,7 +49,7 @@ impl Act {
             return Ok(());
         }
         let user = asker.visit.as_ref().map_or(asker.caller.uid, |visit| visit.author);
-        asker.volume.note_command(result, user, (self.name, &self.detail), self.about);
+        asker.volume.team().note_command(result, user, (self.name, &self.detail), self.about);
         if is_ok && self.is_destructive {
             asker.volume.sync()?;
         }

@@ -36,9 +36,9 @@ pub fn import(
             Ok(stamps.len() < STAMPS_PER_REPLY
                 || reply(Reply::Stamps { stamps: std::mem::take(&mut stamps), is_last: false }))
         };
-        let _what_is_not_listed_is_sent = files.export(caller, path, accept, &mut |_| true);
+        let _what_is_not_listed_is_sent = files.tools().export(caller, path, accept, &mut |_| true);
         reply(Reply::Stamps { stamps, is_last: true });
-        return Ok(files.import(
+        return Ok(files.tools().import(
             caller,
             &mut Arriving::new(&mut receiver.borrow_mut(), visit.is_welcome),
             path,
@@ -50,7 +50,9 @@ pub fn import(
     let stores = asker.volume.log().stores().into_iter().map(|store| PathBuf::from(store.location));
     let own: Vec<PathBuf> =
         asker.mounts.iter().map(|(point, _)| point.clone()).chain(stores).chain([asker.state_root.clone()]).collect();
-    source::read(source, &own, notes, |source, notes| Ok(files.import(caller, source, path, selection, notes)?))
+    source::read(source, &own, notes, |source, notes| {
+        Ok(files.tools().import(caller, source, path, selection, notes)?)
+    })
 }
 
 struct Output<'a>(&'a dyn Fn(Reply) -> bool);
@@ -95,7 +97,7 @@ pub fn export(
         }
         Ok(true)
     };
-    if let Err(error) = files.export(caller, path, accept, &mut |note| reply(Reply::Note(note))) {
+    if let Err(error) = files.tools().export(caller, path, accept, &mut |note| reply(Reply::Note(note))) {
         // Nobody may be listening any more.
         let _ = tar.abandon();
         return Err(error.into());

@@ -289,7 +289,7 @@ pub fn answer(asker: &Asker, files: &Files, path: &[u8], order: &GrepOrder, repl
         ));
     }
     let (matcher, names) = (patterns::compile(&order.pattern)?, Names::new(&order.include, &order.exclude)?);
-    let (share, caller, _kept) = (asker.volume.memory_bytes() / 32, &asker.caller, files.keep_texts());
+    let (share, caller, _kept) = (asker.volume.memory_bytes() / 32, &asker.caller, files.names().keep_texts());
     let is_abandoned = &Arc::new(AtomicBool::new(false));
     let search = Search {
         abandoned: Some(&**is_abandoned),
@@ -320,8 +320,10 @@ pub fn answer(asker: &Asker, files: &Files, path: &[u8], order: &GrepOrder, repl
             annal_env::interruptible(
                 move || has_gone.load(Ordering::Relaxed),
                 || match &order.history {
-                    Some(span) => files.texts_ever(caller, path, span, accept),
-                    None => files.texts(caller, path, accept, &mut |note| lister.send(Reply::Note(note)).is_continue()),
+                    Some(span) => files.names().texts_ever(caller, path, span, accept),
+                    None => files
+                        .names()
+                        .texts(caller, path, accept, &mut |note| lister.send(Reply::Note(note)).is_continue()),
                 },
             )
         });

@@ -44,15 +44,15 @@ pub fn answer(
     }
     let changed = match &order {
         KeyOrder::List => Ok(()),
-        KeyOrder::Add { name, new } => volume.change_slots(None, Some((name, new, Cost::DEFAULT))),
+        KeyOrder::Add { name, new } => volume.writer()?.change_slots(None, Some((name, new, Cost::DEFAULT))),
         KeyOrder::Change { name, new } => {
             let name = name.as_ref().unwrap_or(&own_slot);
-            volume.change_slots(Some(name), Some((name, new, Cost::DEFAULT)))
+            volume.writer()?.change_slots(Some(name), Some((name, new, Cost::DEFAULT)))
         }
-        KeyOrder::Remove(name) => volume.change_slots(Some(name), None),
+        KeyOrder::Remove(name) => volume.writer()?.change_slots(Some(name), None),
         KeyOrder::Recovery(code) => {
             let earlier = before.0.iter().any(|name| name == RECOVERY_SLOT).then_some(RECOVERY_SLOT);
-            volume.change_slots(earlier, Some((RECOVERY_SLOT, code, Cost::LEAST)))
+            volume.writer()?.change_slots(earlier, Some((RECOVERY_SLOT, code, Cost::LEAST)))
         }
         KeyOrder::Destroy => {
             log.destroy()?.into_iter().for_each(|store| _ = replies(Reply::KeepsOldKeys(store)));

@@ -140,7 +140,7 @@ fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) 
             replies(Reply::Report(report))
         }
         Query::Stores(order) => {
-            volume.change_stores(store_change(volume, order)?, &mut |done, total| {
+            volume.writer()?.change_stores(store_change(volume, order)?, &mut |done, total| {
                 _ = replies(Reply::Progress { done, total })
             })?;
             replies(Reply::Status(volume.status()))
@@ -158,7 +158,7 @@ fn dispatch(asker: &Asker, through: &Viewpoint, query: Query, replies: Replies) 
 
 /// A user of the volume, or else one of this machine.
 fn name_of(volume: &Volume, user: u32) -> String {
-    volume.name_of(user).unwrap_or_else(|| crate::output::user_name(user))
+    volume.team().name_of(user).unwrap_or_else(|| crate::output::user_name(user))
 }
 
 fn store_change(volume: &Volume, order: StoreOrder) -> Result<StoreChange> {

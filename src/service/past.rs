@@ -17,21 +17,21 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: PastQuery, replies: Rep
     let nothing = |()| Vec::new();
     let answers = match query {
         PastQuery::Snapshots => volume.snapshots().into_iter().map(Reply::Snapshot).collect(),
-        PastQuery::CreateSnapshot(name) => files()?.create_snapshot(&name).map(nothing)?,
-        PastQuery::DeleteSnapshot(name) => volume.delete_snapshot(&name).map(nothing)?,
+        PastQuery::CreateSnapshot(name) => files()?.tools().create_snapshot(&name).map(nothing)?,
+        PastQuery::DeleteSnapshot(name) => volume.writer()?.delete_snapshot(&name).map(nothing)?,
         PastQuery::Branches => volume.branches()?.into_iter().map(Reply::Branch).collect(),
         PastQuery::CreateBranch { name, from, lasts } => {
-            files()?.create_branch(caller, &name, from.as_deref(), lasts).map(nothing)?
+            files()?.tools().create_branch(caller, &name, from.as_deref(), lasts).map(nothing)?
         }
-        PastQuery::DeleteBranch(name) => volume.delete_branch(&name).map(nothing)?,
+        PastQuery::DeleteBranch(name) => volume.writer()?.delete_branch(&name).map(nothing)?,
         PastQuery::Limits => limits(()),
-        PastQuery::SetPolicy(policy) => volume.set_policy(policy).map(limits)?,
+        PastQuery::SetPolicy(policy) => volume.writer()?.set_policy(policy).map(limits)?,
         PastQuery::SetQuota(bytes) => {
             let _paused = asker.pause_clients()?;
-            volume.set_quota(bytes).map(limits)?
+            volume.writer()?.set_quota(bytes).map(limits)?
         }
         PastQuery::SetHistory { path, off, glob } => {
-            vec![Reply::Switched(files()?.set_history(caller, &path, off, glob.as_deref())?)]
+            vec![Reply::Switched(files()?.tools().set_history(caller, &path, off, glob.as_deref())?)]
         }
         PastQuery::Forget { path, keeps_present, passphrase } => {
             // Being at a mounted volume's keyboard must not be enough to erase its past.
@@ -40,8 +40,14 @@ pub fn answer(asker: &Asker, through: &Viewpoint, query: PastQuery, replies: Rep
             vec![Reply::Forgotten(files()?.erase(caller, &path, keeps_present, progress)?)]
         }
         PastQuery::Collect { dry_run, trusts_clock } => {
-            trusts_clock.then(|| volume.trust_clock()).transpose()?;
-            vec![Reply::Collected(volume.collect(dry_run, progress)?)]
+            if trusts_clock {
+                volume.writer()?.trust_clock()?;
+            }
+            vec![Reply::Collected(if dry_run {
+                volume.estimate_collection()?
+            } else {
+                volume.writer()?.collect(progress)?
+            })]
         }
         PastQuery::SpaceUse { path } => vec![Reply::SpaceUse(files()?.space_use(caller, &path)?)],
     };

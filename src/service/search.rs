@@ -25,19 +25,19 @@ pub fn answer(asker: &Asker, files: &Files, mut query: SearchQuery, replies: Rep
     match query {
         SearchQuery::Grep { path, order } => return grep::answer(asker, files, &path, &order, replies),
         SearchQuery::Watch { path, cursor, existing } => {
-            return live::watch(asker, files.feed(caller, &path, cursor.as_deref(), existing)?, replies);
+            return live::watch(asker, files.names().feed(caller, &path, cursor.as_deref(), existing)?, replies);
         }
         SearchQuery::Trace => return live::trace(asker, files, replies),
         SearchQuery::Top { period } => return live::top(asker, files, period, replies),
         SearchQuery::Find { path, pattern, history: true } => {
             let matcher = patterns::compile(&pattern)?;
-            files.find_ever(caller, &path, &|name| matcher.is_match(name), &mut offer)?
+            files.names().find_ever(caller, &path, &|name| matcher.is_match(name), &mut offer)?
         }
         SearchQuery::Find { path, pattern, history: false } => {
             let matcher = patterns::compile(&pattern)?;
             let judge =
                 &mut |_: &[u8], name: &[u8], _| if matcher.is_match(name) { Verdict::Take } else { Verdict::Pass };
-            files.find(caller, &path, judge, &mut |path| offer(path, false))?
+            files.names().find(caller, &path, judge, &mut |path| offer(path, false))?
         }
         SearchQuery::Where { words, .. } if words.len() > MAX_WORDS => {
             return Err(Failure::new(format!("it takes at most {MAX_WORDS} words"), "give fewer"));
@@ -55,7 +55,7 @@ pub fn answer(asker: &Asker, files: &Files, mut query: SearchQuery, replies: Rep
                     kind == Kind::Folder && words.iter().all(|word| word.is_match(name) || word.is_match(above));
                 if has_all { Verdict::TakeAlone } else { Verdict::Pass }
             };
-            files.find(caller, &path, judge, &mut |path| offer(path, false))?
+            files.names().find(caller, &path, judge, &mut |path| offer(path, false))?
         }
     }
     replies(Reply::Found(found));

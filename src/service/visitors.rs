@@ -82,7 +82,7 @@ fn permit(visitor: &Visitor, standing: &Standing, query: &Query) -> Result<()> {
     let Some(guest) = &standing.caller.guest else { return Ok(()) };
     let is_inside =
         || visitor.files.inspector(&standing.caller).rights(visitor.root).is_ok_and(|held| held.has(Rights::PASS));
-    let is_own_unsent = |branch: &str| visitor.files.volume().unsent_owner(branch) == Some(standing.author);
+    let is_own_unsent = |branch: &str| visitor.files.volume().team().unsent_owner(branch) == Some(standing.author);
     let is_for_users = match query {
         Query::Tree(TreeQuery::Merge { branch, .. }) | Query::Past(PastQuery::DeleteBranch(branch))
             if is_own_unsent(branch) =>
@@ -140,7 +140,7 @@ fn permit(visitor: &Visitor, standing: &Standing, query: &Query) -> Result<()> {
 fn answer(asker: &Asker, visitor: &Visitor, standing: &Standing, mut query: Query, replies: Replies) -> Result<()> {
     let root = match visitor.root {
         NodeId::ROOT => Some(Vec::new()),
-        root => asker.volume.visible_path(&asker.caller, visitor.files.branch(), root.0)?,
+        root => asker.volume.team().visible_path(&asker.caller, visitor.files.branch(), annal_volume::Ino(root.0))?,
     };
     let root = root.ok_or_else(|| Failure::new("what the token shares is gone", "ask for a new token"))?;
     let paths = match &mut query {

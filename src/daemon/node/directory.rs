@@ -57,7 +57,7 @@ impl Front {
         })?;
         // A session that began at the holder is awaited there.
         let is_awaited = |served: &Served| {
-            hello.session.and_then(|id| served.volume.session(id)).is_some_and(|record| record.is_active)
+            hello.session.and_then(|id| served.volume.team().session(id)).is_some_and(|record| record.is_active)
         };
         let is_sent_on = |served: &Served| hello.session.is_some_and(|id| served.must_send_on(id));
         Some(answer.filter(|served| !is_awaited(served) && !is_sent_on(served)))

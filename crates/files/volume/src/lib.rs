@@ -1,216 +1,180 @@
-//! Names, attributes and history.
+//! An open volume: the facade that front ends, servers and commands use.
 //!
-//! Every change is a transaction with a sequence number. It moves the rows that it replaces from the present table to
-//! the history table, so the present never steps over the past and any moment can be read as a whole tree. A
-//! copy-on-write tree was rejected: a version for each save would copy a path of nodes for each save.
-//!
-//! From the bottom up: `engine` makes rows durable, `rows` versions them, `rules` guards them, `catalog` says which moments exist, `present`
-//! changes files, `history` says what a name meant when, `compare` walks two trees, `bulk` changes many files at once,
-//! `collect` and `forget` let go of the past, `past` makes nodes of it, [`Files`] joins the present and the past into
-//! one file system, `tools`, `search` and `trace` have what commands do with that,
-//! and `team` and `serving` what a server needs.
+//! It only joins the crates below it. [`Files`] is one branch as a file system. What needs the right to write is on
+//! [`Writer`], and what only a reader of another process's writes does is on [`Follower`]. One type for both was
+//! rejected: each method had to remember to ask which it was.
 
-mod admin;
-mod bulk;
-mod catalog;
-mod check;
-mod collect;
-mod compare;
-mod engine;
-mod error;
 mod files;
-mod forget;
-mod history;
-mod past;
-mod path;
-mod present;
 mod readahead;
-mod rows;
-mod rules;
-mod search;
+mod roles;
 mod serving;
-mod team;
-mod tools;
 mod trace;
-mod visited;
-mod watchers;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
+use annal_fs::Caller;
+use annal_history::{History, OpenFiles};
 use annal_log::{Log, Recovered};
-use annal_store::Store;
-use parking_lot::{Condvar, Mutex, RwLock};
+use annal_rows::Database;
 
-pub use admin::StoreChange;
-pub use catalog::{BranchInfo, Policy, SnapshotInfo};
-pub use check::{Damage, Report};
-pub use collect::{Collected, Space, SpaceUse};
-pub use engine::{Health, Status};
-pub use error::{Error, Result};
-pub use files::{Files, FilesOptions};
-pub use forget::{Forgotten, Remnant};
-pub use history::parse_span;
-pub use present::SessionRecord;
-pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};
-pub use serving::{Description, Followed, Hush, Inspector};
-pub use team::{
-    AuditEntry, AuditResult, Explanation, GroupInfo, Place, RuleInfo, ShareInfo, ShareOrder, Standing, TeamChange,
-    UserInfo,
+pub use annal_branch::Quiesce;
+pub use annal_engine::{Health, Resources, Status, StoreChange};
+pub use annal_history::{
+    Action, Difference, Feed, FilesOptions, FolderChange, Namespace, Note, Notes, Patch, Piece, Span, Text, TextInfo,
+    Verdict, VersionInfo,
 };
-pub use tools::{
-    Action, Difference, Excludes, Exported, FileData, FolderChange, Note, Notes, Outcome, Patch, Prefer, Selection,
-    VersionInfo,
+pub use annal_reclaim::{Collected, Damage, Forgotten, Remnant, Report, Space, SpaceUse};
+pub use annal_rows::{BranchId, BranchInfo, Error, Ino, Policy, Result, SessionRecord, SnapshotInfo, parse_span};
+pub use annal_team::{
+    AuditEntry, AuditResult, AuditSubject, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, Team,
+    TeamChange, UserInfo,
 };
+pub use annal_tools::{Excludes, Exported, FileData, Outcome, Prefer, Selection};
+pub use files::Files;
+pub use roles::{Followed, Follower, Writer};
+pub use serving::{Description, Inspector};
 pub use trace::{Operation, Tap};
 
-/// An open volume. Call [`Self::tick`] every second, and [`Self::close`] at the end.
+/// Call [`Self::tick`] every second, and [`Self::close`] at the end.
 pub struct Volume {
-    engine: Arc<engine::Engine>,
-    tables: rows::Tables,
-    /// Held for each transaction, and for each read that spans rows. Never held while waiting for a flush.
-    state: Mutex<present::State>,
-    /// Signalled, with `state`, when a large transaction ends.
-    gate_opened: Condvar,
-    catalog: Arc<RwLock<catalog::Catalog>>,
-    watchers: Mutex<watchers::Watchers>,
-    collector: collect::Collector,
-    /// Held for writing while a path is forgotten, which is the one way in which a held moment can change.
-    erasing: RwLock<()>,
-    readers: forget::Readers,
-    /// Held while a merge or an undo chooses and moves a base. It comes after `erasing`, and before all other locks.
-    merging: Mutex<()>,
-    readahead: readahead::Readahead,
-    lineages: history::LineageCache,
-    hush: std::sync::OnceLock<Hush>,
-    usage: Mutex<team::UsageByOwner>,
+    db: Arc<Database>,
+    history: Arc<History>,
+    team: Arc<Team>,
+    role: Role,
     taps: trace::Taps,
-    /// How often a writer elsewhere has changed the rows.
-    followed: AtomicU64,
-    memory_bytes: usize,
 }
 
-/// What a volume may use of this machine.
-pub struct Resources {
-    pub memory_bytes: usize,
-    /// Where copies of the index's runs are kept.
-    pub mirror: Arc<dyn Store>,
+enum Role {
+    Writer(Writer),
+    Follower(Follower),
 }
 
 impl Volume {
     /// Replays the journal. A volume that is new gets a root folder that belongs to `founder`.
-    pub fn open(
-        (log, recovered): (Arc<Log>, Recovered),
-        resources: Resources,
-        founder: &annal_fs::Caller,
-    ) -> Result<Arc<Self>> {
-        let memory_bytes = resources.memory_bytes;
-        let engine = engine::Engine::open(log, recovered, resources)?;
-        let tables = rows::Tables::new(&engine);
-        let state = Mutex::new(present::State::load(&tables)?);
-        let volume = Arc::new(Self {
-            engine,
-            tables,
-            state,
-            gate_opened: Condvar::new(),
-            catalog: Arc::default(),
-            watchers: Mutex::default(),
-            collector: collect::Collector::default(),
-            erasing: RwLock::default(),
-            readers: forget::Readers::default(),
-            merging: Mutex::default(),
-            readahead: readahead::Readahead::default(),
-            hush: Default::default(),
-            usage: Mutex::default(),
-            taps: trace::Taps::default(),
-            followed: 0.into(),
-            lineages: history::LineageCache::new(memory_bytes / 32),
-            memory_bytes,
-        });
-        volume.load_catalog(volume.state.lock().counters.any_off)?;
-        if volume.engine.log.is_writable() {
-            volume.watch_clock()?;
-            volume.take_back_abandoned()?;
-            volume.resume(founder)?;
-            volume.end_branches(|branch| branch.standing == catalog::Standing::Draft)?;
-            volume.end_expired_branches()?;
-            volume
-                .resume_forgetting(false)
-                .unwrap_or_else(|error| tracing::warn!("cannot finish forgetting yet: {error}"));
-            // A full disk must not stop a mount. What could not be stored stays queued.
-            let _ = volume.sync();
+    pub fn open((log, recovered): (Arc<Log>, Recovered), resources: Resources, founder: &Caller) -> Result<Arc<Self>> {
+        let db = Database::open(log, recovered, resources)?;
+        if db.log().is_follower() {
+            let team = Arc::new(Team::new(db.clone(), None));
+            let role = Role::Follower(Follower { db: db.clone() });
+            return Ok(Self::assemble(db, team, role, None));
         }
-        Ok(volume)
+        let (writer, team) = Writer::open(&db, founder)?;
+        let open_files = writer.open_files();
+        Ok(Self::assemble(db, team, Role::Writer(writer), Some(open_files)))
+    }
+
+    fn assemble(db: Arc<Database>, team: Arc<Team>, role: Role, open_files: Option<Box<dyn OpenFiles>>) -> Arc<Self> {
+        let history = History::new(db.clone(), open_files);
+        Arc::new(Self { db, history, team, role, taps: trace::Taps::default() })
+    }
+
+    /// Fails in a follower, with the reason why it is one.
+    pub fn writer(&self) -> Result<&Writer> {
+        match &self.role {
+            Role::Writer(writer) => Ok(writer),
+            Role::Follower(_) => Err(self.log().require_writable().expect_err("a follower is never writable").into()),
+        }
+    }
+
+    pub fn follower(&self) -> Option<&Follower> {
+        match &self.role {
+            Role::Writer(_) => None,
+            Role::Follower(follower) => Some(follower),
+        }
+    }
+
+    fn branches_in_use(&self) -> Option<&annal_branch::Branches> {
+        match &self.role {
+            Role::Writer(writer) => Some(&writer.branches),
+            Role::Follower(_) => None,
+        }
+    }
+
+    pub fn team(&self) -> &Team {
+        &self.team
     }
 
     pub fn log(&self) -> &Arc<Log> {
-        &self.engine.log
+        self.db.log()
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.memory_bytes
+        self.db.memory_bytes
     }
 
-    /// Returns once every change so far is in the stores.
-    pub fn sync(&self) -> Result<()> {
-        Ok(self.engine.sync(self)?)
+    /// What can still be written, as last measured.
+    pub fn free_bytes(&self) -> u64 {
+        self.db.engine.free_bytes()
     }
 
-    /// Does what is due: versions of files that stay open, a flush, a checkpoint, merges.
-    pub fn tick(self: &Arc<Self>) {
-        if let Err(error) = self.settle_overdue() {
-            tracing::warn!("cannot record a version: {error}");
-        }
-        self.tend_history().unwrap_or_else(|error| self.engine.warn_once(error::for_engine(error)));
-        self.engine.tick(self);
-    }
-
-    /// Stores everything and gives up the volume. After an error it is still open, and this can be tried again.
-    pub fn close(&self) -> Result<()> {
-        if self.engine.log.is_writable() {
-            self.settle_all()?;
-            self.watch_clock()?;
-        }
-        Ok(self.engine.close(self)?)
-    }
-
-    /// Stops all work at once, for another server to go on. What has not been synced is lost, as in a crash.
-    pub fn abandon(&self) {
-        self.engine.abandon();
-    }
-
-    /// Runs a read. If it fails in a volume that follows a writer, which may have moved what it wanted, it catches up
-    /// and tries once more.
-    fn reading<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
-        match read() {
-            Err(Error::Storage(_)) if self.engine.log.epoch() == 0 && self.engine.follow(self).is_ok() => read(),
-            result => result,
-        }
+    /// Whether it is cheap to read rows that may not be wanted.
+    pub fn has_rows_at_hand(&self) -> bool {
+        self.db.engine.has_rows_at_hand()
     }
 
     /// Never waits for a store.
     pub fn status(&self) -> Status {
-        Status { retention_paused: self.retention_pause(), ..self.engine.status() }
+        Status { retention_paused: annal_reclaim::retention_pause(&self.db), ..self.db.engine.status() }
     }
 
-    fn now(&self) -> annal_fs::Time {
-        annal_fs::Time::from_nanos(self.engine.log.env().wall())
-    }
-}
-
-impl engine::Source for Volume {
-    fn at_rest(&self, cut: &mut dyn FnMut()) {
-        let mut state = self.state.lock();
-        state.save(&self.tables);
-        cut();
+    pub fn policy(&self) -> Policy {
+        self.db.policy()
     }
 
-    fn replace_rows(&self, change: &mut dyn FnMut() -> annal_log::Result<()>) -> annal_log::Result<()> {
-        let mut state = self.state.lock();
-        change().and_then(|()| state.reload(&self.tables))?;
-        // The writer may have forgotten versions.
-        self.lineages.clear();
-        self.followed.fetch_add(1, Ordering::Relaxed);
-        self.load_catalog(state.counters.any_off)
+    /// The limit on stored bytes.
+    pub fn quota(&self) -> Option<u64> {
+        self.db.quota()
+    }
+
+    /// Oldest first.
+    pub fn snapshots(&self) -> Vec<SnapshotInfo> {
+        self.db.snapshots()
+    }
+
+    /// Oldest first.
+    pub fn branches(&self) -> Result<Vec<BranchInfo>> {
+        self.db.branches()
+    }
+
+    /// Reads and verifies everything. `progress` gets the bytes read and the bytes in all, and returns whether to go on.
+    pub fn check(&self, repair: bool, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<Report> {
+        annal_reclaim::check(&self.history, repair, progress)
+    }
+
+    /// About what [`Writer::collect`] would free now.
+    pub fn estimate_collection(&self) -> Result<Collected> {
+        annal_reclaim::estimate_collection(&self.db)
+    }
+
+    /// Returns once every change so far is in the stores.
+    pub fn sync(&self) -> Result<()> {
+        self.db.sync()
+    }
+
+    /// Starts a flush if nothing has changed since the last call.
+    pub fn flush_if_quiet(&self) {
+        self.db.engine.flush_if_quiet();
+    }
+
+    /// Does what is due: versions of files that stay open, a collection, a flush, a checkpoint, compactions.
+    pub fn tick(&self) {
+        self.history.tick();
+        if let Role::Writer(writer) = &self.role {
+            writer.tick();
+        }
+        self.db.engine.tick();
+    }
+
+    /// Stores everything and gives up the volume. After an error it is still open, and this can be tried again.
+    pub fn close(&self) -> Result<()> {
+        if let Role::Writer(writer) = &self.role {
+            writer.prepare_to_close()?;
+        }
+        Ok(self.db.engine.close()?)
+    }
+
+    /// Stops all work at once, for another server to go on. What has not been synced is lost, as in a crash.
+    pub fn abandon(&self) {
+        self.db.engine.abandon();
     }
 }

@@ -1,28 +1,12 @@
 //! What a server asks about nodes, beyond the file system interface.
 
-use std::any::Any;
-use std::sync::atomic::Ordering;
-
-use annal_fs::{Attributes, Caller, Errno, FileSystem, Kind, NodeId, Rights};
+use annal_fs::{Attributes, Caller, Errno, FileSystem, Kind, NodeId, Rights, Stale};
+use annal_history::{Node, join_node, split_node};
 use annal_log::codec::encode;
+use annal_rows::acl::{READ, SEARCH};
+use annal_rows::{Judge, ROOT, unless};
 
-use crate::error::unless;
-use crate::past::{Node, join_node, split_node};
-use crate::present::acl::{READ, SEARCH};
-use crate::rules::Judge;
-use crate::{Files, Result, Volume};
-
-/// Called with a branch before a command changes many of its files. What it returns is dropped afterwards.
-pub type Hush = Box<dyn Fn(u32) -> Box<dyn Any> + Send + Sync>;
-
-/// How far a reader has followed a writer elsewhere.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Followed {
-    /// Grows whenever anything may have changed.
-    pub changes: u64,
-    /// Grows with each [`Volume::note_upheaval`].
-    pub upheavals: u64,
-}
+use crate::{BranchId, Files, Ino, Result};
 
 pub struct Description {
     pub attributes: Attributes,
@@ -47,24 +31,24 @@ pub struct Inspector<'a> {
 impl Inspector<'_> {
     /// Fails with `EACCES` if the caller may not even know that the node is there.
     pub fn rights(&mut self, node: NodeId) -> annal_fs::Result<Rights> {
-        let (Some(judge), past, caller) = (&mut self.judge, &self.files.past, self.caller) else {
+        let (Some(judge), names, caller) = (&mut self.judge, &self.files.names, self.caller) else {
             return Ok(Rights::ALL);
         };
         let allows =
             |check: Result<()>, right| Ok::<_, Errno>(unless(Errno::ACCESS, check)?.map_or(Rights::NONE, |()| right));
-        match past.node(node)? {
+        match names.node(node)? {
             Node::Base(ino) => {
-                let then = judge.rights(&past.base, ino)?.ok_or(Errno::ACCESS)?;
-                Ok(then & past.cap_on_base(judge, ino)?)
+                let then = judge.rights(&names.base, ino)?.ok_or(Errno::ACCESS)?;
+                Ok(then & names.cap_on_base(judge, ino)?)
             }
             Node::Past(window, ino) => {
                 let then = judge.rights(&window.target.item().view, ino)?.ok_or(Errno::ACCESS)?;
-                let read = allows(past.require_now(caller, &window, ino, READ), Rights::READ)?;
-                Ok(then & (read | allows(past.require_now(caller, &window, ino, SEARCH), Rights::PASS)?))
+                let read = allows(names.require_now(caller, &window, ino, READ), Rights::READ)?;
+                Ok(then & (read | allows(names.require_now(caller, &window, ino, SEARCH), Rights::PASS)?))
             }
             Node::Made(window) => {
-                past.require_way_to(caller, &window.target)?;
-                Ok(Rights::PASS | allows(past.require_listing(caller, &window), Rights::READ)?)
+                names.require_way_to(caller, &window.target)?;
+                Ok(Rights::PASS | allows(names.require_listing(caller, &window), Rights::READ)?)
             }
         }
     }
@@ -75,96 +59,66 @@ impl Files {
         Inspector { files: self, caller, judge: caller.guest.as_deref().map(Judge::new) }
     }
 
-    pub fn branch(&self) -> u32 {
-        self.past.base.branch()
+    /// Whether changes to its branch are waiting for a large transaction to end.
+    pub fn is_gated(&self) -> bool {
+        self.branch.as_ref().is_some_and(|branch| branch.is_gated())
+    }
+
+    pub fn branch(&self) -> BranchId {
+        self.names.base.branch()
     }
 
     pub fn shows_moment_before(&self, moment: u64) -> bool {
-        self.past.base.until() < moment
+        self.names.base.until().0 < moment
     }
 
     /// Has the mounts of this branch drop what has been changed through this, and not through them.
-    pub fn announce(&self, stale: &annal_fs::Stale) {
-        if let annal_fs::Stale::Node(node) = stale {
-            self.volume().state.lock().note_replaced(self.branch(), node.0);
+    pub fn announce(&self, stale: &Stale) {
+        if let (Stale::Node(node), Some(branch)) = (stale, &self.branch) {
+            branch.note_replaced(Ino(node.0));
         }
-        self.volume().watchers_of(self.branch()).iter().for_each(|watcher| watcher.invalidate(stale.clone()));
+        for watcher in self.names.db.watchers_of(self.branch()) {
+            watcher.invalidate(stale.clone());
+        }
     }
 
     /// For before a file's name is removed, while some clients have not said what they have open.
     pub fn await_clients(&self, file: NodeId) {
-        self.volume().lock(&self.past.base).await_clients(file.0);
+        if let Some(branch) = &self.branch {
+            branch.lock().await_clients(Ino(file.0));
+        }
     }
 
     /// Whether a node of the present has access rules of its own.
     pub fn has_rules(&self, node: NodeId) -> annal_fs::Result<bool> {
-        Ok(!self.past.base.rules(node.0)?.is_empty())
+        Ok(!self.names.base.rules(Ino(node.0))?.is_empty())
     }
 
     /// Whether anything of the past has been looked up, and not forgotten.
     pub fn shows_past(&self) -> bool {
-        !self.past.windows.lock().is_empty()
+        !self.names.windows.lock().is_empty()
     }
 
     /// `None` for a node that only lists or describes the past.
     pub fn describe(&self, node: NodeId) -> annal_fs::Result<Option<Description>> {
         let _untraced = annal_fs::Acting::new(None);
-        let Some((view, ino)) = self.past.inode_of(node)? else { return Ok(None) };
+        let Some((view, ino)) = self.names.inode_of(node)? else { return Ok(None) };
         let (attributes, inode) = (self.attributes(node)?, view.last_inode(ino)?.ok_or(Errno::NOENT)?);
         // One that a client holds outlasts its name.
         let is_link = inode.kind == Kind::Symlink && view.find_inode(ino)?.is_some();
         let version = encode(&(ino, inode.written, inode.changed, inode.size, &inode.body));
         let content = view.tables.tag(&encode(&(ino, inode.written, inode.size)));
-        let mut state = self.volume().state.lock();
-        if inode.written == state.counters.seq {
+        if inode.written == self.names.db.newest() {
             // Otherwise the next write could join this one, and have its number.
-            state.seal();
+            self.names.db.seal();
         }
-        drop(state);
         Ok(Some(Description {
             attributes,
-            parent: join_node(split_node(node).0, inode.home.folder.max(1)),
+            parent: join_node(split_node(node).0, inode.home.folder.max(ROOT)),
             has_xattrs: inode.xattr_bytes > 0,
             content_tag: view.tables.tag(&version),
             content_version: u128::from_le_bytes(content) as u64,
             target: if is_link { self.read_link(node)? } else { Vec::new() },
         }))
-    }
-}
-
-impl Volume {
-    pub fn set_hush(&self, hush: Hush) {
-        assert!(self.hush.set(hush).is_ok(), "a volume has one server");
-    }
-
-    /// Whether it is cheap to read rows that may not be wanted.
-    pub fn has_rows_at_hand(&self) -> bool {
-        self.engine.index.is_at_hand()
-    }
-
-    /// Tells followers that the past has changed, or who may see it.
-    pub fn note_upheaval(&self) {
-        if self.log().is_writable() {
-            let mut state = self.state.lock();
-            state.counters.upheavals += 1;
-            self.engine.note_transaction();
-        }
-    }
-
-    /// For a reader whose users, if any, are served only after [`Self::catch_up`]. It then looks less often by itself.
-    pub fn stand_by(&self) {
-        self.engine.stand_by();
-    }
-
-    /// For a reader. Returns once it has all that was durable when this was called.
-    pub fn catch_up(&self) -> Result<Followed> {
-        self.engine.follow(self)?;
-        let state = self.state.lock();
-        Ok(Followed { changes: self.followed.load(Ordering::Relaxed), upheavals: state.counters.upheavals })
-    }
-
-    /// What can still be written, as last measured.
-    pub fn free_bytes(&self) -> u64 {
-        self.engine.free_bytes()
     }
 }

@@ -1,19 +1,19 @@
 //! Recording each call of the interface, for as long as someone is looking. Otherwise it costs a call one load.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use annal_env::WallNanos;
+use annal_env::sync::Mutex;
+use annal_env::sync::atomic::{AtomicBool, Ordering};
 use annal_fs::{Acting, Caller, Errno, Kind, NodeId};
-use parking_lot::Mutex;
+use annal_history::{Node, split_node};
+use annal_rows::acl::{READ, SEARCH};
+use annal_rows::{NOW, View, path};
 use serde::{Deserialize, Serialize};
 
-use crate::past::{Node, split_node};
-use crate::present::acl::{READ, SEARCH};
-use crate::rows::{BranchId, Ino, NOW, View};
-use crate::{Files, Result, path};
+use crate::{BranchId, Files, Ino, Result};
 
 /// For each tap. Calls never wait for one, so those beyond this are only counted.
 const CALLS_QUEUED: usize = 16_384;
@@ -99,7 +99,7 @@ impl Files {
     ) -> annal_fs::Result<T> {
         // The calls that this one makes are a part of it.
         let (env, inner) =
-            (self.volume().log().env(), self.volume().taps.is_any.load(Ordering::Relaxed).then(|| Acting::new(None)));
+            (self.names.db.env(), self.volume().taps.is_any.load(Ordering::Relaxed).then(|| Acting::new(None)));
         let began = inner
             .as_ref()
             .and_then(|inner| inner.before)
@@ -125,10 +125,10 @@ impl Files {
     }
 
     fn record(&self, operation: Operation, node: NodeId) {
-        let (view, ino) = match self.past.node(node) {
+        let (view, ino) = match self.names.node(node) {
             Ok(Node::Past(window, ino)) => (window.target.item().view.clone(), ino),
             Ok(Node::Made(window)) => (window.target.item().view.clone(), window.target.item().ino),
-            _ => (self.past.base.clone(), split_node(node).1),
+            _ => (self.names.base.clone(), split_node(node).1),
         };
         for queue in self.volume().taps.queues.lock().iter().filter_map(Weak::upgrade) {
             match &mut *queue.lock() {
@@ -142,24 +142,25 @@ impl Files {
 impl Tap<'_> {
     /// Fails unless the caller may read the inode and list the folders above it, in the present of their own branch.
     fn place(&self, caller: &Caller, view: &View, ino: Ino) -> Result<Vec<u8>> {
-        let past = &self.files.past;
+        let names = &self.files.names;
         if !caller.is_root() {
-            if view.layers != past.base.layers {
+            if view.layers != names.base.layers {
                 return Err(Errno::ACCESS.into());
             }
             view.require_way(caller, ino)?;
             let inode = view.last_inode(ino)?.ok_or(Errno::NOENT)?;
             view.require(caller, ino, &inode, if inode.kind == Kind::Folder { READ | SEARCH } else { READ })?;
         }
-        let marker = past.options.marker.as_deref().filter(|_| view.until() != NOW && view.layers != past.base.layers);
-        let root = marker.map(|marker| [b"/.", marker, past.spell_moment(view).as_bytes()].concat());
+        let marker =
+            names.options.marker.as_deref().filter(|_| view.until() != NOW && view.layers != names.base.layers);
+        let root = marker.map(|marker| [b"/.", marker, names.spell_moment(view).as_bytes()].concat());
         Ok([root.unwrap_or_default(), view.path_of(ino)?].concat())
     }
 
     /// What has been recorded since the last time and may be shown to the caller, and how many calls were missed.
     pub fn take(&self, caller: &Caller) -> (Vec<Operation>, u64) {
         let (Queue { calls, dropped }, mut places) = (std::mem::take(&mut *self.queue.lock()), HashMap::new());
-        let name_of = |branch: BranchId| self.files.volume().catalog.read().name_of(branch);
+        let name_of = |branch: BranchId| self.files.names.db.catalog().name_of(branch);
         let shown = calls.into_iter().filter_map(|(operation, view, ino)| {
             let place =
                 places.entry((view.branch(), view.until(), ino)).or_insert_with(|| self.place(caller, &view, ino));

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use annal_env::sync::MutexGuard;
 use annal_fs::{Caller, Errno, NodeId, Result, Rights, Time};
 use annal_wire::{
     Change, Ending, MAX_GROUPS_IN_FLIGHT, NodeFact, Numbered, Outcome, Owner, Step, Wanted, is_made_up, window_of,
 };
-use parking_lot::MutexGuard;
 
 use crate::Remote;
 use crate::blocks::BlockId;
@@ -196,10 +196,7 @@ impl<'a> Call<'a> {
         }
         self.state.queue.is_urgent = true;
         self.let_others_on();
-        match env.has_threads() {
-            true => self.remote.changed.wait(&mut self.state),
-            false => MutexGuard::unlocked(&mut self.state, || env.give_way()),
-        }
+        env.wait(&self.remote.changed, &mut self.state);
         Ok(())
     }
 

@@ -29,9 +29,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use annal_env::Env;
+use annal_env::sync::{Condvar, Mutex};
 use annal_fs::{Result, Rights};
 use annal_wire::{Refusal, ToServer};
-use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 pub use address::Address;
@@ -170,8 +170,6 @@ impl Remote {
         state.link.is_leaving = true;
         state.link.frames.push_back(ToServer::Goodbye);
         self.sendable.notify_all();
-        if self.env.has_threads() {
-            self.changed.wait_while_for(&mut state, |state| state.link.is_up, Duration::from_secs(2));
-        }
+        self.changed.wait_while_for(&mut state, |state| state.link.is_up, Duration::from_secs(2));
     }
 }

@@ -69,7 +69,7 @@ impl Connection {
         let (served, session, mut stream) = (&self.served, &self.session, self.session.stream.lock());
         let _acting = annal_fs::Acting::new(Some(standing.author));
         stream.is_halted &= !resumes;
-        stream.lapsed_at = served.volume.session(session.id).and_then(|record| record.lapsed_at);
+        stream.lapsed_at = served.volume.team().session(session.id).and_then(|record| record.lapsed_at);
         let (began, has_aside) = (served.env.steady(), changes.iter().any(|numbered| numbered.aside.is_some()));
         let begin = |lessee: &mut crate::leases::Lessee| {
             lessee.is_applying = true;
@@ -133,7 +133,7 @@ impl Connection {
     }
 
     pub(crate) fn report_aside(&self) {
-        let (branches, dropped) = self.served.volume.session(self.session.id).unwrap_or_default().unsent;
+        let (branches, dropped) = self.served.volume.team().session(self.session.id).unwrap_or_default().unsent;
         if !branches.is_empty() || dropped > 0 {
             self.outbox.push(&ToClient::SetAside { branches, dropped });
         }
@@ -196,7 +196,10 @@ impl Connection {
                     stream.close_aside();
                 }
                 // It ends the grace after a restart, so it must never be sent again ahead of changes that need the grace.
-                served.volume.change_session(id, |record| (record.applied, record.lapsed_at) = (numbered.number, None));
+                served
+                    .volume
+                    .team()
+                    .change_session(id, |record| (record.applied, record.lapsed_at) = (numbered.number, None));
                 (stream.has_unsynced, stream.lapsed_at) = (true, None);
                 release(stream, true, &|leases| leases.take_back_all(id, false))
             }
@@ -233,10 +236,10 @@ impl Connection {
                     Err(Errno::ROFS | Errno::AGAIN) => return Err(Errno::AGAIN),
                     Err(Errno::IO) => {
                         // With something to store, a sync tells failing stores from damage that will not pass.
-                        served.volume.change_session(id, |_| {});
+                        served.volume.team().change_session(id, |_| {});
                         return Err(if self.sync().is_ok() { Errno::IO } else { Errno::AGAIN });
                     }
-                    Err(_) => served.volume.change_session(id, |record| {
+                    Err(_) => served.volume.team().change_session(id, |record| {
                         (record.applied, record.unsent.1) = (numbered.number, record.unsent.1 + 1)
                     }),
                 }
@@ -279,7 +282,7 @@ impl Connection {
         let made = run(&caller);
         // The client accepted it under a right that has been taken away since. On this branch it harms nobody: the rules
         // of main cap who reads it, and a merge checks each change. A copy would be a way to read, and is never queued.
-        let may_waive = was_writing && is_known && stream.waived_bytes < Volume::MAX_UNSENT_BYTES;
+        let may_waive = was_writing && is_known && stream.waived_bytes < annal_volume::Team::MAX_UNSENT_BYTES;
         if made != Err(Errno::ACCESS) || !may_waive || matches!(change, Change::Copy { .. }) {
             return Ok(made);
         }
@@ -294,18 +297,18 @@ impl Connection {
         let start = format!("unsent-{}-", standing.name.replace([':', '@'], "-"));
         let (name, branches) = (format!("{start}{:08x}-{number}", self.session.id as u32), volume.branches()?);
         if branches.iter().all(|branch| branch.name != name) {
-            match files.create_branch_for_unsent(standing.author, &name, lapsed_at) {
+            match files.tools().create_branch_for_unsent(standing.author, &name, lapsed_at) {
                 // The volume has as many branches as it may.
                 Err(annal_volume::Error::Declined { .. }) => return Err(Errno::NOSPC),
                 created => created?,
             }
         }
-        volume.note_unsent_owner(&name, standing.author)?;
+        volume.team().note_unsent_owner(&name, standing.author)?;
         let files = Files::new(
             volume.clone(),
             FilesOptions { branch: Some(name.clone()), marker: None, ..FilesOptions::default() },
         )?;
-        volume.change_session(self.session.id, |record| {
+        volume.team().change_session(self.session.id, |record| {
             record.unsent.0.retain(|other| *other != name && branches.iter().any(|branch| branch.name == *other));
             record.unsent.0.push(name);
         });

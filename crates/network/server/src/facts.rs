@@ -1,8 +1,8 @@
 //! Putting an answer together: each fact comes with a lease, and is read only once that has been granted.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
 
+use annal_env::sync::atomic::Ordering;
 use annal_fs::{Attributes, Caller, Errno, FileSystem, Kind, NodeId, Rights};
 use annal_volume::Inspector;
 use annal_wire::{Ending, Fact, MAX_LISTED_ENTRIES, NodeFact, PageEntry, ToClient, Wanted, is_made_up, window_of};
@@ -155,7 +155,7 @@ impl Answer<'_> {
             rights,
             is_exclusive,
             has_xattrs: described.has_xattrs,
-            is_charged_to_other: attributes.uid != self.caller.uid && volume.quota_of(attributes.uid).is_some(),
+            is_charged_to_other: attributes.uid != self.caller.uid && volume.team().quota_of(attributes.uid).is_some(),
             content_tag: is_readable.then_some(described.content_tag),
             content_version: is_readable.then_some(described.content_version),
             target: described.target.into(),

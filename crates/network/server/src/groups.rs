@@ -1,9 +1,9 @@
 //! Running a group's steps. One that must wait for another client is parked, and goes on from there later.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use annal_env::sync::atomic::Ordering;
 use annal_fs::{Errno, FileSystem, Kind, Lock, LockKind, NodeId, Open, Rights};
 use annal_wire::{
     Ending, Fact, MAX_DATA_BYTES, MAX_LISTED_ENTRIES, MAX_LOCKS, Outcome, Owner, Step, is_made_up, window_of,
@@ -296,8 +296,11 @@ impl Job {
                 None
             }
             Step::Numbers => {
-                let granted =
-                    files.volume().grant_numbers(connection.session.id, NUMBERS_PER_GRANT).map_err(Errno::from)?;
+                let granted = files
+                    .volume()
+                    .team()
+                    .grant_numbers(connection.session.id, NUMBERS_PER_GRANT)
+                    .map_err(Errno::from)?;
                 files.sync()?;
                 Some(Outcome::Numbers(granted))
             }

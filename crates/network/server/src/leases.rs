@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use annal_fs::NodeId;
+use annal_volume::BranchId;
 use annal_wire::{LEASE_TERM, ToClient};
 use foldhash::{HashMap, HashSet};
 
@@ -22,14 +23,14 @@ const RECOVER_WITHIN: Duration = Duration::from_secs(12 * LEASE_TERM.as_secs());
 
 pub(crate) type SessionId = u128;
 /// The branch whose present a session sees, or `None` for a moment, which nobody changes.
-pub(crate) type Space = Option<u32>;
+pub(crate) type Space = Option<BranchId>;
 
 pub(crate) struct Leases {
     pub lessees: BTreeMap<SessionId, Lessee>,
     /// Those who wait, by age. Nobody is granted what an older one wants, so nobody starves.
     wants: BTreeMap<u64, Want>,
     /// While a command runs, nothing is leased exclusively on its branch, or with `None` on any.
-    pub pauses: Vec<Option<u32>>,
+    pub pauses: Vec<Option<BranchId>>,
     /// It starts at random, so that an answer to an earlier server means nothing.
     last_recall: u64,
     began: Option<Duration>,

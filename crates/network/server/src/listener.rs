@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
+use annal_env::sync::Mutex;
+use annal_env::sync::atomic::Ordering;
 use annal_fs::FileSystem;
 use annal_wire::{
     Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES, Refusal, ToServer,
     VERSIONS, Welcome, decode, encode,
 };
-use parking_lot::Mutex;
 
 use crate::{Claim, Connection, Served, Visitor};
 
@@ -190,7 +190,10 @@ fn carry(channel: Channel, connection: Arc<Connection>, tidy: fn()) -> std::io::
     let is_of_changes = |frame: &[u8]| matches!(decode(frame), Some(ToServer::Changes { .. } | ToServer::Goodbye));
     while !connection.is_over() {
         match receiver.receive(MAX_FRAME_TO_SERVER_BYTES) {
-            Ok(frame) if (changes_apart.is_some() || connection.served.volume.is_gated()) && is_of_changes(&frame) => {
+            Ok(frame)
+                if (changes_apart.is_some() || connection.session.visitor.files.is_gated())
+                    && is_of_changes(&frame) =>
+            {
                 let queue = changes_apart.get_or_insert_with(|| {
                     let ((queue, frames), connection) =
                         (mpsc::sync_channel::<Vec<u8>>(CHANGES_QUEUED), connection.clone());

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::OnceLock;
 
+use annal_env::sync::{Condvar, Mutex};
 use annal_wire::{MAX_FRAME_TO_CLIENT_BYTES, Refusal, ToClient, encode};
-use parking_lot::{Condvar, Mutex};
 
 #[derive(Default)]
 pub struct Outbox {

@@ -6,13 +6,14 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use annal_fs::NodeId;
+use annal_volume::BranchId;
 
 const NAMES_KEPT: usize = 4096;
 
 #[derive(Default)]
 pub(crate) struct RecentNames {
     /// Each with its branch and its folder, oldest first.
-    names: VecDeque<(u32, NodeId, Vec<u8>)>,
+    names: VecDeque<(BranchId, NodeId, Vec<u8>)>,
     count: u64,
 }
 
@@ -22,7 +23,7 @@ impl RecentNames {
         self.count
     }
 
-    pub fn add(&mut self, branch: u32, folder: NodeId, name: &[u8]) {
+    pub fn add(&mut self, branch: BranchId, folder: NodeId, name: &[u8]) {
         if self.names.len() == NAMES_KEPT {
             self.names.pop_front();
         }
@@ -31,7 +32,7 @@ impl RecentNames {
     }
 
     /// The names in a folder that were added after an earlier count. `None` if they are no longer all here.
-    pub fn since(&self, count: u64, branch: u32, folder: NodeId) -> Option<BTreeSet<Vec<u8>>> {
+    pub fn since(&self, count: u64, branch: BranchId, folder: NodeId) -> Option<BTreeSet<Vec<u8>>> {
         let newer = usize::try_from(self.count.checked_sub(count)?).ok()?;
         let first = self.names.len().checked_sub(newer)?;
         let in_folder = self.names.range(first..).filter(|name| name.0 == branch && name.1 == folder);
@@ -46,15 +47,15 @@ mod tests {
     #[test]
     fn it_gives_all_of_a_folders_names_or_none() {
         let mut recent = RecentNames::default();
-        recent.add(0, NodeId(2), b"early");
-        recent.add(0, NodeId(2), b"late");
-        recent.add(1, NodeId(2), b"on another branch");
-        assert_eq!(recent.since(1, 0, NodeId(2)), Some([b"late".to_vec()].into()));
-        assert_eq!(recent.since(4, 0, NodeId(2)), None);
+        recent.add(BranchId(0), NodeId(2), b"early");
+        recent.add(BranchId(0), NodeId(2), b"late");
+        recent.add(BranchId(1), NodeId(2), b"on another branch");
+        assert_eq!(recent.since(1, BranchId(0), NodeId(2)), Some([b"late".to_vec()].into()));
+        assert_eq!(recent.since(4, BranchId(0), NodeId(2)), None);
         for _ in 0..NAMES_KEPT - 2 {
-            recent.add(0, NodeId(3), b"in another folder");
+            recent.add(BranchId(0), NodeId(3), b"in another folder");
         }
-        assert_eq!(recent.since(1, 0, NodeId(2)), Some([b"late".to_vec()].into()));
-        assert_eq!(recent.since(0, 0, NodeId(2)), None);
+        assert_eq!(recent.since(1, BranchId(0), NodeId(2)), Some([b"late".to_vec()].into()));
+        assert_eq!(recent.since(0, BranchId(0), NodeId(2)), None);
     }
 }

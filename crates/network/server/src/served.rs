@@ -1,16 +1,15 @@
 //! One volume and its clients: letting them in, keeping time for them, and pausing them for a command.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use annal_env::Env;
-use annal_fs::FileSystem;
-use annal_fs::NodeId;
-use annal_volume::Volume;
+use annal_env::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use annal_env::sync::{Condvar, Mutex, MutexGuard};
+use annal_fs::{FileSystem, NodeId};
+use annal_volume::{BranchId, Volume};
 use annal_wire::{Locks, MAX_FRAME_TO_CLIENT_BYTES, Refusal, VERSIONS, View, Welcome};
-use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::changes::Stream;
 use crate::deadlocks::LockWaits;
@@ -64,7 +63,7 @@ pub(crate) struct Table {
 /// While it lasts, clients have sent their changes and make no more. When it ends, they have dropped their caches.
 pub struct Pause {
     served: Arc<Served>,
-    branch: Option<u32>,
+    branch: Option<BranchId>,
 }
 
 impl Drop for Pause {
@@ -88,12 +87,12 @@ impl Served {
         let env = volume.log().env().clone();
         let mut leases = Leases::new(u64::from_le_bytes(env.random()));
         // A reader's sessions are not those of the records, and nothing that it grants can cross their changes.
-        for (id, record) in volume.sessions().into_iter().filter(|_| volume.log().epoch() > 0) {
+        for (id, record) in volume.team().sessions().into_iter().filter(|_| !volume.log().is_follower()) {
             match record.is_active {
-                _ if record.key == RESIDENT && volume.log().is_writable() => volume.end_session(id),
+                _ if record.key == RESIDENT && volume.log().is_writable() => volume.team().end_session(id),
                 _ if record.key == RESIDENT => {}
                 true => leases.lessees.entry(id).or_default().is_recovering = true,
-                false => volume.lapse_session(id),
+                false => volume.team().lapse_session(id),
             }
         }
         leases.lessees.values_mut().for_each(|lessee| lessee.heard = env.steady());
@@ -120,10 +119,12 @@ impl Served {
             commands: 0.into(),
             tenant: OnceLock::new(),
         });
-        let hushed = Arc::downgrade(&served);
-        served
-            .volume
-            .set_hush(Box::new(move |branch| Box::new(hushed.upgrade().map(|served| served.pause(Some(branch))))));
+        if let Ok(writer) = served.volume.writer() {
+            let served = Arc::downgrade(&served);
+            writer.set_quiesce(Box::new(move |branch| {
+                Box::new(served.upgrade().map(|served| served.pause(Some(branch))))
+            }));
+        }
         served
     }
 
@@ -163,7 +164,7 @@ impl Served {
     }
 
     /// On one branch, or on all.
-    pub fn pause(self: &Arc<Self>, branch: Option<u32>) -> Pause {
+    pub fn pause(self: &Arc<Self>, branch: Option<BranchId>) -> Pause {
         self.table.lock().leases.pauses.push(branch);
         // A client that is away keeps its leases through a change of rights, since each change of its is checked anyway.
         let is_meant = |lessee: &Lessee| {
@@ -187,7 +188,7 @@ impl Served {
             || Visitor::admit(&self.volume, claim.clone(), view).map(|visitor| Session::new(id, visitor)),
             Ok,
         )?;
-        let (records, standing) = (self.volume.sessions(), session.visitor.standing()?);
+        let (records, standing) = (self.volume.team().sessions(), session.visitor.standing()?);
         if session.visitor.claim.key() != key || records.get(&id).is_some_and(|record| record.key != key) {
             return Err(Refusal::denial("the session is someone else's", "mount again"));
         }
@@ -198,18 +199,18 @@ impl Served {
         let is_writable = self.volume.log().is_writable();
         self.require_serving()?;
         let is_recovering = self.table.lock().leases.lessees.get(&id).is_some_and(|lessee| lessee.is_recovering);
-        let keeps_locks =
-            (stream.is_present || is_recovering) && self.volume.session(id).is_none_or(|record| !record.has_lost_locks);
+        let keeps_locks = (stream.is_present || is_recovering)
+            && self.volume.team().session(id).is_none_or(|record| !record.has_lost_locks);
         if is_writable {
             let inactive = records
                 .iter()
                 .filter(|(other, record)| **other != id && !record.is_active && records.len() >= RECORDS_KEPT);
             inactive
                 .min_by_key(|(_, record)| (record.key != key, record.seen))
-                .inspect(|(oldest, _)| self.volume.end_session(**oldest));
+                .inspect(|(oldest, _)| self.volume.team().end_session(**oldest));
         }
         // No lease is granted before the client's first change, which is durable together with this.
-        self.volume.change_session(id, |record| {
+        self.volume.team().change_session(id, |record| {
             (record.key, record.is_active, record.seen, record.has_lost_locks) =
                 (key, true, self.env.wall(), !keeps_locks)
         });
@@ -303,8 +304,8 @@ impl Served {
     /// Returns whether others may have what a session had exclusively. That takes its changes and the lapse to be
     /// durable, or after a crash it and they would both send changes again. The next tick tries once more.
     fn lapse(&self, id: SessionId) -> bool {
-        self.volume.lapse_session(id);
-        self.volume.change_session(id, |record| record.seen = self.env.wall());
+        self.volume.team().lapse_session(id);
+        self.volume.team().change_session(id, |record| record.seen = self.env.wall());
         !self.volume.log().is_writable() || self.volume.sync().is_ok()
     }
 
@@ -366,7 +367,7 @@ impl Served {
             let loses_locks = is_silent(&table) && table.locks.of(id).next().is_some();
             drop(table);
             // After a crash it must not reclaim a lock that another has had meanwhile.
-            loses_locks.then(|| self.volume.change_session(id, |record| record.has_lost_locks = true));
+            loses_locks.then(|| self.volume.team().change_session(id, |record| record.has_lost_locks = true));
             if (loses_leases && !self.lapse(id)) || (loses_locks && self.volume.sync().is_err()) {
                 return;
             }
@@ -375,7 +376,7 @@ impl Served {
                 return;
             }
             table.leases.lessees.entry(id).and_modify(|lessee| lessee.is_set_aside = true);
-            self.volume.change_session(id, |record| {
+            self.volume.team().change_session(id, |record| {
                 (record.is_active, record.has_lost_locks) = (false, true);
                 record.seen = self.env.wall();
             });
@@ -422,7 +423,7 @@ impl Served {
     pub fn note_stranger(&self, refusal: &Refusal) {
         let second = self.env.steady().as_secs() + 1;
         if refusal.is_denial && self.last_stranger.swap(second, Ordering::Relaxed) != second {
-            self.volume.note_refusal(Volume::STRANGER, &format!("connect: {}", refusal.cause), None);
+            self.volume.team().note_refusal(annal_volume::Team::STRANGER, &format!("connect: {}", refusal.cause), None);
         }
     }
 
@@ -432,7 +433,7 @@ impl Served {
         let present = table.leases.lessees.iter().filter(|(_, lessee)| lessee.outbox.is_some());
         let authors: Vec<u32> = present.filter_map(|(id, _)| Some(table.sessions.get(id)?.visitor.author)).collect();
         drop(table);
-        authors.into_iter().filter_map(|author| self.volume.name_of(author)).collect()
+        authors.into_iter().filter_map(|author| self.volume.team().name_of(author)).collect()
     }
 }
 

@@ -1,15 +1,15 @@
 //! A client's session, and one connection of that session.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
+use annal_env::sync::Mutex;
+use annal_env::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use annal_fs::{Caller, FileSystem, Lock, NodeId, Origin, Stale};
-use annal_volume::Standing;
+use annal_volume::{Ino, Standing};
 use annal_wire::{
     Holding, MAX_CHANGES_PER_FRAME, MAX_GROUP_STEPS, MAX_GROUPS_IN_FLIGHT, MAX_LOCKS, MAX_OPEN_FILES, Refusal,
     ToClient, ToServer, decode,
 };
-use parking_lot::Mutex;
 
 use crate::changes::Stream;
 use crate::groups::Job;
@@ -159,7 +159,7 @@ impl Connection {
 
     pub(crate) fn room_bytes(&self, standing: &Standing) -> u64 {
         let volume = &self.served.volume;
-        (volume.free_bytes() / 4).min(volume.charge(standing.caller.uid, 0).unwrap_or(0))
+        (volume.free_bytes() / 4).min(volume.team().charge(standing.caller.uid, 0).unwrap_or(0))
     }
 
     fn reclaim(self: &Arc<Self>, caller: &Caller, open: Vec<NodeId>, locks: Vec<(NodeId, Lock)>) {
@@ -167,7 +167,7 @@ impl Connection {
         if self.is_over() {
             return;
         }
-        self.served.volume.change_session(self.session.id, |record| record.has_lost_locks = false);
+        self.served.volume.team().change_session(self.session.id, |record| record.has_lost_locks = false);
         let (mut inspector, mut lost) = (visitor.files.inspector(caller), Vec::new());
         for named in open {
             let node = visitor.translate(named);
@@ -177,9 +177,9 @@ impl Connection {
             lost.extend((!is_held).then_some(named));
         }
         // After a crash, a file that was locked may be about to be made again.
-        let record = self.served.volume.session(self.session.id).unwrap_or_default();
+        let record = self.served.volume.team().session(self.session.id).unwrap_or_default();
         let mut may_lock = |node: NodeId, lock: &Lock| {
-            record.may_make(node.0) || inspector.rights(node).is_ok_and(|held| crate::groups::may_lock(held, lock))
+            record.may_make(Ino(node.0)) || inspector.rights(node).is_ok_and(|held| crate::groups::may_lock(held, lock))
         };
         let locks: Vec<_> =
             locks.into_iter().map(|(named, lock)| (named, lock, may_lock(visitor.translate(named), &lock))).collect();
@@ -206,7 +206,7 @@ impl Connection {
         if stream.make_durable(volume).is_ok() {
             self.served.table.lock().remove(self.session.id, true);
             if volume.log().is_writable() {
-                volume.end_session(self.session.id);
+                volume.team().end_session(self.session.id);
             }
         }
         drop(stream);

@@ -4,12 +4,12 @@
 //! writer needs no answer from it: one term after a change is durable, nobody anywhere has the older state cached.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use annal_env::sync::Mutex;
+use annal_env::sync::atomic::{AtomicBool, Ordering};
 use annal_volume::Followed;
 use annal_wire::{LEASE_TERM, Refusal};
-use parking_lot::Mutex;
 
 use crate::Served;
 
@@ -31,7 +31,9 @@ pub(crate) struct Tenant {
 impl Served {
     /// Like [`Self::new`]. If the volume is only followed, it serves nobody until [`Self::catch_up`].
     pub fn for_cluster(volume: Arc<annal_volume::Volume>, memory_bytes: usize, tenancy: Box<dyn Tenancy>) -> Arc<Self> {
-        volume.stand_by();
+        if let Some(follower) = volume.follower() {
+            follower.stand_by();
+        }
         let served = Self::new(volume, memory_bytes);
         served.tenant.get_or_init(|| Tenant { tenancy, followed: Mutex::default(), has_failed: false.into() });
         served
@@ -43,7 +45,7 @@ impl Served {
 
     /// Whether another server of its cluster writes the volume.
     pub(crate) fn is_following(&self) -> bool {
-        self.is_in_cluster() && self.volume.log().epoch() == 0
+        self.is_in_cluster() && self.volume.log().is_follower()
     }
 
     /// Whether a session has asked this follower for something that only the writer can give.
@@ -53,7 +55,7 @@ impl Served {
 
     /// For how long a client's leases may be renewed now.
     pub(crate) fn term(&self) -> Duration {
-        let follower = self.tenant.get().filter(|_| self.volume.log().epoch() == 0);
+        let follower = self.tenant.get().filter(|_| self.volume.log().is_follower());
         follower.map_or(LEASE_TERM, |tenant| tenant.followed.lock().1.saturating_sub(self.env.uptime()))
     }
 
@@ -68,8 +70,8 @@ impl Served {
     pub fn require_serving(&self) -> Result<(), Refusal> {
         let log = self.volume.log();
         match self.tenant.get() {
-            Some(_) if log.epoch() > 0 && !log.is_writable() => Err(self.farewell(self.why_closing())),
-            None if log.epoch() > 0 && log.read_only_reason().is_some() => Err(Refusal::for_now(
+            Some(_) if !log.is_follower() && !log.is_writable() => Err(self.farewell(self.why_closing())),
+            None if !log.is_follower() && log.read_only_reason().is_some() => Err(Refusal::for_now(
                 "another writer has taken the volume over from the server",
                 "restart the server once the other writer is done",
             )),
@@ -96,7 +98,9 @@ impl Served {
     /// For a follower: brings in the writer's changes, and has clients drop what those may have outdated.
     pub fn catch_up(&self) -> annal_volume::Result<()> {
         let (Some(tenant), began) = (self.tenant.get(), self.env.uptime()) else { return Ok(()) };
-        let (now, before) = (self.volume.catch_up()?, tenant.followed.lock().0);
+        let Some(follower) = self.volume.follower() else { return Ok(()) };
+        let now = follower.catch_up()?;
+        let before = tenant.followed.lock().0;
         if now != before {
             let is_outdated = |_, lessee: &crate::leases::Lessee| {
                 let has_the_present = lessee.count() > 0 && lessee.space.is_some();
@@ -110,10 +114,10 @@ impl Served {
 
     pub(crate) fn await_readers_elsewhere(&self) {
         let Some(tenant) = self.tenant.get() else { return };
-        self.volume.note_upheaval();
+        self.volume.team().note_upheaval();
         // A follower that announces itself after this sync catches up before it serves.
         if self.volume.sync().is_ok() && tenant.tenancy.has_readers_elsewhere() {
-            std::thread::sleep(LEASE_TERM);
+            self.env.sleep(LEASE_TERM);
         }
     }
 

@@ -5,10 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use annal_env::sync::Mutex;
 use annal_fs::{Caller, NodeId};
 use annal_volume::{Error, Files, FilesOptions, Standing, Volume};
 use annal_wire::{Owner, PublicKey, Refusal, View};
-use parking_lot::Mutex;
 
 use crate::leases::Space;
 
@@ -34,10 +34,10 @@ impl Claim {
 
     fn standing(&self, volume: &Volume) -> Result<Standing, Refusal> {
         match self {
-            Self::Key(key, token) => volume.standing(&key.0, token.as_deref()),
-            Self::Token(token) => volume.standing(&RESIDENT, Some(token)),
-            Self::User(name) => volume.standing_of(name.as_deref()),
-            Self::Keeper(owner, name) => Ok(volume.standing_of_keeper(*owner, name)),
+            Self::Key(key, token) => volume.team().standing(&key.0, token.as_deref()),
+            Self::Token(token) => volume.team().standing(&RESIDENT, Some(token)),
+            Self::User(name) => volume.team().standing_of(name.as_deref()),
+            Self::Keeper(owner, name) => Ok(volume.team().standing_of_keeper(*owner, name)),
         }
         .map_err(refusal)
     }
@@ -149,7 +149,7 @@ impl Visitor {
     /// Fails once they may no longer be here.
     pub fn standing(&self) -> Result<Arc<Standing>, Refusal> {
         let (volume, mut standing) = (self.files.volume(), self.standing.lock());
-        if !volume.still_stands(&standing) {
+        if !volume.team().still_stands(&standing) {
             let now = self.claim.standing(volume)?;
             if now.author != self.author || (self.numeric_owners && !now.caller.is_root()) {
                 return Err(Refusal::denial("your user has been removed or changed", "ask an admin, and mount again"));
@@ -182,7 +182,7 @@ impl Visitor {
         let (now, (burst, each)) = (volume.log().env().steady(), REFUSALS_AUDITED);
         if *until < now + each * burst {
             *until = now.max(*until) + each;
-            volume.note_refusal(self.author, act, node.map(|node| (self.files.branch(), node)));
+            volume.team().note_refusal(self.author, act, node.map(|node| (self.files.branch(), node)));
         }
     }
 }

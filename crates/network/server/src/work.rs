@@ -94,9 +94,9 @@ impl Work<'_, '_> {
         let (file, volume) = (self.files.attributes(node)?, self.files.volume());
         let growth = file.size.max(offset.saturating_add(bytes)).saturating_sub(file.allocated).min(bytes);
         if self.is_unsent {
-            volume.charge_unsent(file.uid, growth)?;
+            volume.team().charge_unsent(file.uid, growth)?;
         } else {
-            volume.charge(file.uid, growth)?;
+            volume.team().charge(file.uid, growth)?;
         }
         self.handles.require_writing(self.files, self.caller, node).map(|()| node)
     }
@@ -128,7 +128,7 @@ impl Work<'_, '_> {
         if is_own {
             return;
         }
-        served.volume.note_upheaval();
+        served.volume.team().note_upheaval();
         let mut table = served.table.lock();
         let is_bound = |(id, session): (&u128, &Arc<crate::session::Session>)| {
             let is_elsewhere = session.visitor.space() != self.connection.session.visitor.space();

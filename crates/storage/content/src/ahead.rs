@@ -4,11 +4,11 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use annal_env::sync::Mutex;
+use annal_env::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use annal_log::Result;
 use bytes::Bytes;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::rows::{ChunkName, ChunkRef};
@@ -78,7 +78,7 @@ fn weight(bytes: usize) -> usize {
 impl Content {
     /// Reads the chunks of a range into memory.
     pub fn fetch_ahead(&self, stream: StreamId, mut range: Range<u64>) -> Result<()> {
-        while !range.is_empty() && self.intake.lock().read(stream, range.start, &mut [0]) == 0 {
+        while !range.is_empty() && self.streams.read(stream, range.start, &mut [0]) == 0 {
             range.start = self.visit_row(stream, range.clone(), |chunk: ChunkRef, _| {
                 if !self.caches.ahead.state.lock().chunks.contains_key(&chunk.name) {
                     let mut plain = vec![0; chunk.bytes as usize];

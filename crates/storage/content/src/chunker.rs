@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 use std::cell::RefCell;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+use annal_env::sync::{Promise, thread_local};
 use annal_log::codec::decode;
 use annal_log::{Chunking, Error, Result};
 use annal_seal::Secret;
@@ -22,7 +23,7 @@ pub(crate) struct Piece {
     pub offset: u64,
     pub bytes: Vec<u8>,
     /// Where the last chunk that ends in this piece ends. The next piece's job starts from there.
-    pub cut_to: OnceLock<usize>,
+    pub cut_to: Promise<usize>,
 }
 
 pub(crate) struct Job {
@@ -65,7 +66,7 @@ impl Cutter {
         let (mut chunks, mut at) = (Vec::new(), 0);
         if let Some(previous) = &job.previous {
             // Jobs start in order, so this waits at most for another worker to finish cutting.
-            let left_over = &previous.bytes[*previous.cut_to.wait()..];
+            let left_over = &previous.bytes[previous.cut_to.take()..];
             if !left_over.is_empty() {
                 let mut joined = [left_over, &bytes[..bytes.len().min(max - left_over.len())]].concat();
                 joined.truncate(self.cut(&joined).max(left_over.len()));
@@ -116,13 +117,14 @@ thread_local! {
 impl Content {
     pub(crate) fn run(self: &Arc<Self>, job: &Job) {
         let (chunks, cut_to) = self.cutter.split(job);
-        job.piece.cut_to.set(cut_to).expect("a piece is cut once");
+        job.piece.cut_to.fulfil(cut_to);
         let (mut row, mut doubtful) = (Vec::new(), false);
         for chunk in &chunks {
             let name = self.naming_key.hash(chunk);
             ChunkRef { name, bytes: chunk.len() as u32 }.put(&mut row);
             if !self.is_stored(&name) {
-                COMPRESSOR.with_borrow_mut(|compressor| {
+                COMPRESSOR.with(|compressor| {
+                    let compressor = &mut *compressor.borrow_mut();
                     let (coding, coded) = compressor.code(chunk, doubtful);
                     doubtful = coding == Coding::Plain;
                     self.pack_chunk(name, coding, coded);

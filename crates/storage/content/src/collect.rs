@@ -15,9 +15,9 @@ use crate::rows::{ChunkName, ChunkRef, PackId, PackRow, Place, StreamId, UNUSED,
 use crate::{Content, Frontier, pack};
 
 /// Visits every range of a stream that a row refers to.
-type Roots<'a> = &'a dyn Fn(&mut dyn FnMut(StreamId, Range<u64>)) -> Result<()>;
+pub type Roots<'a, E> = &'a dyn Fn(&mut dyn FnMut(StreamId, Range<u64>)) -> std::result::Result<(), E>;
 /// Called for each row, with whether it was changed. It may wait, or end the collection.
-type Pace<'a> = &'a dyn Fn(bool) -> Result<()>;
+type Pace<'a, E> = &'a dyn Fn(bool) -> std::result::Result<(), E>;
 
 /// The chunks that writers have looked for since a collection began, and may have chosen not to store again.
 pub(crate) struct Reused(Box<[u64]>);
@@ -111,7 +111,12 @@ impl Content {
 
 impl Collection<'_> {
     /// Takes the chunks that no root covers out of the streams. `frontier` must be older than the pass over the roots.
-    pub fn trim_streams(&self, frontier: &Frontier, roots: Roots, pace: Pace) -> Result<()> {
+    pub fn trim_streams<E: From<Error>>(
+        &self,
+        frontier: &Frontier,
+        roots: Roots<E>,
+        pace: Pace<E>,
+    ) -> std::result::Result<(), E> {
         let streams = &self.content.tables.streams;
         let mut next = Some(StreamId { epoch: 0, number: 0 });
         while let Some(from) = next {
@@ -156,7 +161,7 @@ impl Collection<'_> {
     }
 
     /// Takes away the places of the chunks that no stream lists, and counts what is left in each pack.
-    pub fn drop_chunks(&mut self, pace: Pace) -> Result<()> {
+    pub fn drop_chunks<E: From<Error>>(&mut self, pace: Pace<E>) -> std::result::Result<(), E> {
         let tables = &self.content.tables;
         let mut next = Some(0u64);
         while let Some(from) = next {

@@ -1,12 +1,12 @@
-//! Bytes that have been written and not yet chunked, the queue of jobs, and the bound on both.
+//! Taking bytes in: the queue of jobs that chunk them, and the bound on the memory that they hold.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use annal_env::sync::MutexGuard;
 use annal_log::Result;
-use parking_lot::MutexGuard;
 
-use crate::chunker::{Job, PIECE_BYTES, Piece};
+use crate::chunker::{Job, PIECE_BYTES};
 use crate::{Content, StreamId};
 
 /// Waking a worker costs more than a small file does, so jobs gather first.
@@ -33,10 +33,6 @@ impl Frontier {
 
 #[derive(Default)]
 pub(crate) struct Intake {
-    stream_count: u64,
-    open: BTreeMap<StreamId, Tail>,
-    /// Each piece with the number of unfinished jobs that use it. Until that is 0, reads are served from here.
-    pieces: BTreeMap<(StreamId, u64), (Arc<Piece>, u8)>,
     queue: VecDeque<Job>,
     queued_bytes: usize,
     /// Jobs are numbered in the order that they start.
@@ -51,86 +47,36 @@ pub(crate) struct Intake {
     pub failure: Option<annal_log::Error>,
 }
 
-#[derive(Default)]
-struct Tail {
-    offset: u64,
-    bytes: Vec<u8>,
-    previous: Option<Arc<Piece>>,
-}
-
 impl Intake {
-    fn submit(&mut self, stream: StreamId, last: bool) {
-        let tail = self.open.get_mut(&stream).expect("the stream is open");
-        if tail.bytes.is_empty() && tail.previous.is_none() {
-            return;
-        }
-        let piece = Arc::new(Piece {
-            stream,
-            offset: tail.offset,
-            bytes: std::mem::take(&mut tail.bytes),
-            cut_to: Default::default(),
-        });
-        tail.offset += piece.bytes.len() as u64;
-        let previous = std::mem::replace(&mut tail.previous, (!last).then(|| piece.clone()));
-        if !piece.bytes.is_empty() {
-            self.pieces.insert((stream, piece.offset), (piece.clone(), if last { 1 } else { 2 }));
+    /// Call it with the stream's shard locked, so that its jobs are queued in order.
+    fn submit(&mut self, job: Job) {
+        if !job.piece.bytes.is_empty() {
             self.held_bytes += JOB_BYTES;
         }
-        self.queued_bytes += piece.bytes.len() + JOB_BYTES;
-        self.queue.push_back(Job { piece, previous, last });
-    }
-
-    fn submit_all(&mut self) {
-        for stream in self.open.keys().copied().collect::<Vec<_>>() {
-            self.submit(stream, true);
-        }
-    }
-
-    fn release(&mut self, piece: &Piece) {
-        let key = (piece.stream, piece.offset);
-        if let Some((_, users)) = self.pieces.get_mut(&key).filter(|_| !piece.bytes.is_empty()) {
-            *users -= 1;
-            if *users == 0 {
-                self.pieces.remove(&key);
-                self.held_bytes -= piece.bytes.capacity() + JOB_BYTES;
-            }
-        }
-    }
-
-    /// Copies what is still here of the stream from `offset`, and returns how much that is.
-    pub fn read(&self, stream: StreamId, offset: u64, out: &mut [u8]) -> usize {
-        let tail = self.open.get(&stream).filter(|tail| tail.offset <= offset).map(|tail| (tail.offset, &tail.bytes));
-        let piece = || {
-            self.pieces
-                .range((stream, 0)..=(stream, offset))
-                .next_back()
-                .map(|(_, (piece, _))| (piece.offset, &piece.bytes))
-        };
-        let held =
-            tail.or_else(piece).and_then(|(start, bytes)| bytes.get((offset - start) as usize..)).unwrap_or_default();
-        let size = held.len().min(out.len());
-        out[..size].copy_from_slice(&held[..size]);
-        size
+        self.queued_bytes += job.piece.bytes.len() + JOB_BYTES;
+        self.queue.push_back(job);
     }
 }
 
 impl Content {
     pub fn begin_stream(&self) -> StreamId {
-        let mut intake = self.intake.lock();
-        intake.stream_count += 1;
-        let stream = StreamId { epoch: self.log.epoch(), number: intake.stream_count };
-        intake.open.insert(stream, Tail::default());
+        // A frontier must not come between a stream's getting its number and its being open.
+        let mut count = self.stream_count.lock();
+        *count += 1;
+        let stream = StreamId { epoch: self.log.epoch(), number: *count };
+        self.streams.of(stream).open.insert(stream, Default::default());
         stream
     }
 
     /// Adds to an open stream and returns the offset in it. Never waits: call [`Self::wait_for_room`] first.
     pub fn append(self: &Arc<Self>, stream: StreamId, mut bytes: &[u8]) -> u64 {
-        let mut intake = self.intake.lock();
-        let mut start = None;
-        loop {
-            let tail = intake.open.get_mut(&stream).expect("the stream is open");
-            start.get_or_insert(tail.offset + tail.bytes.len() as u64);
-            let part = bytes.split_off(..bytes.len().min(PIECE_BYTES - tail.bytes.len())).expect("it was limited");
+        let mut shard = self.streams.of(stream);
+        let start = shard.tail(stream).end();
+        let mut needs_worker = false;
+        while !bytes.is_empty() {
+            let tail = shard.tail(stream);
+            let room = PIECE_BYTES - tail.bytes.len();
+            let part = bytes.split_off(..bytes.len().min(room)).expect("it was limited");
             let before = tail.bytes.capacity();
             let is_long = tail.previous.is_some() || (before > 0 && tail.bytes.len() + part.len() > PIECE_BYTES / 8);
             if is_long && before < PIECE_BYTES {
@@ -138,43 +84,65 @@ impl Content {
                 tail.bytes.extend_from_slice(&short);
             }
             tail.bytes.extend_from_slice(part);
-            let (grown, full) = (tail.bytes.capacity() - before, tail.bytes.len() == PIECE_BYTES);
-            intake.held_bytes += grown;
-            if full {
-                intake.submit(stream, false);
-            }
-            if bytes.is_empty() {
-                self.wake_worker(intake);
-                return start.expect("it was set");
+            let grown = tail.bytes.capacity() - before;
+            let job = if part.len() == room { shard.take_job(stream, false) } else { None };
+            if grown > 0 || job.is_some() {
+                let mut intake = self.intake.lock();
+                intake.held_bytes += grown;
+                if let Some(job) = job {
+                    intake.submit(job);
+                    needs_worker = true;
+                }
             }
         }
+        drop(shard);
+        if needs_worker {
+            self.wake_worker(self.intake.lock());
+        }
+        start
     }
 
     pub fn end_stream(self: &Arc<Self>, stream: StreamId) {
+        let mut shard = self.streams.of(stream);
+        let job = shard.take_job(stream, true);
+        let tail = shard.open.remove(&stream).expect("the stream is open");
         let mut intake = self.intake.lock();
-        intake.submit(stream, true);
-        let tail = intake.open.remove(&stream).expect("the stream is open");
         intake.held_bytes -= tail.bytes.capacity();
+        if let Some(job) = job {
+            intake.submit(job);
+        }
+        drop(shard);
         self.wake_worker(intake);
     }
 
-    /// Whatever is appended to a stream that `is_current` is given its rows at once. Any other open stream may be
-    /// referred to later from its start.
-    pub fn frontier(&self, is_current: impl Fn(StreamId) -> bool) -> Frontier {
-        let intake = self.intake.lock();
-        let end = |(stream, tail): (&StreamId, &Tail)| {
-            (*stream, if is_current(*stream) { tail.offset + tail.bytes.len() as u64 } else { 0 })
-        };
-        Frontier {
-            newest: StreamId { epoch: self.log.epoch(), number: intake.stream_count },
-            open: intake.open.iter().map(end).collect(),
+    /// How many bytes an open stream has.
+    pub fn stream_end(&self, stream: StreamId) -> u64 {
+        self.streams.of(stream).tail(stream).end()
+    }
+
+    /// `settled` says for some streams up to where they have all the rows that they will get. Any other open stream may
+    /// be referred to later from its start.
+    pub fn frontier(&self, settled: &BTreeMap<StreamId, u64>) -> Frontier {
+        let newest = StreamId { epoch: self.log.epoch(), number: *self.stream_count.lock() };
+        let mut open = BTreeMap::new();
+        for shard in self.streams.each() {
+            for stream in shard.open.keys() {
+                open.insert(*stream, settled.get(stream).copied().unwrap_or(0));
+            }
         }
+        Frontier { newest, open }
     }
 
     /// Ends a chunk at the present end of every open stream.
     pub fn ticket(&self) -> Ticket {
-        let mut intake = self.intake.lock();
-        intake.submit_all();
+        for mut shard in self.streams.each() {
+            for stream in shard.open.keys().copied().collect::<Vec<_>>() {
+                if let Some(job) = shard.take_job(stream, true) {
+                    self.intake.lock().submit(job);
+                }
+            }
+        }
+        let intake = self.intake.lock();
         Ticket(intake.started + intake.queue.len() as u64)
     }
 
@@ -208,7 +176,7 @@ impl Content {
             } else if let Some(failure) = &intake.failure {
                 return Err(failure.clone());
             } else if intake.running.is_empty() && intake.held_bytes > self.budget.writing_bytes / 4 {
-                intake.submit_all();
+                MutexGuard::unlocked(&mut intake, || self.ticket());
             } else {
                 self.progress.wait(&mut intake);
             }
@@ -237,12 +205,21 @@ impl Content {
         intake.started += 1;
         intake.queued_bytes -= job.piece.bytes.len() + JOB_BYTES;
         intake.running.insert(number);
-        MutexGuard::unlocked(intake, || self.run(&job));
+        let freed_bytes = MutexGuard::unlocked(intake, || {
+            self.run(&job);
+            let mut freed_bytes = 0;
+            for piece in [job.piece].into_iter().chain(job.previous) {
+                if self.streams.of(piece.stream).release(&piece) {
+                    freed_bytes += piece.bytes.capacity() + JOB_BYTES;
+                }
+                if let Some(piece) = Arc::into_inner(piece) {
+                    self.spare_pieces.give(piece.bytes);
+                }
+            }
+            freed_bytes
+        });
+        intake.held_bytes -= freed_bytes;
         intake.running.remove(&number);
-        for piece in [job.piece].into_iter().chain(job.previous) {
-            intake.release(&piece);
-            Arc::into_inner(piece).into_iter().for_each(|piece| self.spare_pieces.give(piece.bytes));
-        }
         self.progress.notify_all();
     }
 }

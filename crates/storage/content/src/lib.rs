@@ -14,17 +14,18 @@ mod packer;
 mod read;
 mod rows;
 mod spares;
+mod streams;
 mod verify;
 
 use std::sync::Arc;
 
+use annal_env::sync::{Condvar, Mutex};
 use annal_index::Tree;
 use annal_log::{Log, Result};
 use annal_seal::Secret;
-use parking_lot::{Condvar, Mutex};
 
 pub use ahead::ReadaheadCounts;
-pub use collect::{Collection, PackUse};
+pub use collect::{Collection, PackUse, Roots};
 pub use intake::{Frontier, Ticket};
 pub use packer::Cut;
 pub use read::Chunk;
@@ -57,6 +58,9 @@ pub struct Content {
     max_workers: usize,
     naming_key: Secret,
     cutter: chunker::Cutter,
+    /// How many streams have been begun. Its lock comes before theirs.
+    stream_count: Mutex<u64>,
+    streams: streams::Streams,
     intake: Mutex<intake::Intake>,
     /// Signalled, with `intake`, when a job or the writing of a pack ends.
     progress: Condvar,
@@ -75,6 +79,8 @@ impl Content {
             naming_key: log.keys().naming_key("annal 1 chunk names"),
             cutter: chunker::Cutter::new(log.settings().chunking, &log.keys().naming_key("annal 1 chunk boundaries"))?,
             max_workers: std::thread::available_parallelism().map_or(1, usize::from),
+            stream_count: Mutex::default(),
+            streams: streams::Streams::default(),
             intake: Mutex::default(),
             progress: Condvar::new(),
             packer: Mutex::default(),

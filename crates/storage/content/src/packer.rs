@@ -258,7 +258,7 @@ impl Content {
     pub fn end_replay(&self) -> Result<()> {
         let mut packer = self.packer.lock();
         self.drop_stored(&mut packer)?;
-        while self.log.epoch() > 0
+        while !self.log.is_follower()
             && let Some((id, pack)) = packer.recovered.pop_first()
         {
             self.close(&mut packer, id, pack.segment, pack.bytes, &pack.listing);

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Arc;
 
+use annal_env::sync::thread_local;
 use annal_log::codec::{decode, encode};
 use annal_log::{Error, Result};
 use annal_seal::Segment;
@@ -69,7 +70,7 @@ impl Caches {
 }
 
 thread_local! {
-    static SEALED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static SEALED: RefCell<Vec<u8>> = RefCell::default();
     static ZSTD: RefCell<(zstd::bulk::Decompressor<'static>, Vec<u8>)> = RefCell::default();
 }
 
@@ -85,8 +86,7 @@ impl Content {
     /// Fills `out` with the bytes that were appended, or fails.
     pub fn read(&self, stream: StreamId, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
         while !out.is_empty() {
-            let mut size =
-                if stream.epoch == self.log.epoch() { self.intake.lock().read(stream, offset, out) } else { 0 };
+            let mut size = if stream.epoch == self.log.epoch() { self.streams.read(stream, offset, out) } else { 0 };
             if size == 0 {
                 self.visit_row(stream, offset..offset + out.len() as u64, |chunk, part| {
                     let into = &mut out[size..size + part.len()];
@@ -107,7 +107,7 @@ impl Content {
         mut range: Range<u64>,
         visit: &mut dyn FnMut(Chunk) -> Result<()>,
     ) -> Result<()> {
-        while !range.is_empty() && self.intake.lock().read(stream, range.start, &mut [0]) == 0 {
+        while !range.is_empty() && self.streams.read(stream, range.start, &mut [0]) == 0 {
             range.start = self.visit_row(stream, range.clone(), |ChunkRef { name, bytes }, part| {
                 visit(Chunk {
                     fingerprint: crate::rows::fingerprint(&name),
@@ -194,7 +194,8 @@ impl Content {
     }
 
     fn unpack(&self, place: &Place, out: &mut [u8]) -> Result<()> {
-        ZSTD.with_borrow_mut(|(zstd, coded)| {
+        ZSTD.with(|state| {
+            let (zstd, coded) = &mut *state.borrow_mut();
             let coded = room(coded, place.coded_bytes as usize);
             self.read_coded(place, 0, coded)?;
             let whole = zstd.decompress_to_buffer(coded, out).is_ok_and(|size| size == out.len());
@@ -218,7 +219,8 @@ impl Content {
             }
         };
         let mut read = |pack: &(PackRow, Segment)| {
-            SEALED.with_borrow_mut(|sealed| {
+            SEALED.with(|sealed| {
+                let sealed = &mut *sealed.borrow_mut();
                 self.log.read_object(&pack.0.spread, frames.start, room(sealed, frames.len()), &mut |sealed| {
                     open(&pack.1, sealed)
                 })

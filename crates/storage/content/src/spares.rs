@@ -3,7 +3,7 @@
 //! A fresh page costs more than hashing and sealing its bytes does. Spares count towards no share of the budget, so
 //! those that a burst has left over must not stay.
 
-use parking_lot::Mutex;
+use annal_env::sync::Mutex;
 
 pub(crate) struct Spares {
     capacity: usize,

@@ -41,7 +41,7 @@ impl Content {
     pub fn verify_range(&self, stream: StreamId, mut range: Range<u64>, doubtful: &HashSet<PackId>) -> Result<()> {
         let mut byte = [0];
         // What is still in memory has no rows yet, and is the stream's end.
-        while !range.is_empty() && self.intake.lock().read(stream, range.start, &mut byte) == 0 {
+        while !range.is_empty() && self.streams.read(stream, range.start, &mut byte) == 0 {
             range.start = self.visit_row(stream, range.clone(), |chunk, part| {
                 let place = self.place(&chunk.name)?;
                 if doubtful.contains(&place.pack) {

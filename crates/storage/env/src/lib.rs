@@ -1,16 +1,19 @@
 //! The clock, randomness and threads.
 //!
-//! Every layer takes these from an [`Env`] and never from the operating system, so a test can run the real code on
-//! one thread and replay it from a seed. An async runtime was rejected: the hot path is a blocking kernel request.
+//! Every layer takes these from an [`Env`] and never from the operating system, so a test can run the real code and
+//! replay it from a seed. An async runtime was rejected: the hot path is a blocking kernel request.
 
 mod interruption;
 mod pool;
+pub mod sync;
+mod threads;
 mod urgency;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 pub use interruption::{interruptible, is_interrupted, uninterruptible};
+pub use threads::{Threads, Waiter, Work};
 
 /// Nanoseconds since 1970, by a clock that may be wrong or jump.
 pub type WallNanos = i64;
@@ -39,24 +42,21 @@ pub trait Random: Send + Sync {
 pub struct Env {
     clock: Arc<dyn Clock>,
     random: Arc<dyn Random>,
-    pool: Option<Arc<pool::Pool>>,
-    pacer: Arc<urgency::Pacer>,
+    threads: Arc<dyn Threads>,
 }
 
 impl Env {
     /// The real machine.
     pub fn system() -> Self {
-        Self {
-            clock: Arc::new(SystemClock(Instant::now())),
-            random: Arc::new(SystemRandom),
-            pool: Some(Arc::default()),
-            pacer: Arc::default(),
-        }
+        Self::new(
+            Arc::new(SystemClock(Instant::now())),
+            Arc::new(SystemRandom),
+            Arc::new(threads::SystemThreads::new()),
+        )
     }
 
-    /// A machine without threads: spawned work runs at once, on the caller's stack.
-    pub fn single_threaded(clock: Arc<dyn Clock>, random: Arc<dyn Random>) -> Self {
-        Self { clock, random, pool: None, pacer: Arc::default() }
+    pub fn new(clock: Arc<dyn Clock>, random: Arc<dyn Random>, threads: Arc<dyn Threads>) -> Self {
+        Self { clock, random, threads }
     }
 
     pub fn wall(&self) -> WallNanos {
@@ -83,26 +83,22 @@ impl Env {
 
     /// Says that someone is waiting for a short request.
     pub fn note_request(&self) {
-        if self.has_threads() && !urgency::is_background() {
-            self.pacer.note_request(self.steady());
-        }
+        self.threads.note_request();
     }
 
     /// Whether [`Self::note_request`] has been called in the last `span`.
     pub fn had_request_within(&self, span: Duration) -> bool {
-        self.pacer.last_request().is_some_and(|time| self.steady() <= time + span)
+        self.threads.had_request_within(span)
     }
 
     /// Has background work go without rests for a while.
     pub fn hurry(&self, span: Duration) {
-        self.pacer.hurry_until(self.steady() + span);
+        self.threads.hurry(span);
     }
 
     /// In the background, sleeps a little if requests are coming. Call it often, with no lock that a short one takes.
     pub fn rest(&self) {
-        if urgency::is_background() {
-            self.pacer.rest(|| self.steady(), std::thread::sleep);
-        }
+        self.threads.rest();
     }
 
     pub fn random<const N: usize>(&self) -> [u8; N] {
@@ -111,33 +107,38 @@ impl Env {
         bytes
     }
 
-    pub fn has_threads(&self) -> bool {
-        self.pool.is_some()
+    pub fn sleep(&self, span: Duration) {
+        self.threads.sleep(span);
+    }
+
+    /// Waits for something that another process must do, such as the answer of a server.
+    pub fn wait<T>(&self, condvar: &sync::Condvar, guard: &mut sync::MutexGuard<T>) {
+        self.threads.wait(&mut threads::OnCondvar { condvar, guard });
+    }
+
+    /// Runs `work` on all of the items at once.
+    pub fn map_in_parallel<I: Send, T: Send>(&self, items: Vec<I>, work: impl Fn(I) -> T + Sync) -> Vec<T> {
+        let mut results: Vec<Option<T>> = items.iter().map(|_| None).collect();
+        let work = &work;
+        let mut works: Vec<Work> = Vec::new();
+        for (item, result) in items.into_iter().zip(&mut results) {
+            works.push(Box::new(move || *result = Some(work(item))));
+        }
+        self.threads.run_all(works);
+        results.into_iter().map(|result| result.expect("all have ended")).collect()
     }
 
     /// Runs long work, and all that it spawns, so that short requests go first.
     pub fn in_background<T>(&self, work: impl FnOnce() -> T) -> T {
-        if !self.has_threads() || urgency::is_background() {
-            return work();
-        }
-        urgency::set_background(true);
+        let was_background = self.threads.set_background(true);
         let result = work();
-        urgency::set_background(false);
+        self.threads.set_background(was_background);
         result
     }
 
     /// Starts `work` without queueing it. Callers bound how much they have running, and hold no lock that it takes.
     pub fn spawn(&self, work: impl FnOnce() + Send + 'static) {
-        match &self.pool {
-            Some(pool) => {
-                let background = urgency::is_background();
-                pool.spawn(Box::new(move || {
-                    urgency::set_background(background);
-                    work()
-                }))
-            }
-            None => work(),
-        }
+        self.threads.spawn(Box::new(work));
     }
 }
 

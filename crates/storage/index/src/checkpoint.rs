@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
+use annal_env::sync::atomic::Ordering;
 use annal_log::codec::encode;
 use annal_log::{Result, Shelf, Spread};
 use bytes::Bytes;
@@ -52,7 +52,7 @@ impl Index {
         is_astray: &dyn Fn(&Spread) -> bool,
         load: &dyn Fn(&Arc<HeldRuns>, &Spread) -> Result<Bytes>,
     ) -> Result<()> {
-        let _no_merge = self.merging.lock();
+        let _no_compaction = self.compacting.lock();
         let (held, mut moved) = (Arc::new(self.hold_runs()), HashMap::new());
         let copied = held.runs.iter().filter(|run| is_astray(&run.info.spread)).try_for_each(|run| {
             let spread = self.shelf.log.put_whole_object(Shelf::Run, &load(&held, &run.info.spread)?)?;

@@ -7,25 +7,26 @@
 mod block;
 mod checkpoint;
 mod filter;
-mod haste;
+
+mod compaction;
 mod memtable;
-mod merge;
 mod run;
 mod scan;
 mod shelf;
+mod table;
 mod tree;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
+use annal_env::sync::Mutex;
+use annal_env::sync::atomic::AtomicBool;
 use annal_log::{Log, Result, Spread, codec};
 use annal_store::Store;
-use parking_lot::Mutex;
+use run::{Level, Run, RunInfo};
 
 pub use scan::{Row, Scan, after_prefix};
+pub use table::Table;
 pub use tree::Tree;
-
-use run::{Level, Run, RunInfo};
 
 /// Most keys fit without an allocation.
 pub type Key = smallvec::SmallVec<[u8; 40]>;
@@ -37,10 +38,10 @@ type Manifest = Vec<Vec<Vec<RunInfo>>>;
 pub struct Index {
     trees: Vec<Arc<Tree>>,
     shelf: Arc<shelf::RunShelf>,
-    /// Held while the levels change. Holds the runs that a merge has replaced, until they can be deleted.
+    /// Held while the levels change. Holds the runs that a compaction has replaced, until they can be deleted.
     retired: Mutex<Vec<Arc<Run>>>,
-    merging: Mutex<()>,
-    stop_merging: AtomicBool,
+    compacting: Mutex<()>,
+    stop_compacting: AtomicBool,
 }
 
 impl Index {
@@ -58,8 +59,13 @@ impl Index {
 
     fn on_shelf(shelf: Arc<shelf::RunShelf>, manifest: &[u8], suffixes: &[usize]) -> Result<Self> {
         let trees = suffixes.iter().map(|suffix| Arc::new(Tree::new(shelf.clone(), *suffix))).collect();
-        let index =
-            Self { trees, shelf, retired: Mutex::default(), merging: Mutex::default(), stop_merging: false.into() };
+        let index = Self {
+            trees,
+            shelf,
+            retired: Mutex::default(),
+            compacting: Mutex::default(),
+            stop_compacting: false.into(),
+        };
         index.load(manifest)?;
         Ok(index)
     }
@@ -99,6 +105,16 @@ impl Index {
         &self.trees[number]
     }
 
+    /// Brings in what a read failed for with `WouldWait`. A run that has been compacted away is not needed any more.
+    pub fn fetch(&self, id: annal_log::ObjectId, frame: (u32, u32)) -> Result<()> {
+        let reach = scan::Reach::Stores;
+        match self.runs().iter().find(|run| run.info.spread.id == id) {
+            Some(run) if frame.0 == run.info.summary_offset => self.shelf.summary(run, reach).map(drop),
+            Some(run) => self.shelf.block(run, frame, true, reach).map(drop),
+            None => Ok(()),
+        }
+    }
+
     /// The memory taken by rows that no checkpoint has begun to write.
     pub fn fresh_bytes(&self) -> usize {
         self.trees.iter().map(|tree| tree.fresh_bytes()).sum()
@@ -111,8 +127,8 @@ impl Index {
 
     /// Makes the state directory hold exactly the current runs, if anything suggests that it does not.
     pub fn refresh_mirror(&self) {
-        if let Some(_no_merge) = self.merging.try_lock() {
-            self.shelf.refresh_mirror(|| self.runs(), &self.stop_merging);
+        if let Some(_no_compaction) = self.compacting.try_lock() {
+            self.shelf.refresh_mirror(|| self.runs(), &self.stop_compacting);
         }
     }
 

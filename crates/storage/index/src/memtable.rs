@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
+use annal_env::sync::RwLock;
+use annal_env::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
-use parking_lot::RwLock;
 
 use crate::Key;
 

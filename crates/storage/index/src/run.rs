@@ -13,7 +13,7 @@ use crate::shelf::RunShelf;
 use crate::{Key, filter};
 
 const BLOCK_BYTES: usize = 4 << 10;
-/// Small enough that a summary is cheap to load, and that a merge can keep most runs as they are.
+/// Small enough that a summary is cheap to load, and that a compaction can keep most runs as they are.
 const RUN_BYTES: usize = 4 << 20;
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;

@@ -2,8 +2,8 @@
 
 use std::ops::Bound;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
+use annal_env::sync::atomic::{AtomicU64, Ordering};
 use annal_log::Result;
 use bytes::Bytes;
 
@@ -15,6 +15,14 @@ use crate::tree::END;
 use crate::{Key, filter};
 
 const LARGEST_BATCH: usize = 256;
+
+/// How far a read may go for a block that is not in memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// To the state directory.
+    Local,
+    Stores,
+}
 
 pub struct Row {
     pub key: Key,
@@ -71,12 +79,13 @@ pub fn after_prefix(prefix: &[u8]) -> Key {
 
 /// The newest entry for each key, tombstones included.
 pub(crate) struct Merged {
-    range: Range,
+    pub range: Range,
     /// Newest first, each with its next entry once that has been read.
     sources: Vec<(Source, Option<Entry>)>,
 }
 
-struct Range {
+pub(crate) struct Range {
+    pub reach: Reach,
     shelf: Arc<RunShelf>,
     from: Key,
     to: Key,
@@ -108,7 +117,8 @@ struct InRun {
 
 impl Merged {
     pub fn new(shelf: Arc<RunShelf>, from: &[u8], to: &[u8], hash: Option<u64>, remember: bool) -> Self {
-        let range = Range { shelf, from: Key::from_slice(from), to: Key::from_slice(to), hash, remember };
+        let range =
+            Range { shelf, from: Key::from_slice(from), to: Key::from_slice(to), hash, remember, reach: Reach::Stores };
         Self { range, sources: Vec::new() }
     }
 
@@ -187,7 +197,7 @@ impl Source {
                     return Ok((entry.0 < range.to).then_some(entry));
                 }
                 let Some(run) = runs.pop() else { return Ok(None) };
-                let summary = range.shelf.summary(&run)?;
+                let summary = range.shelf.summary(&run, range.reach)?;
                 let wanted = range.hash.is_none_or(|hash| filter::may_hold(&summary.filter, hash));
                 *at = wanted.then(|| InRun { next_block: summary.seek(&range.from), run, summary, block: None });
             },
@@ -205,7 +215,7 @@ impl InRun {
                 return Ok(Some((Key::from_slice(key), value.map(|value| block.share(value)))));
             }
             let Some(frame) = self.summary.frame(self.next_block) else { return Ok(None) };
-            let block = range.shelf.block(&self.run, frame, range.remember)?;
+            let block = range.shelf.block(&self.run, frame, range.remember, range.reach)?;
             let position = if self.block.is_none() { block.seek(&range.from) } else { 0 };
             (self.block, self.next_block) = (Some((block, position)), self.next_block + 1);
         }

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use annal_env::sync::atomic::{AtomicBool, Ordering};
 use annal_log::{Error, Log, ObjectId, Result, Shelf, Spread};
 use annal_seal::TAG_BYTES;
 use annal_store::Store;
@@ -14,6 +14,7 @@ use quick_cache::sync::Cache;
 
 use crate::block::Block;
 use crate::run::{Run, RunInfo, Summary, unpack_block};
+use crate::scan::Reach;
 
 /// A scan uses each block many times in a row. Only a use later than this shows that a block is worth keeping.
 const ONE_VISIT: Duration = Duration::from_secs(1);
@@ -94,19 +95,19 @@ impl RunShelf {
             .is_none_or(|summary| crate::filter::may_hold(&summary.filter, hash))
     }
 
-    pub fn summary(&self, run: &Run) -> Result<Arc<Summary>> {
+    pub fn summary(&self, run: &Run, reach: Reach) -> Result<Arc<Summary>> {
         let info = &run.info;
         // Two threads may load it at once. Waiting for the other could be waiting for a store.
         if let Some(summary) = self.summaries.get(&info.spread.id.random) {
             return Ok(summary);
         }
         let size = info.spread.bytes.saturating_sub(info.summary_offset);
-        let summary = Arc::new(Summary::parse(&self.frame(run, info.summary_offset, size)?)?);
+        let summary = Arc::new(Summary::parse(&self.frame(run, info.summary_offset, size, reach)?)?);
         self.summaries.insert(info.spread.id.random, summary.clone());
         Ok(summary)
     }
 
-    pub fn block(&self, run: &Run, (offset, size): (u32, u32), remember: bool) -> Result<Arc<Block>> {
+    pub fn block(&self, run: &Run, (offset, size): (u32, u32), remember: bool, reach: Reach) -> Result<Arc<Block>> {
         let key = (run.info.spread.id.random, offset);
         let now = self.log.env().steady();
         if let Some((block, loaded)) = self.blocks.peek(&key) {
@@ -115,14 +116,14 @@ impl RunShelf {
             }
             return Ok(block);
         }
-        let block = Arc::new(unpack_block(self.frame(run, offset, size)?)?);
+        let block = Arc::new(unpack_block(self.frame(run, offset, size, reach)?)?);
         if remember {
             self.blocks.insert(key, (block.clone(), now));
         }
         Ok(block)
     }
 
-    fn frame(&self, run: &Run, offset: u32, size: u32) -> Result<Vec<u8>> {
+    fn frame(&self, run: &Run, offset: u32, size: u32, reach: Reach) -> Result<Vec<u8>> {
         let (mut sealed, mut plain) = (vec![0; size as usize], vec![0; (size as usize).saturating_sub(TAG_BYTES)]);
         let mut open = |sealed: &[u8]| run.segment.open_into(offset.into(), sealed, &mut plain).is_ok();
         let name = run.info.spread.id.name();
@@ -131,7 +132,9 @@ impl RunShelf {
             if found != Err(annal_store::Error::NotFound) && self.mirror.delete(&name).is_ok() {
                 self.doubt_mirror();
             }
-            crate::haste::may_wait_for(run.info.spread.id, (offset, size))?;
+            if reach == Reach::Local {
+                return Err(Error::WouldWait { run: run.info.spread.id, frame: (offset, size) });
+            }
             self.log.read_object(&run.info.spread, offset as usize, &mut sealed, &mut open)?;
         }
         Ok(plain)

@@ -1,17 +1,17 @@
 //! One ordered table.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
+use annal_env::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use annal_env::sync::{Mutex, RwLock};
 use annal_log::Result;
 use bytes::Bytes;
-use parking_lot::{Mutex, RwLock};
 
 use crate::block::{put_row, take_row};
 use crate::filter;
 use crate::memtable::Memtable;
 use crate::run::{Level, Run};
-use crate::scan::{Merged, Scan};
+use crate::scan::{Merged, Reach, Scan};
 use crate::shelf::RunShelf;
 
 /// Keys are not empty, and do not start with 40 bytes of 0xff.
@@ -22,7 +22,7 @@ pub struct Tree {
     /// The changes since the last cut, as the journal will hold them. Its lock orders writers.
     batch: Mutex<Vec<u8>>,
     batch_bytes: AtomicUsize,
-    /// How many tombstones scans have stepped over since the tree was last merged whole.
+    /// How many tombstones scans have stepped over since the tree was last compacted whole.
     pub(crate) wasted_steps: Arc<AtomicU64>,
 }
 
@@ -62,17 +62,21 @@ impl Tree {
     }
 
     pub fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.get_within(key, Reach::Stores)
+    }
+
+    pub(crate) fn get_within(&self, key: &[u8], reach: Reach) -> Result<Option<Bytes>> {
         let version = self.version();
         if let Some(value) = version.active.get(key).or_else(|| version.frozen.as_ref()?.get(key)) {
             return Ok(value);
         }
         let hash = filter::hash(key, self.suffix_bytes);
         for run in version.covering(key) {
-            let summary = self.shelf.summary(run)?;
+            let summary = self.shelf.summary(run, reach)?;
             if filter::may_hold(&summary.filter, hash)
                 && let Some(frame) = summary.frame(summary.seek(key))
             {
-                let block = self.shelf.block(run, frame, true)?;
+                let block = self.shelf.block(run, frame, true, reach)?;
                 if let Some((_, value)) = block.row(block.seek(key)).filter(|(found, _)| *found == key) {
                     return Ok(value.map(|value| block.share(value)));
                 }
@@ -81,30 +85,30 @@ impl Tree {
         Ok(None)
     }
 
-    /// The rows from `from` up to but not including `to`. Changes made meanwhile may or may not be seen.
-    pub fn scan(&self, from: &[u8], to: &[u8]) -> Scan {
-        self.scan_with(from, to, None, true)
-    }
-
     /// The rows from `from` whose keys start with its first `prefix_bytes`.
     pub fn scan_prefix(&self, from: &[u8], prefix_bytes: usize) -> Scan {
-        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, true)
+        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, true, Reach::Stores)
     }
 
     /// The rows from `from` whose keys differ from it only in the suffix. The filters rule out most runs.
     pub fn scan_family(&self, from: &[u8]) -> Scan {
+        self.scan_family_within(from, Reach::Stores)
+    }
+
+    pub(crate) fn scan_family_within(&self, from: &[u8], reach: Reach) -> Scan {
         let to = crate::scan::after_prefix(&from[..from.len() - self.suffix_bytes]);
-        self.scan_with(from, &to, Some(filter::hash(from, self.suffix_bytes)), true)
+        self.scan_with(from, &to, Some(filter::hash(from, self.suffix_bytes)), true, reach)
     }
 
     /// Like [`Self::scan_prefix`], for a long pass that should leave the cache as it is.
     pub fn sweep(&self, from: &[u8], prefix_bytes: usize) -> Scan {
-        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, false)
+        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, false, Reach::Stores)
     }
 
-    fn scan_with(&self, from: &[u8], to: &[u8], hash: Option<u64>, remember: bool) -> Scan {
+    pub(crate) fn scan_with(&self, from: &[u8], to: &[u8], hash: Option<u64>, remember: bool, reach: Reach) -> Scan {
         let version = self.version();
         let mut merged = Merged::new(self.shelf.clone(), from, to, hash, remember);
+        merged.range.reach = reach;
         [&version.active].into_iter().chain(&version.frozen).for_each(|memtable| merged.add_memtable(memtable.clone()));
         version.levels.iter().for_each(|level| merged.add_level(level));
         Scan::new(merged, self.wasted_steps.clone())

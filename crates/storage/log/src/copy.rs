@@ -38,7 +38,7 @@ pub(crate) fn require_still_a_copy(copy: &Member) -> Result<()> {
 impl Log {
     /// Whether a copy lacks a change.
     pub fn has_trailing_copy(&self) -> bool {
-        let (members, changed) = (self.members(), self.acknowledged.load(std::sync::atomic::Ordering::Relaxed));
+        let (members, changed) = (self.members(), self.acknowledged.load(annal_env::sync::atomic::Ordering::Relaxed));
         members.copies.iter().any(|copy| {
             copy.shipped.try_lock().is_none_or(|shipped| {
                 shipped.as_ref().and_then(|shipped| shipped.tip).is_none_or(|(head, _)| head.number < changed)
@@ -46,18 +46,20 @@ impl Log {
         })
     }
 
-    pub fn begin_shipment(&self) -> Result<Shipment> {
+    /// `None` if a checkpoint has come meanwhile. The next try has better luck.
+    pub fn begin_shipment(&self) -> Result<Option<Shipment>> {
         let mut journal = self.journal.lock();
         self.send_all(&mut journal)?;
         let (members, (_, hash)) = (self.members(), journal.newest());
         drop(journal);
         let scanner = self.scanner.lock().get_or_insert_with(|| Scanner::new(&self.keys)).clone();
         let mut chain = Chain::read(&members, &scanner, members.quorum(), false)?;
-        // Anything later may not be acknowledged. If a checkpoint has come meanwhile, the next round has better luck.
+        // Anything later may not be acknowledged.
         let end =
             chain.records.iter().position(|record| record.hash == hash && record.head.base == chain.tip().head.base);
-        chain.records.truncate(end.ok_or(Error::Busy(None))? + 1);
-        Ok(Shipment(chain))
+        let Some(end) = end else { return Ok(None) };
+        chain.records.truncate(end + 1);
+        Ok(Some(Shipment(chain)))
     }
 
     /// Brings every copy up to the shipment. `objects` must hold all that it names, and `load` gives one's bytes.

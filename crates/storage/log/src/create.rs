@@ -63,7 +63,8 @@ pub fn create(
         seats_made: stores.len() as u16,
         evicted: Vec::new(),
     };
-    let label = Label { public: Public { features: Vec::new(), slots: vec![slot] }, private };
+    let mut label = Label { public: Public { features: Vec::new(), slots: vec![slot] }, private };
+    label.public.claim_features();
     let keys = Arc::new(Keyring::new(volume, label.private.generations.clone(), env.clone()));
     let members = Members::of(env, &label, None, |seat| stores[usize::from(seat.number)].clone());
     for member in &members.all {

@@ -34,6 +34,11 @@ pub enum Error {
     Replaced,
     #[error("the volume is open read-only")]
     ReadOnly,
+    #[error("the volume is being closed")]
+    Closing,
+    /// For a read that was told not to wait. Fetch that frame of the run, and read again.
+    #[error("a part of the index has yet to be fetched")]
+    WouldWait { run: crate::ObjectId, frame: (u32, u32) },
     #[error("the volume is read-only: {0}")]
     Unwritable(String),
     #[error("the stores have been rolled back: this machine has seen record {seen}, and they do not hold it")]

@@ -10,13 +10,13 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use annal_env::sync::Mutex;
+use annal_env::sync::atomic::{AtomicBool, Ordering};
 use annal_env::{Env, WallNanos};
 use annal_seal::{Keyring, Kind};
 use annal_store::{Error as StoreError, Listed, Lock, Store};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{decode, encode};
@@ -77,9 +77,9 @@ impl Claimant {
 
 /// A writer that has just been killed holds its locks until its last thread has ended.
 fn patiently<T>(env: &Env, attempt: impl Fn() -> T, is_busy: impl Fn(&T) -> bool) -> T {
-    for _ in 0..if env.has_threads() { LOCK_ATTEMPTS } else { 0 } {
+    for _ in 0..LOCK_ATTEMPTS {
         match attempt() {
-            result if is_busy(&result) => std::thread::sleep(Duration::from_millis(25)),
+            result if is_busy(&result) => env.sleep(Duration::from_millis(25)),
             result => return result,
         }
     }
@@ -91,11 +91,7 @@ fn stays_silent<T>(env: &Env, stores: &[(Arc<Member>, T)]) -> bool {
     let heartbeats = || stores.iter().map(|(member, _)| member.store.get(HEARTBEAT).ok()).collect::<Vec<_>>();
     let first = heartbeats();
     for _ in 0..WATCHED_SECONDS {
-        if env.has_threads() {
-            std::thread::sleep(Duration::from_secs(1));
-        } else {
-            env.give_way();
-        }
+        env.sleep(Duration::from_secs(1));
         if heartbeats().iter().zip(&first).any(|(now, first)| now.is_some() && now != first) {
             return false;
         }

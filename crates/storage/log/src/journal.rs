@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use parking_lot::{Condvar, Mutex};
+use annal_env::sync::atomic::Ordering;
+use annal_env::sync::{Condvar, Mutex};
 
 use crate::codec::encode;
 use crate::fence::Fence;

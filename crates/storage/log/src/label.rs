@@ -51,7 +51,7 @@ pub(crate) enum Unaware {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Public {
-    /// This version knows none.
+    /// Each writer adds [`FORMAT_2`], the only one that this version knows.
     pub features: Vec<(String, Unaware)>,
     pub slots: Vec<Slot>,
 }
@@ -242,11 +242,24 @@ impl Sealed {
 
 pub(crate) const MAX_SLOTS: usize = 32;
 
+/// It keeps out the programs that would misread the rows of format 2.
+const FORMAT_2: &str = "format 2";
+
 impl Public {
+    /// Lists what this version writes, and drops what it will not keep up. Returns whether that changed anything.
+    pub fn claim_features(&mut self) -> bool {
+        let before = self.features.clone();
+        self.features.retain(|(_, unaware)| *unaware != Unaware::MayIgnore);
+        if self.features.iter().all(|(name, _)| name != FORMAT_2) {
+            self.features.push((FORMAT_2.into(), Unaware::MustRefuse));
+        }
+        self.features != before
+    }
+
     /// Refuses by name a feature that forbids this use.
     pub fn check_features(&self, writing: bool) -> Result<()> {
         let forbids = |unaware| unaware == Unaware::MustRefuse || (writing && unaware == Unaware::MayRead);
-        match self.features.iter().find(|(_, unaware)| forbids(*unaware)) {
+        match self.features.iter().find(|(name, unaware)| name != FORMAT_2 && forbids(*unaware)) {
             Some((name, Unaware::MayRead)) => Err(Error::Unsupported(format!("the feature {name:?} for writing"))),
             Some((name, _)) => Err(Error::Unsupported(format!("the feature {name:?}"))),
             None => Ok(()),
@@ -370,7 +383,7 @@ mod tests {
             }
             assert_eq!(store.list("fence") == fences, !writes);
             let features = open(Mode::Read).map(|(log, _)| log.label().public.features.len());
-            assert_eq!(features.ok(), reads.then_some(usize::from(!writes)));
+            assert_eq!(features.ok(), reads.then_some(1 + usize::from(!writes)));
         }
     }
 }

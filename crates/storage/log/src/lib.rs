@@ -28,14 +28,15 @@ mod watch;
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use annal_env::Env;
+use annal_env::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use annal_env::sync::{Mutex, RwLock};
 use annal_seal::Keyring;
 use annal_store::Space;
-use parking_lot::{Mutex, RwLock};
 
 pub use annal_seal::{Cost, VolumeId};
+pub use copy::Shipment;
 pub use copy_check::Copies;
 pub use create::{check_fit, create};
 pub use error::{Error, Result};
@@ -121,6 +122,11 @@ impl Log {
     /// The number that tells this writer from all others; 0 for a reader.
     pub fn epoch(&self) -> u32 {
         self.fence.as_ref().map_or(0, |fence| fence.epoch)
+    }
+
+    /// Whether it only reads, so that a writer elsewhere may change anything at any time.
+    pub fn is_follower(&self) -> bool {
+        self.fence.is_none()
     }
 
     pub fn is_writable(&self) -> bool {

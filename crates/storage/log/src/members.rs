@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use annal_env::Env;
+use annal_env::sync::{Condvar, Mutex};
 use annal_store::{Lock, Space, Store};
-use parking_lot::{Condvar, Mutex};
 
 use crate::journal::Lane;
 use crate::label::{Label, Role, Seat};

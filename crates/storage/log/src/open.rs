@@ -8,7 +8,7 @@ use annal_store::Store;
 
 use crate::fence::{Claimant, Fence};
 use crate::journal::Journal;
-use crate::label::{Label, Name, Role, Sealed, Seat, Unaware};
+use crate::label::{Label, Name, Role, Sealed, Seat};
 use crate::marker::Marker;
 use crate::members::{Member, Members};
 use crate::recover::{Chain, Checkpoint, Scanner, Term};
@@ -116,11 +116,9 @@ impl Log {
         }
         let Opening { open, keys, mut label, members, scanner, marker, .. } = opening;
         if let Some(fence) = &fence {
-            // This writer will not keep up what such a feature stands for.
-            let is_unkept = |(_, unaware): &mut (String, Unaware)| *unaware == Unaware::MayIgnore;
-            let has_dropped = label.public.features.extract_if(.., is_unkept).count() > 0;
+            let has_new_features = label.public.claim_features();
             // A change that the last writer did not finish may be on a store that is away, or on its way to one.
-            if label.private.number == 0 || has_dropped || fence.follows_crash {
+            if label.private.number == 0 || has_new_features || fence.follows_crash {
                 label.private.number = Label::number_after(stored_label, fence.epoch, &open.env)?;
             }
         }

@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 
+use annal_env::sync::{Promise, thread_local};
 use annal_store::{Error as StoreError, Reading};
 
 use crate::members::{Member, Members, PATIENCE};
@@ -29,7 +30,7 @@ impl Log {
     ) -> Result<()> {
         let members = self.members();
         let held = &*members.as_held(spread);
-        let (name, is_follower) = (spread.id.name(), self.epoch() == 0);
+        let (name, is_follower) = (spread.id.name(), self.is_follower());
         let mut reader = Reader {
             members: &members,
             spread: held,
@@ -120,7 +121,7 @@ impl Reader<'_> {
     }
 
     fn rebuild(&mut self, way: Way, wanted: usize, start: usize, piece: &mut [u8]) -> bool {
-        thread_local!(static PARTS: RefCell<Vec<Column>> = const { RefCell::new(Vec::new()) });
+        thread_local!(static PARTS: RefCell<Vec<Column>> = RefCell::default());
         let (spread, need) = (self.spread, usize::from(self.spread.need));
         let range = match way {
             Way::Quick => {
@@ -138,7 +139,8 @@ impl Reader<'_> {
                 *index != wanted,
             )
         });
-        PARTS.with_borrow_mut(|parts| {
+        PARTS.with(|parts| {
+            let parts = &mut *parts.borrow_mut();
             let (columns, mut found) = (range.len().div_ceil(COLUMN_BYTES), Vec::new());
             parts.resize(parts.len().max(need * columns), [0; COLUMN_BYTES]);
             for index in order {
@@ -226,12 +228,15 @@ impl Reader<'_> {
         buffer: &mut [u8],
         how: Reading,
     ) -> annal_store::Result<()> {
-        let (answer, answered) = mpsc::sync_channel(1);
-        let (call, name, mut bytes) = (member.begin_call(), self.name.clone(), vec![0; buffer.len()]);
+        let answer = Arc::new(Promise::default());
+        let promised = answer.clone();
+        let call = member.begin_call();
+        let name = self.name.clone();
+        let mut bytes = vec![0; buffer.len()];
         self.members
             .env
-            .spawn(move || _ = answer.send(call.store.read_at(&name, offset, &mut bytes, how).map(|()| bytes)));
-        let Ok(bytes) = answered.recv_timeout(PATIENCE) else {
+            .spawn(move || promised.fulfil(call.store.read_at(&name, offset, &mut bytes, how).map(|()| bytes)));
+        let Some(bytes) = answer.take_within(PATIENCE) else {
             member.health.lock().slow_until = Some(self.members.env.steady() + 10 * PATIENCE);
             self.has_left_behind = true;
             return Err(StoreError::Failed("it does not answer in time".into()));

@@ -7,9 +7,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use annal_env::sync::Mutex;
 use annal_seal::Keyring;
 use annal_store::{Error as StoreError, Listed, Reading};
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::codec::decode;
@@ -101,8 +101,8 @@ impl Chain {
     pub fn read(members: &Members, scanner: &Arc<Scanner>, enough: usize, salvage: bool) -> Result<Self> {
         let mut attempt = 1;
         loop {
-            let (shared, in_parallel) = (scanner.clone(), members.env.has_threads());
-            let scan = move |member: &Member| shared.scan(member, in_parallel, salvage);
+            let shared = scanner.clone();
+            let scan = move |member: &Member| shared.scan(member, salvage);
             let holdings = members.on_each(members.up(), members.quorum(), scan);
             if holdings.len() < enough {
                 return Err(members.shortage(enough, holdings.len()));
@@ -220,7 +220,7 @@ impl Scanner {
         Ok(Some((object.len() as u64, Record::scan(&self.keys, &object).map(note).collect())))
     }
 
-    fn scan(&self, member: &Member, in_parallel: bool, salvage: bool) -> Result<Holding> {
+    fn scan(&self, member: &Member, salvage: bool) -> Result<Holding> {
         let mut listed = list_whole(&*member.store, "journal").map_err(|cause| member.error(cause))?;
         let mut objects = self.objects.lock().remove(&member.seat.store).unwrap_or_default();
         objects.retain(|name, (bytes, _)| listed.binary_search(&Listed { name: name.clone(), bytes: *bytes }).is_ok());
@@ -231,14 +231,10 @@ impl Scanner {
                 .collect::<Result<Vec<_>>>()
         };
         // S3 has an object for each flush, and a round trip for each object.
-        let parts = if member.store.is_local() || !in_parallel {
+        let parts = if member.store.is_local() {
             vec![read(&listed)]
         } else {
-            std::thread::scope(|scope| {
-                let readers: Vec<_> =
-                    listed.chunks(listed.len() / PARALLEL_READS + 1).map(|part| scope.spawn(|| read(part))).collect();
-                readers.into_iter().map(|reader| reader.join().expect("it does not panic")).collect()
-            })
+            self.keys.env().map_in_parallel(listed.chunks(listed.len() / PARALLEL_READS + 1).collect(), read)
         };
         for part in parts {
             objects.extend(part?.into_iter().filter_map(|(name, scanned)| Some((name, scanned?))));
@@ -261,7 +257,7 @@ impl Scanner {
         let end = found.values().map(|record| place(record)).max();
         for copy in &members.copies {
             let scanner = Self::new(&self.keys);
-            if crate::copy::require_still_a_copy(copy).is_ok() && scanner.scan(copy, false, false).is_ok() {
+            if crate::copy::require_still_a_copy(copy).is_ok() && scanner.scan(copy, false).is_ok() {
                 let records = std::mem::take(&mut *scanner.found.lock());
                 found.extend(records.into_iter().filter(|(_, record)| record.is_whole() && Some(place(record)) < end));
             }
@@ -273,7 +269,7 @@ impl Scanner {
         if crate::label::Name::find(&*former.store)?.volume != self.keys.volume() {
             return Ok(());
         }
-        let holding = Self::new(&self.keys).scan(former, false, false)?;
+        let holding = Self::new(&self.keys).scan(former, false)?;
         // Records that do not open are under a key generation that the other side began.
         let is_sealed_off = holding.heads.is_empty()
             && !list_whole(&*former.store, "journal").map_err(|cause| former.error(cause))?.is_empty();

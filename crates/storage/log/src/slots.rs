@@ -124,7 +124,7 @@ impl Log {
         let (members, fence, mut label) = (self.members(), self.writer()?.clone(), Label::clone(&self.label()));
         members.on_quorum(move |member| fence.confirm(member))?;
         label.remove_keys(Label::number_after(label.private.number, self.epoch(), &self.env)?, &self.env);
-        self.closed.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.closed.store(true, annal_env::sync::atomic::Ordering::Relaxed);
         let (keys, everyone) = (self.keys.clone(), Members::everyone(&members).cloned().collect());
         let reached = members.on_each(everyone, 1, move |member| {
             identify(member, keys.volume())?;

@@ -24,11 +24,11 @@ impl Log {
             }
             // A store that was left behind for being slow is needed after all, so its call is waited for.
             let hoped_for = members.all.iter().filter(|member| member.may_answer()).count();
-            if hoped_for < members.quorum() || !self.env.has_threads() {
+            if hoped_for < members.quorum() {
                 return Err(members.shortage(members.quorum(), up));
             }
             self.writer()?;
-            std::thread::sleep(LOOK_AGAIN_AFTER);
+            self.env.sleep(LOOK_AGAIN_AFTER);
         }
         Ok(members)
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use annal_env::Env;
-use parking_lot::RwLock;
+use annal_env::sync::RwLock;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::locked::{self, Locked, wiping_stack};
@@ -94,6 +94,10 @@ pub struct Keyring {
 }
 
 impl Keyring {
+    pub fn env(&self) -> &Env {
+        &self.env
+    }
+
     pub fn new(volume: VolumeId, generations: Vec<Secret>, env: Env) -> Self {
         assert!(!generations.is_empty());
         Self { volume, env, generations: RwLock::new(generations) }

@@ -212,7 +212,7 @@ impl Network {
         let (mut state, env) = (self.state.lock(), self.world.env());
         let (name, key) = (format!("u{}", state.clients.len()), PublicKey(env.random()));
         let change = TeamChange::AddUser { name, key: key.0, is_admin };
-        state.server.volume.change_team(&state.server.driver.caller, &change).unwrap();
+        state.server.volume.team().change_team(&state.server.driver.caller, &change).unwrap();
         let remote = Remote::new(Options {
             is_resident: false,
             env,

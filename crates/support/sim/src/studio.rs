@@ -104,14 +104,14 @@ impl Studio {
 
     pub fn snapshot(&mut self, branch: &str) -> String {
         let (name, bench) = (self.new_name(), &self.branches[branch]);
-        bench.driver.files.create_snapshot(&name).unwrap();
+        bench.driver.files.tools().create_snapshot(&name).unwrap();
         self.snapshots.insert(name.clone(), bench.model.tree());
         name
     }
 
     pub fn branch(&mut self, parent: &str, from: Option<&str>) -> String {
         let (name, driver) = (self.new_name(), &self.branches[parent].driver);
-        driver.files.create_branch(&driver.caller, &name, from, None).unwrap();
+        driver.files.tools().create_branch(&driver.caller, &name, from, None).unwrap();
         self.open(&name);
         name
     }
@@ -119,17 +119,23 @@ impl Studio {
     pub fn delete_branch(&mut self, name: &str) {
         self.bench(name).close_all();
         self.branches.remove(name);
-        self.volume.delete_branch(name).unwrap();
+        self.volume.writer().unwrap().delete_branch(name).unwrap();
     }
 
     pub fn restore(&self, branch: &str, source: &str, to: Option<&str>) -> annal_volume::Result<Outcome> {
         let Driver { files, caller, .. } = &self.branches[branch].driver;
-        files.restore(caller, (files, source.as_bytes()), to.map(str::as_bytes), &Selection::default(), &mut |_| true)
+        files.tools().restore(
+            caller,
+            (files.names(), source.as_bytes()),
+            to.map(str::as_bytes),
+            &Selection::default(),
+            &mut |_| true,
+        )
     }
 
     pub fn undo(&self, branch: &str, change: u64) -> annal_volume::Result<Outcome> {
         let Driver { files, caller, .. } = &self.branches[branch].driver;
-        files.undo(caller, (b"", change), None, &Selection::default(), &mut |_| true)
+        files.tools().undo(caller, (b"", change), None, &Selection::default(), &mut |_| true)
     }
 
     pub fn merge(
@@ -139,7 +145,7 @@ impl Studio {
         prefer: Option<Prefer>,
     ) -> annal_volume::Result<(Outcome, Vec<Note>)> {
         let (Driver { files, caller, .. }, mut notes) = (&self.branches[target].driver, Vec::new());
-        let outcome = files.merge(caller, (b"", source), prefer, &Selection::default(), &mut |note| {
+        let outcome = files.tools().merge(caller, (b"", source), prefer, &Selection::default(), &mut |note| {
             notes.push(note);
             true
         });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use annal_env::{Clock, Env, Random, WallNanos};
+use annal_env::{Clock, Env, Random, Threads, Waiter, WallNanos, Work};
 use annal_fs::Caller;
 use annal_log::{Chunking, Cost, Log, Mode, Open, Owner, Settings};
 use annal_store::{Folder, Store};
@@ -68,10 +68,34 @@ impl Clock for SimClock {
     }
 }
 
+/// Work runs on the one thread that there is, as soon as it is started. Whoever waits lets the test's others in.
+struct Inline(Arc<SimClock>);
+
+impl Threads for Inline {
+    fn spawn(&self, work: Work<'static>) {
+        work();
+    }
+
+    fn run_all(&self, works: Vec<Work>) {
+        for work in works {
+            work();
+        }
+    }
+
+    fn sleep(&self, _: Duration) {
+        self.0.give_way();
+    }
+
+    fn wait(&self, waiter: &mut dyn Waiter) {
+        waiter.unlocked(&mut || self.0.give_way());
+    }
+}
+
 #[derive(Clone)]
 pub struct World {
     pub rng: Rng,
     clock: Arc<SimClock>,
+    threads: Arc<dyn Threads>,
     /// Store `i` has the location `i`.
     pub disks: Vec<Arc<SimDisk>>,
     /// The state directory.
@@ -96,10 +120,12 @@ impl World {
     /// The volume is on the first `stores` of the disks.
     pub fn with_disks(seed: u64, disks: Vec<Arc<SimDisk>>, stores: usize, need: usize) -> Self {
         let rng = Rng::new(seed);
+        let clock = Arc::new(SimClock::default());
         let world = Self {
             memory_bytes: rng.pick(&[150_000, 600_000, 64 << 20]),
             rng,
-            clock: Arc::default(),
+            threads: Arc::new(Inline(clock.clone())),
+            clock,
             disks,
             state: Arc::default(),
         };
@@ -112,7 +138,7 @@ impl World {
     }
 
     pub fn env(&self) -> Env {
-        Env::single_threaded(self.clock.clone(), Arc::new(self.rng.clone()))
+        Env::new(self.clock.clone(), Arc::new(self.rng.clone()), self.threads.clone())
     }
 
     pub fn life(&self) -> Arc<Life> {

@@ -10,12 +10,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use annal_env::sync::Mutex;
 use annal_fs::Kind;
-use parking_lot::Mutex;
+use annal_rows::{Database, Seq, View};
 
 use self::pattern::Pattern;
-use crate::rows::{BranchId, Ino, Seq, View};
-use crate::{Result, Volume};
+use crate::{BranchId, Ino, Result};
 
 /// A read that takes this much longer than decoding would has waited.
 const SLOW: Duration = Duration::from_micros(400);
@@ -32,8 +32,11 @@ const MAX_FILES_AHEAD: usize = 64;
 
 type File = (BranchId, Seq, Ino);
 
-#[derive(Default)]
-pub(crate) struct Readahead(Mutex<State>);
+/// For one mount, so that reads through others do not share its lock.
+pub(crate) struct Readahead {
+    db: Arc<Database>,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -57,21 +60,19 @@ struct Walk {
     ahead: usize,
 }
 
-impl Volume {
+impl Readahead {
+    pub fn new(db: Arc<Database>) -> Arc<Self> {
+        Arc::new(Self { db, state: Mutex::default() })
+    }
+
     /// Reads for a program, and gets ready for its next read.
-    pub(crate) fn read_and_look_ahead(
-        self: &Arc<Self>,
-        view: &View,
-        ino: Ino,
-        offset: u64,
-        out: &mut [u8],
-    ) -> Result<usize> {
-        let env = self.engine.log.env();
-        let (began, fetched) = (env.steady(), self.engine.content.readahead_hits());
-        let bytes = self.read_at(view, ino, offset, out)?;
+    pub fn read(self: &Arc<Self>, view: &View, ino: Ino, offset: u64, out: &mut [u8]) -> Result<usize> {
+        let env = self.db.env();
+        let (began, fetched) = (env.steady(), self.db.engine.content.readahead_hits());
+        let bytes = self.db.read_at(view, ino, offset, out)?;
         let is_slow = env.steady() - began > SLOW + Duration::from_micros(bytes as u64 / DECODED_BYTES_PER_MICRO);
-        let mut state = self.readahead.0.lock();
-        if is_slow || self.engine.content.readahead_hits() == fetched {
+        let mut state = self.state.lock();
+        if is_slow || self.db.engine.content.readahead_hits() == fetched {
             state.slow = state.slow << 1 | u64::from(is_slow);
         }
         if state.slow.count_ones() < SLOW_READS || bytes == 0 {
@@ -84,7 +85,7 @@ impl Volume {
         let ranges = if offset == 0 {
             pattern.restart(bytes as u64)
         } else {
-            pattern.follow(offset..offset + bytes as u64, self.memory_bytes as u64 / 64)
+            pattern.follow(offset..offset + bytes as u64, self.db.memory_bytes as u64 / 64)
         };
         state.files.truncate(FILES_FOLLOWED - 1);
         state.files.push_front((file, pattern));
@@ -105,7 +106,7 @@ impl Volume {
     fn next_in_walk(&self, view: &View, ino: Ino) -> Result<Vec<Ino>> {
         let home = view.inode(ino)?.home;
         let (folder, cookie) = ((view.branch(), view.until(), home.folder), view.tables.cookie(&home.name));
-        let mut state = self.readahead.0.lock();
+        let mut state = self.state.lock();
         if state.walk.folder != folder {
             state.walk = Walk { folder, files: usize::from(state.walk.files > 1), ..Walk::default() };
         }
@@ -119,8 +120,8 @@ impl Volume {
         let (after, count) =
             (if is_in_order && walk.cookies.1 == 0 { cookie } else { walk.cookies.1 }, window - walk.ahead);
         drop(state);
-        let page = self.page(view, home.folder, after, count)?;
-        let walk = &mut self.readahead.0.lock().walk;
+        let page = self.db.page(view, home.folder, after, count)?;
+        let walk = &mut self.state.lock().walk;
         if walk.folder == folder {
             (walk.cookies.1, walk.ahead) = (page.last().map_or(after, |(last, ..)| *last), walk.ahead + count);
         }
@@ -132,28 +133,29 @@ impl Volume {
     }
 
     fn fetch(self: &Arc<Self>, view: &View, wanted: impl Iterator<Item = (Ino, Range<u64>)>) {
-        let mut state = self.readahead.0.lock();
+        let mut state = self.state.lock();
         let room = JOBS_QUEUED - state.jobs.len();
         state.jobs.extend(wanted.take(room).map(|(ino, range)| (view.clone(), ino, range)));
         let more = state.jobs.len().min(FETCHERS - state.fetchers);
         state.fetchers += more;
         drop(state);
-        for volume in std::iter::repeat_n(self.clone(), more) {
-            self.engine.log.env().spawn(move || volume.run_fetcher());
+        for readahead in std::iter::repeat_n(self.clone(), more) {
+            self.db.env().spawn(move || readahead.run_fetcher());
         }
     }
 
     fn run_fetcher(&self) {
         loop {
-            let mut state = self.readahead.0.lock();
+            let mut state = self.state.lock();
             let Some((view, ino, range)) = state.jobs.pop_front() else { return state.fetchers -= 1 };
             drop(state);
             // Whoever reads it in earnest will meet the error.
             for placed in self
+                .db
                 .plan_read(&view, ino, range.start, (range.end - range.start) as usize)
                 .map_or(Vec::new(), |reading| reading.extents)
             {
-                let _ = self.engine.content.fetch_ahead(
+                let _ = self.db.engine.content.fetch_ahead(
                     placed.extent.stream,
                     placed.extent.offset..placed.extent.offset + placed.extent.bytes,
                 );

@@ -17,15 +17,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
+use client::Client;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 
-pub use address::S3Address;
-use client::Client;
-pub use profile::ProfileFiles;
-
 use crate::{Cache, Contents, Error, Listed, Lock, Reading, Result, Space, Store};
+
+pub use address::S3Address;
+pub use profile::ProfileFiles;
 
 /// The empty objects that some providers' consoles put in a new folder.
 const PLACEHOLDERS: [&str; 2] = [".bzEmpty", ".emptyFolderPlaceholder"];

@@ -67,7 +67,7 @@ impl Tree {
             let (path, is_ceiling) = (rng.pick(&PATHS), rng.one_in(8));
             let who = rng.pick(&[&USERS[1..], &GROUPS, &["others", "others", "anyone"]].concat());
             let rights = (!rng.one_in(6)).then(|| Rights(rng.below(16) as u8 | u8::from(!rng.one_in(3))));
-            driver.files.set_rule(&driver.caller, path.as_bytes(), who, rights, is_ceiling).unwrap();
+            driver.files.sharing().set_rule(&driver.caller, path.as_bytes(), who, rights, is_ceiling).unwrap();
             self.rules.remove(&(path, is_ceiling, who));
             self.rules.extend(rights.map(|rights| ((path, is_ceiling, who), rights)));
             if rng.one_in(12) {
@@ -102,8 +102,8 @@ fn decisions_agree_with_a_transcription_of_the_rules() {
         let world = World::new(seed, 1, 1);
         let (rng, process, mut groups, mut main) = (&world.rng, world.mount(), Memberships::new(), Tree::default());
         let (volume, driver) = (&process.volume, &process.driver);
-        let change = |change| volume.change_team(&driver.caller, &change).unwrap();
-        let caller = |user| volume.standing(&key_of(user), None).unwrap().caller;
+        let change = |change| volume.team().change_team(&driver.caller, &change).unwrap();
+        let caller = |user| volume.team().standing(&key_of(user), None).unwrap().caller;
         USERS.into_iter().for_each(|user| {
             change(TeamChange::AddUser { name: user.into(), key: key_of(user), is_admin: user == "admin" })
         });
@@ -129,8 +129,8 @@ fn decisions_agree_with_a_transcription_of_the_rules() {
         regroup();
         main.change(rng, driver, 5 + rng.below(30));
         let (then, mut branch) = (main.clone(), main.clone());
-        driver.files.create_snapshot("then").unwrap();
-        driver.files.create_branch(&driver.caller, "side", None, None).unwrap();
+        driver.files.tools().create_snapshot("then").unwrap();
+        driver.files.tools().create_branch(&driver.caller, "side", None, None).unwrap();
         let side = Driver::on_branch(volume, "side").unwrap();
         branch.change(rng, &side, rng.below(6));
         main.change(rng, driver, rng.below(6));
@@ -158,7 +158,7 @@ fn decisions_agree_with_a_transcription_of_the_rules() {
                 branch & now & readable,
                 "{user} at {path:?} of the branch"
             );
-            let explained = driver.files.explain_rights(
+            let explained = driver.files.sharing().explain_rights(
                 &driver.caller,
                 path.as_bytes(),
                 if user == STRANGER { "anyone" } else { user },
@@ -173,9 +173,9 @@ fn decisions_agree_with_a_transcription_of_the_rules() {
                 found[which] |= other.strip_suffix(b"@@v1").unwrap_or(other) == path.as_bytes();
                 true
             };
-            let _ = files.find(&caller, b"", &mut |_, _, _| Verdict::Take, &mut |other| note(0, &other));
-            let _ = files.texts(&caller, b"", &mut |text| note(1, &text.info.path), &mut |_| true);
-            let _ = files.texts_ever(&caller, b"", &Span::default(), &mut |text| note(2, &text.info.path));
+            let _ = files.names().find(&caller, b"", &mut |_, _, _| Verdict::Take, &mut |other| note(0, &other));
+            let _ = files.names().texts(&caller, b"", &mut |text| note(1, &text.info.path), &mut |_| true);
+            let _ = files.names().texts_ever(&caller, b"", &Span::default(), &mut |text| note(2, &text.info.path));
             let reads = path.ends_with('f') && lists(&main) && now.has(Rights::READ);
             assert_eq!(found, [lists(&main) && !path.is_empty(), reads, reads], "{user} finds {path:?}");
             seen.lock().insert(now.0);
@@ -189,21 +189,24 @@ fn a_users_merge_brings_nothing_that_they_could_not_have_by_hand() {
     let world = World::new(0, 1, 1);
     let annal_sim::Process { volume, driver: mut main, .. } = world.mount();
     let user = TeamChange::AddUser { name: "u1".into(), key: key_of("u1"), is_admin: false };
-    volume.change_team(&main.caller, &user).unwrap();
-    let caller = volume.standing(&key_of("u1"), None).unwrap().caller;
+    volume.team().change_team(&main.caller, &user).unwrap();
+    let caller = volume.team().standing(&key_of("u1"), None).unwrap().caller;
     for (folder, rights) in [("", "rwx"), ("/box", "wx"), ("/own", "rwx")] {
         if !folder.is_empty() {
             main.apply(&annal_sim::Op::Mkdir(folder.into())).unwrap();
         }
-        main.files.set_rule(&main.caller, folder.as_bytes(), "u1", Some(rights.parse().unwrap()), false).unwrap();
+        main.files
+            .sharing()
+            .set_rule(&main.caller, folder.as_bytes(), "u1", Some(rights.parse().unwrap()), false)
+            .unwrap();
     }
     main.save("/box/theirs", b"secret").unwrap();
     main.save("/own/old", b"known").unwrap();
     let branch = |parent: &Driver, name: &str| {
-        parent.files.create_branch(&parent.caller, name, None, None).unwrap();
+        parent.files.tools().create_branch(&parent.caller, name, None, None).unwrap();
         Driver::on_branch(&volume, name).unwrap()
     };
-    let merge = |name: &str| main.files.merge(&caller, (b"", name), None, &Default::default(), &mut |_| true);
+    let merge = |name: &str| main.files.tools().merge(&caller, (b"", name), None, &Default::default(), &mut |_| true);
 
     for (name, destination) in [("moves", "/own/new"), ("replaces", "/own/old")] {
         let rename = annal_sim::Op::Rename("/box/theirs".into(), destination.into(), annal_fs::Rename::Replace);

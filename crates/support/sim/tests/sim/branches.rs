@@ -13,7 +13,7 @@ pub fn studio(seed: u64) -> Studio {
     if seed.is_multiple_of(3) {
         process.driver.add_ballast();
     }
-    process.volume.set_policy("all:30m,hourly:5h".parse().unwrap()).unwrap();
+    process.volume.writer().unwrap().set_policy("all:30m,hourly:5h".parse().unwrap()).unwrap();
     Studio::new(&world, &process.volume)
 }
 
@@ -39,7 +39,7 @@ fn check_diff(studio: &Studio, branch: &str, snapshot: &str) {
         differences.extend(if let Note::Differs(difference) = note { Some(difference) } else { None });
         true
     };
-    driver.files.diff(&driver.caller, format!("/.@@{snapshot}").as_bytes(), None, None, &mut hear).unwrap();
+    driver.files.names().diff(&driver.caller, format!("/.@@{snapshot}").as_bytes(), None, None, &mut hear).unwrap();
     let (old, new, text) = (flat(&studio.snapshots[snapshot]), flat(&studio.tree(branch)), |path: &[u8]| {
         String::from_utf8(path.to_vec()).unwrap()
     });
@@ -92,7 +92,7 @@ fn branches_snapshots_and_restores_agree_with_the_model() {
                 (3, _) if branch != "main" => studio.delete_branch(&branch),
                 (4, Some(snapshot)) => {
                     studio.snapshots.remove(&snapshot);
-                    studio.volume.delete_snapshot(&snapshot).unwrap();
+                    studio.volume.writer().unwrap().delete_snapshot(&snapshot).unwrap();
                 }
                 (5, Some(snapshot)) => {
                     let before = studio.tree(&branch);
@@ -114,7 +114,7 @@ fn branches_snapshots_and_restores_agree_with_the_model() {
                 (7 | 8, Some(snapshot)) => check_diff(&studio, &branch, &snapshot),
                 (9 | 10, _) => {
                     world.advance(Duration::from_secs(rng.pick(&[600, 2000, 7000])));
-                    studio.volume.collect(false, &mut |_, _| {}).unwrap();
+                    studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
                 }
                 (11, _) => {
                     studio.branches.values_mut().for_each(|bench| bench.close_all());
@@ -182,7 +182,7 @@ fn merges_agree_with_the_model() {
             [target, source].iter().zip(steps).for_each(|(branch, steps)| studio.work(branch, steps, is_wanted));
             if rng.one_in(3) {
                 world.advance(Duration::from_secs(30_000));
-                studio.volume.collect(false, &mut |_, _| {}).unwrap();
+                studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
             }
             let (ours, theirs) = (studio.tree(target), studio.tree(source));
             let (outcome, notes) = studio.merge(target, source, None).unwrap();
@@ -237,8 +237,8 @@ fn a_deleted_branch_stays_gone() {
     studio.merge("main", &branch, None).unwrap();
     assert_eq!(studio.tree_at("main", &late).unwrap().len(), 2);
     studio.branches.remove(&branch);
-    studio.volume.delete_branch(&branch).unwrap();
-    studio.volume.collect(false, &mut |_, _| {}).unwrap();
+    studio.volume.writer().unwrap().delete_branch(&branch).unwrap();
+    studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
     studio.branch("main", Some(&snapshot));
     assert_eq!(studio.tree_at("main", &late), Err(annal_fs::Errno::NOENT));
     studio.volume.close().unwrap();

@@ -31,11 +31,11 @@ fn a_wrong_clock_expires_nothing() {
     {
         let world = World::new(1, 1, 1);
         let mut process = world.mount();
-        process.volume.set_policy("all:1d".parse().unwrap()).unwrap();
+        process.volume.writer().unwrap().set_policy("all:1d".parse().unwrap()).unwrap();
         let save = |process: &mut annal_sim::Process, text: &str| {
             process.driver.save("/f", text.as_bytes()).unwrap();
             world.idle(process, 2);
-            process.volume.collect(false, &mut |_, _| {}).unwrap();
+            process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
         };
         ["1", "2"].iter().for_each(|text| save(&mut process, text));
         if remounts {
@@ -54,6 +54,7 @@ fn a_wrong_clock_expires_nothing() {
             process
                 .driver
                 .files
+                .names()
                 .versions(&process.driver.caller, b"/f")
                 .unwrap()
                 .iter()
@@ -73,8 +74,8 @@ fn a_volume_that_was_made_in_the_future_expires_its_past_once_that_is_put_right(
     let world = World::new(1, 1, 1);
     world.set_clock_error(3 * 365 * 86_400);
     let mut process = world.mount();
-    process.volume.trust_clock().unwrap();
-    process.volume.set_policy("all:1h".parse().unwrap()).unwrap();
+    process.volume.writer().unwrap().trust_clock().unwrap();
+    process.volume.writer().unwrap().set_policy("all:1h".parse().unwrap()).unwrap();
     let mut save = |text: &[u8]| {
         process.driver.save("/f", text).unwrap();
         world.idle(&process, 2);
@@ -83,9 +84,9 @@ fn a_volume_that_was_made_in_the_future_expires_its_past_once_that_is_put_right(
     world.set_clock_error(0);
     save(b"2");
     save(b"3");
-    process.volume.trust_clock().unwrap();
+    process.volume.writer().unwrap().trust_clock().unwrap();
     world.advance(Duration::from_secs(7200));
-    process.volume.collect(false, &mut |_, _| {}).unwrap();
+    process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
     assert_eq!(process.driver.list("/f@@").unwrap().len(), 1);
 }
 
@@ -96,7 +97,7 @@ fn visit(world: &World) -> (usize, usize) {
     let mut process = world.mount();
     process.driver.save("/f", &world.elapsed().as_nanos().to_le_bytes()).unwrap();
     world.idle(&process, 2);
-    process.volume.collect(false, &mut |_, _| {}).unwrap();
+    process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
     let found = (process.driver.list("/f@@").unwrap().len(), process.volume.branches().unwrap().len());
     process.volume.close().unwrap();
     found
@@ -105,8 +106,8 @@ fn visit(world: &World) -> (usize, usize) {
 fn world_that_keeps(policy: &str) -> World {
     let world = World::new(1, 1, 1);
     let process = world.mount();
-    process.volume.set_policy(policy.parse().unwrap()).unwrap();
-    process.driver.files.create_branch(&process.driver.caller, "job", None, Some(2 * DAY)).unwrap();
+    process.volume.writer().unwrap().set_policy(policy.parse().unwrap()).unwrap();
+    process.driver.files.tools().create_branch(&process.driver.caller, "job", None, Some(2 * DAY)).unwrap();
     process.volume.close().unwrap();
     world
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 fn busy_studio(world: &World) -> (Studio, Arc<annal_sim::Life>) {
     let process = world.mount();
-    process.volume.set_policy("all:1s".parse().unwrap()).unwrap();
+    process.volume.writer().unwrap().set_policy("all:1s".parse().unwrap()).unwrap();
     let mut studio = Studio::new(world, &process.volume);
     for _ in 0..6 {
         let branch = studio.any_branch();
@@ -24,7 +24,7 @@ fn busy_studio(world: &World) -> (Studio, Arc<annal_sim::Life>) {
             (2, _) if branch != "main" => studio.delete_branch(&branch),
             (3, Some(name)) => {
                 studio.snapshots.remove(&name);
-                studio.volume.delete_snapshot(&name).unwrap();
+                studio.volume.writer().unwrap().delete_snapshot(&name).unwrap();
             }
             _ => studio.volume.sync().unwrap(),
         }
@@ -68,7 +68,8 @@ fn a_collection_that_fails_or_dies_loses_nothing() {
         for _ in 0..3 {
             let (studio, life) = busy_studio(&world);
             let before = trees(&studio);
-            let after = through_a_crash(studio, &life, |studio| _ = studio.volume.collect(false, &mut |_, _| {}));
+            let after =
+                through_a_crash(studio, &life, |studio| _ = studio.volume.writer().unwrap().collect(&mut |_, _| {}));
             assert_eq!(trees(&after), before);
             after.volume.close().unwrap();
         }
@@ -98,7 +99,7 @@ fn writers_may_reuse_what_is_being_collected() {
                     _ => {}
                 }
             };
-            world.interleaving(meanwhile, || volume.collect(false, &mut |_, _| {})).unwrap();
+            world.interleaving(meanwhile, || volume.writer().unwrap().collect(&mut |_, _| {})).unwrap();
             studio.lock().verify();
             world.advance(Duration::from_secs(5));
         }
@@ -118,7 +119,7 @@ fn routine_steps(world: &World, volume: &Arc<Volume>, is_busy: bool) -> u64 {
             writer.apply(&Op::Chmod("/busy".into(), 0o600)).unwrap();
         }
     };
-    world.interleaving(meanwhile, || volume.collect_if_due()).unwrap();
+    world.interleaving(meanwhile, || volume.writer().unwrap().collect_if_due()).unwrap();
     volume.tick(); // Levels are merged.
     steps.load(Relaxed)
 }
@@ -130,7 +131,7 @@ fn names_that_are_long_gone_do_not_hold_up_a_collection_and_all_get_their_turn()
     let mut world = World::new(1, 1, 1);
     world.memory_bytes = 8 << 20;
     let Process { volume, mut driver, .. } = world.mount();
-    volume.set_policy("all:1s".parse().unwrap()).unwrap();
+    volume.writer().unwrap().set_policy("all:1s".parse().unwrap()).unwrap();
     for path in (0..NAMES).map(|number| format!("/{number}")) {
         driver.save(&path, b"").and_then(|()| driver.apply(&Op::Unlink(path))).unwrap();
     }
@@ -138,15 +139,15 @@ fn names_that_are_long_gone_do_not_hold_up_a_collection_and_all_get_their_turn()
     let whole = routine_steps(&world, &volume, false);
     assert!(whole > 2 * NAMES, "{whole}");
     // These lie all over the table, and expire only once no collection goes through all of it.
-    volume.set_policy("all:1d".parse().unwrap()).unwrap();
+    volume.writer().unwrap().set_policy("all:1d".parse().unwrap()).unwrap();
     (0..SAVES).for_each(|number| driver.save(&format!("/{}", number % 100), b"again").unwrap());
-    volume.collect(false, &mut |_, _| {}).unwrap();
-    volume.set_policy("all:1s".parse().unwrap()).unwrap();
+    volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
+    volume.writer().unwrap().set_policy("all:1s".parse().unwrap()).unwrap();
     let busy: Vec<u64> = (0..16).map(|_| routine_steps(&world, &volume, true)).collect();
     assert!(busy[8..].iter().all(|steps| *steps < whole / 2), "{busy:?} of {whole}");
     let after = routine_steps(&world, &volume, false);
     assert!(after < whole + SAVES, "{after} of {whole}");
-    let versions = driver.files.versions(&driver.caller, b"/0").unwrap();
+    let versions = driver.files.names().versions(&driver.caller, b"/0").unwrap();
     assert_eq!(versions.iter().map(|version| version.number).collect::<Vec<_>>(), [1 + SAVES / 100]);
 }
 
@@ -157,7 +158,7 @@ fn a_temporary_takes_no_thinned_versions_along() {
         let mut world = World::new(1, 1, 1);
         world.memory_bytes = 40_000;
         let Process { volume, mut driver, .. } = world.mount();
-        volume.set_policy("all:1s".parse().unwrap()).unwrap();
+        volume.writer().unwrap().set_policy("all:1s".parse().unwrap()).unwrap();
         (1..saves).for_each(|_| driver.save("/tmp", b"first").unwrap());
         for _ in 0..lives {
             driver.save("/tmp", b"old").and_then(|()| driver.apply(&Op::Unlink("/tmp".into()))).unwrap();
@@ -165,7 +166,7 @@ fn a_temporary_takes_no_thinned_versions_along() {
         driver.save("/tmp", b"new").unwrap();
         driver.apply(&Op::Rename("/tmp".into(), "/f".into(), Rename::Replace)).unwrap();
         world.advance(Duration::from_secs(100));
-        volume.collect(false, &mut |_, _| {}).unwrap();
+        volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
         assert_eq!(driver.read("/f@@v1").as_deref(), Ok(&b"new"[..]), "{lives} {saves}");
     }
 }
@@ -230,7 +231,7 @@ fn forgetting_takes_the_path_and_nothing_else() {
         {
             assert_eq!(erase(&after).unwrap().unfinished, None);
         }
-        after.volume.collect(false, &mut |_, _| {}).unwrap();
+        after.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
         let after = Studio::new(&world, &after.volume);
         after.verify();
         let mut expected = before;
@@ -258,9 +259,11 @@ fn a_folder_without_history_keeps_only_snapshots() {
             moments.push((world.moment(), studio.branches["main"].model.tree()));
             let (driver, folder) = (&studio.branches["main"].driver, world.rng.pick(&["/a", "/b", "/a/b"]));
             match world.rng.below(8) {
-                choice @ 0..3 => _ = driver.files.set_history(&driver.caller, folder.as_bytes(), choice > 0, None),
+                choice @ 0..3 => {
+                    _ = driver.files.tools().set_history(&driver.caller, folder.as_bytes(), choice > 0, None)
+                }
                 3 => _ = studio.snapshot("main"),
-                4 => _ = studio.volume.collect(false, &mut |_, _| {}).unwrap(),
+                4 => _ = studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap(),
                 5 => _ = studio.branch("main", None),
                 _ => {}
             }
@@ -313,8 +316,8 @@ fn retention_goes_on_while_a_forget_waits_for_a_copy() {
     let world = World::with_disks(0, vec![Arc::default(), Arc::default()], 1, 1);
     let mut process = world.mount();
     let copy = annal_volume::StoreChange::AddCopy(world.store(1, &process.life));
-    process.volume.change_stores(copy, &mut |_, _| {}).unwrap();
-    process.volume.set_policy("all:1h".parse().unwrap()).unwrap();
+    process.volume.writer().unwrap().change_stores(copy, &mut |_, _| {}).unwrap();
+    process.volume.writer().unwrap().set_policy("all:1h".parse().unwrap()).unwrap();
     for (path, text) in [("/secret", b"0"), ("/f", b"1"), ("/f", b"2")] {
         process.driver.save(path, text).unwrap();
         world.idle(&process, 1);
@@ -335,7 +338,7 @@ fn a_forget_that_is_tried_again_after_a_failure_leaves_no_pack_behind() {
         let world = World::new(0, 1, 1);
         let mut process = world.mount();
         process.driver.save("/secret", &(0..9000).map(|_| world.rng.below(256) as u8).collect::<Vec<_>>()).unwrap();
-        process.volume.collect(false, &mut |_, _| {}).unwrap();
+        process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
         let (life, disks) = (process.life.clone(), world.disks.clone());
         process.life.interrupt_after(seed * 2, move || life.cut_off(disks));
         let forget = || process.driver.files.erase(&process.driver.caller, b"/secret", false, &mut |_, _| {});
@@ -344,7 +347,7 @@ fn a_forget_that_is_tried_again_after_a_failure_leaves_no_pack_behind() {
         process.life.cut_off(Vec::new());
         world.idle(&process, 4);
         let _it_may_be_done = forget();
-        assert_eq!(process.volume.collect(false, &mut |_, _| {}).unwrap().unfinished, None);
+        assert_eq!(process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap().unfinished, None);
         world.idle(&process, 20);
         assert_eq!(world.disks[0].files().keys().find(|name| name.starts_with("pack/")), None);
     });
@@ -360,7 +363,7 @@ fn forgetting_the_past_beside_a_writer_leaves_only_versions_that_were_written() 
     let write = move |offset| writer.files.write(&writer.caller, node, offset, b"x", Default::default()).unwrap();
     write(10_000);
     // A server's clients send their last changes here.
-    process.volume.set_hush(Box::new(move |_| {
+    process.volume.writer().unwrap().set_quiesce(Box::new(move |_| {
         write(20_000);
         Box::new(())
     }));

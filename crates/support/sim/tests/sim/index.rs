@@ -46,16 +46,16 @@ fn a_collection_meets_every_row_of_a_long_table_and_those_beyond_the_events() {
     let mut world = World::new(1, 1, 1);
     world.memory_bytes = 8 << 20;
     let Process { volume, mut driver, .. } = world.mount();
-    volume.set_policy("all:1s".parse().unwrap()).unwrap();
+    volume.writer().unwrap().set_policy("all:1s".parse().unwrap()).unwrap();
     let content = |number: usize| format!("{number:>300}").into_bytes();
     (0..9000).for_each(|number| driver.save(&format!("/{number}"), &content(number)).unwrap());
-    driver.files.create_branch(&driver.caller, "later", None, None).unwrap();
+    driver.files.tools().create_branch(&driver.caller, "later", None, None).unwrap();
     let mut later = Driver::on_branch(&volume, "later").unwrap();
     later.save("/own", &content(9000)).unwrap();
-    later.files.create_snapshot("s").unwrap();
+    later.files.tools().create_snapshot("s").unwrap();
     later.apply(&Op::Unlink("/own".into())).unwrap();
     world.advance(Duration::from_secs(5));
-    volume.collect(false, &mut |_, _| {}).unwrap();
+    volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
     assert_eq!(later.read("/own@@s").unwrap(), content(9000));
     (0..9000).for_each(|number| assert_eq!(driver.read(&format!("/{number}")).unwrap(), content(number)));
 }

@@ -27,7 +27,7 @@ fn spliced(inside: &Flat, top: &str, outside: &Flat) -> Flat {
 fn merge(studio: &Studio, path: &str, source: &str, exclude: Option<&str>, prefer: Option<Prefer>) -> Outcome {
     let Driver { files, caller, .. } = &studio.branches["main"].driver;
     let selection = Selection { exclude: exclude.map(String::from).into_iter().collect(), ..Selection::default() };
-    files.merge(caller, (path.as_bytes(), source), prefer, &selection, &mut |_| true).unwrap()
+    files.tools().merge(caller, (path.as_bytes(), source), prefer, &selection, &mut |_| true).unwrap()
 }
 
 fn work(studio: &mut Studio, branch: &str, steps: usize, is_wanted: impl Fn(&Op) -> bool) {
@@ -51,7 +51,7 @@ fn what_a_merge_left_out_or_an_undo_took_back_is_merged_later() {
             work(&mut studio, &side, rng.pick(&[0, 6, 20]), is_plain);
             if rng.one_in(3) {
                 world.advance(Duration::from_secs(30_000));
-                studio.volume.collect(false, &mut |_, _| {}).unwrap();
+                studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
             }
             if rng.one_in(6) {
                 studio.volume.close().unwrap();
@@ -150,7 +150,7 @@ fn forgetting_the_past_changes_no_later_merge_but_for_a_conflict() {
         work(&mut studio, "main", rng.pick(&[0, 10]), is_plain);
         work(&mut studio, &side, rng.pick(&[0, 10]), is_plain);
         world.advance(Duration::from_secs(30_000));
-        studio.volume.collect(false, &mut |_, _| {}).unwrap();
+        studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
         let ours = flat(&studio.tree("main"));
         let expected = merged_by_path(&base, &ours, &flat(&studio.tree(&side)));
         let outcome = merge(&studio, "", &side, None, None);

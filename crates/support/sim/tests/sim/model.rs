@@ -13,7 +13,7 @@ fn agrees_with_the_model() {
         let mut script = if seed % 25 == 0 { Script::new(rng).with_large_files() } else { Script::new(rng) };
         let thins = seed % 2 == 1;
         if thins {
-            process.volume.set_policy("all:4s".parse().unwrap()).unwrap();
+            process.volume.writer().unwrap().set_policy("all:4s".parse().unwrap()).unwrap();
         }
         for _ in 0..250 {
             let op = script.next(&model);
@@ -24,7 +24,7 @@ fn agrees_with_the_model() {
                 0..6 if !thins => past.push((moment, model.tree())),
                 0 => {
                     let name = format!("kept-{}", past.len());
-                    process.driver.files.create_snapshot(&name).unwrap();
+                    process.driver.files.tools().create_snapshot(&name).unwrap();
                     model.settle_all();
                     past.push((name, model.tree()));
                 }
@@ -55,7 +55,7 @@ fn agrees_with_the_model() {
             assert_eq!(process.driver.tree(&format!("/.@@{moment}")), Ok(tree), "at {moment}");
         }
         if thins {
-            process.volume.collect(false, &mut |_, _| {}).unwrap();
+            process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
             check_numbers(&process.driver, &model);
         } else {
             check_versions(&process.driver, &model);
@@ -67,8 +67,11 @@ fn agrees_with_the_model() {
 fn check_versions(driver: &Driver, model: &Model) {
     let versions = model.versions();
     for (path, expected) in &versions {
-        let listed =
-            driver.files.versions(&driver.caller, path.as_bytes()).unwrap_or_else(|error| panic!("{path}: {error}"));
+        let listed = driver
+            .files
+            .names()
+            .versions(&driver.caller, path.as_bytes())
+            .unwrap_or_else(|error| panic!("{path}: {error}"));
         let opened = listed.iter().map(|version| {
             let path = String::from_utf8(version.path.clone().unwrap()).unwrap();
             driver.digest(&path).unwrap_or_else(|error| panic!("{path}: {error}"))
@@ -86,7 +89,7 @@ fn check_versions(driver: &Driver, model: &Model) {
 /// What is left after thinning has the numbers that it always had, and includes the present.
 fn check_numbers(driver: &Driver, model: &Model) {
     for (path, expected) in &model.versions() {
-        let listed = driver.files.versions(&driver.caller, path.as_bytes()).unwrap_or_default();
+        let listed = driver.files.names().versions(&driver.caller, path.as_bytes()).unwrap_or_default();
         for version in &listed {
             let opened = driver.digest(&String::from_utf8(version.path.clone().unwrap()).unwrap()).unwrap();
             let expected = expected[version.number as usize - 1];

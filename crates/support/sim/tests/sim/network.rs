@@ -248,8 +248,8 @@ fn a_garbled_client_harms_no_one_else() {
             );
             network.at_server(|_, direct| {
                 direct.apply(&Op::Mkdir("/kept".into())).unwrap();
-                direct.files.set_rule(&direct.caller, b"", "u1", Some(Rights::ALL), false).unwrap();
-                direct.files.set_rule(&direct.caller, b"/kept", "u1", Some(Rights::PASS), false).unwrap();
+                direct.files.sharing().set_rule(&direct.caller, b"", "u1", Some(Rights::ALL), false).unwrap();
+                direct.files.sharing().set_rule(&direct.caller, b"/kept", "u1", Some(Rights::PASS), false).unwrap();
             });
             let (mut script, mut model) = (Script::new(rng), Model::default());
             for round in 0..100 {
@@ -364,7 +364,9 @@ fn work_is_kept_although_its_author_has_since_lost_the_right_or_the_room() {
         Network::run(&World::new(0, 1, 1), |network| {
             let mut laptop = network.join(false, Line::default());
             let allow = |rights| {
-                network.at_server(|_, direct| direct.files.set_rule(&direct.caller, b"", "u0", Some(rights), false))
+                network.at_server(|_, direct| {
+                    direct.files.sharing().set_rule(&direct.caller, b"", "u0", Some(rights), false)
+                })
             };
             allow(Rights::ALL).unwrap();
             laptop.save("/f", b"old").and_then(|()| laptop.files.sync()).unwrap();
@@ -374,7 +376,7 @@ fn work_is_kept_although_its_author_has_since_lost_the_right_or_the_room() {
                 allow(Rights::READ | Rights::PASS).unwrap();
             } else {
                 let change = TeamChange::SetQuota { user: "u0".into(), bytes: Some(1) };
-                network.at_server(|volume, direct| volume.change_team(&direct.caller, &change)).unwrap();
+                network.at_server(|volume, direct| volume.team().change_team(&direct.caller, &change)).unwrap();
             }
             network.set_line(0, Line::default());
             assert_eq!(laptop.files.sync(), Err(Errno::IO));
@@ -383,7 +385,10 @@ fn work_is_kept_although_its_author_has_since_lost_the_right_or_the_room() {
             let branch = &report.unsent_branches[0];
             network.at_server(|volume, direct| {
                 assert_eq!(direct.read(&format!("/.@@{branch}/f")), Ok(b"an hour of work".to_vec()));
-                assert_eq!(volume.unsent_owner(branch).and_then(|owner| volume.name_of(owner)), Some("u0".into()));
+                assert_eq!(
+                    volume.team().unsent_owner(branch).and_then(|owner| volume.team().name_of(owner)),
+                    Some("u0".into())
+                );
             });
         });
     }
@@ -408,7 +413,7 @@ fn two_who_wait_for_each_others_locks_do_not_wait_for_ever() {
 fn changes_that_find_the_volume_full_wait_without_holding_up_the_mount() {
     Network::run(&World::new(0, 1, 1), |network| {
         let mut laptop = network.join(true, Line::default());
-        let set_quota = |bytes| network.at_server(|volume, _| volume.set_quota(bytes)).unwrap();
+        let set_quota = |bytes| network.at_server(|volume, _| volume.writer().unwrap().set_quota(bytes)).unwrap();
         laptop.save("/junk", b"old").and_then(|()| laptop.files.sync()).unwrap();
         network.set_line(0, Line { is_down: true, ..Line::default() });
         laptop.save("/f", b"an hour of work").unwrap();

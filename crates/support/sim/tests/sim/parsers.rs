@@ -18,9 +18,12 @@ const TRIALS_PER_VOLUME: usize = 25;
 fn fill(world: &World, closes: bool) -> Arc<Keyring> {
     let process = world.mount();
     let (volume, files, caller) = (&process.volume, &process.driver.files, &process.driver.caller);
-    volume.set_policy("all:1s,hourly:1d".parse().unwrap()).unwrap();
-    volume.change_team(caller, &TeamChange::AddUser { name: "u".into(), key: [1; 32], is_admin: false }).unwrap();
-    files.set_rule(caller, b"", "u", Some(Rights::ALL), false).unwrap();
+    volume.writer().unwrap().set_policy("all:1s,hourly:1d".parse().unwrap()).unwrap();
+    volume
+        .team()
+        .change_team(caller, &TeamChange::AddUser { name: "u".into(), key: [1; 32], is_admin: false })
+        .unwrap();
+    files.sharing().set_rule(caller, b"", "u", Some(Rights::ALL), false).unwrap();
     let order = ShareOrder {
         may_write: true,
         lasts: Duration::from_secs(99),
@@ -28,8 +31,8 @@ fn fill(world: &World, closes: bool) -> Arc<Keyring> {
         sees_past: true,
         sees_earlier: false,
     };
-    files.share(caller, b"", &order).unwrap();
-    volume.change_session(7, |record| record.applied = 3);
+    files.sharing().share(caller, b"", &order).unwrap();
+    volume.team().change_session(7, |record| record.applied = 3);
     let mut studio = Studio::new(world, volume);
     studio.work("main", 25, |_| true);
     studio.snapshot("main");
@@ -65,20 +68,30 @@ fn use_everything(world: &World) -> bool {
     ["", "/.@@all", "/.@@1s", "/a@@", "/b@@"].iter().for_each(|path| walk(&process.driver, path, 2));
     for name in volume.snapshots().into_iter().map(|snapshot| snapshot.name) {
         walk(&process.driver, &format!("/.@@{name}"), 2);
-        let _ = files.diff(&caller, format!("/.@@{name}").as_bytes(), None, None, &mut |_| true);
+        let _ = files.names().diff(&caller, format!("/.@@{name}").as_bytes(), None, None, &mut |_| true);
     }
     volume
         .branches()
         .into_iter()
         .flatten()
         .for_each(|branch| walk(&process.driver, &format!("/.@@{}", branch.name), 2));
-    let _ = (files.changes(&caller, b"", &mut |_| true), files.deleted(&caller, b"", &mut |_, _| true));
-    let _ = (files.space_use(&caller, b""), files.audit(&caller, None, &mut |_| true), files.rules(&caller, b""));
-    let _ = (volume.users(), volume.groups(), volume.shares(&caller), files.explain_rights(&caller, b"/a", "u"));
+    let _ = (files.names().changes(&caller, b"", &mut |_| true), files.names().deleted(&caller, b"", &mut |_, _| true));
+    let _ = (
+        files.space_use(&caller, b""),
+        files.sharing().audit(&caller, None, &mut |_| true),
+        files.sharing().rules(&caller, b""),
+    );
+    let _ = (
+        volume.team().users(),
+        volume.team().groups(),
+        volume.team().shares(&caller),
+        files.sharing().explain_rights(&caller, b"/a", "u"),
+    );
     let is_whole = volume.check(false, &mut |_, _| true).is_ok_and(|report| report.is_whole());
     let _ = process.driver.save("/a", b"new");
     world.advance(Duration::from_secs(5));
-    let _ = (volume.collect(false, &mut |_, _| {}), volume.close());
+    let _ = volume.writer().and_then(|writer| writer.collect(&mut |_, _| {}));
+    let _ = volume.close();
     is_whole
 }
 

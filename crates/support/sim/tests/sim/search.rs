@@ -43,15 +43,15 @@ fn a_search_meets_each_name_and_each_version() {
             world.moment();
             held.extend(model.paths().into_iter().map(|(path, _)| path));
             if thins && step % 70 == 0 {
-                process.driver.files.create_snapshot(&format!("kept-{step}")).unwrap();
+                process.driver.files.tools().create_snapshot(&format!("kept-{step}")).unwrap();
             }
         }
         process.driver.close_all();
         model.close_all();
         if thins {
-            process.volume.set_policy("all:4s".parse().unwrap()).unwrap();
+            process.volume.writer().unwrap().set_policy("all:4s".parse().unwrap()).unwrap();
             world.idle(&process, 70);
-            process.volume.collect(false, &mut |_, _| {}).unwrap();
+            process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
         }
         let (driver, mut known, mut digests, mut names) =
             (&process.driver, BTreeMap::new(), Vec::new(), BTreeSet::new());
@@ -61,16 +61,17 @@ fn a_search_meets_each_name_and_each_version() {
             digests.push((path.replace("@@all", ""), driver.digest(&path).unwrap()));
             true
         };
-        driver.files.texts_ever(&driver.caller, b"", &Span::default(), accept).unwrap();
+        driver.files.names().texts_ever(&driver.caller, b"", &Span::default(), accept).unwrap();
         let accept = &mut |path: Vec<u8>, is_gone| {
             driver.at(&string(&path), |_| Ok(())).unwrap();
             names.insert((string(&path).replace("@@all", "").split("@@").next().unwrap().to_owned(), is_gone));
             true
         };
-        driver.files.find_ever(&driver.caller, b"", &|_| true, accept).unwrap();
+        driver.files.names().find_ever(&driver.caller, b"", &|_| true, accept).unwrap();
         let (mut present, versions) = (BTreeSet::new(), model.versions());
         driver
             .files
+            .names()
             .find(&driver.caller, b"", &mut |_, _, _| Verdict::Take, &mut |path| present.insert(string(&path)))
             .unwrap();
         assert_eq!(present, model.paths().into_iter().map(|(path, _)| path).filter(|path| !path.is_empty()).collect());
@@ -111,7 +112,7 @@ impl Mirror {
     }
 
     fn follow(&mut self, driver: &Driver, mut left: usize) {
-        let mut feed = driver.files.feed(&driver.caller, b"", self.cursor.as_deref(), true).unwrap();
+        let mut feed = driver.files.names().feed(&driver.caller, b"", self.cursor.as_deref(), true).unwrap();
         let accept = &mut |change, cursor| {
             self.hear(change);
             (self.cursor, left) = (Some(cursor), left - 1);
@@ -134,14 +135,17 @@ fn a_watcher_misses_nothing_across_stops_and_crashes() {
             world.advance(Duration::from_millis(2));
             if step % 30 == 0 {
                 snapshots.push(format!("kept-{step}"));
-                process.driver.files.create_snapshot(&snapshots[step / 30]).unwrap();
+                process.driver.files.tools().create_snapshot(&snapshots[step / 30]).unwrap();
             } else if step > 20 && rng.one_in(5) {
                 mirror.follow(&process.driver, if mirror.cursor.is_none() { usize::MAX } else { 1 + rng.below(9) });
             } else if rng.one_in(25) {
                 process.driver.close_all();
                 let (files, caller) = (&process.driver.files, &process.driver.caller);
                 let source = format!("/.@@{}", rng.pick(&snapshots));
-                files.restore(caller, (files, source.as_bytes()), None, &Default::default(), &mut |_| true).unwrap();
+                files
+                    .tools()
+                    .restore(caller, (files.names(), source.as_bytes()), None, &Default::default(), &mut |_| true)
+                    .unwrap();
                 model = Model::learn(&process.driver).unwrap();
             } else if rng.one_in(40) {
                 process.life.kill();

@@ -240,7 +240,7 @@ impl Trial {
             process.life.cut_off(self.disks(&[chosen]));
         }
         process.life.doom(self.rng.pick(&[400, 3000]));
-        let changed = process.volume.change_stores(change, &mut |_, _| {});
+        let changed = process.volume.writer().unwrap().change_stores(change, &mut |_, _| {});
         assert!(changed.is_ok() || process.life.is_dead(), "{changed:?}");
         if replaces && changed.is_ok() {
             self.world.disks[chosen].wipe();
@@ -273,6 +273,8 @@ impl Trial {
         let follower = self.world.elsewhere().open(&self.world.life(), self.members[0], Mode::Read).unwrap();
         process
             .volume
+            .writer()
+            .unwrap()
             .change_stores(StoreChange::AddCopy(self.world.store(copy, &process.life)), &mut |_, _| {})
             .unwrap();
         for _ in 0..2 {
@@ -293,8 +295,16 @@ impl Trial {
 /// Starts a key generation, unless something goes wrong.
 fn change_keys(process: &Process) {
     let passphrase = process.volume.log().env().random::<8>();
-    let _ = process.volume.change_slots(Some("default"), Some(("default", annal_sim::PASSPHRASE, Cost::LEAST)));
-    let _ = process.volume.change_slots(None, Some((&format!("{passphrase:?}"), &passphrase, Cost::LEAST)));
+    let _ = process
+        .volume
+        .writer()
+        .unwrap()
+        .change_slots(Some("default"), Some(("default", annal_sim::PASSPHRASE, Cost::LEAST)));
+    let _ = process
+        .volume
+        .writer()
+        .unwrap()
+        .change_slots(None, Some((&format!("{passphrase:?}"), &passphrase, Cost::LEAST)));
 }
 
 #[test]
@@ -437,7 +447,12 @@ fn store_and_copy(seed: u64) -> (World, Vec<u8>) {
     world.disks[1].is_bucket.store(world.rng.one_in(2), Relaxed);
     let content: Vec<u8> = (0..200_000).map(|_| world.rng.below(256) as u8).collect();
     let mut process = world.mount();
-    process.volume.change_stores(StoreChange::AddCopy(world.store(1, &process.life)), &mut |_, _| {}).unwrap();
+    process
+        .volume
+        .writer()
+        .unwrap()
+        .change_stores(StoreChange::AddCopy(world.store(1, &process.life)), &mut |_, _| {})
+        .unwrap();
     process.driver.save("/f", &content).unwrap();
     process.volume.close().unwrap();
     (world, content)
@@ -592,7 +607,7 @@ fn salvaging_a_damaged_journal_keeps_what_was_checkpointed_before() {
         let old = noise();
         process.driver.save("/old", &old).and_then(|()| process.driver.save("/churn", &noise())).unwrap();
         process.driver.save("/churn", &noise()).unwrap();
-        process.volume.set_policy("all:0s".parse().unwrap()).unwrap();
+        process.volume.writer().unwrap().set_policy("all:0s".parse().unwrap()).unwrap();
         process.volume.close().unwrap();
         let mut process = world.mount();
         for _ in 0..world.rng.below(12) {

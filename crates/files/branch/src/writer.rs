@@ -1,0 +1,105 @@
+//! The right to change one branch, and running a small transaction with it.
+
+use annal_env::sync::MutexGuard;
+use annal_fs::{Behind, Caller, Errno, Stale};
+use annal_rows::{Database, Ino, Publication, Result, Scope, Transaction, Unsaved, View, declined};
+
+use crate::Branch;
+use crate::branches::State;
+
+/// It holds its branch's lock.
+pub struct Writer<'a> {
+    pub(crate) branch: &'a Branch,
+    pub(crate) db: &'a Database,
+    pub(crate) view: &'a View,
+    pub(crate) state: MutexGuard<'a, State>,
+    /// What has changed that the front end would not expect from its call.
+    pub(crate) stale: Vec<Stale>,
+    /// Set if it makes a change that a client has queued.
+    behind: Option<Behind>,
+    is_acknowledged: bool,
+}
+
+impl<'a> Writer<'a> {
+    pub(crate) fn new(branch: &'a Branch, state: MutexGuard<'a, State>) -> Self {
+        Self {
+            branch,
+            db: &branch.db,
+            view: &branch.view,
+            state,
+            stale: Vec::new(),
+            behind: None,
+            is_acknowledged: false,
+        }
+    }
+
+    /// Unless it `may_wait`, its reads fail where they need a store, up to its first transaction.
+    pub(crate) fn act_for(&mut self, caller: &Caller, may_wait: bool) {
+        self.behind = caller.behind;
+        if !may_wait {
+            self.view = &self.branch.local_view;
+        }
+    }
+
+    /// Runs `change` as a transaction. If it fails or does nothing, nothing has changed.
+    pub fn transact<T>(
+        &mut self,
+        user: u32,
+        scope: Scope,
+        change: impl FnOnce(&mut Transaction) -> Result<T>,
+    ) -> Result<T> {
+        self.require_nothing_staged()?;
+        // A version that is recorded on the way is still that of whoever wrote it.
+        let behind = self.behind.filter(|_| scope.is_callers());
+        let user = behind.map_or(user, |behind| behind.author);
+        let mut transaction = Transaction::small(self.view, self.db.next_time(), user);
+        if let Some(behind) = behind {
+            transaction.shown_time = behind.time;
+        }
+        let result = change(&mut transaction)?;
+        if transaction.is_empty() {
+            return Ok(result);
+        }
+        if self.db.tables.any_off() {
+            transaction.omit_history(&mut self.state.off_folders)?;
+        }
+        let moves_folder = transaction.moves_folder;
+        let lapses_sessions = scope.is_callers() && self.branch.shared.quiesce.get().is_none();
+        let stamp = self.db.publish(transaction, Publication { scope, acknowledges: behind, lapses_sessions })?;
+
+        // It has had an effect, and so can no longer start again.
+        self.view = &self.branch.view;
+        self.is_acknowledged |= behind.is_some();
+        if moves_folder {
+            self.state.off_folders.clear();
+        }
+        if let Scope::Within(ino) = scope {
+            self.note_unsaved(ino, Unsaved { at: stamp.seq, time: stamp.time, user });
+        }
+        Ok(result)
+    }
+
+    pub(crate) fn require_nothing_staged(&self) -> Result<()> {
+        match self.view.staged() {
+            Some(_) => Err(declined("a large change that failed has not been taken back yet", "run `annal status`")),
+            None => Ok(()),
+        }
+    }
+
+    /// A client's change that has needed no transaction still counts as made.
+    pub(crate) fn acknowledge(&mut self) {
+        if let Some(behind) = self.behind.filter(|_| !self.is_acknowledged) {
+            self.db.commit(|ledger, _| ledger.sessions.acknowledge(&behind));
+        }
+    }
+
+    /// A client numbers its own files, from a range that it has been granted.
+    pub(crate) fn new_ino(&self) -> Result<Ino> {
+        let Some(Behind { session, node: Some(node), .. }) = self.behind else { return self.db.new_ino() };
+        let ino = Ino(node.0);
+        let is_granted = self
+            .db
+            .read_ledger(|ledger| ledger.sessions.all().get(&session).is_some_and(|record| record.may_make(ino)));
+        if is_granted { Ok(ino) } else { Err(Errno::STALE.into()) }
+    }
+}

@@ -1,0 +1,69 @@
+//! The rows that format 1 wrote otherwise, and its migration.
+//!
+//! A follower reads them as they are. A writer rewrites them in one commit, so a crash leaves one format or the other.
+//! By then the label names format 2, which keeps older programs out. No content is touched.
+
+use annal_env::WallNanos;
+use annal_log::codec::decode;
+use serde::Deserialize;
+
+use crate::ledger::{Counters, Unfinished};
+use crate::transaction::exactly;
+use crate::{BranchId, Database, Ino, Roster, RowKey, Seq, Table, Unsaved};
+
+#[derive(Deserialize)]
+struct OldCounters {
+    seq: Seq,
+    time: WallNanos,
+    last_ino: Ino,
+    inodes: u64,
+    left_open: Vec<(BranchId, Ino, Option<Unsaved>)>,
+    /// There was at most one large transaction. Its number was one more than `seq`.
+    staged: Option<BranchId>,
+    any_off: bool,
+    audited: [u64; 2],
+    upheavals: u64,
+}
+
+/// Also gives how many inodes the first branch has.
+pub(crate) fn counters(row: &[u8]) -> annal_log::Result<(Counters, u64)> {
+    let old: OldCounters = decode(row)?;
+    let mut counters = Counters {
+        seq: old.seq,
+        time: old.time,
+        last_ino: old.last_ino,
+        any_off: old.any_off,
+        audited: old.audited,
+        upheavals: old.upheavals,
+        ..Counters::default()
+    };
+    for (branch, ino, unsaved) in old.left_open {
+        // Whoever finishes it looks at its inode to see whether it has a name.
+        counters.unfinished.insert((branch, ino), Unfinished { unsaved, is_nameless: false });
+    }
+    if let Some(branch) = old.staged {
+        counters.seq = old.seq.saturating_add(1);
+        counters.staged.insert(branch, counters.seq);
+    }
+    Ok((counters, old.inodes))
+}
+
+/// Every share saw all of the past or none, and no branch had an owner.
+pub(crate) fn roster(row: &[u8]) -> annal_log::Result<Roster> {
+    let (count, names, users, groups, shares) = decode(row)?;
+    Ok(Roster { count, names, users, groups, shares, ..Roster::default() })
+}
+
+impl Database {
+    /// It comes before a writer's first flush, and is durable with that.
+    pub(crate) fn migrate(&self) {
+        if !self.read_ledger(|ledger| ledger.is_format_1) {
+            return;
+        }
+        self.commit(|ledger, batch| {
+            ledger.leave_format_1();
+            batch.put_present(&RowKey::new(Table::Format1Counters), None);
+            batch.put_present(&RowKey::new(Table::Team), Some(exactly(&self.catalog().roster)));
+        });
+    }
+}

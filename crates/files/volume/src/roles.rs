@@ -1,0 +1,144 @@
+//! What only the one writer of a volume can do, and what only a follower of it does.
+
+use std::sync::Arc;
+
+use annal_branch::{Branches, Quiesce};
+use annal_engine::{Progress, StoreChange};
+use annal_fs::Caller;
+use annal_history::OpenFiles;
+use annal_log::Cost;
+use annal_reclaim::{Collected, Collector};
+use annal_rows::{BranchId, Database, Ino, Policy, Result};
+use annal_team::Team;
+
+/// It stays one if it is replaced, or loses too many stores. Its changes are then refused.
+pub struct Writer {
+    db: Arc<Database>,
+    pub(crate) branches: Arc<Branches>,
+    pub(crate) collector: Arc<Collector>,
+}
+
+impl Writer {
+    /// Finishes what the last writer left half done.
+    pub(crate) fn open(db: &Arc<Database>, founder: &Caller) -> Result<(Self, Arc<Team>)> {
+        let branches = Branches::open(db.clone(), founder)?;
+        let team = Arc::new(Team::new(db.clone(), Some(branches.clone())));
+        let collector = Collector::open(branches.clone(), team.clone())?;
+        // A full disk must not stop a mount. What could not be stored stays queued.
+        let _ = db.sync();
+        Ok((Self { db: db.clone(), branches, collector }, team))
+    }
+
+    pub(crate) fn open_files(&self) -> Box<dyn OpenFiles> {
+        Box::new(FilesOfBranches(self.branches.clone()))
+    }
+
+    pub(crate) fn tick(&self) {
+        if !self.db.log().is_writable() {
+            return;
+        }
+        if let Err(error) = self.branches.settle_overdue() {
+            tracing::warn!("cannot record a version: {error}");
+        }
+        if let Err(error) = self.collector.tick() {
+            self.db.engine.warn_once(error);
+        }
+    }
+
+    pub(crate) fn prepare_to_close(&self) -> Result<()> {
+        if self.db.log().is_writable() {
+            self.branches.settle_all()?;
+            self.collector.watch_clock()?;
+        }
+        Ok(())
+    }
+
+    /// For the one server of a volume.
+    pub fn set_quiesce(&self, quiesce: Quiesce) {
+        self.branches.set_quiesce(quiesce);
+    }
+
+    pub fn set_policy(&self, policy: Policy) -> Result<()> {
+        self.db.set_policy(policy)
+    }
+
+    pub fn set_quota(&self, bytes: Option<u64>) -> Result<()> {
+        self.db.set_quota(bytes)
+    }
+
+    pub fn delete_snapshot(&self, name: &str) -> Result<()> {
+        self.db.delete_snapshot(name)
+    }
+
+    pub fn delete_branch(&self, name: &str) -> Result<()> {
+        self.db.delete_branch(name)
+    }
+
+    /// Applies retention and frees space now.
+    pub fn collect(&self, progress: Progress) -> Result<Collected> {
+        self.collector.collect(progress)
+    }
+
+    /// For a command that does not stay for a tick.
+    pub fn collect_if_due(&self) -> Result<()> {
+        self.collector.collect_if_due()
+    }
+
+    /// Takes the time to be right, whatever it has done.
+    pub fn trust_clock(&self) -> Result<()> {
+        self.collector.trust_clock()
+    }
+
+    /// Returns once the data is spread. If it is cut short after the list of stores has changed, a mount finishes it.
+    pub fn change_stores(&self, change: StoreChange, progress: Progress) -> Result<()> {
+        Ok(self.db.engine.change_stores(change, progress)?)
+    }
+
+    /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable through `old`.
+    pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &[u8], Cost)>) -> Result<()> {
+        Ok(self.db.engine.change_slots(old, new)?)
+    }
+}
+
+struct FilesOfBranches(Arc<Branches>);
+
+impl OpenFiles for FilesOfBranches {
+    fn settle(&self, branch: BranchId, ino: Ino) -> Result<()> {
+        // A large transaction has settled every file of its branch, and none has changed since.
+        match self.0.get(branch).lock_unless_gated() {
+            Some(mut writer) => writer.settle(ino),
+            None => Ok(()),
+        }
+    }
+
+    fn settle_all(&self) -> Result<()> {
+        self.0.settle_all()
+    }
+}
+
+/// It reads the journal that a writer elsewhere adds to.
+pub struct Follower {
+    pub(crate) db: Arc<Database>,
+}
+
+/// How far a follower has come.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Followed {
+    /// Grows whenever anything may have changed.
+    pub changes: u64,
+    /// Grows with each [`Team::note_upheaval`].
+    pub upheavals: u64,
+}
+
+impl Follower {
+    /// For one whose users, if any, are served only after [`Self::catch_up`]. It then looks less often by itself.
+    pub fn stand_by(&self) {
+        self.db.engine.stand_by();
+    }
+
+    /// Returns once it has all that was durable when this was called.
+    pub fn catch_up(&self) -> Result<Followed> {
+        self.db.engine.follow()?;
+        Ok(self.db.read_ledger(|ledger| Followed { changes: ledger.followed(), upheavals: ledger.upheavals() }))
+    }
+}
