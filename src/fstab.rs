@@ -5,9 +5,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::failure::{Failure, Result};
-use crate::session::{Plan, this_user};
-use crate::{cli, commands, mounts, remote, stores, target};
+use annal_api::{Failure, Result, mounts, remote, stores, this_user};
+use annal_daemon::Plan;
+
+use crate::{cli, commands, target};
 
 /// These are for `mount` itself.
 const FOR_MOUNT: [&str; 18] = [

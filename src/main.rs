@@ -1,31 +1,21 @@
-//! The `annal` program: the commands, the daemon behind a mount, and the server.
+//! The `annal` program: its flags, and what it prints.
 
 mod allocator;
 mod cli;
 mod commands;
-mod control;
-mod daemon;
-mod failure;
 mod fstab;
-mod gateways;
-mod health;
-mod identity;
-mod mounts;
+mod notes;
 mod output;
 mod passphrase;
-mod patterns;
-mod remote;
 mod secrecy;
-mod service;
-mod session;
-mod source;
-mod state;
-mod stores;
+mod servers;
 mod target;
 mod umount;
 mod units;
 
 use std::process::ExitCode;
+
+use annal_api::stores;
 
 fn main() -> ExitCode {
     secrecy::protect_process();

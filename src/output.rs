@@ -2,26 +2,11 @@
 
 use std::io::{IsTerminal, Write};
 
+use annal_api::text::printable;
+use annal_api::{Failure, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use serde_json::{Value, json};
-
-/// Escapes whatever a terminal would act on, and bytes that are not UTF-8.
-pub fn printable(bytes: &[u8]) -> String {
-    let mut text = String::new();
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if character.is_control() || reorders {
-                text.extend(character.escape_default())
-            } else {
-                text.push(character)
-            }
-        }
-        text.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
-    }
-    text
-}
 
 /// Prints a line. A reader that has gone ends the program quietly, as it does `cat`.
 pub fn say(line: impl std::fmt::Display) {
@@ -79,8 +64,8 @@ pub fn ask(question: &str) -> Option<bool> {
 }
 
 /// For something that cannot be undone.
-pub fn confirm(flags: &crate::cli::Global, consequence: &str) -> crate::failure::Result<()> {
-    let refusal = |cause| Err(crate::failure::Failure::new(cause, "pass --yes to go on without being asked"));
+pub fn confirm(flags: &crate::cli::Global, consequence: &str) -> Result<()> {
+    let refusal = |cause| Err(Failure::new(cause, "pass --yes to go on without being asked"));
     match flags.yes.then_some(true).or_else(|| ask(&format!("{consequence} Go on?"))) {
         Some(true) => Ok(()),
         Some(false) => refusal("it was not confirmed"),
@@ -88,19 +73,35 @@ pub fn confirm(flags: &crate::cli::Global, consequence: &str) -> crate::failure:
     }
 }
 
-/// A total of 0 is not known.
-pub fn show_progress(bar: &ProgressBar, done: u64, total: u64) {
-    if total == 0 {
-        bar.set_style(ProgressStyle::with_template("{bytes}, {bytes_per_sec}").expect("a valid template"));
-    }
-    bar.set_length(total.max(done));
-    bar.set_position(done);
-}
+/// A bar that appears with the first news, and only on a terminal.
+#[derive(Default)]
+pub struct Progress(Option<ProgressBar>);
 
-/// Shown only on a terminal.
-pub fn progress_bar() -> ProgressBar {
-    let style = ProgressStyle::with_template("{bytes} of {total_bytes} {wide_bar} {eta}").expect("a valid template");
-    ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+impl Progress {
+    /// A total of 0 is not known.
+    pub fn set(&mut self, done: u64, total: u64) {
+        let bar = self.0.get_or_insert_with(|| {
+            let template =
+                if total == 0 { "{bytes}, {bytes_per_sec}" } else { "{bytes} of {total_bytes} {wide_bar} {eta}" };
+            let style = ProgressStyle::with_template(template).expect("a valid template");
+            ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+        });
+        bar.set_length(total.max(done));
+        bar.set_position(done);
+    }
+
+    pub fn add(&mut self, bytes: u64) {
+        let done = self.0.as_ref().map_or(0, ProgressBar::position);
+        self.set(done + bytes, 0);
+    }
+
+    /// Runs something that prints, with the bar out of its way.
+    pub fn aside<T>(&self, print: impl FnOnce() -> T) -> T {
+        match &self.0 {
+            Some(bar) => bar.suspend(print),
+            None => print(),
+        }
+    }
 }
 
 /// As one word of a shell command.
@@ -113,11 +114,4 @@ pub fn quoted(bytes: &[u8]) -> String {
         Some(text) => format!("'{}'", text.replace('\'', "'\\''")),
         None => format!("$'{}'", bytes.iter().map(escaped).collect::<String>()),
     }
-}
-
-/// The name that this machine has for a user, or else the number.
-pub fn user_name(uid: u32) -> String {
-    thread_local!(static USERS: uzers::UsersCache = uzers::UsersCache::new());
-    let user = USERS.with(|users| uzers::Users::get_user_by_uid(users, uid));
-    user.map_or(uid.to_string(), |user| user.name().to_string_lossy().into_owned())
 }

@@ -4,20 +4,15 @@ use std::io::{IsTerminal, Read};
 use std::os::unix::ffi::OsStringExt;
 use std::process::{Command, Stdio};
 
+use annal_api::{Failure, NEW_PASSPHRASE_VARIABLE, PASSPHRASE_VARIABLE, Passphrase, Result};
 use unicode_normalization::UnicodeNormalization;
 use zeroize::Zeroizing;
 
 use crate::cli::{Global, NewPassphrase};
-use crate::failure::{Failure, Result};
 
-pub const VARIABLE: &str = "ANNAL_PASSPHRASE";
-pub const NEW_VARIABLE: &str = "ANNAL_NEW_PASSPHRASE";
-pub const ETCD_VARIABLE: &str = "ANNAL_ETCD_PASSWORD";
 const CODE_ALPHABET: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
 const CODE_LETTERS: usize = 32;
 const MAX_BYTES: usize = 4096;
-
-pub type Passphrase = annal_seal::Locked;
 
 /// A `new` one that is typed is asked for twice.
 pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
@@ -25,13 +20,13 @@ pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
         read_file(path)?
     } else if let Some(command) = &flags.passphrase_command {
         run(command)?
-    } else if let Some(value) = std::env::var_os(VARIABLE) {
+    } else if let Some(value) = std::env::var_os(PASSPHRASE_VARIABLE) {
         value.into_vec().into()
     } else {
         prompt(
             if new { "New passphrase: " } else { "Passphrase: " },
             new,
-            &format!("use --passphrase-file, --passphrase-command or {VARIABLE}"),
+            &format!("use --passphrase-file, --passphrase-command or {PASSPHRASE_VARIABLE}"),
         )?
     };
     if new { normalise_new(&raw) } else { normalise(&raw) }
@@ -39,10 +34,12 @@ pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
 
 /// The passphrase for a new key slot.
 pub fn get_new(flags: &NewPassphrase) -> Result<Passphrase> {
-    normalise_new(&match (&flags.new_passphrase_file, std::env::var_os(NEW_VARIABLE)) {
+    normalise_new(&match (&flags.new_passphrase_file, std::env::var_os(NEW_PASSPHRASE_VARIABLE)) {
         (Some(path), _) => read_file(path)?,
         (None, Some(value)) => value.into_vec().into(),
-        (None, None) => prompt("New passphrase: ", true, &format!("use --new-passphrase-file or {NEW_VARIABLE}"))?,
+        (None, None) => {
+            prompt("New passphrase: ", true, &format!("use --new-passphrase-file or {NEW_PASSPHRASE_VARIABLE}"))?
+        }
     })
 }
 

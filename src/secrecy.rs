@@ -3,9 +3,8 @@
 use std::ffi::{CStr, CString};
 use std::ptr::NonNull;
 
+use annal_api::{NEW_PASSPHRASE_VARIABLE, PASSPHRASE_VARIABLE};
 use rustix::process::{DumpableBehavior, Resource, Rlimit};
-
-use crate::passphrase;
 
 /// Call it first, before there are threads.
 pub fn protect_process() {
@@ -13,7 +12,7 @@ pub fn protect_process() {
     // can fail with these arguments.
     let _ = rustix::process::setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
     let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
-    for name in [passphrase::VARIABLE, passphrase::NEW_VARIABLE] {
+    for name in [PASSPHRASE_VARIABLE, NEW_PASSPHRASE_VARIABLE] {
         lock_variable(name);
     }
 }

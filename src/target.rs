@@ -5,26 +5,35 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use annal_api::commands::{KeyOrder, KeysReply, ManageKeys, ShowStatus, StatusReply};
+use annal_api::mounts::MountInfo;
+use annal_api::socket::Client;
+use annal_api::{
+    Command, Failure, Message, MountPoint, Notice, Passphrase, Request, Result, Sink, Spot, Viewpoint, WebOrder,
+    mounts, remote, stores, this_user,
+};
+use annal_client::Address;
+use annal_daemon::{Context, Handle, Plan, Session, gateways, process};
 
 use crate::cli::Global;
-use crate::control::{Client, KeyOrder, MountPoint, Query, Replies, Reply, Request, Spot, Viewpoint, WebOrder};
-use crate::failure::{Failure, Result};
-use crate::mounts::{self, MountInfo};
-use crate::session::{Plan, this_user};
-use crate::{daemon, passphrase, remote, service, stores};
+use crate::notes::Listener;
+use crate::output::{Progress, emit};
+use crate::{passphrase, servers};
 
 pub struct Target<'a> {
     flags: &'a Global,
     place: Place,
     /// The store by which it was named, unless that was by a path in a mount.
     location: Option<String>,
-    passphrase: OnceCell<passphrase::Passphrase>,
+    passphrase: OnceCell<Passphrase>,
     names: RefCell<HashMap<u32, String>>,
 }
 
 enum Place {
     Mounted(Client, Option<MountInfo>),
-    Served(Box<annal_client::Address>),
+    Served(Box<Address>),
     Stored(Plan),
 }
 
@@ -155,7 +164,7 @@ impl<'a> Target<'a> {
                 marker: Some(b"@@".to_vec().into()),
                 ..Default::default()
             };
-            let address = Box::new(remote::address(flags, typed, view)?);
+            let address = Box::new(servers::address(flags, typed, view)?);
             return Ok(Self::new(flags, Some(address.url()), Place::Served(address)));
         }
         let plan = Plan::new(stores::locate(typed)?, false)?;
@@ -198,21 +207,15 @@ impl<'a> Target<'a> {
     }
 
     /// Where the volume is served, if it was named by its URL or by a mount of that.
-    pub fn server_address(&self) -> Option<annal_client::Address> {
-        let client = match &self.place {
-            Place::Mounted(client, _) => client,
-            Place::Served(address) => return Some((**address).clone()),
-            Place::Stored(_) => return None,
-        };
-        let mut found = None;
-        let request = Request::Ask { through: self.viewpoint(), query: Query::Status };
-        let asked = client.ask(&request, &mut |reply| {
-            if let Reply::Elsewhere(address) = reply {
-                found = Some(*address);
+    pub fn server_address(&self) -> Option<Address> {
+        match &self.place {
+            Place::Mounted(client, _) => {
+                let request = Request::Ask { through: self.viewpoint(), command: ShowStatus.into() };
+                client.ask_or_refer::<StatusReply>(&request, &mut |_| true).ok()?
             }
-            true
-        });
-        asked.ok().and(found)
+            Place::Served(address) => Some((**address).clone()),
+            Place::Stored(_) => None,
+        }
     }
 
     pub fn unmounted_volume(&self) -> Option<&str> {
@@ -243,88 +246,120 @@ impl<'a> Target<'a> {
     }
 
     /// It is asked for once.
-    pub fn passphrase(&self) -> Result<passphrase::Passphrase> {
+    pub fn passphrase(&self) -> Result<Passphrase> {
         let known = self.passphrase.get().cloned().map_or_else(|| passphrase::get(self.flags, false), Ok)?;
         Ok(self.passphrase.get_or_init(|| known).clone())
     }
 
-    pub fn ask(&self, query: Query, replies: Replies) -> Result<()> {
-        let replies: Replies = &mut |reply| match reply {
-            Reply::Name(user, name) => {
-                self.names.borrow_mut().insert(user, name);
-                true
+    /// Shows progress and writes output as they come. `accept` takes each reply, and returns whether more are wanted.
+    pub fn ask_while<C: Handle>(&self, command: C, mut accept: impl FnMut(C::Reply) -> bool) -> Result<()> {
+        let mut progress = Progress::default();
+        let sink = &mut |message| {
+            match message {
+                Message::Reply(reply) => return progress.aside(|| accept(reply)),
+                Message::Output(bytes) => {
+                    emit(&bytes);
+                    progress.add(bytes.len() as u64);
+                }
+                Message::Notice(Notice::Progress { done, total }) => progress.set(done, total),
+                Message::Notice(Notice::Name(user, name)) => {
+                    self.names.borrow_mut().insert(user, name);
+                }
+                Message::Notice(Notice::LeftOut(note)) => progress.aside(|| Listener::new(self.flags, b".").hear(note)),
+                Message::Notice(Notice::Stamps { .. } | Notice::Elsewhere(_)) => {}
             }
-            reply => replies(reply),
+            true
         };
-        let plan = match &self.place {
-            Place::Mounted(client, mount) => {
-                let (request, mut elsewhere) = (Request::Ask { through: self.viewpoint(), query }, None);
-                client.ask(&request, &mut |reply| match reply {
-                    Reply::Elsewhere(address) => elsewhere.replace(address).is_none(),
-                    reply => replies(reply),
-                })?;
-                let (Some(address), Request::Ask { query, .. }) = (elsewhere, request) else { return Ok(()) };
-                return remote::ask(&address, mount.as_ref().map(|mount| &*mount.point), query, replies);
+        match &self.place {
+            Place::Mounted(client, _) => client.ask(self.viewpoint(), command, sink),
+            Place::Served(address) => remote::ask(address, command, sink),
+            Place::Stored(plan) => {
+                let session = Plan { writing: command.needs().writes, ..plan.clone() }.open(&self.passphrase()?)?;
+                self.answer_here(plan, &session, command, sink)
             }
-            Place::Served(address) => return remote::ask(address, None, query, replies),
-            Place::Stored(plan) => plan,
-        };
-        let session = Plan { writing: query.writes(), ..plan.clone() }.open(&self.passphrase()?);
-        let has_no_writer =
-            session.as_ref().map_or_else(|failure| failure.only_remains, |session| !session.volume.log().is_writable());
-        if let (Query::Keys { order: KeyOrder::Destroy, passphrase }, true) = (&query, has_no_writer) {
-            let connect: annal_log::Connect = std::sync::Arc::new(stores::connect);
-            let (env, store) = (annal_env::Env::system(), stores::connect(&plan.location));
-            let missed = annal_log::destroy_remains(&env, &*store, &connect, passphrase)?;
-            missed.into_iter().for_each(|store| _ = replies(Reply::KeepsOldKeys(store)));
-            return Ok(());
         }
-        let session = session?;
-        // A volume that only ever takes backups has no other time to collect.
-        let collects =
-            matches!(&query, Query::Tree(crate::control::TreeQuery::Import { selection, .. }) if !selection.dry_run);
-        let asker = service::Asker {
-            volume: &session.volume,
-            caller: this_user().as_admin(),
-            mounts: Vec::new(),
-            state_root: plan.state_root.clone(),
-            served: None,
-            visit: None,
-        };
-        let answered = service::answer(&asker, &self.viewpoint(), query, replies);
-        if collects && let Err(error) = session.volume.writer()?.collect_if_due() {
-            crate::output::warn(&format!(
-                "warning: no space was freed: {}",
-                crate::output::printable(error.to_string().as_bytes())
-            ));
+    }
+
+    fn answer_here<C: Handle>(&self, plan: &Plan, session: &Session, command: C, sink: Sink<C::Reply>) -> Result<()> {
+        let context = Context::new(&session.volume, this_user().as_admin(), self.viewpoint(), &plan.state_root);
+        let answered = annal_daemon::answer(&context, command, sink);
+        let closed = session.volume.close();
+        answered?;
+        Ok(closed?)
+    }
+
+    /// Like [`Self::ask_while`], for all the replies.
+    pub fn ask<C: Handle>(&self, command: C, mut take: impl FnMut(C::Reply)) -> Result<()> {
+        self.ask_while(command, |reply| {
+            take(reply);
+            true
+        })
+    }
+
+    /// For a command that has one reply.
+    pub fn get<C: Handle>(&self, command: C) -> Result<C::Reply> {
+        let mut answer = None;
+        self.ask(command, |reply| answer = Some(reply))?;
+        answer
+            .ok_or_else(|| Failure::new("the daemon gave no answer", "if annal was upgraded, unmount and mount again"))
+    }
+
+    /// For a command that has none.
+    pub fn run(&self, command: impl Handle<Reply = ()>) -> Result<()> {
+        self.ask(command, drop)
+    }
+
+    /// It also reaches a volume that no longer opens, because too few of its stores are left or still have their keys.
+    pub fn destroy_keys(&self, mut take: impl FnMut(KeysReply)) -> Result<()> {
+        let passphrase = self.passphrase()?;
+        let command = ManageKeys { passphrase: passphrase.clone(), order: KeyOrder::Destroy };
+        let Place::Stored(plan) = &self.place else { return self.ask(command, take) };
+        match (Plan { writing: true, ..plan.clone() }).open(&passphrase) {
+            Ok(session) if session.volume.log().is_writable() => {
+                return self.answer_here(plan, &session, command, &mut |message| {
+                    if let Message::Reply(reply) = message {
+                        take(reply);
+                    }
+                    true
+                });
+            }
+            Err(failure) if !failure.only_remains => return Err(failure),
+            Ok(_) | Err(_) => {}
         }
-        answered.and(session.volume.close().map_err(Failure::from))
+        let connect: annal_log::Connect = Arc::new(stores::connect);
+        let store = stores::connect(&plan.location);
+        for missed in annal_log::destroy_remains(&annal_env::Env::system(), &*store, &connect, &passphrase)? {
+            take(KeysReply::KeepsOldKeys(missed));
+        }
+        Ok(())
     }
 
     /// Serves the history browser, wherever the volume is open, until this process is asked to end.
-    pub fn browse(&self, order: WebOrder, replies: Replies) -> Result<()> {
-        let mut elsewhere = None;
-        match &self.place {
+    pub fn browse(&self, order: WebOrder, tell: gateways::Tell) -> Result<()> {
+        let client = match &self.place {
             Place::Stored(plan) => {
-                return daemon::web::of_stored(plan, &self.passphrase()?, (&self.viewpoint(), &order), replies);
+                return process::web::of_stored(plan, &self.passphrase()?, (&self.viewpoint(), &order), tell);
             }
-            Place::Served(address) => elsewhere = Some(address.clone()),
-            Place::Mounted(client, _) => {
-                let (request, mut has_begun) =
-                    (Request::Browse { through: self.viewpoint(), order: order.clone() }, false);
-                let browsed = client.ask(&request, &mut |reply| {
-                    has_begun = true;
-                    match reply {
-                        Reply::Elsewhere(address) => elsewhere.replace(address).is_none(),
-                        reply => replies(reply),
-                    }
-                });
-                let ended =
-                    Failure::new("the mount or server that had the volume open has ended", "run `annal web` again");
-                browsed.map_err(|failure| if has_begun { ended } else { failure })?
+            Place::Served(address) => return process::web::of_served((**address).clone(), &order, tell),
+            Place::Mounted(client, _) => client,
+        };
+        let request = Request::Browse { through: self.viewpoint(), order: order.clone() };
+        let mut has_begun = false;
+        let referred = client.ask_or_refer(&request, &mut |message| {
+            has_begun = true;
+            match message {
+                Message::Reply(reply) => tell(reply),
+                Message::Notice(_) | Message::Output(_) => true,
             }
+        });
+        match referred {
+            Ok(Some(address)) => process::web::of_served(address, &order, tell),
+            Ok(None) => Ok(()),
+            Err(_) if has_begun => {
+                Err(Failure::new("the mount or server that had the volume open has ended", "run `annal web` again"))
+            }
+            Err(failure) => Err(failure),
         }
-        elsewhere.map_or(Ok(()), |address| daemon::web::of_served(*address, &order, replies))
     }
 }
 

@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::control::{Client, Reply, Request};
-use crate::failure::{Failure, Result};
-use crate::session::this_user;
-use crate::{mounts, target};
+use annal_api::socket::Client;
+use annal_api::{DaemonInfo, DaemonReply, Failure, Request, Result, mounts, this_user};
+use annal_daemon::process;
+
+use crate::target;
 
 pub const HELPER: &str = "/sbin/umount.fuse.annal";
 /// At shutdown, how long programs get to let go of the mount. It is within the 90 s that systemd gives `umount`.
@@ -43,7 +44,7 @@ pub fn run(words: impl Iterator<Item = OsString>) -> Result<()> {
 }
 
 fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
-    let failed = |error| crate::daemon::unmount_failure(dir, error);
+    let failed = |error| process::unmount_failure(dir, error);
     // These two are the way out when a daemon or its stores are stuck, so they wait for neither.
     if letters.contains(&b'l') || letters.contains(&b'f') {
         return take_away(dir, letters).map_err(failed);
@@ -58,7 +59,7 @@ fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
     loop {
         // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
         let mut outcome = None;
-        daemon.ask(&Request::Hold, &mut |_| {
+        daemon.request(&Request::Hold, |_| {
             outcome = Some(take_away(&point, letters).map(|()| store_the_rest(&daemon)));
             false
         })?;
@@ -83,8 +84,8 @@ fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
 /// Stores what was changed between the last sync and the unmount. Returns whether the daemon has no mount left.
 fn store_the_rest(daemon: &Client) -> Result<bool> {
     let mut is_ending = false;
-    daemon.ask(&Request::Unmounted, &mut |reply| {
-        if let Reply::Daemon { mounts, .. } = reply {
+    daemon.request(&Request::Unmounted, |reply| {
+        if let DaemonReply::Daemon(DaemonInfo { mounts, .. }) = reply {
             is_ending = mounts.is_empty();
         }
         true

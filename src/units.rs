@@ -30,14 +30,6 @@ pub fn parse_span(text: &str) -> Result<std::time::Duration, String> {
         .ok_or("write a span like 90s, 10m, 6h, 3d or 1w".into())
 }
 
-pub fn show_size(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog2() / 10) as usize;
-    match ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power] {
-        "B" => format!("{bytes} B"),
-        unit => format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64),
-    }
-}
-
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use annal_api::remote;
 use clap::{Args, Subcommand};
 
 use crate::units;
@@ -89,7 +90,5 @@ pub struct NodeFlags {
 }
 
 fn parse_name(text: &str) -> Result<String, String> {
-    crate::remote::is_volume_name(text)
-        .then(|| text.into())
-        .ok_or("a name is up to 64 letters, digits and . _ -".into())
+    remote::is_volume_name(text).then(|| text.into()).ok_or("a name is up to 64 letters, digits and . _ -".into())
 }

@@ -290,7 +290,7 @@ pub enum SnapshotCommand {
 pub enum BranchCommand {
     /// Start a branch
     #[command(
-        after_help = "Example:\n  annal branch create ~/work experiment\n  annal mount --branch experiment ~/vault ~/try"
+        after_help = "Example:\n  annal branch create ~/work experiment\n  annal mount --branch experiment ~/work ~/try"
     )]
     Create {
         #[command(flatten)]

@@ -11,6 +11,7 @@ mod stores;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use annal_api::{Failure, Result};
 use clap::{Args, Parser, Subcommand};
 
 pub use self::cluster::*;
@@ -20,7 +21,6 @@ pub use self::mount::*;
 pub use self::search::*;
 pub use self::sharing::*;
 pub use self::stores::*;
-use crate::failure::Failure;
 
 const MOMENTS: &str = "\
 Any name in a mount can be followed by @@ and a moment:
@@ -127,7 +127,7 @@ pub struct TargetArg {
 }
 
 /// Ends the program if help or the version is asked for.
-pub fn parse(words: Vec<OsString>) -> crate::failure::Result<Cli> {
+pub fn parse(words: Vec<OsString>) -> Result<Cli> {
     use clap::error::ErrorKind::*;
     let error = match Cli::try_parse_from(spell_out_errors(words)) {
         Ok(cli) => return Ok(cli),

@@ -3,15 +3,16 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use annal_api::MountView;
+use annal_daemon::OpenOptions;
 use clap::Args;
-use serde::{Deserialize, Serialize};
 
 use crate::units;
 
 #[derive(Args)]
 #[command(mut_arg("read_only", |flag| flag.conflicts_with_all(["take_over", "degraded"])))]
 pub struct Mount {
-    /// Any one of the volume's stores, or annal://HOST:PORT/NAME
+    /// Any one of the volume's stores, annal://HOST:PORT/NAME, or a mount of it that is there already
     pub volume: OsString,
     /// An empty folder
     pub dir: PathBuf,
@@ -34,7 +35,7 @@ pub struct Mount {
 }
 
 /// What one mount shows.
-#[derive(Args, Clone, Serialize, Deserialize)]
+#[derive(Args)]
 pub struct ViewFlags {
     /// Change nothing, and follow the writer if there is one
     #[arg(long)]
@@ -53,18 +54,24 @@ pub struct ViewFlags {
     pub time_marker: String,
     /// Have the kernel apply noexec, sync, dirsync, suid, dev or an SELinux context=. May be given several times
     #[arg(long = "mount-option", value_name = "OPTION", value_parser = parse_mount_option)]
-    #[serde(default)]
     pub mount_options: Vec<String>,
 }
 
 impl ViewFlags {
-    pub fn marker(&self) -> Option<Vec<u8>> {
-        Some(self.time_marker.clone().into_bytes()).filter(|marker| marker != b"none")
+    pub fn to_view(&self) -> MountView {
+        MountView {
+            read_only: self.read_only,
+            branch: self.branch.clone(),
+            at: self.at.clone(),
+            allow_other: self.allow_other,
+            marker: (self.time_marker != "none").then(|| self.time_marker.clone().into_bytes()),
+            mount_options: self.mount_options.clone(),
+        }
     }
 }
 
 /// How a volume is opened.
-#[derive(Args, Clone, Serialize, Deserialize)]
+#[derive(Args)]
 pub struct OpenFlags {
     /// How much memory to use, at least 128MiB
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = parse_memory)]
@@ -89,16 +96,16 @@ pub struct OpenFlags {
     pub accept_rollback: bool,
 }
 
-impl Default for OpenFlags {
-    fn default() -> Self {
-        Self {
-            memory: 512 << 20,
-            cache: 4 << 30,
-            moved: Vec::new(),
-            take_over: false,
-            degraded: false,
-            on_health: None,
-            accept_rollback: false,
+impl OpenFlags {
+    pub fn to_options(&self) -> OpenOptions {
+        OpenOptions {
+            memory: self.memory,
+            cache: self.cache,
+            moved: self.moved.clone(),
+            take_over: self.take_over,
+            degraded: self.degraded,
+            on_health: self.on_health.clone(),
+            accept_rollback: self.accept_rollback,
         }
     }
 }

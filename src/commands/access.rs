@@ -1,12 +1,13 @@
 //! `annal acl` and `annal share`.
 
+use annal_api::commands::IssuedToken;
+use annal_api::text::printable;
+use annal_api::{Result, commands as api};
 use annal_volume::{Explanation, RuleInfo, ShareInfo, ShareOrder};
 use serde_json::{Value, json};
 
 use crate::cli::{AclCommand, Global, Lent, Rule, Share, ShareCommand};
-use crate::control::{Query, Reply, TeamQuery};
-use crate::failure::Result;
-use crate::output::{local_time, printable, say, timestamp, warn, with_path};
+use crate::output::{local_time, say, timestamp, warn, with_path};
 use crate::target::Target;
 
 pub fn acl(flags: &Global, command: &AclCommand) -> Result<()> {
@@ -15,24 +16,28 @@ pub fn acl(flags: &Global, command: &AclCommand) -> Result<()> {
     | AclCommand::Show { path }
     | AclCommand::Explain { path, .. }) = command;
     let (target, path) = Target::path(flags, path)?;
-    let query = match command {
-        AclCommand::Set { rule, rights } => {
-            TeamQuery::SetRule { path, who: rule.who.clone(), rights: Some(*rights), is_ceiling: rule.ceiling }
-        }
-        AclCommand::Remove(rule) => {
-            TeamQuery::SetRule { path, who: rule.who.clone(), rights: None, is_ceiling: rule.ceiling }
-        }
-        AclCommand::Show { .. } => TeamQuery::Rules { path },
-        AclCommand::Explain { user, .. } => TeamQuery::Explain { path, user: user.clone() },
+    let set = |rule: &Rule, rights| {
+        target.run(api::SetRule { path: path.clone(), who: rule.who.clone(), rights, is_ceiling: rule.ceiling })
     };
-    ask(flags, &target, query)
+    match command {
+        AclCommand::Set { rule, rights } => set(rule, Some(*rights)),
+        AclCommand::Remove(rule) => set(rule, None),
+        AclCommand::Show { .. } => target.ask(api::ListRules { path }, |rule| {
+            if flags.json { say(as_json(&target, &rule)) } else { say(describe(&target, &rule)) }
+        }),
+        AclCommand::Explain { user, .. } => target
+            .ask(api::ExplainRights { path, user: user.clone() }, |explanation| explain(flags, &target, explanation)),
+    }
 }
 
 pub fn share(flags: &Global, share: &Share) -> Result<()> {
     match &share.command {
-        Some(ShareCommand::List(of)) => ask(flags, &Target::volume(flags, &of.target)?, TeamQuery::Shares),
+        Some(ShareCommand::List(of)) => {
+            let target = Target::volume(flags, &of.target)?;
+            target.ask(api::ListShares, |share| show_share(flags, &target, share))
+        }
         Some(ShareCommand::Revoke { target, share }) => {
-            ask(flags, &Target::volume(flags, target)?, TeamQuery::Revoke(share.clone()))
+            Target::volume(flags, target)?.run(api::RevokeShare { which: share.clone() })
         }
         None => {
             let (target, path) = Target::path(flags, share.path.as_ref().expect("it is required"))?;
@@ -43,7 +48,12 @@ pub fn share(flags: &Global, share: &Share) -> Result<()> {
                 sees_past: !share.no_history,
                 sees_earlier: share.history,
             };
-            ask(flags, &target, TeamQuery::Share { path, order })?;
+            let IssuedToken { id, token } = target.get(api::IssueToken { path, order })?;
+            if flags.json {
+                say(json!({ "id": id, "token": token }));
+            } else {
+                say(printable(token.as_bytes()));
+            }
             explain_token(share, target.server_address());
             Ok(())
         }
@@ -69,21 +79,6 @@ fn explain_token(share: &Share, server: Option<annal_client::Address>) {
     ));
     warn(&format!("  annal mount {} DIR --server-key {key} --token TOKEN", printable(url.as_bytes())));
     warn("It is also the password for the server's web page and WebDAV. `annal share revoke` ends it early.");
-}
-
-fn ask(flags: &Global, target: &Target, query: TeamQuery) -> Result<()> {
-    target.ask(Query::Team(query), &mut |reply| {
-        match reply {
-            Reply::Rule(rule) if flags.json => say(as_json(target, &rule)),
-            Reply::Rule(rule) => say(describe(target, &rule)),
-            Reply::Explanation(explanation) => explain(flags, target, explanation),
-            Reply::Token { id, token } if flags.json => say(json!({ "id": id, "token": token })),
-            Reply::Token { token, .. } => say(printable(token.as_bytes())),
-            Reply::Share(share) => show_share(flags, target, share),
-            _ => {}
-        }
-        true
-    })
 }
 
 fn as_json(target: &Target, rule: &RuleInfo) -> Value {

@@ -2,28 +2,20 @@
 
 use std::ffi::OsStr;
 
+use annal_api::text::{printable, show_size};
+use annal_api::{Result, commands as api};
 use annal_volume::{Damage, Report};
 use serde_json::json;
 
 use super::Answer;
 use crate::cli::Global;
-use crate::control::{Query, Reply};
-use crate::failure::Result;
-use crate::output::{printable, progress_bar, say, show_progress, with_path};
+use crate::output::{say, with_path};
 use crate::target::Target;
-use crate::units::{count, show_size};
+use crate::units::count;
 
 pub fn run(flags: &Global, typed: &OsStr, repair: bool) -> Result<Answer> {
-    let (target, bar, mut report) = (Target::volume(flags, typed)?, progress_bar(), Report::default());
-    target.ask(Query::Check { repair }, &mut |reply| {
-        match reply {
-            Reply::Progress { done, total } => show_progress(&bar, done, total),
-            Reply::Report(last) => report = last,
-            _ => {}
-        }
-        true
-    })?;
-    drop(bar);
+    let target = Target::volume(flags, typed)?;
+    let report = target.get(api::Check { repair })?;
     if flags.json {
         show_json(&target, &report)
     } else {

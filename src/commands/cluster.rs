@@ -3,14 +3,13 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use annal_api::text::printable;
+use annal_api::{ETCD_PASSWORD_VARIABLE, Failure, Result, stores};
 use annal_cluster::{Access, Etcd, Map, Volume};
 use serde_json::json;
 
 use crate::cli::{Cluster, ClusterCommand, EtcdFlags, Global};
-use crate::failure::{Failure, Result};
-use crate::output::{confirm, printable, say};
-use crate::passphrase::ETCD_VARIABLE;
-use crate::stores;
+use crate::output::{confirm, say};
 
 /// Every server reads all of the map at each change.
 const MAX_VOLUMES: usize = 2000;
@@ -23,12 +22,12 @@ pub fn connect(flags: &EtcdFlags) -> Result<Etcd> {
         return Err(Failure::new("no address of etcd is given", "add --cluster http://HOST:PORT"));
     }
     let read = |path: &Path| std::fs::read(path).map_err(|error| Failure::at(path, error));
-    let password = || match (&flags.etcd_password_file, std::env::var(ETCD_VARIABLE)) {
+    let password = || match (&flags.etcd_password_file, std::env::var(ETCD_PASSWORD_VARIABLE)) {
         (Some(path), _) => read(path).map(|text| {
             String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').lines().next().unwrap_or_default().to_owned()
         }),
         (None, password) => password.map_err(|_| {
-            Failure::new("--etcd-user has no password", format!("use --etcd-password-file or {ETCD_VARIABLE}"))
+            Failure::new("--etcd-user has no password", format!("use --etcd-password-file or {ETCD_PASSWORD_VARIABLE}"))
         }),
     };
     let pair = flags.etcd_cert.as_deref().zip(flags.etcd_key.as_deref());

@@ -4,14 +4,15 @@ use std::io::IsTerminal;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use annal_api::commands::DiffReply;
+use annal_api::text::printable;
+use annal_api::{Failure, Result, commands as api};
 use annal_volume::Patch;
 
 use super::Answer;
-use super::notes::Listener;
 use crate::cli::{Diff, Global};
-use crate::control::{Query, Reply, TreeQuery};
-use crate::failure::{Failure, Result};
-use crate::output::{emit, printable, say};
+use crate::notes::Listener;
+use crate::output::{emit, say};
 use crate::target::Target;
 
 pub fn run(flags: &Global, diff: &Diff) -> Result<Answer> {
@@ -19,24 +20,19 @@ pub fn run(flags: &Global, diff: &Diff) -> Result<Answer> {
     let new = diff.new.as_ref().map(|typed| target.beside(typed).map(|(other, path)| other.spot(path))).transpose()?;
     let name = Path::new(diff.new.as_ref().unwrap_or(&diff.old)).file_name().map_or(&b"."[..], OsStrExt::as_bytes);
     let mut listener = Listener::new(flags, name);
-    target.ask(
-        Query::Tree(TreeQuery::Diff { old, new, with_patches: !diff.name_status && !flags.json }),
-        &mut |reply| {
-            match reply {
-                Reply::Marker(Some(marker)) => {
-                    let end = name.windows(marker.len()).rposition(|part| part == marker).filter(|end| *end > 0);
-                    listener = Listener::new(flags, &name[..end.unwrap_or(name.len())]);
-                }
-                Reply::Note(note) => listener.hear(note),
-                Reply::Patch(patch) => {
-                    listener.has_differences = true;
-                    show(&listener, patch);
-                }
-                _ => {}
-            }
-            true
-        },
-    )?;
+    let with_patches = !diff.name_status && !flags.json;
+    target.ask(api::Diff { old, new, with_patches }, |reply| match reply {
+        DiffReply::Marker(None) => {}
+        DiffReply::Marker(Some(marker)) => {
+            let end = name.windows(marker.len()).rposition(|part| part == marker).filter(|end| *end > 0);
+            listener = Listener::new(flags, &name[..end.unwrap_or(name.len())]);
+        }
+        DiffReply::Note(note) => listener.hear(note),
+        DiffReply::Patch(patch) => {
+            listener.has_differences = true;
+            show(&listener, patch);
+        }
+    })?;
     match listener {
         Listener { has_unreadable: true, .. } => {
             Err(Failure::new("not everything could be read", "the past needs the permissions of both then and now"))

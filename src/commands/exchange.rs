@@ -6,16 +6,15 @@ use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::path::Path;
 
+use annal_api::commands::ImportSource;
+use annal_api::{Failure, Result, commands as api, mounts, source};
 use annal_archive::Sparse;
 
 use super::Answer;
-use super::notes::{Listener, change_tree};
+use super::restore::{Done, change_tree};
 use crate::cli::{Global, Import};
-use crate::control::{ImportSource, Query, Reply, TreeQuery};
-use crate::failure::{Failure, Result};
-use crate::output::{emit, show_progress};
+use crate::notes::Listener;
 use crate::target::Target;
-use crate::{mounts, source};
 
 pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
     let failed = |error| Failure::at(&import.source, error);
@@ -40,8 +39,8 @@ pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
     let (failures, read_failure) = std::sync::mpsc::channel();
     let opened = Some(source::offer(opened, failures).map_err(failed)?);
     let source = ImportSource { opened, path: own_path, one_file_system: import.one_file_system };
-    let query = TreeQuery::Import { source, path, selection };
-    change_tree(flags, &target, query, import.selection.dry_run, "Imported")
+    let command = api::Import { source, path, selection: selection.clone() };
+    change_tree(flags, &target, command, &selection, Done::Imported)
         // To the importer, a tar that could not be read only looks cut short.
         .map_err(|failure| read_failure.try_recv().map_or(failure, failed))
 }
@@ -50,18 +49,8 @@ pub fn export(flags: &Global, typed: &OsStr, sparse: Sparse) -> Result<Answer> {
     if std::io::stdout().is_terminal() {
         return Err(Failure::new("a tar is not written to a terminal", "redirect the output to a file or a pipe"));
     }
-    let ((target, path), mut listener, mut written) = (Target::path(flags, typed)?, Listener::new(flags, b"."), 0);
-    target.ask(Query::Tree(TreeQuery::Export { path, sparse }), &mut |reply| {
-        match reply {
-            Reply::Note(note) => listener.hear(note),
-            Reply::Output(bytes) => {
-                emit(&bytes);
-                written += bytes.len() as u64;
-                show_progress(&listener.bar, written, 0);
-            }
-            _ => {}
-        }
-        true
-    })?;
+    let (target, path) = Target::path(flags, typed)?;
+    let mut listener = Listener::new(flags, b".");
+    target.ask(api::Export { path, sparse }, |note| listener.hear(note))?;
     Ok(if listener.has_unreadable { Answer::No } else { Answer::Yes })
 }

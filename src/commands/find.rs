@@ -4,15 +4,16 @@ use std::ffi::{OsStr, OsString};
 use std::io::IsTerminal;
 use std::os::unix::ffi::OsStrExt;
 
+use annal_api::commands::Found;
+use annal_api::text::printable;
+use annal_api::{Failure, Result, commands as api, patterns};
+use annal_daemon::Handle;
 use annal_matcher::{Extent, Syntax};
 use serde_json::json;
 
 use super::Answer;
 use crate::cli::{Find, Global, Shell};
-use crate::control::{Query, Reply, SearchQuery};
-use crate::failure::{Failure, Result};
-use crate::output::{emit, printable, say, warn, with_path};
-use crate::patterns;
+use crate::output::{emit, say, warn, with_path};
 use crate::target::Target;
 
 /// The dot keeps a line break at the end of a name from being taken off.
@@ -33,20 +34,18 @@ end";
 fn list(
     flags: &Global,
     target: &Target,
-    query: SearchQuery,
+    search: impl Handle<Reply = Found>,
     show: impl Fn(&[u8]) -> Vec<u8>,
     end: u8,
 ) -> Result<usize> {
     let (mut count, is_terminal) = (0, std::io::stdout().is_terminal());
-    target.ask(Query::Search(query), &mut |reply| {
-        let Reply::Found(found) = reply else { return true };
+    target.ask(search, |Found(found)| {
         let line = |(path, is_gone): &(Vec<u8>, bool)| match show(path) {
             path if flags.json => format!("{}\n", with_path(json!({ "deleted": is_gone }), "path", &path)).into_bytes(),
             path => [if is_terminal { printable(&path).into_bytes() } else { path }, vec![end]].concat(),
         };
         count += found.len();
         emit(&found.iter().flat_map(line).collect::<Vec<_>>());
-        true
     })?;
     Ok(count)
 }
@@ -74,8 +73,8 @@ pub fn find(flags: &Global, find: &Find) -> Result<Answer> {
     patterns::compile(&pattern)?;
     let (target, path) = Target::followed_path(flags, &find.path)?;
     let show = |found: &[u8]| target.show_below(&find.path, &path, found);
-    let query = SearchQuery::Find { path: path.clone(), pattern, history: find.history };
-    if list(flags, &target, query, show, if find.null { 0 } else { b'\n' })? > 0 {
+    let search = api::Find { path: path.clone(), pattern, history: find.history };
+    if list(flags, &target, search, show, if find.null { 0 } else { b'\n' })? > 0 {
         return Ok(Answer::Yes);
     } else if syntax == Syntax::Literal && find.pattern.as_bytes().contains(&b'*') {
         crate::output::suggest("--glob makes * stand for any characters");
@@ -94,7 +93,7 @@ pub fn folder(flags: &Global, words: &[OsString]) -> Result<Answer> {
         return Err(Failure::new("no word is given", "give a part of the folder's name"));
     }
     let (target, path) = Target::path(flags, OsStr::new("."))?;
-    match list(flags, &target, SearchQuery::Where { path, words }, |found| target.show(found), b'\n')? {
+    match list(flags, &target, api::Where { path, words }, |found| target.show(found), b'\n')? {
         0 => warn("No folder below this one has those words in its path."),
         1 => return Ok(Answer::Yes),
         _ => {}

@@ -1,15 +1,16 @@
 //! `annal init`.
 
+use annal_api::commands::RECOVERY_SLOT;
+use annal_api::text::printable;
+use annal_api::{Failure, Passphrase, Result, stores};
+use annal_daemon::Plan;
 use annal_env::Env;
 use annal_log::{Cost, Settings};
 use serde_json::json;
 
 use crate::cli::{Global, Init};
-use crate::failure::{Failure, Result};
-use crate::output::{ask, printable, say};
-use crate::passphrase::{self, Passphrase};
-use crate::session::Plan;
-use crate::stores;
+use crate::output::{ask, say};
+use crate::passphrase;
 
 pub fn run(flags: &Global, init: &Init) -> Result<()> {
     let locations: Vec<String> = init.stores.iter().map(|store| stores::locate(store)).collect::<Result<_>>()?;
@@ -36,9 +37,9 @@ pub fn create(flags: &Global, locations: &[String], need: Option<usize>) -> Resu
     let wants_code =
         !flags.json && !flags.yes && ask("Make a recovery code, in case the passphrase is forgotten?") == Some(true);
     let code = wants_code.then(passphrase::recovery_code);
-    code.iter().try_for_each(|code| {
-        session.volume.writer()?.change_slots(None, Some((crate::service::RECOVERY_SLOT, code, Cost::LEAST)))
-    })?;
+    if let Some(code) = &code {
+        session.volume.writer()?.change_slots(None, Some((RECOVERY_SLOT, code, Cost::LEAST)))?;
+    }
     session.volume.close()?;
     for store in stores.iter().filter(|store| store.is_versioned()) {
         super::store::warn_of_versions(store.location());

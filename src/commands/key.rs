@@ -1,12 +1,13 @@
 //! `annal key`.
 
+use annal_api::commands::{KeyOrder, KeysReply};
+use annal_api::text::printable;
+use annal_api::{Result, commands as api};
 use serde_json::json;
 
 use super::Answer;
 use crate::cli::{Global, KeyCommand};
-use crate::control::{KeyOrder, Query, Reply};
-use crate::failure::Result;
-use crate::output::{confirm, printable, say, warn};
+use crate::output::{confirm, say, warn};
 use crate::passphrase;
 use crate::target::Target;
 
@@ -37,31 +38,28 @@ pub fn run(flags: &Global, command: &KeyCommand) -> Result<Answer> {
         KeyCommand::Destroy { .. } => KeyOrder::Destroy,
     };
     let mut answer = Answer::Yes;
-    target.ask(Query::Keys { passphrase, order }, &mut |reply| {
-        match (reply, &code) {
-            (Reply::Slots { .. }, Some(code)) => show_code(flags, code),
-            (Reply::Slots { names, generation }, None) => {
-                names.iter().for_each(|name| {
-                    if flags.json {
-                        say(json!({ "name": name, "generation": generation }))
-                    } else {
-                        say(printable(name.as_bytes()))
-                    }
-                });
-            }
-            (Reply::KeepsOldKeys(store), _) => {
-                warn(&format!(
-                    "warning: {} was not reached, and still has the old key slots",
-                    printable(store.as_bytes())
-                ));
-                if !matches!(command, KeyCommand::Add { .. }) {
-                    answer = Answer::No;
+    let take = |reply| match (reply, &code) {
+        (KeysReply::Slots { .. }, Some(code)) => show_code(flags, code),
+        (KeysReply::Slots { names, generation }, None) => {
+            for name in names {
+                if flags.json {
+                    say(json!({ "name": name, "generation": generation }))
+                } else {
+                    say(printable(name.as_bytes()))
                 }
             }
-            _ => {}
         }
-        true
-    })?;
+        (KeysReply::KeepsOldKeys(store), _) => {
+            warn(&format!("warning: {} was not reached, and still has the old key slots", printable(store.as_bytes())));
+            if !matches!(command, KeyCommand::Add { .. }) {
+                answer = Answer::No;
+            }
+        }
+    };
+    match order {
+        KeyOrder::Destroy => target.destroy_keys(take)?,
+        order => target.ask(api::ManageKeys { passphrase, order }, take)?,
+    }
     Ok(answer)
 }
 

@@ -1,25 +1,21 @@
 //! `annal log`.
 
+use annal_api::commands::LogReply;
+use annal_api::text::{printable, show_size};
+use annal_api::{Result, commands as api};
 use annal_volume::{FolderChange, VersionInfo};
 use serde_json::{Value, json};
 
 use crate::cli::{Global, Log};
-use crate::control::{Query, Reply, TreeQuery};
-use crate::failure::Result;
-use crate::output::{local_time, printable, say, timestamp, with_path};
+use crate::output::{local_time, say, timestamp, with_path};
 use crate::target::Target;
-use crate::units::show_size;
 
 pub fn run(flags: &Global, log: &Log) -> Result<()> {
     let (target, path) = Target::path(flags, &log.path)?;
-    target.ask(Query::Tree(TreeQuery::Log { path, deleted: log.deleted, limit: log.limit }), &mut |reply| {
-        match reply {
-            Reply::Version(version) => show_version(flags, &target, version, None),
-            Reply::Deleted(gone, version) => show_version(flags, &target, version, Some(target.show(&gone))),
-            Reply::Change(change) => show_change(flags, &target, change),
-            _ => {}
-        }
-        true
+    target.ask(api::Log { path, deleted: log.deleted, limit: log.limit }, |reply| match reply {
+        LogReply::Version(version) => show_version(flags, &target, version, None),
+        LogReply::Deleted(gone, version) => show_version(flags, &target, version, Some(target.show(&gone))),
+        LogReply::Change(change) => show_change(flags, &target, change),
     })
 }
 

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use annal_api::{Failure, Result};
 use clap::CommandFactory;
 
 use crate::cli::{Cli, Shell};
-use crate::failure::{Failure, Result};
 use crate::output::emit;
 
 pub fn write_pages(dir: &Path) -> Result<()> {

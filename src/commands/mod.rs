@@ -13,7 +13,7 @@ mod log;
 mod manual;
 mod mount;
 mod names;
-mod notes;
+
 mod restore;
 mod serve;
 mod service;
@@ -26,8 +26,9 @@ mod unmount;
 mod watch;
 mod web;
 
+use annal_api::Result;
+
 use crate::cli::{Cli, Command, Global, HistoryCommand, InstallCommand, SearchCommand, SharingCommand, StoreCommand};
-use crate::failure::Result;
 
 /// The outcome of a command that worked.
 pub enum Answer {

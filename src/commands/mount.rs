@@ -1,23 +1,30 @@
 //! `annal mount`: the checks that come first, and starting the daemon.
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use annal_api::mounts::MountInfo;
+use annal_api::socket::Client;
+use annal_api::text::printable;
+use annal_api::{
+    DaemonReply, Failure, Message, MountOrder, NEW_PASSPHRASE_VARIABLE, PASSPHRASE_VARIABLE, Passphrase, Request,
+    Result, mounts, remote, state, stores,
+};
+use annal_client::Address;
+use annal_daemon::process::Mounted;
+use annal_daemon::{Plan, process};
 use annal_log::Error as LogError;
 use annal_store::Contents;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cli::{Global, Mount};
-use crate::control::{MountOrder, Reply, Request};
-use crate::daemon::{Mounted, local, remote};
-use crate::failure::{Failure, Result};
-use crate::output::{printable, say, warn, with_path};
-use crate::session::Plan;
-use crate::{mounts, passphrase, stores, target};
+use crate::output::{say, warn, with_path};
+use crate::{passphrase, servers, target};
 
 const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
 /// `mount` gives its helper none when a user runs it.
@@ -32,8 +39,8 @@ struct Launch {
 
 #[derive(Serialize, Deserialize)]
 enum Source {
-    Stored(Plan, passphrase::Passphrase),
-    Served(remote::Plan),
+    Stored(Plan, Passphrase),
+    Served(process::remote::Plan),
 }
 
 /// The daemon's one line of output: a warning, if there is one.
@@ -41,7 +48,7 @@ type Started = Result<Option<String>>;
 
 pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     let point = mounts::resolve(&mount.dir).map_err(|error| Failure::at(&mount.dir, error))?;
-    let (state_root, order) = (crate::state::root()?, MountOrder { point: point.clone(), view: mount.view.clone() });
+    let (state_root, order) = (state::root()?, MountOrder { point: point.clone(), view: mount.view.to_view() });
     if state_root.starts_with(&point) {
         return Err(Failure::new(
             format!("the state directory {} is inside the mount point", state_root.display()),
@@ -58,27 +65,37 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
             say(with_path(json!({ "pid": pid }), "mount", point.as_os_str().as_bytes()));
         }
     };
-    let source = if crate::remote::is_url(&mount.volume) {
-        Source::Served(served(flags, mount, &point, state_root)?)
+    let source = if let Some(existing) = named_mount(&mount.volume) {
+        check_beside(mount, &point)?;
+        let daemon = target::daemon_of(&existing)?;
+        match add_to(&daemon, &order, None)? {
+            Added::To(pid) => {
+                report(pid, None);
+                return Ok(());
+            }
+            Added::Elsewhere(address) => {
+                Source::Served(served(mount, &point, state_root, |view| Ok(Address { view, ..*address }))?)
+            }
+        }
+    } else if remote::is_url(&mount.volume) {
+        let address = |view| servers::address(flags, &mount.volume, view);
+        Source::Served(served(mount, &point, state_root, address)?)
     } else {
-        let (plan, passphrase) = stored(flags, mount, &point)?;
+        let plan = stored(flags, mount, &point)?;
         // A mount that follows, or one that is to replace the writer, needs a process of its own.
         let may_share = !mount.foreground && !mount.open.take_over && (plan.writing || mount.view.at.is_some());
-        if let Some(daemon) = may_share.then(|| target::writer_of(&plan)).transpose()?.flatten() {
-            // The kernel would have that daemon wait for this very mount.
-            if mounts::is_automount_point(&point) {
-                return Err(Failure::new(
-                    "the volume is mounted already, and only its first mount can be an automount",
-                    "leave x-systemd.automount out of this line",
-                ));
+        let writer = if may_share && holds_volume(&plan) { target::writer_of(&plan)? } else { None };
+        if let Some(daemon) = writer {
+            // Whoever may use the daemon can read and change every branch already.
+            let passphrase = if mount.view.branch.is_some() { None } else { Some(passphrase::get(flags, false)?) };
+            std::fs::create_dir_all(&point).map_err(|error| Failure::at(&point, error))?;
+            if let Added::To(pid) = add_to(&daemon, &order, passphrase)? {
+                report(pid, None);
             }
-            return daemon.ask(&Request::Mount { order, passphrase }, &mut |reply| {
-                if let Reply::Daemon { pid, .. } = reply {
-                    report(pid, None);
-                }
-                true
-            });
+            return Ok(());
         }
+        let passphrase = unlock_or_create(flags, mount, &plan)?;
+        std::fs::create_dir_all(&point).map_err(|error| Failure::at(&point, error))?;
         Source::Stored(plan, passphrase)
     };
     if !mount.foreground {
@@ -86,35 +103,100 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     }
     let daemon = start(Launch { source, order })?;
     report(std::process::id(), daemon.warning());
-    crate::daemon::tell_systemd_ready();
+    process::tell_systemd_ready();
     daemon.run();
     Ok(())
 }
 
-fn stored(flags: &Global, mount: &Mount, point: &Path) -> Result<(Plan, passphrase::Passphrase)> {
+fn stored(flags: &Global, mount: &Mount, point: &Path) -> Result<Plan> {
     if mount.numeric_owners || mount.timeout.is_some() || flags.token.is_some() {
         return Err(Failure::new(
             "--token, --timeout and --numeric-owners are for a served volume",
             "give its URL, or leave them out",
         ));
     }
-    let plan = Plan::with(&mount.volume, !mount.view.read_only && mount.view.at.is_none(), &mount.open)?;
+    let plan = Plan::with(&mount.volume, !mount.view.read_only && mount.view.at.is_none(), &mount.open.to_options())?;
     if stores::overlap(&plan.location, point) {
         return Err(stores::overlap_failure(&plan.location, point));
     }
     check_point(point, mount.create)?;
-    let passphrase = match annal_log::volume_id(&*stores::connect(&plan.location)) {
-        Err(LogError::NotAVolume { contents: Contents::Missing | Contents::Empty, .. }) if mount.create => {
-            super::init::create(flags, std::slice::from_ref(&plan.location), None)?
-        }
-        Err(error) => return Err(error.into()),
-        Ok(_) => passphrase::get(flags, false)?,
-    };
-    std::fs::create_dir_all(point).map_err(|error| Failure::at(point, error))?;
-    Ok((plan, passphrase))
+    Ok(plan)
 }
 
-fn served(flags: &Global, mount: &Mount, point: &Path, state_root: PathBuf) -> Result<remote::Plan> {
+fn holds_volume(plan: &Plan) -> bool {
+    plan.state().is_ok()
+}
+
+fn unlock_or_create(flags: &Global, mount: &Mount, plan: &Plan) -> Result<Passphrase> {
+    match annal_log::volume_id(&*stores::connect(&plan.location)) {
+        Err(LogError::NotAVolume { contents: Contents::Missing | Contents::Empty, .. }) if mount.create => {
+            super::init::create(flags, std::slice::from_ref(&plan.location), None)
+        }
+        Err(error) => Err(error.into()),
+        Ok(_) => passphrase::get(flags, false),
+    }
+}
+
+/// The mount that is named in place of a store. A folder inside one is a store of another volume.
+fn named_mount(typed: &OsStr) -> Option<MountInfo> {
+    if stores::is_remote(typed) {
+        return None;
+    }
+    let path = mounts::resolve(Path::new(typed)).ok()?;
+    mounts::containing(&path).filter(|mount| {
+        mount.point == path && annal_log::volume_id(&*stores::connect(&path.to_string_lossy())).is_err()
+    })
+}
+
+fn check_beside(mount: &Mount, point: &Path) -> Result<()> {
+    let open = &mount.open;
+    if mount.create
+        || mount.foreground
+        || open.take_over
+        || open.degraded
+        || open.accept_rollback
+        || !open.moved.is_empty()
+    {
+        return Err(Failure::new(
+            "--create, --foreground, --store, --take-over, --degraded and --accept-rollback are for opening a volume, and this one is open",
+            "leave them out, or name one of its stores",
+        ));
+    }
+    check_point(point, false)
+}
+
+enum Added {
+    /// By the process with this number.
+    To(u32),
+    /// The daemon is that of a served volume, and each mount of one is a client of its own.
+    Elsewhere(Box<Address>),
+}
+
+/// Has a daemon that has the volume open make one more mount.
+fn add_to(daemon: &Client, order: &MountOrder, passphrase: Option<Passphrase>) -> Result<Added> {
+    // The kernel would have that daemon wait for this very mount.
+    if mounts::is_automount_point(&order.point) {
+        return Err(Failure::new(
+            "the volume is mounted already, and only its first mount can be an automount",
+            "leave x-systemd.automount out of this line",
+        ));
+    }
+    let mut pid = 0;
+    let referred = daemon.ask_or_refer(&Request::Mount { order: order.clone(), passphrase }, &mut |message| {
+        if let Message::Reply(DaemonReply::Daemon(daemon)) = message {
+            pid = daemon.pid;
+        }
+        true
+    })?;
+    Ok(referred.map_or(Added::To(pid), |address| Added::Elsewhere(Box::new(address))))
+}
+
+fn served(
+    mount: &Mount,
+    point: &Path,
+    state_root: PathBuf,
+    address: impl FnOnce(annal_wire::View) -> Result<Address>,
+) -> Result<process::remote::Plan> {
     let (open, view) = (&mount.open, &mount.view);
     if mount.create
         || open.take_over
@@ -139,14 +221,14 @@ fn served(flags: &Global, mount: &Mount, point: &Path, state_root: PathBuf) -> R
     let view = annal_wire::View {
         branch: view.branch.clone(),
         at: view.at.clone(),
-        marker: view.marker().map(Into::into),
+        marker: view.to_view().marker.map(Into::into),
         read_only: view.read_only,
         numeric_owners: mount.numeric_owners,
         mount_point: Some(point.as_os_str().as_bytes().to_vec().into()),
     };
-    let (address, timeout) =
-        (crate::remote::address(flags, &mount.volume, view)?, mount.timeout.unwrap_or(DEFAULT_TIMEOUT));
-    Ok(remote::Plan { address, state_root, memory_bytes: open.memory, cache_bytes: open.cache, timeout })
+    let address = address(view)?;
+    let timeout = mount.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    Ok(process::remote::Plan { address, state_root, memory_bytes: open.memory, cache_bytes: open.cache, timeout })
 }
 
 /// Clears a mount whose daemon has died, and refuses a folder whose contents a mount would hide.
@@ -188,9 +270,9 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
         .filter(|folder| folder.is_absolute() && !folder.starts_with(&launch.order.point));
     command
         .arg("daemon")
-        .env_remove(passphrase::VARIABLE)
-        .env_remove(passphrase::NEW_VARIABLE)
-        .env_remove(crate::remote::TOKEN_VARIABLE)
+        .env_remove(PASSPHRASE_VARIABLE)
+        .env_remove(NEW_PASSPHRASE_VARIABLE)
+        .env_remove(servers::TOKEN_VARIABLE)
         .env("PATH", std::env::join_paths(outside).unwrap_or_default());
     let mut child = command
         .stdin(Stdio::piped())
@@ -222,15 +304,15 @@ pub fn serve() -> Result<()> {
 }
 
 fn start(Launch { source, order }: Launch) -> Result<std::sync::Arc<dyn Mounted>> {
-    crate::daemon::start_logging();
+    process::start_logging();
     // It must not keep any file system busy, its own least of all.
     std::env::set_current_dir("/").map_err(|error| Failure::at("/", error))?;
     crate::allocator::use_small_pages();
     Ok(match source {
         Source::Stored(plan, passphrase) => {
             crate::allocator::return_memory_at_once();
-            local::Daemon::start(&plan, &passphrase, order)?
+            process::local::Daemon::start(&plan, &passphrase, order)?
         }
-        Source::Served(plan) => remote::Daemon::start(plan, order)?,
+        Source::Served(plan) => process::remote::Daemon::start(plan, order)?,
     })
 }

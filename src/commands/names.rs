@@ -1,23 +1,23 @@
 //! `annal snapshot` and `annal branch`.
 
-use std::ffi::OsStr;
-
+use annal_api::text::printable;
+use annal_api::{Result, commands as api};
 use annal_volume::{BranchInfo, SnapshotInfo};
 use serde_json::json;
 
 use crate::cli::{BranchCommand, Global, SnapshotCommand};
-use crate::control::{PastQuery, Query, Reply};
-use crate::failure::Result;
-use crate::output::{confirm, local_time, printable, say, timestamp};
+use crate::output::{confirm, local_time, say, timestamp};
 use crate::target::Target;
 
 pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
     match command {
-        SnapshotCommand::List(of) => ask(flags, &of.target, PastQuery::Snapshots),
+        SnapshotCommand::List(of) => {
+            Target::volume(flags, &of.target)?.ask(api::ListSnapshots, |snapshot| show_snapshot(flags, snapshot))
+        }
         SnapshotCommand::Create { target, name } => {
             let chosen =
                 name.clone().unwrap_or_else(|| jiff::Timestamp::now().strftime("snap-%Y%m%dT%H%M%S%.3fZ").to_string());
-            ask(flags, target, PastQuery::CreateSnapshot(chosen.clone()))?;
+            Target::volume(flags, target)?.run(api::CreateSnapshot { name: chosen.clone() })?;
             match name {
                 _ if flags.json => say(json!({ "name": chosen })),
                 None => say(chosen),
@@ -27,20 +27,22 @@ pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
         }
         SnapshotCommand::Delete(named) => {
             confirm(flags, &format!("What only the snapshot {:?} keeps will be lost.", named.name))?;
-            ask(flags, &named.target, PastQuery::DeleteSnapshot(named.name.clone()))
+            Target::volume(flags, &named.target)?.run(api::DeleteSnapshot { name: named.name.clone() })
         }
     }
 }
 
 pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
     match command {
-        BranchCommand::List(of) => ask(flags, &of.target, PastQuery::Branches),
+        BranchCommand::List(of) => {
+            Target::volume(flags, &of.target)?.ask(api::ListBranches, |branch| show_branch(flags, branch))
+        }
         BranchCommand::Create { named, from, lasts } => {
-            ask(
-                flags,
-                &named.target,
-                PastQuery::CreateBranch { name: named.name.clone(), from: from.clone(), lasts: *lasts },
-            )?;
+            Target::volume(flags, &named.target)?.run(api::CreateBranch {
+                name: named.name.clone(),
+                from: from.clone(),
+                lasts: *lasts,
+            })?;
             if flags.json {
                 say(json!({ "name": named.name }));
             }
@@ -51,20 +53,9 @@ pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
                 flags,
                 &format!("The changes on the branch {:?} that have not been merged will be lost.", named.name),
             )?;
-            ask(flags, &named.target, PastQuery::DeleteBranch(named.name.clone()))
+            Target::volume(flags, &named.target)?.run(api::DeleteBranch { name: named.name.clone() })
         }
     }
-}
-
-fn ask(flags: &Global, typed: &OsStr, query: PastQuery) -> Result<()> {
-    Target::volume(flags, typed)?.ask(Query::Past(query), &mut |reply| {
-        match reply {
-            Reply::Snapshot(snapshot) => show_snapshot(flags, snapshot),
-            Reply::Branch(branch) => show_branch(flags, branch),
-            _ => {}
-        }
-        true
-    })
 }
 
 fn show_snapshot(flags: &Global, SnapshotInfo { name, time, branch }: SnapshotInfo) {

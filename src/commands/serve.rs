@@ -3,17 +3,18 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use annal_api::{Failure, Result, identity, remote};
+use annal_daemon::gateways::Gateways;
+use annal_daemon::process::node::Node;
+use annal_daemon::process::server;
+use annal_daemon::process::server::Offered;
+use annal_daemon::{OpenOptions, Plan, gateways, process};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
-use crate::cli::{Global, OpenFlags, Serve};
-use crate::daemon::node::Node;
-use crate::daemon::server::{self, Offered};
-use crate::failure::{Failure, Result};
-use crate::gateways::{self, Gateways};
+use crate::cli::{Global, Serve};
 use crate::output::{say, warn};
-use crate::session::Plan;
-use crate::{identity, passphrase, remote};
+use crate::passphrase;
 
 const LEAST_MEMORY_BYTES: u64 = 64 << 20;
 /// Of a cluster's server: for the program itself, and for stretching a passphrase.
@@ -43,8 +44,11 @@ fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
         if plans.iter().any(|(other, _)| *other == name) {
             return Err(Failure::new(format!("two volumes are named {name}"), "give each a name of its own"));
         }
-        let plan =
-            Plan::with(OsStr::from_bytes(&typed[name.len() + 1..]), true, &OpenFlags { memory, ..serve.open.clone() })?;
+        let plan = Plan::with(
+            OsStr::from_bytes(&typed[name.len() + 1..]),
+            true,
+            &OpenOptions { memory, ..serve.open.to_options() },
+        )?;
         plan.state()?;
         plans.push((name, plan));
     }
@@ -79,14 +83,14 @@ fn join(flags: &Global, serve: &Serve) -> Result<()> {
     let address =
         address.ok_or_else(|| Failure::new("the address for clients is not HOST:PORT", "give it with --advertise"))?;
     let plan = Plan {
-        flags: OpenFlags { memory, cache: serve.open.cache / room, ..serve.open.clone() },
+        options: OpenOptions { memory, cache: serve.open.cache / room, ..serve.open.to_options() },
         ..Plan::new(String::new(), false)?
     };
-    crate::daemon::start_logging();
+    process::start_logging();
     let (key, room) = (identity.public().to_string(), room as usize);
     let record = annal_cluster::Node { address: address.clone(), key: key.clone(), room, is_draining: false };
     let node = Node::new(annal_cluster::Member::join(etcd, name, record)?, passphrase, plan, room, &identity);
-    node.run(identity, socket, || {
+    node.run(identity, socket, crate::allocator::empty_this_threads_cache, || {
         let url = format!("annal://{address}/");
         say(match flags.json {
             true => json!({ "url": url, "key": key, "node": name }).to_string(),
@@ -104,7 +108,7 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
         return join(flags, serve);
     }
     let (plans, identity, mut volumes) = (plans(serve)?, identity::own()?, Vec::new());
-    crate::daemon::start_logging();
+    process::start_logging();
     // Clients that come while the volumes are being opened wait in the kernel's queue.
     let (own, key) = (serve.listen.as_deref().map(gateways::listen).transpose()?, identity.public());
     let unproved =
@@ -137,15 +141,21 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
             opened.inspect_err(|_| volumes.iter().for_each(|volume: &std::sync::Arc<Offered>| _ = volume.close()));
         volumes.push(opened.map_err(|failure| failure.during(format!("cannot serve {name}")))?);
     }
-    server::run(&volumes, own.map(|socket| (identity, socket)), others, || {
-        let urls = starts.iter().flat_map(|start| plans.iter().map(move |(name, _)| format!("{start}/{name}")));
-        for url in urls.chain(site.map(|site| site + "/")) {
-            say(match (flags.json, remote::is_url(url.as_ref())) {
-                (true, true) => json!({ "url": url, "key": key.to_string() }).to_string(),
-                (true, false) => json!({ "url": url }).to_string(),
-                (false, true) => format!("Serving {url} with the key {key}"),
-                (false, false) => format!("Serving {url}"),
-            });
-        }
-    })
+    server::run(
+        &volumes,
+        own.map(|socket| (identity, socket)),
+        others,
+        crate::allocator::empty_this_threads_cache,
+        || {
+            let urls = starts.iter().flat_map(|start| plans.iter().map(move |(name, _)| format!("{start}/{name}")));
+            for url in urls.chain(site.map(|site| site + "/")) {
+                say(match (flags.json, remote::is_url(url.as_ref())) {
+                    (true, true) => json!({ "url": url, "key": key.to_string() }).to_string(),
+                    (true, false) => json!({ "url": url }).to_string(),
+                    (false, true) => format!("Serving {url} with the key {key}"),
+                    (false, false) => format!("Serving {url}"),
+                });
+            }
+        },
+    )
 }

@@ -6,13 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use annal_api::text::printable;
+use annal_api::{Failure, Result, mounts, remote, stores};
+use annal_daemon::{OpenOptions, Plan};
 use serde_json::json;
 
 use crate::cli::{Global, Mount, ServiceCommand};
-use crate::failure::{Failure, Result};
-use crate::output::{printable, say, warn, with_path};
-use crate::session::Plan;
-use crate::{mounts, passphrase, remote, stores};
+use crate::output::{say, warn, with_path};
+use crate::{passphrase, servers};
 
 /// Those that the mount would otherwise lack at login.
 const VARIABLES_KEPT: [&str; 11] = [
@@ -110,14 +111,14 @@ fn try_out(flags: &Global, mount: &Mount, point: &Path) -> Result<()> {
             "give them to `annal mount` once, and leave them out here",
         ));
     } else if remote::is_url(&mount.volume) {
-        return remote::address(flags, &mount.volume, Default::default()).map(drop);
+        return servers::address(flags, &mount.volume, Default::default()).map(drop);
     } else if flags.passphrase_file.is_none() && flags.passphrase_command.is_none() {
         return Err(Failure::new(
             "nobody can be asked for the passphrase at login",
             "add --passphrase-command or --passphrase-file",
         ));
     }
-    let plan = Plan::with(&mount.volume, false, &mount.open)?;
+    let plan = Plan::with(&mount.volume, false, &mount.open.to_options())?;
     if stores::overlap(&plan.location, point) {
         return Err(stores::overlap_failure(&plan.location, point));
     }
@@ -134,7 +135,7 @@ fn absolute(path: &Path) -> Result<PathBuf> {
 }
 
 fn command_line(flags: &Global, mount: &Mount, point: &Path) -> Result<Vec<OsString>> {
-    let (view, open, usual) = (&mount.view, &mount.open, crate::cli::OpenFlags::default());
+    let (view, open, usual) = (&mount.view, &mount.open, OpenOptions::default());
     let program = std::env::current_exe().map_err(|error| Failure::at("/proc/self/exe", error))?;
     let volume =
         if remote::is_url(&mount.volume) { mount.volume.clone() } else { stores::locate(&mount.volume)?.into() };
@@ -170,10 +171,10 @@ fn command_line(flags: &Global, mount: &Mount, point: &Path) -> Result<Vec<OsStr
 }
 
 fn unit_text(flags: &Global, words: &[OsString], point: &Path) -> String {
-    let token = flags.token.clone().or_else(|| std::env::var(remote::TOKEN_VARIABLE).ok());
+    let token = flags.token.clone().or_else(|| std::env::var(servers::TOKEN_VARIABLE).ok());
     let variables = VARIABLES_KEPT.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
     let paths = PATHS_KEPT.into_iter().filter_map(|name| Some((name, absolute_paths(name)?)));
-    let variables = variables.chain(paths).chain(token.map(|token| (remote::TOKEN_VARIABLE, token.into())));
+    let variables = variables.chain(paths).chain(token.map(|token| (servers::TOKEN_VARIABLE, token.into())));
     let setting = |(name, value): (&str, OsString)| {
         format!("Environment={}\n", quoted(&[name.as_bytes(), b"=", value.as_bytes()].concat()))
     };

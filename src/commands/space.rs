@@ -2,59 +2,42 @@
 
 use std::ffi::OsStr;
 
+use annal_api::commands::Limits;
+use annal_api::text::{printable, show_size};
+use annal_api::{Result, commands as api};
 use annal_volume::{Collected, Forgotten, Policy, Remnant, Space};
 use serde_json::json;
 
 use super::Answer;
 use crate::cli::{Global, Limit, Switch, Switching};
-use crate::control::{PastQuery, Query, Reply};
-use crate::failure::{Failure, Result};
-use crate::output::{confirm, printable, progress_bar, say, show_progress, warn, with_path};
+use crate::output::{confirm, say, warn, with_path};
 use crate::target::Target;
-use crate::units::{count, show_size};
+use crate::units::count;
 
 const ENTRIES_SHOWN: usize = 20;
-
-/// Shows progress, and returns the answer that `pick` takes.
-fn ask<T>(target: &Target, query: PastQuery, pick: impl Fn(Reply) -> Option<T>) -> Result<T> {
-    let (bar, mut answer) = (progress_bar(), None);
-    target.ask(Query::Past(query), &mut |reply| {
-        match reply {
-            Reply::Progress { done, total } => show_progress(&bar, done, total),
-            reply => answer = pick(reply).or(answer.take()),
-        }
-        true
-    })?;
-    answer.ok_or_else(|| Failure::new("the daemon gave no answer", "if annal was upgraded, unmount and mount again"))
-}
-
-fn limits(target: &Target, query: PastQuery) -> Result<(Policy, Option<u64>, u64)> {
-    ask(target, query, |reply| {
-        if let Reply::Limits { policy, quota_bytes, stored_bytes } = reply {
-            Some((policy, quota_bytes, stored_bytes))
-        } else {
-            None
-        }
-    })
-}
 
 pub fn retain(flags: &Global, typed: &OsStr, new: Option<&Policy>) -> Result<()> {
     let target = if new.is_some() { Target::whole_volume(flags, typed)? } else { Target::volume(flags, typed)? };
     if let Some(new) = new.filter(|_| !flags.yes) {
-        let old = limits(&target, PastQuery::Limits)?.0;
+        let old = target.get(api::ShowLimits)?.policy;
         if new.is_shorter_than(&old) {
             confirm(flags, &format!("History that {old} keeps and {new} does not will be lost."))?;
         }
     }
-    let policy = limits(&target, new.cloned().map_or(PastQuery::Limits, PastQuery::SetPolicy))?.0.to_string();
+    let limits = match new {
+        Some(policy) => target.get(api::SetPolicy { policy: policy.clone() })?,
+        None => target.get(api::ShowLimits)?,
+    };
+    let policy = limits.policy.to_string();
     say(if flags.json { json!({ "policy": policy }).to_string() } else { policy });
     Ok(())
 }
 
 pub fn quota(flags: &Global, typed: &OsStr, new: Option<Limit>) -> Result<()> {
-    let query = new.map_or(PastQuery::Limits, |Limit(bytes)| PastQuery::SetQuota(bytes));
-    let target = if new.is_some() { Target::whole_volume(flags, typed)? } else { Target::volume(flags, typed)? };
-    let (_, quota, stored) = limits(&target, query)?;
+    let Limits { quota_bytes: quota, stored_bytes: stored, .. } = match new {
+        Some(Limit(bytes)) => Target::whole_volume(flags, typed)?.get(api::SetQuota { bytes })?,
+        None => Target::volume(flags, typed)?.get(api::ShowLimits)?,
+    };
     if flags.json {
         say(json!({ "quota_bytes": quota, "stored_bytes": stored }))
     } else {
@@ -72,8 +55,7 @@ pub fn show_quota(quota: Option<u64>, used: u64) {
 
 pub fn switch(flags: &Global, Switching { switch, path, glob }: &Switching) -> Result<()> {
     let ((target, path), off) = (Target::path(flags, path)?, *switch == Switch::Off);
-    let query = PastQuery::SetHistory { path, off, glob: glob.clone() };
-    let folders = ask(&target, query, |reply| if let Reply::Switched(folders) = reply { Some(folders) } else { None })?;
+    let folders = target.get(api::SetHistory { path, off, glob: glob.clone() })?.folders;
     let (state, later) =
         (if off { "off" } else { "on" }, if glob.is_some() { ", and for later ones of that name" } else { "" });
     say(if flags.json {
@@ -91,9 +73,8 @@ pub fn forget(flags: &Global, typed: &OsStr, keeps_present: bool) -> Result<Answ
         flags,
         &format!("{what} {} will be erased, from snapshots and branches too.", printable(&target.show(&path))),
     )?;
-    let query = PastQuery::Forget { path, keeps_present, passphrase: target.passphrase()? };
-    let Forgotten { erased, copies, unfinished } =
-        ask(&target, query, |reply| if let Reply::Forgotten(done) = reply { Some(done) } else { None })?;
+    let passphrase = target.passphrase()?;
+    let Forgotten { erased, copies, unfinished } = target.get(api::Forget { path, keeps_present, passphrase })?;
     for Remnant { path, branch, is_present } in &copies {
         let (path, place) = (target.show(path), if *is_present { "" } else { "the history of " });
         let on = match branch.as_deref() {
@@ -127,9 +108,7 @@ pub fn collect(flags: &Global, typed: &OsStr, dry_run: bool, trusts_clock: bool)
     if trusts_clock {
         confirm(flags, "If the clock is wrong, history will be thinned too early.")?;
     }
-    let collected = ask(&target, PastQuery::Collect { dry_run, trusts_clock }, |reply| {
-        if let Reply::Collected(done) = reply { Some(done) } else { None }
-    })?;
+    let collected = target.get(api::Collect { dry_run, trusts_clock })?;
     let Collected { freed_bytes, stored_bytes, paused, unfinished } = &collected;
     paused.iter().for_each(|why| warn(&format!("warning: no history was thinned: {why}")));
     unfinished
@@ -146,9 +125,7 @@ pub fn collect(flags: &Global, typed: &OsStr, dry_run: bool, trusts_clock: bool)
 
 pub fn measure(flags: &Global, typed: &OsStr) -> Result<()> {
     let (target, path) = Target::path(flags, typed)?;
-    let used = ask(&target, PastQuery::SpaceUse { path: path.clone() }, |reply| {
-        if let Reply::SpaceUse(used) = reply { Some(used) } else { None }
-    })?;
+    let used = target.get(api::MeasureSpace { path: path.clone() })?;
     if !flags.json {
         say(["present", "history", "snapshots", "branches", "total"].map(|title| format!("{title:>10}")).join("  "));
     }

@@ -3,16 +3,17 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
+use annal_api::commands::StatusReply;
+use annal_api::text::{printable, show_size};
+use annal_api::{MountPoint, Result, commands as api};
 use annal_client::Report;
 use annal_volume::{Health, Status};
 use serde_json::json;
 
 use crate::cli::Global;
-use crate::control::{MountPoint, Query, Reply};
-use crate::failure::Result;
-use crate::output::{printable, say};
+use crate::output::say;
 use crate::target::Target;
-use crate::units::{count, show_size};
+use crate::units::count;
 
 #[derive(Default)]
 struct Facts {
@@ -26,15 +27,14 @@ struct Facts {
 
 pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
     let mut facts = Facts::default();
-    let asked = Target::volume(flags, target)?.ask(Query::Status, &mut |reply| {
-        match reply {
-            Reply::Daemon { pid, mounts } => (facts.pid, facts.points) = (Some(pid), mounts),
-            Reply::Status(status) => facts.status = Some(status),
-            Reply::Link(url, report) => facts.link = Some((url, report)),
-            Reply::Clients(clients) => facts.clients = Some(clients),
-            _ => {}
+    let asked = Target::volume(flags, target)?.ask(api::ShowStatus, |reply| match reply {
+        StatusReply::Daemon(daemon) => {
+            facts.pid = Some(daemon.pid);
+            facts.points = daemon.mounts;
         }
-        true
+        StatusReply::Link(url, report) => facts.link = Some((url, report)),
+        StatusReply::Clients(clients) => facts.clients = Some(clients),
+        StatusReply::Volume(status) => facts.status = Some(status),
     });
     // A remote mount has a status of its own, which matters most when its server is away.
     let (health, problem) = match (&facts.status, &facts.link, asked) {

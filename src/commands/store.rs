@@ -1,15 +1,17 @@
 //! `annal store`.
 
+use annal_api::commands::{StatusReply, StoreOrder};
+use annal_api::text::{printable, show_size};
+use annal_api::{Result, commands as api};
 use annal_log::{StoreRole, StoreStatus};
+use annal_volume::Status;
 use serde_json::{Value, json};
 
 use crate::cli::{Global, StoreCommand};
-use crate::control::{Query, Reply, StoreOrder};
-use crate::failure::Result;
-use crate::output::{local_time, printable, progress_bar, say, show_progress, timestamp};
+use crate::output::{local_time, say, timestamp};
 use crate::stores::locate;
 use crate::target::Target;
-use crate::units::{count, show_size};
+use crate::units::count;
 
 pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
     let (target, order) = match command {
@@ -26,40 +28,43 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
         }
         StoreCommand::Need { target, need } => (target, Some(StoreOrder::Need(*need))),
     };
-    let added = match &order {
-        Some(StoreOrder::AddCopy(location) | StoreOrder::Add { location, .. }) => Some(location.clone()),
-        Some(StoreOrder::Replace { new, .. }) => Some(new.clone()),
-        _ => None,
-    };
-    let bar = progress_bar();
-    Target::volume(flags, target)?.ask(order.map_or(Query::Status, Query::Stores), &mut |reply| {
-        if let (Reply::Status(status), Some(added)) = (&reply, &added)
-            && status.stores.iter().any(|store| store.versioned && store.location == *added)
-        {
-            bar.suspend(|| warn_of_versions(added));
-        }
-        match reply {
-            Reply::Progress { done, total } => show_progress(&bar, done, total),
-            Reply::Status(status) if flags.json => status.stores.iter().for_each(|store| say(as_json(store))),
-            Reply::Status(status) => {
-                bar.finish_and_clear();
-                status.stores.iter().for_each(|store| say(describe(store)));
-                if status.stores.is_empty() {
-                    crate::output::warn("Only an admin is shown the stores.");
-                    return true;
-                }
-                say(super::init::survival(
-                    status.stores.iter().filter(|store| store.role == StoreRole::Member).count(),
-                    status.need,
-                ));
-                if status.stores.iter().any(|store| store.role == StoreRole::Copy) {
-                    say("After a worse loss, a copy has all but its last seconds, unless it is behind.");
-                }
+    let target = Target::volume(flags, target)?;
+    let Some(order) = order else {
+        return target.ask(api::ShowStatus, |reply| {
+            if let StatusReply::Volume(status) = reply {
+                list(flags, &status);
             }
-            _ => {}
+        });
+    };
+    let added = order.new_location().map(str::to_owned);
+    let status = target.get(api::ChangeStores(order))?;
+    if let Some(added) = added
+        && status.stores.iter().any(|store| store.versioned && store.location == added)
+    {
+        warn_of_versions(&added);
+    }
+    list(flags, &status);
+    Ok(())
+}
+
+fn list(flags: &Global, status: &Status) {
+    if flags.json {
+        for store in &status.stores {
+            say(as_json(store));
         }
-        true
-    })
+        return;
+    }
+    if status.stores.is_empty() {
+        return crate::output::warn("Only an admin is shown the stores.");
+    }
+    for store in &status.stores {
+        say(describe(store));
+    }
+    let members = status.stores.iter().filter(|store| store.role == StoreRole::Member).count();
+    say(super::init::survival(members, status.need));
+    if status.stores.iter().any(|store| store.role == StoreRole::Copy) {
+        say("After a worse loss, a copy has all but its last seconds, unless it is behind.");
+    }
 }
 
 pub fn warn_of_versions(location: &str) {

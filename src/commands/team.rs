@@ -2,78 +2,71 @@
 
 use std::ffi::OsStr;
 
+use annal_api::commands::UserQuota;
+use annal_api::text::{printable, show_size};
+use annal_api::{Result, commands as api};
 use annal_volume::{AuditEntry, GroupInfo, TeamChange, UserInfo};
 use annal_wire::PublicKey;
 use serde_json::json;
 
 use crate::cli::{Audit, Global, GroupCommand, Limit, UserCommand};
-use crate::control::{Query, Reply, TeamQuery};
-use crate::failure::Result;
-use crate::output::{local_time, printable, say, timestamp, with_path};
+use crate::output::{local_time, say, timestamp, with_path};
 use crate::target::Target;
 
+fn change(flags: &Global, typed: &OsStr, change: TeamChange) -> Result<()> {
+    Target::volume(flags, typed)?.run(api::ChangeTeam(change))
+}
+
 pub fn user(flags: &Global, command: &UserCommand) -> Result<()> {
-    let (target, query) = match command {
-        UserCommand::List(of) => (&of.target, TeamQuery::Users),
+    match command {
+        UserCommand::List(of) => Target::volume(flags, &of.target)?.ask(api::ListUsers, |user| show_user(flags, user)),
         UserCommand::Add { target, name, key, admin } => {
-            (target, TeamQuery::Change(TeamChange::AddUser { name: name.clone(), key: key.0, is_admin: *admin }))
+            change(flags, target, TeamChange::AddUser { name: name.clone(), key: key.0, is_admin: *admin })
         }
-        UserCommand::Remove { target, name } => (target, TeamQuery::Change(TeamChange::RemoveUser(name.clone()))),
-    };
-    ask(flags, &Target::volume(flags, target)?, query)
+        UserCommand::Remove { target, name } => change(flags, target, TeamChange::RemoveUser(name.clone())),
+    }
 }
 
 pub fn group(flags: &Global, command: &GroupCommand) -> Result<()> {
-    let (target, query) = match command {
-        GroupCommand::List(of) => (&of.target, TeamQuery::Groups),
+    match command {
+        GroupCommand::List(of) => {
+            Target::volume(flags, &of.target)?.ask(api::ListGroups, |group| show_group(flags, group))
+        }
         GroupCommand::Add { target, group, members } => {
-            (target, TeamQuery::Change(TeamChange::AddToGroup { group: group.clone(), members: members.clone() }))
+            change(flags, target, TeamChange::AddToGroup { group: group.clone(), members: members.clone() })
         }
         GroupCommand::Remove { target, group, members } => {
-            (target, TeamQuery::Change(TeamChange::RemoveFromGroup { group: group.clone(), members: members.clone() }))
+            change(flags, target, TeamChange::RemoveFromGroup { group: group.clone(), members: members.clone() })
         }
-    };
-    ask(flags, &Target::volume(flags, target)?, query)
+    }
 }
 
 pub fn quota(flags: &Global, typed: &OsStr, user: &str, new: Option<Limit>) -> Result<()> {
     let target = Target::volume(flags, typed)?;
     if let Some(Limit(bytes)) = new {
-        ask(flags, &target, TeamQuery::Change(TeamChange::SetQuota { user: user.into(), bytes }))?;
+        target.run(api::ChangeTeam(TeamChange::SetQuota { user: user.into(), bytes }))?;
     }
-    target.ask(Query::Team(TeamQuery::Usage { user: user.into() }), &mut |reply| {
-        match reply {
-            Reply::Usage { quota_bytes, used_bytes } if flags.json => {
-                say(json!({ "user": user, "quota_bytes": quota_bytes, "used_bytes": used_bytes }))
-            }
-            Reply::Usage { quota_bytes, used_bytes } => super::space::show_quota(quota_bytes, used_bytes),
-            _ => {}
-        }
-        true
-    })
+    let UserQuota { quota_bytes, used_bytes } = target.get(api::ShowUserQuota { user: user.into() })?;
+    if flags.json {
+        say(json!({ "user": user, "quota_bytes": quota_bytes, "used_bytes": used_bytes }));
+    } else {
+        super::space::show_quota(quota_bytes, used_bytes);
+    }
+    Ok(())
 }
 
-pub fn audit(flags: &Global, Audit { target, user, since, limit }: &Audit) -> Result<()> {
-    ask(
-        flags,
-        &Target::volume(flags, &target.target)?,
-        TeamQuery::Audit { user: user.clone(), since: since.clone(), limit: *limit },
-    )
+pub fn audit(flags: &Global, audit: &Audit) -> Result<()> {
+    let target = Target::volume(flags, &audit.target.target)?;
+    let command = api::ListAudit { user: audit.user.clone(), since: audit.since.clone(), limit: audit.limit };
+    target.ask(command, |entry| show_entry(flags, &target, entry))
 }
 
-fn ask(flags: &Global, target: &Target, query: TeamQuery) -> Result<()> {
-    target.ask(Query::Team(query), &mut |reply| {
-        match reply {
-            Reply::User(user) => show_user(flags, user),
-            Reply::Group(GroupInfo { name, members }) if flags.json => say(json!({ "name": name, "members": members })),
-            Reply::Group(GroupInfo { name, members }) => {
-                say(printable(format!("{name:<16}  {}", members.join(" ")).trim_end().as_bytes()))
-            }
-            Reply::Audit(entry) => show_entry(flags, target, entry),
-            _ => {}
-        }
-        true
-    })
+fn show_group(flags: &Global, GroupInfo { name, members }: GroupInfo) {
+    if flags.json {
+        return say(json!({ "name": name, "members": members }));
+    }
+    let line = format!("{name:<16}  {}", members.join(" "));
+    say(printable(line.trim_end().as_bytes()));
 }
 
 fn show_user(flags: &Global, UserInfo { name, key, is_admin, quota_bytes, groups }: UserInfo) {
@@ -85,7 +78,7 @@ fn show_user(flags: &Global, UserInfo { name, key, is_admin, quota_bytes, groups
     }
     let remarks = [
         is_admin.then(|| "admin".into()),
-        quota_bytes.map(|bytes| format!("at most {}", crate::units::show_size(bytes))),
+        quota_bytes.map(|bytes| format!("at most {}", show_size(bytes))),
         (!groups.is_empty()).then(|| format!("in {}", groups.join(" "))),
     ];
     let line = format!("{name:<16}  {key}  {}", remarks.into_iter().flatten().collect::<Vec<_>>().join(", "));

@@ -4,15 +4,16 @@ use std::ffi::OsStr;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use annal_api::commands::{Load, Sample};
+use annal_api::text::{printable, show_size};
+use annal_api::{Result, commands as api};
 use annal_volume::Operation;
 use serde_json::json;
 
 use crate::cli::{Global, Top};
-use crate::control::{Load, Query, Reply, SearchQuery};
-use crate::failure::Result;
-use crate::output::{emit, local_time, printable, say, timestamp, warn, with_path};
+use crate::output::{emit, local_time, say, timestamp, warn, with_path};
 use crate::target::Target;
-use crate::units::{count, show_size};
+use crate::units::count;
 
 fn millis(time: Duration) -> String {
     format!("{:.3}", time.as_secs_f64() * 1e3)
@@ -26,19 +27,18 @@ fn warn_of_missed(missed: u64) {
 
 pub fn trace(flags: &Global, typed: &OsStr) -> Result<()> {
     let (target, mut has_begun) = (Target::volume(flags, typed)?, flags.json);
-    target.ask(Query::Search(SearchQuery::Trace), &mut |reply| {
-        if matches!(reply, Reply::Pause | Reply::Operation(_)) && !std::mem::replace(&mut has_begun, true) {
+    target.ask(api::Trace, |sample| {
+        if !std::mem::replace(&mut has_begun, true) {
             say(format!(
                 "{:<29}  {:<8}  {:<9}  {:>9}  {:>9}  {:>8}  PATH",
                 "TIME", "USER", "OPERATION", "WORK ms", "WAIT ms", "BYTES"
             ));
         }
-        match reply {
-            Reply::Operation(operation) => show_operation(flags, &target, operation),
-            Reply::Missed(missed) => warn_of_missed(missed),
-            _ => {}
+        match sample {
+            Sample::Taken(operation) => show_operation(flags, &target, operation),
+            Sample::Missed(missed) => warn_of_missed(missed),
+            Sample::Pause => {}
         }
-        true
     })
 }
 
@@ -75,15 +75,15 @@ fn show_operation(
 
 pub fn top(flags: &Global, top: &Top) -> Result<()> {
     let (target, mut loads, mut shown) = (Target::volume(flags, &top.target.target)?, Vec::new(), 0);
-    target.ask(Query::Search(SearchQuery::Top { period: top.interval }), &mut |reply| {
-        match reply {
-            Reply::Load(load) => loads.push(load),
-            Reply::Missed(missed) => {
+    target.ask_while(api::Top { period: top.interval }, |sample| {
+        match sample {
+            Sample::Taken(load) => loads.push(load),
+            Sample::Missed(missed) => {
                 show_loads(flags, &target, top.interval, std::mem::take(&mut loads));
                 warn_of_missed(missed);
                 shown += 1;
             }
-            _ => {}
+            Sample::Pause => {}
         }
         top.count.is_none_or(|count| count.get() != shown)
     })

@@ -3,13 +3,13 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use annal_api::text::printable;
+use annal_api::{DaemonInfo, DaemonReply, Failure, Request, Result, mounts};
 use serde_json::json;
 
 use crate::cli::Global;
-use crate::control::{Reply, Request};
-use crate::failure::{Failure, Result};
-use crate::output::{printable, say, warn, with_path};
-use crate::{mounts, target};
+use crate::output::{say, warn, with_path};
+use crate::target;
 
 pub fn run(flags: &Global, dir: &Path) -> Result<()> {
     let point = mounts::resolve(dir).map_err(|error| Failure::at(dir, error))?;
@@ -22,12 +22,12 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
     match &daemon {
         Ok(daemon) => {
             let mut is_ending = false;
-            daemon.ask(&Request::Unmount { point: point.clone() }, &mut |reply| {
-                if let Reply::Link(_, link) = &reply {
+            daemon.request(&Request::Unmount { point: point.clone() }, |reply| {
+                if let DaemonReply::Link(_, link) = &reply {
                     super::status::losses(link)
                         .for_each(|loss| warn(&format!("warning: {}", printable(loss.as_bytes()))));
                 }
-                if let Reply::Daemon { mounts, .. } = reply {
+                if let DaemonReply::Daemon(DaemonInfo { mounts, .. }) = reply {
                     is_ending = mounts.is_empty();
                 }
                 true

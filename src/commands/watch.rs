@@ -5,12 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use annal_api::commands::WatchReply;
+use annal_api::text::printable;
+use annal_api::{PASSPHRASE_VARIABLE, Result, commands as api};
+use annal_volume::FolderChange;
 use serde_json::json;
 
 use crate::cli::{Global, Watch};
-use crate::control::{Query, Reply, SearchQuery};
-use crate::failure::Result;
-use crate::output::{local_time, printable, say, timestamp, warn, with_path};
+use crate::output::{local_time, say, timestamp, warn, with_path};
 use crate::target::Target;
 
 /// When a cluster's volume is changing hands.
@@ -42,35 +44,69 @@ fn tell(
     last: &mut Option<(String, Instant)>,
 ) -> Result<()> {
     let cursor = last.clone().map(|(cursor, _)| cursor).or(watch.from.clone());
-    let query = SearchQuery::Watch { path: path.to_vec(), cursor, existing: watch.existing };
-    target.ask(Query::Search(query), &mut |reply| {
-        if let Reply::Reached(cursor) = &reply {
-            *last = Some((cursor.clone(), Instant::now()));
-        }
-        let Reply::Event(change, cursor) = reply else { return true };
-        let (action, user) = (format!("{:?}", change.action).to_lowercase(), target.user_name(change.user));
-        let relative = |path: &[u8]| path.get(1..).unwrap_or(b".").to_vec();
-        let (time, own, from) = (change.time, relative(&change.path), change.from.as_deref().map(relative));
-        if let Some(command) = &watch.exec {
-            let whole = target.show_whole(&[path, &change.path].concat());
-            let variables = [("OP", action.as_bytes()), ("PATH", &own), ("FROM", &from.unwrap_or_default()), ("USER", user.as_bytes()), ("CURSOR", cursor.as_bytes())];
-            let mut shell = Command::new("/bin/sh");
-            shell.arg("-c").arg(command).arg("annal-watch").arg(OsStr::from_bytes(&whole)).stdin(Stdio::null());
-            shell.env_remove("ANNAL_PASSPHRASE").envs(variables.map(|(name, value)| (format!("ANNAL_{name}"), OsStr::from_bytes(value))));
-            match shell.status() {
-                Ok(status) if status.success() => {}
-                Ok(status) => warn(&format!("warning: for {}, the command ended with {status}", printable(&own))),
-                Err(error) => warn(&format!("warning: for {}, the command did not start: {error}", printable(&own))),
+    let command = api::Watch { path: path.to_vec(), cursor, existing: watch.existing };
+    target.ask(command, |reply| match reply {
+        WatchReply::Event(change, cursor) => {
+            match &watch.exec {
+                Some(command) => execute(command, target, path, &change, &cursor),
+                None => show(flags, target, &change, &cursor),
             }
-        } else if flags.json {
-            let object = json!({ "cursor": cursor, "time": timestamp(time).to_string(), "op": action, "user": user, "moment": change.moment });
-            let object = with_path(object, "path", &own);
-            say(from.map_or(object.clone(), |from| with_path(object, "from", &from)));
-        } else {
-            let from = from.map_or(String::new(), |from| format!("{} -> ", printable(&from)));
-            say(format!("{:<16}  {}  {action:<6}  {:<8}  {from}{}", printable(cursor.as_bytes()), local_time(time), printable(user.as_bytes()), printable(&own)));
+            *last = Some((cursor, Instant::now()));
         }
-        *last = Some((cursor, Instant::now()));
-        true
+        WatchReply::Reached(cursor) => *last = Some((cursor, Instant::now())),
+        WatchReply::Pause => {}
     })
+}
+
+fn relative(path: &[u8]) -> &[u8] {
+    path.get(1..).unwrap_or(b".")
+}
+
+fn operation(change: &FolderChange) -> String {
+    format!("{:?}", change.action).to_lowercase()
+}
+
+fn execute(command: &OsStr, target: &Target, watched: &[u8], change: &FolderChange, cursor: &str) {
+    let own = relative(&change.path);
+    let whole = target.show_whole(&[watched, &change.path].concat());
+    let from = change.from.as_deref().map(relative).unwrap_or_default();
+    let ended = Command::new("/bin/sh")
+        .arg("-c")
+        .arg(command)
+        .arg("annal-watch")
+        .arg(OsStr::from_bytes(&whole))
+        .stdin(Stdio::null())
+        .env_remove(PASSPHRASE_VARIABLE)
+        .env("ANNAL_OP", operation(change))
+        .env("ANNAL_PATH", OsStr::from_bytes(own))
+        .env("ANNAL_FROM", OsStr::from_bytes(from))
+        .env("ANNAL_USER", target.user_name(change.user))
+        .env("ANNAL_CURSOR", cursor)
+        .status();
+    match ended {
+        Ok(status) if status.success() => {}
+        Ok(status) => warn(&format!("warning: for {}, the command ended with {status}", printable(own))),
+        Err(error) => warn(&format!("warning: for {}, the command did not start: {error}", printable(own))),
+    }
+}
+
+fn show(flags: &Global, target: &Target, change: &FolderChange, cursor: &str) {
+    let action = operation(change);
+    let user = target.user_name(change.user);
+    let own = relative(&change.path);
+    let from = change.from.as_deref().map(relative);
+    if flags.json {
+        let time = timestamp(change.time).to_string();
+        let object = json!({ "cursor": cursor, "time": time, "op": action, "user": user, "moment": change.moment });
+        let mut object = with_path(object, "path", own);
+        if let Some(from) = from {
+            object = with_path(object, "from", from);
+        }
+        return say(object);
+    }
+    let from = from.map_or(String::new(), |from| format!("{} -> ", printable(from)));
+    let cursor = printable(cursor.as_bytes());
+    let user = printable(user.as_bytes());
+    let time = local_time(change.time);
+    say(format!("{cursor:<16}  {time}  {action:<6}  {user:<8}  {from}{}", printable(own)));
 }

@@ -2,11 +2,10 @@
 
 use std::path::Path;
 
+use annal_api::{DaemonReply, Failure, Result, Site, WebOrder, remote};
 use serde_json::json;
 
 use crate::cli::{Global, SiteFlags, Web};
-use crate::control::{Reply, Site, WebOrder};
-use crate::failure::{Failure, Result};
 use crate::output::{say, suggest};
 use crate::target::Target;
 
@@ -34,10 +33,10 @@ pub fn run(flags: &Global, web: &Web) -> Result<()> {
         inside.map(|(_, path)| annal_web::encode_path(&path)).filter(|path| !path.is_empty()).unwrap_or("/".into());
     let own_name = target.unmounted_volume().map_or_else(|| target.show(b""), |location| location.into());
     let name = annal_gate::names(&own_name).next_back().and_then(|name| str::from_utf8(name).ok());
-    let name = name.filter(|name| crate::remote::is_volume_name(name)).unwrap_or("volume").to_owned();
+    let name = name.filter(|name| remote::is_volume_name(name)).unwrap_or("volume").to_owned();
     let token = format!("{:032x}", u128::from_le_bytes(annal_env::Env::system().random()));
     target.browse(WebOrder { site, name: name.clone(), token: token.clone() }, &mut |reply| {
-        if let Reply::Browsing(site) = reply {
+        if let DaemonReply::Browsing(site) = reply {
             let url = format!("{site}/#{start}?token={token}");
             say(if flags.json {
                 json!({ "url": url, "dav": format!("{site}/dav/{name}"), "token": token }).to_string()

@@ -9,13 +9,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use annal_api::commands::GrepOrder;
+use annal_api::patterns::Names;
+use annal_api::{Failure, Result};
 use annal_matcher::Source;
 
 use super::printer::Label;
 use crate::cli::Grep;
-use crate::control::GrepOrder;
-use crate::failure::{Failure, Result};
-use crate::patterns::Names;
 
 const STANDARD_INPUT: &str = "-";
 const MAX_KEPT_BYTES: u64 = 1 << 30;

@@ -1,23 +1,22 @@
 //! `annal grep`: from its flags to searches here or in a volume.
 
-mod inputs;
-mod printer;
-
 use std::ffi::OsString;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
+use annal_api::commands::{GrepOrder, GrepReply, Line};
+use annal_api::{Failure, Result, commands as api, patterns};
 use annal_matcher::{Costs, Delimiter, Event, Extent, Flow, Matcher, Record, Search, Stop, Syntax};
-use annal_volume::{Note, Span};
+use annal_volume::Span;
 
 use self::inputs::Inputs;
 use self::printer::{Label, Printer};
 use super::Answer;
 use crate::cli::{Global, Grep, Matching};
-use crate::control::{GrepOrder, Line, Query, Reply, SearchQuery};
-use crate::failure::{Failure, Result};
-use crate::patterns;
 use crate::target::Target;
+
+mod inputs;
+mod printer;
 
 const MAX_PATTERN_FILE_BYTES: u64 = 4 << 20;
 
@@ -84,13 +83,13 @@ impl Place<'_> {
         };
         let mut is_wanted = true;
         for (target, path, typed) in targets {
-            let (query, mut is_skipping) = (SearchQuery::Grep { path: path.clone(), order: order.clone() }, false);
+            let (command, mut is_skipping) = (api::Grep { path: path.clone(), order: order.clone() }, false);
             let label = |found: &[u8], version| Label { path: target.show_below(typed, path, found), version };
             let mut hear = |reply| match reply {
-                Reply::Note(Note::Unreadable { path, reason }) => {
+                GrepReply::Unreadable { path, reason } => {
                     sink(&label(&path, None), Event::End(Err(std::io::Error::other(reason))))
                 }
-                Reply::Lines { of, lines, is_last } => {
+                GrepReply::Lines { of, lines, is_last } => {
                     let label = label(&of.path, of.version);
                     for &Line { ref bytes, number: line, is_selected, is_adjacent, is_binary } in &lines {
                         match (!is_skipping).then(|| {
@@ -103,10 +102,10 @@ impl Place<'_> {
                     is_skipping &= !is_last;
                     sink(&label, if is_last { Event::End(Ok(())) } else { Event::Pause })
                 }
-                _ => sink(&Label::default(), Event::Pause),
+                GrepReply::Pause => sink(&Label::default(), Event::Pause),
             };
             if is_wanted {
-                target.ask(Query::Search(query), &mut |reply| {
+                target.ask_while(command, |reply| {
                     is_wanted = hear(reply) != Flow::Break(Stop::All);
                     is_wanted
                 })?;

@@ -2,13 +2,14 @@
 
 use std::io::{IsTerminal, Write};
 
+use annal_api::text::printable;
 use annal_matcher::{Event, Flow, Matcher, Record, Stop};
 use clap::ColorChoice;
 use serde_json::{Value, json};
 
 use crate::cli::{Global, Shown};
 use crate::commands::Answer;
-use crate::output::{emit, printable, timestamp, warn, with_path};
+use crate::output::{emit, timestamp, warn, with_path};
 
 const BUFFER_BYTES: usize = 64 << 10;
 /// grep's colours.

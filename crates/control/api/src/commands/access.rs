@@ -1,0 +1,193 @@
+//! Commands for access rules and tokens.
+
+use annal_fs::Rights;
+use annal_volume::{Explanation, RuleInfo, ShareInfo, ShareOrder};
+use serde::{Deserialize, Serialize};
+
+use crate::{Audit, Command, Concern, Needs, Permission, Reply};
+
+#[derive(Serialize, Deserialize)]
+pub struct SetRule {
+    pub path: Vec<u8>,
+    pub who: String,
+    /// With none, the rule is removed.
+    pub rights: Option<Rights>,
+    pub is_ceiling: bool,
+}
+
+impl Command for SetRule {
+    type Reply = ();
+
+    fn name(&self) -> &'static str {
+        "acl"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::Member
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::IfItFails
+    }
+}
+
+/// Those on a path and on the folders above it.
+#[derive(Serialize, Deserialize)]
+pub struct ListRules {
+    pub path: Vec<u8>,
+}
+
+impl Command for ListRules {
+    type Reply = RuleInfo;
+
+    fn name(&self) -> &'static str {
+        "acl"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::Member
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ExplainRights {
+    pub path: Vec<u8>,
+    pub user: String,
+}
+
+impl Command for ExplainRights {
+    type Reply = Explanation;
+
+    fn name(&self) -> &'static str {
+        "acl"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::Member
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct IssueToken {
+    pub path: Vec<u8>,
+    pub order: ShareOrder,
+}
+
+impl Command for IssueToken {
+    type Reply = IssuedToken;
+
+    fn name(&self) -> &'static str {
+        "share"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::Member
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::IfItFails
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct IssuedToken {
+    pub id: u32,
+    pub token: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListShares;
+
+impl Command for ListShares {
+    type Reply = ShareInfo;
+
+    fn name(&self) -> &'static str {
+        "share"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::Member
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RevokeShare {
+    /// Its number or its token.
+    pub which: String,
+}
+
+impl Command for RevokeShare {
+    type Reply = ();
+
+    fn name(&self) -> &'static str {
+        "share"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::Member
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::IfItFails
+    }
+}

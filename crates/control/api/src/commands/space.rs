@@ -1,0 +1,238 @@
+//! Commands that limit, measure and free space.
+
+use annal_volume::{Collected, Forgotten, Policy, SpaceUse};
+use serde::{Deserialize, Serialize};
+
+use crate::text::show_size;
+use crate::{Audit, Command, Concern, Needs, Passphrase, Permission};
+
+#[derive(Serialize, Deserialize)]
+pub struct ShowLimits;
+
+impl Command for ShowLimits {
+    type Reply = Limits;
+
+    fn name(&self) -> &'static str {
+        "quota"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::WholeVolume
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Limits {
+    pub policy: Policy,
+    pub quota_bytes: Option<u64>,
+    pub stored_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SetPolicy {
+    pub policy: Policy,
+}
+
+impl Command for SetPolicy {
+    type Reply = Limits;
+
+    fn name(&self) -> &'static str {
+        "retain"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::durably(self.policy.to_string())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SetQuota {
+    pub bytes: Option<u64>,
+}
+
+impl Command for SetQuota {
+    type Reply = Limits;
+
+    fn name(&self) -> &'static str {
+        "quota"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::durably(self.bytes.map_or("none".into(), show_size))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SetHistory {
+    pub path: Vec<u8>,
+    pub off: bool,
+    /// With it, for the folders below the path that have such a name, now and later.
+    pub glob: Option<String>,
+}
+
+impl Command for SetHistory {
+    type Reply = Switched;
+
+    fn name(&self) -> &'static str {
+        "history"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        let switch = if self.off { "off" } else { "on" };
+        let detail = format!("{switch} {}", flag_if(self.glob.is_some(), "--glob"));
+        Audit::Durably { detail, about: Some(self.path.clone()) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Switched {
+    pub folders: u64,
+}
+
+/// Erases a path from everything.
+#[derive(Serialize, Deserialize)]
+pub struct Forget {
+    pub path: Vec<u8>,
+    pub keeps_present: bool,
+    /// Being at a mounted volume's keyboard must not be enough to erase its past.
+    pub passphrase: Passphrase,
+}
+
+impl Command for Forget {
+    type Reply = Forgotten;
+
+    fn name(&self) -> &'static str {
+        "forget"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Content)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::durably(flag_if(self.keeps_present, "--past"))
+    }
+}
+
+/// Applies retention and frees space.
+#[derive(Serialize, Deserialize)]
+pub struct Collect {
+    pub dry_run: bool,
+    pub trusts_clock: bool,
+}
+
+impl Command for Collect {
+    type Reply = Collected;
+
+    fn name(&self) -> &'static str {
+        "gc"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs { writes: !self.dry_run, concern: Concern::Names }
+    }
+
+    fn audit(&self) -> Audit {
+        if self.dry_run {
+            return Audit::Never;
+        }
+        Audit::durably(flag_if(self.trusts_clock, "--trust-clock"))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct MeasureSpace {
+    pub path: Vec<u8>,
+}
+
+impl Command for MeasureSpace {
+    type Reply = SpaceUse;
+
+    fn name(&self) -> &'static str {
+        "du"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+fn flag_if(is_set: bool, flag: &str) -> &str {
+    if is_set { flag } else { "" }
+}

@@ -1,0 +1,202 @@
+//! Commands for the health, stores and keys of a volume.
+
+use annal_volume::{Report, Status};
+use serde::{Deserialize, Serialize};
+
+use crate::{Audit, Command, Concern, DaemonInfo, Needs, Passphrase, Permission, Reply, Viewer};
+
+#[derive(Serialize, Deserialize)]
+pub struct ShowStatus;
+
+impl Command for ShowStatus {
+    type Reply = StatusReply;
+
+    fn name(&self) -> &'static str {
+        "status"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::Anyone
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Stores)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum StatusReply {
+    Daemon(DaemonInfo),
+    /// From the daemon of a remote mount: its URL, and how it is doing.
+    Link(String, annal_client::Report),
+    /// The users who have a served volume mounted.
+    Clients(Vec<String>),
+    Volume(Status),
+}
+
+impl Reply for StatusReply {
+    fn shown_to(self, viewer: &Viewer) -> Option<Self> {
+        match self {
+            Self::Daemon(_) | Self::Link(..) => None,
+            Self::Clients(_) => viewer.is_user.then_some(self),
+            Self::Volume(status) => status.shown_to(viewer).map(Self::Volume),
+        }
+    }
+
+    fn user(&self) -> Option<u32> {
+        None
+    }
+}
+
+/// Reads and verifies everything.
+#[derive(Serialize, Deserialize)]
+pub struct Check {
+    pub repair: bool,
+}
+
+impl Command for Check {
+    type Reply = Report;
+
+    fn name(&self) -> &'static str {
+        "check"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs { writes: self.repair, concern: Concern::Stores }
+    }
+
+    fn audit(&self) -> Audit {
+        if self.repair { Audit::always("--repair") } else { Audit::Never }
+    }
+}
+
+/// Returns once the data is spread.
+#[derive(Serialize, Deserialize)]
+pub struct ChangeStores(pub StoreOrder);
+
+impl Command for ChangeStores {
+    type Reply = Status;
+
+    fn name(&self) -> &'static str {
+        "store"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Stores)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::always(match &self.0 {
+            StoreOrder::Add { location, .. } => format!("add {location}"),
+            StoreOrder::AddCopy(location) => format!("add --copy {location}"),
+            StoreOrder::Remove { location, .. } => format!("remove {location}"),
+            StoreOrder::Replace { old, new } => format!("replace {old} {new}"),
+            StoreOrder::Need(need) => format!("need {need}"),
+        })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum StoreOrder {
+    Add { location: String, need: Option<usize> },
+    AddCopy(String),
+    Remove { location: String, need: Option<usize> },
+    Replace { old: String, new: String },
+    Need(usize),
+}
+
+impl StoreOrder {
+    pub fn new_location(&self) -> Option<&str> {
+        match self {
+            Self::Add { location, .. } | Self::AddCopy(location) | Self::Replace { new: location, .. } => {
+                Some(location)
+            }
+            Self::Remove { .. } | Self::Need(_) => None,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ManageKeys {
+    /// Being at a mounted volume's keyboard must not be enough to take it over.
+    pub passphrase: Passphrase,
+    pub order: KeyOrder,
+}
+
+impl Command for ManageKeys {
+    type Reply = KeysReply;
+
+    fn name(&self) -> &'static str {
+        "key"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs { writes: !matches!(self.order, KeyOrder::List), concern: Concern::Stores }
+    }
+
+    fn audit(&self) -> Audit {
+        match &self.order {
+            KeyOrder::List => Audit::Never,
+            KeyOrder::Add { name, .. } => Audit::always(format!("add {name}")),
+            KeyOrder::Change { name, .. } => Audit::always(format!("change {}", name.as_deref().unwrap_or_default())),
+            KeyOrder::Remove(name) => Audit::always(format!("remove {name}")),
+            KeyOrder::Recovery(_) => Audit::always("recovery"),
+            KeyOrder::Destroy => Audit::always("destroy"),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum KeyOrder {
+    List,
+    Add { name: String, new: Passphrase },
+    Change { name: Option<String>, new: Passphrase },
+    Remove(String),
+    Recovery(Passphrase),
+    Destroy,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum KeysReply {
+    Slots {
+        names: Vec<String>,
+        generation: usize,
+    },
+    /// A store that a change of keys did not reach.
+    KeepsOldKeys(String),
+}
+
+/// The key slot of the recovery code.
+pub const RECOVERY_SLOT: &str = "recovery";

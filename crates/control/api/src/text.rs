@@ -1,0 +1,26 @@
+//! Names and sizes as people are shown them.
+
+/// Escapes whatever a terminal would act on, and bytes that are not UTF-8.
+pub fn printable(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+            if character.is_control() || reorders {
+                text.extend(character.escape_default())
+            } else {
+                text.push(character)
+            }
+        }
+        text.extend(chunk.invalid().iter().map(|byte| format!("\\x{byte:02x}")));
+    }
+    text
+}
+
+pub fn show_size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10) as usize;
+    match ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power] {
+        "B" => format!("{bytes} B"),
+        unit => format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64),
+    }
+}

@@ -1,0 +1,87 @@
+//! Listing and changing key slots.
+
+use std::time::Duration;
+
+use annal_api::commands::{KeyOrder, KeysReply, ManageKeys, RECOVERY_SLOT};
+use annal_api::{Failure, Result};
+use annal_log::Cost;
+use annal_volume::Volume;
+
+use crate::{Context, Handle, Replies};
+
+impl Handle for ManageKeys {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        let destroys = matches!(self.order, KeyOrder::Destroy);
+        let is_in_cluster = context.served.is_some_and(|served| served.is_in_cluster());
+        manage(context.volume, &self.passphrase, self.order, is_in_cluster, replies)?;
+        if destroys && let Some(served) = context.served {
+            served.close(Duration::ZERO);
+        }
+        Ok(())
+    }
+}
+
+fn manage(
+    volume: &Volume,
+    passphrase: &[u8],
+    order: KeyOrder,
+    is_in_cluster: bool,
+    replies: &Replies<KeysReply>,
+) -> Result<()> {
+    let log = volume.log();
+    let own_slot = log.slot_of(passphrase)?;
+    let slots = || (log.slot_names(), log.key_generation());
+    let before = slots();
+    let ended = match &order {
+        KeyOrder::Change { name, .. } => Some(name.as_deref().unwrap_or(&own_slot)),
+        KeyOrder::Remove(name) => Some(&name[..]),
+        KeyOrder::Recovery(_) => Some(RECOVERY_SLOT),
+        _ => None,
+    };
+    if let Some(name) = ended.filter(|name| is_in_cluster && log.was_opened_with(name)) {
+        return Err(Failure::new(
+            format!("the cluster's servers open the volume with the slot {name}"),
+            "add a slot to each volume with `annal key add`, restart the servers with its passphrase, and then remove this one",
+        ));
+    }
+    let is_given_a_passphrase = match &order {
+        KeyOrder::Add { name, .. } => name == RECOVERY_SLOT,
+        KeyOrder::Change { .. } => ended == Some(RECOVERY_SLOT),
+        _ => false,
+    };
+    if is_given_a_passphrase {
+        return Err(Failure::new(
+            "the slot `recovery` is for the code, and `annal key recovery` would replace a passphrase in it",
+            "name another slot, as in `annal key change TARGET default`",
+        ));
+    }
+    let changed = match &order {
+        KeyOrder::List => Ok(()),
+        KeyOrder::Add { name, new } => volume.writer()?.change_slots(None, Some((name, new, Cost::DEFAULT))),
+        KeyOrder::Change { name, new } => {
+            let name = name.as_ref().unwrap_or(&own_slot);
+            volume.writer()?.change_slots(Some(name), Some((name, new, Cost::DEFAULT)))
+        }
+        KeyOrder::Remove(name) => volume.writer()?.change_slots(Some(name), None),
+        KeyOrder::Recovery(code) => {
+            let earlier = before.0.iter().any(|name| name == RECOVERY_SLOT).then_some(RECOVERY_SLOT);
+            volume.writer()?.change_slots(earlier, Some((RECOVERY_SLOT, code, Cost::LEAST)))
+        }
+        KeyOrder::Destroy => {
+            log.destroy()?.into_iter().for_each(|store| _ = replies.send(KeysReply::KeepsOldKeys(store)));
+            return Ok(());
+        }
+    };
+    let has_changed = slots() != before;
+    let changed = match changed {
+        Err(error) if !has_changed => return Err(error.into()),
+        changed => changed,
+    };
+    replies.send(KeysReply::Slots { names: log.slot_names(), generation: log.key_generation() });
+    let missed = log.stores().into_iter().filter(|store| !store.answering && has_changed);
+    missed.for_each(|store| _ = replies.send(KeysReply::KeepsOldKeys(store.location)));
+    changed.map_err(|error| {
+        Failure::new(error, "keep both the old passphrase or code and the new one, until `annal status` says ok")
+            .during("the keys have been changed, but perhaps not in the stores")
+    })
+}

@@ -1,0 +1,15 @@
+//! What each command does. The files match those that declare the commands.
+
+mod access;
+mod changing;
+mod export;
+mod grep;
+mod import;
+mod keys;
+mod live;
+mod looking;
+mod names;
+mod search;
+mod space;
+mod stores;
+mod team;

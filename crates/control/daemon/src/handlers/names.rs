@@ -1,0 +1,45 @@
+//! Snapshots and branches.
+
+use annal_api::Result;
+use annal_api::commands::{CreateBranch, CreateSnapshot, DeleteBranch, DeleteSnapshot, ListBranches, ListSnapshots};
+
+use crate::{Context, Handle, Replies};
+
+impl Handle for ListSnapshots {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        replies.send_all(context.volume.snapshots());
+        Ok(())
+    }
+}
+
+impl Handle for CreateSnapshot {
+    fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
+        Ok(context.files()?.tools().create_snapshot(&self.name)?)
+    }
+}
+
+impl Handle for DeleteSnapshot {
+    fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
+        Ok(context.volume.writer()?.delete_snapshot(&self.name)?)
+    }
+}
+
+impl Handle for ListBranches {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        replies.send_all(context.volume.branches()?);
+        Ok(())
+    }
+}
+
+impl Handle for CreateBranch {
+    fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
+        let files = context.files()?;
+        Ok(files.tools().create_branch(&context.caller, &self.name, self.from.as_deref(), self.lasts)?)
+    }
+}
+
+impl Handle for DeleteBranch {
+    fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
+        Ok(context.volume.writer()?.delete_branch(&self.name)?)
+    }
+}

@@ -1,0 +1,82 @@
+//! Limiting, measuring and freeing space.
+
+use annal_api::Result;
+use annal_api::commands::{
+    Collect, Forget, Limits, MeasureSpace, SetHistory, SetPolicy, SetQuota, ShowLimits, Switched,
+};
+use annal_volume::Volume;
+
+use crate::{Context, Handle, Replies};
+
+fn limits(volume: &Volume) -> Limits {
+    Limits { policy: volume.policy(), quota_bytes: volume.quota(), stored_bytes: volume.status().stored_bytes }
+}
+
+impl Handle for ShowLimits {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        replies.send(limits(context.volume));
+        Ok(())
+    }
+}
+
+impl Handle for SetPolicy {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        context.volume.writer()?.set_policy(self.policy)?;
+        replies.send(limits(context.volume));
+        Ok(())
+    }
+}
+
+impl Handle for SetQuota {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        let paused = context.pause_clients()?;
+        context.volume.writer()?.set_quota(self.bytes)?;
+        drop(paused);
+        replies.send(limits(context.volume));
+        Ok(())
+    }
+}
+
+impl Handle for SetHistory {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        let files = context.files()?;
+        let folders = files.tools().set_history(&context.caller, &self.path, self.off, self.glob.as_deref())?;
+        replies.send(Switched { folders });
+        Ok(())
+    }
+}
+
+impl Handle for Forget {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        context.volume.log().slot_of(&self.passphrase)?;
+        let paused = context.pause_clients()?;
+        let forgotten =
+            context.files()?.erase(&context.caller, &self.path, self.keeps_present, &mut replies.progress_bar())?;
+        drop(paused);
+        replies.send(forgotten);
+        Ok(())
+    }
+}
+
+impl Handle for Collect {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        if self.dry_run {
+            replies.send(context.volume.estimate_collection()?);
+            return Ok(());
+        }
+        let writer = context.volume.writer()?;
+        if self.trusts_clock {
+            writer.trust_clock()?;
+        }
+        let collected = writer.collect(&mut replies.progress_bar())?;
+        replies.send(collected);
+        Ok(())
+    }
+}
+
+impl Handle for MeasureSpace {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        replies.send(context.files()?.space_use(&context.caller, &self.path)?);
+        Ok(())
+    }
+}

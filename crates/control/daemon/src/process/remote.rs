@@ -1,0 +1,248 @@
+//! The process behind a mount of a served volume. Commands ask it only where the server is.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use annal_api::commands::StatusReply;
+use annal_api::socket::Handler;
+use annal_api::state::VolumeState;
+use annal_api::{
+    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, MountOrder, Notice, Outbox, Request, Result, identity,
+    mounts, socket, this_user,
+};
+use annal_client::{Address, DiskCache, Options, Remote};
+use annal_env::Env;
+use annal_fs::{Caller, Errno, FileSystem, NodeId};
+use annal_fuse::Connection;
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+
+use super::{LET_GO_WITHIN, Mounted, mount_failure};
+use crate::context::not_an_admin;
+
+/// Which served volume to mount, and how.
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub address: Address,
+    #[serde(with = "annal_api::path_bytes")]
+    pub state_root: PathBuf,
+    pub memory_bytes: u64,
+    pub cache_bytes: u64,
+    pub timeout: Duration,
+}
+
+pub struct Daemon {
+    address: Address,
+    order: MountOrder,
+    socket: String,
+    state_root: PathBuf,
+    remote: Arc<Remote>,
+    disk: Option<Arc<DiskCache>>,
+    /// Set once it is mounted.
+    kernel: OnceLock<Connection>,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    has_ended: bool,
+    /// Commands that are unmounting. Each gets its answer before the process ends.
+    unmounting: Vec<std::thread::ThreadId>,
+}
+
+impl Plan {
+    pub fn state(&self) -> VolumeState {
+        VolumeState::of_server(&self.state_root, self.address.server_key)
+    }
+}
+
+impl Daemon {
+    /// Returns once the mount can be used.
+    pub fn start(plan: Plan, order: MountOrder) -> Result<Arc<Self>> {
+        let (env, user, state, address) = (Env::system(), this_user(), plan.state(), plan.address);
+        state.prepare()?;
+        let disk = DiskCache::open(&state.cache_path(), plan.cache_bytes, address.identity.seed(), env.clone());
+        let remote = Remote::new(Options {
+            env,
+            memory_bytes: plan.memory_bytes as usize,
+            disk: disk.clone(),
+            timeout: plan.timeout,
+            marker: order.view.marker.clone(),
+            shown_owner: (!address.view.numeric_owners).then_some((user.uid, user.gid)),
+            is_resident: false,
+        });
+        remote.dial(address.clone())?;
+        identity::remember(&address.hosts, address.server_key);
+        let daemon = Arc::new(Self {
+            address,
+            order,
+            socket: socket::new_socket_name(),
+            state_root: plan.state_root,
+            remote,
+            disk,
+            kernel: OnceLock::new(),
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
+        daemon.mount().inspect_err(|_| daemon.remote.leave()).map(|()| daemon)
+    }
+
+    fn mount(self: &Arc<Self>) -> Result<()> {
+        self.remote.attributes(NodeId::ROOT).map_err(|errno| self.failure(errno, "try again"))?;
+        let (source, stopped, ended) = (self.socket.clone(), self.clone(), self.clone());
+        socket::listen(&source, &self.state_root, self.clone()).map_err(super::out_of_resources)?;
+        super::on_signal(move || stopped.stop())?;
+        let (read_only, allow_other) = (self.remote.report().read_only, self.order.view.allow_other);
+        let for_kernel = self.order.view.mount_options.clone();
+        let options = annal_fuse::Options { source, read_only, allow_other, volatile: false, shared: true, for_kernel };
+        let kernel = annal_fuse::mount(self.remote.clone(), &self.order.point, options, move || ended.end())
+            .map_err(|error| mount_failure(&self.order, error))?;
+        self.kernel.get_or_init(|| kernel);
+        Ok(())
+    }
+
+    fn kernel(&self) -> &Connection {
+        self.kernel.wait()
+    }
+
+    fn stop(&self) {
+        super::await_last_changes(|| self.kernel().changes());
+        super::detach(&self.order.point, &self.socket);
+        self.kernel().stop();
+        self.end();
+    }
+
+    fn sync(&self) -> Result<()> {
+        self.kernel().write_back();
+        self.send_all()
+    }
+
+    fn end(&self) {
+        self.state.lock().has_ended = true;
+        self.changed.notify_all();
+    }
+
+    fn failure(&self, errno: Errno, hint: &str) -> Failure {
+        let report = self.remote.report();
+        match report.refusal {
+            Some(refusal) if refusal.is_denial => refusal.into(),
+            Some(refusal) => Failure::new(refusal.cause, hint),
+            None if report.is_connected => Failure::new(format!("the server failed: {errno}"), hint),
+            None => Failure::new("the server cannot be reached", hint),
+        }
+    }
+
+    /// Fails only if changes remain that the server may yet take.
+    fn send_all(&self) -> Result<()> {
+        let (synced, report) = (self.remote.sync(), self.remote.report());
+        if report.pending_bytes == 0 || report.refusal.is_some_and(|refusal| refusal.is_denial) {
+            return Ok(());
+        }
+        if report.awaits_room {
+            let hint = "this mount has the only copy of them; free some space, and try again";
+            return Err(Failure::new("the volume has no room for some changes", hint));
+        }
+        synced.map_err(|errno| {
+            self.failure(errno, "this mount has the only copy of its last changes; try again once the server is back")
+        })
+    }
+
+    fn unmount(&self) -> Result<()> {
+        self.sync()?;
+        self.state.lock().unmounting.push(std::thread::current().id());
+        super::unmount(&self.order.point)?;
+        self.changed.wait_while_for(&mut self.state.lock(), |state| !state.has_ended, LET_GO_WITHIN);
+        self.kernel().stop();
+        self.end();
+        self.send_the_rest()
+    }
+
+    /// The server first gets what this mount has changed, so that whoever asks there finds it.
+    fn refer_to_server(&self, outbox: &mut Outbox) -> Result<()> {
+        self.remote.drain().map_err(|errno| self.failure(errno, "try again once the server is back"))?;
+        outbox.notice(Notice::Elsewhere(Box::new(self.address.clone())));
+        Ok(())
+    }
+
+    /// For after an unmount.
+    fn send_the_rest(&self) -> Result<()> {
+        self.send_all().map_err(|failure| failure.during("it is unmounted, but its last changes were not stored"))?;
+        match self.remote.report() {
+            report if report.pending_bytes > 0 => {
+                Err(self.failure(Errno::ACCESS, "").during("it is unmounted, and its last changes are lost"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Mounted for Daemon {
+    fn warning(&self) -> Option<String> {
+        let is_unasked = self.remote.report().read_only && !self.order.view.read_only && self.order.view.at.is_none();
+        (is_unasked && self.address.token.is_none()).then(|| "the server has the volume read-only".into())
+    }
+
+    fn run(&self) {
+        self.changed.wait_while(&mut self.state.lock(), |state| !state.has_ended || !state.unmounting.is_empty());
+        while let Err(failure) = self.send_all() {
+            tracing::error!("cannot store the last changes: {}", failure.cause());
+            std::thread::sleep(super::RETRY_CLOSE_EVERY);
+        }
+        self.remote.leave();
+        self.disk.as_ref().inspect(|disk| disk.flush());
+    }
+}
+
+impl Handler for Daemon {
+    fn handle(&self, caller: &Caller, request: Request, outbox: &mut Outbox) -> Result<()> {
+        let is_admin = super::is_admin(caller);
+        let point = &self.order.point;
+        let may_look = is_admin || (self.order.view.allow_other && mounts::is_reachable(point, caller));
+        match request {
+            Request::Hello if self.kernel().has_ended() => super::await_own_end(),
+            Request::Hello => Ok(()),
+            Request::Ask { command: AnyCommand::ShowStatus(_), .. } if may_look => {
+                outbox.reply(StatusReply::Daemon(DaemonInfo::of_this_process([point.clone()])));
+                outbox.reply(StatusReply::Link(self.address.url(), self.remote.report()));
+                if is_admin && self.remote.report().is_connected {
+                    outbox.notice(Notice::Elsewhere(Box::new(self.address.clone())));
+                }
+                Ok(())
+            }
+            _ if !is_admin => Err(not_an_admin()),
+            Request::Hold => {
+                self.sync()?;
+                self.state.lock().unmounting.push(std::thread::current().id());
+                super::await_hangup(outbox);
+                Ok(())
+            }
+            Request::Unmounted => {
+                self.send_the_rest()?;
+                let left = (!self.kernel().has_ended()).then(|| point.clone());
+                outbox.reply(DaemonReply::Daemon(DaemonInfo::of_this_process(left)));
+                Ok(())
+            }
+            Request::Unmount { point: asked } if asked != *point => Err(super::not_the_original()),
+            Request::Unmount { .. } => {
+                self.unmount()?;
+                outbox.reply(DaemonReply::Link(self.address.url(), self.remote.report()));
+                outbox.reply(DaemonReply::Daemon(DaemonInfo::of_this_process([])));
+                Ok(())
+            }
+            Request::Ask { command, .. } => {
+                if command.needs().concern == Concern::Content {
+                    self.kernel().write_back();
+                }
+                self.refer_to_server(outbox)
+            }
+            Request::Browse { .. } | Request::Mount { .. } => self.refer_to_server(outbox),
+        }
+    }
+
+    fn answered(&self) {
+        self.state.lock().unmounting.retain(|thread| *thread != std::thread::current().id());
+        self.changed.notify_all();
+    }
+}

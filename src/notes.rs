@@ -1,0 +1,64 @@
+//! Showing what the commands that work on trees tell as they go.
+
+use annal_api::text::printable;
+use annal_volume::{Difference, Note};
+use serde_json::json;
+
+use crate::cli::Global;
+use crate::output::{say, warn, with_path};
+
+pub struct Listener<'a> {
+    flags: &'a Global,
+    /// What stands for the root of the tree.
+    root_name: Vec<u8>,
+
+    pub has_differences: bool,
+    pub has_unreadable: bool,
+}
+
+impl<'a> Listener<'a> {
+    pub fn new(flags: &'a Global, root_name: &[u8]) -> Self {
+        Self { flags, root_name: root_name.to_vec(), has_differences: false, has_unreadable: false }
+    }
+
+    pub fn relative(&self, path: &[u8]) -> Vec<u8> {
+        path.get(1..).unwrap_or(&self.root_name).to_vec()
+    }
+
+    /// Its letter, its old path if it has another, and its path.
+    pub fn parts(&self, difference: &Difference) -> (&'static str, Option<Vec<u8>>, Vec<u8>) {
+        match difference {
+            Difference::Added(path) => ("A", None, self.relative(path)),
+            Difference::Modified(path) => ("M", None, self.relative(path)),
+            Difference::Deleted(path) => ("D", None, self.relative(path)),
+            Difference::Renamed(from, path) => ("R", Some(self.relative(from)), self.relative(path)),
+        }
+    }
+
+    pub fn hear(&mut self, note: Note) {
+        match note {
+            Note::Progress { .. } => {}
+            Note::Differs(difference) => {
+                let (status, from, path) = self.parts(&difference);
+                self.has_differences = true;
+                let object = with_path(json!({ "status": status }), "path", &path);
+                match (self.flags.json, from) {
+                    (true, from) => say(from.map_or(object.clone(), |from| with_path(object, "from", &from))),
+                    (false, Some(from)) => say(format!("R\t{}\t{}", printable(&from), printable(&path))),
+                    (false, None) => say(format!("{status}\t{}", printable(&path))),
+                }
+            }
+            Note::Conflict { path, reason } if self.flags.json => {
+                say(with_path(json!({ "conflict": reason }), "path", &self.relative(&path)))
+            }
+            Note::Conflict { path, reason } => say(format!("conflict: {}: {reason}", printable(&self.relative(&path)))),
+            Note::Skipped { path, reason } => {
+                warn(&format!("skipped {}: {reason}", printable(&self.relative(&path))));
+            }
+            Note::Unreadable { path, reason } => {
+                self.has_unreadable = true;
+                warn(&format!("cannot read {}: {}", printable(&self.relative(&path)), printable(reason.as_bytes())));
+            }
+        }
+    }
+}
