@@ -4,17 +4,19 @@ use std::alloc::{GlobalAlloc, Layout};
 
 use mimalloc::MiMalloc;
 
-/// Enough for any message that holds a passphrase. Content is mostly in larger blocks, so the cost is small.
+/// Enough for any message that holds a passphrase. Content is mostly in larger blocks, so the cost
+/// is small.
 const WIPED_UP_TO_BYTES: usize = 32 << 10;
 
 #[global_allocator]
 static ALLOCATOR: Wiping = Wiping;
 
-/// Wipes small blocks as they are freed. A secret passes through the buffers of parsers, sockets and growing vectors
-/// on its way to locked memory, and what stayed in those could reach swap.
+/// Wipes small blocks as they are freed. A secret passes through the buffers of parsers, sockets
+/// and growing vectors on its way to locked memory, and what stayed in those could reach swap.
 struct Wiping;
 
-// SAFETY: every block comes from mimalloc and goes back to it with its own layout, and is written only within its size.
+// SAFETY: every block comes from mimalloc and goes back to it with its own layout, and is written
+// only within its size.
 #[expect(unsafe_code)]
 unsafe impl GlobalAlloc for Wiping {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
@@ -38,7 +40,8 @@ unsafe impl GlobalAlloc for Wiping {
             return unsafe { MiMalloc.realloc(block, layout, new_size) };
         }
         // The caller vouches that this is a valid layout.
-        let moved = unsafe { self.alloc(Layout::from_size_align_unchecked(new_size, layout.align())) };
+        let moved =
+            unsafe { self.alloc(Layout::from_size_align_unchecked(new_size, layout.align())) };
         if !moved.is_null() {
             unsafe { moved.copy_from_nonoverlapping(block, layout.size().min(new_size)) };
             unsafe { self.dealloc(block, layout) };
@@ -47,15 +50,18 @@ unsafe impl GlobalAlloc for Wiping {
     }
 }
 
-/// By default the allocator keeps freed memory for a second, which during a fast write doubles what is resident. A
-/// command's own use is far below the limit, and taking pages afresh would slow it. Call it before starting threads.
+/// By default the allocator keeps freed memory for a second, which during a fast write doubles what
+/// is resident. A command's own use is far below the limit, and taking pages afresh would slow it.
+/// Call it before starting threads.
 #[expect(unsafe_code)]
 pub fn return_memory_at_once() {
-    // SAFETY: options are plain integers, and no thread is at work that could read this one meanwhile.
+    // SAFETY: options are plain integers, and no thread is at work that could read this one
+    // meanwhile.
     unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) }
 }
 
-/// Huge pages stay partly empty, which takes up to a fifth of the budget, and they make a mount no faster.
+/// Huge pages stay partly empty, which takes up to a fifth of the budget, and they make a mount no
+/// faster.
 pub fn use_small_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(true);
 }

@@ -22,8 +22,12 @@ fn main() -> ExitCode {
     stores::make_variables_absolute();
     let words = std::env::args_os();
     let answer = match std::env::args_os().next() {
-        Some(program) if fstab::is_helper(&program) => fstab::run(words).map(|()| commands::Answer::Yes),
-        Some(program) if umount::is_helper(&program) => umount::run(words).map(|()| commands::Answer::Yes),
+        Some(program) if fstab::is_helper(&program) => {
+            fstab::run(words).map(|()| commands::Answer::Yes)
+        }
+        Some(program) if umount::is_helper(&program) => {
+            umount::run(words).map(|()| commands::Answer::Yes)
+        }
         _ => cli::parse(words.collect()).and_then(commands::run),
     };
     match answer {

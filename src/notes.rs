@@ -18,7 +18,12 @@ pub struct Listener<'a> {
 
 impl<'a> Listener<'a> {
     pub fn new(flags: &'a Global, root_name: &[u8]) -> Self {
-        Self { flags, root_name: root_name.to_vec(), has_differences: false, has_unreadable: false }
+        Self {
+            flags,
+            root_name: root_name.to_vec(),
+            has_differences: false,
+            has_unreadable: false,
+        }
     }
 
     pub fn relative(&self, path: &[u8]) -> Vec<u8> {
@@ -31,7 +36,9 @@ impl<'a> Listener<'a> {
             Difference::Added(path) => ("A", None, self.relative(path)),
             Difference::Modified(path) => ("M", None, self.relative(path)),
             Difference::Deleted(path) => ("D", None, self.relative(path)),
-            Difference::Renamed(from, path) => ("R", Some(self.relative(from)), self.relative(path)),
+            Difference::Renamed(from, path) => {
+                ("R", Some(self.relative(from)), self.relative(path))
+            }
         }
     }
 
@@ -43,21 +50,37 @@ impl<'a> Listener<'a> {
                 self.has_differences = true;
                 let object = with_path(json!({ "status": status }), "path", &path);
                 match (self.flags.json, from) {
-                    (true, from) => say(from.map_or(object.clone(), |from| with_path(object, "from", &from))),
-                    (false, Some(from)) => say(format!("R\t{}\t{}", printable(&from), printable(&path))),
+                    (true, from) => {
+                        say(from.map_or(object.clone(), |from| with_path(object, "from", &from)))
+                    }
+                    (false, Some(from)) => {
+                        say(format!("R\t{}\t{}", printable(&from), printable(&path)))
+                    }
                     (false, None) => say(format!("{status}\t{}", printable(&path))),
                 }
             }
-            Note::Conflict { path, reason } if self.flags.json => {
-                say(with_path(json!({ "conflict": reason }), "path", &self.relative(&path)))
-            }
-            Note::Conflict { path, reason } => say(format!("conflict: {}: {reason}", printable(&self.relative(&path)))),
+            Note::Conflict { path, reason } if self.flags.json => say(with_path(
+                json!({ "conflict": reason }),
+                "path",
+                &self.relative(&path),
+            )),
+            Note::Conflict { path, reason } => say(format!(
+                "conflict: {}: {reason}",
+                printable(&self.relative(&path))
+            )),
             Note::Skipped { path, reason } => {
-                warn(&format!("skipped {}: {reason}", printable(&self.relative(&path))));
+                warn(&format!(
+                    "skipped {}: {reason}",
+                    printable(&self.relative(&path))
+                ));
             }
             Note::Unreadable { path, reason } => {
                 self.has_unreadable = true;
-                warn(&format!("cannot read {}: {}", printable(&self.relative(&path)), printable(reason.as_bytes())));
+                warn(&format!(
+                    "cannot read {}: {}",
+                    printable(&self.relative(&path)),
+                    printable(reason.as_bytes())
+                ));
             }
         }
     }

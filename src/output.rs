@@ -20,7 +20,9 @@ pub fn emit(bytes: &[u8]) {
         Ok(()) => {}
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(0),
         Err(error) => {
-            warn(&format!("error: cannot write the output\ncause: {error}\nhint: check where it is redirected"));
+            warn(&format!(
+                "error: cannot write the output\ncause: {error}\nhint: check where it is redirected"
+            ));
             std::process::exit(2);
         }
     }
@@ -32,14 +34,20 @@ pub fn warn(text: &str) {
 
 /// Only for a person, since a script takes silence for a plain "no".
 pub fn suggest(hint: &str) {
-    std::io::stderr().is_terminal().then(|| warn(&format!("hint: {hint}")));
+    if std::io::stderr().is_terminal() {
+        warn(&format!("hint: {hint}"));
+    }
 }
 
 /// Adds a path to a JSON object. One that is not UTF-8 is also given exactly, as `NAME_hex`.
 pub fn with_path(mut object: Value, name: &str, path: &[u8]) -> Value {
     object[name] = json!(String::from_utf8_lossy(path));
     if std::str::from_utf8(path).is_err() {
-        object[format!("{name}_hex")] = json!(path.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
+        object[format!("{name}_hex")] = json!(
+            path.iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>()
+        );
     }
     object
 }
@@ -50,7 +58,8 @@ pub fn timestamp(nanos: i64) -> Timestamp {
 
 /// Rounded up and with its offset, so that pasted after `@@` it finds what happened at that time.
 pub fn local_time(nanos: i64) -> String {
-    let time = timestamp(nanos.saturating_add(999_999)).to_zoned_datetime(jiff::tz::TimeZone::system());
+    let time =
+        timestamp(nanos.saturating_add(999_999)).to_zoned_datetime(jiff::tz::TimeZone::system());
     time.strftime("%Y-%m-%dT%H:%M:%S%.3f%:z").to_string()
 }
 
@@ -58,15 +67,25 @@ pub fn local_time(nanos: i64) -> String {
 pub fn ask(question: &str) -> Option<bool> {
     std::io::stdin().is_terminal().then(|| {
         let mut answer = String::new();
-        let _ = write!(std::io::stderr(), "{question} [y/N] ").and_then(|()| std::io::stdin().read_line(&mut answer));
+        let _ = write!(std::io::stderr(), "{question} [y/N] ")
+            .and_then(|()| std::io::stdin().read_line(&mut answer));
         ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
     })
 }
 
 /// For something that cannot be undone.
 pub fn confirm(flags: &crate::cli::Global, consequence: &str) -> Result<()> {
-    let refusal = |cause| Err(Failure::new(cause, "pass --yes to go on without being asked"));
-    match flags.yes.then_some(true).or_else(|| ask(&format!("{consequence} Go on?"))) {
+    let refusal = |cause| {
+        Err(Failure::new(
+            cause,
+            "pass --yes to go on without being asked",
+        ))
+    };
+    match flags
+        .yes
+        .then_some(true)
+        .or_else(|| ask(&format!("{consequence} Go on?")))
+    {
         Some(true) => Ok(()),
         Some(false) => refusal("it was not confirmed"),
         None => refusal("it cannot be undone, and there is no terminal to ask on"),
@@ -81,10 +100,15 @@ impl Progress {
     /// A total of 0 is not known.
     pub fn set(&mut self, done: u64, total: u64) {
         let bar = self.0.get_or_insert_with(|| {
-            let template =
-                if total == 0 { "{bytes}, {bytes_per_sec}" } else { "{bytes} of {total_bytes} {wide_bar} {eta}" };
+            let template = if total == 0 {
+                "{bytes}, {bytes_per_sec}"
+            } else {
+                "{bytes} of {total_bytes} {wide_bar} {eta}"
+            };
             let style = ProgressStyle::with_template(template).expect("a valid template");
-            ProgressBar::new(0).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+            ProgressBar::new(0)
+                .with_style(style)
+                .with_finish(indicatif::ProgressFinish::AndClear)
         });
         bar.set_length(total.max(done));
         bar.set_position(done);
@@ -107,9 +131,17 @@ impl Progress {
 /// As one word of a shell command.
 pub fn quoted(bytes: &[u8]) -> String {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"/._-@=,+:".contains(byte);
-    let escaped =
-        |byte: &u8| if is_plain(byte) || *byte == b' ' { char::from(*byte).into() } else { format!("\\x{byte:02x}") };
-    match std::str::from_utf8(bytes).ok().filter(|text| printable(bytes) == *text) {
+    let escaped = |byte: &u8| {
+        if is_plain(byte) || *byte == b' ' {
+            char::from(*byte).into()
+        } else {
+            format!("\\x{byte:02x}")
+        }
+    };
+    match std::str::from_utf8(bytes)
+        .ok()
+        .filter(|text| printable(bytes) == *text)
+    {
         Some(text) if bytes.iter().all(is_plain) => text.into(),
         Some(text) => format!("'{}'", text.replace('\'', "'\\''")),
         None => format!("$'{}'", bytes.iter().map(escaped).collect::<String>()),

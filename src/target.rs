@@ -1,4 +1,5 @@
-//! Finding the volume that a command is about: mounted here, served, or else opened for the command's own use.
+//! Finding the volume that a command is about: mounted here, served, or else opened for the
+//! command's own use.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
@@ -7,12 +8,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use annal_api::commands::{KeyOrder, KeysReply, ManageKeys, ShowStatus, StatusReply};
+use annal_api::commands::{KeyOrder, KeysReply, ManageKeys, Proof, ShowStatus, StatusReply};
 use annal_api::mounts::MountInfo;
 use annal_api::socket::Client;
 use annal_api::{
-    Command, Failure, Message, MountPoint, Notice, Passphrase, Request, Result, Sink, Spot, Viewpoint, WebOrder,
-    mounts, remote, stores, this_user,
+    Failure, Message, MountPoint, Notice, Passphrase, Request, Result, Sink, Spot, Viewpoint,
+    WebOrder, mounts, remote, stores, this_user,
 };
 use annal_client::Address;
 use annal_daemon::{Context, Handle, Plan, Session, gateways, process};
@@ -46,22 +47,36 @@ pub fn daemon_of(mount: &MountInfo) -> Result<Client> {
     };
     let unreachable = || {
         Failure::new(
-            format!("the daemon behind {} cannot be reached from this namespace", mount.point.display()),
-            "run this where it was mounted, or set ANNAL_STATE_DIR to that daemon's state directory",
+            format!(
+                "the daemon behind {} cannot be reached from this namespace",
+                mount.point.display()
+            ),
+            "run this where it was mounted, or set ANNAL_STATE_DIR to that daemon's state \
+             directory",
         )
     };
-    Client::find(&mount.source, mount.uid).ok_or_else(|| if mount.is_dead() { dead() } else { unreachable() })
+    Client::find(&mount.source, mount.uid).ok_or_else(|| {
+        if mount.is_dead() {
+            dead()
+        } else {
+            unreachable()
+        }
+    })
 }
 
 /// The daemon that writes this volume from this state directory.
 pub fn writer_of(plan: &Plan) -> Result<Option<Client>> {
-    Ok(plan.state()?.writer().and_then(|socket| Client::find(&socket, this_user().uid)))
+    Ok(plan
+        .state()?
+        .writer()
+        .and_then(|socket| Client::find(&socket, this_user().uid)))
 }
 
 impl<'a> Target<'a> {
     /// A store, or any path inside a mount.
     pub fn volume(flags: &'a Global, typed: &OsStr) -> Result<Self> {
-        // A name or a size that is given alone would be taken for the target, and the command would seem to work.
+        // A name or a size that is given alone would be taken for the target, and the command would
+        // seem to work.
         let misplaced = || {
             Failure::new(
                 format!("{} is not a volume or a path", typed.display()),
@@ -69,8 +84,14 @@ impl<'a> Target<'a> {
             )
         };
         if let Some(volume) = &flags.volume {
-            let is_path = typed == volume || typed.as_bytes().starts_with(b"/") || typed.as_bytes().starts_with(b".");
-            return if is_path { Self::stored(flags, volume) } else { Err(misplaced()) };
+            let is_path = typed == volume
+                || typed.as_bytes().starts_with(b"/")
+                || typed.as_bytes().starts_with(b".");
+            return if is_path {
+                Self::stored(flags, volume)
+            } else {
+                Err(misplaced())
+            };
         }
         let mount = mounts::resolve(Path::new(typed))
             .ok()
@@ -78,28 +99,46 @@ impl<'a> Target<'a> {
             .and_then(|path| mounts::containing(&path));
         match mount {
             Some(mount)
-                if mounts::resolve(Path::new(typed)).is_ok_and(|path| path != mount.point) && is_missing(typed) =>
+                if mounts::resolve(Path::new(typed)).is_ok_and(|path| path != mount.point)
+                    && is_missing(typed) =>
             {
                 Err(misplaced())
             }
             // One volume's store may be kept in another's mount.
-            Some(mount) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => {
-                Ok(Self::new(flags, None, Place::Mounted(daemon_of(&mount)?, Some(mount))))
+            Some(mount)
+                if Path::new(typed).file_name().is_none()
+                    || !stores::holds_volume(typed, &mount) =>
+            {
+                Ok(Self::new(
+                    flags,
+                    None,
+                    Place::Mounted(daemon_of(&mount)?, Some(mount)),
+                ))
             }
             _ => Self::stored(flags, typed),
         }
     }
 
-    /// Like [`Self::volume`], with the path that was named in it, which need not exist. A store names the root.
+    /// Like [`Self::volume`], with the path that was named in it, which need not exist. A store
+    /// names the root.
     pub fn tree(flags: &'a Global, typed: &OsStr) -> Result<(Self, Vec<u8>)> {
         if let Some(volume) = &flags.volume {
-            let path = if typed == volume { Vec::new() } else { from_root(Path::new(typed)) };
+            let path = if typed == volume {
+                Vec::new()
+            } else {
+                from_root(Path::new(typed))
+            };
             return Ok((Self::stored(flags, volume)?, path));
         }
-        let resolved = mounts::resolve(Path::new(typed)).ok().filter(|_| !stores::is_remote(typed));
+        let resolved = mounts::resolve(Path::new(typed))
+            .ok()
+            .filter(|_| !stores::is_remote(typed));
         let mount = resolved.as_ref().and_then(|path| mounts::containing(path));
         match resolved.zip(mount) {
-            Some((path, mount)) if Path::new(typed).file_name().is_none() || !stores::holds_volume(typed, &mount) => {
+            Some((path, mount))
+                if Path::new(typed).file_name().is_none()
+                    || !stores::holds_volume(typed, &mount) =>
+            {
                 Self::path(flags, path.as_os_str())
             }
             _ => Ok((Self::stored(flags, typed)?, Vec::new())),
@@ -114,8 +153,14 @@ impl<'a> Target<'a> {
         }
         let root = crate::output::quoted(&target.show_whole(b""));
         Err(Failure::new(
-            format!("it is a setting of the whole volume, and {} is only a part", typed.display()),
-            format!("name the root, {root}; for one folder there are `annal history off` and `annal forget --past`"),
+            format!(
+                "it is a setting of the whole volume, and {} is only a part",
+                typed.display()
+            ),
+            format!(
+                "name the root, {root}; for one folder there are `annal history off` and `annal \
+                 forget --past`"
+            ),
         ))
     }
 
@@ -126,46 +171,71 @@ impl<'a> Target<'a> {
         }
         require_path(typed)?;
         // A link has a history of its own, so the last name is not followed.
-        let resolve = |path: &Path| mounts::resolve(path).map_err(|error| Failure::at(typed, error));
+        let resolve =
+            |path: &Path| mounts::resolve(path).map_err(|error| Failure::at(typed, error));
         let whole = std::path::absolute(typed).map_err(|error| Failure::at(typed, error))?;
         let unfollowed = whole
             .parent()
             .zip(whole.file_name())
             .map(|(folder, name)| resolve(folder).map(|folder| folder.join(name)))
             .transpose()?;
-        let path = unfollowed.filter(|path| mounts::containing(path).is_some()).map_or_else(|| resolve(&whole), Ok)?;
+        let path = unfollowed
+            .filter(|path| mounts::containing(path).is_some())
+            .map_or_else(|| resolve(&whole), Ok)?;
         let outside = || {
             Failure::new(
                 format!("{} is not inside an annal mount", path.display()),
-                "name a path in a mount, or put --volume VOLUME before the command; `cp` takes a version out of a mount",
+                "name a path in a mount, or put --volume VOLUME before the command; `cp` takes \
+                 a version out of a mount",
             )
         };
         let mount = mounts::containing(&path).ok_or_else(outside)?;
-        let inside = from_root(&mount.root.join(path.strip_prefix(&mount.point).expect("the mount contains it")));
-        Ok((Self::new(flags, None, Place::Mounted(daemon_of(&mount)?, Some(mount))), inside))
+        let inside = from_root(
+            &mount.root.join(
+                path.strip_prefix(&mount.point)
+                    .expect("the mount contains it"),
+            ),
+        );
+        Ok((
+            Self::new(flags, None, Place::Mounted(daemon_of(&mount)?, Some(mount))),
+            inside,
+        ))
     }
 
     /// Like [`Self::path`], for a command that goes into the folder that a link leads to.
     pub fn followed_path(flags: &'a Global, typed: &OsStr) -> Result<(Self, Vec<u8>)> {
-        let folder = std::fs::canonicalize(typed)
-            .ok()
-            .filter(|path| flags.volume.is_none() && path.is_dir() && Path::new(typed).is_symlink());
-        Self::path(flags, folder.as_ref().map_or(typed, |folder| folder.as_os_str()))
+        let folder = std::fs::canonicalize(typed).ok().filter(|path| {
+            flags.volume.is_none() && path.is_dir() && Path::new(typed).is_symlink()
+        });
+        Self::path(
+            flags,
+            folder.as_ref().map_or(typed, |folder| folder.as_os_str()),
+        )
     }
 
     fn new(flags: &'a Global, location: Option<String>, place: Place) -> Self {
-        Self { flags, location, place, passphrase: OnceCell::new(), names: RefCell::default() }
+        Self {
+            flags,
+            location,
+            place,
+            passphrase: OnceCell::new(),
+            names: RefCell::default(),
+        }
     }
 
     fn stored(flags: &'a Global, typed: &OsStr) -> Result<Self> {
         if remote::is_url(typed) {
-            let view = annal_wire::View {
+            let view = annal_wire::Attachment {
                 branch: flags.branch.clone(),
                 marker: Some(b"@@".to_vec().into()),
                 ..Default::default()
             };
             let address = Box::new(servers::address(flags, typed, view)?);
-            return Ok(Self::new(flags, Some(address.url()), Place::Served(address)));
+            return Ok(Self::new(
+                flags,
+                Some(address.url()),
+                Place::Served(address),
+            ));
         }
         let plan = Plan::new(stores::locate(typed)?, false)?;
         let location = Some(plan.location.clone());
@@ -178,24 +248,48 @@ impl<'a> Target<'a> {
 
     /// For a number in a reply.
     pub fn user_name(&self, user: u32) -> String {
-        self.names.borrow().get(&user).cloned().unwrap_or_else(|| user.to_string())
+        self.names
+            .borrow()
+            .get(&user)
+            .cloned()
+            .unwrap_or_else(|| user.to_string())
     }
 
     /// A path from the volume's root, as the user can open it.
     pub fn show(&self, path: &[u8]) -> Vec<u8> {
-        let Place::Mounted(_, Some(mount)) = &self.place else { return path.to_vec() };
-        let below =
-            Path::new(if path.is_empty() { "/".as_ref() } else { OsStr::from_bytes(path) }).strip_prefix(&mount.root);
+        let Place::Mounted(_, Some(mount)) = &self.place else {
+            return path.to_vec();
+        };
+        let below = Path::new(if path.is_empty() {
+            "/".as_ref()
+        } else {
+            OsStr::from_bytes(path)
+        })
+        .strip_prefix(&mount.root);
         below.map_or(path.to_vec(), |below| {
-            mount.point.iter().chain(below).collect::<PathBuf>().as_os_str().as_bytes().to_vec()
+            mount
+                .point
+                .iter()
+                .chain(below)
+                .collect::<PathBuf>()
+                .as_os_str()
+                .as_bytes()
+                .to_vec()
         })
     }
 
     /// Like [`Self::show`], but if it is below a path that was typed, it starts as that did.
     pub fn show_below(&self, typed: &OsStr, resolved: &[u8], path: &[u8]) -> Vec<u8> {
-        let start = typed.as_bytes().strip_suffix(b"/").unwrap_or(typed.as_bytes());
-        let is_same_name = Path::new(typed).file_name() == Path::new(OsStr::from_bytes(resolved)).file_name();
-        match path.strip_prefix(resolved).filter(|_| self.flags.volume.is_none()) {
+        let start = typed
+            .as_bytes()
+            .strip_suffix(b"/")
+            .unwrap_or(typed.as_bytes());
+        let is_same_name =
+            Path::new(typed).file_name() == Path::new(OsStr::from_bytes(resolved)).file_name();
+        match path
+            .strip_prefix(resolved)
+            .filter(|_| self.flags.volume.is_none())
+        {
             Some(rest) if rest.starts_with(b"/") || is_same_name => [start, rest].concat(),
             _ => self.show(path),
         }
@@ -210,8 +304,13 @@ impl<'a> Target<'a> {
     pub fn server_address(&self) -> Option<Address> {
         match &self.place {
             Place::Mounted(client, _) => {
-                let request = Request::Ask { through: self.viewpoint(), command: ShowStatus.into() };
-                client.ask_or_refer::<StatusReply>(&request, &mut |_| true).ok()?
+                let request = Request::Ask {
+                    through: self.viewpoint(),
+                    command: ShowStatus.into(),
+                };
+                client
+                    .ask_or_refer::<StatusReply>(&request, &mut |_| true)
+                    .ok()?
             }
             Place::Served(address) => Some((**address).clone()),
             Place::Stored(_) => None,
@@ -223,17 +322,22 @@ impl<'a> Target<'a> {
     }
 
     pub fn spot(&self, path: Vec<u8>) -> Spot {
-        Spot { through: self.viewpoint(), path }
+        Spot {
+            through: self.viewpoint(),
+            path,
+        }
     }
 
     /// Another path of the same volume.
     pub fn beside(&self, typed: &OsStr) -> Result<(Self, Vec<u8>)> {
         let (other, path) = Self::path(self.flags, typed)?;
         match (&self.place, &other.place) {
-            (Place::Mounted(own, _), Place::Mounted(other, _)) if own != other => Err(Failure::new(
-                "the two paths are not served by one process",
-                "name both in the same mount; a branch is `PATH@@BRANCH`",
-            )),
+            (Place::Mounted(own, _), Place::Mounted(other, _)) if own != other => {
+                Err(Failure::new(
+                    "the two paths are not served by one process",
+                    "name both in the same mount; a branch is `PATH@@BRANCH`",
+                ))
+            }
             _ => Ok((other, path)),
         }
     }
@@ -247,12 +351,30 @@ impl<'a> Target<'a> {
 
     /// It is asked for once.
     pub fn passphrase(&self) -> Result<Passphrase> {
-        let known = self.passphrase.get().cloned().map_or_else(|| passphrase::get(self.flags, false), Ok)?;
+        let known = self
+            .passphrase
+            .get()
+            .cloned()
+            .map_or_else(|| passphrase::get(self.flags, false), Ok)?;
         Ok(self.passphrase.get_or_init(|| known).clone())
     }
 
-    /// Shows progress and writes output as they come. `accept` takes each reply, and returns whether more are wanted.
-    pub fn ask_while<C: Handle>(&self, command: C, mut accept: impl FnMut(C::Reply) -> bool) -> Result<()> {
+    /// For a command that needs the passphrase.
+    pub fn proof(&self) -> Result<Proof> {
+        let passphrase = self.passphrase()?;
+        match self.place {
+            Place::Stored(_) => Ok(None),
+            _ => passphrase::prove(&passphrase, |attempt| self.get(attempt)),
+        }
+    }
+
+    /// Shows progress and writes output as they come. `accept` takes each reply, and returns
+    /// whether more are wanted.
+    pub fn ask_while<C: Handle>(
+        &self,
+        command: C,
+        mut accept: impl FnMut(C::Reply) -> bool,
+    ) -> Result<()> {
         let mut progress = Progress::default();
         let sink = &mut |message| {
             match message {
@@ -265,7 +387,9 @@ impl<'a> Target<'a> {
                 Message::Notice(Notice::Name(user, name)) => {
                     self.names.borrow_mut().insert(user, name);
                 }
-                Message::Notice(Notice::LeftOut(note)) => progress.aside(|| Listener::new(self.flags, b".").hear(note)),
+                Message::Notice(Notice::LeftOut(note)) => {
+                    progress.aside(|| Listener::new(self.flags, b".").hear(note))
+                }
                 Message::Notice(Notice::Stamps { .. } | Notice::Elsewhere(_)) => {}
             }
             true
@@ -274,14 +398,24 @@ impl<'a> Target<'a> {
             Place::Mounted(client, _) => client.ask(self.viewpoint(), command, sink),
             Place::Served(address) => remote::ask(address, command, sink),
             Place::Stored(plan) => {
-                let session = Plan { writing: command.needs().writes, ..plan.clone() }.open(&self.passphrase()?)?;
+                let session = Plan {
+                    writing: command.needs().writes,
+                    ..plan.clone()
+                }
+                .open(&self.passphrase()?)?;
                 self.answer_here(plan, &session, command, sink)
             }
         }
     }
 
-    fn answer_here<C: Handle>(&self, plan: &Plan, session: &Session, command: C, sink: Sink<C::Reply>) -> Result<()> {
-        let context = Context::new(&session.volume, this_user().as_admin(), self.viewpoint(), &plan.state_root);
+    fn answer_here<C: Handle>(
+        &self,
+        plan: &Plan,
+        session: &Session,
+        command: C,
+        sink: Sink<C::Reply>,
+    ) -> Result<()> {
+        let context = Context::of_opener(&session.volume, self.viewpoint(), &plan.state_root);
         let answered = annal_daemon::answer(&context, command, sink);
         let closed = session.volume.close();
         answered?;
@@ -300,8 +434,12 @@ impl<'a> Target<'a> {
     pub fn get<C: Handle>(&self, command: C) -> Result<C::Reply> {
         let mut answer = None;
         self.ask(command, |reply| answer = Some(reply))?;
-        answer
-            .ok_or_else(|| Failure::new("the daemon gave no answer", "if annal was upgraded, unmount and mount again"))
+        answer.ok_or_else(|| {
+            Failure::new(
+                "the daemon gave no answer",
+                "if annal was upgraded, unmount and mount again",
+            )
+        })
     }
 
     /// For a command that has none.
@@ -309,12 +447,23 @@ impl<'a> Target<'a> {
         self.ask(command, drop)
     }
 
-    /// It also reaches a volume that no longer opens, because too few of its stores are left or still have their keys.
+    /// It also reaches a volume that no longer opens, because too few of its stores are left or
+    /// still have their keys.
     pub fn destroy_keys(&self, mut take: impl FnMut(KeysReply)) -> Result<()> {
         let passphrase = self.passphrase()?;
-        let command = ManageKeys { passphrase: passphrase.clone(), order: KeyOrder::Destroy };
-        let Place::Stored(plan) = &self.place else { return self.ask(command, take) };
-        match (Plan { writing: true, ..plan.clone() }).open(&passphrase) {
+        let command = ManageKeys {
+            proof: self.proof()?,
+            order: KeyOrder::Destroy,
+        };
+        let Place::Stored(plan) = &self.place else {
+            return self.ask(command, take);
+        };
+        match (Plan {
+            writing: true,
+            ..plan.clone()
+        })
+        .open(&passphrase)
+        {
             Ok(session) if session.volume.log().is_writable() => {
                 return self.answer_here(plan, &session, command, &mut |message| {
                     if let Message::Reply(reply) = message {
@@ -328,7 +477,9 @@ impl<'a> Target<'a> {
         }
         let connect: annal_log::Connect = Arc::new(stores::connect);
         let store = stores::connect(&plan.location);
-        for missed in annal_log::destroy_remains(&annal_env::Env::system(), &*store, &connect, &passphrase)? {
+        for missed in
+            annal_log::destroy_remains(&annal_env::Env::system(), &*store, &connect, &passphrase)?
+        {
             take(KeysReply::KeepsOldKeys(missed));
         }
         Ok(())
@@ -338,12 +489,22 @@ impl<'a> Target<'a> {
     pub fn browse(&self, order: WebOrder, tell: gateways::Tell) -> Result<()> {
         let client = match &self.place {
             Place::Stored(plan) => {
-                return process::web::of_stored(plan, &self.passphrase()?, (&self.viewpoint(), &order), tell);
+                return process::web::of_stored(
+                    plan,
+                    &self.passphrase()?,
+                    (&self.viewpoint(), &order),
+                    tell,
+                );
             }
-            Place::Served(address) => return process::web::of_served((**address).clone(), &order, tell),
+            Place::Served(address) => {
+                return process::web::of_served((**address).clone(), &order, tell);
+            }
             Place::Mounted(client, _) => client,
         };
-        let request = Request::Browse { through: self.viewpoint(), order: order.clone() };
+        let request = Request::Browse {
+            through: self.viewpoint(),
+            order: order.clone(),
+        };
         let mut has_begun = false;
         let referred = client.ask_or_refer(&request, &mut |message| {
             has_begun = true;
@@ -355,9 +516,10 @@ impl<'a> Target<'a> {
         match referred {
             Ok(Some(address)) => process::web::of_served(address, &order, tell),
             Ok(None) => Ok(()),
-            Err(_) if has_begun => {
-                Err(Failure::new("the mount or server that had the volume open has ended", "run `annal web` again"))
-            }
+            Err(_) if has_begun => Err(Failure::new(
+                "the mount or server that had the volume open has ended",
+                "run `annal web` again",
+            )),
             Err(failure) => Err(failure),
         }
     }
@@ -366,7 +528,10 @@ impl<'a> Target<'a> {
 pub fn require_path(typed: &OsStr) -> Result<()> {
     let hint = "write `annal --volume URL COMMAND …`, with paths from the volume's root";
     if remote::is_url(typed) {
-        Err(Failure::new(format!("{} is a URL, and a path is needed", typed.display()), hint))
+        Err(Failure::new(
+            format!("{} is a URL, and a path is needed", typed.display()),
+            hint,
+        ))
     } else {
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! Being run by `umount`, under the name `umount.fuse.annal`.
 //!
-//! The kernel does not wait for a daemon when it unmounts. Whoever comes next, such as systemd on its way to taking the
-//! network down, assumes that everything is stored. This returns only once it is.
+//! The kernel does not wait for a daemon when it unmounts. Whoever comes next, such as systemd on
+//! its way to taking the network down, assumes that everything is stored. This returns only once it
+//! is.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -17,7 +18,8 @@ use annal_daemon::process;
 use crate::target;
 
 pub const HELPER: &str = "/sbin/umount.fuse.annal";
-/// At shutdown, how long programs get to let go of the mount. It is within the 90 s that systemd gives `umount`.
+/// At shutdown, how long programs get to let go of the mount. It is within the 90 s that systemd
+/// gives `umount`.
 const AWAIT_PROGRAMS_FOR: Duration = Duration::from_secs(75);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 
@@ -33,14 +35,18 @@ pub fn run(words: impl Iterator<Item = OsString>) -> Result<()> {
     while let Some(word) = words.next() {
         match word.as_bytes() {
             b"-t" => drop(words.next()),
-            [b'-', given @ ..] if given.iter().all(|letter| b"flnrv".contains(letter)) => letters.extend(given),
+            [b'-', given @ ..] if given.iter().all(|letter| b"flnrv".contains(letter)) => {
+                letters.extend(given)
+            }
             _ => dirs.push(PathBuf::from(word)),
         }
     }
     let [dir] = &dirs[..] else {
-        return Err(Failure::new("give one folder", "write `umount DIR`").during("cannot read the command line"));
+        return Err(Failure::new("give one folder", "write `umount DIR`")
+            .during("cannot read the command line"));
     };
-    unmount(dir, &letters).map_err(|failure| failure.during(format!("cannot unmount {}", dir.display())))
+    unmount(dir, &letters)
+        .map_err(|failure| failure.during(format!("cannot unmount {}", dir.display())))
 }
 
 fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
@@ -57,7 +63,8 @@ fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
 
     let deadline = Instant::now() + AWAIT_PROGRAMS_FOR;
     loop {
-        // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
+        // While the stores fail, the mount stays, since it is the only way to the changes that they
+        // lack.
         let mut outcome = None;
         daemon.request(&Request::Hold, |_| {
             outcome = Some(take_away(&point, letters).map(|()| store_the_rest(&daemon)));
@@ -70,9 +77,12 @@ fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
                 }
                 return Ok(());
             }
-            // A service that does not name the mount is stopped at the same time, and may still be saving its work.
+            // A service that does not name the mount is stopped at the same time, and may still be
+            // saving its work.
             Err(error)
-                if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline && is_shutting_down() =>
+                if error.kind() == io::ErrorKind::ResourceBusy
+                    && Instant::now() < deadline
+                    && is_shutting_down() =>
             {
                 std::thread::sleep(RETRY_EVERY);
             }
@@ -81,7 +91,8 @@ fn unmount(dir: &Path, letters: &[u8]) -> Result<()> {
     }
 }
 
-/// Stores what was changed between the last sync and the unmount. Returns whether the daemon has no mount left.
+/// Stores what was changed between the last sync and the unmount. Returns whether the daemon has no
+/// mount left.
 fn store_the_rest(daemon: &Client) -> Result<bool> {
     let mut is_ending = false;
     daemon.request(&Request::Unmounted, |reply| {
@@ -100,7 +111,11 @@ fn take_away(point: &Path, letters: &[u8]) -> io::Result<()> {
     // `umount` also keeps its table of options such as `_netdev`.
     let mut umount = Command::new("umount");
     umount.args(["--internal-only", "--no-canonicalize"]);
-    umount.args(letters.iter().map(|letter| format!("-{}", char::from(*letter))));
+    umount.args(
+        letters
+            .iter()
+            .map(|letter| format!("-{}", char::from(*letter))),
+    );
     let done = umount.arg("--").arg(point).env("LC_ALL", "C").output()?;
     match String::from_utf8_lossy(&done.stderr).trim() {
         _ if done.status.success() => Ok(()),

@@ -17,17 +17,31 @@ fn branches_share_a_process_and_nothing_else() {
         ("annal branch delete mnt café --yes", "in use"),
         ("annal branch delete mnt main --yes", "first branch"),
         ("annal snapshot create mnt café", "taken"),
-        ("cd mnt; annal snapshot create alone", "not a volume or a path"),
-        ("annal --volume store retain all:9d", "not a volume or a path"),
+        (
+            "cd mnt; annal snapshot create alone",
+            "not a volume or a path",
+        ),
+        (
+            "annal --volume store retain all:9d",
+            "not a volume or a path",
+        ),
         ("annal snapshot delete mnt s", "no terminal"),
         ("annal branch create mnt x --from soon", "not a moment"),
-        ("mkdir -p more; annal mount --branch café store more", "is mounted at"),
+        (
+            "mkdir -p more; annal mount --branch café store more",
+            "is mounted at",
+        ),
         ("annal mount --branch nope store more", "no branch"),
-        ("ANNAL_PASSPHRASE=guess annal mount --at s store more", "passphrase"),
+        (
+            "ANNAL_PASSPHRASE=guess annal mount --at s store more",
+            "passphrase",
+        ),
     ] {
         scratch.refused(command, cause);
     }
-    for name in ["v2", "9jul", "a,b", "a/b", "a@@b", "' a'", "''", "ALL", "3d", "=4"] {
+    for name in [
+        "v2", "9jul", "a,b", "a/b", "a@@b", "' a'", "''", "ALL", "3d", "=4",
+    ] {
         scratch.refused(&format!("annal snapshot create mnt {name}"), "the name");
     }
     scratch.sh(r#"
@@ -38,14 +52,19 @@ fn branches_share_a_process_and_nothing_else() {
 
 #[test]
 fn nothing_is_left_to_share_after_the_last_unmount() {
-    Scratch::mounted()
-        .sh("ls state/*/writer; annal unmount mnt; fails 'no such' ls state/*/writer; annal mount store mnt");
+    Scratch::mounted().sh(
+        "ls state/*/writer; annal unmount mnt; fails 'no such' ls state/*/writer; annal \
+             mount store mnt",
+    );
 }
 
 #[test]
 fn a_branch_expires_once_it_is_not_mounted() {
     let scratch = Scratch::mounted();
-    scratch.sh("mkdir job; annal branch create mnt job --for 3s; annal branch create mnt idle --for 3s; annal mount --branch job store job");
+    scratch.sh(
+        "mkdir job; annal branch create mnt job --for 3s; annal branch create mnt idle --for \
+         3s; annal mount --branch job store job",
+    );
     scratch.until("! annal branch list mnt | grep idle");
     assert_eq!(scratch.json("annal branch list mnt")[1]["mounted"], true);
     scratch.sh("annal unmount job");
@@ -98,7 +117,11 @@ fn a_merge_stays_below_its_path_and_leaves_the_rest_for_later() {
         annal mount store mnt; grep 2 mnt/q/f; annal merge mnt work
         same "$(files) $(ls mnt/new | xargs) $(stat -c %a mnt)" "q/f:2 renamed/f:3 renamed/g:1 renamed/moved:1 renamed/skipped.o:2 beside deep 700""#);
     scratch.refused("annal merge mnt/absent work", "neither side has");
-    for command in ["retain mnt/q all:1s --yes", "--volume store retain /q all:1s --yes", "quota mnt/q 1GiB"] {
+    for command in [
+        "retain mnt/q all:1s --yes",
+        "--volume store retain /q all:1s --yes",
+        "quota mnt/q 1GiB",
+    ] {
         scratch.refused(&format!("annal {command}"), "whole volume");
     }
     scratch.sh("annal retain mnt/q | grep all:2d");
@@ -112,4 +135,16 @@ fn df_counts_the_files_of_its_own_branch() {
         rm work/{1..5}; touch mnt/more; same "$(used mnt work)" "11 5"
         annal unmount work; annal unmount mnt; annal mount store mnt; annal mount --branch work store work; same "$(used mnt work)" "11 5"
         annal merge mnt work --exclude 1; same "$(used mnt work)" "7 5""#);
+}
+
+#[test]
+fn a_branch_of_a_mounted_volume_is_mounted_without_the_passphrase() {
+    let scratch = Scratch::mounted();
+    scratch.sh(r#"
+        mkdir one two theirs; echo shared >mnt/f; annal branch create mnt one; annal branch create mnt two; annal branch create mnt three
+        unset ANNAL_PASSPHRASE
+        annal mount mnt one --branch one; annal mount store two --branch two
+        echo changed >one/f; same "$(cat mnt/f one/f two/f)" $'shared\nchanged\nshared'
+        same $(pid one) $(pid mnt); same $(pid two) $(pid mnt)
+        chown 65534 theirs; cp "$(command -v annal)" .; exits 2 nobody ./annal mount mnt theirs --branch three; exits 32 mountpoint -q theirs"#);
 }

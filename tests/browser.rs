@@ -32,11 +32,18 @@ TEXT
 #[test]
 fn a_deleted_file_is_found_despite_a_typo_compared_and_restored() {
     let scratch = Scratch::new();
-    scratch.sh(&format!("mkdir work; annal init disk-a disk-b disk-c; annal mount disk-a work\n{PROJECT}"));
-    let ((_server, urls), browser) = (scratch.serve("web work", 1), Browser::new(&scratch));
+    scratch.sh(&format!(
+        "mkdir work; annal init disk-a disk-b disk-c; annal mount disk-a work\n{PROJECT}"
+    ));
+    let (_server, urls) = scratch.serve("web work", 1);
+    let browser = Browser::new(&scratch);
     browser.open(&urls[0]);
     browser.shows(NAMES, "field-notes|maps|src|README.md|tides.csv");
-    assert_eq!(browser.run("location.hash"), "#/", "the token leaves the address");
+    assert_eq!(
+        browser.run("location.hash"),
+        "#/",
+        "the token leaves the address"
+    );
 
     browser.press(&format!("/oistercatchers{ENTER}"));
     browser.shows(".results li:first-child mark", "oystercatchers");
@@ -46,10 +53,19 @@ fn a_deleted_file_is_found_despite_a_typo_compared_and_restored() {
     browser.shows(".marked td", "We counted 230 oystercatchers at low tide.");
     browser.look_at("file");
     browser.click("//option[.='Compare with version 1']");
-    browser.shows(".sides del", "40 m north|212|Ask the harbour office for tide tables");
-    browser.shows(".sides ins", "55 m north-east|230|Photograph the new channel");
+    browser.shows(
+        ".sides del",
+        "40 m north|212|Ask the harbour office for tide tables",
+    );
+    browser.shows(
+        ".sides ins",
+        "55 m north-east|230|Photograph the new channel",
+    );
     browser.look_at("compare");
-    browser.until("document.querySelector('td.ins').offsetWidth > 5 * document.querySelector('th.ins').offsetWidth");
+    browser.until(
+        "document.querySelector('td.ins').offsetWidth > 5 * \
+         document.querySelector('th.ins').offsetWidth",
+    );
     browser.click("//button[.='Restore this version']");
     browser.shows(".notice p", "Restored survey.md.");
     scratch.sh("cmp last work/field-notes/survey.md");
@@ -84,14 +100,21 @@ fn a_deleted_file_is_found_despite_a_typo_compared_and_restored() {
 #[test]
 fn the_timeline_shows_the_tree_as_it_was_and_files_come_and_go() {
     let team = Team::with_gateways();
-    team.sh(&format!("ln -s admin work; noise 1M >sent.bin; touch admin/first; sleep 3\n{PROJECT}"));
+    team.sh(&format!(
+        "ln -s admin work; noise 1M >sent.bin; touch admin/first; sleep 3\n{PROJECT}"
+    ));
     let browser = Browser::new(&team);
     browser.open(&format!("http://{}/", team.gateways[2]));
     browser.look_at("sign-in");
-    browser.type_into("//input[@id='token']", &format!("{}{ENTER}", team.sh("echo $TOKEN")));
+    browser.type_into(
+        "//input[@id='token']",
+        &format!("{}{ENTER}", team.sh("echo $TOKEN")),
+    );
     browser.shows(NAMES, "field-notes|maps|src|first|README.md|tides.csv");
-    browser
-        .until("[...document.querySelectorAll('.bars i')].filter(bar => parseFloat(bar.style.height) > 0).length > 1");
+    browser.until(
+        "[...document.querySelectorAll('.bars i')].filter(bar => \
+             parseFloat(bar.style.height) > 0).length > 1",
+    );
     browser.look_at("folder");
     browser.drag("//input[@type='range']", 500, -530);
     browser.until("location.hash.includes('at=')");
@@ -100,7 +123,9 @@ fn the_timeline_shows_the_tree_as_it_was_and_files_come_and_go() {
     browser.shows(".timeline strong", "Now");
     browser.run(&format!(
         "location.hash = '#/?at={}'",
-        team.sh("date -ur admin/first +%FT%T.%NZ | xargs -I{} date -ud '{} + 1 second' +%FT%T.%3NZ")
+        team.sh(
+            "date -ur admin/first +%FT%T.%NZ | xargs -I{} date -ud '{} + 1 second' +%FT%T.%3NZ"
+        )
     ));
     browser.shows(NAMES, "first");
     browser.look_at("moment");
@@ -115,7 +140,10 @@ fn the_timeline_shows_the_tree_as_it_was_and_files_come_and_go() {
     browser.click("//button[.='Back to now']");
     browser.click("//a[.='maps']");
     browser.shows(NAMES, "coast.svg");
-    browser.type_into("//input[@type='file']", team.path("sent.bin").to_str().unwrap());
+    browser.type_into(
+        "//input[@type='file']",
+        team.path("sent.bin").to_str().unwrap(),
+    );
     browser.shows(NAMES, "coast.svg|sent.bin");
     team.sh("cmp sent.bin admin/maps/sent.bin; touch admin/maps/live");
     browser.shows(NAMES, "coast.svg|live|sent.bin");
@@ -140,10 +168,19 @@ fn hostile_names_and_contents_stay_text() {
         for name in "$attack/$attack.html" $'\xff?a=#&%41+' $'line\nbreak' $'txt.\u202eexe' 'a@@b'; do echo "$attack" >"$name"; echo "<script>$attack" >>"$name"; done
         echo '<svg xmlns="http://www.w3.org/2000/svg" onload="top.attacked=1" width="9" height="9"/>' >x.svg; ln -s "$attack" y
     "#);
-    let ((_server, urls), browser, attack) =
-        (scratch.serve("web mnt", 1), Browser::new(&scratch), r#"<img src=x onerror="window.attacked=1">"#);
+    let (_server, urls) = scratch.serve("web mnt", 1);
+    let browser = Browser::new(&scratch);
+    let attack = r#"<img src=x onerror="window.attacked=1">"#;
     browser.open(&urls[0]);
-    let names = [attack, "a@@b", r"line\u{a}break", r"txt.\u{202e}exe", "x.svg", "y", "\u{fffd}?a=#&%41+"];
+    let names = [
+        attack,
+        "a@@b",
+        r"line\u{a}break",
+        r"txt.\u{202e}exe",
+        "x.svg",
+        "y",
+        "\u{fffd}?a=#&%41+",
+    ];
     browser.shows(NAMES, &names.join("|"));
     browser.look_at("names");
     for name in [names[1], names[2], names[3], names[6]] {
@@ -171,7 +208,8 @@ fn hostile_names_and_contents_stay_text() {
 fn the_page_keeps_its_place_its_token_and_its_word() {
     let team = Team::with_gateways();
     team.sh(r"mkdir -p admin/{many,other,d/taken}; touch admin/many/{1..600} admin/other/x taken fine; printf 'a\r\n' >admin/d/f; echo a >admin/d/f");
-    let (browser, site) = (Browser::new(&team), format!("http://{}/", team.gateways[2]));
+    let browser = Browser::new(&team);
+    let site = format!("http://{}/", team.gateways[2]);
     browser.open(&format!("{site}#/many?token={}", team.sh("echo $TOKEN")));
     browser.click("//button[@data-key='more']");
     browser.click("//a[.='590']");
@@ -192,11 +230,21 @@ fn the_page_keeps_its_place_its_token_and_its_word() {
     browser.shows(NAMES, "taken|f");
     browser.type_into(
         "//input[@type='file']",
-        &format!("{}\n{}", team.path("taken").display(), team.path("fine").display()),
+        &format!(
+            "{}\n{}",
+            team.path("taken").display(),
+            team.path("fine").display()
+        ),
     );
-    browser.shows(".notice p", "Uploaded 1 file, and left out 1.|taken: Something that is not a file has that name.");
+    browser.shows(
+        ".notice p",
+        "Uploaded 1 file, and left out 1.|taken: Something that is not a file has that name.",
+    );
     browser.click("//button[.='Sign out']");
     browser.shows("h1", "Sign in");
-    assert_eq!(browser.run("localStorage.length + sessionStorage.length"), 0);
+    assert_eq!(
+        browser.run("localStorage.length + sessionStorage.length"),
+        0
+    );
     assert_eq!(browser.errors(), [""; 0]);
 }

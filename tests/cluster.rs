@@ -17,12 +17,19 @@ fn open_files_and_locks_follow_a_volume_from_the_one_server_that_was_named() {
         ETCDCTL_API=3 etcdctl --endpoints $ETCD get --prefix '' >all; grep s3://bucket/team all
         exits 1 grep -i -e secret -e horse -e tester all; cluster move team n0"#);
     let _holder = Server(
-        cluster.command("sh").args(["-c", "exec 3<a/log; flock 3; touch locked; exec sleep 600"]).spawn().unwrap(),
+        cluster
+            .command("sh")
+            .args(["-c", "exec 3<a/log; flock 3; touch locked; exec sleep 600"])
+            .spawn()
+            .unwrap(),
     );
     cluster.until("test -e locked");
     let standby = cluster.server_with("team", "standby");
     cluster.servers[0].stop("KILL");
-    cluster.sh(&format!("echo after >a/new; sync a/new; same $(placed team node) n{standby}; exits 1 flock -n b/log true; same $(cat b/new) after"));
+    cluster.sh(&format!(
+        "echo after >a/new; sync a/new; same $(placed team node) n{standby}; exits 1 flock -n \
+         b/log true; same $(cat b/new) after"
+    ));
 }
 
 #[test]
@@ -31,7 +38,9 @@ fn holder_and_standby_do_their_chores_unasked() {
     cluster.sh("enter a; echo unsynced >a/f");
     cluster.until("elsewhere annal --volume s3://bucket/team export / | tar -xO f | grep unsynced");
     let standby = cluster.server_with("team", "standby");
-    cluster.sh(&format!("ls n{standby}-state/*/run >before; annal gc a; annal forget a/f --yes"));
+    cluster.sh(&format!(
+        "ls n{standby}-state/*/run >before; annal gc a; annal forget a/f --yes"
+    ));
     cluster.until(&format!("ls n{standby}-state/*/run | grep -vxFf before"));
 }
 
@@ -57,7 +66,10 @@ fn a_server_stops_when_it_loses_etcd_and_goes_on_by_itself() {
     cluster.sh("enter a; echo one >a/f; sync a/f");
     cluster.members[0].stop("KILL");
     cluster.until("grep 'team: stopped serving' n?.log");
-    cluster.refused("as a annal status $URL --server-key $(annal identity)", "lost touch with etcd");
+    cluster.refused(
+        "as a annal status $URL --server-key $(annal identity)",
+        "lost touch with etcd",
+    );
     cluster.refused("cluster status", "etcd does not answer");
     cluster.members[0].restart();
     cluster.sh("echo two >>a/f; sync a/f; enter b; same \"$(xargs <b/f)\" 'one two'");
@@ -66,7 +78,10 @@ fn a_server_stops_when_it_loses_etcd_and_goes_on_by_itself() {
     cluster.sh(&format!("wc -l <n{holder}.log >seen"));
     cluster.links.cut(&cluster.servers[holder].etcd_links);
     cluster.until(&format!("[ $(placed team node) != n{holder} ]"));
-    cluster.sh(&format!("tail -n +$(($(cat seen) + 1)) n{holder}.log | grep 'team: stopped serving'; echo three >>a/f; same $(wc -l <b/f) 3"));
+    cluster.sh(&format!(
+        "tail -n +$(($(cat seen) + 1)) n{holder}.log | grep 'team: stopped serving'; echo three \
+         >>a/f; same $(wc -l <b/f) 3"
+    ));
 }
 
 #[test]
@@ -89,7 +104,8 @@ fn a_server_that_loses_s3_gives_way_and_no_call_fails() {
     let [standby, holder] = ["standby", "node"].map(|role| cluster.server_with("team", role));
     cluster.links.cut(&cluster.servers[holder].other_links[1..]);
     cluster.sh(&format!(
-        "echo two >>a/f; sync a/f; same $(placed team node) n{standby}; cluster status | grep 'has failed on n{holder}'"
+        "echo two >>a/f; sync a/f; same $(placed team node) n{standby}; cluster status | grep \
+         'has failed on n{holder}'"
     ));
     cluster.links.mend();
     cluster.sh("enter b; same \"$(xargs <b/f)\" 'one two'");
@@ -99,7 +115,10 @@ fn a_server_that_loses_s3_gives_way_and_no_call_fails() {
 fn the_passphrase_is_replaced_while_a_volume_is_mounted() {
     let mut cluster = Cluster::new(1, "");
     cluster.sh("cluster move team n1; enter a; echo one >a/f; sync a/f");
-    cluster.refused("ANNAL_NEW_PASSPHRASE=next annal key change a", "open the volume with the slot default");
+    cluster.refused(
+        "ANNAL_NEW_PASSPHRASE=next annal key change a",
+        "open the volume with the slot default",
+    );
     let restart = |cluster: &mut Cluster, n: usize| {
         assert!(cluster.servers[n].stop("TERM"));
         cluster.servers[n].restart_with_passphrase("next");
@@ -108,12 +127,17 @@ fn the_passphrase_is_replaced_while_a_volume_is_mounted() {
     restart(&mut cluster, 0);
     cluster.refused("cluster move team n0", "n0 cannot open the volume");
     cluster.sh(
-        "cluster status | exits 1 grep 'pinned to n0'; echo two >>a/f; ANNAL_NEW_PASSPHRASE=next annal key add a next",
+        "cluster status | exits 1 grep 'pinned to n0'; echo two >>a/f; \
+         ANNAL_NEW_PASSPHRASE=next annal key add a next",
     );
-    (0..3).for_each(|n| restart(&mut cluster, n));
+    for n in 0..3 {
+        restart(&mut cluster, n);
+    }
     cluster.sh("ANNAL_PASSPHRASE=next annal key remove a default --yes; echo three >>a/f");
-    cluster
-        .sh("for node in n0 n1 n2; do cluster move team $node; done; enter b; same \"$(xargs <b/f)\" 'one two three'");
+    cluster.sh(
+        "for node in n0 n1 n2; do cluster move team $node; done; enter b; same \"$(xargs \
+             <b/f)\" 'one two three'",
+    );
 }
 
 #[test]
@@ -125,7 +149,10 @@ fn a_mount_never_writes_to_another_volume_that_got_the_name() {
     cluster.until("grep -r 'given to another volume' --include='*log*' a-state");
     cluster.sh("cluster remove team --yes; cluster add team s3://bucket/team");
     cluster.until("test -e done");
-    cluster.sh("enter b; same \"$(xargs <b/f)\" 'one two'; annal --volume s3://bucket/other export / | tar -t | exits 1 grep f");
+    cluster.sh(
+        "enter b; same \"$(xargs <b/f)\" 'one two'; annal --volume s3://bucket/other export / | \
+         tar -t | exits 1 grep f",
+    );
 }
 
 #[test]
@@ -142,14 +169,21 @@ fn volumes_spread_and_are_drained_and_removed() {
     cluster.refused("cluster move v1 n0", "n0 is drained");
     cluster.sh("cluster drain n0 --undo; cluster move v1 n0; same \"$(xargs <m1/f)\" '1 more'");
     assert!(cluster.servers[0].stop("TERM"));
-    cluster.sh("placed v1 node | grep 'n[12]'; echo last >>m1/f; annal unmount m1; cluster drain n1");
+    cluster
+        .sh("placed v1 node | grep 'n[12]'; echo last >>m1/f; annal unmount m1; cluster drain n1");
     cluster.refused("cluster drain n2", "no other server");
     cluster.refused("cluster remove v2", "no terminal");
-    cluster.refused("annal snapshot create s3://bucket/v2 mine", "a server of a cluster");
+    cluster.refused(
+        "annal snapshot create s3://bucket/v2 mine",
+        "a server of a cluster",
+    );
     cluster.sh(r#"
         cluster remove v1 --yes; cluster status | exits 1 grep v1; annal snapshot create s3://bucket/v1 mine
         same "$(annal --volume s3://bucket/v1 export / | tar -xO f | xargs)" '1 more last'"#);
-    cluster.refused("as a annal status annal://$N1/v1 --server-key $(annal identity)", "v1");
+    cluster.refused(
+        "as a annal status annal://$N1/v1 --server-key $(annal identity)",
+        "v1",
+    );
 }
 
 #[test]
@@ -186,16 +220,28 @@ fn bad_orders_are_refused() {
         ("cluster drain nobody", "no server named"),
         ("cluster remove nothing", "no volume named"),
         ("annal cluster status", "no address"),
-        ("annal cluster status --cluster ${ETCD/http:\\/\\//http://me:pass@}", "is not http"),
-        ("annal cluster status --cluster $AWS_ENDPOINT_URL", "does not answer"),
+        (
+            "annal cluster status --cluster ${ETCD/http:\\/\\//http://me:pass@}",
+            "is not http",
+        ),
+        (
+            "annal cluster status --cluster $AWS_ENDPOINT_URL",
+            "does not answer",
+        ),
         (&format!("{serve} n0"), "is running"),
         (&format!("{serve} n3 --memory 128MiB"), "--volume-memory"),
         (&format!("ANNAL_CONFIG_DIR=other {serve} n3"), "identity"),
     ] {
         cluster.refused(command, cause);
     }
-    cluster.sh("ANNAL_PASSPHRASE=another annal init s3://bucket/locked; cluster add locked s3://bucket/locked");
-    cluster.refused("as a annal status annal://$N0/locked --server-key $(annal identity)", "cannot open the volume");
+    cluster.sh(
+        "ANNAL_PASSPHRASE=another annal init s3://bucket/locked; cluster add locked \
+         s3://bucket/locked",
+    );
+    cluster.refused(
+        "as a annal status annal://$N0/locked --server-key $(annal identity)",
+        "cannot open the volume",
+    );
     cluster.until("cluster status | grep 'locked.*failing'");
 }
 
@@ -203,10 +249,14 @@ fn bad_orders_are_refused() {
 fn etcds_refusals_are_named() {
     let scratch = Scratch::new();
     let host = own_host();
-    scratch.variables.borrow_mut().extend([("ETCD", format!("http://{host}:12379")), ("HOST", host)]);
+    scratch
+        .variables
+        .borrow_mut()
+        .extend([("ETCD", format!("http://{host}:12379")), ("HOST", host)]);
     let control = "ETCDCTL_API=3 etcdctl --endpoints $ETCD";
     let start = |flags: &str| {
-        let urls = "--listen-client-urls $ETCD --advertise-client-urls $ETCD --listen-peer-urls http://$HOST:12380";
+        let urls = "--listen-client-urls $ETCD --advertise-client-urls $ETCD --listen-peer-urls \
+             http://$HOST:12380";
         let etcd = format!("exec etcd {urls} {flags} 2>etcd.log");
         let server = Server(scratch.command("sh").args(["-c", &etcd]).spawn().unwrap());
         scratch.until(&format!("{control} get any"));
@@ -224,28 +274,40 @@ fn etcds_refusals_are_named() {
 
     let _etcd = start("");
     scratch.sh(&format!(
-        "for order in 'user add root:root' 'user add reader:sesame' 'role add reader' 'user grant-role reader reader' \
-         'role grant-permission reader --prefix read /annal/' 'auth enable'; do {control} $order; done"
+        "for order in 'user add root:root' 'user add reader:sesame' 'role add reader' 'user \
+         grant-role reader reader' 'role grant-permission reader --prefix read /annal/' 'auth \
+         enable'; do {control} $order; done"
     ));
-    scratch.refused(&format!("ANNAL_ETCD_PASSWORD=sesame {serve} --etcd-user reader"), "permission denied");
+    scratch.refused(
+        &format!("ANNAL_ETCD_PASSWORD=sesame {serve} --etcd-user reader"),
+        "permission denied",
+    );
 }
 
 #[test]
 fn etcd_is_reached_with_tls_and_credentials() {
-    let (scratch, host) = (Scratch::new(), own_host());
-    scratch.variables.borrow_mut().extend([("ETCD", format!("https://{host}:12379")), ("HOST", host)]);
+    let scratch = Scratch::new();
+    let host = own_host();
+    scratch
+        .variables
+        .borrow_mut()
+        .extend([("ETCD", format!("https://{host}:12379")), ("HOST", host)]);
     scratch.sh(r#"
         new() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout $1.key -out $1.pem -subj "/O=$1" "${@:2}"; }
         new ca; new stranger
         for name in etcd client; do new $name -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:$HOST; done"#);
-    let etcd = "exec etcd --listen-client-urls $ETCD --advertise-client-urls $ETCD --listen-peer-urls http://$HOST:12380 \
-        --cert-file etcd.pem --key-file etcd.key --trusted-ca-file ca.pem --client-cert-auth 2>etcd.log";
+    let etcd = "exec etcd --listen-client-urls $ETCD --advertise-client-urls $ETCD --listen-peer-urls \
+         http://$HOST:12380 --cert-file etcd.pem --key-file etcd.key --trusted-ca-file ca.pem \
+         --client-cert-auth 2>etcd.log";
     let start = || Server(scratch.command("sh").args(["-c", etcd]).spawn().unwrap());
     let first = start();
     let tls = "--etcd-ca ca.pem --etcd-cert client.pem --etcd-key client.key";
     scratch.until(&format!("cluster status {tls}"));
     scratch.refused("cluster status --etcd-ca ca.pem", "does not answer");
-    scratch.refused(&format!("cluster status {}", tls.replace("ca.pem", "stranger.pem")), "certificate");
+    scratch.refused(
+        &format!("cluster status {}", tls.replace("ca.pem", "stranger.pem")),
+        "certificate",
+    );
     scratch.sh("SSL_CERT_FILE=ca.pem cluster status --etcd-cert client.pem --etcd-key client.key");
     scratch.refused("cluster status --etcd-ca ca.key", "not valid PEM");
     scratch.sh(r#"
@@ -253,8 +315,14 @@ fn etcd_is_reached_with_tls_and_credentials() {
         control user add root:root; control user add annal:sesame; control role add annal; control user grant-role annal annal
         control role grant-permission annal --prefix readwrite /annal/; control auth enable; printf 'sesame\r\n' >password"#);
     scratch.refused(&format!("cluster status {tls}"), "etcd refuses");
-    scratch.refused(&format!("ANNAL_ETCD_PASSWORD=wrong cluster status {tls} --etcd-user annal"), "password");
-    let flags = format!("--cluster {} {tls} --etcd-user annal --etcd-password-file password", scratch.sh("echo $ETCD"));
+    scratch.refused(
+        &format!("ANNAL_ETCD_PASSWORD=wrong cluster status {tls} --etcd-user annal"),
+        "password",
+    );
+    let flags = format!(
+        "--cluster {} {tls} --etcd-user annal --etcd-password-file password",
+        scratch.sh("echo $ETCD")
+    );
     let _server = scratch.serve(&format!("serve --node n0 --listen 127.0.0.1:0 {flags}"), 1);
     scratch.sh(&format!("annal cluster drain n0 {flags} | grep drained"));
 

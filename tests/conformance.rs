@@ -23,7 +23,10 @@ fn pjdfstest_has_no_failure_on_a_remote_mount() {
 fn fsx_finds_nothing() {
     let scratch = Scratch::mounted();
     fsx(&scratch);
-    scratch.sh("cp mnt/file expected; annal unmount mnt; elsewhere annal mount store mnt; cmp mnt/file expected; annal check mnt");
+    scratch.sh(
+        "cp mnt/file expected; annal unmount mnt; elsewhere annal mount store mnt; cmp mnt/file \
+         expected; annal check mnt",
+    );
 }
 
 #[test]
@@ -47,8 +50,13 @@ posix_fallocate = {}
 entries = [["nobody", "nogroup"], ["daemon", "daemon"]]
 END
         pjdfstest -c config.toml -p "$TOP/mnt" | grep -v ' ok$'"#);
-    let passed = report.rsplit(", ").find_map(|part| part.strip_suffix(" passed")?.parse::<u32>().ok());
-    assert!(report.contains(" 0 failed") && passed > Some(370), "{report}");
+    let passed = report
+        .rsplit(", ")
+        .find_map(|part| part.strip_suffix(" passed")?.parse::<u32>().ok());
+    assert!(
+        report.contains(" 0 failed") && passed > Some(370),
+        "{report}"
+    );
 }
 
 /// `FSX_OPERATIONS` makes it longer.

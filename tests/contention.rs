@@ -1,11 +1,12 @@
-//! Real mounts that race for one folder, one name or one lock. The loops are in Perl, since a shell's are too slow to
-//! meet each other.
+//! Real mounts that race for one folder, one name or one lock. The loops are in Perl, since a
+//! shell's are too slow to meet each other.
 
 use crate::support::Scratch;
 use crate::support::cluster::Cluster;
 use crate::support::team::Team;
 
-/// `race A B` runs two Perl programs at once. The second goes on until the first has ended. Both must succeed.
+/// `race A B` runs two Perl programs at once. The second goes on until the first has ended. Both
+/// must succeed.
 const RACE: &str = r#"
 race() {
     rm -f over
@@ -52,16 +53,27 @@ fn a_name_that_is_only_ever_replaced_is_always_there_for_another_client() {
     let team = Team::new();
     team.sh("join b --admin; mkdir admin/{on,off}; annal history off admin/off --yes");
     for folder in ["on", "off"] {
-        race(&team, &format!("export FROM=admin/{folder} TO=b/{folder}\n{REPLACE}"));
+        race(
+            &team,
+            &format!("export FROM=admin/{folder} TO=b/{folder}\n{REPLACE}"),
+        );
     }
 }
 
 #[test]
 fn a_name_that_is_only_ever_replaced_is_always_there_on_one_mount_and_for_a_follower() {
     let scratch = Scratch::mounted();
-    scratch.sh("mkdir mnt/{near,far} follower; sync mnt; elsewhere annal mount store follower --read-only");
-    race(&scratch, &format!("export FROM=mnt/near TO=mnt/near\n{REPLACE}"));
-    race(&scratch, &format!("export FROM=mnt/far TO=follower/far\n{REPLACE}"));
+    scratch.sh(
+        "mkdir mnt/{near,far} follower; sync mnt; elsewhere annal mount store follower --read-only",
+    );
+    race(
+        &scratch,
+        &format!("export FROM=mnt/near TO=mnt/near\n{REPLACE}"),
+    );
+    race(
+        &scratch,
+        &format!("export FROM=mnt/far TO=follower/far\n{REPLACE}"),
+    );
     scratch.sh(r#"
         noise 1M >old; cp old mnt/big; sync mnt; until [ -e follower/big ]; do sleep 0.05; done; exec 3<follower/big
         rm mnt/big; sync mnt; while [ -e follower/big ]; do sleep 0.05; done; cmp old - <&3"#);
@@ -83,14 +95,19 @@ fn clients_that_make_and_remove_one_name_get_only_what_one_machine_could_give() 
     );
 }
 
-/// The kernel often gives an open file the address of the one that was closed just before, most of all on one core.
+/// The kernel often gives an open file the address of the one that was closed just before, most of
+/// all on one core.
 #[test]
 fn a_lock_that_is_ended_by_close_has_one_holder_at_a_time_and_does_not_linger() {
     let team = Team::new();
     team.sh("join b --admin");
     let whole_file = r#"(my $range = pack("s s x4 q q i x4", F_WRLCK, 0, 0, 0, 0))"#;
     // `flock`, and `fcntl` for a process and for an open file description.
-    for lock in ["flock($file, LOCK_EX)", "fcntl($file, F_SETLKW, RANGE)", "fcntl($file, 38, RANGE)"] {
+    for lock in [
+        "flock($file, LOCK_EX)",
+        "fcntl($file, F_SETLKW, RANGE)",
+        "fcntl($file, 38, RANGE)",
+    ] {
         let lock = lock.replace("RANGE", whole_file);
         team.sh(&format!(
             r#"printf 0 >admin/count; core=$(taskset -cp $$ | grep -oP '\d+$')

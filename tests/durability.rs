@@ -20,7 +20,10 @@ fn a_kill_loses_nothing_that_was_synced() {
 fn a_signal_or_a_plain_umount_stores_everything() {
     let scratch = Scratch::mounted();
     for (name, end) in [("signal", "kill $p"), ("umount", "umount mnt")] {
-        scratch.sh(&format!("p=$(pid mnt); echo kept >mnt/{name}; {end}; while [ -e /proc/$p/fd/0 ]; do sleep 0.02; done; annal mount store mnt"));
+        scratch.sh(&format!(
+            "p=$(pid mnt); echo kept >mnt/{name}; {end}; while [ -e /proc/$p/fd/0 ]; do sleep \
+             0.02; done; annal mount store mnt"
+        ));
     }
     assert_eq!(scratch.sh("cat mnt/*"), "kept\nkept");
 }
@@ -28,13 +31,19 @@ fn a_signal_or_a_plain_umount_stores_everything() {
 #[test]
 fn damage_is_named_gives_eio_and_heals() {
     let scratch = Scratch::mounted();
-    scratch.sh("noise 8M | tee original >mnt/big; echo new >mnt/big; seq 999 >mnt/fine; annal unmount mnt; rot $(largest store)");
+    scratch.sh(
+        "noise 8M | tee original >mnt/big; echo new >mnt/big; seq 999 >mnt/fine; annal unmount \
+         mnt; rot $(largest store)",
+    );
     let report = scratch.json("exits 1 annal check store");
     assert_eq!(
         report[1],
         serde_json::json!({ "kind": "damage", "branch": null, "path": "/big", "present": false, "versions": [1] })
     );
-    scratch.sh("annal mount store mnt; fails 'input/output' cmp mnt/big@@v1 original; seq 999 | cmp - mnt/fine; cp original mnt/again; sync mnt; cmp mnt/big@@v1 original");
+    scratch.sh(
+        "annal mount store mnt; fails 'input/output' cmp mnt/big@@v1 original; seq 999 | cmp - \
+         mnt/fine; cp original mnt/again; sync mnt; cmp mnt/big@@v1 original",
+    );
 }
 
 #[test]
@@ -57,13 +66,22 @@ fn nothing_is_readable_outside() {
 #[test]
 fn a_rollback_is_refused_until_it_is_accepted() {
     let scratch = Scratch::mounted();
-    scratch.sh("echo 1 >mnt/f; annal unmount mnt; cp -a store old; annal mount store mnt; echo 2 >mnt/f; annal unmount mnt; rm -r store; mv old store");
+    scratch.sh(
+        "echo 1 >mnt/f; annal unmount mnt; cp -a store old; annal mount store mnt; echo 2 \
+         >mnt/f; annal unmount mnt; rm -r store; mv old store",
+    );
     scratch.refused("annal mount store mnt", "rolled back");
     // Another machine's later work on the old copy does not hide it.
-    scratch.sh("for i in 1 2 3; do elsewhere annal mount store mnt; echo $i >mnt/other; annal unmount mnt; done");
+    scratch.sh(
+        "for i in 1 2 3; do elsewhere annal mount store mnt; echo $i >mnt/other; annal unmount \
+         mnt; done",
+    );
     scratch.refused("annal mount store mnt", "rolled back");
     assert_eq!(
-        scratch.sh("annal mount store mnt --accept-rollback; annal unmount mnt; annal mount store mnt; cat mnt/f"),
+        scratch.sh(
+            "annal mount store mnt --accept-rollback; annal unmount mnt; annal mount store mnt; \
+             cat mnt/f"
+        ),
         "1"
     );
 }
@@ -71,10 +89,16 @@ fn a_rollback_is_refused_until_it_is_accepted() {
 #[test]
 fn a_damaged_journal_is_refused_and_can_be_salvaged() {
     let scratch = Scratch::mounted();
-    scratch.sh("echo 1 >mnt/before; sync mnt; noise 1M >mnt/hit; sync mnt; echo 3 >mnt/after; sync mnt; crash mnt; rot $(largest store/journal)");
+    scratch.sh(
+        "echo 1 >mnt/before; sync mnt; noise 1M >mnt/hit; sync mnt; echo 3 >mnt/after; sync \
+         mnt; crash mnt; rot $(largest store/journal)",
+    );
     scratch.refused("annal mount store mnt", "of the journal is damaged");
     assert_eq!(
-        scratch.sh("annal mount store mnt --accept-rollback; annal check mnt >&2; cat mnt/before; [ ! -e mnt/after ]"),
+        scratch.sh(
+            "annal mount store mnt --accept-rollback; annal check mnt >&2; cat mnt/before; [ ! \
+             -e mnt/after ]"
+        ),
         "1"
     );
 }

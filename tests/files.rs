@@ -13,10 +13,19 @@ use crate::support::Scratch;
 #[test]
 fn a_temporary_file_can_be_given_a_name() {
     let scratch = Scratch::mounted();
-    let mut file =
-        File::from(rustix::fs::open(scratch.path("mnt"), OFlags::TMPFILE | OFlags::RDWR, Mode::RUSR).unwrap());
+    let mut file = File::from(
+        rustix::fs::open(
+            scratch.path("mnt"),
+            OFlags::TMPFILE | OFlags::RDWR,
+            Mode::RUSR,
+        )
+        .unwrap(),
+    );
     file.write_all(b"unnamed").unwrap();
-    assert_eq!((file.metadata().unwrap().nlink(), scratch.sh("ls -A mnt")), (0, String::new()));
+    assert_eq!(
+        (file.metadata().unwrap().nlink(), scratch.sh("ls -A mnt")),
+        (0, String::new())
+    );
     rustix::fs::linkat(
         CWD,
         format!("/proc/self/fd/{}", file.as_raw_fd()),
@@ -33,19 +42,31 @@ fn a_temporary_file_can_be_given_a_name() {
 fn every_rename_flag_is_done_or_refused() {
     let scratch = Scratch::mounted();
     scratch.sh("echo a >mnt/a; mkdir mnt/b; echo b >mnt/b/in");
-    let rename = |to: &str, flags| rustix::fs::renameat_with(CWD, scratch.path("mnt/a"), CWD, scratch.path(to), flags);
-    assert_eq!(rename("mnt/b/in", RenameFlags::NOREPLACE), Err(Errno::EXIST));
+    let rename = |to: &str, flags| {
+        rustix::fs::renameat_with(CWD, scratch.path("mnt/a"), CWD, scratch.path(to), flags)
+    };
+    assert_eq!(
+        rename("mnt/b/in", RenameFlags::NOREPLACE),
+        Err(Errno::EXIST)
+    );
     assert_eq!(rename("mnt/b", RenameFlags::WHITEOUT), Err(Errno::ISDIR));
     assert_eq!(rename("mnt/b", RenameFlags::EXCHANGE), Ok(()));
-    assert_eq!(scratch.sh("annal unmount mnt; annal mount store mnt; cat mnt/b mnt/a/in"), "a\nb");
+    assert_eq!(
+        scratch.sh("annal unmount mnt; annal mount store mnt; cat mnt/b mnt/a/in"),
+        "a\nb"
+    );
     assert_eq!(rename("mnt/c", RenameFlags::WHITEOUT), Ok(()));
-    assert_eq!(scratch.sh("stat -c '%F %t:%T' mnt/a; cat mnt/c/in"), "character special file 0:0\nb");
+    assert_eq!(
+        scratch.sh("stat -c '%F %t:%T' mnt/a; cat mnt/c/in"),
+        "character special file 0:0\nb"
+    );
 }
 
 #[test]
 fn a_sparse_file_reaches_the_largest_size() {
     let scratch = Scratch::mounted();
-    let (file, last) = (File::create_new(scratch.path("mnt/sparse")).unwrap(), i64::MAX as u64 - 1);
+    let file = File::create_new(scratch.path("mnt/sparse")).unwrap();
+    let last = i64::MAX as u64 - 1;
     file.write_all_at(&[7; 8192], 1 << 40).unwrap();
     file.write_all_at(b"!", last).unwrap();
     rustix::fs::fallocate(
@@ -58,12 +79,24 @@ fn a_sparse_file_reaches_the_largest_size() {
     drop(file);
     scratch.sh("annal unmount mnt; annal mount store mnt");
     let file = File::open(scratch.path("mnt/sparse")).unwrap();
-    let found = [SeekFrom::Data(0), SeekFrom::Hole((1 << 40) + 4096), SeekFrom::Data(1 << 41)]
-        .map(|to| rustix::fs::seek(&file, to).unwrap());
+    let found = [
+        SeekFrom::Data(0),
+        SeekFrom::Hole((1 << 40) + 4096),
+        SeekFrom::Data(1 << 41),
+    ]
+    .map(|to| rustix::fs::seek(&file, to).unwrap());
     assert_eq!(found, [(1 << 40) + 4096, (1 << 40) + 8192, last]);
-    assert_eq!((file.metadata().unwrap().len(), file.metadata().unwrap().blocks()), (last + 1, 9));
     assert_eq!(
-        scratch.sh(&format!("dd if=mnt/sparse iflag=direct,skip_bytes skip={last} bs=1 count=1 status=none")),
+        (
+            file.metadata().unwrap().len(),
+            file.metadata().unwrap().blocks()
+        ),
+        (last + 1, 9)
+    );
+    assert_eq!(
+        scratch.sh(&format!(
+            "dd if=mnt/sparse iflag=direct,skip_bytes skip={last} bs=1 count=1 status=none"
+        )),
         "!"
     );
 }
@@ -144,8 +177,16 @@ fn an_ordinary_user_can_mount() {
 fn a_refused_open_does_not_truncate_a_running_program() {
     let scratch = Scratch::mounted();
     scratch.sh("cp /bin/sleep mnt");
-    let mut running = scratch.command(scratch.path("mnt/sleep")).arg("60").spawn().unwrap();
-    let opened = rustix::fs::open(scratch.path("mnt/sleep"), OFlags::RDONLY | OFlags::TRUNC, Mode::empty());
+    let mut running = scratch
+        .command(scratch.path("mnt/sleep"))
+        .arg("60")
+        .spawn()
+        .unwrap();
+    let opened = rustix::fs::open(
+        scratch.path("mnt/sleep"),
+        OFlags::RDONLY | OFlags::TRUNC,
+        Mode::empty(),
+    );
     running.kill().and(running.wait()).unwrap();
     assert_eq!(opened.err(), Some(Errno::TXTBSY));
     scratch.sh("cmp /bin/sleep mnt/sleep");

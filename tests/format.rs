@@ -1,4 +1,5 @@
-//! Volumes that earlier releases have stored. `tests/volumes/make` made them, and they are never made again.
+//! Volumes that earlier releases have stored. `tests/volumes/make` made them, and they are never
+//! made again.
 
 use serde_json::Value;
 
@@ -9,23 +10,43 @@ const VOLUMES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/volumes");
 /// A later release may add fields.
 fn is_within(then: &str, now: &str) -> bool {
     match [then, now].map(serde_json::from_str) {
-        [Ok(Value::Object(then)), Ok(Value::Object(now))] => {
-            then.iter().all(|(name, value)| now.get(name) == Some(value))
-        }
+        [Ok(Value::Object(then)), Ok(Value::Object(now))] => then
+            .iter()
+            .all(|(name, value)| now.get(name) == Some(value)),
         _ => then == now,
     }
 }
 
 fn opens_whole(name: &str, stores: &[&str], need: usize) {
     let scratch = Scratch::new();
-    scratch.variables.borrow_mut().push(("ANNAL_PASSPHRASE", "second".into()));
-    let expected = scratch.sh(&format!("mkdir mnt; tar -xf {VOLUMES}/{name}.tar.gz; cat expected"));
+    scratch
+        .variables
+        .borrow_mut()
+        .push(("ANNAL_PASSPHRASE", "second".into()));
+    let expected = scratch.sh(&format!(
+        "mkdir mnt; tar -xf {VOLUMES}/{name}.tar.gz; cat expected"
+    ));
     // The release that wrote this listing hid set-ID bits in the past.
     let expected = expected.replace("holes f 750 ", "holes f 4750 ");
     let mount = |stores: &[&str]| format!("annal mount {} mnt", stores.join(" --store "));
-    for (stores, flags) in [(&stores[stores.len() - need..], "--read-only --passphrase-file code"), (stores, "")] {
-        let found = scratch.sh(&format!("{} {flags}; {VOLUMES}/describe mnt; annal unmount mnt", mount(stores)));
-        assert_eq!(expected.lines().zip(found.lines()).find(|(then, now)| !is_within(then, now)), None);
+    for (stores, flags) in [
+        (
+            &stores[stores.len() - need..],
+            "--read-only --passphrase-file code",
+        ),
+        (stores, ""),
+    ] {
+        let found = scratch.sh(&format!(
+            "{} {flags}; {VOLUMES}/describe mnt; annal unmount mnt",
+            mount(stores)
+        ));
+        assert_eq!(
+            expected
+                .lines()
+                .zip(found.lines())
+                .find(|(then, now)| !is_within(then, now)),
+            None
+        );
         assert_eq!(expected.lines().count(), found.lines().count());
     }
     scratch.refused("ANNAL_PASSPHRASE=first annal mount a mnt", "opens none");
@@ -35,9 +56,14 @@ fn opens_whole(name: &str, stores: &[&str], need: usize) {
         annal gc mnt; [ $(bytes ?/pack) -lt $((before + 30000)) ]; annal merge mnt side; same "$(cat mnt/later)" 'only here'
         annal unmount mnt; annal check a"#);
     let (_server, urls) = scratch.serve("serve old=a --listen 127.0.0.1:0", 1);
-    let through_token =
-        format!("as guest annal --volume {} --server-key $(annal identity) --token $(cat token)", urls[0]);
-    assert_eq!(scratch.sh(&format!("{through_token} export / | tar -xO old")), "kept");
+    let through_token = format!(
+        "as guest annal --volume {} --server-key $(annal identity) --token $(cat token)",
+        urls[0]
+    );
+    assert_eq!(
+        scratch.sh(&format!("{through_token} export / | tar -xO old")),
+        "kept"
+    );
 }
 
 #[test]

@@ -39,7 +39,10 @@ fn errors_records_and_streams() {
         r#"{"context":false,"errors":2,"line":1,"path":"words","text":"colour","time":null,"version":null}"#
     );
     for (command, cause) in [
-        ("annal grep 'f(x' words", "unclosed group, at character 2 of `f(x`"),
+        (
+            "annal grep 'f(x' words",
+            "unclosed group, at character 2 of `f(x`",
+        ),
         ("annal grep -d '(' a words", "in the delimiter"),
         ("annal grep", "no pattern"),
         ("annal grep -f /dev/zero words", "larger than 4 MiB"),

@@ -8,8 +8,13 @@ const NEXT: &str = "-- next --\n";
 fn each_command_prints_what_the_guide_shows() {
     let blocks = include_str!("../docs/guide.md").split("```console").skip(1);
     let typed = blocks.flat_map(|block| block.split("```").next().unwrap().split("\n$ ").skip(1));
-    let steps: Vec<_> = typed.map(|step| step.split_once('\n').unwrap_or((step, ""))).collect();
-    let (scratch, script) = (Scratch::new(), steps.iter().map(|(command, _)| format!("{command}\necho {NEXT}")));
+    let steps: Vec<_> = typed
+        .map(|step| step.split_once('\n').unwrap_or((step, "")))
+        .collect();
+    let scratch = Scratch::new();
+    let script = steps
+        .iter()
+        .map(|(command, _)| format!("{command}\necho {NEXT}"));
     std::fs::write(scratch.path("typed"), script.collect::<String>()).unwrap();
     // Some machines keep /dev/fuse for root, so this has one of its own.
     let printed = scratch.sh(&format!(r#"
@@ -18,7 +23,11 @@ fn each_command_prints_what_the_guide_shows() {
             trap "umount -lq home/work home/try || true" EXIT; nobody bash -e typed; echo end'"#));
     let printed: Vec<&str> = printed.split(NEXT).collect();
     assert!(steps.len() > 20 && printed.len() == steps.len() + 1);
-    for ((command, shown), printed) in steps.iter().zip(printed).filter(|((_, shown), _)| shown.trim() != "…") {
+    for ((command, shown), printed) in steps
+        .iter()
+        .zip(printed)
+        .filter(|((_, shown), _)| shown.trim() != "…")
+    {
         assert_eq!(printed.trim(), shown.trim(), "{command}");
     }
 }

@@ -26,35 +26,62 @@ fn the_package_has_a_manual_completions_a_mount_helper_and_a_hardened_unit() {
 #[test]
 fn a_service_mounts_as_its_unit_says_and_tells_systemd() {
     let scratch = Scratch::new();
-    scratch.variables.borrow_mut().push(("XDG_CONFIG_HOME", scratch.path("home").display().to_string()));
+    scratch.variables.borrow_mut().push((
+        "XDG_CONFIG_HOME",
+        scratch.path("home").display().to_string(),
+    ));
     scratch.sh("annal init store; echo \"$ANNAL_PASSPHRASE\" >pass; echo guess >wrong");
     scratch.refused("annal service install store mnt", "nobody can be asked");
-    scratch.refused("annal service install store mnt --passphrase-file wrong", "opens none");
-    scratch.refused("annal service install store mnt --passphrase-file pass --take-over", "each login");
+    scratch.refused(
+        "annal service install store mnt --passphrase-file wrong",
+        "opens none",
+    );
+    scratch.refused(
+        "annal service install store mnt --passphrase-file pass --take-over",
+        "each login",
+    );
     let install = "annal service install store 'my %n $HOME' --passphrase-file pass --memory 200MB";
-    let unit = scratch.json(install)[0]["path"].as_str().unwrap().to_owned();
+    let unit = scratch.json(install)[0]["path"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     assert_eq!(
-        scratch.sh(&format!("systemd-analyze verify {unit} 2>&1; cmp {unit} home/systemd/user/default.target.wants/*")),
+        scratch.sh(&format!(
+            "systemd-analyze verify {unit} 2>&1; cmp {unit} \
+             home/systemd/user/default.target.wants/*"
+        )),
         ""
     );
 
     let text = std::fs::read_to_string(&unit).unwrap();
-    let start = text.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
+    let start = text
+        .lines()
+        .find_map(|line| line.strip_prefix("ExecStart="))
+        .unwrap();
     let words = shlex::split(&start.replace("%%", "%").replace("$$", "$")).unwrap();
     let systemd = UnixDatagram::bind(scratch.path("notify")).unwrap();
-    systemd.set_read_timeout(Some(std::time::Duration::from_secs(90))).unwrap();
+    systemd
+        .set_read_timeout(Some(std::time::Duration::from_secs(90)))
+        .unwrap();
     let mut command = scratch.command(&words[0]);
     command
         .args(&words[1..])
         .current_dir("/")
         .env_remove("ANNAL_PASSPHRASE")
         .env("NOTIFY_SOCKET", scratch.path("notify"));
-    let (mut daemon, mut said) = (command.spawn().unwrap(), [0; 7]);
+    let mut daemon = command.spawn().unwrap();
+    let mut said = [0; 7];
     systemd.recv(&mut said).unwrap();
-    scratch.sh(&format!("mountpoint my*; echo kept >'my %n $HOME/f'; kill {}", daemon.id()));
+    scratch.sh(&format!(
+        "mountpoint my*; echo kept >'my %n $HOME/f'; kill {}",
+        daemon.id()
+    ));
     assert!(daemon.wait().unwrap().success() && said == *b"READY=1");
     assert_eq!(
-        scratch.sh("annal service remove my* >&2; find home ! -type d; annal --volume store export / | tar -xO"),
+        scratch.sh(
+            "annal service remove my* >&2; find home ! -type d; annal --volume store export / | \
+             tar -xO"
+        ),
         "kept"
     );
     scratch.refused("annal service remove my*", "no unit");

@@ -1,4 +1,5 @@
-//! The program as its users meet it. These need root, `/dev/fuse`, and the programs that `scripts/test` installs.
+//! The program as its users meet it. These need root, `/dev/fuse`, and the programs that
+//! `scripts/test` installs.
 
 mod backup;
 mod branches;

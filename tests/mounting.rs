@@ -57,7 +57,11 @@ fn a_full_disk_under_the_state_directory_stops_nothing() {
 #[test]
 fn a_daemon_is_reached_from_other_namespaces_and_never_taken_for_dead() {
     let scratch = Scratch::mounted();
-    for namespaces in ["--net", "--net --mount --pid --fork --mount-proc", "--net --user --map-root-user"] {
+    for namespaces in [
+        "--net",
+        "--net --mount --pid --fork --mount-proc",
+        "--net --user --map-root-user",
+    ] {
         scratch.sh(&format!(
             r#"
             unshare {namespaces} annal snapshot create mnt s; unshare {namespaces} annal snapshot list store | grep -w s
@@ -65,10 +69,22 @@ fn a_daemon_is_reached_from_other_namespaces_and_never_taken_for_dead() {
         ));
     }
     // As in a container that is given only the folder.
-    scratch.refused("elsewhere unshare --net annal status mnt", "cannot be reached");
-    scratch.refused("elsewhere unshare --net annal unmount mnt", "cannot be reached");
-    scratch.refused("elsewhere unshare --net annal mount store mnt", "already mounted");
-    scratch.refused("mkdir other; elsewhere unshare --net --pid --fork annal mount store other", "has a writer");
+    scratch.refused(
+        "elsewhere unshare --net annal status mnt",
+        "cannot be reached",
+    );
+    scratch.refused(
+        "elsewhere unshare --net annal unmount mnt",
+        "cannot be reached",
+    );
+    scratch.refused(
+        "elsewhere unshare --net annal mount store mnt",
+        "already mounted",
+    );
+    scratch.refused(
+        "mkdir other; elsewhere unshare --net --pid --fork annal mount store other",
+        "has a writer",
+    );
     scratch.sh(r#"
         echo kept >mnt/f; unshare --net --pid --fork annal unmount mnt; annal mount store mnt; same "$(cat mnt/f)" kept
         crash mnt; elsewhere unshare --net annal unmount mnt 2>&1 | grep 'had ended'"#);

@@ -4,7 +4,10 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::{DirEntryExt, MetadataExt};
 
-use annal_wire::{Channel, Greeting, Hello, Identity, MAX_HELLO_BYTES, ToClient, VERSIONS, View, decode, encode};
+use annal_wire::{
+    Attachment, Channel, Greeting, Hello, Identity, MAX_HELLO_BYTES, ToClient, VERSIONS, decode,
+    encode,
+};
 
 use crate::support::team::Team;
 
@@ -27,9 +30,18 @@ fn what_one_closes_the_other_sees() {
 fn a_listing_has_the_inode_of_a_file_that_another_has_changed() {
     let team = Team::new();
     team.sh("join b --admin; touch admin/{f,g}; ls -l b; echo more >>admin/f");
-    let entries = std::fs::read_dir(team.path("b")).unwrap().map(Result::unwrap).collect::<Vec<_>>();
+    let entries = std::fs::read_dir(team.path("b"))
+        .unwrap()
+        .map(Result::unwrap)
+        .collect::<Vec<_>>();
     let inodes = |entry: &std::fs::DirEntry| (entry.ino(), entry.metadata().unwrap().ino());
-    assert!(entries.len() == 2 && entries.iter().map(inodes).all(|(listed, real)| listed == real));
+    assert!(
+        entries.len() == 2
+            && entries
+                .iter()
+                .map(inodes)
+                .all(|(listed, real)| listed == real)
+    );
 }
 
 #[test]
@@ -87,7 +99,10 @@ fn a_mount_rides_out_a_stop_and_a_crash() {
     let mut team = Team::new();
     team.sh("fill admin/a; sums admin/a >expected");
     assert_eq!(team.stop("TERM"), Default::default());
-    team.sh("annal --volume store export /a | tar -xO big | md5sum | cut -c-32 | grep -f - expected; same $(health admin) degraded");
+    team.sh(
+        "annal --volume store export /a | tar -xO big | md5sum | cut -c-32 | grep -f - \
+         expected; same $(health admin) degraded",
+    );
     team.start();
     team.sh("cp -r admin/a admin/b");
     team.stop("KILL");
@@ -139,15 +154,30 @@ fn each_refusal_gives_its_cause() {
     team.sh("mkdir m");
     for (command, cause) in [
         ("enter unknown", "not a user"),
-        ("as admin annal mount $URL m --server-key $(as other annal identity)", "does not have the key"),
+        (
+            "as admin annal mount $URL m --server-key $(as other annal identity)",
+            "does not have the key",
+        ),
         ("as new annal mount $URL m --yes", "has not been confirmed"),
         ("as admin annal mount ${URL}s m", "no volume named"),
-        ("as admin annal mount $URL/folder m", "is not a volume's URL"),
+        (
+            "as admin annal mount $URL/folder m",
+            "is not a volume's URL",
+        ),
         ("as admin annal mount $URL m --branch none", "no branch"),
         ("annal mount store m", "being served"),
-        ("annal serve store --listen 127.0.0.1:0", "is not NAME=VOLUME"),
-        (&format!("annal serve team=store --listen {}", team.address), "cannot listen"),
-        ("annal serve again=store --listen 127.0.0.1:0", "has a writer"),
+        (
+            "annal serve store --listen 127.0.0.1:0",
+            "is not NAME=VOLUME",
+        ),
+        (
+            &format!("annal serve team=store --listen {}", team.address),
+            "cannot listen",
+        ),
+        (
+            "annal serve again=store --listen 127.0.0.1:0",
+            "has a writer",
+        ),
     ] {
         team.refused(command, cause);
     }
@@ -163,23 +193,29 @@ fn bad_peers_are_refused_and_harm_no_one() {
             versions,
             volume: "team".into(),
             token: None,
-            view: View::default(),
+            view: Attachment::default(),
             session: Some(session),
             expected: None,
         };
         channel.sender.send(&encode(&hello)).unwrap();
-        let greeting = decode::<Greeting>(&channel.receiver.receive(MAX_HELLO_BYTES).unwrap()).unwrap();
-        greeting.map(|welcome| (channel, welcome.version)).map_err(|refusal| refusal.cause)
+        let greeting =
+            decode::<Greeting>(&channel.receiver.receive(MAX_HELLO_BYTES).unwrap()).unwrap();
+        greeting
+            .map(|welcome| (channel, welcome.version))
+            .map_err(|refusal| refusal.cause)
     };
     // More stall than the server keeps, so the first is ended.
-    let mut stalled: Vec<_> = (0..300).map(|_| TcpStream::connect(&team.address).unwrap()).collect();
+    let mut stalled: Vec<_> = (0..300)
+        .map(|_| TcpStream::connect(&team.address).unwrap())
+        .collect();
     assert_eq!(stalled[0].read(&mut [0]).unwrap_or(0), 0);
     let _ = stalled[299].write_all(&[0x16; 100_000]);
     assert!(greet((7, 9), 1).err().unwrap().contains("versions 7 to 9"));
     assert!(greet((1, 1), 1).err().unwrap().contains("versions 1 to 1"));
-    for (session, frame, cause) in
-        [(2, vec![0xff; 9], "does not parse"), (3, vec![0; (1 << 20) + 1], "larger than 1 MiB")]
-    {
+    for (session, frame, cause) in [
+        (2, vec![0xff; 9], "does not parse"),
+        (3, vec![0; (1 << 20) + 1], "larger than 1 MiB"),
+    ] {
         let (mut channel, version) = greet((1, 9), session).unwrap();
         let _ = channel.sender.send(&frame);
         let answer = decode(&channel.receiver.receive(MAX_HELLO_BYTES).unwrap());

@@ -19,19 +19,44 @@ impl Client {
     /// Fid 0 is the root.
     fn new(team: &Team) -> Self {
         let mut client = Self(TcpStream::connect(&team.gateways[1]).unwrap());
-        client.call(100, &[&words(&[8192]), &text("9P2000.L")]).unwrap();
-        client.call(104, &[&words(&[0, u32::MAX]), &text(""), &text("team"), &words(&[0])]).unwrap();
+        client
+            .call(100, &[&words(&[8192]), &text("9P2000.L")])
+            .unwrap();
+        client
+            .call(
+                104,
+                &[
+                    &words(&[0, u32::MAX]),
+                    &text(""),
+                    &text("team"),
+                    &words(&[0]),
+                ],
+            )
+            .unwrap();
         client
     }
 
     fn call(&mut self, kind: u8, fields: &[&[u8]]) -> Result<Vec<u8>, u32> {
         let fields = fields.concat();
-        self.0.write_all(&[&words(&[7 + fields.len() as u32])[..], &[kind, 1, 0], &fields].concat()).unwrap();
+        self.0
+            .write_all(
+                &[
+                    &words(&[7 + fields.len() as u32])[..],
+                    &[kind, 1, 0],
+                    &fields,
+                ]
+                .concat(),
+            )
+            .unwrap();
         let mut header = [0; 7];
         self.0.read_exact(&mut header).unwrap();
         let mut reply = vec![0; u32::from_le_bytes(*header.first_chunk().unwrap()) as usize - 7];
         self.0.read_exact(&mut reply).unwrap();
-        if header[4] == kind + 1 { Ok(reply) } else { Err(u32::from_le_bytes(reply.try_into().unwrap())) }
+        if header[4] == kind + 1 {
+            Ok(reply)
+        } else {
+            Err(u32::from_le_bytes(reply.try_into().unwrap()))
+        }
     }
 
     fn walk(&mut self, fid: u32, names: &[&str]) -> Result<Vec<u8>, u32> {
@@ -66,21 +91,56 @@ fn a_save_is_a_version_and_a_lock_holds_against_mounts_until_its_client_goes() {
     let team = Team::with_gateways();
     team.sh("echo one >admin/f; sqlite3 admin/db 'create table t(x)'");
     let mut client = Client::new(&team);
-    client.walk(1, &["f"]).and_then(|_| client.call(12, &[&words(&[1, 0o1001])])).unwrap();
+    client
+        .walk(1, &["f"])
+        .and_then(|_| client.call(12, &[&words(&[1, 0o1001])]))
+        .unwrap();
     for (offset, part) in [(0, b"tw"), (2, b"o\n")] {
-        assert_eq!(client.call(118, &[&words(&[1, offset, 0, 2]), part]), Ok(words(&[2])));
+        assert_eq!(
+            client.call(118, &[&words(&[1, offset, 0, 2]), part]),
+            Ok(words(&[2]))
+        );
     }
     client.call(120, &[&words(&[1])]).unwrap();
     team.sh("same \"$(cat admin/f@@/* | xargs)\" 'one two'");
-    assert_eq!(client.walk(1, &["f@@v1"]).and_then(|_| client.call(12, &[&words(&[1, 1])])), Err(30));
+    assert_eq!(
+        client
+            .walk(1, &["f@@v1"])
+            .and_then(|_| client.call(12, &[&words(&[1, 1])])),
+        Err(30)
+    );
 
-    client.walk(2, &["db"]).and_then(|_| client.call(12, &[&words(&[2, 2])])).unwrap();
-    let lock = [&words(&[2])[..], &[1], &words(&[0, 0, 0, 0, 0, 77]), &text("vm")].concat();
+    client
+        .walk(2, &["db"])
+        .and_then(|_| client.call(12, &[&words(&[2, 2])]))
+        .unwrap();
+    let lock = [
+        &words(&[2])[..],
+        &[1],
+        &words(&[0, 0, 0, 0, 0, 77]),
+        &text("vm"),
+    ]
+    .concat();
     assert_eq!(client.call(52, &[&lock]), Ok(vec![0]));
     let mut other = Client::new(&team);
-    assert_eq!(other.walk(2, &["db"]).and_then(|_| other.call(52, &[&lock])), Ok(vec![1]));
-    let question = [&words(&[2])[..], &[2], &words(&[0, 0, 0, 0, 78]), &text("vm")].concat();
-    assert_eq!(other.call(54, &[&question]).unwrap()[0], 1, "Linux asks with the kind that is no lock");
+    assert_eq!(
+        other
+            .walk(2, &["db"])
+            .and_then(|_| other.call(52, &[&lock])),
+        Ok(vec![1])
+    );
+    let question = [
+        &words(&[2])[..],
+        &[2],
+        &words(&[0, 0, 0, 0, 78]),
+        &text("vm"),
+    ]
+    .concat();
+    assert_eq!(
+        other.call(54, &[&question]).unwrap()[0],
+        1,
+        "Linux asks with the kind that is no lock"
+    );
     team.sh("fails locked sqlite3 admin/db 'insert into t values (1)'");
     drop(client);
     team.until("sqlite3 admin/db 'insert into t values (1)'");
@@ -92,7 +152,12 @@ fn a_synchronous_write_survives_a_kill() {
     let mut client = Client::new(&team);
     client
         .walk(1, &[])
-        .and_then(|_| client.call(14, &[&words(&[1]), &text("f"), &words(&[0o10001, 0o644, 0])]))
+        .and_then(|_| {
+            client.call(
+                14,
+                &[&words(&[1]), &text("f"), &words(&[0o10001, 0o644, 0])],
+            )
+        })
         .unwrap();
     client.call(118, &[&words(&[1, 0, 0, 4]), b"kept"]).unwrap();
     team.stop("KILL");
@@ -106,10 +171,13 @@ fn creating_a_file_that_exists_opens_it_unless_that_is_exclusive() {
     team.sh("echo one >admin/f; sync admin/f");
     let mut client = Client::new(&team);
     client.walk(1, &[]).unwrap();
-    let mut create = |flags| client.call(14, &[&words(&[1]), &text("f"), &words(&[flags, 0o644, 0])]);
+    let mut create =
+        |flags| client.call(14, &[&words(&[1]), &text("f"), &words(&[flags, 0o644, 0])]);
     assert_eq!(create(0o2201), Err(17));
     create(0o2001).unwrap();
-    client.call(118, &[&words(&[1, 0, 0, 4]), b"two\n"]).unwrap();
+    client
+        .call(118, &[&words(&[1, 0, 0, 4]), b"two\n"])
+        .unwrap();
     drop(client);
     team.until(r#"[ "$(xargs <admin/f)" = "one two" ]"#);
 }
@@ -118,20 +186,23 @@ fn creating_a_file_that_exists_opens_it_unless_that_is_exclusive() {
 fn mangled_messages_are_answered_and_harm_nothing() {
     let team = Team::with_gateways();
     team.sh(
-        "mkdir admin/d; echo data >admin/a; ln -s a admin/b; echo kept >admin/kept; annal acl set admin/kept guest r",
+        "mkdir admin/d; echo data >admin/a; ln -s a admin/b; echo kept >admin/kept; annal acl \
+         set admin/kept guest r",
     );
-    let (mut client, mut random, mut successes) = (Client::new(&team), fastrand::Rng::with_seed(1), 0);
-    let names = ["a", "b", "c", "d", "kept", "..", "", "c/d", "a@@v1", "a@@", "a@@stat", "user.x", "\0"];
+    let mut client = Client::new(&team);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut successes = 0;
+    let names = [
+        "a", "b", "c", "d", "kept", "..", "", "c/d", "a@@v1", "a@@", "a@@stat", "user.x", "\0",
+    ];
     for _ in 0..10_000 {
-        let (fid, kind) = (
-            random.u32(1..4),
-            random
-                .choice([
-                    8, 12, 12, 14, 16, 18, 20, 22, 24, 26, 30, 32, 40, 52, 54, 70, 72, 74, 76, 110, 116, 118, 120, 120,
-                    122, 3,
-                ])
-                .unwrap(),
-        );
+        let fid = random.u32(1..4);
+        let kind = random
+            .choice([
+                8, 12, 12, 14, 16, 18, 20, 22, 24, 26, 30, 32, 40, 52, 54, 70, 72, 74, 76, 110,
+                116, 118, 120, 120, 122, 3,
+            ])
+            .unwrap();
         let _it_may_be_taken = client.walk(fid, &[random.choice(names).unwrap()]);
         let mut fields = words(&[fid]);
         for _ in 0..random.usize(..16) {
@@ -145,6 +216,10 @@ fn mangled_messages_are_answered_and_harm_nothing() {
     }
     assert!(successes > 500, "{successes}");
     client.0.write_all(&[255; 7]).unwrap();
-    assert_eq!(client.0.read(&mut [0]).unwrap(), 0, "a message that is too large ends the connection");
+    assert_eq!(
+        client.0.read(&mut [0]).unwrap(),
+        0,
+        "a message that is too large ends the connection"
+    );
     team.sh(r#"same "$(diodcat -s "$NINEP" -a team kept)" kept; annal check admin"#);
 }

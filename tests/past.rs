@@ -55,7 +55,10 @@ fn a_file_that_stays_open_gets_versions() {
     scratch.until("elsewhere annal --volume store log /log");
     std::io::Write::write_all(&mut file, b" second").unwrap();
     drop(file);
-    assert_eq!(scratch.sh("cat mnt/log@@v1; echo; cat mnt/log@@v2"), "first\nfirst second");
+    assert_eq!(
+        scratch.sh("cat mnt/log@@v1; echo; cat mnt/log@@v2"),
+        "first\nfirst second"
+    );
 }
 
 #[test]

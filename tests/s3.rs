@@ -13,7 +13,10 @@ use crate::support::servers::Server;
 fn conforms(store: &dyn Store) {
     assert_ne!(store.contents().unwrap(), Contents::Something);
     store.prepare().unwrap();
-    assert_eq!([store.get("pack/a").err(), store.delete("pack/a").err()], [Some(Error::NotFound), None]);
+    assert_eq!(
+        [store.get("pack/a").err(), store.delete("pack/a").err()],
+        [Some(Error::NotFound), None]
+    );
     let object: Vec<u8> = (0..9_000_001u32).map(|at| (at % 251) as u8).collect();
     store.put("pack/a", &[b"replaced"]).unwrap();
     store.put("pack/a", &[&object[..7], &object[7..]]).unwrap();
@@ -21,30 +24,48 @@ fn conforms(store: &dyn Store) {
     for how in [Reading::Direct, Reading::Cached, Reading::Cached] {
         for (at, expected) in object.chunks(700_000).enumerate() {
             let mut part = vec![0; expected.len()];
-            store.read_at("pack/a", at as u64 * 700_000, &mut part, how).unwrap();
+            store
+                .read_at("pack/a", at as u64 * 700_000, &mut part, how)
+                .unwrap();
             assert!(part == expected);
         }
         assert_eq!(
             [8_999_999, 20_000_000].map(|offset| store.read_at("pack/a", offset, &mut [0; 3], how)),
             [Err(Error::Short), Err(Error::Short)]
         );
-        assert_eq!(store.read_at("pack/b", 0, &mut [0], how), Err(Error::NotFound));
+        assert_eq!(
+            store.read_at("pack/b", 0, &mut [0], how),
+            Err(Error::NotFound)
+        );
     }
     let won: Vec<u8> = std::thread::scope(|scope| {
-        let racers: Vec<_> =
-            (0..8).map(|racer| scope.spawn(move || store.create("fence/f", &[racer]).map(|()| racer))).collect();
+        let racers: Vec<_> = (0..8)
+            .map(|racer| scope.spawn(move || store.create("fence/f", &[racer]).map(|()| racer)))
+            .collect();
         racers
             .into_iter()
-            .filter_map(|racer| racer.join().unwrap().inspect_err(|error| assert_eq!(*error, Error::Exists)).ok())
+            .filter_map(|racer| {
+                racer
+                    .join()
+                    .unwrap()
+                    .inspect_err(|error| assert_eq!(*error, Error::Exists))
+                    .ok()
+            })
             .collect()
     });
     assert_eq!(store.get("fence/f").unwrap(), won);
     // More than a page of a listing.
-    let names: Vec<String> = (0..1100).map(|number| format!("journal/{number:04}")).collect();
+    let names: Vec<String> = (0..1100)
+        .map(|number| format!("journal/{number:04}"))
+        .collect();
     std::thread::scope(|scope| {
-        names
-            .chunks(100)
-            .for_each(|part| _ = scope.spawn(|| part.iter().for_each(|name| store.put(name, &[b"xy"]).unwrap())))
+        for part in names.chunks(100) {
+            scope.spawn(|| {
+                for name in part.iter() {
+                    store.put(name, &[b"xy"]).unwrap();
+                }
+            });
+        }
     });
     assert!(
         store
@@ -54,11 +75,23 @@ fn conforms(store: &dyn Store) {
             .map(|listed| (listed.name, listed.bytes))
             .eq(names.iter().map(|name| (name.clone(), 2)))
     );
-    assert_eq!(store.append("journal/0000", 2, &[b"z"]).is_ok(), store.is_local());
-    assert_eq!(store.get("journal/0000").unwrap().len(), 2 + usize::from(store.is_local()));
+    assert_eq!(
+        store.append("journal/0000", 2, &[b"z"]).is_ok(),
+        store.is_local()
+    );
+    assert_eq!(
+        store.get("journal/0000").unwrap().len(),
+        2 + usize::from(store.is_local())
+    );
     store.delete("pack/a").unwrap();
-    assert_eq!([store.exists("pack/a"), store.exists("fence/f")], [Ok(false), Ok(true)]);
-    assert_eq!(store.read_at("pack/a", 0, &mut [0], Reading::Cached), Err(Error::NotFound));
+    assert_eq!(
+        [store.exists("pack/a"), store.exists("fence/f")],
+        [Ok(false), Ok(true)]
+    );
+    assert_eq!(
+        store.read_at("pack/a", 0, &mut [0], Reading::Cached),
+        Err(Error::NotFound)
+    );
 }
 
 #[test]
@@ -70,18 +103,31 @@ fn a_folder_conforms() {
 fn s3_conforms() {
     let scratch = Scratch::new();
     let server = Server::minio(&scratch);
-    let profile = format!("[own]\naws_access_key_id={}\naws_secret_access_key={}\n", server.key, server.secret);
+    let profile = format!(
+        "[own]\naws_access_key_id={}\naws_secret_access_key={}\n",
+        server.key, server.secret
+    );
     std::fs::write(scratch.path("credentials"), profile).unwrap();
-    let files = ProfileFiles { config: None, credentials: Some(scratch.path("credentials")) };
+    let files = ProfileFiles {
+        config: None,
+        credentials: Some(scratch.path("credentials")),
+    };
     let cache = Cache::open(&scratch.path("cache"), 6 << 20, annal_env::Env::system());
-    conforms(&*S3::new(&format!("s3://bucket/a b/é?profile=own&endpoint={}", server.endpoint), files, Some(cache)));
+    conforms(&*S3::new(
+        &format!("s3://bucket/a b/é?profile=own&endpoint={}", server.endpoint),
+        files,
+        Some(cache),
+    ));
 }
 
 #[test]
 fn a_volume_in_s3_has_one_writer_and_any_followers() {
     let scratch = Scratch::new();
     let _server = Server::minio(&scratch);
-    scratch.sh("mkdir expected other follower; fill expected 40M; annal mount --create s3://bucket/v mnt; cp -a expected/. mnt; sync mnt");
+    scratch.sh(
+        "mkdir expected other follower; fill expected 40M; annal mount --create s3://bucket/v \
+         mnt; cp -a expected/. mnt; sync mnt",
+    );
     scratch.refused("elsewhere annal mount s3://bucket/v other", "has a writer");
     scratch.sh(r#"
         crash mnt; annal mount s3://bucket/v mnt
@@ -99,12 +145,30 @@ fn each_fault_names_the_store_and_the_cause() {
     let scratch = Scratch::new();
     let server = Server::minio(&scratch);
     for (command, cause) in [
-        ("AWS_SECRET_ACCESS_KEY=wrong annal init s3://bucket/v", "s3://bucket/v: the server refuses the credentials"),
-        ("HOME=$TOP AWS_ACCESS_KEY_ID= annal init s3://bucket/v", "s3://bucket/v: there are no usable credentials"),
-        ("annal init disk s3://absent/v", "s3://absent/v: the bucket does not exist"),
-        ("annal status s3://bucket/nothing", "s3://bucket/nothing is empty"),
-        ("annal init 's3://bucket/v?colour=red'", "colour=red is not one of"),
-        ("annal init s3://bucket/v s3://bucket/v/inner", "one is inside the other"),
+        (
+            "AWS_SECRET_ACCESS_KEY=wrong annal init s3://bucket/v",
+            "s3://bucket/v: the server refuses the credentials",
+        ),
+        (
+            "HOME=$TOP AWS_ACCESS_KEY_ID= annal init s3://bucket/v",
+            "s3://bucket/v: there are no usable credentials",
+        ),
+        (
+            "annal init disk s3://absent/v",
+            "s3://absent/v: the bucket does not exist",
+        ),
+        (
+            "annal status s3://bucket/nothing",
+            "s3://bucket/nothing is empty",
+        ),
+        (
+            "annal init 's3://bucket/v?colour=red'",
+            "colour=red is not one of",
+        ),
+        (
+            "annal init s3://bucket/v s3://bucket/v/inner",
+            "one is inside the other",
+        ),
     ] {
         scratch.refused(command, cause);
     }
@@ -113,16 +177,25 @@ fn each_fault_names_the_store_and_the_cause() {
         server.key, server.secret, server.endpoint
     );
     std::fs::write(scratch.path("credentials"), profile).unwrap();
-    scratch.sh("[ ! -e disk ]; AWS_SECRET_ACCESS_KEY=wrong AWS_SHARED_CREDENTIALS_FILE=credentials annal init 's3://bucket/v?profile=far'");
+    scratch.sh(
+        "[ ! -e disk ]; AWS_SECRET_ACCESS_KEY=wrong AWS_SHARED_CREDENTIALS_FILE=credentials \
+         annal init 's3://bucket/v?profile=far'",
+    );
 }
 
 #[test]
 fn a_server_that_cannot_fence_holds_only_a_copy() {
     let scratch = Scratch::new();
     let _server = Server::garage(&scratch);
-    scratch.refused("annal init s3://bucket/v", "s3://bucket/v ignores create-if-absent");
+    scratch.refused(
+        "annal init s3://bucket/v",
+        "s3://bucket/v ignores create-if-absent",
+    );
     scratch.sh("annal mount --create store mnt; fill mnt");
-    scratch.refused("annal store add mnt s3://bucket/v", "ignores create-if-absent");
+    scratch.refused(
+        "annal store add mnt s3://bucket/v",
+        "ignores create-if-absent",
+    );
     scratch.sh("annal store add mnt s3://bucket/v --copy; echo later >mnt/later; sums mnt >expected; annal unmount mnt; rm -r store
         elsewhere annal mount s3://bucket/v mnt --read-only; sums mnt | cmp - expected; annal unmount mnt");
 }
@@ -154,5 +227,8 @@ fn work_goes_on_while_one_of_three_hangs() {
         diff -r expected mnt; noise 6M | tee expected/new >mnt/new; sync mnt/new
         until grep -qs '^degraded store s3://bucket/c' told; do sleep 0.2; done"#);
     scratch.until("same \"$(tail -1 told)\" 'ok '");
-    scratch.sh("annal unmount mnt; rm -r a; elsewhere annal mount b mnt; diff -r expected mnt; annal unmount mnt");
+    scratch.sh(
+        "annal unmount mnt; rm -r a; elsewhere annal mount b mnt; diff -r expected mnt; annal \
+         unmount mnt",
+    );
 }

@@ -16,8 +16,14 @@ fn history_is_searched_under_every_name_and_version() {
         same "$(annal grep --best -h --history lantrem)" 'a lantren'; exits 1 annal grep --history --until yesterday lantern
         annal forget twin --past --yes; same "$(annal grep -2c --history lantern twin | cut -d: -f2)" 1
         cd ..; annal unmount mnt; same "$(annal --volume store grep -l lantern / | xargs)" '/cache/now /twin'"#);
-    scratch.refused("annal --volume store grep --history a /never", "no such file");
-    scratch.refused("annal --volume store grep --history --since whenever a /", "not a moment");
+    scratch.refused(
+        "annal --volume store grep --history a /never",
+        "no such file",
+    );
+    scratch.refused(
+        "annal --volume store grep --history --since whenever a /",
+        "not a moment",
+    );
 }
 
 #[test]
@@ -61,12 +67,17 @@ fn names_are_found_from_the_index() {
         "zsh -c 'eval \"$(annal shell-init zsh)\"; acd lect; pwd'",
         "fish -c 'annal shell-init fish | source; acd lect; pwd'",
     ] {
-        assert!(scratch.sh(&format!("cd mnt; HOME=$TOP {shell}")).ends_with("Work/lectures"));
+        assert!(
+            scratch
+                .sh(&format!("cd mnt; HOME=$TOP {shell}"))
+                .ends_with("Work/lectures")
+        );
     }
     scratch.refused("annal find a/b mnt", "has a /");
 }
 
-/// `follow FILE COMMAND` runs until the script ends, and `await TEXT FILE` waits for it to have printed that.
+/// `follow FILE COMMAND` runs until the script ends, and `await TEXT FILE` waits for it to have
+/// printed that.
 const LIVE: &str = r#"
     follow() { "${@:2}" >"$1" 2>&1 & }; trap 'kill $(jobs -p) 2>/dev/null || true' EXIT
     await() { for n in $(seq 600); do ! grep -qa -- "$1" "$2" || return 0; ${3:-}; sleep 0.1; done; cat "$2" >&2; return 1; }
@@ -85,7 +96,10 @@ fn a_watcher_is_told_of_each_change_and_goes_on_after_a_crash() {
         crash mnt; await "after the cursor $(cursor 6 one)" one; annal mount store mnt; touch 'mnt/in/$(touch run);x'
         follow two annal watch mnt/in --from $(cursor 3 one) --exec 'echo "$ANNAL_OP $ANNAL_PATH ${{1#$TOP}}"'; await run two; [ ! -e run ]
         same "$(sed -n '1p;4p' two)" $'mkdir tree /mnt/in/tree\nsave $(touch run);x /mnt/in/$(touch run);x'; cursor 3 one >old"#));
-    scratch.refused("annal watch mnt --from $(cut -d- -f1 old)-00000000", "another volume");
+    scratch.refused(
+        "annal watch mnt --from $(cut -d- -f1 old)-00000000",
+        "another volume",
+    );
     scratch.refused("annal watch mnt --from 12", "not a cursor");
     scratch.refused("annal watch mnt/.@@now", "in the past");
     scratch.refused(
@@ -104,7 +118,10 @@ fn trace_and_top_show_who_does_what() {
         grep '"bytes":5000,.*"op":"write","path":"'$TOP'/mnt/d/f","result":"ok".*"user":"nobody"' trace
         grep '"op":"sync".*"waiting_micros":[1-9]' trace; grep '"op":"rmdir".*"result":"directory not empty"' trace
         annal top mnt --count 1 --interval 100ms | grep 'WORK ms'"#));
-    scratch.refused("annal unmount mnt; annal trace store", "neither mounted nor served");
+    scratch.refused(
+        "annal unmount mnt; annal trace store",
+        "neither mounted nor served",
+    );
 }
 
 #[test]

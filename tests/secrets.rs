@@ -6,19 +6,25 @@ use std::os::unix::fs::FileExt;
 use crate::support::Scratch;
 use crate::support::team::Team;
 
-/// What a process has written in its memory: the parts that are locked, and those that could be swapped.
+/// What a process has written in its memory: the parts that are locked, and those that could be
+/// swapped.
 fn memory_of(pid: &str) -> [Vec<Vec<u8>>; 2] {
     let memory = std::fs::File::open(format!("/proc/{pid}/mem")).unwrap();
     let pages = std::fs::File::open(format!("/proc/{pid}/pagemap")).unwrap();
     let mut found = [Vec::new(), Vec::new()];
     let mut range = 0..0;
-    for line in std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap().lines() {
+    for line in std::fs::read_to_string(format!("/proc/{pid}/smaps"))
+        .unwrap()
+        .lines()
+    {
         let words: Vec<&str> = line.split_whitespace().collect();
         if let Some((start, end)) = words[0].split_once('-') {
             range = u64::from_str_radix(start, 16).unwrap()..u64::from_str_radix(end, 16).unwrap();
         } else if words[0] == "VmFlags:" && words.contains(&"wr") {
             let mut entries = vec![0; (range.end - range.start) as usize / 4096 * 8];
-            pages.read_exact_at(&mut entries, range.start / 4096 * 8).unwrap();
+            pages
+                .read_exact_at(&mut entries, range.start / 4096 * 8)
+                .unwrap();
             for (address, entry) in range.clone().step_by(4096).zip(entries.chunks(8)) {
                 let is_present = entry[7] & 0x80 != 0;
                 let mut page = vec![0; if is_present { 4096 } else { 0 }];
@@ -32,11 +38,24 @@ fn memory_of(pid: &str) -> [Vec<Vec<u8>>; 2] {
 }
 
 fn assert_keeps_secrets(scratch: &Scratch, pid: &str) {
-    assert_eq!(scratch.sh(&format!("awk '/core file/ {{ print $5, $6 }}' /proc/{pid}/limits")), "0 0");
+    assert_eq!(
+        scratch.sh(&format!(
+            "awk '/core file/ {{ print $5, $6 }}' /proc/{pid}/limits"
+        )),
+        "0 0"
+    );
     let [locked, swappable] = memory_of(pid);
-    let looks_random = |slot: &&[u8]| slot.iter().collect::<HashSet<_>>().len() >= 24 && !slot.is_ascii();
-    let keys: Vec<&[u8]> = locked.iter().flat_map(|page| page.chunks(32)).filter(looks_random).collect();
-    assert!(keys.len() >= 3, "the volume's key, the slot's and the one for names are in locked memory");
+    let looks_random =
+        |slot: &&[u8]| slot.iter().collect::<HashSet<_>>().len() >= 24 && !slot.is_ascii();
+    let keys: Vec<&[u8]> = locked
+        .iter()
+        .flat_map(|page| page.chunks(32))
+        .filter(looks_random)
+        .collect();
+    assert!(
+        keys.len() >= 3,
+        "the volume's key, the slot's and the one for names are in locked memory"
+    );
 
     let mut secrets: Vec<Vec<u8>> = keys.iter().map(|key| key.to_vec()).collect();
     for passphrase in ["correct horse", "battery staple"] {
@@ -45,7 +64,10 @@ fn assert_keeps_secrets(scratch: &Scratch, pid: &str) {
     }
     for (number, secret) in secrets.iter().enumerate() {
         let finder = memchr::memmem::Finder::new(secret);
-        let copies = swappable.iter().filter(|page| finder.find(page).is_some()).count();
+        let copies = swappable
+            .iter()
+            .filter(|page| finder.find(page).is_some())
+            .count();
         assert_eq!(copies, 0, "secret {number} of {}", secrets.len());
     }
 }

@@ -30,32 +30,53 @@ fn rules_bind_the_present_the_past_branches_and_links() {
         annal acl set admin devs rx --ceiling; fails denied tee dev/docs/f"#);
     let explained = &team.json("annal acl explain dev/docs/f dev")[0];
     assert_eq!(
-        [&explained["rights"], &explained["rules"][0]["who"], &explained["rules"][1]["rights"]],
+        [
+            &explained["rights"],
+            &explained["rules"][0]["who"],
+            &explained["rules"][1]["rights"]
+        ],
         ["rx", "devs", "rx"]
     );
     assert_eq!(team.json("annal acl show admin/docs").len(), 4);
     team.until("annal audit admin --user guest | grep 'refused  write .*admin/docs/f'");
-    team.sh("annal audit admin --user DEV --since 1h | grep 'ok  *save .*admin/docs/f'; annal audit admin | grep 'admin .*acl set devs rx --ceiling'");
+    team.sh(
+        "annal audit admin --user DEV --since 1h | grep 'ok  *save .*admin/docs/f'; annal audit \
+         admin | grep 'admin .*acl set devs rx --ceiling'",
+    );
 }
 
 #[test]
 fn only_owners_and_admins_change_who_may_do_what() {
     let team = team();
-    team.sh("annal acl set admin/open dev rwxo; annal acl set dev/open guest rwx; touch guest/open/new");
+    team.sh(
+        "annal acl set admin/open dev rwxo; annal acl set dev/open guest rwx; touch guest/open/new",
+    );
     for (command, cause) in [
         ("annal acl set dev/docs guest rwx", "needs the rights o"),
         ("annal acl remove dev/open dev", "last owner"),
         ("annal acl set admin nobody r", "no user or group"),
-        ("annal user add dev other $(as other annal identity)", "only an admin"),
-        ("annal user add admin Dev $(as other annal identity)", "is taken"),
+        (
+            "annal user add dev other $(as other annal identity)",
+            "only an admin",
+        ),
+        (
+            "annal user add admin Dev $(as other annal identity)",
+            "is taken",
+        ),
         ("annal audit dev", "only an admin"),
         ("annal forget dev/open/f --yes", "only an admin"),
         ("annal quota dev 1G --user dev", "only an admin"),
-        ("annal unmount dev; enter dev --numeric-owners", "only an admin"),
+        (
+            "annal unmount dev; enter dev --numeric-owners",
+            "only an admin",
+        ),
     ] {
         team.refused(command, cause);
     }
-    team.sh("cat guest/open/f; annal user remove admin guest; fails denied cat guest/open/f; annal unmount guest");
+    team.sh(
+        "cat guest/open/f; annal user remove admin guest; fails denied cat guest/open/f; annal \
+         unmount guest",
+    );
     team.refused("enter guest", "not a user");
 }
 
@@ -77,7 +98,10 @@ fn a_token_lends_a_folder_and_no_more_than_its_issuer_has() {
         ("annal share guest/docs --rights rw", "needs the rights"),
         (r#"enter three --token "$(cat token)""#, "revoked"),
         (r#"enter three --token "$(head -c 70 token)""#, "not whole"),
-        (r#"token=$(annal share admin/open --for 1s); sleep 1.1; enter three --token "$token""#, "expired"),
+        (
+            r#"token=$(annal share admin/open --for 1s); sleep 1.1; enter three --token "$token""#,
+            "expired",
+        ),
     ] {
         team.refused(command, cause);
     }
@@ -158,8 +182,14 @@ fn a_token_sees_the_past_from_when_it_was_issued() {
         removal=$(annal log --json admin/open | grep -m1 '"delete"' | grep -oP '"moment":"=\K\d+')
         enter writer --token "$(annal share admin/open --rights rw 2>said)"
         fails "part of the past" annal undo writer $removal; exits 1 test -e writer/pay"#);
-    team.refused(r#"enter old --token "$(cat token)" --at then"#, "only from when it was issued");
-    team.refused("join late; annal acl set admin/docs/hr late rx; annal log late/docs/hr/f", "no right");
+    team.refused(
+        r#"enter old --token "$(cat token)" --at then"#,
+        "only from when it was issued",
+    );
+    team.refused(
+        "join late; annal acl set admin/docs/hr late rx; annal log late/docs/hr/f",
+        "no right",
+    );
 }
 
 #[test]
@@ -170,5 +200,8 @@ fn a_user_is_held_to_their_quota() {
         noise 5M >admin/docs/c; rm dev/docs/a dev/docs/b; noise 3M >dev/docs/d; fails quota annal restore dev/docs/d@@v1 dev/docs/e
         sync dev; annal branch list admin | exits 1 grep unsent"#);
     let used = &team.json("annal quota dev --user dev")[0];
-    assert_eq!([&used["used_bytes"], &used["quota_bytes"]], [3 << 20, 4 << 20]);
+    assert_eq!(
+        [&used["used_bytes"], &used["quota_bytes"]],
+        [3 << 20, 4 << 20]
+    );
 }

@@ -7,7 +7,8 @@ fn space_comes_back_by_itself_and_numbers_stay() {
     let scratch = Scratch::new();
     scratch.sh("annal mount --create store mnt");
     scratch.refused("annal retain mnt all:1s", "no terminal");
-    // Two fifths of a pack may stay dead, so v3 dwarfs the versions that stay, whichever packs it shares with them.
+    // Two fifths of a pack may stay dead, so v3 dwarfs the versions that stay, whichever packs it
+    // shares with them.
     scratch.sh(r#"
         for size in 8 1 16 8 8 2; do noise ${size}M >mnt/f; [ $size != 1 ] || annal snapshot create mnt s; done; md5sum <mnt/f@@v3 >third
         annal du mnt --json | head -1 | grep -P '"history_bytes":4[12]\d{6},.*"present_bytes":2\d{6},"snapshot_bytes":1\d{6}'
@@ -56,7 +57,8 @@ fn a_folder_without_history_keeps_only_snapshots() {
 #[test]
 fn forgetting_reaches_every_store_and_names_the_copies() {
     let scratch = Scratch::new();
-    // The excerpt is the start of the file. Whether a later part is cut into the same chunks depends on the volume's key.
+    // The excerpt is the start of the file. Whether a later part is cut into the same chunks
+    // depends on the volume's key.
     scratch.sh(r#"
         annal init a b c; mkdir mnt; annal mount a mnt; annal store add mnt copy --copy; cd mnt
         noise 4M >draft; sleep 0.1; annal snapshot create . s; mv draft secret; noise 4M >secret; noise 300K >>secret; head -c 1M secret >excerpt
@@ -69,7 +71,10 @@ fn forgetting_reaches_every_store_and_names_the_copies() {
         annal forget db --past --yes; md5sum <db | cmp - ../sum; same "$(ls db@@ | cut -c8)" 2; [ ! -e db@@t ]
         echo more >&8; same "$(tail -c 5 db)" more; [ $(bytes ../copy) -lt 3600000 ]"#);
     scratch.refused("annal forget mnt/db", "no terminal");
-    scratch.refused("ANNAL_PASSPHRASE=guess annal forget mnt/db --yes", "passphrase");
+    scratch.refused(
+        "ANNAL_PASSPHRASE=guess annal forget mnt/db --yes",
+        "passphrase",
+    );
     scratch.refused("annal forget mnt/never --yes", "no such file");
 }
 
@@ -96,7 +101,8 @@ fn a_disk_that_another_program_has_filled_can_be_emptied() {
     Scratch::new().sh(r#"
         mkdir disk; mount -t tmpfs -o size=300M none disk; annal mount --create disk/store mnt
         noise 60M >mnt/old; annal gc mnt; for i in $(seq 20); do noise 1M >mnt/$i; sync mnt; done; sums mnt | grep -v old >before
-        fails 'no space' cp /dev/zero disk/other; rm mnt/old; annal retain mnt all:0s --yes; annal gc mnt; [ $(bytes disk/store) -lt 25000000 ]
+        fails 'no space' cp /dev/zero disk/other; rm mnt/old; sync mnt
+        fails 'no space' cp /dev/zero disk/more; annal retain mnt all:0s --yes; annal gc mnt; [ $(bytes disk/store) -lt 25000000 ]
         annal unmount mnt; annal mount disk/store mnt; sums mnt | cmp - before; annal unmount mnt; umount disk"#);
 }
 

@@ -7,7 +7,8 @@ use std::process::{Child, Stdio};
 use crate::support::team::Team;
 use crate::support::{PROGRAM, Scratch};
 
-/// Puts each line that it is given at the start of a file, through a shared mapping, and never syncs.
+/// Puts each line that it is given at the start of a file, through a shared mapping, and never
+/// syncs.
 const MAPPER: &str = r#"
 #include <fcntl.h>
 #include <stdio.h>
@@ -26,13 +27,22 @@ impl Mapper {
         std::fs::write(scratch.path("mapper.c"), MAPPER).unwrap();
         scratch.sh("cc mapper.c -o mapper");
         let mut command = scratch.command(scratch.path("mapper"));
-        Self(command.arg(path).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+        Self(
+            command
+                .arg(path)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     fn put(&mut self, text: &str) {
         writeln!(self.0.stdin.as_ref().unwrap(), "{text}").unwrap();
         let mut answer = String::new();
-        BufReader::new(self.0.stdout.as_mut().unwrap()).read_line(&mut answer).unwrap();
+        BufReader::new(self.0.stdout.as_mut().unwrap())
+            .read_line(&mut answer)
+            .unwrap();
         assert_eq!(answer, "done\n");
     }
 }
@@ -46,21 +56,40 @@ impl Drop for Mapper {
 
 /// Reads `f` from the stores or the server, and not from the kernel's pages.
 fn stored(scratch: &Scratch, folder: &str) -> String {
-    scratch.sh(&format!("annal --volume store export {folder} | tar -xO --wildcards '*f'"))
+    scratch.sh(&format!(
+        "annal --volume store export {folder} | tar -xO --wildcards '*f'"
+    ))
 }
 
 fn commands_see_a_mapping(scratch: &Scratch, mount: &str) {
-    scratch.sh(&format!("printf zero >{mount}/f; annal snapshot create {mount} first"));
+    scratch.sh(&format!(
+        "printf zero >{mount}/f; annal snapshot create {mount} first"
+    ));
     let mut mapper = Mapper::new(scratch, &format!("{mount}/f"));
     mapper.put("snap");
-    assert_eq!(scratch.sh(&format!("annal snapshot create {mount} second; cat {mount}/f@@second")), "snap");
+    assert_eq!(
+        scratch.sh(&format!(
+            "annal snapshot create {mount} second; cat {mount}/f@@second"
+        )),
+        "snap"
+    );
     mapper.put("fork");
-    assert_eq!(scratch.sh(&format!("annal branch create {mount} other >&2; cat {mount}/f@@other")), "fork");
+    assert_eq!(
+        scratch.sh(&format!(
+            "annal branch create {mount} other >&2; cat {mount}/f@@other"
+        )),
+        "fork"
+    );
 
     mapper.put("late");
     scratch.sh(&format!("annal restore {mount}/f@@first"));
     drop(mapper);
-    assert_eq!(scratch.sh(&format!("cat {mount}/f; echo; cat {mount}/f@@prev; sync {mount}")), "zero\nlate");
+    assert_eq!(
+        scratch.sh(&format!(
+            "cat {mount}/f; echo; cat {mount}/f@@prev; sync {mount}"
+        )),
+        "zero\nlate"
+    );
     assert_eq!(stored(scratch, "/"), "zero");
 }
 
@@ -86,7 +115,10 @@ fn a_signal_keeps_all_that_succeeded(scratch: &Scratch, mount: &str) {
         written += 1;
     }
     scratch.until(&format!("[ ! -e /proc/{daemon}/fd/0 ]"));
-    assert_eq!(scratch.sh("annal --volume store export /log | tar -xO | wc -c"), written.to_string());
+    assert_eq!(
+        scratch.sh("annal --volume store export /log | tar -xO | wc -c"),
+        written.to_string()
+    );
     assert_eq!(stored(scratch, "/"), "last");
 }
 
@@ -121,5 +153,7 @@ fn umount_returns_once_the_daemon_has_stored_everything_and_ended() {
 
 #[test]
 fn a_mount_waits_for_a_daemon_that_is_still_storing() {
-    Scratch::mounted().sh("noise 20M | tee original >mnt/f; umount -i mnt; annal mount store mnt; cmp original mnt/f");
+    Scratch::mounted().sh(
+        "noise 20M | tee original >mnt/f; umount -i mnt; annal mount store mnt; cmp original mnt/f",
+    );
 }

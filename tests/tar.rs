@@ -1,4 +1,5 @@
-//! Tars from and for GNU tar, bsdtar and busybox. `ANNAL_SEEDS=n` tries more trees, and `ANNAL_SEED=n` replays one.
+//! Tars from and for GNU tar, bsdtar and busybox. `ANNAL_SEEDS=n` tries more trees, and
+//! `ANNAL_SEED=n` replays one.
 
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -19,8 +20,14 @@ fn sh(scratch: &Scratch, script: &str) {
 }
 
 fn for_each_tree(script: &str) {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    for seed in number("ANNAL_SEED").map_or(0..number("ANNAL_SEEDS").unwrap_or(2), |seed| seed..seed + 1) {
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().unwrap())
+    };
+    for seed in
+        number("ANNAL_SEED").map_or(0..number("ANNAL_SEEDS").unwrap_or(2), |seed| seed..seed + 1)
+    {
         eprintln!("replay with ANNAL_SEED={seed}");
         let scratch = Scratch::mounted();
         tree::plant(&scratch.path("tree"), seed);
@@ -124,10 +131,21 @@ fn incremental_dumps_are_applied_in_turn() {
 }
 
 /// A member as some program might write it. `edit` changes the header before its checksum is taken.
-fn member(name: &[u8], kind: u8, size: usize, data: &[u8], edit: impl FnOnce(&mut [u8])) -> Vec<u8> {
+fn member(
+    name: &[u8],
+    kind: u8,
+    size: usize,
+    data: &[u8],
+    edit: impl FnOnce(&mut [u8]),
+) -> Vec<u8> {
     let mut block = vec![0; 512];
     block[..name.len()].copy_from_slice(name);
-    for (at, field) in [(100, "0000644"), (124, &format!("{size:011o}")), (136, "00000000017"), (257, "ustar\x0000")] {
+    for (at, field) in [
+        (100, "0000644"),
+        (124, &format!("{size:011o}")),
+        (136, "00000000017"),
+        (257, "ustar\x0000"),
+    ] {
         block[at..at + field.len()].copy_from_slice(field.as_bytes());
     }
     block[156] = kind;
@@ -145,7 +163,10 @@ fn file(name: &str) -> Vec<u8> {
 }
 
 fn records(kind: u8, pairs: &[&str]) -> Vec<u8> {
-    let text: String = pairs.iter().map(|pair| format!("{:03} {pair}\n", pair.len() + 5)).collect();
+    let text: String = pairs
+        .iter()
+        .map(|pair| format!("{:03} {pair}\n", pair.len() + 5))
+        .collect();
     member(b"PaxHeader", kind, text.len(), text.as_bytes(), |_| {})
 }
 
@@ -157,7 +178,12 @@ fn odd_headers_are_read_as_gnu_tar_reads_them() {
         padded_regions.resize(padded_regions.len().next_multiple_of(512), 0);
         padded_regions.extend(region);
     }
-    let sparse = ["GNU.sparse.major=1", "GNU.sparse.minor=0", "GNU.sparse.name=padded", "GNU.sparse.realsize=2002"];
+    let sparse = [
+        "GNU.sparse.major=1",
+        "GNU.sparse.minor=0",
+        "GNU.sparse.name=padded",
+        "GNU.sparse.realsize=2002",
+    ];
     let star = |block: &mut [u8]| {
         block[356..380].copy_from_slice(b"00000002000\x0000000000004\0");
         block[452..463].copy_from_slice(b"00000002004");
@@ -174,14 +200,22 @@ fn odd_headers_are_read_as_gnu_tar_reads_them() {
         member(b"old folder/", 0, 0, b"", |block| block[257..265].fill(0)),
         member(b"signed \xff\xfe", b'0', 0, b"", |_| {}),
         member(b"unknown type", b'Q', 2, b"hi", |_| {}),
-        member(b"contiguous", b'7', 2, b"hi", |block| block[108..116].copy_from_slice(b"\x80\0\0\0\x01\0\0\0")),
+        member(b"contiguous", b'7', 2, b"hi", |block| {
+            block[108..116].copy_from_slice(b"\x80\0\0\0\x01\0\0\0")
+        }),
         member(b"prefixed", b'0', 0, b"", |block| {
             block[263..265].fill(0);
             block[345..355].copy_from_slice(b"old folder");
         }),
         member(b"star", b'S', 4, b"data", star),
         records(b'x', &sparse),
-        member(b"GNUSparseFile.0/padded", b'0', padded_regions.len(), &padded_regions, |_| {}),
+        member(
+            b"GNUSparseFile.0/padded",
+            b'0',
+            padded_regions.len(),
+            &padded_regions,
+            |_| {},
+        ),
         records(b'X', &["path=from Solaris", "size=2"]),
         member(b"short", b'0', 0, b"hi", |_| {}),
         records(b'g', &["comment=by git", "gid=77", "mtime=12.5"]),
@@ -193,23 +227,56 @@ fn odd_headers_are_read_as_gnu_tar_reads_them() {
     ];
     let scratch = Scratch::mounted();
     std::fs::write(scratch.path("odd.tar"), members.concat()).unwrap();
-    sh(&scratch, "into out gnu -xpf odd.tar; annal import odd.tar mnt/t; alike out mnt/t; same $(ls out | wc -l) 15");
+    sh(
+        &scratch,
+        "into out gnu -xpf odd.tar; annal import odd.tar mnt/t; alike out mnt/t; same $(ls out \
+         | wc -l) 15",
+    );
 
     // The first release wrote regions without padding, as bsdtar reads them.
     padded_regions.drain(515..1024);
-    let unpadded = [records(b'x', &sparse), member(b"data", b'0', 517, &padded_regions, |_| {}), vec![0; 1024]];
+    let unpadded = [
+        records(b'x', &sparse),
+        member(b"data", b'0', 517, &padded_regions, |_| {}),
+        vec![0; 1024],
+    ];
     std::fs::write(scratch.path("unpadded.tar"), unpadded.concat()).unwrap();
     scratch.sh("annal import unpadded.tar mnt/u; cmp out/padded mnt/u/padded");
 
     for (members, cause) in [
         (vec![file("a"), vec![0; 1024], file("b")], "several tars"),
-        (vec![file("a"), vec![0; 512], vec![1; 512]], "something follows"),
-        (vec![member(b"rest", b'M', 0, b"", |_| {})], "another volume"),
-        (vec![records(b'x', &["SCHILY.acl.access=user:bad"]), file("a")], "ACL does not parse"),
-        (vec![records(b'x', &["SCHILY.xattr.system.posix_acl_access=bad"]), file("a")], "ACL is damaged"),
-        (vec![records(b'x', &["GNU.sparse.size=99", "GNU.sparse.map=0,50"]), file("a")], "less data"),
+        (
+            vec![file("a"), vec![0; 512], vec![1; 512]],
+            "something follows",
+        ),
+        (
+            vec![member(b"rest", b'M', 0, b"", |_| {})],
+            "another volume",
+        ),
+        (
+            vec![records(b'x', &["SCHILY.acl.access=user:bad"]), file("a")],
+            "ACL does not parse",
+        ),
+        (
+            vec![
+                records(b'x', &["SCHILY.xattr.system.posix_acl_access=bad"]),
+                file("a"),
+            ],
+            "ACL is damaged",
+        ),
+        (
+            vec![
+                records(b'x', &["GNU.sparse.size=99", "GNU.sparse.map=0,50"]),
+                file("a"),
+            ],
+            "less data",
+        ),
     ] {
-        std::fs::write(scratch.path("bad.tar"), [members.concat(), vec![0; 1024]].concat()).unwrap();
+        std::fs::write(
+            scratch.path("bad.tar"),
+            [members.concat(), vec![0; 1024]].concat(),
+        )
+        .unwrap();
         scratch.refused("annal import bad.tar mnt/t", cause);
     }
 }
@@ -220,7 +287,11 @@ fn any_kind_of_standard_input_is_taken() {
     let (mut near, far) = UnixStream::pair().unwrap();
     far.set_nonblocking(true).unwrap();
     let mut command = scratch.command(PROGRAM);
-    let mut import = command.args(["import", "-", "mnt/socket"]).stdin(OwnedFd::from(far)).spawn().unwrap();
+    let mut import = command
+        .args(["import", "-", "mnt/socket"])
+        .stdin(OwnedFd::from(far))
+        .spawn()
+        .unwrap();
     for part in [file("note"), vec![0; 1024]] {
         // So that a read finds nothing.
         std::thread::sleep(std::time::Duration::from_millis(300));

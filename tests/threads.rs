@@ -1,4 +1,5 @@
-//! Real threads on one mount, each against a model of its own folder, while commands work on the volume.
+//! Real threads on one mount, each against a model of its own folder, while commands work on the
+//! volume.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
@@ -17,14 +18,32 @@ type Model = BTreeMap<String, Vec<u8>>;
 
 fn read_all(folder: &Path) -> Model {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap());
-    entries.map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap())).collect()
+    entries
+        .map(|entry| {
+            (
+                entry.file_name().into_string().unwrap(),
+                fs::read(entry.path()).unwrap(),
+            )
+        })
+        .collect()
 }
 
 #[track_caller]
 fn assert_holds(folder: &Path, model: &Model) {
     let found = read_all(folder);
-    let sizes = |model: &Model| model.iter().map(|(name, bytes)| (name.clone(), bytes.len())).collect::<Vec<_>>();
-    assert!(found == *model, "{}: {:?} for {:?}", folder.display(), sizes(&found), sizes(model));
+    let sizes = |model: &Model| {
+        model
+            .iter()
+            .map(|(name, bytes)| (name.clone(), bytes.len()))
+            .collect::<Vec<_>>()
+    };
+    assert!(
+        found == *model,
+        "{}: {:?} for {:?}",
+        folder.display(),
+        sizes(&found),
+        sizes(model)
+    );
 }
 
 /// A scratch folder is for one thread, so the others get their commands from it beforehand.
@@ -36,16 +55,30 @@ struct Program {
 impl Program {
     fn of(scratch: &Scratch) -> Self {
         let command = scratch.command("annal");
-        let variables = command.get_envs().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect();
-        Self { folder: scratch.path(""), variables }
+        let variables = command
+            .get_envs()
+            .filter_map(|(name, value)| Some((name.into(), value?.into())))
+            .collect();
+        Self {
+            folder: scratch.path(""),
+            variables,
+        }
     }
 
     #[track_caller]
     fn run(&self, words: &str) {
         let mut command = std::process::Command::new(crate::support::PROGRAM);
-        let done = command.current_dir(&self.folder).envs(self.variables.clone()).args(words.split(' ')).output();
+        let done = command
+            .current_dir(&self.folder)
+            .envs(self.variables.clone())
+            .args(words.split(' '))
+            .output();
         let done = done.unwrap();
-        assert!(done.status.success(), "{words}: {}", String::from_utf8_lossy(&done.stderr));
+        assert!(
+            done.status.success(),
+            "{words}: {}",
+            String::from_utf8_lossy(&done.stderr)
+        );
     }
 }
 
@@ -78,7 +111,12 @@ impl Worker<'_> {
                 content[offset..][..bytes.len()].copy_from_slice(&bytes);
             }
             30..40 => {
-                OpenOptions::new().append(true).open(&path).unwrap().write_all(&bytes).unwrap();
+                OpenOptions::new()
+                    .append(true)
+                    .open(&path)
+                    .unwrap()
+                    .write_all(&bytes)
+                    .unwrap();
                 content.extend(bytes);
             }
             40..48 => {
@@ -118,8 +156,11 @@ impl Worker<'_> {
     }
 
     fn restore(&mut self) {
-        let Some((snapshot, model)) = self.rng.choice(&self.snapshots).cloned() else { return };
-        self.program.run(&format!("restore mnt/w{}@@{snapshot}", self.number));
+        let Some((snapshot, model)) = self.rng.choice(&self.snapshots).cloned() else {
+            return;
+        };
+        self.program
+            .run(&format!("restore mnt/w{}@@{snapshot}", self.number));
         assert_holds(&self.folder, &model);
         self.model = model;
     }
@@ -142,7 +183,14 @@ fn threads_agree_with_their_models_beside_restores_collections_and_forgets() {
         let start = |number| {
             let folder = program.folder.join(format!("mnt/w{number}"));
             let rng = fastrand::Rng::with_seed(number);
-            let mut worker = Worker { program: &program, number, folder, rng, model: Model::new(), snapshots: vec![] };
+            let mut worker = Worker {
+                program: &program,
+                number,
+                folder,
+                rng,
+                model: Model::new(),
+                snapshots: vec![],
+            };
             scope.spawn(move || {
                 fs::create_dir(&worker.folder).unwrap();
                 for step in 0..STEPS {
@@ -161,7 +209,10 @@ fn threads_agree_with_their_models_beside_restores_collections_and_forgets() {
     for worker in workers {
         assert_holds(&worker.folder, &worker.model);
         for (snapshot, model) in &worker.snapshots {
-            assert_holds(&scratch.path(format!("mnt/w{}@@{snapshot}", worker.number)), model);
+            assert_holds(
+                &scratch.path(format!("mnt/w{}@@{snapshot}", worker.number)),
+                model,
+            );
         }
     }
 }

@@ -23,7 +23,10 @@ fn a_restore_is_exact_seen_at_once_and_can_be_undone() {
         ("annal restore mnt/p", "names no moment"),
         ("annal restore mnt/p@@lsat-week", "not a moment"),
         ("annal restore mnt/p@@", "list of versions"),
-        ("annal restore mnt/p/held@@good mnt/p", "only one of the two is a folder"),
+        (
+            "annal restore mnt/p/held@@good mnt/p",
+            "only one of the two is a folder",
+        ),
         ("annal restore mnt/p@@good mnt/p@@good/x", "in the past"),
         ("annal restore mnt/p@@good outside", "not inside"),
     ] {
@@ -44,7 +47,10 @@ fn what_has_no_history_is_replaced_only_on_request() {
     let scratch = Scratch::mounted();
     scratch.sh("mkdir mnt/c; echo 1 >mnt/c/f; annal history off mnt/c; echo precious >mnt/c/f");
     scratch.refused("annal restore mnt/c/f@@v1", "cannot be undone");
-    assert_eq!(scratch.json("annal restore mnt/c/f@@v1 --yes")[0]["undo"], serde_json::Value::Null);
+    assert_eq!(
+        scratch.json("annal restore mnt/c/f@@v1 --yes")[0]["undo"],
+        serde_json::Value::Null
+    );
 }
 
 #[test]
@@ -63,20 +69,39 @@ fn a_diff_is_a_patch() {
 fn a_folder_has_a_log() {
     let scratch = Scratch::mounted();
     scratch.sh(
-        "cd mnt; mkdir -p p/d; echo 1 >p/d/f; echo 1 >other; mv p/d/f p/g; chmod 600 p/g; echo 2 >p/d/h; rm p/g p/d/h",
+        "cd mnt; mkdir -p p/d; echo 1 >p/d/f; echo 1 >other; mv p/d/f p/g; chmod 600 p/g; echo \
+         2 >p/d/h; rm p/g p/d/h",
     );
-    let (top, log) = (scratch.path("mnt/p").display().to_string(), scratch.json("annal log mnt/p"));
+    let top = scratch.path("mnt/p").display().to_string();
+    let log = scratch.json("annal log mnt/p");
     let line = |change: &serde_json::Value| {
-        format!("{} {}", change["op"].as_str().unwrap(), &change["path"].as_str().unwrap()[top.len()..])
+        format!(
+            "{} {}",
+            change["op"].as_str().unwrap(),
+            &change["path"].as_str().unwrap()[top.len()..]
+        )
     };
     assert_eq!(
         log.iter().map(line).collect::<Vec<_>>(),
-        ["delete /d/h", "delete /g", "save /d/h", "attr /g", "rename /g", "save /d/f", "mkdir /d", "mkdir "]
+        [
+            "delete /d/h",
+            "delete /g",
+            "save /d/h",
+            "attr /g",
+            "rename /g",
+            "save /d/f",
+            "mkdir /d",
+            "mkdir "
+        ]
     );
     let deleted = scratch.json("annal log --deleted mnt/p");
-    let read = |gone: &serde_json::Value| std::fs::read_to_string(gone["path"].as_str().unwrap()).unwrap();
+    let read =
+        |gone: &serde_json::Value| std::fs::read_to_string(gone["path"].as_str().unwrap()).unwrap();
     assert_eq!(
-        deleted.iter().map(read).collect::<std::collections::BTreeSet<_>>(),
+        deleted
+            .iter()
+            .map(read)
+            .collect::<std::collections::BTreeSet<_>>(),
         ["1\n", "2\n"].map(String::from).into()
     );
 }
@@ -92,16 +117,29 @@ fn other_users_reach_only_what_they_could_by_hand() {
         nobody ../annal restore open/tool@@s own/tool; same "$(stat -c %a:%u own/tool)" 755:65534
         same "$(exits 1 nobody ../annal export open@@s | tar -t | sort | xargs)" "./ shared tool"
         same "$(nobody ../annal diff open@@s own 2>&1 | grep -c hidden)" 0"#);
-    for command in
-        ["restore mnt/open/closed@@s mnt/own/stolen", "restore mnt/own@@s mnt/new", "restore mnt/open@@s mnt/own/all"]
-    {
+    for command in [
+        "restore mnt/open/closed@@s mnt/own/stolen",
+        "restore mnt/own@@s mnt/new",
+        "restore mnt/open@@s mnt/own/all",
+    ] {
         scratch.refused(&format!("nobody ./annal {command}"), "permission denied");
     }
-    scratch.refused("mkdir -p shut/in; annal mount --at s --allow-other store shut/in; chmod 700 shut; nobody ./annal export shut/in", "only the user");
-    for command in
-        ["gc mnt", "forget mnt/own --yes", "history off mnt/own", "snapshot delete mnt s --yes", "import /etc mnt/own"]
-    {
-        scratch.refused(&format!("nobody ./annal {command}"), "only the user who mounted");
+    scratch.refused(
+        "mkdir -p shut/in; annal mount --at s --allow-other store shut/in; chmod 700 shut; \
+         nobody ./annal export shut/in",
+        "only the user",
+    );
+    for command in [
+        "gc mnt",
+        "forget mnt/own --yes",
+        "history off mnt/own",
+        "snapshot delete mnt s --yes",
+        "import /etc mnt/own",
+    ] {
+        scratch.refused(
+            &format!("nobody ./annal {command}"),
+            "only the user who mounted",
+        );
     }
 }
 
@@ -129,7 +167,10 @@ fn the_printed_undo_reverses_one_change_and_keeps_later_work() {
         eval "$undo --prefer theirs"; grep -x later p/text"#);
     scratch.refused("annal undo mnt 99999", "no change 99999");
     scratch.refused("annal undo mnt/nothing 3", "neither side has");
-    scratch.refused("cp $(command -v annal) .; nobody ./annal undo mnt 3", "made by someone else");
+    scratch.refused(
+        "cp $(command -v annal) .; nobody ./annal undo mnt 3",
+        "made by someone else",
+    );
     scratch.sh(r#"
         mkdir mnt/own; chown 65534 mnt/own; nobody sh -c 'echo 1 >mnt/own/f; echo 2 >mnt/own/f'
         undo=$(nobody ./annal restore mnt/own/f@@v1 | tail -1)
@@ -182,7 +223,10 @@ fn a_restore_leaves_later_commits_and_asks_before_it_mostly_deletes() {
         touch p/{a,b,c}; echo n | exits 2 script -qec 'annal restore p@@s' /dev/null | grep 'delete 3 entries'; [ -e p/a ]
         echo y | script -qec 'annal restore p@@s' /dev/null; [ ! -e p/a ]
         annal --volume ../store restore /p@@s /copy; [ -e copy/f ]"#);
-    scratch.refused("annal --volume store restore /p@@s $PWD/out", "has no folder");
+    scratch.refused(
+        "annal --volume store restore /p@@s $PWD/out",
+        "has no folder",
+    );
 }
 
 #[test]
@@ -202,8 +246,11 @@ fn the_audit_has_what_shortened_history_and_what_was_tried() {
         annal branch delete mnt job --yes; annal history off mnt/d; annal retain mnt all:1d --yes; annal snapshot delete mnt weekly --yes
         crash mnt; annal mount store mnt"#);
     let entries = scratch.json("annal audit mnt");
-    let line =
-        |entry: &serde_json::Value| ["result", "op", "detail"].map(|field| entry[field].as_str().unwrap()).join(" ");
+    let line = |entry: &serde_json::Value| {
+        ["result", "op", "detail"]
+            .map(|field| entry[field].as_str().unwrap())
+            .join(" ")
+    };
     let expected = [
         "ok snapshot delete weekly",
         "ok retain all:1d",
@@ -214,7 +261,12 @@ fn the_audit_has_what_shortened_history_and_what_was_tried() {
         "failed snapshot delete monthly",
         "refused snapshot delete weekly",
     ];
-    let commands = entries.iter().filter(|entry| !["attr", "delete"].contains(&entry["op"].as_str().unwrap()));
-    assert_eq!(commands.take(expected.len()).map(line).collect::<Vec<_>>(), expected);
+    let commands = entries
+        .iter()
+        .filter(|entry| !["attr", "delete"].contains(&entry["op"].as_str().unwrap()));
+    assert_eq!(
+        commands.take(expected.len()).map(line).collect::<Vec<_>>(),
+        expected
+    );
     assert!(!format!("{entries:?}").contains("secret"));
 }

@@ -5,10 +5,14 @@ use crate::support::team::Team;
 
 #[test]
 fn litmus_passes() {
-    let said = Team::with_gateways()
-        .sh(r#"TESTS="basic copymove props locks http" litmus "http://$HTTP/dav/team/" any "$TOKEN""#);
+    let said = Team::with_gateways().sh(
+        r#"TESTS="basic copymove props locks http" litmus "http://$HTTP/dav/team/" any "$TOKEN""#,
+    );
     assert_eq!(said.matches("0 failed. 100.0%").count(), 5, "{said}");
-    assert!(!said.contains("WARNING") && !said.contains("SKIPPED"), "{said}");
+    assert!(
+        !said.contains("WARNING") && !said.contains("SKIPPED"),
+        "{said}"
+    );
 }
 
 #[test]
@@ -131,20 +135,40 @@ fn other_sites_and_hostile_files_get_nowhere() {
 fn other_machines_are_let_in_only_with_tls_or_leave() {
     let scratch = Scratch::new();
     scratch.sh(
-        "annal init store; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert \
-        -subj /CN=files.example -addext subjectAltName=DNS:files.example",
+        "annal init store; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+         -keyout key -out cert -subj /CN=files.example -addext subjectAltName=DNS:files.example",
     );
-    scratch.refused("annal serve team=store --http 0.0.0.0:0", "tokens in the clear");
+    scratch.refused(
+        "annal serve team=store --http 0.0.0.0:0",
+        "tokens in the clear",
+    );
     scratch.refused("annal web store --listen 0.0.0.0:0", "tokens in the clear");
-    scratch.refused("annal serve team=store --nfs 0.0.0.0:0", "cannot prove who is calling");
-    scratch.refused("annal serve team=store --9p 127.0.0.1:0", "strangers have no rights");
-    scratch.refused("annal serve team=store --9p 127.0.0.1:0 --as nobody", "no user named");
-    scratch.refused("annal serve team=store --http 127.0.0.1:0 --tls-cert key --tls-key key", "no PEM certificate");
-    let (_server, urls) = scratch.serve("serve team=store --http 127.0.0.1:0 --tls-cert cert --tls-key key", 1);
+    scratch.refused(
+        "annal serve team=store --nfs 0.0.0.0:0",
+        "cannot prove who is calling",
+    );
+    scratch.refused(
+        "annal serve team=store --9p 127.0.0.1:0",
+        "strangers have no rights",
+    );
+    scratch.refused(
+        "annal serve team=store --9p 127.0.0.1:0 --as nobody",
+        "no user named",
+    );
+    scratch.refused(
+        "annal serve team=store --http 127.0.0.1:0 --tls-cert key --tls-key key",
+        "no PEM certificate",
+    );
+    let (_server, urls) = scratch.serve(
+        "serve team=store --http 127.0.0.1:0 --tls-cert cert --tls-key key",
+        1,
+    );
     let address = urls[0].split('/').nth(2).unwrap();
     assert_eq!(
-        scratch
-            .sh(&format!("curl -sS --noproxy '*' --cacert cert --connect-to ::{address} https://files.example/health")),
+        scratch.sh(&format!(
+            "curl -sS --noproxy '*' --cacert cert --connect-to ::{address} \
+                 https://files.example/health"
+        )),
         "ok"
     );
 }
@@ -153,9 +177,12 @@ fn other_machines_are_let_in_only_with_tls_or_leave() {
 fn web_works_wherever_the_volume_is() {
     let team = Team::new();
     team.sh("mkdir mnt again; annal init local; annal mount local mnt; annal init alone");
-    for (target, name, seen) in
-        [("mnt", "mnt", "mnt"), ("admin", "admin", "admin"), ("store", "store", "admin"), ("alone", "alone", "")]
-    {
+    for (target, name, seen) in [
+        ("mnt", "mnt", "mnt"),
+        ("admin", "admin", "admin"),
+        ("store", "store", "admin"),
+        ("alone", "alone", ""),
+    ] {
         let (server, urls) = team.serve(&format!("web {target}"), 1);
         let (site, token) = urls[0].split_once("/#/?token=").unwrap();
         team.sh(&format!(

@@ -19,7 +19,9 @@ pub struct Cluster {
 #[derive(Subcommand)]
 pub enum ClusterCommand {
     /// Have the cluster serve a volume, which the servers' passphrase must open
-    #[command(after_help = "Example:\n  annal cluster add team s3://bucket/team --cluster http://127.0.0.1:2379")]
+    #[command(
+        after_help = "Example:\n  annal cluster add team s3://bucket/team --cluster http://127.0.0.1:2379"
+    )]
     Add {
         /// The name that it has in URLs
         #[arg(value_parser = parse_name)]
@@ -35,7 +37,9 @@ pub enum ClusterCommand {
     #[command(after_help = "Example:\n  annal cluster status --cluster http://127.0.0.1:2379")]
     Status,
     /// Move a volume to a server, and keep it there for as long as that runs
-    #[command(after_help = "Example:\n  annal cluster move team n2 --cluster http://127.0.0.1:2379")]
+    #[command(
+        after_help = "Example:\n  annal cluster move team n2 --cluster http://127.0.0.1:2379"
+    )]
     Move {
         name: String,
         /// Without one, the cluster places the volume by load again
@@ -90,5 +94,9 @@ pub struct NodeFlags {
 }
 
 fn parse_name(text: &str) -> Result<String, String> {
-    remote::is_volume_name(text).then(|| text.into()).ok_or("a name is up to 64 letters, digits and . _ -".into())
+    if remote::is_volume_name(text) {
+        Ok(text.into())
+    } else {
+        Err("a name is up to 64 letters, digits and . _ -".into())
+    }
 }

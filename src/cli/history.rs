@@ -15,38 +15,54 @@ pub enum HistoryCommand {
     #[command(after_help = "Examples:\n  annal log report.txt\n  annal log --deleted ~/work")]
     Log(Log),
     /// Show how two files or trees differ
-    #[command(
-        after_help = "Exits with 1 if they differ.\n\nExamples:\n  annal diff report.txt@@prev\n  annal diff --name-status .@@yesterday"
-    )]
+    #[command(after_help = "Exits with 1 if they differ.\n\n\
+             Examples:\n  annal diff report.txt@@prev\n  annal diff --name-status .@@yesterday")]
     Diff(Diff),
     /// Put a file or a tree back as it was, in one change that can be undone
-    #[command(after_help = "Examples:\n  annal restore .@@14:30\n  annal restore report.txt@@v3 old-report.txt")]
+    #[command(
+        after_help = "Examples:\n  annal restore .@@14:30\n  annal restore report.txt@@v3 old-report.txt"
+    )]
     Restore(Restore),
     /// Reverse one change, and keep what came after it
-    #[command(after_help = "Exits with 1 if later work conflicts with that.\n\nExample:\n  annal undo ~/work 1207")]
+    #[command(
+        after_help = "Exits with 1 if later work conflicts with that.\n\nExample:\n  annal undo ~/work 1207"
+    )]
     Undo(Undo),
     /// Name a moment, which is then always kept
-    #[command(subcommand, after_help = "Example:\n  annal snapshot create ~/work before-upgrade")]
+    #[command(
+        subcommand,
+        after_help = "Example:\n  annal snapshot create ~/work before-upgrade"
+    )]
     Snapshot(SnapshotCommand),
     /// Make, list or delete branches: copies of the whole tree that cost nothing
-    #[command(subcommand, after_help = "Example:\n  annal branch create ~/work experiment")]
+    #[command(
+        subcommand,
+        after_help = "Example:\n  annal branch create ~/work experiment"
+    )]
     Branch(BranchCommand),
     /// Bring in what a branch has changed below a path, all or none
-    #[command(after_help = "Exits with 1 if there are conflicts.\n\nExample:\n  annal merge ~/work experiment")]
+    #[command(
+        after_help = "Exits with 1 if there are conflicts.\n\nExample:\n  annal merge ~/work experiment"
+    )]
     Merge(Merge),
     /// Show or set how long history is kept
     #[command(after_help = "Example:\n  annal retain ~/work all:1d,daily:30d,monthly:forever")]
     Retain {
         #[command(flatten)]
         target: TargetArg,
-        /// For how long to keep all moments, and the last of each hour, day, week, month and year; or `default`
+        /// For how long to keep all moments, and the last of each hour, day, week, month and year;
+        /// or `default`
         policy: Option<Policy>,
     },
     /// Turn history on or off below a folder
-    #[command(after_help = "Examples:\n  annal history off build\n  annal history off ~/work --glob node_modules")]
+    #[command(
+        after_help = "Examples:\n  annal history off build\n  annal history off ~/work --glob node_modules"
+    )]
     History(Switching),
     /// Erase a path from the present, the past, snapshots, branches and the stores
-    #[command(after_help = "Exits with 1 while a store is absent.\n\nExample:\n  annal forget passwords.txt")]
+    #[command(
+        after_help = "Exits with 1 while a store is absent.\n\nExample:\n  annal forget passwords.txt"
+    )]
     Forget {
         /// It need not exist any more
         path: OsString,
@@ -73,7 +89,9 @@ pub enum HistoryCommand {
         path: OsString,
     },
     /// Show or set the limit on stored bytes
-    #[command(after_help = "Examples:\n  annal quota ~/work 2TB\n  annal quota ~/team 50GB --user design")]
+    #[command(
+        after_help = "Examples:\n  annal quota ~/work 2TB\n  annal quota ~/team 50GB --user design"
+    )]
     Quota {
         #[command(flatten)]
         target: TargetArg,
@@ -85,15 +103,15 @@ pub enum HistoryCommand {
         user: Option<String>,
     },
     /// Make a folder mirror an outside folder or tar file, in one change
-    #[command(
-        after_help = "Exits with 1 if something could not be read.\n\nExample:\n  annal --volume ~/vault import /home /backup"
-    )]
+    #[command(after_help = "Exits with 1 if something could not be read.\n\n\
+             Example:\n  annal --volume ~/vault import /home /backup")]
     Import(Import),
     /// Write a tar of what is below a path to standard output
     #[command(after_help = "Example:\n  annal export site@@yesterday | gzip > site.tar.gz")]
     Export {
         path: OsString,
-        /// When to leave holes out, and not write them as zeros. busybox cannot unpack a file whose holes are left out
+        /// When to leave holes out, and not write them as zeros. busybox cannot unpack a file whose
+        /// holes are left out
         #[arg(long, value_name = "WHEN", default_value = "auto")]
         sparse: SparseFlag,
     },
@@ -139,7 +157,8 @@ pub struct Restore {
 
 #[derive(Args)]
 pub struct Merge {
-    /// What receives the changes: a path inside a mount, or one of the volume's stores for all of it
+    /// What receives the changes: a path inside a mount, or one of the volume's stores for all of
+    /// it
     pub target: OsString,
     pub branch: String,
     /// Settle conflicts in favour of the target (ours) or the branch (theirs)
@@ -155,7 +174,8 @@ pub struct Merge {
 pub struct Undo {
     /// Only what the change did at or below this path is reversed
     pub path: OsString,
-    /// The number that `restore`, `merge` or `import` printed, or the moment of a change in `annal log --json`
+    /// The number that `restore`, `merge` or `import` printed, or the moment of a change in `annal
+    /// log --json`
     #[arg(value_parser = parse_change)]
     pub change: u64,
     /// Settle conflicts in favour of the later work (ours) or the undo (theirs)
@@ -174,14 +194,18 @@ fn parse_change(text: &str) -> Result<u64, String> {
 
 #[derive(Args)]
 pub struct TimesFlag {
-    /// Give each file the date that its content had, although `make` then takes it for old [default: now]
+    /// Give each file the date that its content had, although `make` then takes it for old
+    /// [default: now]
     #[arg(long)]
     times: bool,
 }
 
 impl TimesFlag {
     pub fn apply(&self, selection: Selection) -> Selection {
-        Selection { keeps_times: self.times, ..selection }
+        Selection {
+            keeps_times: self.times,
+            ..selection
+        }
     }
 }
 
@@ -232,7 +256,8 @@ pub struct Import {
 
 #[derive(Args)]
 pub struct SelectionFlags {
-    /// Leave alone what matches: a name at any depth, or with a /, a path from the tree's root. May be given several times
+    /// Leave alone what matches: a name at any depth, or with a /, a path from the tree's root. May
+    /// be given several times
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
     /// Only list what would change
@@ -242,7 +267,12 @@ pub struct SelectionFlags {
 
 impl SelectionFlags {
     pub fn with(&self, flags: &super::Global) -> Selection {
-        Selection { exclude: self.exclude.clone(), dry_run: self.dry_run, is_confirmed: flags.yes, keeps_times: false }
+        Selection {
+            exclude: self.exclude.clone(),
+            dry_run: self.dry_run,
+            is_confirmed: flags.yes,
+            keeps_times: false,
+        }
     }
 }
 
@@ -271,7 +301,10 @@ pub struct Named {
 #[derive(Subcommand)]
 pub enum SnapshotCommand {
     /// Name this moment, with all that has been written so far
-    #[command(after_help = "Example:\n  annal snapshot create ~/work before-upgrade\n  ls ~/work/.@@before-upgrade")]
+    #[command(
+        after_help = "Example:\n  annal snapshot create ~/work before-upgrade\n  ls \
+             ~/work/.@@before-upgrade"
+    )]
     Create {
         /// One of the volume's stores, its URL, or any path inside a mount
         target: OsString,
@@ -290,7 +323,8 @@ pub enum SnapshotCommand {
 pub enum BranchCommand {
     /// Start a branch
     #[command(
-        after_help = "Example:\n  annal branch create ~/work experiment\n  annal mount --branch experiment ~/work ~/try"
+        after_help = "Example:\n  annal branch create ~/work experiment\n  annal mount --branch \
+             experiment ~/work ~/try"
     )]
     Create {
         #[command(flatten)]

@@ -12,7 +12,9 @@ pub enum InstallCommand {
     #[command(subcommand, after_help = SERVICE_EXAMPLE)]
     Service(ServiceCommand),
     /// Print a script that completes annal's commands and flags
-    #[command(after_help = "Example:\n  annal completions bash > ~/.local/share/bash-completion/completions/annal")]
+    #[command(
+        after_help = "Example:\n  annal completions bash > ~/.local/share/bash-completion/completions/annal"
+    )]
     Completions { shell: super::Shell },
     /// Write a manual page for each command
     #[command(after_help = "Example:\n  annal manual ~/.local/share/man/man1")]
@@ -22,8 +24,8 @@ pub enum InstallCommand {
     },
 }
 
-const SERVICE_EXAMPLE: &str =
-    "Example:\n  annal service install ~/vault ~/work --passphrase-command 'secret-tool lookup annal vault'";
+const SERVICE_EXAMPLE: &str = "Example:\n  annal service install ~/vault ~/work --passphrase-command 'secret-tool lookup \
+     annal vault'";
 
 #[derive(Subcommand)]
 pub enum ServiceCommand {

@@ -52,22 +52,35 @@ pub struct Global {
     /// Do not ask before doing something that cannot be undone
     #[arg(long, global = true)]
     pub yes: bool,
-    /// Take each PATH from the root of this volume, which need not be mounted. It goes before the command
+    /// Take each PATH from the root of this volume, which need not be mounted. It goes before the
+    /// command
     #[arg(long = "volume", id = "global-volume", value_name = "VOLUME")]
     pub volume: Option<OsString>,
     /// With --volume, the branch to work on. It goes before the command
-    #[arg(long = "branch", id = "global-branch", value_name = "BRANCH", requires = "global-volume")]
+    #[arg(
+        long = "branch",
+        id = "global-branch",
+        value_name = "BRANCH",
+        requires = "global-volume"
+    )]
     pub branch: Option<String>,
     /// Read the passphrase from the first line of this file
-    #[arg(long, global = true, value_name = "FILE", conflicts_with = "passphrase_command")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "FILE",
+        conflicts_with = "passphrase_command"
+    )]
     pub passphrase_file: Option<PathBuf>,
     /// Take the passphrase from the first line that this shell command prints
     #[arg(long, global = true, value_name = "COMMAND")]
     pub passphrase_command: Option<OsString>,
-    /// The key that the server at an annal:// URL must have, as `annal identity` prints it there. It is remembered
+    /// The key that the server at an annal:// URL must have, as `annal identity` prints it there.
+    /// It is remembered
     #[arg(long, global = true, value_name = "KEY")]
     pub server_key: Option<annal_wire::PublicKey>,
-    /// Come to a server with this token from `annal share`, or with ANNAL_TOKEN, instead of as a user
+    /// Come to a server with this token from `annal share`, or with ANNAL_TOKEN, instead of as a
+    /// user
     #[arg(long, global = true, value_name = "TOKEN")]
     pub token: Option<String>,
 }
@@ -79,7 +92,8 @@ pub enum Command {
     Init(Init),
     /// Mount a volume, and return once it is ready
     #[command(
-        after_help = "Examples:\n  annal mount --create ~/vault ~/work\n  annal mount annal://files.example:7447/team ~/team"
+        after_help = "Examples:\n  annal mount --create ~/vault ~/work\n  annal mount \
+             annal://files.example:7447/team ~/team"
     )]
     Mount(Mount),
     /// Unmount, and return once everything is in the stores
@@ -132,19 +146,36 @@ pub fn parse(words: Vec<OsString>) -> Result<Cli> {
     let error = match Cli::try_parse_from(spell_out_errors(words)) {
         Ok(cli) => return Ok(cli),
         Err(error)
-            if matches!(error.kind(), DisplayHelp | DisplayVersion | DisplayHelpOnMissingArgumentOrSubcommand) =>
+            if matches!(
+                error.kind(),
+                DisplayHelp | DisplayVersion | DisplayHelpOnMissingArgumentOrSubcommand
+            ) =>
         {
             error.exit()
         }
         Err(error) => error.to_string(),
     };
-    let mut paragraphs = error.split("\n\n").map(|lines| lines.split_whitespace().collect::<Vec<_>>().join(" "));
+    let mut paragraphs = error
+        .split("\n\n")
+        .map(|lines| lines.split_whitespace().collect::<Vec<_>>().join(" "));
     let cause = paragraphs.next().unwrap_or_default();
-    let advice =
-        paragraphs.find_map(|text| Some(text.strip_prefix("tip: ").or(text.strip_prefix("Usage: "))?.to_owned()));
-    let advice = if cause.contains("argument '--volume'") { Some("put it before the command".into()) } else { advice };
-    let hint = advice.map_or("add --help to see the flags".into(), |advice| format!("{advice}; --help has the rest"));
-    Err(Failure::new(cause.trim_start_matches("error: "), hint).during("cannot read the command line"))
+    let advice = paragraphs.find_map(|text| {
+        Some(
+            text.strip_prefix("tip: ")
+                .or(text.strip_prefix("Usage: "))?
+                .to_owned(),
+        )
+    });
+    let advice = if cause.contains("argument '--volume'") {
+        Some("put it before the command".into())
+    } else {
+        advice
+    };
+    let hint = advice.map_or("add --help to see the flags".into(), |advice| {
+        format!("{advice}; --help has the rest")
+    });
+    Err(Failure::new(cause.trim_start_matches("error: "), hint)
+        .during("cannot read the command line"))
 }
 
 #[cfg(test)]
@@ -163,14 +194,33 @@ mod tests {
         let key = annal_wire::PublicKey([7; 32]).to_string();
         let mut waiting = vec![Cli::command()];
         while let Some(command) = waiting.pop() {
-            waiting.extend(command.get_subcommands().filter(|command| !command.is_hide_set()).cloned());
-            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-            let examples: Vec<&str> = help.lines().map(str::trim).filter(|line| line.starts_with("annal ")).collect();
-            assert!(!examples.is_empty(), "{} has no example", command.get_name());
+            waiting.extend(
+                command
+                    .get_subcommands()
+                    .filter(|command| !command.is_hide_set())
+                    .cloned(),
+            );
+            let help = command
+                .get_after_help()
+                .map(ToString::to_string)
+                .unwrap_or_default();
+            let examples: Vec<&str> = help
+                .lines()
+                .map(str::trim)
+                .filter(|line| line.starts_with("annal "))
+                .collect();
+            assert!(
+                !examples.is_empty(),
+                "{} has no example",
+                command.get_name()
+            );
             for example in examples {
                 let words = shlex::split(&example.replace("annal-key-…", &key)).unwrap();
-                let words = words.into_iter().take_while(|word| !["|", ">"].contains(&&word[..]));
-                parse(words.map(Into::into).collect()).unwrap_or_else(|failure| panic!("{example}\n{failure}"));
+                let words = words
+                    .into_iter()
+                    .take_while(|word| !["|", ">"].contains(&&word[..]));
+                parse(words.map(Into::into).collect())
+                    .unwrap_or_else(|failure| panic!("{example}\n{failure}"));
             }
         }
     }

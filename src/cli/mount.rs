@@ -12,7 +12,8 @@ use crate::units;
 #[derive(Args)]
 #[command(mut_arg("read_only", |flag| flag.conflicts_with_all(["take_over", "degraded"])))]
 pub struct Mount {
-    /// Any one of the volume's stores, annal://HOST:PORT/NAME, or a mount of it that is there already
+    /// Any one of the volume's stores, annal://HOST:PORT/NAME, or a mount of it that is there
+    /// already
     pub volume: OsString,
     /// An empty folder
     pub dir: PathBuf,
@@ -25,7 +26,8 @@ pub struct Mount {
     /// How long a call waits for a server that cannot be reached, before it fails [default: 2m]
     #[arg(long, value_name = "SPAN", value_parser = units::parse_span)]
     pub timeout: Option<std::time::Duration>,
-    /// Show and set a served volume's owners by their numbers, as a local mount does. It takes an admin
+    /// Show and set a served volume's owners by their numbers, as a local mount does. It takes an
+    /// admin
     #[arg(long)]
     pub numeric_owners: bool,
     #[command(flatten)]
@@ -52,7 +54,8 @@ pub struct ViewFlags {
     /// What parts a name from a moment, or `none`
     #[arg(long, value_name = "TEXT", default_value = "@@", value_parser = parse_marker)]
     pub time_marker: String,
-    /// Have the kernel apply noexec, sync, dirsync, suid, dev or an SELinux context=. May be given several times
+    /// Have the kernel apply noexec, sync, dirsync, suid, dev or an SELinux context=. May be given
+    /// several times
     #[arg(long = "mount-option", value_name = "OPTION", value_parser = parse_mount_option)]
     pub mount_options: Vec<String>,
 }
@@ -91,7 +94,8 @@ pub struct OpenFlags {
     /// Run this shell command whenever the health changes, with ANNAL_HEALTH and ANNAL_PROBLEM set
     #[arg(long, value_name = "COMMAND")]
     pub on_health: Option<String>,
-    /// Open stores that are older than this machine has seen, or whose journal is damaged, as far as they go
+    /// Open stores that are older than this machine has seen, or whose journal is damaged, as far
+    /// as they go
     #[arg(long)]
     pub accept_rollback: bool,
 }
@@ -111,7 +115,9 @@ impl OpenFlags {
 }
 
 fn parse_memory(text: &str) -> Result<u64, String> {
-    Some(units::parse_size(text)?).filter(|bytes| *bytes >= 128_000_000).ok_or("annal needs at least 128MiB".into())
+    Some(units::parse_size(text)?)
+        .filter(|bytes| *bytes >= 128_000_000)
+        .ok_or("annal needs at least 128MiB".into())
 }
 
 fn parse_mount_option(text: &str) -> Result<String, String> {
@@ -124,10 +130,14 @@ fn parse_mount_option(text: &str) -> Result<String, String> {
 
 fn parse_marker(text: &str) -> Result<String, String> {
     // These occur in moments, so a name could not be split at them.
-    let is_safe =
-        |character: char| !character.is_alphanumeric() && !character.is_control() && !"/,.:+-=_ ".contains(character);
-    let is_valid = text == "none" || (text.len() <= 16 && text.chars().any(is_safe) && !text.contains(['/', '\0']));
-    is_valid
-        .then(|| text.to_owned())
-        .ok_or("give up to 16 bytes with a sign such as @, % or ~ among them, and no /".into())
+    let is_safe = |character: char| {
+        !character.is_alphanumeric() && !character.is_control() && !"/,.:+-=_ ".contains(character)
+    };
+    let is_valid = text == "none"
+        || (text.len() <= 16 && text.chars().any(is_safe) && !text.contains(['/', '\0']));
+    if is_valid {
+        Ok(text.to_owned())
+    } else {
+        Err("give up to 16 bytes with a sign such as @, % or ~ among them, and no /".into())
+    }
 }

@@ -33,7 +33,8 @@ pub enum SearchCommand {
     Find(Find),
     /// Print the shallowest folder below this one whose path has all the words
     #[command(
-        after_help = "Exits with 1 if there is none, or if there are several, which it lists.\n\nExample:\n  annal where plan9/lect"
+        after_help = "Exits with 1 if there is none, or if there are several, which it lists.\n\n\
+             Example:\n  annal where plan9/lect"
     )]
     Where {
         /// In any order and any case, with / or spaces between them
@@ -41,10 +42,14 @@ pub enum SearchCommand {
         words: Vec<OsString>,
     },
     /// Print a shell function, acd, that goes to the folder that `where` finds
-    #[command(after_help = "Examples:\n  eval \"$(annal shell-init bash)\"\n  annal shell-init fish | source")]
+    #[command(
+        after_help = "Examples:\n  eval \"$(annal shell-init bash)\"\n  annal shell-init fish | source"
+    )]
     ShellInit { shell: Shell },
     /// Print the changes below a path as they happen, in order and with no gap
-    #[command(after_help = "Example:\n  annal watch ~/work/inbox --exec 'echo \"$ANNAL_OP\" \"$1\"'")]
+    #[command(
+        after_help = "Example:\n  annal watch ~/work/inbox --exec 'echo \"$ANNAL_OP\" \"$1\"'"
+    )]
     Watch(Watch),
     /// Print each operation with its user, its result and its time
     #[command(after_help = "Example:\n  annal trace ~/work")]
@@ -63,7 +68,8 @@ pub enum Shell {
 
 #[derive(Args)]
 pub struct Grep {
-    /// The pattern, unless -e or -f gives it, and then files or folders. With none, or for -, standard input is read
+    /// The pattern, unless -e or -f gives it, and then files or folders. With none, or for -,
+    /// standard input is read
     #[arg(value_name = "PATTERN|FILE")]
     pub words: Vec<OsString>,
     #[command(flatten, next_help_heading = "Matching")]
@@ -74,10 +80,20 @@ pub struct Grep {
     #[arg(long, help_heading = "Files", conflicts_with = "files_without_match")]
     pub history: bool,
     /// Only versions saved from this moment on. A day counts from its start
-    #[arg(long, help_heading = "Files", value_name = "MOMENT", requires = "history")]
+    #[arg(
+        long,
+        help_heading = "Files",
+        value_name = "MOMENT",
+        requires = "history"
+    )]
     pub since: Option<String>,
     /// Only versions saved up to this moment
-    #[arg(long, help_heading = "Files", value_name = "MOMENT", requires = "history")]
+    #[arg(
+        long,
+        help_heading = "Files",
+        value_name = "MOMENT",
+        requires = "history"
+    )]
     pub until: Option<String>,
     /// Only files whose names match this
     #[arg(long, help_heading = "Files", value_name = "GLOB")]
@@ -86,7 +102,12 @@ pub struct Grep {
     #[arg(long, help_heading = "Files", value_name = "GLOB")]
     pub exclude: Vec<OsString>,
     /// Leave out folders whose names match this
-    #[arg(long, help_heading = "Files", value_name = "GLOB", conflicts_with = "history")]
+    #[arg(
+        long,
+        help_heading = "Files",
+        value_name = "GLOB",
+        conflicts_with = "history"
+    )]
     pub exclude_dir: Vec<OsString>,
     /// With no FILE, search this folder. Folders that are named always are
     #[arg(short, long, help_heading = "Files")]
@@ -117,7 +138,12 @@ pub struct Matching {
     #[arg(short = 'S', long, value_name = "COST", default_value_t = 1, value_parser = value_parser!(u8).range(1..))]
     pub substitution_cost: u8,
     /// A pattern. May be given several times
-    #[arg(short = 'e', long = "regexp", value_name = "PATTERN", allow_hyphen_values = true)]
+    #[arg(
+        short = 'e',
+        long = "regexp",
+        value_name = "PATTERN",
+        allow_hyphen_values = true
+    )]
     pub patterns: Vec<OsString>,
     /// Take patterns from the lines of a file
     #[arg(short = 'f', long = "file", value_name = "FILE")]
@@ -139,7 +165,8 @@ pub struct Matching {
     /// Select what does not match
     #[arg(short = 'v', long)]
     pub invert_match: bool,
-    /// Search records that start with this regular expression, instead of lines. '$$' makes paragraphs
+    /// Search records that start with this regular expression, instead of lines. '$$' makes
+    /// paragraphs
     #[arg(short, long, value_name = "REGEX", allow_hyphen_values = true)]
     pub delimiter: Option<String>,
     /// The delimiter ends a record
@@ -214,7 +241,12 @@ pub struct Find {
     /// The pattern is one of `annal grep`
     #[arg(long)]
     pub regex: bool,
-    #[arg(short = 'F', hide = true, conflicts_with = "glob", overrides_with = "regex")]
+    #[arg(
+        short = 'F',
+        hide = true,
+        conflicts_with = "glob",
+        overrides_with = "regex"
+    )]
     fixed_strings: bool,
     /// Take upper and lower case for the same
     #[arg(short, long)]
@@ -234,7 +266,8 @@ pub struct Watch {
     /// First tell of everything that is there, unless --from is given
     #[arg(long)]
     pub existing: bool,
-    /// Instead of printing a change, run this shell command with its path as $1, and with ANNAL_OP, ANNAL_PATH, ANNAL_FROM, ANNAL_USER and ANNAL_CURSOR set
+    /// Instead of printing a change, run this shell command with its path as $1, and with ANNAL_OP,
+    /// ANNAL_PATH, ANNAL_FROM, ANNAL_USER and ANNAL_CURSOR set
     #[arg(long, value_name = "COMMAND")]
     pub exec: Option<OsString>,
 }
@@ -251,24 +284,37 @@ pub struct Top {
     pub count: Option<std::num::NonZeroU64>,
 }
 
-/// Writes `-2` as `--errors=2`, and `-i2` as that and `-i`, since the parser has no flags that are numbers.
+/// Writes `-2` as `--errors=2`, and `-i2` as that and `-i`, since the parser has no flags that are
+/// numbers.
 pub fn spell_out_errors(words: Vec<OsString>) -> Vec<OsString> {
     if !words.iter().any(|word| word == "grep" || word == "find") {
         return words;
     }
-    let (root, mut words) = (Cli::command(), words.into_iter());
-    let (mut command, mut spelt) = (&root, Vec::from_iter(words.next()));
+    let root = Cli::command();
+    let mut words = words.into_iter();
+    let mut command = &root;
+    let mut spelt = Vec::from_iter(words.next());
     while let Some(word) = words.next() {
         let takes_value = |is_it: &dyn Fn(&clap::Arg) -> bool| {
-            let flag = command.get_arguments().chain(root.get_arguments()).find(|flag| is_it(flag));
-            flag.is_some_and(|flag| flag.get_action().takes_values() && !flag.is_require_equals_set())
+            let flag = command
+                .get_arguments()
+                .chain(root.get_arguments())
+                .find(|flag| is_it(flag));
+            flag.is_some_and(|flag| {
+                flag.get_action().takes_values() && !flag.is_require_equals_set()
+            })
         };
         let value_follows = match word.as_bytes() {
             b"--" => return spelt.into_iter().chain([word]).chain(words).collect(),
-            [b'-', b'-', long @ ..] => takes_value(&|flag| flag.get_long().map(str::as_bytes) == Some(long)),
-            [b'-', letters @ ..] if !letters.is_empty() && matches!(command.get_name(), "grep" | "find") => {
-                let valued =
-                    letters.iter().position(|letter| takes_value(&|flag| flag.get_short() == Some((*letter).into())));
+            [b'-', b'-', long @ ..] => {
+                takes_value(&|flag| flag.get_long().map(str::as_bytes) == Some(long))
+            }
+            [b'-', letters @ ..]
+                if !letters.is_empty() && matches!(command.get_name(), "grep" | "find") =>
+            {
+                let valued = letters.iter().position(|letter| {
+                    takes_value(&|flag| flag.get_short() == Some((*letter).into()))
+                });
                 let (plain, rest) = letters.split_at(valued.unwrap_or(letters.len()));
                 for run in plain
                     .chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit())
@@ -276,7 +322,15 @@ pub fn spell_out_errors(words: Vec<OsString>) -> Vec<OsString> {
                     .filter(|run| !run.is_empty())
                 {
                     spelt.push(OsString::from_vec(
-                        [if run[0].is_ascii_digit() { &b"--errors="[..] } else { b"-" }, run].concat(),
+                        [
+                            if run[0].is_ascii_digit() {
+                                &b"--errors="[..]
+                            } else {
+                                b"-"
+                            },
+                            run,
+                        ]
+                        .concat(),
                     ));
                 }
                 spelt.extend((rest.len() == 1).then(|| words.next()).flatten());
@@ -287,14 +341,19 @@ pub fn spell_out_errors(words: Vec<OsString>) -> Vec<OsString> {
                 false
             }
         };
-        spelt.extend([word].into_iter().chain(value_follows.then(|| words.next()).flatten()));
+        spelt.extend(
+            [word]
+                .into_iter()
+                .chain(value_follows.then(|| words.next()).flatten()),
+        );
     }
     spelt
 }
 
 #[test]
 fn a_number_is_a_flag_only_where_no_value_is_due() {
-    let spelt = |line: &str| spell_out_errors(line.split(' ').map(Into::into).collect()).join(" ".as_ref());
+    let spelt =
+        |line: &str| spell_out_errors(line.split(' ').map(Into::into).collect()).join(" ".as_ref());
     assert_eq!(
         spelt("annal --volume grep grep -i12nA3 -e -2 --color -1 - -- -4"),
         "annal --volume grep grep -i --errors=12 -n -A3 -e -2 --color --errors=1 - -- -4"

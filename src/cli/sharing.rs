@@ -18,27 +18,37 @@ pub enum SharingCommand {
     Identity,
     /// Offer volumes to other machines, until SIGTERM or Ctrl-C
     #[command(
-        after_help = "Examples:\n  annal serve team=/srv/vault --listen 0.0.0.0:7447\n  annal serve team=/srv/vault --http 127.0.0.1:8080 --nfs 127.0.0.1:2049 --as design\n  annal serve --cluster http://127.0.0.1:2379 --node n1 --listen 0.0.0.0:7447"
+        after_help = "Examples:\n  annal serve team=/srv/vault --listen 0.0.0.0:7447\n  annal serve \
+             team=/srv/vault --http 127.0.0.1:8080 --nfs 127.0.0.1:2049 --as design\n  annal \
+             serve --cluster http://127.0.0.1:2379 --node n1 --listen 0.0.0.0:7447"
     )]
     Serve(Box<Serve>),
     /// Say which volumes a cluster of servers offers, and see or change where they are
     #[command(after_help = "Example:\n  annal cluster status --cluster http://127.0.0.1:2379")]
     Cluster(Cluster),
-    /// Print the address of a page that browses the files and their history, and serve it until Ctrl-C
+    /// Print the address of a page that browses the files and their history, and serve it until
+    /// Ctrl-C
     #[command(after_help = "Example:\n  annal web ~/work")]
     Web(Web),
     /// Add, list or remove the users of a served volume
     #[command(subcommand, after_help = "Example:\n  annal user list ~/team")]
     User(UserCommand),
     /// Put users and groups in groups
-    #[command(subcommand, after_help = "Example:\n  annal group add ~/team staff design sales")]
+    #[command(
+        subcommand,
+        after_help = "Example:\n  annal group add ~/team staff design sales"
+    )]
     Group(GroupCommand),
     /// Set, show or explain who may do what on a served volume
-    #[command(subcommand, after_help = "Example:\n  annal acl set ~/team/docs staff rwx")]
+    #[command(
+        subcommand,
+        after_help = "Example:\n  annal acl set ~/team/docs staff rwx"
+    )]
     Acl(AclCommand),
     /// Print a token that lends a folder for a time, or list or revoke such tokens
     #[command(
-        after_help = "Example:\n  annal share ~/team/photos --rights r --for 7d\n  annal mount annal://files.example:7447/team ~/photos --token TOKEN"
+        after_help = "Example:\n  annal share ~/team/photos --rights r --for 7d\n  annal mount \
+             annal://files.example:7447/team ~/photos --token TOKEN"
     )]
     Share(Share),
     /// List who changed what and who was refused, newest first
@@ -100,7 +110,8 @@ pub struct SiteFlags {
     /// Another name that browsers call this server by, such as a proxy's
     #[arg(long, value_name = "NAME")]
     pub http_name: Vec<String>,
-    /// Let other machines in over plain HTTP, NFS or 9P, which anyone on the way can read and change
+    /// Let other machines in over plain HTTP, NFS or 9P, which anyone on the way can read and
+    /// change
     #[arg(long)]
     pub insecure: bool,
 }
@@ -152,7 +163,9 @@ pub enum GroupCommand {
 #[derive(Subcommand)]
 pub enum AclCommand {
     /// Give rights on a path and on all below it
-    #[command(after_help = "Examples:\n  annal acl set ~/team others rx\n  annal acl set ~/team/docs staff rwx")]
+    #[command(
+        after_help = "Examples:\n  annal acl set ~/team others rx\n  annal acl set ~/team/docs staff rwx"
+    )]
     Set {
         #[command(flatten)]
         rule: Rule,

@@ -12,7 +12,8 @@ pub struct Init {
     /// Folders that are empty or do not exist yet, or s3://bucket/prefix
     #[arg(required = true, value_name = "STORE")]
     pub stores: Vec<OsString>,
-    /// How many of the stores must be enough to rebuild the volume [default: all but one, at least 1]
+    /// How many of the stores must be enough to rebuild the volume [default: all but one, at least
+    /// 1]
     #[arg(long, value_name = "M")]
     pub need: Option<usize>,
 }
@@ -24,7 +25,8 @@ pub enum StoreCommand {
     List(TargetArg),
     /// Add a store, and return once the data is spread over it
     #[command(
-        after_help = "Examples:\n  annal store add ~/work /mnt/disk3/vault --need 2\n  annal store add ~/work s3://bucket/vault --copy"
+        after_help = "Examples:\n  annal store add ~/work /mnt/disk3/vault --need 2\n  annal store add \
+             ~/work s3://bucket/vault --copy"
     )]
     Add {
         target: OsString,
@@ -42,13 +44,18 @@ pub enum StoreCommand {
     Remove {
         target: OsString,
         store: OsString,
-        /// How many stores must be enough from now on [default: as many as now, if that leaves one to spare]
+        /// How many stores must be enough from now on [default: as many as now, if that leaves one
+        /// to spare]
         #[arg(long, value_name = "M")]
         need: Option<usize>,
     },
     /// Rebuild a lost or failing store in a new place
     #[command(after_help = "Example:\n  annal store replace ~/work /mnt/dead/vault /mnt/new/vault")]
-    Replace { target: OsString, old: OsString, new: OsString },
+    Replace {
+        target: OsString,
+        old: OsString,
+        new: OsString,
+    },
     /// Change how many stores must be enough, and spread the data anew
     #[command(after_help = "Example:\n  annal store need ~/work 3")]
     Need {
@@ -87,7 +94,9 @@ pub enum KeyCommand {
     #[command(after_help = "Example:\n  annal key recovery ~/work")]
     Recovery { target: OsString },
     /// Make the volume unreadable for good
-    #[command(after_help = "Exits with 1 if a store was not reached.\n\nExample:\n  annal key destroy ~/vault")]
+    #[command(
+        after_help = "Exits with 1 if a store was not reached.\n\nExample:\n  annal key destroy ~/vault"
+    )]
     Destroy { target: OsString },
 }
 

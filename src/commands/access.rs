@@ -11,22 +11,39 @@ use crate::output::{local_time, say, timestamp, warn, with_path};
 use crate::target::Target;
 
 pub fn acl(flags: &Global, command: &AclCommand) -> Result<()> {
-    let (AclCommand::Set { rule: Rule { path, .. }, .. }
+    let (AclCommand::Set {
+        rule: Rule { path, .. },
+        ..
+    }
     | AclCommand::Remove(Rule { path, .. })
     | AclCommand::Show { path }
     | AclCommand::Explain { path, .. }) = command;
     let (target, path) = Target::path(flags, path)?;
     let set = |rule: &Rule, rights| {
-        target.run(api::SetRule { path: path.clone(), who: rule.who.clone(), rights, is_ceiling: rule.ceiling })
+        target.run(api::SetRule {
+            path: path.clone(),
+            who: rule.who.clone(),
+            rights,
+            is_ceiling: rule.ceiling,
+        })
     };
     match command {
         AclCommand::Set { rule, rights } => set(rule, Some(*rights)),
         AclCommand::Remove(rule) => set(rule, None),
         AclCommand::Show { .. } => target.ask(api::ListRules { path }, |rule| {
-            if flags.json { say(as_json(&target, &rule)) } else { say(describe(&target, &rule)) }
+            if flags.json {
+                say(as_json(&target, &rule))
+            } else {
+                say(describe(&target, &rule))
+            }
         }),
-        AclCommand::Explain { user, .. } => target
-            .ask(api::ExplainRights { path, user: user.clone() }, |explanation| explain(flags, &target, explanation)),
+        AclCommand::Explain { user, .. } => target.ask(
+            api::ExplainRights {
+                path,
+                user: user.clone(),
+            },
+            |explanation| explain(flags, &target, explanation),
+        ),
     }
 }
 
@@ -37,7 +54,9 @@ pub fn share(flags: &Global, share: &Share) -> Result<()> {
             target.ask(api::ListShares, |share| show_share(flags, &target, share))
         }
         Some(ShareCommand::Revoke { target, share }) => {
-            Target::volume(flags, target)?.run(api::RevokeShare { which: share.clone() })
+            Target::volume(flags, target)?.run(api::RevokeShare {
+                which: share.clone(),
+            })
         }
         None => {
             let (target, path) = Target::path(flags, share.path.as_ref().expect("it is required"))?;
@@ -62,7 +81,11 @@ pub fn share(flags: &Global, share: &Share) -> Result<()> {
 
 /// On standard error, so that a script still gets the token alone.
 fn explain_token(share: &Share, server: Option<annal_client::Address>) {
-    let act = if share.rights == Lent::Rw { "read and change" } else { "read" };
+    let act = if share.rights == Lent::Rw {
+        "read and change"
+    } else {
+        "read"
+    };
     let past = match (share.history, share.no_history) {
         (true, _) => "and see all of its past, including what has been deleted",
         (_, true) => "and see none of its past",
@@ -72,13 +95,25 @@ fn explain_token(share: &Share, server: Option<annal_client::Address>) {
         Some(server) => (server.url(), server.server_key.to_string()),
         None => ("annal://HOST:PORT/NAME".to_owned(), "SERVER_KEY".to_owned()),
     };
-    warn(&format!("Whoever has this token can {act} the folder, {past}."));
+    warn(&format!(
+        "Whoever has this token can {act} the folder, {past}."
+    ));
     warn(&format!(
         "Send it privately. {} they run:",
-        if server.is_some() { "With it" } else { "Once `annal serve` offers the volume," }
+        if server.is_some() {
+            "With it"
+        } else {
+            "Once `annal serve` offers the volume,"
+        }
     ));
-    warn(&format!("  annal mount {} DIR --server-key {key} --token TOKEN", printable(url.as_bytes())));
-    warn("It is also the password for the server's web page and WebDAV. `annal share revoke` ends it early.");
+    warn(&format!(
+        "  annal mount {} DIR --server-key {key} --token TOKEN",
+        printable(url.as_bytes())
+    ));
+    warn(
+        "It is also the password for the server's web page and WebDAV. `annal share revoke` \
+         ends it early.",
+    );
 }
 
 fn as_json(target: &Target, rule: &RuleInfo) -> Value {
@@ -90,32 +125,63 @@ fn as_json(target: &Target, rule: &RuleInfo) -> Value {
 }
 
 fn describe(target: &Target, rule: &RuleInfo) -> String {
-    let (who, kind) = (printable(rule.who.as_bytes()), if rule.is_ceiling { "at most" } else { "has" });
-    format!("{who:<16}  {kind:<7}  {:<4}  {}", rule.rights, printable(&target.show_whole(&rule.path)))
+    let who = printable(rule.who.as_bytes());
+    let kind = if rule.is_ceiling { "at most" } else { "has" };
+    format!(
+        "{who:<16}  {kind:<7}  {:<4}  {}",
+        rule.rights,
+        printable(&target.show_whole(&rule.path))
+    )
 }
 
-fn explain(flags: &Global, target: &Target, Explanation { rights, rules, remarks }: Explanation) {
+fn explain(
+    flags: &Global,
+    target: &Target,
+    Explanation {
+        rights,
+        rules,
+        remarks,
+    }: Explanation,
+) {
     if flags.json {
         let rules: Vec<Value> = rules.iter().map(|rule| as_json(target, rule)).collect();
         let remarks: Vec<Value> = remarks
             .iter()
-            .map(|(path, text)| with_path(json!({ "text": text }), "path", &target.show_whole(path)))
+            .map(|(path, text)| {
+                with_path(json!({ "text": text }), "path", &target.show_whole(path))
+            })
             .collect();
         return say(json!({ "rights": rights.to_string(), "rules": rules, "remarks": remarks }));
     }
     say(format!("rights  {rights}"));
-    rules.iter().for_each(|rule| say(format!("rule    {}", describe(target, rule))));
-    remarks.iter().for_each(|(path, text)| {
-        say(format!("note    {}: {}", printable(&target.show_whole(path)), printable(text.as_bytes())))
-    });
+    for rule in rules.iter() {
+        say(format!("rule    {}", describe(target, rule)));
+    }
+    for (path, text) in remarks.iter() {
+        say(format!(
+            "note    {}: {}",
+            printable(&target.show_whole(path)),
+            printable(text.as_bytes())
+        ));
+    }
 }
 
 fn show_share(
     flags: &Global,
     target: &Target,
-    ShareInfo { id, path, issuer, may_write, expires, branch, sees_past, past_starts }: ShareInfo,
+    ShareInfo {
+        id,
+        path,
+        issuer,
+        may_write,
+        expires,
+        branch,
+        sees_past,
+        past_starts,
+    }: ShareInfo,
 ) {
-    let (rights, path) = (if may_write { "rw" } else { "r" }, path.map(|path| target.show_whole(&path)));
+    let rights = if may_write { "rw" } else { "r" };
+    let path = path.map(|path| target.show_whole(&path));
     if flags.json {
         let expires = timestamp(expires).to_string();
         let object = json!({

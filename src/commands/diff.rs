@@ -17,34 +17,58 @@ use crate::target::Target;
 
 pub fn run(flags: &Global, diff: &Diff) -> Result<Answer> {
     let (target, old) = Target::path(flags, &diff.old)?;
-    let new = diff.new.as_ref().map(|typed| target.beside(typed).map(|(other, path)| other.spot(path))).transpose()?;
-    let name = Path::new(diff.new.as_ref().unwrap_or(&diff.old)).file_name().map_or(&b"."[..], OsStrExt::as_bytes);
+    let new = diff
+        .new
+        .as_ref()
+        .map(|typed| target.beside(typed).map(|(other, path)| other.spot(path)))
+        .transpose()?;
+    let name = Path::new(diff.new.as_ref().unwrap_or(&diff.old))
+        .file_name()
+        .map_or(&b"."[..], OsStrExt::as_bytes);
     let mut listener = Listener::new(flags, name);
     let with_patches = !diff.name_status && !flags.json;
-    target.ask(api::Diff { old, new, with_patches }, |reply| match reply {
-        DiffReply::Marker(None) => {}
-        DiffReply::Marker(Some(marker)) => {
-            let end = name.windows(marker.len()).rposition(|part| part == marker).filter(|end| *end > 0);
-            listener = Listener::new(flags, &name[..end.unwrap_or(name.len())]);
-        }
-        DiffReply::Note(note) => listener.hear(note),
-        DiffReply::Patch(patch) => {
-            listener.has_differences = true;
-            show(&listener, patch);
-        }
-    })?;
+    target.ask(
+        api::Diff {
+            old,
+            new,
+            with_patches,
+        },
+        |reply| match reply {
+            DiffReply::Marker(None) => {}
+            DiffReply::Marker(Some(marker)) => {
+                let end = name
+                    .windows(marker.len())
+                    .rposition(|part| part == marker)
+                    .filter(|end| *end > 0);
+                listener = Listener::new(flags, &name[..end.unwrap_or(name.len())]);
+            }
+            DiffReply::Note(note) => listener.hear(note),
+            DiffReply::Patch(patch) => {
+                listener.has_differences = true;
+                show(&listener, patch);
+            }
+        },
+    )?;
     match listener {
-        Listener { has_unreadable: true, .. } => {
-            Err(Failure::new("not everything could be read", "the past needs the permissions of both then and now"))
-        }
-        Listener { has_differences: true, .. } => Ok(Answer::No),
+        Listener {
+            has_unreadable: true,
+            ..
+        } => Err(Failure::new(
+            "not everything could be read",
+            "the past needs the permissions of both then and now",
+        )),
+        Listener {
+            has_differences: true,
+            ..
+        } => Ok(Answer::No),
         _ => Ok(Answer::Yes),
     }
 }
 
 fn show(listener: &Listener, patch: Patch) {
     let (status, from, path) = listener.parts(&patch.difference);
-    let (old, new) = (format!("a/{}", printable(from.as_ref().unwrap_or(&path))), format!("b/{}", printable(&path)));
+    let old = format!("a/{}", printable(from.as_ref().unwrap_or(&path)));
+    let new = format!("b/{}", printable(&path));
     say(format!("diff {old} {new}"));
     let is_bare = patch.hunks.as_ref().is_some_and(Vec::is_empty);
     let event = match status {
@@ -53,9 +77,17 @@ fn show(listener: &Listener, patch: Patch) {
         "R" => Some("renamed"),
         _ => None,
     };
-    event.into_iter().chain(patch.remarks.iter().map(String::as_str)).for_each(say);
-    let (old, new) = (if status == "A" { "/dev/null" } else { &old }, if status == "D" { "/dev/null" } else { &new });
-    let Some(hunks) = patch.hunks else { return say(format!("Binary files {old} and {new} differ")) };
+    for line in event
+        .into_iter()
+        .chain(patch.remarks.iter().map(String::as_str))
+    {
+        say(line);
+    }
+    let old = if status == "A" { "/dev/null" } else { &old };
+    let new = if status == "D" { "/dev/null" } else { &new };
+    let Some(hunks) = patch.hunks else {
+        return say(format!("Binary files {old} and {new} differ"));
+    };
     if !is_bare {
         // The tab tells `patch` where a name with spaces ends.
         let end = |name: &str| if name.contains(' ') { "\t" } else { "" };

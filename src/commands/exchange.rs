@@ -20,26 +20,46 @@ pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
     let failed = |error| Failure::at(&import.source, error);
     let (opened, own_path) = match &import.source {
         dash if dash == "-" && std::io::stdin().is_terminal() => {
-            return Err(Failure::new("standard input is a terminal", "pipe a tar in"));
+            return Err(Failure::new(
+                "standard input is a terminal",
+                "pipe a tar in",
+            ));
         }
         dash if dash == "-" => {
-            let input = std::io::stdin().as_fd().try_clone_to_owned().map_err(failed)?;
+            let input = std::io::stdin()
+                .as_fd()
+                .try_clone_to_owned()
+                .map_err(failed)?;
             (File::from(input), "standard input".into())
         }
-        typed => (File::open(typed).map_err(failed)?, mounts::resolve(Path::new(typed)).map_err(failed)?),
+        typed => (
+            File::open(typed).map_err(failed)?,
+            mounts::resolve(Path::new(typed)).map_err(failed)?,
+        ),
     };
     // People also write what to leave out by its whole path.
-    let (mut selection, top) = (import.selection.with(flags), format!("{}/", own_path.display()));
-    selection
+    let mut selection = import.selection.with(flags);
+    let top = format!("{}/", own_path.display());
+    for pattern in selection
         .exclude
         .iter_mut()
         .filter(|pattern| pattern.starts_with(&top))
-        .for_each(|pattern| pattern.replace_range(..top.len(), "/"));
+    {
+        pattern.replace_range(..top.len(), "/");
+    }
     let (target, path) = Target::path(flags, &import.path)?;
     let (failures, read_failure) = std::sync::mpsc::channel();
     let opened = Some(source::offer(opened, failures).map_err(failed)?);
-    let source = ImportSource { opened, path: own_path, one_file_system: import.one_file_system };
-    let command = api::Import { source, path, selection: selection.clone() };
+    let source = ImportSource {
+        opened,
+        path: own_path,
+        one_file_system: import.one_file_system,
+    };
+    let command = api::Import {
+        source,
+        path,
+        selection: selection.clone(),
+    };
     change_tree(flags, &target, command, &selection, Done::Imported)
         // To the importer, a tar that could not be read only looks cut short.
         .map_err(|failure| read_failure.try_recv().map_or(failure, failed))
@@ -47,10 +67,17 @@ pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
 
 pub fn export(flags: &Global, typed: &OsStr, sparse: Sparse) -> Result<Answer> {
     if std::io::stdout().is_terminal() {
-        return Err(Failure::new("a tar is not written to a terminal", "redirect the output to a file or a pipe"));
+        return Err(Failure::new(
+            "a tar is not written to a terminal",
+            "redirect the output to a file or a pipe",
+        ));
     }
     let (target, path) = Target::path(flags, typed)?;
     let mut listener = Listener::new(flags, b".");
     target.ask(api::Export { path, sparse }, |note| listener.hear(note))?;
-    Ok(if listener.has_unreadable { Answer::No } else { Answer::Yes })
+    Ok(if listener.has_unreadable {
+        Answer::No
+    } else {
+        Answer::Yes
+    })
 }

@@ -38,11 +38,24 @@ fn list(
     show: impl Fn(&[u8]) -> Vec<u8>,
     end: u8,
 ) -> Result<usize> {
-    let (mut count, is_terminal) = (0, std::io::stdout().is_terminal());
+    let mut count = 0;
+    let is_terminal = std::io::stdout().is_terminal();
     target.ask(search, |Found(found)| {
         let line = |(path, is_gone): &(Vec<u8>, bool)| match show(path) {
-            path if flags.json => format!("{}\n", with_path(json!({ "deleted": is_gone }), "path", &path)).into_bytes(),
-            path => [if is_terminal { printable(&path).into_bytes() } else { path }, vec![end]].concat(),
+            path if flags.json => format!(
+                "{}\n",
+                with_path(json!({ "deleted": is_gone }), "path", &path)
+            )
+            .into_bytes(),
+            path => [
+                if is_terminal {
+                    printable(&path).into_bytes()
+                } else {
+                    path
+                },
+                vec![end],
+            ]
+            .concat(),
         };
         count += found.len();
         emit(&found.iter().flat_map(line).collect::<Vec<_>>());
@@ -53,7 +66,14 @@ fn list(
 pub fn find(flags: &Global, find: &Find) -> Result<Answer> {
     let (syntax, extent) = match (find.glob, find.regex) {
         (true, _) => (Syntax::Glob, Extent::Record),
-        (_, is_regex) => (if is_regex { Syntax::Full } else { Syntax::Literal }, Extent::Anything),
+        (_, is_regex) => (
+            if is_regex {
+                Syntax::Full
+            } else {
+                Syntax::Literal
+            },
+            Extent::Anything,
+        ),
     };
     if syntax == Syntax::Literal && find.pattern.as_bytes().contains(&b'/') {
         return Err(Failure::new(
@@ -73,8 +93,19 @@ pub fn find(flags: &Global, find: &Find) -> Result<Answer> {
     patterns::compile(&pattern)?;
     let (target, path) = Target::followed_path(flags, &find.path)?;
     let show = |found: &[u8]| target.show_below(&find.path, &path, found);
-    let search = api::Find { path: path.clone(), pattern, history: find.history };
-    if list(flags, &target, search, show, if find.null { 0 } else { b'\n' })? > 0 {
+    let search = api::Find {
+        path: path.clone(),
+        pattern,
+        history: find.history,
+    };
+    if list(
+        flags,
+        &target,
+        search,
+        show,
+        if find.null { 0 } else { b'\n' },
+    )? > 0
+    {
         return Ok(Answer::Yes);
     } else if syntax == Syntax::Literal && find.pattern.as_bytes().contains(&b'*') {
         crate::output::suggest("--glob makes * stand for any characters");
@@ -90,10 +121,19 @@ pub fn folder(flags: &Global, words: &[OsString]) -> Result<Answer> {
         .map(Into::into)
         .collect();
     if words.is_empty() {
-        return Err(Failure::new("no word is given", "give a part of the folder's name"));
+        return Err(Failure::new(
+            "no word is given",
+            "give a part of the folder's name",
+        ));
     }
     let (target, path) = Target::path(flags, OsStr::new("."))?;
-    match list(flags, &target, api::Where { path, words }, |found| target.show(found), b'\n')? {
+    match list(
+        flags,
+        &target,
+        api::Where { path, words },
+        |found| target.show(found),
+        b'\n',
+    )? {
         0 => warn("No folder below this one has those words in its path."),
         1 => return Ok(Answer::Yes),
         _ => {}
@@ -102,6 +142,10 @@ pub fn folder(flags: &Global, words: &[OsString]) -> Result<Answer> {
 }
 
 pub fn shell_init(shell: Shell) -> Answer {
-    say(if let Shell::Fish = shell { FISH_FUNCTION } else { POSIX_FUNCTION });
+    say(if let Shell::Fish = shell {
+        FISH_FUNCTION
+    } else {
+        POSIX_FUNCTION
+    });
     Answer::Yes
 }

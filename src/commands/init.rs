@@ -13,44 +13,75 @@ use crate::output::{ask, say};
 use crate::passphrase;
 
 pub fn run(flags: &Global, init: &Init) -> Result<()> {
-    let locations: Vec<String> = init.stores.iter().map(|store| stores::locate(store)).collect::<Result<_>>()?;
+    let locations: Vec<String> = init
+        .stores
+        .iter()
+        .map(|store| stores::locate(store))
+        .collect::<Result<_>>()?;
     create(flags, &locations, init.need).map(drop)
 }
 
 /// Returns the passphrase, for a mount that follows.
 pub fn create(flags: &Global, locations: &[String], need: Option<usize>) -> Result<Passphrase> {
     for (at, location) in locations.iter().enumerate() {
-        if let Some(other) = locations[..at].iter().find(|other| stores::overlap(other, location)) {
+        if let Some(other) = locations[..at]
+            .iter()
+            .find(|other| stores::overlap(other, location))
+        {
             return Err(Failure::new(
                 format!("{other} and {location} are the same store, or one is inside the other"),
                 "give each store a place of its own",
             ));
         }
     }
-    let stores: Vec<_> = locations.iter().map(|location| stores::connect(location)).collect();
-    let (count, need) = (stores.len(), need.unwrap_or(stores.len().max(2) - 1));
+    let stores: Vec<_> = locations
+        .iter()
+        .map(|location| stores::connect(location))
+        .collect();
+    let count = stores.len();
+    let need = need.unwrap_or(stores.len().max(2) - 1);
     annal_log::check_fit(&stores, need)?;
-    let (plan, passphrase) = (Plan::new(locations[0].clone(), true)?, passphrase::get(flags, true)?);
-    annal_log::create(&Env::system(), &stores, need, Settings::default(), &passphrase, Cost::DEFAULT)?;
+    let plan = Plan::new(locations[0].clone(), true)?;
+    let passphrase = passphrase::get(flags, true)?;
+    annal_log::create(
+        &Env::system(),
+        &stores,
+        need,
+        Settings::default(),
+        &passphrase,
+        Cost::DEFAULT,
+    )?;
     // Opening it makes the root folder, and shows that it can be opened.
     let session = plan.open(&passphrase)?;
-    let wants_code =
-        !flags.json && !flags.yes && ask("Make a recovery code, in case the passphrase is forgotten?") == Some(true);
+    let wants_code = !flags.json
+        && !flags.yes
+        && ask("Make a recovery code, in case the passphrase is forgotten?") == Some(true);
     let code = wants_code.then(passphrase::recovery_code);
     if let Some(code) = &code {
-        session.volume.writer()?.change_slots(None, Some((RECOVERY_SLOT, code, Cost::LEAST)))?;
+        session.volume.writer()?.change_slots(
+            None,
+            Some((RECOVERY_SLOT, &passphrase::stretch(code, Cost::LEAST))),
+        )?;
     }
     session.volume.close()?;
     for store in stores.iter().filter(|store| store.is_versioned()) {
         super::store::warn_of_versions(store.location());
     }
     if flags.json {
-        say(json!({ "volume": session.volume.log().keys().volume().to_string(), "stores": locations, "need": need }));
+        say(
+            json!({ "volume": session.volume.log().keys().volume().to_string(), "stores": locations, "need": need }),
+        );
         return Ok(passphrase);
     }
-    say(format!("Made a volume in {}.", printable(locations.join(", ").as_bytes())));
+    say(format!(
+        "Made a volume in {}.",
+        printable(locations.join(", ").as_bytes())
+    ));
     say(survival(count, need));
-    say(format!("History is kept by the policy {}, which `annal retain` changes.", session.volume.policy()));
+    say(format!(
+        "History is kept by the policy {}, which `annal retain` changes.",
+        session.volume.policy()
+    ));
     say("Without the passphrase, nothing can be read.");
     if let Some(code) = code {
         super::key::show_code(flags, &code);

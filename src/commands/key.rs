@@ -3,6 +3,7 @@
 use annal_api::commands::{KeyOrder, KeysReply};
 use annal_api::text::printable;
 use annal_api::{Result, commands as api};
+use annal_log::Cost;
 use serde_json::json;
 
 use super::Answer;
@@ -18,23 +19,41 @@ pub fn run(flags: &Global, command: &KeyCommand) -> Result<Answer> {
     | KeyCommand::Remove { target, .. }
     | KeyCommand::Recovery { target }
     | KeyCommand::Destroy { target }) = command;
-    let (target, mut code) = (Target::volume(flags, target)?, None);
+    let target = Target::volume(flags, target)?;
+    let mut code = None;
     match command {
-        KeyCommand::Remove { name, .. } => {
-            confirm(flags, &format!("The passphrase of the slot {name:?} will no longer open the volume."))?
-        }
-        KeyCommand::Destroy { .. } => {
-            confirm(flags, "Nobody will ever be able to read the volume or its history again.")?
-        }
+        KeyCommand::Remove { name, .. } => confirm(
+            flags,
+            &format!("The passphrase of the slot {name:?} will no longer open the volume."),
+        )?,
+        KeyCommand::Destroy { .. } => confirm(
+            flags,
+            "Nobody will ever be able to read the volume or its history again.",
+        )?,
         _ => {}
     }
-    let passphrase = target.passphrase()?;
+    // Destroying has its own way to the stores.
+    let proof = match command {
+        KeyCommand::Destroy { .. } => None,
+        _ => target.proof()?,
+    };
+    let stretch_new =
+        |new| passphrase::get_new(new).map(|new| passphrase::stretch(&new, Cost::DEFAULT));
     let order = match command {
         KeyCommand::List { .. } => KeyOrder::List,
-        KeyCommand::Add { name, new, .. } => KeyOrder::Add { name: name.clone(), new: passphrase::get_new(new)? },
-        KeyCommand::Change { name, new, .. } => KeyOrder::Change { name: name.clone(), new: passphrase::get_new(new)? },
+        KeyCommand::Add { name, new, .. } => KeyOrder::Add {
+            name: name.clone(),
+            new: stretch_new(new)?,
+        },
+        KeyCommand::Change { name, new, .. } => KeyOrder::Change {
+            name: name.clone(),
+            new: stretch_new(new)?,
+        },
         KeyCommand::Remove { name, .. } => KeyOrder::Remove(name.clone()),
-        KeyCommand::Recovery { .. } => KeyOrder::Recovery(code.insert(passphrase::recovery_code()).clone()),
+        KeyCommand::Recovery { .. } => KeyOrder::Recovery(passphrase::stretch(
+            code.insert(passphrase::recovery_code()),
+            Cost::LEAST,
+        )),
         KeyCommand::Destroy { .. } => KeyOrder::Destroy,
     };
     let mut answer = Answer::Yes;
@@ -50,7 +69,10 @@ pub fn run(flags: &Global, command: &KeyCommand) -> Result<Answer> {
             }
         }
         (KeysReply::KeepsOldKeys(store), _) => {
-            warn(&format!("warning: {} was not reached, and still has the old key slots", printable(store.as_bytes())));
+            warn(&format!(
+                "warning: {} was not reached, and still has the old key slots",
+                printable(store.as_bytes())
+            ));
             if !matches!(command, KeyCommand::Add { .. }) {
                 answer = Answer::No;
             }
@@ -58,7 +80,7 @@ pub fn run(flags: &Global, command: &KeyCommand) -> Result<Answer> {
     };
     match order {
         KeyOrder::Destroy => target.destroy_keys(take)?,
-        order => target.ask(api::ManageKeys { passphrase, order }, take)?,
+        order => target.ask(api::ManageKeys { proof, order }, take)?,
     }
     Ok(answer)
 }
@@ -68,6 +90,8 @@ pub fn show_code(flags: &Global, code: &[u8]) {
     if flags.json {
         return say(json!({ "code": code }));
     }
-    warn("This code works as a passphrase, and is not shown again. Keep it away from this machine.");
+    warn(
+        "This code works as a passphrase, and is not shown again. Keep it away from this machine.",
+    );
     say(code);
 }

@@ -9,7 +9,8 @@ use crate::cli::{Cli, Shell};
 use crate::output::emit;
 
 pub fn write_pages(dir: &Path) -> Result<()> {
-    let written = std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(Cli::command(), dir));
+    let written =
+        std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(Cli::command(), dir));
     written.map_err(|error| Failure::at(dir, error))
 }
 

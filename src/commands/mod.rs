@@ -28,7 +28,10 @@ mod web;
 
 use annal_api::Result;
 
-use crate::cli::{Cli, Command, Global, HistoryCommand, InstallCommand, SearchCommand, SharingCommand, StoreCommand};
+use crate::cli::{
+    Cli, Command, Global, HistoryCommand, InstallCommand, SearchCommand, SharingCommand,
+    StoreCommand,
+};
 
 /// The outcome of a command that worked.
 pub enum Answer {
@@ -44,32 +47,45 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
     let yes = |result: Result<()>| result.map(|()| Answer::Yes);
     let (what, result) = match &command {
         Command::Init(init) => ("make a volume".into(), yes(init::run(flags, init))),
-        Command::Mount(mount) => (format!("mount at {}", mount.dir.display()), yes(mount::run(flags, mount))),
-        Command::Store(command @ StoreCommand::List(_)) => ("list the stores".into(), yes(store::run(flags, command))),
+        Command::Mount(mount) => (
+            format!("mount at {}", mount.dir.display()),
+            yes(mount::run(flags, mount)),
+        ),
+        Command::Store(command @ StoreCommand::List(_)) => {
+            ("list the stores".into(), yes(store::run(flags, command)))
+        }
         Command::Store(command) => ("change the stores".into(), yes(store::run(flags, command))),
         Command::Key(command) => ("manage the keys".into(), key::run(flags, command)),
-        Command::Install(InstallCommand::Service(command)) => {
-            ("manage the service".into(), yes(service::run(flags, command)))
+        Command::Install(InstallCommand::Service(command)) => (
+            "manage the service".into(),
+            yes(service::run(flags, command)),
+        ),
+        Command::Install(InstallCommand::Manual { dir }) => {
+            ("write the manual".into(), yes(manual::write_pages(dir)))
         }
-        Command::Install(InstallCommand::Manual { dir }) => ("write the manual".into(), yes(manual::write_pages(dir))),
         Command::Install(InstallCommand::Completions { shell }) => {
             manual::print_completions(*shell);
             return Ok(Answer::Yes);
         }
         Command::Daemon => ("serve the mount".into(), yes(mount::serve())),
-        Command::Unmount { dir } => (format!("unmount {}", dir.display()), yes(unmount::run(flags, dir))),
-        Command::Status(of) => {
-            (format!("show the status of {}", of.target.display()), yes(status::run(flags, &of.target)))
-        }
+        Command::Unmount { dir } => (
+            format!("unmount {}", dir.display()),
+            yes(unmount::run(flags, dir)),
+        ),
+        Command::Status(of) => (
+            format!("show the status of {}", of.target.display()),
+            yes(status::run(flags, &of.target)),
+        ),
         Command::History(command) => run_history(flags, command),
         Command::Search(command) => run_search(flags, command),
         Command::Sharing(command) => {
             let (what, result) = run_sharing(flags, command);
             (what.into(), yes(result))
         }
-        Command::Check { target: of, repair } => {
-            (format!("check {}", of.target.display()), check::run(flags, &of.target, *repair))
-        }
+        Command::Check { target: of, repair } => (
+            format!("check {}", of.target.display()),
+            check::run(flags, &of.target, *repair),
+        ),
     };
     result.map_err(|failure| failure.during(format!("cannot {what}")))
 }
@@ -78,43 +94,93 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
 fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answer>) {
     let yes = |result: Result<()>| result.map(|()| Answer::Yes);
     match command {
-        HistoryCommand::Log(log) => (format!("list the history of {}", log.path.display()), yes(log::run(flags, log))),
+        HistoryCommand::Log(log) => (
+            format!("list the history of {}", log.path.display()),
+            yes(log::run(flags, log)),
+        ),
         HistoryCommand::Diff(diff) => {
-            let other = diff.new.as_ref().map_or(String::new(), |new| format!(" with {}", new.display()));
-            (format!("compare {}{other}", diff.old.display()), diff::run(flags, diff))
+            let other = diff
+                .new
+                .as_ref()
+                .map_or(String::new(), |new| format!(" with {}", new.display()));
+            (
+                format!("compare {}{other}", diff.old.display()),
+                diff::run(flags, diff),
+            )
         }
-        HistoryCommand::Restore(restore) => {
-            (format!("restore {}", restore.source.display()), restore::restore(flags, restore))
-        }
-        HistoryCommand::Undo(undo) => (format!("undo change {}", undo.change), restore::undo(flags, undo)),
-        HistoryCommand::Merge(merge) => (format!("merge {}", merge.branch), restore::merge(flags, merge)),
-        HistoryCommand::Snapshot(command) => ("manage the snapshots".into(), yes(names::snapshot(flags, command))),
-        HistoryCommand::Branch(command) => ("manage the branches".into(), yes(names::branch(flags, command))),
-        HistoryCommand::Retain { target, policy } => {
-            ("manage the retention policy".into(), yes(space::retain(flags, &target.target, policy.as_ref())))
-        }
-        HistoryCommand::Quota { target, size, user: Some(user) } => {
-            (format!("manage the quota of {user}"), yes(team::quota(flags, &target.target, user, *size)))
-        }
-        HistoryCommand::Quota { target, size, user: None } => {
-            ("manage the quota".into(), yes(space::quota(flags, &target.target, *size)))
-        }
-        HistoryCommand::History(switching) => {
-            (format!("switch the history of {}", switching.path.display()), yes(space::switch(flags, switching)))
-        }
-        HistoryCommand::Forget { path, past } => {
-            (format!("forget {}", path.display()), space::forget(flags, path, *past))
-        }
-        HistoryCommand::Gc { target, dry_run, trust_clock } => {
-            ("free space".into(), yes(space::collect(flags, &target.target, *dry_run, *trust_clock)))
-        }
-        HistoryCommand::Du { path } => (format!("measure {}", path.display()), yes(space::measure(flags, path))),
-        HistoryCommand::Import(import) => {
-            (format!("import {}", import.source.display()), exchange::import(flags, import))
-        }
-        HistoryCommand::Export { path, sparse } => {
-            (format!("export {}", path.display()), exchange::export(flags, path, (*sparse).into()))
-        }
+        HistoryCommand::Restore(restore) => (
+            format!("restore {}", restore.source.display()),
+            restore::restore(flags, restore),
+        ),
+        HistoryCommand::Undo(undo) => (
+            format!("undo change {}", undo.change),
+            restore::undo(flags, undo),
+        ),
+        HistoryCommand::Merge(merge) => (
+            format!("merge {}", merge.branch),
+            restore::merge(flags, merge),
+        ),
+        HistoryCommand::Snapshot(command) => (
+            "manage the snapshots".into(),
+            yes(names::snapshot(flags, command)),
+        ),
+        HistoryCommand::Branch(command) => (
+            "manage the branches".into(),
+            yes(names::branch(flags, command)),
+        ),
+        HistoryCommand::Retain { target, policy } => (
+            "manage the retention policy".into(),
+            yes(space::retain(flags, &target.target, policy.as_ref())),
+        ),
+        HistoryCommand::Quota {
+            target,
+            size,
+            user: Some(user),
+        } => (
+            format!("manage the quota of {user}"),
+            yes(team::quota(flags, &target.target, user, *size)),
+        ),
+        HistoryCommand::Quota {
+            target,
+            size,
+            user: None,
+        } => (
+            "manage the quota".into(),
+            yes(space::quota(flags, &target.target, *size)),
+        ),
+        HistoryCommand::History(switching) => (
+            format!("switch the history of {}", switching.path.display()),
+            yes(space::switch(flags, switching)),
+        ),
+        HistoryCommand::Forget { path, past } => (
+            format!("forget {}", path.display()),
+            space::forget(flags, path, *past),
+        ),
+        HistoryCommand::Gc {
+            target,
+            dry_run,
+            trust_clock,
+        } => (
+            "free space".into(),
+            yes(space::collect(
+                flags,
+                &target.target,
+                *dry_run,
+                *trust_clock,
+            )),
+        ),
+        HistoryCommand::Du { path } => (
+            format!("measure {}", path.display()),
+            yes(space::measure(flags, path)),
+        ),
+        HistoryCommand::Import(import) => (
+            format!("import {}", import.source.display()),
+            exchange::import(flags, import),
+        ),
+        HistoryCommand::Export { path, sparse } => (
+            format!("export {}", path.display()),
+            exchange::export(flags, path, (*sparse).into()),
+        ),
     }
 }
 
@@ -122,12 +188,24 @@ fn run_search(flags: &Global, command: &SearchCommand) -> (String, Result<Answer
     let yes = |result: Result<()>| result.map(|()| Answer::Yes);
     match command {
         SearchCommand::Grep(grep) => ("search".into(), grep::run(flags, grep)),
-        SearchCommand::Find(find) => (format!("search {}", find.path.display()), find::find(flags, find)),
+        SearchCommand::Find(find) => (
+            format!("search {}", find.path.display()),
+            find::find(flags, find),
+        ),
         SearchCommand::Where { words } => ("search this folder".into(), find::folder(flags, words)),
         SearchCommand::ShellInit { shell } => (String::new(), Ok(find::shell_init(*shell))),
-        SearchCommand::Watch(watch) => (format!("watch {}", watch.path.display()), yes(watch::run(flags, watch))),
-        SearchCommand::Trace(of) => (format!("trace {}", of.target.display()), yes(trace::trace(flags, &of.target))),
-        SearchCommand::Top(top) => (format!("trace {}", top.target.target.display()), yes(trace::top(flags, top))),
+        SearchCommand::Watch(watch) => (
+            format!("watch {}", watch.path.display()),
+            yes(watch::run(flags, watch)),
+        ),
+        SearchCommand::Trace(of) => (
+            format!("trace {}", of.target.display()),
+            yes(trace::trace(flags, &of.target)),
+        ),
+        SearchCommand::Top(top) => (
+            format!("trace {}", top.target.target.display()),
+            yes(trace::top(flags, top)),
+        ),
     }
 }
 

@@ -11,8 +11,8 @@ use annal_api::mounts::MountInfo;
 use annal_api::socket::Client;
 use annal_api::text::printable;
 use annal_api::{
-    DaemonReply, Failure, Message, MountOrder, NEW_PASSPHRASE_VARIABLE, PASSPHRASE_VARIABLE, Passphrase, Request,
-    Result, mounts, remote, state, stores,
+    DaemonReply, Failure, Message, MountOrder, NEW_PASSPHRASE_VARIABLE, PASSPHRASE_VARIABLE,
+    Passphrase, Request, Result, mounts, remote, state, stores,
 };
 use annal_client::Address;
 use annal_daemon::process::Mounted;
@@ -48,33 +48,51 @@ type Started = Result<Option<String>>;
 
 pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     let point = mounts::resolve(&mount.dir).map_err(|error| Failure::at(&mount.dir, error))?;
-    let (state_root, order) = (state::root()?, MountOrder { point: point.clone(), view: mount.view.to_view() });
+    let state_root = state::root()?;
+    let order = MountOrder {
+        point: point.clone(),
+        view: mount.view.to_view(),
+    };
     if state_root.starts_with(&point) {
         return Err(Failure::new(
-            format!("the state directory {} is inside the mount point", state_root.display()),
+            format!(
+                "the state directory {} is inside the mount point",
+                state_root.display()
+            ),
             "set ANNAL_STATE_DIR to a folder elsewhere",
         ));
     }
     let report = |pid: u32, warning: Option<String>| {
         // The helper for fstab has more to note.
-        if !std::env::args_os().next().is_some_and(|program| crate::fstab::is_helper(&program)) {
+        if !std::env::args_os()
+            .next()
+            .is_some_and(|program| crate::fstab::is_helper(&program))
+        {
             crate::fstab::note_options(&point, &[]);
         }
-        warning.inspect(|warning| warn(&format!("warning: {}", printable(warning.as_bytes()))));
+        if let Some(warning) = &warning {
+            warn(&format!("warning: {}", printable(warning.as_bytes())));
+        }
         if flags.json {
-            say(with_path(json!({ "pid": pid }), "mount", point.as_os_str().as_bytes()));
+            say(with_path(
+                json!({ "pid": pid }),
+                "mount",
+                point.as_os_str().as_bytes(),
+            ));
         }
     };
     let source = if let Some(existing) = named_mount(&mount.volume) {
         check_beside(mount, &point)?;
         let daemon = target::daemon_of(&existing)?;
-        match add_to(&daemon, &order, None)? {
+        match add_to(&daemon, &order)? {
             Added::To(pid) => {
                 report(pid, None);
                 return Ok(());
             }
             Added::Elsewhere(address) => {
-                Source::Served(served(mount, &point, state_root, |view| Ok(Address { view, ..*address }))?)
+                Source::Served(served(mount, &point, state_root, |view| {
+                    Ok(Address { view, ..*address })
+                })?)
             }
         }
     } else if remote::is_url(&mount.volume) {
@@ -83,13 +101,20 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     } else {
         let plan = stored(flags, mount, &point)?;
         // A mount that follows, or one that is to replace the writer, needs a process of its own.
-        let may_share = !mount.foreground && !mount.open.take_over && (plan.writing || mount.view.at.is_some());
-        let writer = if may_share && holds_volume(&plan) { target::writer_of(&plan)? } else { None };
+        let may_share =
+            !mount.foreground && !mount.open.take_over && (plan.writing || mount.view.at.is_some());
+        let writer = if may_share && holds_volume(&plan) {
+            target::writer_of(&plan)?
+        } else {
+            None
+        };
         if let Some(daemon) = writer {
             // Whoever may use the daemon can read and change every branch already.
-            let passphrase = if mount.view.branch.is_some() { None } else { Some(passphrase::get(flags, false)?) };
+            if mount.view.branch.is_none() {
+                check_passphrase(&daemon, &passphrase::get(flags, false)?)?;
+            }
             std::fs::create_dir_all(&point).map_err(|error| Failure::at(&point, error))?;
-            if let Added::To(pid) = add_to(&daemon, &order, passphrase)? {
+            if let Added::To(pid) = add_to(&daemon, &order)? {
                 report(pid, None);
             }
             return Ok(());
@@ -115,7 +140,11 @@ fn stored(flags: &Global, mount: &Mount, point: &Path) -> Result<Plan> {
             "give its URL, or leave them out",
         ));
     }
-    let plan = Plan::with(&mount.volume, !mount.view.read_only && mount.view.at.is_none(), &mount.open.to_options())?;
+    let plan = Plan::with(
+        &mount.volume,
+        !mount.view.read_only && mount.view.at.is_none(),
+        &mount.open.to_options(),
+    )?;
     if stores::overlap(&plan.location, point) {
         return Err(stores::overlap_failure(&plan.location, point));
     }
@@ -129,7 +158,10 @@ fn holds_volume(plan: &Plan) -> bool {
 
 fn unlock_or_create(flags: &Global, mount: &Mount, plan: &Plan) -> Result<Passphrase> {
     match annal_log::volume_id(&*stores::connect(&plan.location)) {
-        Err(LogError::NotAVolume { contents: Contents::Missing | Contents::Empty, .. }) if mount.create => {
+        Err(LogError::NotAVolume {
+            contents: Contents::Missing | Contents::Empty,
+            ..
+        }) if mount.create => {
             super::init::create(flags, std::slice::from_ref(&plan.location), None)
         }
         Err(error) => Err(error.into()),
@@ -144,7 +176,8 @@ fn named_mount(typed: &OsStr) -> Option<MountInfo> {
     }
     let path = mounts::resolve(Path::new(typed)).ok()?;
     mounts::containing(&path).filter(|mount| {
-        mount.point == path && annal_log::volume_id(&*stores::connect(&path.to_string_lossy())).is_err()
+        mount.point == path
+            && annal_log::volume_id(&*stores::connect(&path.to_string_lossy())).is_err()
     })
 }
 
@@ -158,7 +191,8 @@ fn check_beside(mount: &Mount, point: &Path) -> Result<()> {
         || !open.moved.is_empty()
     {
         return Err(Failure::new(
-            "--create, --foreground, --store, --take-over, --degraded and --accept-rollback are for opening a volume, and this one is open",
+            "--create, --foreground, --store, --take-over, --degraded and --accept-rollback are \
+             for opening a volume, and this one is open",
             "leave them out, or name one of its stores",
         ));
     }
@@ -172,8 +206,29 @@ enum Added {
     Elsewhere(Box<Address>),
 }
 
+fn check_passphrase(daemon: &Client, passphrase: &[u8]) -> Result<()> {
+    let proof = passphrase::prove(passphrase, |attempt| {
+        let mut tried = Default::default();
+        daemon.ask(
+            annal_api::Viewpoint::Branch(None),
+            attempt,
+            &mut |message| {
+                if let Message::Reply(reply) = message {
+                    tried = reply;
+                }
+                true
+            },
+        )?;
+        Ok(tried)
+    })?;
+    if proof.is_none() {
+        return Err(annal_log::Error::WrongPassphrase.into());
+    }
+    Ok(())
+}
+
 /// Has a daemon that has the volume open make one more mount.
-fn add_to(daemon: &Client, order: &MountOrder, passphrase: Option<Passphrase>) -> Result<Added> {
+fn add_to(daemon: &Client, order: &MountOrder) -> Result<Added> {
     // The kernel would have that daemon wait for this very mount.
     if mounts::is_automount_point(&order.point) {
         return Err(Failure::new(
@@ -182,22 +237,25 @@ fn add_to(daemon: &Client, order: &MountOrder, passphrase: Option<Passphrase>) -
         ));
     }
     let mut pid = 0;
-    let referred = daemon.ask_or_refer(&Request::Mount { order: order.clone(), passphrase }, &mut |message| {
+    let referred = daemon.ask_or_refer(&Request::Mount(order.clone()), &mut |message| {
         if let Message::Reply(DaemonReply::Daemon(daemon)) = message {
             pid = daemon.pid;
         }
         true
     })?;
-    Ok(referred.map_or(Added::To(pid), |address| Added::Elsewhere(Box::new(address))))
+    Ok(referred.map_or(Added::To(pid), |address| {
+        Added::Elsewhere(Box::new(address))
+    }))
 }
 
 fn served(
     mount: &Mount,
     point: &Path,
     state_root: PathBuf,
-    address: impl FnOnce(annal_wire::View) -> Result<Address>,
+    address: impl FnOnce(annal_wire::Attachment) -> Result<Address>,
 ) -> Result<process::remote::Plan> {
-    let (open, view) = (&mount.open, &mount.view);
+    let open = &mount.open;
+    let view = &mount.view;
     if mount.create
         || open.take_over
         || open.degraded
@@ -206,19 +264,26 @@ fn served(
         || !open.moved.is_empty()
     {
         return Err(Failure::new(
-            "--create, --store, --take-over, --degraded, --accept-rollback and --on-health are about stores, which the server holds",
+            "--create, --store, --take-over, --degraded, --accept-rollback and --on-health are \
+             about stores, which the server holds",
             "leave them out here",
         ));
     }
-    // Without the owners, whoever can write the volume would choose what runs as this user, and what it may open.
-    if !mount.numeric_owners && view.mount_options.iter().any(|option| option == "suid" || option == "dev") {
+    // Without the owners, whoever can write the volume would choose what runs as this user, and
+    // what it may open.
+    if !mount.numeric_owners
+        && view
+            .mount_options
+            .iter()
+            .any(|option| option == "suid" || option == "dev")
+    {
         return Err(Failure::new(
             "suid and dev need the true owners of a served volume's files",
             "add --numeric-owners, or leave them out",
         ));
     }
     check_point(point, false)?;
-    let view = annal_wire::View {
+    let view = annal_wire::Attachment {
         branch: view.branch.clone(),
         at: view.at.clone(),
         marker: view.to_view().marker.map(Into::into),
@@ -228,7 +293,13 @@ fn served(
     };
     let address = address(view)?;
     let timeout = mount.timeout.unwrap_or(DEFAULT_TIMEOUT);
-    Ok(process::remote::Plan { address, state_root, memory_bytes: open.memory, cache_bytes: open.cache, timeout })
+    Ok(process::remote::Plan {
+        address,
+        state_root,
+        memory_bytes: open.memory,
+        cache_bytes: open.cache,
+        timeout,
+    })
 }
 
 /// Clears a mount whose daemon has died, and refuses a folder whose contents a mount would hide.
@@ -248,9 +319,14 @@ fn check_point(point: &Path, may_be_missing: bool) -> Result<()> {
             format!("{} is not empty", point.display()),
             "choose an empty folder; a mount would hide what is there",
         )),
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(Failure::at(point, error)),
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(Failure::at(point, error))
+        }
         Err(_) if may_be_missing => Ok(()),
-        Err(_) => Err(Failure::new(format!("{} does not exist", point.display()), "make it with `mkdir`")),
+        Err(_) => Err(Failure::new(
+            format!("{} does not exist", point.display()),
+            "make it with `mkdir`",
+        )),
     }
 }
 
@@ -261,9 +337,13 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
     };
     state.prepare()?;
     let failed = |cause: String| {
-        Failure::new(format!("the daemon did not start: {cause}"), format!("see {}", state.log_path().display()))
+        Failure::new(
+            format!("the daemon did not start: {cause}"),
+            format!("see {}", state.log_path().display()),
+        )
     };
-    let mut command = Command::new(std::env::current_exe().map_err(|error| failed(error.to_string()))?);
+    let mut command =
+        Command::new(std::env::current_exe().map_err(|error| failed(error.to_string()))?);
     // A search path that leads into the mount would make the daemon wait for itself.
     let search_path = std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into());
     let outside = std::env::split_paths(&search_path)
@@ -282,23 +362,35 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
         .spawn()
         .map_err(|error| failed(error.to_string()))?;
     let mut line = String::new();
-    let sent = serde_json::to_writer(child.stdin.take().expect("it was piped"), launch).map_err(std::io::Error::from);
-    let _ = sent.and_then(|()| BufReader::new(child.stdout.take().expect("it was piped")).read_line(&mut line));
-    let started =
-        serde_json::from_str::<Started>(&line).unwrap_or_else(|_| Err(failed("it ended without a word".into())));
-    started.inspect_err(|_| _ = child.wait()).map(|warning| (child.id(), warning))
+    let sent = serde_json::to_writer(child.stdin.take().expect("it was piped"), launch)
+        .map_err(std::io::Error::from);
+    let _ = sent.and_then(|()| {
+        BufReader::new(child.stdout.take().expect("it was piped")).read_line(&mut line)
+    });
+    let started = serde_json::from_str::<Started>(&line)
+        .unwrap_or_else(|_| Err(failed("it ended without a word".into())));
+    started
+        .inspect_err(|_| _ = child.wait())
+        .map(|warning| (child.id(), warning))
 }
 
 /// The daemon's side of [`spawn`].
 pub fn serve() -> Result<()> {
     // The buffer of `stdin` itself would keep the passphrase for good.
-    let pipe = std::io::stdin().as_fd().try_clone_to_owned().map_err(|error| Failure::at("/dev/stdin", error))?;
+    let pipe = std::io::stdin()
+        .as_fd()
+        .try_clone_to_owned()
+        .map_err(|error| Failure::at("/dev/stdin", error))?;
     let launch = serde_json::from_reader(BufReader::new(std::fs::File::from(pipe)))
         .map_err(|error| Failure::new(error, "use `annal mount`"))?;
     let daemon = start(launch);
-    // Not before: at an automount point, autofs lets only the caller's process group through to mount.
+    // Not before: at an automount point, autofs lets only the caller's process group through to
+    // mount.
     let _ = rustix::process::setsid();
-    let started: Started = daemon.as_ref().map(|daemon| daemon.warning()).map_err(Failure::clone);
+    let started: Started = daemon
+        .as_ref()
+        .map(|daemon| daemon.warning())
+        .map_err(Failure::clone);
     let _ = writeln!(std::io::stdout(), "{}", json!(started));
     daemon.map(|daemon| daemon.run())
 }

@@ -11,13 +11,19 @@ use crate::target::Target;
 
 pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
     match command {
-        SnapshotCommand::List(of) => {
-            Target::volume(flags, &of.target)?.ask(api::ListSnapshots, |snapshot| show_snapshot(flags, snapshot))
-        }
+        SnapshotCommand::List(of) => Target::volume(flags, &of.target)?
+            .ask(api::ListSnapshots, |snapshot| {
+                show_snapshot(flags, snapshot)
+            }),
         SnapshotCommand::Create { target, name } => {
-            let chosen =
-                name.clone().unwrap_or_else(|| jiff::Timestamp::now().strftime("snap-%Y%m%dT%H%M%S%.3fZ").to_string());
-            Target::volume(flags, target)?.run(api::CreateSnapshot { name: chosen.clone() })?;
+            let chosen = name.clone().unwrap_or_else(|| {
+                jiff::Timestamp::now()
+                    .strftime("snap-%Y%m%dT%H%M%S%.3fZ")
+                    .to_string()
+            });
+            Target::volume(flags, target)?.run(api::CreateSnapshot {
+                name: chosen.clone(),
+            })?;
             match name {
                 _ if flags.json => say(json!({ "name": chosen })),
                 None => say(chosen),
@@ -26,17 +32,24 @@ pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
             Ok(())
         }
         SnapshotCommand::Delete(named) => {
-            confirm(flags, &format!("What only the snapshot {:?} keeps will be lost.", named.name))?;
-            Target::volume(flags, &named.target)?.run(api::DeleteSnapshot { name: named.name.clone() })
+            confirm(
+                flags,
+                &format!(
+                    "What only the snapshot {:?} keeps will be lost.",
+                    named.name
+                ),
+            )?;
+            Target::volume(flags, &named.target)?.run(api::DeleteSnapshot {
+                name: named.name.clone(),
+            })
         }
     }
 }
 
 pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
     match command {
-        BranchCommand::List(of) => {
-            Target::volume(flags, &of.target)?.ask(api::ListBranches, |branch| show_branch(flags, branch))
-        }
+        BranchCommand::List(of) => Target::volume(flags, &of.target)?
+            .ask(api::ListBranches, |branch| show_branch(flags, branch)),
         BranchCommand::Create { named, from, lasts } => {
             Target::volume(flags, &named.target)?.run(api::CreateBranch {
                 name: named.name.clone(),
@@ -51,9 +64,14 @@ pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
         BranchCommand::Delete(named) => {
             confirm(
                 flags,
-                &format!("The changes on the branch {:?} that have not been merged will be lost.", named.name),
+                &format!(
+                    "The changes on the branch {:?} that have not been merged will be lost.",
+                    named.name
+                ),
             )?;
-            Target::volume(flags, &named.target)?.run(api::DeleteBranch { name: named.name.clone() })
+            Target::volume(flags, &named.target)?.run(api::DeleteBranch {
+                name: named.name.clone(),
+            })
         }
     }
 }
@@ -62,11 +80,24 @@ fn show_snapshot(flags: &Global, SnapshotInfo { name, time, branch }: SnapshotIn
     if flags.json {
         return say(json!({ "name": name, "time": timestamp(time).to_string(), "branch": branch }));
     }
-    let line = format!("{name:<24}  {}  of {}", local_time(time), branch.as_deref().unwrap_or("a deleted branch"));
+    let line = format!(
+        "{name:<24}  {}  of {}",
+        local_time(time),
+        branch.as_deref().unwrap_or("a deleted branch")
+    );
     say(printable(line.as_bytes()));
 }
 
-fn show_branch(flags: &Global, BranchInfo { name, from, time, expires, mounted }: BranchInfo) {
+fn show_branch(
+    flags: &Global,
+    BranchInfo {
+        name,
+        from,
+        time,
+        expires,
+        mounted,
+    }: BranchInfo,
+) {
     if flags.json {
         let expires = expires.map(|time| timestamp(time).to_string());
         return say(
@@ -78,7 +109,10 @@ fn show_branch(flags: &Global, BranchInfo { name, from, time, expires, mounted }
         expires.map(|time| format!("until {}", local_time(time))),
         mounted.then(|| "mounted".into()),
     ];
-    let line =
-        format!("{name:<24}  {}  {}", local_time(time), remarks.into_iter().flatten().collect::<Vec<_>>().join(", "));
+    let line = format!(
+        "{name:<24}  {}  {}",
+        local_time(time),
+        remarks.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    );
     say(printable(line.trim_end().as_bytes()));
 }

@@ -22,7 +22,11 @@ const RESERVED_BYTES: u64 = 96 << 20;
 
 pub fn identity(flags: &Global) -> Result<()> {
     let key = identity::own()?.public().to_string();
-    say(if flags.json { json!({ "key": key }).to_string() } else { key });
+    say(if flags.json {
+        json!({ "key": key }).to_string()
+    } else {
+        key
+    });
     Ok(())
 }
 
@@ -36,18 +40,32 @@ fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
     }
     let mut plans: Vec<(&str, Plan)> = Vec::new();
     for typed in serve.volumes.iter().map(|typed| typed.as_bytes()) {
-        let name = typed.iter().position(|byte| *byte == b'=').and_then(|end| str::from_utf8(&typed[..end]).ok());
-        let name = name.filter(|name| remote::is_volume_name(name)).ok_or_else(|| {
-            let cause = format!("{} is not NAME=VOLUME", String::from_utf8_lossy(typed));
-            Failure::new(cause, "write team=/srv/vault; a name is up to 64 letters, digits and . _ -")
-        })?;
+        let name = typed
+            .iter()
+            .position(|byte| *byte == b'=')
+            .and_then(|end| str::from_utf8(&typed[..end]).ok());
+        let name = name
+            .filter(|name| remote::is_volume_name(name))
+            .ok_or_else(|| {
+                let cause = format!("{} is not NAME=VOLUME", String::from_utf8_lossy(typed));
+                Failure::new(
+                    cause,
+                    "write team=/srv/vault; a name is up to 64 letters, digits and . _ -",
+                )
+            })?;
         if plans.iter().any(|(other, _)| *other == name) {
-            return Err(Failure::new(format!("two volumes are named {name}"), "give each a name of its own"));
+            return Err(Failure::new(
+                format!("two volumes are named {name}"),
+                "give each a name of its own",
+            ));
         }
         let plan = Plan::with(
             OsStr::from_bytes(&typed[name.len() + 1..]),
             true,
-            &OpenOptions { memory, ..serve.open.to_options() },
+            &OpenOptions {
+                memory,
+                ..serve.open.to_options()
+            },
         )?;
         plan.state()?;
         plans.push((name, plan));
@@ -72,47 +90,106 @@ fn join(flags: &Global, serve: &Serve) -> Result<()> {
             "raise --memory, which is for all of them",
         )
     })?;
-    let (etcd, identity) = (super::cluster::connect(&serve.etcd)?, identity::own()?);
-    let (socket, passphrase) = (gateways::listen(listen)?, passphrase::get(flags, false)?);
+    let etcd = super::cluster::connect(&serve.etcd)?;
+    let identity = identity::own()?;
+    let socket = gateways::listen(listen)?;
+    let passphrase = passphrase::get(flags, false)?;
     let own = || {
-        let (bound, typed) = (socket.local_addr().ok()?, listen.rsplit_once(':')?.0);
-        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        Some(format!("{}:{}", if bound.ip().is_unspecified() { &machine } else { typed }, bound.port()))
+        let bound = socket.local_addr().ok()?;
+        let typed = listen.rsplit_once(':')?.0;
+        let machine = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+        Some(format!(
+            "{}:{}",
+            if bound.ip().is_unspecified() {
+                &machine
+            } else {
+                typed
+            },
+            bound.port()
+        ))
     };
-    let address = serve.node.advertise.clone().or_else(own).filter(|address| remote::is_host(address));
-    let address =
-        address.ok_or_else(|| Failure::new("the address for clients is not HOST:PORT", "give it with --advertise"))?;
+    let address = serve
+        .node
+        .advertise
+        .clone()
+        .or_else(own)
+        .filter(|address| remote::is_host(address));
+    let address = address.ok_or_else(|| {
+        Failure::new(
+            "the address for clients is not HOST:PORT",
+            "give it with --advertise",
+        )
+    })?;
     let plan = Plan {
-        options: OpenOptions { memory, cache: serve.open.cache / room, ..serve.open.to_options() },
+        options: OpenOptions {
+            memory,
+            cache: serve.open.cache / room,
+            ..serve.open.to_options()
+        },
         ..Plan::new(String::new(), false)?
     };
     process::start_logging();
-    let (key, room) = (identity.public().to_string(), room as usize);
-    let record = annal_cluster::Node { address: address.clone(), key: key.clone(), room, is_draining: false };
-    let node = Node::new(annal_cluster::Member::join(etcd, name, record)?, passphrase, plan, room, &identity);
-    node.run(identity, socket, crate::allocator::empty_this_threads_cache, || {
-        let url = format!("annal://{address}/");
-        say(match flags.json {
-            true => json!({ "url": url, "key": key, "node": name }).to_string(),
-            false => format!("Serving the cluster's volumes as {name}, at {url}NAME with the key {key}"),
-        })
-    })
+    let key = identity.public().to_string();
+    let room = room as usize;
+    let record = annal_cluster::Node {
+        address: address.clone(),
+        key: key.clone(),
+        room,
+        is_draining: false,
+    };
+    let node = Node::new(
+        annal_cluster::Member::join(etcd, name, record)?,
+        passphrase,
+        plan,
+        room,
+        &identity,
+    );
+    node.run(
+        identity,
+        socket,
+        crate::allocator::empty_this_threads_cache,
+        || {
+            let url = format!("annal://{address}/");
+            say(if flags.json {
+                json!({ "url": url, "key": key, "node": name }).to_string()
+            } else {
+                format!("Serving the cluster's volumes as {name}, at {url}NAME with the key {key}")
+            })
+        },
+    )
 }
 
 pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
     crate::allocator::use_small_pages();
     crate::allocator::return_memory_at_once();
     let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
+    );
     if serve.volumes.is_empty() {
         return join(flags, serve);
     }
-    let (plans, identity, mut volumes) = (plans(serve)?, identity::own()?, Vec::new());
+    let plans = plans(serve)?;
+    let identity = identity::own()?;
+    let mut volumes: Vec<std::sync::Arc<Offered>> = Vec::new();
     process::start_logging();
     // Clients that come while the volumes are being opened wait in the kernel's queue.
-    let (own, key) = (serve.listen.as_deref().map(gateways::listen).transpose()?, identity.public());
-    let unproved =
-        |address: &str| gateways::listen_nearby(address, serve.site.insecure, "NFS and 9P cannot prove who is calling");
+    let own = serve.listen.as_deref().map(gateways::listen).transpose()?;
+    let key = identity.public();
+    let unproved = |address: &str| {
+        gateways::listen_nearby(
+            address,
+            serve.site.insecure,
+            "NFS and 9P cannot prove who is calling",
+        )
+    };
     let others = Gateways {
         http: serve
             .http
@@ -127,7 +204,12 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
     let sockets = [("annal", &own), ("nfs", &others.nfs), ("9p", &others.ninep)];
     let mut starts: Vec<String> = sockets
         .iter()
-        .filter_map(|(scheme, socket)| Some(format!("{scheme}://{}", socket.as_ref()?.local_addr().ok()?)))
+        .filter_map(|(scheme, socket)| {
+            Some(format!(
+                "{scheme}://{}",
+                socket.as_ref()?.local_addr().ok()?
+            ))
+        })
         .collect();
     let site = others.http.as_ref().map(|website| website.url.clone());
     starts.extend(site.iter().map(|site| format!("{site}/dav")));
@@ -135,10 +217,13 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
         if plans.len() > 1 {
             warn(&format!("Opening {name}."));
         }
-        let opened =
-            passphrase::get(flags, false).and_then(|passphrase| Offered::open(Some(name), plan.clone(), &passphrase));
-        let opened =
-            opened.inspect_err(|_| volumes.iter().for_each(|volume: &std::sync::Arc<Offered>| _ = volume.close()));
+        let opened = passphrase::get(flags, false)
+            .and_then(|passphrase| Offered::open(Some(name), plan.clone(), &passphrase));
+        let opened = opened.inspect_err(|_| {
+            for volume in volumes.iter() {
+                volume.close();
+            }
+        });
         volumes.push(opened.map_err(|failure| failure.during(format!("cannot serve {name}")))?);
     }
     server::run(
@@ -147,7 +232,9 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
         others,
         crate::allocator::empty_this_threads_cache,
         || {
-            let urls = starts.iter().flat_map(|start| plans.iter().map(move |(name, _)| format!("{start}/{name}")));
+            let urls = starts
+                .iter()
+                .flat_map(|start| plans.iter().map(move |(name, _)| format!("{start}/{name}")));
             for url in urls.chain(site.map(|site| site + "/")) {
                 say(match (flags.json, remote::is_url(url.as_ref())) {
                     (true, true) => json!({ "url": url, "key": key.to_string() }).to_string(),

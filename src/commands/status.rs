@@ -42,12 +42,26 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
         (_, _, Err(failure)) => (Health::Degraded, Some(failure.cause().into())),
         (_, Some((_, link)), _) if !link.is_connected => (
             Health::Degraded,
-            Some(link.refusal.as_ref().map_or("the server cannot be reached".into(), |refusal| refusal.cause.clone())),
+            Some(
+                link.refusal
+                    .as_ref()
+                    .map_or("the server cannot be reached".into(), |refusal| {
+                        refusal.cause.clone()
+                    }),
+            ),
         ),
-        (status, ..) => status.as_ref().map_or((Health::Ok, None), |status| (status.health, status.problem.clone())),
+        (status, ..) => status.as_ref().map_or((Health::Ok, None), |status| {
+            (status.health, status.problem.clone())
+        }),
     };
-    let pending_bytes = facts.status.as_ref().map_or(0, |status| status.pending_bytes)
-        + facts.link.as_ref().map_or(0, |(_, link)| link.pending_bytes);
+    let pending_bytes = facts
+        .status
+        .as_ref()
+        .map_or(0, |status| status.pending_bytes)
+        + facts
+            .link
+            .as_ref()
+            .map_or(0, |(_, link)| link.pending_bytes);
     if flags.json {
         show_json(&facts, (health, problem), pending_bytes)
     } else {
@@ -57,26 +71,48 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
 }
 
 fn show_json(facts: &Facts, (health, problem): (Health, Option<String>), pending_bytes: u64) {
-    let mut object = facts.status.as_ref().map_or(json!({ "stored_bytes": null }), |status| json!(status));
-    object["stores"] = facts.status.iter().flat_map(|status| &status.stores).map(super::store::as_json).collect();
-    (object["health"], object["problem"], object["pending_bytes"]) =
-        (json!(health), json!(problem), json!(pending_bytes));
+    let mut object = facts
+        .status
+        .as_ref()
+        .map_or(json!({ "stored_bytes": null }), |status| json!(status));
+    object["stores"] = facts
+        .status
+        .iter()
+        .flat_map(|status| &status.stores)
+        .map(super::store::as_json)
+        .collect();
+    object["health"] = json!(health);
+    object["problem"] = json!(problem);
+    object["pending_bytes"] = json!(pending_bytes);
     object["pid"] = json!(facts.pid);
-    object["mounts"] = facts.points.iter().map(|point| point.0.to_string_lossy()).collect();
-    facts.clients.as_ref().inspect(|clients| object["clients"] = json!(clients));
+    object["mounts"] = facts
+        .points
+        .iter()
+        .map(|point| point.0.to_string_lossy())
+        .collect();
+    if let Some(clients) = &facts.clients {
+        object["clients"] = json!(clients);
+    }
     if let Some((url, link)) = &facts.link {
         object["server"] = json!({ "url": url, "user": link.user, "connected": link.is_connected, "round_trips": link.round_trips, "round_trip_micros": link.round_trip_micros });
-        (object["unsent_branches"], object["dropped_changes"]) =
-            (json!(link.unsent_branches), json!(link.dropped_changes));
+        object["unsent_branches"] = json!(link.unsent_branches);
+        object["dropped_changes"] = json!(link.dropped_changes);
     }
     say(object);
 }
 
 fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_bytes: u64) {
     let line = |text: String| say(printable(text.as_bytes()));
-    line(format!("health   {health}{}", problem.map_or(String::new(), |problem| format!(": {problem}"))));
+    line(format!(
+        "health   {health}{}",
+        problem.map_or(String::new(), |problem| format!(": {problem}"))
+    ));
     for point in &facts.points {
-        say(format!("mounted  {} (process {})", printable(point.0.as_os_str().as_bytes()), facts.pid.unwrap_or(0)));
+        say(format!(
+            "mounted  {} (process {})",
+            printable(point.0.as_os_str().as_bytes()),
+            facts.pid.unwrap_or(0)
+        ));
     }
     if let Some((url, link)) = &facts.link {
         let distance = if link.is_connected {
@@ -85,32 +121,60 @@ fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_byte
             String::new()
         };
         line(format!("server   {url} as {}{distance}", link.user));
-        losses(link).for_each(|loss| line(format!("unsent   {loss}")));
+        for loss in losses(link) {
+            line(format!("unsent   {loss}"));
+        }
     }
-    facts.clients.iter().for_each(|clients| {
-        line(format!("clients  {}", if clients.is_empty() { "none".into() } else { clients.join(" ") }))
-    });
+    for clients in facts.clients.iter() {
+        line(format!(
+            "clients  {}",
+            if clients.is_empty() {
+                "none".into()
+            } else {
+                clients.join(" ")
+            }
+        ));
+    }
     say(format!("pending  {}", show_size(pending_bytes)));
     let Some(status) = &facts.status else { return };
     say(format!("stored   {}", show_size(status.stored_bytes)));
-    status.retention_paused.iter().for_each(|why| line(format!("paused   no history is thinned: {why}")));
-    let members = status.stores.iter().filter(|store| store.role == annal_log::StoreRole::Member).count();
-    if members > 0 {
-        say(format!("needs    {} of {}", status.need, count(members as u64, "store")));
+    for why in status.retention_paused.iter() {
+        line(format!("paused   no history is thinned: {why}"));
     }
-    status.stores.iter().for_each(|store| say(format!("store    {}", super::store::describe(store))));
+    let members = status
+        .stores
+        .iter()
+        .filter(|store| store.role == annal_log::StoreRole::Member)
+        .count();
+    if members > 0 {
+        say(format!(
+            "needs    {} of {}",
+            status.need,
+            count(members as u64, "store")
+        ));
+    }
+    for store in status.stores.iter() {
+        say(format!("store    {}", super::store::describe(store)));
+    }
 }
 
 pub fn losses(link: &Report) -> impl Iterator<Item = String> {
     let mut lines = Vec::new();
     for branch in &link.unsent_branches {
-        lines.push(format!("some changes went to the branch {branch}; see .@@{branch}"));
+        lines.push(format!(
+            "some changes went to the branch {branch}; see .@@{branch}"
+        ));
     }
     if link.awaits_room {
-        lines.push("the volume is full, so some changes are only in this mount; free some space".into());
+        lines.push(
+            "the volume is full, so some changes are only in this mount; free some space".into(),
+        );
     }
     if link.dropped_changes > 0 {
-        lines.push(format!("the server could not keep {}", count(link.dropped_changes, "change")));
+        lines.push(format!(
+            "the server could not keep {}",
+            count(link.dropped_changes, "change")
+        ));
     }
     lines.into_iter()
 }

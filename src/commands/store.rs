@@ -16,16 +16,42 @@ use crate::units::count;
 pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
     let (target, order) = match command {
         StoreCommand::List(of) => (&of.target, None),
-        StoreCommand::Add { target, store, copy: true, .. } => (target, Some(StoreOrder::AddCopy(locate(store)?))),
-        StoreCommand::Add { target, store, need, .. } => {
-            (target, Some(StoreOrder::Add { location: locate(store)?, need: *need }))
-        }
-        StoreCommand::Remove { target, store, need } => {
-            (target, Some(StoreOrder::Remove { location: locate(store)?, need: *need }))
-        }
-        StoreCommand::Replace { target, old, new } => {
-            (target, Some(StoreOrder::Replace { old: locate(old)?, new: locate(new)? }))
-        }
+        StoreCommand::Add {
+            target,
+            store,
+            copy: true,
+            ..
+        } => (target, Some(StoreOrder::AddCopy(locate(store)?))),
+        StoreCommand::Add {
+            target,
+            store,
+            need,
+            ..
+        } => (
+            target,
+            Some(StoreOrder::Add {
+                location: locate(store)?,
+                need: *need,
+            }),
+        ),
+        StoreCommand::Remove {
+            target,
+            store,
+            need,
+        } => (
+            target,
+            Some(StoreOrder::Remove {
+                location: locate(store)?,
+                need: *need,
+            }),
+        ),
+        StoreCommand::Replace { target, old, new } => (
+            target,
+            Some(StoreOrder::Replace {
+                old: locate(old)?,
+                new: locate(new)?,
+            }),
+        ),
         StoreCommand::Need { target, need } => (target, Some(StoreOrder::Need(*need))),
     };
     let target = Target::volume(flags, target)?;
@@ -39,7 +65,10 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
     let added = order.new_location().map(str::to_owned);
     let status = target.get(api::ChangeStores(order))?;
     if let Some(added) = added
-        && status.stores.iter().any(|store| store.versioned && store.location == added)
+        && status
+            .stores
+            .iter()
+            .any(|store| store.versioned && store.location == added)
     {
         warn_of_versions(&added);
     }
@@ -60,17 +89,26 @@ fn list(flags: &Global, status: &Status) {
     for store in &status.stores {
         say(describe(store));
     }
-    let members = status.stores.iter().filter(|store| store.role == StoreRole::Member).count();
+    let members = status
+        .stores
+        .iter()
+        .filter(|store| store.role == StoreRole::Member)
+        .count();
     say(super::init::survival(members, status.need));
-    if status.stores.iter().any(|store| store.role == StoreRole::Copy) {
+    if status
+        .stores
+        .iter()
+        .any(|store| store.role == StoreRole::Copy)
+    {
         say("After a worse loss, a copy has all but its last seconds, unless it is behind.");
     }
 }
 
 pub fn warn_of_versions(location: &str) {
     crate::output::warn(&format!(
-        "warning: the bucket of {} is versioned, so it keeps, and charges for, all that annal deletes, even by `forget` \
-         or `key destroy`; give it a lifecycle rule that expires old versions",
+        "warning: the bucket of {} is versioned, so it keeps, and charges for, all that annal \
+         deletes, even by `forget` or `key destroy`; give it a lifecycle rule that expires old \
+         versions",
         printable(location.as_bytes())
     ));
 }
@@ -94,11 +132,17 @@ pub fn describe(store: &StoreStatus) -> String {
         store.versioned.then(|| "versioned".to_owned()),
         (store.lag_bytes > 0).then(|| format!("{} behind", show_size(store.lag_bytes))),
         (store.errors > 0).then(|| count(store.errors, "error")),
-        store.last_scrub.map(|time| format!("scrubbed {}", &local_time(time)[..10])),
+        store
+            .last_scrub
+            .map(|time| format!("scrubbed {}", &local_time(time)[..10])),
     ];
     format!(
         "{}: {}",
         printable(store.location.as_bytes()),
-        [state.to_owned()].into_iter().chain(notes.into_iter().flatten()).collect::<Vec<_>>().join(", ")
+        [state.to_owned()]
+            .into_iter()
+            .chain(notes.into_iter().flatten())
+            .collect::<Vec<_>>()
+            .join(", ")
     )
 }

@@ -19,34 +19,72 @@ fn change(flags: &Global, typed: &OsStr, change: TeamChange) -> Result<()> {
 
 pub fn user(flags: &Global, command: &UserCommand) -> Result<()> {
     match command {
-        UserCommand::List(of) => Target::volume(flags, &of.target)?.ask(api::ListUsers, |user| show_user(flags, user)),
-        UserCommand::Add { target, name, key, admin } => {
-            change(flags, target, TeamChange::AddUser { name: name.clone(), key: key.0, is_admin: *admin })
+        UserCommand::List(of) => {
+            Target::volume(flags, &of.target)?.ask(api::ListUsers, |user| show_user(flags, user))
         }
-        UserCommand::Remove { target, name } => change(flags, target, TeamChange::RemoveUser(name.clone())),
+        UserCommand::Add {
+            target,
+            name,
+            key,
+            admin,
+        } => change(
+            flags,
+            target,
+            TeamChange::AddUser {
+                name: name.clone(),
+                key: key.0,
+                is_admin: *admin,
+            },
+        ),
+        UserCommand::Remove { target, name } => {
+            change(flags, target, TeamChange::RemoveUser(name.clone()))
+        }
     }
 }
 
 pub fn group(flags: &Global, command: &GroupCommand) -> Result<()> {
     match command {
-        GroupCommand::List(of) => {
-            Target::volume(flags, &of.target)?.ask(api::ListGroups, |group| show_group(flags, group))
-        }
-        GroupCommand::Add { target, group, members } => {
-            change(flags, target, TeamChange::AddToGroup { group: group.clone(), members: members.clone() })
-        }
-        GroupCommand::Remove { target, group, members } => {
-            change(flags, target, TeamChange::RemoveFromGroup { group: group.clone(), members: members.clone() })
-        }
+        GroupCommand::List(of) => Target::volume(flags, &of.target)?
+            .ask(api::ListGroups, |group| show_group(flags, group)),
+        GroupCommand::Add {
+            target,
+            group,
+            members,
+        } => change(
+            flags,
+            target,
+            TeamChange::AddToGroup {
+                group: group.clone(),
+                members: members.clone(),
+            },
+        ),
+        GroupCommand::Remove {
+            target,
+            group,
+            members,
+        } => change(
+            flags,
+            target,
+            TeamChange::RemoveFromGroup {
+                group: group.clone(),
+                members: members.clone(),
+            },
+        ),
     }
 }
 
 pub fn quota(flags: &Global, typed: &OsStr, user: &str, new: Option<Limit>) -> Result<()> {
     let target = Target::volume(flags, typed)?;
     if let Some(Limit(bytes)) = new {
-        target.run(api::ChangeTeam(TeamChange::SetQuota { user: user.into(), bytes }))?;
+        target.run(api::ChangeTeam(TeamChange::SetQuota {
+            user: user.into(),
+            bytes,
+        }))?;
     }
-    let UserQuota { quota_bytes, used_bytes } = target.get(api::ShowUserQuota { user: user.into() })?;
+    let UserQuota {
+        quota_bytes,
+        used_bytes,
+    } = target.get(api::ShowUserQuota { user: user.into() })?;
     if flags.json {
         say(json!({ "user": user, "quota_bytes": quota_bytes, "used_bytes": used_bytes }));
     } else {
@@ -57,7 +95,11 @@ pub fn quota(flags: &Global, typed: &OsStr, user: &str, new: Option<Limit>) -> R
 
 pub fn audit(flags: &Global, audit: &Audit) -> Result<()> {
     let target = Target::volume(flags, &audit.target.target)?;
-    let command = api::ListAudit { user: audit.user.clone(), since: audit.since.clone(), limit: audit.limit };
+    let command = api::ListAudit {
+        user: audit.user.clone(),
+        since: audit.since.clone(),
+        limit: audit.limit,
+    };
     target.ask(command, |entry| show_entry(flags, &target, entry))
 }
 
@@ -69,7 +111,16 @@ fn show_group(flags: &Global, GroupInfo { name, members }: GroupInfo) {
     say(printable(line.trim_end().as_bytes()));
 }
 
-fn show_user(flags: &Global, UserInfo { name, key, is_admin, quota_bytes, groups }: UserInfo) {
+fn show_user(
+    flags: &Global,
+    UserInfo {
+        name,
+        key,
+        is_admin,
+        quota_bytes,
+        groups,
+    }: UserInfo,
+) {
     let key = PublicKey(key).to_string();
     if flags.json {
         return say(
@@ -81,11 +132,25 @@ fn show_user(flags: &Global, UserInfo { name, key, is_admin, quota_bytes, groups
         quota_bytes.map(|bytes| format!("at most {}", show_size(bytes))),
         (!groups.is_empty()).then(|| format!("in {}", groups.join(" "))),
     ];
-    let line = format!("{name:<16}  {key}  {}", remarks.into_iter().flatten().collect::<Vec<_>>().join(", "));
+    let line = format!(
+        "{name:<16}  {key}  {}",
+        remarks.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    );
     say(printable(line.trim_end().as_bytes()));
 }
 
-fn show_entry(flags: &Global, target: &Target, AuditEntry { time, user, act, detail, path, result }: AuditEntry) {
+fn show_entry(
+    flags: &Global,
+    target: &Target,
+    AuditEntry {
+        time,
+        user,
+        act,
+        detail,
+        path,
+        result,
+    }: AuditEntry,
+) {
     let user = target.user_name(user);
     let path = path.map_or(Vec::new(), |path| target.show_whole(&path));
     if flags.json {
@@ -96,7 +161,11 @@ fn show_entry(flags: &Global, target: &Target, AuditEntry { time, user, act, det
         ));
     }
     let result = format!("{result:?}").to_lowercase();
-    let act = if detail.is_empty() { act } else { format!("{act} {detail}") };
+    let act = if detail.is_empty() {
+        act
+    } else {
+        format!("{act} {detail}")
+    };
     let start = format!("{}  {user:<12}  {result:<7}  {act:<6}", local_time(time));
     say(format!("{}  {}", printable(start.as_bytes()), printable(&path)).trim_end());
 }

@@ -15,23 +15,39 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
     let point = mounts::resolve(dir).map_err(|error| Failure::at(dir, error))?;
     let mount = match mounts::containing(&point) {
         Some(mount) if mount.point == point => mount,
-        Some(mount) => return Err(Failure::new("it is inside a mount", format!("unmount {}", mount.point.display()))),
-        None => return Err(Failure::new("no volume is mounted there", "`findmnt -t fuse.annal` lists the mounts")),
+        Some(mount) => {
+            return Err(Failure::new(
+                "it is inside a mount",
+                format!("unmount {}", mount.point.display()),
+            ));
+        }
+        None => {
+            return Err(Failure::new(
+                "no volume is mounted there",
+                "`findmnt -t fuse.annal` lists the mounts",
+            ));
+        }
     };
     let daemon = target::daemon_of(&mount);
     match &daemon {
         Ok(daemon) => {
             let mut is_ending = false;
-            daemon.request(&Request::Unmount { point: point.clone() }, |reply| {
-                if let DaemonReply::Link(_, link) = &reply {
-                    super::status::losses(link)
-                        .for_each(|loss| warn(&format!("warning: {}", printable(loss.as_bytes()))));
-                }
-                if let DaemonReply::Daemon(DaemonInfo { mounts, .. }) = reply {
-                    is_ending = mounts.is_empty();
-                }
-                true
-            })?;
+            daemon.request(
+                &Request::Unmount {
+                    point: point.clone(),
+                },
+                |reply| {
+                    if let DaemonReply::Link(_, link) = &reply {
+                        for loss in super::status::losses(link) {
+                            warn(&format!("warning: {}", printable(loss.as_bytes())));
+                        }
+                    }
+                    if let DaemonReply::Daemon(DaemonInfo { mounts, .. }) = reply {
+                        is_ending = mounts.is_empty();
+                    }
+                    true
+                },
+            )?;
             if is_ending {
                 daemon.await_end();
             }
@@ -39,11 +55,18 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
         Err(failure) if !mount.is_dead() => return Err(failure.clone()),
         Err(_) => {
             annal_fuse::unmount(&point, true).map_err(|error| Failure::at(&point, error))?;
-            warn("warning: its daemon had ended, so changes from its last seconds that were not synced may be lost");
+            warn(
+                "warning: its daemon had ended, so changes from its last seconds that were not \
+                 synced may be lost",
+            );
         }
     }
     if flags.json {
-        say(with_path(json!({ "clean": daemon.is_ok() }), "mount", point.as_os_str().as_bytes()));
+        say(with_path(
+            json!({ "clean": daemon.is_ok() }),
+            "mount",
+            point.as_os_str().as_bytes(),
+        ));
     }
     Ok(())
 }

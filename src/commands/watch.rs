@@ -29,22 +29,33 @@ pub fn run(flags: &Global, watch: &Watch) -> Result<()> {
                 std::thread::sleep(RESUME_AFTER)
             }
             (Err(failure), Some((cursor, _))) => {
-                return Err(failure.during(format!("cannot watch {} after the cursor {cursor}", watch.path.display())));
+                return Err(failure.during(format!(
+                    "cannot watch {} after the cursor {cursor}",
+                    watch.path.display()
+                )));
             }
             (ended, _) => return ended,
         }
     }
 }
 
-/// Goes on after the cursor `last`, if there is one, and keeps that up to date, with when it was heard.
+/// Goes on after the cursor `last`, if there is one, and keeps that up to date, with when it was
+/// heard.
 fn tell(
     flags: &Global,
     watch: &Watch,
     (target, path): (&Target, &[u8]),
     last: &mut Option<(String, Instant)>,
 ) -> Result<()> {
-    let cursor = last.clone().map(|(cursor, _)| cursor).or(watch.from.clone());
-    let command = api::Watch { path: path.to_vec(), cursor, existing: watch.existing };
+    let cursor = last
+        .clone()
+        .map(|(cursor, _)| cursor)
+        .or(watch.from.clone());
+    let command = api::Watch {
+        path: path.to_vec(),
+        cursor,
+        existing: watch.existing,
+    };
     target.ask(command, |reply| match reply {
         WatchReply::Event(change, cursor) => {
             match &watch.exec {
@@ -85,8 +96,14 @@ fn execute(command: &OsStr, target: &Target, watched: &[u8], change: &FolderChan
         .status();
     match ended {
         Ok(status) if status.success() => {}
-        Ok(status) => warn(&format!("warning: for {}, the command ended with {status}", printable(own))),
-        Err(error) => warn(&format!("warning: for {}, the command did not start: {error}", printable(own))),
+        Ok(status) => warn(&format!(
+            "warning: for {}, the command ended with {status}",
+            printable(own)
+        )),
+        Err(error) => warn(&format!(
+            "warning: for {}, the command did not start: {error}",
+            printable(own)
+        )),
     }
 }
 
@@ -108,5 +125,8 @@ fn show(flags: &Global, target: &Target, change: &FolderChange, cursor: &str) {
     let cursor = printable(cursor.as_bytes());
     let user = printable(user.as_bytes());
     let time = local_time(change.time);
-    say(format!("{cursor:<16}  {time}  {action:<6}  {user:<8}  {from}{}", printable(own)));
+    say(format!(
+        "{cursor:<16}  {time}  {action:<6}  {user:<8}  {from}{}",
+        printable(own)
+    ));
 }

@@ -22,7 +22,10 @@ pub enum Act {
 }
 
 pub fn error(status: u16, code: &str, message: &str) -> Act {
-    Act::Answer(status, format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>"))
+    Act::Answer(
+        status,
+        format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>"),
+    )
 }
 
 /// Gets a request's first line and headers.
@@ -65,18 +68,23 @@ impl Front {
     pub fn for_seconds(&self, seconds: u64, act: Act) {
         let mut start = None;
         self.set(move |_| {
-            let is_over = start.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(seconds);
+            let is_over =
+                start.get_or_insert_with(Instant::now).elapsed() > Duration::from_secs(seconds);
             if is_over { Act::Pass } else { act.clone() }
         });
     }
 
-    /// Does these things to the next requests that hold all the words, one to each. Returns those that are left to do.
+    /// Does these things to the next requests that hold all the words, one to each. Returns those
+    /// that are left to do.
     pub fn in_turn(&self, words: &'static [&str], acts: &[Act]) -> Arc<Mutex<Vec<Act>>> {
         let left = Arc::new(Mutex::new(acts.iter().rev().cloned().collect::<Vec<_>>()));
         let shared = left.clone();
-        self.set(move |head| match words.iter().all(|word| head.contains(word)) {
-            true => shared.lock().unwrap().pop().unwrap_or(Act::Pass),
-            false => Act::Pass,
+        self.set(move |head| {
+            if words.iter().all(|word| head.contains(word)) {
+                shared.lock().unwrap().pop().unwrap_or(Act::Pass)
+            } else {
+                Act::Pass
+            }
         });
         left
     }
@@ -91,7 +99,9 @@ fn relay(mut near: &TcpStream, target: &str, rule: &Mutex<Rule>) -> io::Result<(
             return Ok(());
         }
     }
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
+    let length = head
+        .lines()
+        .find_map(|line| line.strip_prefix("content-length: "));
     let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
     reader.read_exact(&mut body)?;
     let act = rule.lock().unwrap()(&head);
@@ -103,11 +113,18 @@ fn relay(mut near: &TcpStream, target: &str, rule: &Mutex<Rule>) -> io::Result<(
         Act::Answer(status, body) => {
             // The metadata service's token needs its lifetime.
             let headers = "connection: close\r\nx-aws-ec2-metadata-token-ttl-seconds: 600";
-            return write!(near, "HTTP/1.1 {status} Told\r\n{headers}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+            return write!(
+                near,
+                "HTTP/1.1 {status} Told\r\n{headers}\r\ncontent-length: {}\r\n\r\n{body}",
+                body.len()
+            );
         }
     };
     let mut far = TcpStream::connect(target)?;
-    far.write_all(head.replace("\r\n\r\n", "\r\nconnection: close\r\n\r\n").as_bytes())?;
+    far.write_all(
+        head.replace("\r\n\r\n", "\r\nconnection: close\r\n\r\n")
+            .as_bytes(),
+    )?;
     far.write_all(&body)?;
     let mut reply = Vec::new();
     far.read_to_end(&mut reply)?;

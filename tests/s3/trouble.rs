@@ -21,7 +21,9 @@ fn reads_and_syncs_outlast_an_outage() {
     for (seconds, act) in [(4, slow_down()), (3, Act::Reset)] {
         scratch.sh("annal unmount mnt; annal mount s3://bucket/v mnt --cache 0; stat mnt/old");
         front.for_seconds(seconds, act);
-        scratch.sh(&format!("{READ_OLD} & date >>mnt/new; sync mnt/new; wait $!; same \"$(health mnt)\" ok"));
+        scratch.sh(&format!(
+            "{READ_OLD} & date >>mnt/new; sync mnt/new; wait $!; same \"$(health mnt)\" ok"
+        ));
     }
     scratch.sh("annal unmount mnt; elsewhere annal check s3://bucket/v");
 }
@@ -31,18 +33,27 @@ fn a_request_that_goes_wrong_is_sent_again() {
     let scratch = Scratch::new();
     let front = Front::new(&scratch);
     let conflict = error(409, "ConditionalRequestConflict", "");
-    let left = front.in_turn(&["if-none-match"], &[conflict.clone(), Act::Pass, Act::Cut(0.0), conflict.clone()]);
+    let left = front.in_turn(
+        &["if-none-match"],
+        &[conflict.clone(), Act::Pass, Act::Cut(0.0), conflict.clone()],
+    );
     scratch.sh(MOUNT_WITH_OLD);
     assert!(left.lock().unwrap().is_empty());
-    for (words, script) in
-        [(&["PUT ", "/journal/"], "echo new >mnt/new; sync mnt/new"), (&["GET ", "/pack/"], READ_OLD)]
-    {
+    for (words, script) in [
+        (&["PUT ", "/journal/"], "echo new >mnt/new; sync mnt/new"),
+        (&["GET ", "/pack/"], READ_OLD),
+    ] {
         let gateway = Act::Answer(502, "<html>Bad Gateway</html>".into());
-        let left = front.in_turn(words, &[Act::Swallow, conflict.clone(), Act::Cut(0.5), gateway]);
+        let left = front.in_turn(
+            words,
+            &[Act::Swallow, conflict.clone(), Act::Cut(0.5), gateway],
+        );
         scratch.sh(script);
         assert!(left.lock().unwrap().is_empty(), "{script}");
     }
-    scratch.sh("crash mnt; annal mount s3://bucket/v mnt; same \"$(cat mnt/new)\" new; annal unmount mnt");
+    scratch.sh(
+        "crash mnt; annal mount s3://bucket/v mnt; same \"$(cat mnt/new)\" new; annal unmount mnt",
+    );
 }
 
 #[test]
@@ -58,18 +69,27 @@ fn stores_that_were_left_behind_are_waited_for_when_they_are_needed() {
     scratch.sh("echo new >mnt/new; sync mnt/new");
     scratch.until("same $(health mnt) ok");
     scratch.sh("annal unmount mnt; rm -r a");
-    scratch.sh("elsewhere annal mount s3://bucket/b mnt; same \"$(cat mnt/new)\" new; annal unmount mnt");
+    scratch.sh(
+        "elsewhere annal mount s3://bucket/b mnt; same \"$(cat mnt/new)\" new; annal unmount mnt",
+    );
 }
 
 #[test]
 fn nfs_waits_while_the_bucket_is_busy() {
     let scratch = Scratch::new();
     let front = Front::new(&scratch);
+    scratch.sh(
+        "annal init s3://bucket/v; annal user add s3://bucket/v guest \"$(annal identity)\" \
+             --admin; noise 1M >f",
+    );
+    let (_server, urls) = scratch.serve(
+        "serve team=s3://bucket/v --listen 127.0.0.1:0 --nfs 127.0.0.1:0 --as guest",
+        2,
+    );
     scratch
-        .sh("annal init s3://bucket/v; annal user add s3://bucket/v guest \"$(annal identity)\" --admin; noise 1M >f");
-    let (_server, urls) =
-        scratch.serve("serve team=s3://bucket/v --listen 127.0.0.1:0 --nfs 127.0.0.1:0 --as guest", 2);
-    scratch.variables.borrow_mut().push(("NFS", urls[1].split('/').nth(2).unwrap().into()));
+        .variables
+        .borrow_mut()
+        .push(("NFS", urls[1].split('/').nth(2).unwrap().into()));
     scratch.sh("nfs-ls $(nfs /)");
     front.for_seconds(4, slow_down());
     scratch.sh("nfs-cp f $(nfs /f); nfs-cat $(nfs /f) | cmp - f");
@@ -79,27 +99,59 @@ fn nfs_waits_while_the_bucket_is_busy() {
 fn a_refusal_is_named_by_its_cause() {
     let scratch = Scratch::new();
     let front = Front::new(&scratch);
-    let region = "<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>";
+    let region =
+        "<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>";
     for (words, act, cause) in [
-        (&["GET "], Act::Answer(400, region.into()), "add ?region=eu-west-1"),
-        (&["GET "], error(301, "PermanentRedirect", ""), "in another region"),
-        (&["GET "], error(403, "RequestTimeTooSkewed", ""), "clock is too far"),
-        (&["GET "], Act::Answer(404, "<html>".into()), "the server answers 404"),
-        (&["PUT "], error(400, "InvalidArgument", "Storage class is required"), "Storage class is required"),
-        (&["if-none-match"], error(501, "NotImplemented", ""), "cannot keep two writers apart"),
+        (
+            &["GET "],
+            Act::Answer(400, region.into()),
+            "add ?region=eu-west-1",
+        ),
+        (
+            &["GET "],
+            error(301, "PermanentRedirect", ""),
+            "in another region",
+        ),
+        (
+            &["GET "],
+            error(403, "RequestTimeTooSkewed", ""),
+            "clock is too far",
+        ),
+        (
+            &["GET "],
+            Act::Answer(404, "<html>".into()),
+            "the server answers 404",
+        ),
+        (
+            &["PUT "],
+            error(400, "InvalidArgument", "Storage class is required"),
+            "Storage class is required",
+        ),
+        (
+            &["if-none-match"],
+            error(501, "NotImplemented", ""),
+            "cannot keep two writers apart",
+        ),
     ] {
         front.in_turn(words, &vec![act; 100]);
         scratch.refused("annal init s3://bucket/v", cause);
     }
     front.set(|_| Act::Pass);
     scratch.sh(MOUNT_WITH_OLD);
-    front.in_turn(&["GET ", "/pack/"], &vec![error(403, "InvalidObjectState", ""); 1000]);
+    front.in_turn(
+        &["GET ", "/pack/"],
+        &vec![error(403, "InvalidObjectState", ""); 1000],
+    );
     scratch.sh(
-        "fails 'output error' cat mnt/old; annal status mnt --json | grep archived; fails archived annal check mnt",
+        "fails 'output error' cat mnt/old; annal status mnt --json | grep archived; fails \
+         archived annal check mnt",
     );
     front.set(|_| Act::Pass);
     scratch.sh(&format!("{READ_OLD}; annal unmount mnt"));
-    front.in_turn(&["if-none-match"], &vec![error(409, "OperationAborted", ""); 1000]);
+    front.in_turn(
+        &["if-none-match"],
+        &vec![error(409, "OperationAborted", ""); 1000],
+    );
     scratch.refused("annal init s3://bucket/w", "409 OperationAborted");
 }
 
@@ -114,9 +166,16 @@ fn a_bucket_with_object_lock_gets_checksums_and_its_versions_are_pointed_out() {
     scratch.refused("annal init s3://bucket/used", "not an empty folder");
     scratch.sh("annal init s3://bucket/made 2>said; [ ! -s said ]");
     // MinIO does not insist, as AWS does.
-    front.set(|head| match head.starts_with("PUT /locked") && !head.contains("x-amz-checksum-") {
-        true => error(400, "InvalidRequest", "Content-MD5 OR x-amz-checksum- HTTP header is required"),
-        false => Act::Pass,
+    front.set(|head| {
+        if head.starts_with("PUT /locked") && !head.contains("x-amz-checksum-") {
+            error(
+                400,
+                "InvalidRequest",
+                "Content-MD5 OR x-amz-checksum- HTTP header is required",
+            )
+        } else {
+            Act::Pass
+        }
     });
     scratch.sh(r#"
         annal init s3://locked/v 2>said; grep 's3://locked/v is versioned' said
@@ -132,8 +191,9 @@ fn of_two_writers_whose_bids_cross_one_is_let_in() {
     // Neither bid is stored until both have been sent, so both writers have chosen the same epoch.
     let mut bidders = std::collections::HashSet::new();
     front.set(move |head| {
-        if let Some((bid, _)) =
-            head.split_once(" HTTP").filter(|(line, _)| line.contains("PUT ") && line.contains("-by-"))
+        if let Some((bid, _)) = head
+            .split_once(" HTTP")
+            .filter(|(line, _)| line.contains("PUT ") && line.contains("-by-"))
         {
             bidders.insert(bid.to_owned());
             if bidders.len() < 2 {

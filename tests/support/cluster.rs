@@ -1,6 +1,7 @@
 //! Three servers over MinIO and real members of etcd, with every link through a relay.
 //!
-//! In scripts `$ETCD` is for `--cluster`, `$N0` to `$N2` are the servers, and `$URL` is the volume `team` at `$N0`.
+//! In scripts `$ETCD` is for `--cluster`, `$N0` to `$N2` are the servers, and `$URL` is the volume
+//! `team` at `$N0`.
 
 use std::fs::File;
 use std::process::{Child, Command};
@@ -21,19 +22,44 @@ pub struct Part {
 }
 
 impl Part {
-    fn start(scratch: &Scratch, name: &str, mut command: Command, links: (Vec<String>, Vec<String>)) -> Self {
+    fn start(
+        scratch: &Scratch,
+        name: &str,
+        mut command: Command,
+        links: (Vec<String>, Vec<String>),
+    ) -> Self {
         let log = File::create(scratch.path(format!("{name}.log"))).unwrap();
-        let process = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().expect("scripts/setup installs it");
-        Self { starts: 1, command, process, etcd_links: links.0, other_links: links.1 }
+        let process = command
+            .stdout(log.try_clone().unwrap())
+            .stderr(log)
+            .spawn()
+            .expect("scripts/setup installs it");
+        Self {
+            starts: 1,
+            command,
+            process,
+            etcd_links: links.0,
+            other_links: links.1,
+        }
     }
 
     pub fn signal(&self, signal: &str) {
-        assert!(Command::new("kill").args(["-s", signal, &self.process.id().to_string()]).status().unwrap().success());
+        assert!(
+            Command::new("kill")
+                .args(["-s", signal, &self.process.id().to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     /// Returns whether it ended with success.
     pub fn stop(&mut self, signal: &str) -> bool {
-        assert_eq!(self.process.try_wait().unwrap(), None, "it has ended by itself");
+        assert_eq!(
+            self.process.try_wait().unwrap(),
+            None,
+            "it has ended by itself"
+        );
         self.signal(signal);
         self.process.wait().unwrap().success()
     }
@@ -68,52 +94,102 @@ pub struct Cluster {
 pub fn own_host() -> String {
     static COUNT: AtomicU8 = AtomicU8::new(1);
     let [low, high, ..] = std::process::id().to_le_bytes();
-    format!("127.{}.{low}.{}", high % 200 + 1, COUNT.fetch_add(1, Ordering::Relaxed))
+    format!(
+        "127.{}.{low}.{}",
+        high % 200 + 1,
+        COUNT.fetch_add(1, Ordering::Relaxed)
+    )
 }
 
 fn urls(addresses: &[String]) -> String {
-    addresses.iter().map(|address| format!("http://{address}")).collect::<Vec<_>>().join(",")
+    addresses
+        .iter()
+        .map(|address| format!("http://{address}"))
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 impl Cluster {
     /// With the volume `team`, whose admins are `a` and `b`. `flags` are for each server.
     pub fn new(member_count: usize, flags: &str) -> Self {
-        let (scratch, links, host) = (Scratch::new(), Links::default(), own_host());
-        let addresses = |first: usize| (0..member_count).map(|n| format!("{host}:{}", first + n)).collect::<Vec<_>>();
-        let (clients, peers) = (addresses(12370), addresses(12380));
+        let scratch = Scratch::new();
+        let links = Links::default();
+        let host = own_host();
+        let addresses = |first: usize| {
+            (0..member_count)
+                .map(|n| format!("{host}:{}", first + n))
+                .collect::<Vec<_>>()
+        };
+        let clients = addresses(12370);
+        let peers = addresses(12380);
         let relayed: Vec<String> = peers.iter().map(|peer| links.to(peer)).collect();
-        let all = relayed.iter().enumerate().map(|(n, peer)| format!("e{n}=http://{peer}")).collect::<Vec<_>>();
+        let all = relayed
+            .iter()
+            .enumerate()
+            .map(|(n, peer)| format!("e{n}=http://{peer}"))
+            .collect::<Vec<_>>();
         let member = |n: usize| {
-            let (mut command, client) = (scratch.command("etcd"), &clients[n]);
+            let mut command = scratch.command("etcd");
+            let client = &clients[n];
             let arguments = format!(
-                "--name e{n} --initial-cluster {} --listen-client-urls http://{client} --advertise-client-urls http://{client} \
-                 --listen-peer-urls http://{} --initial-advertise-peer-urls http://{} --pre-vote",
+                "--name e{n} --initial-cluster {} --listen-client-urls http://{client} \
+                 --advertise-client-urls http://{client} --listen-peer-urls http://{} \
+                 --initial-advertise-peer-urls http://{} --pre-vote",
                 all.join(","),
                 peers[n],
                 relayed[n]
             );
             command.args(arguments.split(' '));
-            Part::start(&scratch, &format!("e{n}"), command, (vec![relayed[n].clone()], Vec::new()))
+            Part::start(
+                &scratch,
+                &format!("e{n}"),
+                command,
+                (vec![relayed[n].clone()], Vec::new()),
+            )
         };
-        let (members, minio) = ((0..member_count).map(member).collect(), Server::minio(&scratch));
-        scratch.variables.borrow_mut().push(("ETCD", urls(&clients)));
+        let members = (0..member_count).map(member).collect();
+        let minio = Server::minio(&scratch);
+        scratch
+            .variables
+            .borrow_mut()
+            .push(("ETCD", urls(&clients)));
         scratch.until("cluster status");
         scratch.sh("offer team");
 
         let server = |n: usize| {
-            let (listen, mut command) = (format!("{host}:{}", 17440 + n), scratch.command(PROGRAM));
-            let etcd: Vec<String> = (n..n + member_count).map(|at| links.to(&clients[at % member_count])).collect();
-            let (own, s3) = (links.to(&listen), links.to(minio.endpoint.trim_start_matches("http://")));
-            let arguments =
-                format!("serve --cluster {} --node n{n} --listen {listen} --advertise {own} {flags}", urls(&etcd));
-            command.args(arguments.split_whitespace()).env("AWS_ENDPOINT_URL", format!("http://{s3}"));
+            let listen = format!("{host}:{}", 17440 + n);
+            let mut command = scratch.command(PROGRAM);
+            let etcd: Vec<String> = (n..n + member_count)
+                .map(|at| links.to(&clients[at % member_count]))
+                .collect();
+            let own = links.to(&listen);
+            let s3 = links.to(minio.endpoint.trim_start_matches("http://"));
+            let arguments = format!(
+                "serve --cluster {} --node n{n} --listen {listen} --advertise {own} {flags}",
+                urls(&etcd)
+            );
+            command
+                .args(arguments.split_whitespace())
+                .env("AWS_ENDPOINT_URL", format!("http://{s3}"));
             command.env("ANNAL_STATE_DIR", scratch.path(format!("n{n}-state")));
-            scratch.variables.borrow_mut().push((["N0", "N1", "N2"][n], own.clone()));
+            scratch
+                .variables
+                .borrow_mut()
+                .push((["N0", "N1", "N2"][n], own.clone()));
             Part::start(&scratch, &format!("n{n}"), command, (etcd, vec![own, s3]))
         };
         let servers: Vec<Part> = (0..3).map(server).collect();
-        scratch.variables.borrow_mut().push(("URL", format!("annal://{}/team", servers[0].other_links[0])));
-        let cluster = Self { scratch, servers, members, links, _minio: minio };
+        scratch
+            .variables
+            .borrow_mut()
+            .push(("URL", format!("annal://{}/team", servers[0].other_links[0])));
+        let cluster = Self {
+            scratch,
+            servers,
+            members,
+            links,
+            _minio: minio,
+        };
         cluster.await_servers();
         cluster
     }
@@ -121,9 +197,14 @@ impl Cluster {
     pub fn await_servers(&self) {
         // The lease of one that was killed still lists it.
         for (number, server) in self.servers.iter().enumerate() {
-            self.until(&format!("same $(grep -c ^Serving n{number}.log) {}", server.starts));
+            self.until(&format!(
+                "same $(grep -c ^Serving n{number}.log) {}",
+                server.starts
+            ));
         }
-        self.until(r#"same $(cluster status --json | grep -c '"draining":false') 3; placed team node"#);
+        self.until(
+            r#"same $(cluster status --json | grep -c '"draining":false') 3; placed team node"#,
+        );
     }
 
     /// The number of the server that has a `role`, `node` or `standby`, for a volume, once one has.
@@ -140,7 +221,10 @@ impl Drop for Cluster {
         for n in (0..3).filter(|_| std::thread::panicking()) {
             let log = std::fs::read_to_string(self.path(format!("n{n}.log"))).unwrap_or_default();
             let lines: Vec<&str> = log.lines().collect();
-            eprintln!("n{n}:\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
+            eprintln!(
+                "n{n}:\n{}",
+                lines[lines.len().saturating_sub(30)..].join("\n")
+            );
         }
     }
 }

@@ -28,7 +28,10 @@ impl Scratch {
     pub fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         std::fs::set_permissions(&folder, std::fs::Permissions::from_mode(0o755)).unwrap();
-        Self { folder, variables: RefCell::default() }
+        Self {
+            folder,
+            variables: RefCell::default(),
+        }
     }
 
     /// With a new volume in `store`, mounted at `mnt`.
@@ -43,8 +46,11 @@ impl Scratch {
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let search_path =
-            format!("{}:{}", Path::new(PROGRAM).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let search_path = format!(
+            "{}:{}",
+            Path::new(PROGRAM).parent().unwrap().display(),
+            std::env::var("PATH").unwrap()
+        );
         let mut command = Command::new(program);
         for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("AWS_")) {
             command.env_remove(name);
@@ -54,19 +60,31 @@ impl Scratch {
             .stdin(Stdio::null())
             .env("PATH", search_path)
             .env("TOP", self.folder.path());
-        command.env("ANNAL_CONFIG_DIR", self.path("config")).env("ANNAL_STATE_DIR", self.path("state")).envs([
-            ("ANNAL_PASSPHRASE", "correct horse"),
-            ("TZ", "UTC"),
-            ("LC_ALL", "C.UTF-8"),
-            ("no_proxy", "127.0.0.1,localhost"),
-        ]);
+        command
+            .env("ANNAL_CONFIG_DIR", self.path("config"))
+            .env("ANNAL_STATE_DIR", self.path("state"))
+            .envs([
+                ("ANNAL_PASSPHRASE", "correct horse"),
+                ("TZ", "UTC"),
+                ("LC_ALL", "C.UTF-8"),
+                ("no_proxy", "127.0.0.1,localhost"),
+            ]);
         command.envs(self.variables.borrow().iter().cloned());
         command
     }
 
     fn run(&self, script: &str) -> Output {
         self.command("timeout")
-            .args(["-k", "5", "300", "bash", "-euo", "pipefail", "-c", &format!("{HELPERS}\n{script}")])
+            .args([
+                "-k",
+                "5",
+                "300",
+                "bash",
+                "-euo",
+                "pipefail",
+                "-c",
+                &format!("{HELPERS}\n{script}"),
+            ])
             .output()
             .unwrap()
     }
@@ -87,7 +105,10 @@ impl Scratch {
 
     #[track_caller]
     pub fn json(&self, command: &str) -> Vec<Value> {
-        self.sh(&format!("{command} --json")).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.sh(&format!("{command} --json"))
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     /// The command must fail with status 2, a cause that holds `cause`, and a hint.
@@ -95,10 +116,16 @@ impl Scratch {
     pub fn refused(&self, command: &str, cause: &str) {
         let done = self.run(command);
         let said = String::from_utf8_lossy(&done.stderr);
-        let line = |start: &str| said.lines().find(|line| line.starts_with(start)).unwrap_or_default();
+        let line = |start: &str| {
+            said.lines()
+                .find(|line| line.starts_with(start))
+                .unwrap_or_default()
+        };
         assert_eq!(done.status.code(), Some(2), "{command}\n{said}");
         assert!(
-            line("cause: ").contains(cause) && line("error: ").len() > 12 && line("hint: ").len() > 12,
+            line("cause: ").contains(cause)
+                && line("error: ").len() > 12
+                && line("hint: ").len() > 12,
             "{command}\n{said}"
         );
     }

@@ -13,14 +13,31 @@ pub struct Server {
 }
 
 fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+    TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .to_string()
 }
 
 impl Server {
-    fn start(scratch: &Scratch, command: &mut Command, address: &str, (key, secret): (String, String)) -> Self {
-        let process =
-            command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().expect("scripts/setup installs the server");
-        let server = Self { process, endpoint: format!("http://{address}"), key, secret };
+    fn start(
+        scratch: &Scratch,
+        command: &mut Command,
+        address: &str,
+        (key, secret): (String, String),
+    ) -> Self {
+        let process = command
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()
+            .expect("scripts/setup installs the server");
+        let server = Self {
+            process,
+            endpoint: format!("http://{address}"),
+            key,
+            secret,
+        };
         scratch.variables.borrow_mut().extend([
             ("AWS_ENDPOINT_URL", server.endpoint.clone()),
             ("AWS_ACCESS_KEY_ID", server.key.clone()),
@@ -31,29 +48,47 @@ impl Server {
         server
     }
 
-    /// With one bucket, `bucket`. The scratch folder's scripts then reach it, and have its process in `$SERVER`.
+    /// With one bucket, `bucket`. The scratch folder's scripts then reach it, and have its process
+    /// in `$SERVER`.
     pub fn minio(scratch: &Scratch) -> Self {
-        let (address, mut command) = (free_address(), scratch.command("minio"));
+        let address = free_address();
+        let mut command = scratch.command("minio");
         std::fs::create_dir_all(scratch.path("minio/bucket")).unwrap();
         command
             .args(["server", "--address", &address, "minio"])
             .envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]);
-        command.envs([("MINIO_ROOT_USER", "tester"), ("MINIO_ROOT_PASSWORD", "tester-secret")]);
-        let server = Self::start(scratch, &mut command, &address, ("tester".into(), "tester-secret".into()));
-        scratch.until(&format!("curl -sf --noproxy '*' http://{address}/minio/health/cluster"));
+        command.envs([
+            ("MINIO_ROOT_USER", "tester"),
+            ("MINIO_ROOT_PASSWORD", "tester-secret"),
+        ]);
+        let server = Self::start(
+            scratch,
+            &mut command,
+            &address,
+            ("tester".into(), "tester-secret".into()),
+        );
+        scratch.until(&format!(
+            "curl -sf --noproxy '*' http://{address}/minio/health/cluster"
+        ));
         server
     }
 
     /// A server that ignores create-if-absent.
     pub fn garage(scratch: &Scratch) -> Self {
-        let (address, rpc, secret) = (free_address(), free_address(), "ab".repeat(32));
+        let address = free_address();
+        let rpc = free_address();
+        let secret = "ab".repeat(32);
         let config = format!(
-            "metadata_dir = 'garage-meta'\ndata_dir = 'garage-data'\nreplication_factor = 1\ndb_engine = 'sqlite'\n\
-             rpc_bind_addr = '{rpc}'\nrpc_public_addr = '{rpc}'\nrpc_secret = '{secret}'\n\
-             [s3_api]\ns3_region = 'us-east-1'\napi_bind_addr = '{address}'\n"
+            "metadata_dir = 'garage-meta'\ndata_dir = 'garage-data'\nreplication_factor = 1\n\
+             db_engine = 'sqlite'\nrpc_bind_addr = '{rpc}'\nrpc_public_addr = '{rpc}'\n\
+             rpc_secret = '{secret}'\n[s3_api]\ns3_region = 'us-east-1'\n\
+             api_bind_addr = '{address}'\n"
         );
         std::fs::write(scratch.path("garage.toml"), config).unwrap();
-        scratch.variables.borrow_mut().push(("GARAGE_CONFIG_FILE", "garage.toml".into()));
+        scratch
+            .variables
+            .borrow_mut()
+            .push(("GARAGE_CONFIG_FILE", "garage.toml".into()));
         let server = Self::start(
             scratch,
             scratch.command("garage").arg("server"),

@@ -1,4 +1,5 @@
-//! A seeded tree of everything that a tar can hold, with sizes and names near the limits of its fields.
+//! A seeded tree of everything that a tar can hold, with sizes and names near the limits of its
+//! fields.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -28,7 +29,14 @@ pub fn plant(root: &Path, seed: u64) {
             3..5 => std::os::unix::fs::symlink(name(rng, number), &path).unwrap(),
             5..7 if !files.is_empty() => fs::hard_link(pick(rng, &files), &path).unwrap(),
             7 => {
-                let kind = pick(rng, &[FileType::Fifo, FileType::CharacterDevice, FileType::BlockDevice]);
+                let kind = pick(
+                    rng,
+                    &[
+                        FileType::Fifo,
+                        FileType::CharacterDevice,
+                        FileType::BlockDevice,
+                    ],
+                );
                 let device = rustix::fs::makedev(rng.u32(..4096), rng.u32(..1 << 20));
                 rustix::fs::mknodat(CWD, &path, kind, Mode::RUSR, device).unwrap();
             }
@@ -55,7 +63,16 @@ fn noise(rng: &mut Rng, size: usize) -> Vec<u8> {
 }
 
 fn name(rng: &mut Rng, number: usize) -> OsString {
-    let odd: [&[u8]; 8] = [b"", b"", b"a b", b"\n", b"\xff\xfe", "\u{e9}".as_bytes(), "e\u{301}".as_bytes(), b"\\=%"];
+    let odd: [&[u8]; 8] = [
+        b"",
+        b"",
+        b"a b",
+        b"\n",
+        b"\xff\xfe",
+        "\u{e9}".as_bytes(),
+        "e\u{301}".as_bytes(),
+        b"\\=%",
+    ];
     let mut name = [number.to_string().as_bytes(), b"-", pick(rng, &odd)].concat();
     let length = pick(rng, &[0, 0, 0, 97, 98, 99, 100, 101, 155, 255]);
     name.resize(length.max(name.len()), b'n');
@@ -79,9 +96,19 @@ fn set_attributes(rng: &mut Rng, path: &Path) {
     let ids = [0, 1, 4242, 2_097_151, 2_097_152, 4_000_000_000];
     std::os::unix::fs::lchown(path, Some(pick(rng, &ids)), Some(pick(rng, &ids))).unwrap();
     let kind = path.symlink_metadata().unwrap().file_type();
-    let set = |name: &str, value: &[u8]| rustix::fs::lsetxattr(path, name, value, XattrFlags::empty()).unwrap();
-    let set_acl =
-        |entries: &str| assert!(Command::new("setfacl").args(["-m", entries]).arg(path).status().unwrap().success());
+    let set = |name: &str, value: &[u8]| {
+        rustix::fs::lsetxattr(path, name, value, XattrFlags::empty()).unwrap()
+    };
+    let set_acl = |entries: &str| {
+        assert!(
+            Command::new("setfacl")
+                .args(["-m", entries])
+                .arg(path)
+                .status()
+                .unwrap()
+                .success()
+        )
+    };
     if !kind.is_symlink() {
         fs::set_permissions(path, fs::Permissions::from_mode(rng.u32(..0o10000))).unwrap();
     }
@@ -98,9 +125,20 @@ fn set_attributes(rng: &mut Rng, path: &Path) {
     }
     // GNU tar and bsdtar disagree about fractions of a second before 1970.
     let fraction = rng.i64(0..1_000_000_000);
-    let (tv_sec, tv_nsec) =
-        pick(rng, &[(1, 0), (1_700_000_000, 0), (1_700_000_000, fraction), (-86_400, 0), (1 << 33, 5)]);
+    let (tv_sec, tv_nsec) = pick(
+        rng,
+        &[
+            (1, 0),
+            (1_700_000_000, 0),
+            (1_700_000_000, fraction),
+            (-86_400, 0),
+            (1 << 33, 5),
+        ],
+    );
     let time = Timespec { tv_sec, tv_nsec };
-    let times = Timestamps { last_access: time, last_modification: time };
+    let times = Timestamps {
+        last_access: time,
+        last_modification: time,
+    };
     rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW).unwrap();
 }

@@ -42,16 +42,24 @@ pub struct Printer<'a> {
 }
 
 impl<'a> Printer<'a> {
-    pub fn new(flags: &Global, shown: &'a Shown, matcher: &'a Matcher, has_several: bool, has_context: bool) -> Self {
-        let (is_terminal, variable) =
-            (std::io::stdout().is_terminal(), |name| std::env::var_os(name).unwrap_or_default());
-        let suits_colour = is_terminal && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb";
+    pub fn new(
+        flags: &Global,
+        shown: &'a Shown,
+        matcher: &'a Matcher,
+        has_several: bool,
+        has_context: bool,
+    ) -> Self {
+        let is_terminal = std::io::stdout().is_terminal();
+        let variable = |name| std::env::var_os(name).unwrap_or_default();
+        let suits_colour =
+            is_terminal && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb";
         Self {
             shown,
             matcher,
             is_json: flags.json,
             is_terminal,
-            has_colour: shown.color == ColorChoice::Always || (shown.color == ColorChoice::Auto && suits_colour),
+            has_colour: shown.color == ColorChoice::Always
+                || (shown.color == ColorChoice::Auto && suits_colour),
             has_names: shown.with_filename || (has_several && !shown.no_filename),
             has_context,
             buffer: Vec::new(),
@@ -68,8 +76,15 @@ impl<'a> Printer<'a> {
             return self.buffer.extend(text);
         }
         for part in text.split_inclusive(|byte| b"\t\n".contains(byte)) {
-            let end = [&b"\r\n"[..], b"\n", b"\t"].into_iter().find(|end| part.ends_with(end)).unwrap_or_default();
-            self.buffer.extend(printable(&part[..part.len() - end.len()]).bytes().chain(end.iter().copied()));
+            let end = [&b"\r\n"[..], b"\n", b"\t"]
+                .into_iter()
+                .find(|end| part.ends_with(end))
+                .unwrap_or_default();
+            self.buffer.extend(
+                printable(&part[..part.len() - end.len()])
+                    .bytes()
+                    .chain(end.iter().copied()),
+            );
         }
     }
 
@@ -119,15 +134,32 @@ impl<'a> Printer<'a> {
 
     fn complain(&mut self, label: &Label, complaint: &str) {
         self.flush();
-        warn(&printable(&[b"annal grep: ", &label.path[..], b": ", complaint.as_bytes()].concat()));
+        warn(&printable(
+            &[
+                b"annal grep: ",
+                &label.path[..],
+                b": ",
+                complaint.as_bytes(),
+            ]
+            .concat(),
+        ));
     }
 
     fn record(&mut self, label: &Label, record: &Record) {
-        let (text, sign) = (self.matcher.text_of(record.bytes), if record.is_selected { b':' } else { b'-' });
+        let text = self.matcher.text_of(record.bytes);
+        let sign = if record.is_selected { b':' } else { b'-' };
         let has_spans = self.shown.only_matching || (self.has_colour && !self.is_json);
-        let spans = if has_spans { self.matcher.spans(text) } else { Vec::new() };
+        let spans = if has_spans {
+            self.matcher.spans(text)
+        } else {
+            Vec::new()
+        };
         if self.is_json {
-            let parts = if self.shown.only_matching { spans } else { std::iter::once(0..text.len()).collect() };
+            let parts = if self.shown.only_matching {
+                spans
+            } else {
+                std::iter::once(0..text.len()).collect()
+            };
             let errors = self.matcher.errors_in(text);
             for part in parts {
                 let object = json!({ "line": record.line, "errors": errors, "context": !record.is_selected });
@@ -140,7 +172,10 @@ impl<'a> Printer<'a> {
                 self.buffer.push(b'\n');
             }
         } else {
-            if std::mem::replace(&mut self.has_printed, true) && self.has_context && !record.is_adjacent {
+            if std::mem::replace(&mut self.has_printed, true)
+                && self.has_context
+                && !record.is_adjacent
+            {
                 self.paint(SIGN, b"--");
                 self.buffer.push(b'\n');
             }
@@ -151,21 +186,42 @@ impl<'a> Printer<'a> {
                 self.paint(MATCH, &text[span]);
             }
             self.text(&record.bytes[done..]);
-            self.buffer.extend((!record.bytes.ends_with(b"\n")).then_some(b'\n'));
+            if !record.bytes.ends_with(b"\n") {
+                self.buffer.push(b'\n');
+            }
         }
     }
 
     fn end(&mut self, label: &Label, selected: u64) {
-        let Shown { files_with_matches, files_without_match, count, quiet, .. } = *self.shown;
-        let is_listed = if selected > 0 { files_with_matches } else { files_without_match };
+        let Shown {
+            files_with_matches,
+            files_without_match,
+            count,
+            quiet,
+            ..
+        } = *self.shown;
+        let is_listed = if selected > 0 {
+            files_with_matches
+        } else {
+            files_without_match
+        };
         let is_counted = count && !files_with_matches && !files_without_match;
         match (self.is_json, is_listed, is_counted) {
             _ if quiet => {}
             (_, false, false) => {}
-            (true, ..) => self.json(label, if is_counted { json!({ "count": selected }) } else { json!({}) }),
+            (true, ..) => self.json(
+                label,
+                if is_counted {
+                    json!({ "count": selected })
+                } else {
+                    json!({})
+                },
+            ),
             (false, true, _) => self.name(label, b'\n'),
             (false, false, true) => {
-                self.has_names.then(|| self.name(label, b':'));
+                if self.has_names {
+                    self.name(label, b':');
+                }
                 let _ = writeln!(self.buffer, "{selected}");
             }
         }
@@ -175,8 +231,8 @@ impl<'a> Printer<'a> {
         let shown = self.shown;
         match event {
             Event::Record(record) => {
-                (self.selected, self.has_matched) =
-                    (self.selected + u64::from(record.is_selected), self.has_matched || record.is_selected);
+                self.selected += u64::from(record.is_selected);
+                self.has_matched = self.has_matched || record.is_selected;
                 match (record.is_binary, record.is_selected) {
                     // Another thread may be waiting for a pipe that never ends.
                     _ if shown.quiet => std::process::exit(0),
@@ -197,15 +253,28 @@ impl<'a> Printer<'a> {
             Event::End(Ok(())) => {
                 let selected = std::mem::take(&mut self.selected);
                 self.end(label, selected);
-                self.is_terminal.then(|| self.flush());
+                if self.is_terminal {
+                    self.flush();
+                }
             }
             Event::End(Err(error)) => {
-                (self.selected, self.has_failed) = (0, true);
-                (!shown.no_messages)
-                    .then(|| self.complain(label, error.to_string().split(" (os error").next().unwrap_or_default()));
+                self.selected = 0;
+                self.has_failed = true;
+                if !shown.no_messages {
+                    self.complain(
+                        label,
+                        error
+                            .to_string()
+                            .split(" (os error")
+                            .next()
+                            .unwrap_or_default(),
+                    );
+                }
             }
         }
-        (self.buffer.len() >= BUFFER_BYTES).then(|| self.flush());
+        if self.buffer.len() >= BUFFER_BYTES {
+            self.flush();
+        }
         Flow::Continue(())
     }
 

@@ -16,7 +16,8 @@ pub trait Command: Serialize + DeserializeOwned + Into<AnyCommand> {
     /// What passes is still subject to the rights on each path.
     fn permission(&self) -> Permission<'_>;
 
-    /// Every path in it. They start at the volume's root, or for the holder of a token, at what that shares.
+    /// Every path in it. They start at the volume's root, or for the holder of a token, at what
+    /// that shares.
     fn paths(&mut self) -> Vec<&mut Vec<u8>>;
 
     fn needs(&self) -> Needs;
@@ -24,7 +25,8 @@ pub trait Command: Serialize + DeserializeOwned + Into<AnyCommand> {
     fn audit(&self) -> Audit;
 }
 
-/// Who may use a command, beside an admin. On this machine that is root and whoever opened the volume.
+/// Who may use a command, beside an admin. On this machine that is root and whoever opened the
+/// volume.
 #[derive(Clone, Copy)]
 pub enum Permission<'a> {
     /// Whoever has been let in.
@@ -33,7 +35,8 @@ pub enum Permission<'a> {
     AnyoneWithPast,
     /// A user of the volume or of a mount, and no stranger or token.
     AnyUser,
-    /// Whoever sees the whole volume: a user of a mount, a user who may enter the root, or a token for all of it.
+    /// Whoever sees the whole volume: a user of a mount, a user who may enter the root, or a token
+    /// for all of it.
     WholeVolume,
     /// A user of the served volume.
     Member,
@@ -66,32 +69,52 @@ pub enum Concern {
 
 impl Needs {
     pub fn to_read(concern: Concern) -> Self {
-        Self { writes: false, concern }
+        Self {
+            writes: false,
+            concern,
+        }
     }
 
     pub fn to_write(concern: Concern) -> Self {
-        Self { writes: true, concern }
+        Self {
+            writes: true,
+            concern,
+        }
     }
 }
 
-/// What the audit says of a command. A `detail` must hold no path in the volume, so that there is none to forget.
+/// What the audit says of a command. A `detail` must hold no path in the volume, so that there is
+/// none to forget.
 pub enum Audit {
     /// It changes nothing.
     Never,
     /// The volume itself records the change, once it has been made.
     IfItFails,
     /// `about` is a path, of which only the inode is recorded.
-    Always { detail: String, about: Option<Vec<u8>> },
-    /// For what shortens history. That is in the stores before the command returns, and so must its record be.
-    Durably { detail: String, about: Option<Vec<u8>> },
+    Always {
+        detail: String,
+        about: Option<Vec<u8>>,
+    },
+    /// For what shortens history. That is in the stores before the command returns, and so must its
+    /// record be.
+    Durably {
+        detail: String,
+        about: Option<Vec<u8>>,
+    },
 }
 
 impl Audit {
     pub fn always(detail: impl Into<String>) -> Self {
-        Self::Always { detail: detail.into(), about: None }
+        Self::Always {
+            detail: detail.into(),
+            about: None,
+        }
     }
 
     pub fn durably(detail: impl Into<String>) -> Self {
-        Self::Durably { detail: detail.into(), about: None }
+        Self::Durably {
+            detail: detail.into(),
+            about: None,
+        }
     }
 }

@@ -1,8 +1,9 @@
 //! Each command as one type, and the clients that carry them to a daemon or a server.
 //!
-//! A command's type declares its replies, who may use it, its paths and what the audit says of it, with no default for
-//! any of them. The control socket, the network and the page all carry those types. One enum with a `match` for each
-//! question was rejected: a forgotten arm fell to a wildcard, and let the wrong caller in.
+//! A command's type declares its replies, who may use it, its paths and what the audit says of it,
+//! with no default for any of them. The control socket, the network and the page all carry those
+//! types. One enum with a `match` for each question was rejected: a forgotten arm fell to a
+//! wildcard, and let the wrong caller in.
 
 mod command;
 pub mod commands;
@@ -26,7 +27,8 @@ pub use failure::{Failure, Result};
 pub use message::{Message, Notice, Outbox, Sink};
 pub use reply::{Reply, Viewer};
 pub use request::{
-    DaemonInfo, DaemonReply, MountOrder, MountPoint, MountView, Request, Site, Spot, Viewpoint, WebOrder, path_bytes,
+    DaemonInfo, DaemonReply, MountOrder, MountPoint, MountView, Request, Site, Spot, Viewpoint,
+    WebOrder, path_bytes,
 };
 
 pub type Passphrase = annal_seal::Locked;

@@ -78,12 +78,17 @@ impl Outbox<'_> {
 }
 
 /// The other end of [`Outbox::answer`].
-pub(crate) fn hear<R: DeserializeOwned>(mut lines: impl BufRead, sink: Sink<R>) -> io::Result<Result<()>> {
+pub(crate) fn hear<R: DeserializeOwned>(
+    mut lines: impl BufRead,
+    sink: Sink<R>,
+) -> io::Result<Result<()>> {
     loop {
         let message = match receive(&mut lines.by_ref().take(MAX_MESSAGE_BYTES as u64))? {
             Frame::Reply(reply) => Message::Reply(reply),
             Frame::Notice(notice) => Message::Notice(notice),
-            Frame::Output(size) if size > MAX_MESSAGE_BYTES => return Err(io::ErrorKind::InvalidData.into()),
+            Frame::Output(size) if size > MAX_MESSAGE_BYTES => {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
             Frame::Output(size) => {
                 let mut bytes = vec![0; size];
                 lines.read_exact(&mut bytes)?;
@@ -106,5 +111,9 @@ pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<(
 pub(crate) fn receive<T: DeserializeOwned>(from: &mut impl BufRead) -> io::Result<T> {
     let mut line = Vec::new();
     from.read_until(b'\n', &mut line)?;
-    if line.is_empty() { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(serde_json::from_slice(&line)?) }
+    if line.is_empty() {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    } else {
+        Ok(serde_json::from_slice(&line)?)
+    }
 }

@@ -1,4 +1,5 @@
-//! Finding annal's mounts, where possible without touching them: one may be dead, or waiting for a store.
+//! Finding annal's mounts, where possible without touching them: one may be dead, or waiting for a
+//! store.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -21,18 +22,24 @@ pub struct MountInfo {
 }
 
 impl MountInfo {
-    /// Whether the kernel says that no daemon serves it. One that cannot be reached may be in another namespace.
+    /// Whether the kernel says that no daemon serves it. One that cannot be reached may be in
+    /// another namespace.
     pub fn is_dead(&self) -> bool {
-        let Ok(root) = rustix::fs::open(&self.point, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) else {
+        let Ok(root) = rustix::fs::open(&self.point, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        else {
             return false;
         };
         let ask = || {
-            // The kernel may tell only the user who mounted. Root can be that user, on this one thread.
+            // The kernel may tell only the user who mounted. Root can be that user, on this one
+            // thread.
             let gid = Gid::from_raw(self.gid);
             let uid = Uid::from_raw(self.uid);
             let _ = rustix::thread::set_thread_res_gid(gid, gid, gid);
             let _ = rustix::thread::set_thread_res_uid(uid, uid, uid);
-            matches!(rustix::fs::fstatfs(&root), Err(Errno::NOTCONN | Errno::CONNABORTED))
+            matches!(
+                rustix::fs::fstatfs(&root),
+                Err(Errno::NOTCONN | Errno::CONNABORTED)
+            )
         };
         std::thread::scope(|scope| scope.spawn(ask).join().unwrap_or(false))
     }
@@ -41,7 +48,12 @@ impl MountInfo {
 /// Whether the kernel mounts something at this folder when it is first used.
 pub fn is_automount_point(point: &Path) -> bool {
     let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
-    lines(&table).any(|(own, fields)| own == point && fields.last_chunk::<3>().is_some_and(|last| last[0] == b"autofs"))
+    lines(&table).any(|(own, fields)| {
+        own == point
+            && fields
+                .last_chunk::<3>()
+                .is_some_and(|last| last[0] == b"autofs")
+    })
 }
 
 /// The annal mount that an absolute path is in.
@@ -61,12 +73,17 @@ pub fn is_reachable(point: &Path, caller: &annal_fs::Caller) -> bool {
         };
         folder.mode() >> class & 1 == 1
     };
-    point.ancestors().skip(1).all(|folder| folder.metadata().is_ok_and(lets_through))
+    point
+        .ancestors()
+        .skip(1)
+        .all(|folder| folder.metadata().is_ok_and(lets_through))
 }
 
 /// Each mount's point, and all its fields.
 fn lines(table: &[u8]) -> impl Iterator<Item = (PathBuf, Vec<&[u8]>)> {
-    let lines = table.split(|byte| *byte == b'\n').map(|line| line.split(|byte| *byte == b' ').collect::<Vec<_>>());
+    let lines = table
+        .split(|byte| *byte == b'\n')
+        .map(|line| line.split(|byte| *byte == b' ').collect::<Vec<_>>());
     lines.filter_map(|fields| Some((unescape(fields.get(4)?), fields)))
 }
 
@@ -75,16 +92,28 @@ fn find(table: &[u8], path: &Path) -> Option<MountInfo> {
     // Of mounts on one point, the last is on top.
     let (point, fields) = above.max_by_key(|(point, _)| point.as_os_str().len())?;
     let [kind, source, options] = fields.last_chunk::<3>()?.map(String::from_utf8_lossy);
-    let number = |name| options.split(',').find_map(|option| option.strip_prefix(name)?.parse().ok());
+    let number = |name| {
+        options
+            .split(',')
+            .find_map(|option| option.strip_prefix(name)?.parse().ok())
+    };
     let uid = number("user_id=")?;
     let gid = number("group_id=")?;
-    (kind == annal_fuse::TYPE).then(|| MountInfo { point, root: unescape(fields[3]), source: source.into(), uid, gid })
+    (kind == annal_fuse::TYPE).then(|| MountInfo {
+        point,
+        root: unescape(fields[3]),
+        source: source.into(),
+        uid,
+        gid,
+    })
 }
 
 fn unescape(mut field: &[u8]) -> PathBuf {
     let mut bytes = Vec::new();
     while let Some(byte) = field.split_off_first() {
-        let octal = field.get(..3).and_then(|digits| u8::from_str_radix(std::str::from_utf8(digits).ok()?, 8).ok());
+        let octal = field
+            .get(..3)
+            .and_then(|digits| u8::from_str_radix(std::str::from_utf8(digits).ok()?, 8).ok());
         match octal.filter(|_| *byte == b'\\') {
             Some(escaped) => {
                 bytes.push(escaped);
@@ -106,8 +135,13 @@ pub fn resolve(path: &Path) -> std::io::Result<PathBuf> {
             _ => resolved.push(component),
         }
         if let Ok(target) = std::fs::read_link(&resolved) {
-            resolved = std::fs::canonicalize(&resolved)
-                .unwrap_or_else(|_| if target.is_absolute() { target } else { resolved });
+            resolved = std::fs::canonicalize(&resolved).unwrap_or_else(|_| {
+                if target.is_absolute() {
+                    target
+                } else {
+                    resolved
+                }
+            });
         }
     }
     Ok(resolved)
@@ -125,8 +159,20 @@ mod tests {
         let found = find(table, Path::new("/my work/a")).unwrap();
         assert_eq!(
             found,
-            MountInfo { point: "/my work".into(), root: "/".into(), source: "annal-1".into(), uid: 7, gid: 7 }
+            MountInfo {
+                point: "/my work".into(),
+                root: "/".into(),
+                source: "annal-1".into(),
+                uid: 7,
+                gid: 7
+            }
         );
-        assert_eq!([find(table, Path::new("/my work/tmp/a")), find(table, Path::new("/my workshop"))], [None, None]);
+        assert_eq!(
+            [
+                find(table, Path::new("/my work/tmp/a")),
+                find(table, Path::new("/my workshop"))
+            ],
+            [None, None]
+        );
     }
 }

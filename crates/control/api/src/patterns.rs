@@ -7,16 +7,22 @@ use crate::{Failure, Result};
 
 pub fn compile(query: &Query) -> Result<Matcher> {
     Matcher::new(query).map_err(|error| {
-        let pattern = error.pattern.map(|number| String::from_utf8_lossy(&query.patterns[number]));
-        let shown =
-            pattern.filter(|pattern| pattern.len() <= 200).map_or(String::new(), |pattern| format!(" of `{pattern}`"));
+        let pattern = error
+            .pattern
+            .map(|number| String::from_utf8_lossy(&query.patterns[number]));
+        let shown = pattern
+            .filter(|pattern| pattern.len() <= 200)
+            .map_or(String::new(), |pattern| format!(" of `{pattern}`"));
         match (error.position, query.syntax) {
             (None, _) => Failure::new(error, "see --help"),
             (_, Syntax::Full) => Failure::new(
                 format!("{error}{shown}"),
                 r"-F takes a pattern as plain text, and \ does that for one sign",
             ),
-            _ => Failure::new(format!("{error}{shown}"), r"put \ before a sign that stands for itself"),
+            _ => Failure::new(
+                format!("{error}{shown}"),
+                r"put \ before a sign that stands for itself",
+            ),
         }
     })
 }
@@ -26,9 +32,17 @@ pub fn in_each_form(patterns: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
     let mut all = Vec::new();
     for pattern in patterns {
         // Taken apart, an accent would be a member of its own in a class.
-        let text = str::from_utf8(&pattern).ok().filter(|text| !text.contains('['));
-        let others = text.map(|text| [text.nfc().collect::<String>(), text.nfd().collect()].map(String::into_bytes));
-        let others: Vec<_> = others.into_iter().flatten().filter(|other| *other != pattern).collect();
+        let text = str::from_utf8(&pattern)
+            .ok()
+            .filter(|text| !text.contains('['));
+        let others = text.map(|text| {
+            [text.nfc().collect::<String>(), text.nfd().collect()].map(String::into_bytes)
+        });
+        let others: Vec<_> = others
+            .into_iter()
+            .flatten()
+            .filter(|other| *other != pattern)
+            .collect();
         all.extend([pattern].into_iter().chain(others));
     }
     all
@@ -50,10 +64,16 @@ impl Names {
                 ..Query::default()
             })
         };
-        Ok(Self { include: (!include.is_empty()).then(|| globs(include)).transpose()?, exclude: globs(exclude)? })
+        Ok(Self {
+            include: (!include.is_empty()).then(|| globs(include)).transpose()?,
+            exclude: globs(exclude)?,
+        })
     }
 
     pub fn take(&self, name: &[u8]) -> bool {
-        self.include.as_ref().is_none_or(|include| include.is_match(name)) && !self.exclude.is_match(name)
+        self.include
+            .as_ref()
+            .is_none_or(|include| include.is_match(name))
+            && !self.exclude.is_match(name)
     }
 }

@@ -1,8 +1,8 @@
 //! What every reply must say of itself, and what the volume's own types say.
 
 use annal_volume::{
-    AuditEntry, BranchInfo, Collected, Explanation, Forgotten, GroupInfo, Note, Report, RuleInfo, ShareInfo,
-    SnapshotInfo, SpaceUse, Status, UserInfo,
+    AuditEntry, BranchInfo, Collected, Explanation, Forgotten, GroupInfo, Note, Report, RuleInfo,
+    ShareInfo, SnapshotInfo, SpaceUse, Status, UserInfo,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;

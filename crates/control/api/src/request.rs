@@ -14,16 +14,13 @@ pub enum Request {
         #[serde(with = "crate::path_bytes")]
         point: PathBuf,
     },
-    /// For before `umount`. It stores everything, and keeps the daemon alive until the caller hangs up.
+    /// For before `umount`. It stores everything, and keeps the daemon alive until the caller hangs
+    /// up.
     Hold,
     /// For after `umount`, while the daemon is held. It stores what has changed meanwhile.
     Unmounted,
     /// One more mount of the volume that the daemon has open.
-    Mount {
-        order: MountOrder,
-        /// It is checked if it is given.
-        passphrase: Option<Passphrase>,
-    },
+    Mount(MountOrder),
     Ask {
         through: Viewpoint,
         command: AnyCommand,
@@ -112,7 +109,10 @@ pub struct DaemonInfo {
 
 impl DaemonInfo {
     pub fn of_this_process(mounts: impl IntoIterator<Item = PathBuf>) -> Self {
-        Self { pid: std::process::id(), mounts: mounts.into_iter().map(MountPoint).collect() }
+        Self {
+            pid: std::process::id(),
+            mounts: mounts.into_iter().map(MountPoint).collect(),
+        }
     }
 }
 

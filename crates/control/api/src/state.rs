@@ -18,9 +18,19 @@ pub fn root() -> Result<PathBuf> {
 
 /// By annal's own variable, or else by XDG's, or else below the home folder.
 pub fn directory(own: &str, xdg: &str, below_home: &str) -> Result<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable = |name| {
+        std::env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
     let root = variable(own)
-        .or_else(|| Some(variable(xdg).or_else(|| Some(std::env::home_dir()?.join(below_home)))?.join("annal")))
+        .or_else(|| {
+            Some(
+                variable(xdg)
+                    .or_else(|| Some(std::env::home_dir()?.join(below_home)))?
+                    .join("annal"),
+            )
+        })
         .ok_or_else(|| Failure::new("there is no home folder", format!("set {own}")))?;
     mounts::resolve(&root).map_err(|error| Failure::at(root, error))
 }
@@ -45,8 +55,14 @@ impl VolumeState {
                 "set ANNAL_STATE_DIR to a folder that you can write",
             )
         };
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.0).map_err(|error| hinted(error.to_string()))?;
-        self.folder().prepare().map_err(|error| hinted(error.to_string()))
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.0)
+            .map_err(|error| hinted(error.to_string()))?;
+        self.folder()
+            .prepare()
+            .map_err(|error| hinted(error.to_string()))
     }
 
     /// Holds the rollback marker and the copies of the index.
@@ -67,7 +83,12 @@ impl VolumeState {
         if path.metadata().is_ok_and(|log| log.len() > LOG_BYTES) {
             let _ = std::fs::rename(&path, path.with_extension("old"));
         }
-        File::options().create(true).append(true).mode(0o600).open(&path).map_err(|error| Failure::at(path, error))
+        File::options()
+            .create(true)
+            .append(true)
+            .mode(0o600)
+            .open(&path)
+            .map_err(|error| Failure::at(path, error))
     }
 
     pub fn clear_writer(&self) {

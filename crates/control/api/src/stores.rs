@@ -19,13 +19,17 @@ pub fn locate(typed: &OsStr) -> Result<String> {
     } else if is_remote(typed) || typed.is_empty() {
         return Err(Failure::new(
             format!("{typed:?} is not a kind of store that annal knows"),
-            "a store is a folder or s3://bucket/prefix, and a served volume is annal://HOST:PORT/NAME",
+            "a store is a folder or s3://bucket/prefix, and a served volume is \
+             annal://HOST:PORT/NAME",
         ));
     }
     let path = mounts::resolve(Path::new(typed)).map_err(|error| Failure::at(typed, error))?;
-    path.into_os_string()
-        .into_string()
-        .map_err(|path| Failure::new(format!("{} is not UTF-8", path.display()), "rename the folder"))
+    path.into_os_string().into_string().map_err(|path| {
+        Failure::new(
+            format!("{} is not UTF-8", path.display()),
+            "rename the folder",
+        )
+    })
 }
 
 /// Touches nothing.
@@ -33,7 +37,11 @@ pub fn connect(location: &str) -> Arc<dyn Store> {
     connect_with(location, false, || None)
 }
 
-pub fn connect_with(location: &str, is_in_cluster: bool, cache: impl FnOnce() -> Option<Arc<Cache>>) -> Arc<dyn Store> {
+pub fn connect_with(
+    location: &str,
+    is_in_cluster: bool,
+    cache: impl FnOnce() -> Option<Arc<Cache>>,
+) -> Arc<dyn Store> {
     if is_remote(location.as_ref()) {
         let store = S3::new(location, ProfileFiles::of_this_process(), cache());
         if is_in_cluster {
@@ -49,12 +57,22 @@ pub fn connect_with(location: &str, is_in_cluster: bool, cache: impl FnOnce() ->
 pub fn overlap(a: impl AsRef<Path>, b: impl AsRef<Path>) -> bool {
     let [a, b] = [a.as_ref(), b.as_ref()];
     let remote = |path: &Path| S3Address::parse(path.to_str()?).ok();
-    remote(a).zip(remote(b)).map_or(a.starts_with(b) || b.starts_with(a), |(a, b)| a.overlaps(&b))
+    remote(a)
+        .zip(remote(b))
+        .map_or(a.starts_with(b) || b.starts_with(a), |(a, b)| {
+            a.overlaps(&b)
+        })
 }
 
 pub fn overlap_failure(store: &str, point: &Path) -> Failure {
-    let cause = format!("the store {store} and the mount point {} are inside one another", point.display());
-    Failure::new(cause, "choose a mount point elsewhere, so that annal never has to wait for itself")
+    let cause = format!(
+        "the store {store} and the mount point {} are inside one another",
+        point.display()
+    );
+    Failure::new(
+        cause,
+        "choose a mount point elsewhere, so that annal never has to wait for itself",
+    )
 }
 
 pub fn is_remote(typed: &OsStr) -> bool {
@@ -63,11 +81,13 @@ pub fn is_remote(typed: &OsStr) -> bool {
 
 /// Whether a path inside a mount is itself a store.
 pub fn holds_volume(typed: &OsStr, mount: &mounts::MountInfo) -> bool {
-    locate(typed)
-        .is_ok_and(|location| Path::new(&location) != mount.point && annal_log::volume_id(&*connect(&location)).is_ok())
+    locate(typed).is_ok_and(|location| {
+        Path::new(&location) != mount.point && annal_log::volume_id(&*connect(&location)).is_ok()
+    })
 }
 
-/// A daemon leaves the folder that it was started in, and reads these files again later. Call it before there are threads.
+/// A daemon leaves the folder that it was started in, and reads these files again later. Call it
+/// before there are threads.
 #[expect(unsafe_code)]
 pub fn make_variables_absolute() {
     let names = [

@@ -24,3 +24,14 @@ pub fn show_size(bytes: u64) -> String {
         unit => format!("{:.1} {unit}", bytes as f64 / (1u64 << (10 * power)) as f64),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_is_shown_in_its_largest_unit() {
+        assert_eq!(show_size(1023), "1023 B");
+        assert_eq!(show_size(3 << 29), "1.5 GiB");
+    }
+}

@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use annal_api::{
-    AnyCommand, Audit, Command, Concern, Failure, Message, Needs, Notice, Outbox, Reply, Result, Sink, Viewer, commands,
+    AnyCommand, Audit, Command, Concern, Failure, Message, Needs, Notice, Outbox, Reply, Result,
+    Sink, Viewer, commands,
 };
 use annal_volume::{AuditResult, AuditSubject};
 
@@ -37,7 +38,8 @@ pub fn answer<C: Handle>(context: &Context, mut command: C, sink: Sink<C::Reply>
     if let Err(refusal) = permission::require(context, command.permission()) {
         match &context.visit {
             Some(visit) => visit.visitor.note_refusal(command.name(), None),
-            None => Record::new(context, command.name(), command.audit()).write(context, AuditResult::Refused)?,
+            None => Record::new(context, command.name(), command.audit())
+                .write(context, AuditResult::Refused)?,
         }
         return Err(refusal);
     }
@@ -49,13 +51,18 @@ pub fn answer<C: Handle>(context: &Context, mut command: C, sink: Sink<C::Reply>
 
     let mut named = HashSet::new();
     let mut tell = |message: Message<C::Reply>| {
-        // A long answer stops when its reader is removed, the token ends, or the volume is handed over.
+        // A long answer stops when its reader is removed, the token ends, or the volume is handed
+        // over.
         if viewer.is_some() && require_audience(context, needs).is_err() {
             return false;
         }
-        let Message::Reply(mut reply) = message else { return sink(message) };
+        let Message::Reply(mut reply) = message else {
+            return sink(message);
+        };
         if let Some(viewer) = &viewer {
-            let Some(shown) = reply.shown_to(viewer) else { return true };
+            let Some(shown) = reply.shown_to(viewer) else {
+                return true;
+            };
             reply = shown;
         }
         if let Some(user) = reply.user()
@@ -68,11 +75,22 @@ pub fn answer<C: Handle>(context: &Context, mut command: C, sink: Sink<C::Reply>
     let replies = Replies::new(&mut tell);
     let answered = await_clients(context, needs).and_then(|()| {
         let handle = || command.handle(context, &replies);
-        if context.has_daemon() { context.volume.log().env().in_background(handle) } else { handle() }
+        if context.has_daemon() {
+            context.volume.log().env().in_background(handle)
+        } else {
+            handle()
+        }
     });
 
     let has_failed = answered.is_err() || replies.has_failed();
-    let recorded = record.write(context, if has_failed { AuditResult::Failed } else { AuditResult::Ok });
+    let recorded = record.write(
+        context,
+        if has_failed {
+            AuditResult::Failed
+        } else {
+            AuditResult::Ok
+        },
+    );
     if viewer.is_some() && !needs.writes {
         // What has been cut short must not pass for whole.
         context.require_welcome()?;
@@ -82,7 +100,11 @@ pub fn answer<C: Handle>(context: &Context, mut command: C, sink: Sink<C::Reply>
 
 /// Whoever has changed something must hear of it, even if the volume has been handed over since.
 fn require_audience(context: &Context, needs: Needs) -> Result<()> {
-    if needs.writes && context.is_welcome() { Ok(()) } else { context.require_welcome() }
+    if needs.writes && context.is_welcome() {
+        Ok(())
+    } else {
+        context.require_welcome()
+    }
 }
 
 /// Returns once the changes that clients have queued have arrived, if the command could see them.
@@ -99,17 +121,24 @@ fn await_clients(context: &Context, needs: Needs) -> Result<()> {
 /// A path as it was given, in the one form that the volume takes.
 fn from_root(viewer: Option<&Viewer>, given: &[u8]) -> Result<Vec<u8>> {
     if viewer.is_some() && given.len() > MAX_PATH_BYTES {
-        return Err(Failure::new(format!("a path has at most {MAX_PATH_BYTES} bytes"), "name a folder above it"));
+        return Err(Failure::new(
+            format!("a path has at most {MAX_PATH_BYTES} bytes"),
+            "name a folder above it",
+        ));
     }
     let mut path = viewer.map_or(Vec::new(), |viewer| viewer.root.clone());
-    for name in given.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
+    for name in given
+        .split(|byte| *byte == b'/')
+        .filter(|name| !name.is_empty())
+    {
         path.push(b'/');
         path.extend_from_slice(name);
     }
     Ok(path)
 }
 
-/// What the audit will say of a command. It is made first, since the command may remove what it is about.
+/// What the audit will say of a command. It is made first, since the command may remove what it is
+/// about.
 struct Record {
     name: &'static str,
     audit: Audit,
@@ -123,7 +152,11 @@ impl Record {
             Audit::Always { about, .. } | Audit::Durably { about, .. } => about.as_ref(),
         };
         let subject = about.and_then(|path| context.files().ok()?.sharing().place_of(path));
-        Self { name, audit, subject }
+        Self {
+            name,
+            audit,
+            subject,
+        }
     }
 
     fn write(self, context: &Context, result: AuditResult) -> Result<()> {
@@ -142,7 +175,12 @@ impl Record {
             visit.visitor.note_refusal(self.name, None);
             return Ok(());
         }
-        context.volume.team().note_command(result, context.author(), (self.name, detail), self.subject);
+        context.volume.team().note_command(
+            result,
+            context.author(),
+            (self.name, detail),
+            self.subject,
+        );
         if is_ok && matches!(self.audit, Audit::Durably { .. }) {
             context.volume.sync()?;
         }

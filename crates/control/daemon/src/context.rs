@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use annal_api::commands::Proof;
 use annal_api::{Failure, Result, Viewpoint};
 use annal_fs::Caller;
 use annal_server::{Pause, Served, Visitor};
@@ -21,6 +22,8 @@ pub struct Context<'a> {
     pub(crate) served: Option<&'a Arc<Served>>,
     /// Set if the caller is on another machine.
     pub(crate) visit: Option<Visit<'a>>,
+    /// Whether the caller has just opened the volume, with a passphrase.
+    pub(crate) is_opener: bool,
 }
 
 pub(crate) struct Visit<'a> {
@@ -34,8 +37,31 @@ pub(crate) struct Visit<'a> {
 
 impl<'a> Context<'a> {
     /// With no mount and no client.
-    pub fn new(volume: &'a Arc<Volume>, caller: Caller, through: Viewpoint, state_root: &'a Path) -> Self {
-        Self { volume, caller, through, mounts: Vec::new(), state_root, served: None, visit: None }
+    pub fn new(
+        volume: &'a Arc<Volume>,
+        caller: Caller,
+        through: Viewpoint,
+        state_root: &'a Path,
+    ) -> Self {
+        Self {
+            volume,
+            caller,
+            through,
+            mounts: Vec::new(),
+            state_root,
+            served: None,
+            visit: None,
+            is_opener: false,
+        }
+    }
+
+    /// For a command that has opened the volume for its own use.
+    pub fn of_opener(volume: &'a Arc<Volume>, through: Viewpoint, state_root: &'a Path) -> Self {
+        let caller = annal_api::this_user().as_admin();
+        Self {
+            is_opener: true,
+            ..Self::new(volume, caller, through, state_root)
+        }
     }
 
     /// Whether a process that stays has the volume open, and not just this command.
@@ -43,14 +69,29 @@ impl<'a> Context<'a> {
         self.served.is_some() || !self.mounts.is_empty()
     }
 
+    /// The key slot whose passphrase the caller has.
+    pub(crate) fn slot_of(&self, proof: &Proof) -> Result<String> {
+        let log = self.volume.log();
+        Ok(match proof {
+            Some(key) => log.slot_of(key),
+            None if self.is_opener => log.own_slot(),
+            None => Err(annal_log::Error::WrongPassphrase),
+        }?)
+    }
+
     /// Who is named in the history.
     pub(crate) fn author(&self) -> u32 {
-        self.visit.as_ref().map_or(self.caller.uid, |visit| visit.author)
+        self.visit
+            .as_ref()
+            .map_or(self.caller.uid, |visit| visit.author)
     }
 
     /// A user of the volume, or else one of this machine.
     pub(crate) fn name_of(&self, user: u32) -> String {
-        self.volume.team().name_of(user).unwrap_or_else(|| user_name(user))
+        self.volume
+            .team()
+            .name_of(user)
+            .unwrap_or_else(|| user_name(user))
     }
 
     /// While it lasts, no client changes anything. Afterwards, none has anything cached.
@@ -66,21 +107,29 @@ impl<'a> Context<'a> {
             served.require_serving()?;
         }
         if !self.is_welcome() {
-            return Err(Failure::new("your rights were taken away meanwhile", "ask an admin"));
+            return Err(Failure::new(
+                "your rights were taken away meanwhile",
+                "ask an admin",
+            ));
         }
         Ok(())
     }
 
     /// Whether the caller still is what they were when the command began.
     pub(crate) fn is_welcome(&self) -> bool {
-        let Some(visit) = &self.visit else { return true };
-        visit.visitor.standing().is_ok_and(|now| now.caller.is_root() || !visit.was_admin)
+        let Some(visit) = &self.visit else {
+            return true;
+        };
+        visit
+            .visitor
+            .principal()
+            .is_ok_and(|now| now.caller.is_root() || !visit.was_admin)
     }
 
     /// For an answer that goes on, with the groups that the caller has by now.
     pub(crate) fn caller_now(&self) -> Result<Caller> {
         match &self.visit {
-            Some(visit) => Ok(visit.visitor.standing()?.caller.clone()),
+            Some(visit) => Ok(visit.visitor.principal()?.caller.clone()),
             None => Ok(self.caller.clone()),
         }
     }
@@ -104,25 +153,34 @@ impl<'a> Context<'a> {
         }
         match (viewpoint, &self.mounts[..]) {
             (Viewpoint::Branch(branch), _) => {
-                let options = FilesOptions { branch: branch.clone(), ..FilesOptions::default() };
+                let options = FilesOptions {
+                    branch: branch.clone(),
+                    ..FilesOptions::default()
+                };
                 Ok(Arc::new(Files::new(self.volume.clone(), options)?))
             }
             // It is a bind mount, which can only be told from the others if there are none.
             (Viewpoint::Mount(_), [(_, only)]) => Ok(only.clone()),
-            (Viewpoint::Mount(_), _) => {
-                Err(Failure::new("it is a copy of one of several mounts", "name the path in the original"))
-            }
+            (Viewpoint::Mount(_), _) => Err(Failure::new(
+                "it is a copy of one of several mounts",
+                "name the path in the original",
+            )),
         }
     }
 }
 
 pub fn not_an_admin() -> Failure {
-    Failure::new("only the user who mounted the volume, or root, may do this", "ask that user")
+    Failure::new(
+        "only the user who mounted the volume, or root, may do this",
+        "ask that user",
+    )
 }
 
 /// The name that this machine has for a user, or else the number.
 pub fn user_name(uid: u32) -> String {
     thread_local!(static USERS: uzers::UsersCache = uzers::UsersCache::new());
     let user = USERS.with(|users| uzers::Users::get_user_by_uid(users, uid));
-    user.map_or(uid.to_string(), |user| user.name().to_string_lossy().into_owned())
+    user.map_or(uid.to_string(), |user| {
+        user.name().to_string_lossy().into_owned()
+    })
 }

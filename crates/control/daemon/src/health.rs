@@ -8,11 +8,15 @@ use annal_api::text::printable;
 use annal_api::{ETCD_PASSWORD_VARIABLE, PASSPHRASE_VARIABLE};
 use annal_volume::{Health, Volume};
 
-/// The command gets the facts as variables, so no store's or server's words become part of it. One runs at a time.
+/// The command gets the facts as variables, so no store's or server's words become part of it. One
+/// runs at a time.
 pub fn watch(volume: Weak<Volume>, command: String) {
     std::thread::spawn(move || {
         let mut last = Health::Ok;
-        while let Some((status, id)) = volume.upgrade().map(|volume| (volume.status(), volume.log().keys().volume())) {
+        while let Some((status, id)) = volume
+            .upgrade()
+            .map(|volume| (volume.status(), volume.log().keys().volume()))
+        {
             if std::mem::replace(&mut last, status.health) != status.health {
                 let mut shell = Command::new("sh");
                 shell
@@ -22,8 +26,16 @@ pub fn watch(volume: Weak<Volume>, command: String) {
                     .stdout(std::io::stderr())
                     .env_remove(PASSPHRASE_VARIABLE)
                     .env_remove(ETCD_PASSWORD_VARIABLE);
-                shell.env("ANNAL_HEALTH", status.health.to_string()).env("ANNAL_VOLUME", id.to_string());
-                match shell.env("ANNAL_PROBLEM", printable(status.problem.unwrap_or_default().as_bytes())).status() {
+                shell
+                    .env("ANNAL_HEALTH", status.health.to_string())
+                    .env("ANNAL_VOLUME", id.to_string());
+                match shell
+                    .env(
+                        "ANNAL_PROBLEM",
+                        printable(status.problem.unwrap_or_default().as_bytes()),
+                    )
+                    .status()
+                {
                     Ok(ended) if ended.success() => {}
                     ended => tracing::warn!("the --on-health command failed: {ended:?}"),
                 }

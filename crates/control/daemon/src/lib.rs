@@ -1,8 +1,9 @@
 //! Opening volumes, mounting and serving them, and answering commands.
 //!
-//! Every command takes one way in, [`answer`], whether it comes from the control socket, from another machine, from the
-//! page, or from the program itself with nothing mounted. That checks it, runs its handler and audits it. Checks in
-//! each handler were rejected: one that is forgotten cannot be seen.
+//! Every command takes one way in, [`answer`], whether it comes from the control socket, from
+//! another machine, from the page, or from the program itself with nothing mounted. That checks it,
+//! runs its handler and audits it. Checks in each handler were rejected: one that is forgotten
+//! cannot be seen.
 
 mod answering;
 mod context;

@@ -19,10 +19,14 @@ pub fn require(context: &Context, permission: Permission) -> Result<()> {
     }
 }
 
-/// For the other users of this machine, whom `--allow-other` lets in. The volume does not know them.
+/// For the other users of this machine, whom `--allow-other` lets in. The volume does not know
+/// them.
 fn is_for_users_of_a_mount(permission: Permission) -> bool {
     match permission {
-        Permission::Anyone | Permission::AnyoneWithPast | Permission::AnyUser | Permission::WholeVolume => true,
+        Permission::Anyone
+        | Permission::AnyoneWithPast
+        | Permission::AnyUser
+        | Permission::WholeVolume => true,
         Permission::Member
         | Permission::MemberAtRoot
         | Permission::MemberNamed(_)
@@ -32,36 +36,57 @@ fn is_for_users_of_a_mount(permission: Permission) -> bool {
 }
 
 fn require_of_visitor(visitor: &Visitor, permission: Permission) -> Result<()> {
-    let standing = visitor.standing()?;
-    let Some(guest) = &standing.caller.guest else { return Ok(()) };
+    let principal = visitor.principal()?;
+    let Some(guest) = &principal.caller.guest else {
+        return Ok(());
+    };
     let only_an_admin = || {
-        let cause = format!("only an admin may do this, and {} is not one", standing.name);
+        let cause = format!(
+            "only an admin may do this, and {} is not one",
+            principal.name
+        );
         Err(Failure::new(cause, "`annal user list` shows the admins"))
     };
     let require_user = || {
-        if standing.is_user {
+        if principal.is_user {
             return Ok(());
         }
-        Err(Failure::new("only a user of the volume may do this", "a token is not enough; ask an admin to add you"))
+        Err(Failure::new(
+            "only a user of the volume may do this",
+            "a token is not enough; ask an admin to add you",
+        ))
     };
     let require_entry = || {
-        let rights = visitor.files.inspector(&standing.caller).rights(visitor.root);
+        let rights = visitor
+            .files
+            .inspector(&principal.caller)
+            .rights(visitor.root);
         if rights.is_ok_and(|held| held.has(Rights::PASS)) {
             return Ok(());
         }
-        Err(Failure::new("you may not enter the volume's root", "ask an admin for the right x there"))
+        Err(Failure::new(
+            "you may not enter the volume's root",
+            "ask an admin for the right x there",
+        ))
     };
     let owner_of = |branch| visitor.files.volume().team().unsent_owner(branch);
     match permission {
         Permission::Anyone => Ok(()),
         Permission::AnyoneWithPast if guest.sees_past => Ok(()),
-        Permission::AnyoneWithPast => Err(Failure::new("the token does not open the past", "ask for one that does")),
+        Permission::AnyoneWithPast => Err(Failure::new(
+            "the token does not open the past",
+            "ask for one that does",
+        )),
         Permission::AnyUser | Permission::Member => require_user(),
-        Permission::WholeVolume if standing.share.is_some() && opens_all(guest) => require_entry(),
+        Permission::WholeVolume if principal.share.is_some() && opens_all(guest) => require_entry(),
         Permission::WholeVolume | Permission::MemberAtRoot => require_entry().and(require_user()),
-        Permission::MemberNamed(name) if name.to_lowercase() == standing.name.to_lowercase() => require_user(),
-        Permission::OwnerOfUnsent(branch) if owner_of(branch) == Some(standing.author) => Ok(()),
-        Permission::MemberNamed(_) | Permission::OwnerOfUnsent(_) | Permission::AdminOnly => only_an_admin(),
+        Permission::MemberNamed(name) if name.to_lowercase() == principal.name.to_lowercase() => {
+            require_user()
+        }
+        Permission::OwnerOfUnsent(branch) if owner_of(branch) == Some(principal.author) => Ok(()),
+        Permission::MemberNamed(_) | Permission::OwnerOfUnsent(_) | Permission::AdminOnly => {
+            only_an_admin()
+        }
     }
 }
 
@@ -72,17 +97,28 @@ fn opens_all(guest: &Guest) -> bool {
 
 /// `None` for a caller on this machine, from whom no reply is kept.
 pub fn viewer(context: &Context) -> Result<Option<Viewer>> {
-    let Some(Visit { visitor, .. }) = &context.visit else { return Ok(None) };
-    let standing = visitor.standing()?;
+    let Some(Visit { visitor, .. }) = &context.visit else {
+        return Ok(None);
+    };
+    let principal = visitor.principal()?;
     let root = match visitor.root {
         NodeId::ROOT => Some(Vec::new()),
-        root => context.volume.team().visible_path(&context.caller, visitor.files.branch(), Ino(root.0))?,
+        root => context.volume.team().visible_path(
+            &context.caller,
+            visitor.files.branch(),
+            Ino(root.0),
+        )?,
     };
-    let is_from_an_admin = standing.caller.guest.as_ref().is_some_and(|guest| guest.ignores_rules && opens_all(guest));
+    let is_from_an_admin = principal
+        .caller
+        .guest
+        .as_ref()
+        .is_some_and(|guest| guest.ignores_rules && opens_all(guest));
     Ok(Some(Viewer {
-        root: root.ok_or_else(|| Failure::new("what the token shares is gone", "ask for a new token"))?,
-        is_admin: standing.caller.is_root(),
-        is_user: standing.is_user,
-        may_count_stores: standing.share.is_some() && is_from_an_admin,
+        root: root
+            .ok_or_else(|| Failure::new("what the token shares is gone", "ask for a new token"))?,
+        is_admin: principal.caller.is_root(),
+        is_user: principal.is_user,
+        may_count_stores: principal.share.is_some() && is_from_an_admin,
     }))
 }

@@ -12,7 +12,10 @@ pub struct Replies<'a, R> {
 
 impl<'a, R> Replies<'a, R> {
     pub(crate) fn new(sink: Sink<'a, R>) -> Self {
-        Self { sink: RefCell::new(sink), has_failed: Cell::new(false) }
+        Self {
+            sink: RefCell::new(sink),
+            has_failed: Cell::new(false),
+        }
     }
 
     pub(crate) fn send(&self, reply: R) -> bool {
@@ -42,7 +45,8 @@ impl<'a, R> Replies<'a, R> {
         }
     }
 
-    /// Has the audit record a failure, for a command that ends well and has not done what was asked.
+    /// Has the audit record a failure, for a command that ends well and has not done what was
+    /// asked.
     pub(crate) fn mark_failed(&self) {
         self.has_failed.set(true);
     }

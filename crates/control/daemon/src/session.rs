@@ -63,18 +63,36 @@ pub struct Session {
 
 impl Plan {
     pub fn new(location: String, writing: bool) -> Result<Self> {
-        Ok(Self { location, state_root: state::root()?, writing, options: OpenOptions::default() })
+        Ok(Self {
+            location,
+            state_root: state::root()?,
+            writing,
+            options: OpenOptions::default(),
+        })
     }
 
     /// From what was typed.
     pub fn with(volume: &std::ffi::OsStr, writing: bool, options: &OpenOptions) -> Result<Self> {
-        let moved = options.moved.iter().map(|store| stores::locate(store.as_ref())).collect::<Result<_>>()?;
-        Ok(Self { options: OpenOptions { moved, ..options.clone() }, ..Self::new(stores::locate(volume)?, writing)? })
+        let moved = options
+            .moved
+            .iter()
+            .map(|store| stores::locate(store.as_ref()))
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            options: OpenOptions {
+                moved,
+                ..options.clone()
+            },
+            ..Self::new(stores::locate(volume)?, writing)?
+        })
     }
 
     /// Fails if the location holds no volume. It needs no passphrase.
     pub fn state(&self) -> Result<VolumeState> {
-        Ok(VolumeState::of(&self.state_root, annal_log::volume_id(&*stores::connect(&self.location))?))
+        Ok(VolumeState::of(
+            &self.state_root,
+            annal_log::volume_id(&*stores::connect(&self.location))?,
+        ))
     }
 
     pub fn open(&self, passphrase: &[u8]) -> Result<Session> {
@@ -95,17 +113,27 @@ impl Plan {
             pid: std::process::id(),
             cluster,
         };
-        let (env, cache) = (Env::system(), OnceLock::new());
+        let env = Env::system();
+        let cache = OnceLock::new();
         let open_cache = {
-            let (path, bytes, env) = (state.cache_path(), self.options.cache, env.clone());
+            let path = state.cache_path();
+            let bytes = self.options.cache;
+            let env = env.clone();
             move || Cache::open(&path, bytes, env.clone())
         };
         let connect: Connect = Arc::new(move |location| {
-            stores::connect_with(location, cluster.is_some(), || Some(cache.get_or_init(&open_cache).clone()))
+            stores::connect_with(location, cluster.is_some(), || {
+                Some(cache.get_or_init(&open_cache).clone())
+            })
         });
-        let mode = match self.writing {
-            true => Mode::Write { owner, take_over: self.options.take_over, degraded: self.options.degraded },
-            false => Mode::Read,
+        let mode = if self.writing {
+            Mode::Write {
+                owner,
+                take_over: self.options.take_over,
+                degraded: self.options.degraded,
+            }
+        } else {
+            Mode::Read
         };
         let open = |head_start| {
             let locations = [&self.location].into_iter().chain(&self.options.moved);
@@ -120,14 +148,24 @@ impl Plan {
                 accept_rollback: self.options.accept_rollback,
             })?;
             let mirror = Arc::new(state.folder().disposable());
-            Volume::open(log, Resources { memory_bytes: self.options.memory as usize, mirror }, &this_user())
+            Volume::open(
+                log,
+                Resources {
+                    memory_bytes: self.options.memory as usize,
+                    mirror,
+                },
+                &this_user(),
+            )
         };
         // A writer elsewhere may merge away a part of the index that a reader was about to load.
         let volume = match open(head_start.clone()) {
-            Err(annal_volume::Error::Storage(annal_log::Error::Damaged(_))) if !self.writing => open(head_start),
+            Err(annal_volume::Error::Storage(annal_log::Error::Damaged(_))) if !self.writing => {
+                open(head_start)
+            }
             opened => opened,
         }?;
-        let (ticked, (_ticking, stop)) = (volume.clone(), mpsc::channel());
+        let ticked = volume.clone();
+        let (_ticking, stop) = mpsc::channel();
         std::thread::spawn(move || {
             let mut last_tick = Instant::now();
             while stop.recv_timeout(QUIET_AFTER) == Err(mpsc::RecvTimeoutError::Timeout) {

@@ -18,19 +18,32 @@ use crate::context::Visit;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn serve(state_root: &Path, served: &Arc<Served>, visitor: &Visitor, channel: &mut Channel) {
-    let Channel { sender, receiver, .. } = channel;
-    let Ok(frame) = receiver.receive_by(Instant::now() + PATIENCE, MAX_FRAME_TO_SERVER_BYTES) else { return };
+    let Channel {
+        sender, receiver, ..
+    } = channel;
+    let Ok(frame) = receiver.receive_by(Instant::now() + PATIENCE, MAX_FRAME_TO_SERVER_BYTES)
+    else {
+        return;
+    };
     let connection = sender.socket();
     Outbox::answer(Outgoing(sender), |outbox| {
-        let unknown =
-            |error| Failure::new(format!("the server does not know that command: {error}"), "upgrade annal there");
+        let unknown = |error| {
+            Failure::new(
+                format!("the server does not know that command: {error}"),
+                "upgrade annal there",
+            )
+        };
         let command = serde_json::from_slice(&frame).map_err(unknown)?;
         let context = context_of(state_root, served, visitor, Some(receiver))?;
         socket::while_connected(connection, || dispatch(&context, command, outbox))
     });
-    // Closing with frames unread would reset the connection, and the client might lose the end of the answer.
+    // Closing with frames unread would reset the connection, and the client might lose the end of
+    // the answer.
     let deadline = Instant::now() + PATIENCE;
-    while receiver.receive_by(deadline, MAX_FRAME_TO_SERVER_BYTES).is_ok() {}
+    while receiver
+        .receive_by(deadline, MAX_FRAME_TO_SERVER_BYTES)
+        .is_ok()
+    {}
 }
 
 pub fn context_of<'a>(
@@ -39,13 +52,22 @@ pub fn context_of<'a>(
     visitor: &'a Visitor,
     receiver: Option<&'a mut Receiver>,
 ) -> Result<Context<'a>> {
-    let standing = visitor.standing()?;
+    let principal = visitor.principal()?;
     let visit = Visit {
         visitor,
-        author: standing.author,
-        was_admin: standing.caller.is_root(),
+        author: principal.author,
+        was_admin: principal.caller.is_root(),
         receiver: receiver.map(RefCell::new),
     };
-    let context = Context::new(&served.volume, standing.caller.clone(), Viewpoint::Branch(None), state_root);
-    Ok(Context { served: Some(served), visit: Some(visit), ..context })
+    let context = Context::new(
+        &served.volume,
+        principal.caller.clone(),
+        Viewpoint::Branch(None),
+        state_root,
+    );
+    Ok(Context {
+        served: Some(served),
+        visit: Some(visit),
+        ..context
+    })
 }

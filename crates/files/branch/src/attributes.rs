@@ -7,7 +7,12 @@ use annal_rows::{Change, Ino, Inode, Result, Scope, acl, regular};
 use crate::Writer;
 
 impl Writer<'_> {
-    pub fn set_attributes(&mut self, caller: &Caller, ino: Ino, change: &AttributeChange) -> Result<Inode> {
+    pub fn set_attributes(
+        &mut self,
+        caller: &Caller,
+        ino: Ino,
+        change: &AttributeChange,
+    ) -> Result<Inode> {
         let by_name = change.size.is_some() && !change.through_open_file;
         if by_name {
             self.settle(ino)?;
@@ -20,9 +25,16 @@ impl Writer<'_> {
         // Attributes that are set between a write and its close belong to that version.
         let joins_version = pending || change.size.is_some();
         let mut old_mode = 0;
-        let inode =
-            self.transact(caller.uid, if joins_version { Scope::Within(ino) } else { Scope::Alone }, |transaction| {
-                let (mut inode, now) = (transaction.inode(ino)?, transaction.now());
+        let inode = self.transact(
+            caller.uid,
+            if joins_version {
+                Scope::Within(ino)
+            } else {
+                Scope::Alone
+            },
+            |transaction| {
+                let mut inode = transaction.inode(ino)?;
+                let now = transaction.now();
                 old_mode = inode.mode;
                 if let Some(size) = change.size {
                     inode = regular(inode)?;
@@ -32,26 +44,47 @@ impl Writer<'_> {
                     if size < inode.size {
                         transaction.punch(ino, &mut inode, size..MAX_FILE_BYTES)?;
                     }
-                    (inode.size, inode.modified, inode.written) = (size, now, transaction.seq);
+                    inode.size = size;
+                    inode.modified = now;
+                    inode.written = transaction.seq;
                 }
-                let new_owner = (change.uid.is_some() || change.gid.is_some()) && inode.kind != Kind::Folder;
+                let new_owner =
+                    (change.uid.is_some() || change.gid.is_some()) && inode.kind != Kind::Folder;
                 if new_owner || change.size.is_some() || change.drop_privileges {
-                    transaction.drop_privileges(caller, ino, &mut inode, new_owner || change.drop_privileges)?;
+                    transaction.drop_privileges(
+                        caller,
+                        ino,
+                        &mut inode,
+                        new_owner || change.drop_privileges,
+                    )?;
                 }
                 if let Some(mode) = change.mode {
                     inode.mode = mode & 0o7777;
                     if let Some(old) = transaction.view.xattr(ino, &inode, acl::ACCESS)? {
                         let mut access = Acl::parse(&old)?;
                         access.set_mode(mode);
-                        transaction.store_xattr(ino, &mut inode, acl::ACCESS, Some(&old), Some(&access.to_bytes()))?;
+                        transaction.store_xattr(
+                            ino,
+                            &mut inode,
+                            acl::ACCESS,
+                            Some(&old),
+                            Some(&access.to_bytes()),
+                        )?;
                     }
                 }
-                let time = |time| if let SetTime::To(time) = time { time } else { now };
+                let time = |time| {
+                    if let SetTime::To(time) = time {
+                        time
+                    } else {
+                        now
+                    }
+                };
                 inode.uid = change.uid.unwrap_or(inode.uid);
                 inode.gid = change.gid.unwrap_or(inode.gid);
                 inode.accessed = change.accessed.map_or(inode.accessed, time);
                 inode.modified = change.modified.map_or(inode.modified, time);
-                (inode.changed, inode.origin) = (now, 0);
+                inode.changed = now;
+                inode.origin = 0;
                 transaction.put_inode(ino, &inode);
                 transaction.changes.push(if change.size.is_some() {
                     Change::Written(ino)
@@ -59,7 +92,8 @@ impl Writer<'_> {
                     Change::Attributes(ino)
                 });
                 Ok(inode)
-            })?;
+            },
+        )?;
         if inode.mode != old_mode && change.mode.is_none() {
             self.stale.push(Stale::Attributes(ino.node()));
         }

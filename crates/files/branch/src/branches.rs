@@ -9,12 +9,15 @@ use annal_engine::Need;
 use annal_env::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use annal_env::sync::{Condvar, Mutex, RwLock};
 use annal_fs::{Caller, Stale};
-use annal_rows::{BranchId, Database, Ino, Ledger, MAIN, NOW, OffFolders, Result, RowKey, Seq, Swept, Table, View};
+use annal_rows::{
+    BranchId, Database, Ino, Ledger, MAIN, NOW, OffFolders, Result, RowKey, Seq, Swept, Table, View,
+};
 
 use crate::Writer;
 use crate::open_files::OpenFile;
 
-/// Called with a branch before a command changes many of its files. What it returns is dropped afterwards.
+/// Called with a branch before a command changes many of its files. What it returns is dropped
+/// afterwards.
 pub type Quiesce = Box<dyn Fn(BranchId) -> Box<dyn Any> + Send + Sync>;
 
 pub struct Branches {
@@ -43,7 +46,8 @@ pub struct Branch {
     pub(crate) shared: Arc<Shared>,
     /// Held for each transaction, and never while a flush is waited for.
     pub(crate) state: Mutex<State>,
-    /// Whether a large transaction is under way, for which other changes wait. It changes only with `state` locked.
+    /// Whether a large transaction is under way, for which other changes wait. It changes only with
+    /// `state` locked.
     pub(crate) is_gated: AtomicBool,
     pub(crate) gate_opened: Condvar,
 }
@@ -89,7 +93,11 @@ impl Branches {
             is_gated: AtomicBool::new(false),
             gate_opened: Condvar::new(),
         };
-        self.known.write().entry(id).or_insert_with(|| Arc::new(new)).clone()
+        self.known
+            .write()
+            .entry(id)
+            .or_insert_with(|| Arc::new(new))
+            .clone()
     }
 
     pub fn in_use(&self) -> Vec<Arc<Branch>> {
@@ -107,7 +115,10 @@ impl Branches {
     }
 
     pub fn set_quiesce(&self, quiesce: Quiesce) {
-        assert!(self.shared.quiesce.set(quiesce).is_ok(), "a volume has one server");
+        assert!(
+            self.shared.quiesce.set(quiesce).is_ok(),
+            "a volume has one server"
+        );
     }
 
     /// How many have ended since the volume was opened.
@@ -115,7 +126,8 @@ impl Branches {
         self.shared.large_transactions.load(Ordering::Relaxed)
     }
 
-    /// Gives every open file's changes a version. A large transaction has done that for its branch, and is not waited for.
+    /// Gives every open file's changes a version. A large transaction has done that for its branch,
+    /// and is not waited for.
     pub fn settle_all(&self) -> Result<()> {
         self.for_each_ungated(|writer| writer.settle_everything())
     }
@@ -138,12 +150,18 @@ impl Branches {
         result
     }
 
-    /// For each stream that an open file is writing, up to where it has all the rows that it will get. This also waits
-    /// for each transaction that was being built when it was called.
+    /// For each stream that an open file is writing, up to where it has all the rows that it will
+    /// get. This also waits for each transaction that was being built when it was called.
     pub fn settled_streams(&self) -> BTreeMap<StreamId, u64> {
         let mut settled = BTreeMap::new();
         for branch in self.in_use() {
-            for stream in branch.state.lock().open.values().filter_map(|file| file.stream) {
+            for stream in branch
+                .state
+                .lock()
+                .open
+                .values()
+                .filter_map(|file| file.stream)
+            {
                 settled.insert(stream, self.db.engine.content.stream_end(stream));
             }
         }
@@ -153,9 +171,14 @@ impl Branches {
     /// While it lasts, no other merge or undo involves either of the two.
     pub fn exclude_merges(&self, branches: [BranchId; 2]) -> impl Drop {
         let mut merging = self.merging.lock();
-        self.merge_ended.wait_while(&mut merging, |merging| branches.iter().any(|id| merging.contains(id)));
+        self.merge_ended.wait_while(&mut merging, |merging| {
+            branches.iter().any(|id| merging.contains(id))
+        });
         merging.extend(branches);
-        Merging { all: self, branches }
+        Merging {
+            all: self,
+            branches,
+        }
     }
 }
 
@@ -166,7 +189,10 @@ struct Merging<'a> {
 
 impl Drop for Merging<'_> {
     fn drop(&mut self) {
-        self.all.merging.lock().retain(|id| !self.branches.contains(id));
+        self.all
+            .merging
+            .lock()
+            .retain(|id| !self.branches.contains(id));
         self.all.merge_ended.notify_all();
     }
 }
@@ -181,7 +207,8 @@ impl Branch {
         self.is_gated.load(Ordering::Acquire)
     }
 
-    /// For changes that must not fail, and so are small and few. It waits only for a large transaction to end.
+    /// For changes that must not fail, and so are small and few. It waits only for a large
+    /// transaction to end.
     pub fn lock(&self) -> Writer<'_> {
         let mut state = self.state.lock();
         self.gate_opened.wait_while(&mut state, |_| self.is_gated());
@@ -202,8 +229,9 @@ impl Branch {
         (!self.is_gated() && self.view.staged().is_none()).then(|| Writer::new(self, state))
     }
 
-    /// Makes one call's change. Rows that it needs from a store are fetched with the lock let go, and it is then run
-    /// again. Whatever it makes stale beyond what the call implies is added to `stale`.
+    /// Makes one call's change. Rows that it needs from a store are fetched with the lock let go,
+    /// and it is then run again. Whatever it makes stale beyond what the call implies is added to
+    /// `stale`.
     pub fn change<T>(
         &self,
         caller: &Caller,
@@ -241,7 +269,12 @@ impl Branch {
 
     pub fn drop_stale_vacancies(&self) -> Result<()> {
         let table = RowKey::new(Table::Vacated).on(self.id());
-        for row in self.db.tables.present.sweep(&table, RowKey::prefix_bytes(0)) {
+        for row in self
+            .db
+            .tables
+            .present
+            .sweep(&table, RowKey::prefix_bytes(0))
+        {
             let key = RowKey(row?.key);
             let no_transaction = self.state.lock();
             self.db.drop_stale_vacancy(&key)?;

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use annal_fs::{Allocate, Caller, Errno, MAX_FILE_BYTES, Stale, Write};
 use annal_rows::{
-    Body, Change, Extent, INLINE_BYTES, Ino, Inode, Placed, Reading, Result, Scope, Transaction, View, regular,
+    Body, Change, Extent, INLINE_BYTES, Ino, Inode, Placed, Reading, Result, Scope, Transaction,
+    View, regular,
 };
 
 use crate::Writer;
@@ -13,7 +14,11 @@ use crate::Writer;
 const EXTENTS_PER_COPY: usize = 4096;
 
 fn checked_range(offset: u64, bytes: u64) -> Result<Range<u64>> {
-    Ok(offset..offset.checked_add(bytes).filter(|end| *end <= MAX_FILE_BYTES).ok_or(Errno::FBIG)?)
+    Ok(offset
+        ..offset
+            .checked_add(bytes)
+            .filter(|end| *end <= MAX_FILE_BYTES)
+            .ok_or(Errno::FBIG)?)
 }
 
 impl Writer<'_> {
@@ -32,7 +37,9 @@ impl Writer<'_> {
         let old_mode = inode.mode;
         self.transact(caller.uid, Scope::Within(ino), |transaction| {
             change(transaction, &mut inode)?;
-            (inode.changed, inode.written, inode.origin) = (transaction.now(), transaction.seq, 0);
+            inode.changed = transaction.now();
+            inode.written = transaction.seq;
+            inode.origin = 0;
             if !keep_times {
                 inode.modified = transaction.now();
             }
@@ -53,7 +60,14 @@ impl Writer<'_> {
         let content = &self.db.engine.content;
         let file = self.state.open.entry(ino).or_default();
         let stream = *file.stream.get_or_insert_with(|| content.begin_stream());
-        Placed { start, extent: Extent { stream, offset: content.append(stream, bytes), bytes: bytes.len() as u64 } }
+        Placed {
+            start,
+            extent: Extent {
+                stream,
+                offset: content.append(stream, bytes),
+                bytes: bytes.len() as u64,
+            },
+        }
     }
 
     /// Moves an inline body to the stream, so that the file can have extents.
@@ -65,11 +79,22 @@ impl Writer<'_> {
         }
     }
 
-    pub fn write(&mut self, caller: &Caller, ino: Ino, mut offset: u64, bytes: &[u8], how: Write) -> Result<()> {
+    pub fn write(
+        &mut self,
+        caller: &Caller,
+        ino: Ino,
+        mut offset: u64,
+        bytes: &[u8],
+        how: Write,
+    ) -> Result<()> {
         let mut inode = regular(self.view.inode(ino)?)?;
-        if how.appends && offset != inode.size && self.open_file(ino).is_some_and(|file| file.was_replaced) {
+        if how.appends
+            && offset != inode.size
+            && self.open_file(ino).is_some_and(|file| file.was_replaced)
+        {
             offset = inode.size;
-            self.stale.extend([Stale::Attributes(ino.node()), Stale::Node(ino.node())]);
+            self.stale
+                .extend([Stale::Attributes(ino.node()), Stale::Node(ino.node())]);
         }
         let range = checked_range(offset, bytes.len() as u64)?;
         if bytes.is_empty() {
@@ -88,23 +113,41 @@ impl Writer<'_> {
             }
         }
         self.change_content(caller, (ino, inode), how, |transaction, inode| {
-            placed.map_or(Ok(()), |placed| transaction.replace_range(ino, inode, range.clone(), &[placed]))?;
+            if let Some(placed) = placed {
+                transaction.replace_range(ino, inode, range.clone(), &[placed])?;
+            }
             inode.size = inode.size.max(range.end);
             Ok(())
         })
     }
 
-    /// Every write takes new space, so none can be set aside: this only changes the size, or makes a hole.
-    pub fn allocate(&mut self, caller: &Caller, ino: Ino, offset: u64, bytes: u64, how: Allocate) -> Result<()> {
-        let (inode, range) = (regular(self.view.inode(ino)?)?, checked_range(offset, bytes)?);
-        let size = if how.keep_size { inode.size } else { inode.size.max(range.end) };
+    /// Every write takes new space, so none can be set aside: this only changes the size, or makes
+    /// a hole.
+    pub fn allocate(
+        &mut self,
+        caller: &Caller,
+        ino: Ino,
+        offset: u64,
+        bytes: u64,
+        how: Allocate,
+    ) -> Result<()> {
+        let inode = regular(self.view.inode(ino)?)?;
+        let range = checked_range(offset, bytes)?;
+        let size = if how.keep_size {
+            inode.size
+        } else {
+            inode.size.max(range.end)
+        };
         if !how.zero && size - inode.size > self.db.engine.free_bytes() {
             return Err(Errno::NOSPC.into());
         }
         if bytes == 0 || (!how.zero && size == inode.size) {
             return Ok(());
         }
-        let write = Write { drop_privileges: !caller.is_root(), ..Write::default() };
+        let write = Write {
+            drop_privileges: !caller.is_root(),
+            ..Write::default()
+        };
         self.change_content(caller, (ino, inode), write, |transaction, inode| {
             if how.zero {
                 transaction.punch(ino, inode, range)?;
@@ -123,14 +166,23 @@ impl Writer<'_> {
         bytes: u64,
     ) -> Result<u64> {
         let source = Reading::plan(from.0, from.1, from.2, bytes, EXTENTS_PER_COPY)?;
-        let write = Write { drop_privileges: !caller.is_root(), ..Write::default() };
-        let (mut inode, range) = (regular(self.view.inode(ino)?)?, checked_range(offset, source.bytes)?);
+        let write = Write {
+            drop_privileges: !caller.is_root(),
+            ..Write::default()
+        };
+        let mut inode = regular(self.view.inode(ino)?)?;
+        let range = checked_range(offset, source.bytes)?;
         if source.bytes == source.inline.len() as u64 {
-            return self.write(caller, ino, offset, &source.inline, write).map(|()| source.bytes);
+            return self
+                .write(caller, ino, offset, &source.inline, write)
+                .map(|()| source.bytes);
         }
         self.spill(ino, &mut inode);
         let inline = (!source.inline.is_empty()).then(|| self.append(ino, offset, &source.inline));
-        let shared = source.extents.iter().map(|placed| Placed { start: placed.start - from.2 + offset, ..*placed });
+        let shared = source.extents.iter().map(|placed| Placed {
+            start: placed.start - from.2 + offset,
+            ..*placed
+        });
         let moved: Vec<Placed> = inline.into_iter().chain(shared).collect();
         self.change_content(caller, (ino, inode), write, |transaction, inode| {
             transaction.replace_range(ino, inode, range.clone(), &moved)?;

@@ -1,8 +1,5 @@
 //! Turning a folder's history off: by a command, by its name, or by a `CACHEDIR.TAG`.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-
 use annal_fs::Kind;
 use annal_rows::{Change, Database, Ino, Name, ROOT, Reading, Result, Scope, View};
 
@@ -16,10 +13,17 @@ const NEW_FOR_NANOS: i128 = 60_000_000_000;
 /// Whether a rule says that a folder with this name keeps no history.
 pub(crate) fn matches_off_glob(db: &Database, view: &View, name: &Name) -> Result<bool> {
     let catalog = db.catalog();
-    let matching = catalog.off_globs.iter().filter(|(_, glob)| glob.is_match(OsStr::from_bytes(&name.name)));
+    let matching = catalog
+        .off_globs
+        .iter()
+        .filter(|(_, glob)| glob.is_match(&name.name));
     let ruled: Vec<Ino> = matching.map(|(folder, _)| *folder).collect();
     drop(catalog);
-    Ok(!ruled.is_empty() && view.ancestry(name.folder)?.iter().any(|(ino, _)| ruled.contains(ino)))
+    Ok(!ruled.is_empty()
+        && view
+            .ancestry(name.folder)?
+            .iter()
+            .any(|(ino, _)| ruled.contains(ino)))
 }
 
 impl Writer<'_> {
@@ -41,18 +45,24 @@ impl Writer<'_> {
         Ok(())
     }
 
-    /// For after a file has been saved under a name, or anything has been renamed to it. A failure only keeps history.
+    /// For after a file has been saved under a name, or anything has been renamed to it. A failure
+    /// only keeps history.
     pub(crate) fn heed_name(&mut self, ino: Ino, kind: Kind, name: &Name) {
         let folder = match kind {
             Kind::Folder if matches_off_glob(self.db, self.view, name) == Ok(true) => ino,
             Kind::File
-                if name.name == TAG && name.folder != ROOT && self.is_fresh_tag(ino, name.folder) == Ok(true) =>
+                if name.name == TAG
+                    && name.folder != ROOT
+                    && self.is_fresh_tag(ino, name.folder) == Ok(true) =>
             {
                 name.folder
             }
             _ => return,
         };
-        let _ = self.view.inode(ino).and_then(|inode| self.switch_history(inode.uid, Scope::Upkeep, folder, true));
+        let _ = self
+            .view
+            .inode(ino)
+            .and_then(|inode| self.switch_history(inode.uid, Scope::Upkeep, folder, true));
     }
 
     fn is_fresh_tag(&self, ino: Ino, folder: Ino) -> Result<bool> {

@@ -1,7 +1,8 @@
 //! One writable tree: its open files, its own lock, and its large transaction.
 //!
-//! An operation reads rows and builds its transaction under its branch's lock. It shares a lock with other branches
-//! only to take a number and publish. One lock for the volume was rejected: a merge on one branch stopped every other.
+//! An operation reads rows and builds its transaction under its branch's lock. It shares a lock
+//! with other branches only to take a number and publish. One lock for the volume was rejected: a
+//! merge on one branch stopped every other.
 
 mod attributes;
 mod branches;

@@ -1,7 +1,9 @@
 //! Making, linking and removing names.
 
 use annal_fs::{Caller, Errno, Kind, NewNode};
-use annal_rows::{Change, Entry, Event, Ino, Inode, MAX_TARGET_BYTES, Name, ROOT, Result, Scope, check_name};
+use annal_rows::{
+    Change, Entry, Event, Ino, Inode, MAX_TARGET_BYTES, Name, ROOT, Result, Scope, check_name,
+};
 
 use crate::Writer;
 use crate::history_off::matches_off_glob;
@@ -9,14 +11,21 @@ use crate::history_off::matches_off_glob;
 impl Writer<'_> {
     pub(crate) fn make_root(&mut self, founder: &Caller) -> Result<()> {
         self.transact(founder.uid, Scope::Alone, |transaction| {
-            transaction
-                .put_inode(ROOT, &transaction.new_inode(founder, &NewNode::new(Kind::Folder, 0o755), Name::default()));
+            transaction.put_inode(
+                ROOT,
+                &transaction.new_inode(
+                    founder,
+                    &NewNode::new(Kind::Folder, 0o755),
+                    Name::default(),
+                ),
+            );
             transaction.added_inodes += 1;
             Ok(())
         })
     }
 
-    /// With `open`, the file is open for writing, its first version is pending, and it may be without a name.
+    /// With `open`, the file is open for writing, its first version is pending, and it may be
+    /// without a name.
     pub fn make(
         &mut self,
         caller: &Caller,
@@ -25,19 +34,28 @@ impl Writer<'_> {
         new: &NewNode,
         open: bool,
     ) -> Result<(Ino, Inode)> {
-        let (ino, home) = (self.new_ino()?, Name::new(folder, name.unwrap_or_default()));
+        let ino = self.new_ino()?;
+        let home = Name::new(folder, name.unwrap_or_default());
         if new.target.len() > MAX_TARGET_BYTES {
             return Err(Errno::NAMETOOLONG.into());
         }
         let off = new.kind == Kind::Folder && matches_off_glob(self.db, self.view, &home)?;
-        let scope = if open { Scope::Within(ino) } else { Scope::Alone };
+        let scope = if open {
+            Scope::Within(ino)
+        } else {
+            Scope::Alone
+        };
         let inode = self.transact(caller.uid, scope, |transaction| {
             let mut inode = transaction.new_inode(caller, new, home.clone());
             transaction.inherit(ino, &mut inode, new.umask)?;
             transaction.mark_history(ino, &mut inode, off);
             if name.is_some() {
                 transaction.require_free(&home)?;
-                let entry = Entry { ino, kind: new.kind, renamed: false };
+                let entry = Entry {
+                    ino,
+                    kind: new.kind,
+                    renamed: false,
+                };
                 transaction.replace_entry(&home, None, Some(entry))?;
                 transaction.occupy(&home, entry)?;
                 if !open {
@@ -62,7 +80,11 @@ impl Writer<'_> {
         let inode = self.transact(caller.uid, Scope::Alone, |transaction| {
             transaction.require_free(name)?;
             let inode = transaction.add_name(ino, name)?;
-            let entry = Entry { ino, kind: inode.kind, renamed: false };
+            let entry = Entry {
+                ino,
+                kind: inode.kind,
+                renamed: false,
+            };
             transaction.replace_entry(name, None, Some(entry))?;
             transaction.occupy(name, entry)?;
             Ok(inode)
@@ -75,9 +97,17 @@ impl Writer<'_> {
 
     pub fn remove(&mut self, caller: &Caller, name: &Name, as_folder: bool) -> Result<()> {
         check_name(&name.name)?;
-        let entry = self.view.entry(name.folder, &name.name)?.ok_or(Errno::NOENT)?;
+        let entry = self
+            .view
+            .entry(name.folder, &name.name)?
+            .ok_or(Errno::NOENT)?;
         if as_folder != (entry.kind == Kind::Folder) {
-            return Err(if as_folder { Errno::NOTDIR } else { Errno::ISDIR }.into());
+            return Err(if as_folder {
+                Errno::NOTDIR
+            } else {
+                Errno::ISDIR
+            }
+            .into());
         }
         self.settle(entry.ino)?;
         let is_open = self.open_file(entry.ino).is_some();

@@ -8,7 +8,8 @@ use annal_rows::{Change, Event, Ino, Result, Save, Scope, Unsaved};
 
 use crate::Writer;
 
-/// With a tick each second, a file that keeps changing gets a version at most 5 s after its first change.
+/// With a tick each second, a file that keeps changing gets a version at most 5 s after its first
+/// change.
 const SAVE_AFTER: Duration = Duration::from_millis(4100);
 
 const AWAIT_CLIENTS_FOR: Duration = Duration::from_secs(150);
@@ -24,9 +25,11 @@ pub(crate) struct OpenFile {
     pub nameless: bool,
     /// One of its handles stands for a client that had it open before a restart.
     awaited_until: Option<Duration>,
-    /// Its times were set after its last ordinary write, so bytes that arrive late from a mapping leave them alone.
+    /// Its times were set after its last ordinary write, so bytes that arrive late from a mapping
+    /// leave them alone.
     pub times_were_set: bool,
-    /// A command has changed it. The kernel appends at the size that it last saw, and does not ask first.
+    /// A command has changed it. The kernel appends at the size that it last saw, and does not ask
+    /// first.
     pub was_replaced: bool,
 }
 
@@ -51,7 +54,11 @@ impl Writer<'_> {
     pub fn open(&mut self, ino: Ino, how: Open) -> Result<()> {
         let inode = self.view.inode(ino)?;
         if inode.kind == Kind::Folder {
-            return if how.writing { Err(Errno::ISDIR.into()) } else { Ok(()) };
+            return if how.writing {
+                Err(Errno::ISDIR.into())
+            } else {
+                Ok(())
+            };
         }
         if how.writing {
             // The close that ended the last save may still be on its way.
@@ -63,13 +70,19 @@ impl Writer<'_> {
 
     /// Keeps a file for a while, in case a client that has not come back yet has it open.
     pub fn await_clients(&mut self, ino: Ino) {
-        if self.open_file(ino).is_none_or(|file| file.awaited_until.is_none()) {
-            self.add_handle(ino, false).awaited_until = Some(self.db.env().steady() + AWAIT_CLIENTS_FOR);
+        if self
+            .open_file(ino)
+            .is_none_or(|file| file.awaited_until.is_none())
+        {
+            self.add_handle(ino, false).awaited_until =
+                Some(self.db.env().steady() + AWAIT_CLIENTS_FOR);
         }
     }
 
     pub fn release(&mut self, ino: Ino, writing: bool) {
-        let Some(file) = self.open_file(ino) else { return };
+        let Some(file) = self.open_file(ino) else {
+            return;
+        };
         file.handles = file.handles.saturating_sub(1);
         file.writers = file.writers.saturating_sub(writing.into());
         if file.writers > 0 {
@@ -103,16 +116,27 @@ impl Writer<'_> {
         }
     }
 
-    /// Records the file's pending version under each of its names, and lets go of it if it is closed. After an error
-    /// the file stays listed, and a later tick tries again.
+    /// Records the file's pending version under each of its names, and lets go of it if it is
+    /// closed. After an error the file stays listed, and a later tick tries again.
     pub fn settle(&mut self, ino: Ino) -> Result<()> {
-        let Some(file) = self.open_file(ino) else { return Ok(()) };
-        let (unsaved, closed, nameless) = (file.unsaved, file.handles == 0, file.nameless);
+        let Some(file) = self.open_file(ino) else {
+            return Ok(());
+        };
+        let unsaved = file.unsaved;
+        let closed = file.handles == 0;
+        let nameless = file.nameless;
         if let Some(Unsaved { at, time, user }) = unsaved.filter(|_| !nameless) {
             let home = self.transact(user, Scope::Settles(ino), |transaction| {
                 let inode = transaction.inode(ino)?;
                 for name in transaction.view.names(ino, &inode) {
-                    transaction.add_event(&name?, Event::Saved(Save { at, time, ..transaction.save(ino, &inode) }));
+                    transaction.add_event(
+                        &name?,
+                        Event::Saved(Save {
+                            at,
+                            time,
+                            ..transaction.save(ino, &inode)
+                        }),
+                    );
                 }
                 transaction.changes.push(Change::Saved(ino));
                 Ok(inode.home)
@@ -120,7 +144,9 @@ impl Writer<'_> {
             self.heed_name(ino, Kind::File, &home);
         }
         if closed && nameless {
-            self.transact(0, Scope::Upkeep, |transaction| transaction.drop_inode(ino, &transaction.inode(ino)?))?;
+            self.transact(0, Scope::Upkeep, |transaction| {
+                transaction.drop_inode(ino, &transaction.inode(ino)?)
+            })?;
         }
         match self.open_file(ino) {
             Some(file) if !closed => file.unsaved = None,
@@ -131,9 +157,19 @@ impl Writer<'_> {
 
     /// Records every pending version that `wanted` picks.
     fn settle_where(&mut self, wanted: impl Fn(&OpenFile) -> bool) -> Result<()> {
-        let is_due = |file: &OpenFile| (file.unsaved.is_some() && wanted(file)) || file.handles == 0;
-        let due: Vec<Ino> = self.state.open.iter().filter(|(_, file)| is_due(file)).map(|(ino, _)| *ino).collect();
-        due.into_iter().try_for_each(|ino| self.settle(ino))
+        let is_due =
+            |file: &OpenFile| (file.unsaved.is_some() && wanted(file)) || file.handles == 0;
+        let due: Vec<Ino> = self
+            .state
+            .open
+            .iter()
+            .filter(|(_, file)| is_due(file))
+            .map(|(ino, _)| *ino)
+            .collect();
+        for ino in due {
+            self.settle(ino)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn settle_overdue(&mut self) -> Result<()> {
@@ -146,18 +182,35 @@ impl Writer<'_> {
         self.settle_where(|file| now >= file.unsaved_since + SAVE_AFTER)
     }
 
-    /// Takes up a file that a crash left open, so that settling it does what closing would have done.
+    /// Takes up a file that a crash left open, so that settling it does what closing would have
+    /// done.
     pub(crate) fn reopen_abandoned(&mut self, ino: Ino, unsaved: Option<Unsaved>) -> Result<()> {
         let branch = self.view.branch();
         let is_live = self.db.catalog().is_live(branch);
-        let inode = if is_live { self.view.find_inode(ino)? } else { None };
+        let inode = if is_live {
+            self.view.find_inode(ino)?
+        } else {
+            None
+        };
         let nameless = inode.as_ref().is_some_and(|inode| inode.links == 0);
         if inode.is_none() || (unsaved.is_none() && !nameless) {
-            self.db.commit(|ledger, _| ledger.drop_unfinished(branch, ino));
+            self.db
+                .commit(|ledger, _| ledger.drop_unfinished(branch, ino));
             return Ok(());
         }
-        self.state.open.insert(ino, OpenFile { unsaved, nameless, ..OpenFile::default() });
-        if nameless && self.db.read_ledger(|ledger| ledger.sessions.any_is_active()) {
+        self.state.open.insert(
+            ino,
+            OpenFile {
+                unsaved,
+                nameless,
+                ..OpenFile::default()
+            },
+        );
+        if nameless
+            && self
+                .db
+                .read_ledger(|ledger| ledger.sessions.any_is_active())
+        {
             self.await_clients(ino);
         }
         Ok(())
@@ -169,9 +222,14 @@ impl Writer<'_> {
 
     /// Takes an open file from its handles, which fail from then on.
     pub fn revoke(&mut self, ino: Ino) -> Result<()> {
-        let Some(file) = self.open_file(ino) else { return Ok(()) };
-        (file.handles, file.writers) = (0, 0);
-        file.stream.take().into_iter().for_each(|stream| self.db.engine.content.end_stream(stream));
+        let Some(file) = self.open_file(ino) else {
+            return Ok(());
+        };
+        file.handles = 0;
+        file.writers = 0;
+        if let Some(stream) = file.stream.take() {
+            self.db.engine.content.end_stream(stream);
+        }
         self.settle(ino)
     }
 }

@@ -9,10 +9,17 @@ impl Writer<'_> {
     pub fn rename(&mut self, caller: &Caller, from: &Name, to: &Name, how: Rename) -> Result<()> {
         check_name(&from.name)?;
         check_name(&to.name)?;
-        let source = self.view.dated_entry(from.folder, &from.name)?.ok_or(Errno::NOENT)?;
+        let source = self
+            .view
+            .dated_entry(from.folder, &from.name)?
+            .ok_or(Errno::NOENT)?;
         let target = self.view.dated_entry(to.folder, &to.name)?;
-        let (moved, replaced) = (source.1, target.map(|(_, entry)| entry));
-        match (how, replaced.map(|entry| (entry.ino, entry.kind == Kind::Folder))) {
+        let moved = source.1;
+        let replaced = target.map(|(_, entry)| entry);
+        match (
+            how,
+            replaced.map(|entry| (entry.ino, entry.kind == Kind::Folder)),
+        ) {
             (Rename::NoReplace, Some(_)) => return Err(Errno::EXIST.into()),
             (Rename::Exchange, None) => return Err(Errno::NOENT.into()),
             (_, Some((ino, _))) if ino == moved.ino => return Ok(()),
@@ -22,19 +29,30 @@ impl Writer<'_> {
             _ => {}
         }
         self.check_not_into_itself(moved, from, to)?;
-        replaced
-            .filter(|_| how == Rename::Exchange)
-            .map_or(Ok(()), |other| self.check_not_into_itself(other, to, from))?;
-        [moved].iter().chain(&replaced).try_for_each(|entry| self.settle(entry.ino))?;
+        if let Some(other) = replaced.filter(|_| how == Rename::Exchange) {
+            self.check_not_into_itself(other, to, from)?;
+        }
+        for entry in [moved].iter().chain(&replaced) {
+            self.settle(entry.ino)?;
+        }
         let replaced_is_open = replaced.is_some_and(|entry| self.open_file(entry.ino).is_some());
-        let whiteout = if how == Rename::Whiteout { Some(self.new_ino()?) } else { None };
+        let whiteout = if how == Rename::Whiteout {
+            Some(self.new_ino()?)
+        } else {
+            None
+        };
         let nameless = self.transact(caller.uid, Scope::Alone, |transaction| {
-            let arrived = |entry: Entry| Entry { renamed: true, ..entry };
+            let arrived = |entry: Entry| Entry {
+                renamed: true,
+                ..entry
+            };
             let mut nameless = None;
 
             // An editor's save must not shed the rules of the name.
             match replaced {
-                Some(replaced) => transaction.adopt_rules(moved.ino, &transaction.view.rules(replaced.ino)?)?,
+                Some(replaced) => {
+                    transaction.adopt_rules(moved.ino, &transaction.view.rules(replaced.ino)?)?
+                }
                 None => transaction.occupy(to, moved)?,
             }
             match target {
@@ -45,12 +63,20 @@ impl Writer<'_> {
                 }
                 _ => {
                     if let Some(replaced) = replaced {
-                        nameless = transaction.drop_name(replaced.ino, to, replaced_is_open)?.then_some(replaced.ino);
+                        nameless = transaction
+                            .drop_name(replaced.ino, to, replaced_is_open)?
+                            .then_some(replaced.ino);
                     }
                     transaction.vacate(from, moved)?;
                     transaction.replace_entry(from, Some(moved), None)?;
-                    transaction
-                        .add_event(from, if transaction.view.has_events(to)? { Event::Left } else { Event::Moved });
+                    transaction.add_event(
+                        from,
+                        if transaction.view.has_events(to)? {
+                            Event::Left
+                        } else {
+                            Event::Moved
+                        },
+                    );
                 }
             }
             transaction.replace_entry(to, replaced, Some(arrived(moved)))?;
@@ -61,14 +87,22 @@ impl Writer<'_> {
             Ok(nameless)
         })?;
 
-        nameless.into_iter().for_each(|ino| self.note_nameless(ino));
+        if let Some(ino) = nameless {
+            self.note_nameless(ino);
+        }
         self.heed_name(moved.ino, moved.kind, to);
         Ok(())
     }
 
     fn check_not_into_itself(&self, moved: Entry, from: &Name, to: &Name) -> Result<()> {
         let may_loop = moved.kind == Kind::Folder && from.folder != to.folder;
-        if may_loop && self.view.ancestry(to.folder)?.iter().any(|(ino, _)| *ino == moved.ino) {
+        if may_loop
+            && self
+                .view
+                .ancestry(to.folder)?
+                .iter()
+                .any(|(ino, _)| *ino == moved.ino)
+        {
             return Err(Errno::INVAL.into());
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! The right to change one branch, and running a small transaction with it.
 
 use annal_env::sync::MutexGuard;
-use annal_fs::{Behind, Caller, Errno, Stale};
+use annal_fs::{Caller, Errno, Stale, WriteBehind};
 use annal_rows::{Database, Ino, Publication, Result, Scope, Transaction, Unsaved, View, declined};
 
 use crate::Branch;
@@ -16,7 +16,7 @@ pub struct Writer<'a> {
     /// What has changed that the front end would not expect from its call.
     pub(crate) stale: Vec<Stale>,
     /// Set if it makes a change that a client has queued.
-    behind: Option<Behind>,
+    write_behind: Option<WriteBehind>,
     is_acknowledged: bool,
 }
 
@@ -28,14 +28,14 @@ impl<'a> Writer<'a> {
             view: &branch.view,
             state,
             stale: Vec::new(),
-            behind: None,
+            write_behind: None,
             is_acknowledged: false,
         }
     }
 
     /// Unless it `may_wait`, its reads fail where they need a store, up to its first transaction.
     pub(crate) fn act_for(&mut self, caller: &Caller, may_wait: bool) {
-        self.behind = caller.behind;
+        self.write_behind = caller.write_behind;
         if !may_wait {
             self.view = &self.branch.local_view;
         }
@@ -50,11 +50,11 @@ impl<'a> Writer<'a> {
     ) -> Result<T> {
         self.require_nothing_staged()?;
         // A version that is recorded on the way is still that of whoever wrote it.
-        let behind = self.behind.filter(|_| scope.is_callers());
-        let user = behind.map_or(user, |behind| behind.author);
+        let write_behind = self.write_behind.filter(|_| scope.is_callers());
+        let user = write_behind.map_or(user, |write_behind| write_behind.author);
         let mut transaction = Transaction::small(self.view, self.db.next_time(), user);
-        if let Some(behind) = behind {
-            transaction.shown_time = behind.time;
+        if let Some(write_behind) = write_behind {
+            transaction.shown_time = write_behind.time;
         }
         let result = change(&mut transaction)?;
         if transaction.is_empty() {
@@ -65,41 +65,74 @@ impl<'a> Writer<'a> {
         }
         let moves_folder = transaction.moves_folder;
         let lapses_sessions = scope.is_callers() && self.branch.shared.quiesce.get().is_none();
-        let stamp = self.db.publish(transaction, Publication { scope, acknowledges: behind, lapses_sessions })?;
+        let stamp = self.db.publish(
+            transaction,
+            Publication {
+                scope,
+                acknowledges: write_behind,
+                lapses_sessions,
+            },
+        )?;
 
         // It has had an effect, and so can no longer start again.
         self.view = &self.branch.view;
-        self.is_acknowledged |= behind.is_some();
+        self.is_acknowledged |= write_behind.is_some();
         if moves_folder {
             self.state.off_folders.clear();
         }
         if let Scope::Within(ino) = scope {
-            self.note_unsaved(ino, Unsaved { at: stamp.seq, time: stamp.time, user });
+            self.note_unsaved(
+                ino,
+                Unsaved {
+                    at: stamp.seq,
+                    time: stamp.time,
+                    user,
+                },
+            );
         }
         Ok(result)
     }
 
     pub(crate) fn require_nothing_staged(&self) -> Result<()> {
         match self.view.staged() {
-            Some(_) => Err(declined("a large change that failed has not been taken back yet", "run `annal status`")),
+            Some(_) => Err(declined(
+                "a large change that failed has not been taken back yet",
+                "run `annal status`",
+            )),
             None => Ok(()),
         }
     }
 
     /// A client's change that has needed no transaction still counts as made.
     pub(crate) fn acknowledge(&mut self) {
-        if let Some(behind) = self.behind.filter(|_| !self.is_acknowledged) {
-            self.db.commit(|ledger, _| ledger.sessions.acknowledge(&behind));
+        if let Some(write_behind) = self.write_behind.filter(|_| !self.is_acknowledged) {
+            self.db
+                .commit(|ledger, _| ledger.sessions.acknowledge(&write_behind));
         }
     }
 
     /// A client numbers its own files, from a range that it has been granted.
     pub(crate) fn new_ino(&self) -> Result<Ino> {
-        let Some(Behind { session, node: Some(node), .. }) = self.behind else { return self.db.new_ino() };
+        let Some(WriteBehind {
+            session,
+            node: Some(node),
+            ..
+        }) = self.write_behind
+        else {
+            return self.db.new_ino();
+        };
         let ino = Ino(node.0);
-        let is_granted = self
-            .db
-            .read_ledger(|ledger| ledger.sessions.all().get(&session).is_some_and(|record| record.may_make(ino)));
-        if is_granted { Ok(ino) } else { Err(Errno::STALE.into()) }
+        let is_granted = self.db.read_ledger(|ledger| {
+            ledger
+                .sessions
+                .all()
+                .get(&session)
+                .is_some_and(|record| record.may_make(ino))
+        });
+        if is_granted {
+            Ok(ino)
+        } else {
+            Err(Errno::STALE.into())
+        }
     }
 }

@@ -11,7 +11,9 @@ pub struct Acting {
 
 impl Acting {
     pub fn new(user: Option<u32>) -> Self {
-        Self { before: USER.replace(user) }
+        Self {
+            before: USER.replace(user),
+        }
     }
 }
 

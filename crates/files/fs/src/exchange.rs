@@ -23,16 +23,19 @@ pub struct Member {
     pub target: Vec<u8>,
     /// The path of an earlier member that this is another name of.
     pub same_as: Option<Vec<u8>>,
-    /// Set if an incremental dump only names the file. It stays what it was at this path, and no other field counts.
+    /// Set if an incremental dump only names the file. It stays what it was at this path, and no
+    /// other field counts.
     pub unchanged_from: Option<Vec<u8>>,
-    /// Differs whenever anything about the member does; or is 0, if that cannot be told without reading it.
+    /// Differs whenever anything about the member does; or is 0, if that cannot be told without
+    /// reading it.
     pub stamp: u64,
 }
 
 /// A member, or the path of one that cannot be examined and the cause.
 pub type Found = Result<Member, (Vec<u8>, io::Error)>;
 
-/// Members, one after the other. What is asked between two calls of [`Self::next`] is about the last one.
+/// Members, one after the other. What is asked between two calls of [`Self::next`] is about the
+/// last one.
 pub trait MemberSource {
     /// Whether each folder comes before what is in it, and has [`Self::names`].
     fn is_ordered(&self) -> bool;

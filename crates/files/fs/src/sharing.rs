@@ -15,7 +15,12 @@ impl Rights {
     pub const PASS: Self = Self(1);
     pub const OWN: Self = Self(8);
     pub const ALL: Self = Self(15);
-    const LETTERS: [(char, Self); 4] = [('r', Self::READ), ('w', Self::WRITE), ('x', Self::PASS), ('o', Self::OWN)];
+    const LETTERS: [(char, Self); 4] = [
+        ('r', Self::READ),
+        ('w', Self::WRITE),
+        ('x', Self::PASS),
+        ('o', Self::OWN),
+    ];
 
     pub fn has(self, wanted: Self) -> bool {
         self & wanted == wanted
@@ -50,7 +55,10 @@ impl std::str::FromStr for Rights {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let add = |sum: Self, typed: char| match Self::LETTERS.iter().find(|(letter, _)| *letter == typed) {
+        let add = |sum: Self, typed: char| match Self::LETTERS
+            .iter()
+            .find(|(letter, _)| *letter == typed)
+        {
             Some((_, right)) => Some(sum | *right),
             None => (typed == '-').then_some(sum),
         };
@@ -63,7 +71,8 @@ impl std::str::FromStr for Rights {
     }
 }
 
-/// Someone whom a volume's access rules bind: a user who is no admin, a stranger, or the holder of a token.
+/// Someone whom a volume's access rules bind: a user who is no admin, a stranger, or the holder of
+/// a token.
 #[derive(Clone, Debug)]
 pub struct Guest {
     /// Whose rules count. A stranger has none.
@@ -83,7 +92,7 @@ pub struct Guest {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Behind {
+pub struct WriteBehind {
     /// These two are stored with the change, so that it is never made twice.
     pub session: u128,
     pub number: Option<u64>,

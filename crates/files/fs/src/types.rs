@@ -4,18 +4,25 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Behind, Guest};
+use crate::{Guest, WriteBehind};
 
 /// A file, folder or other node. It doubles as the inode number, so no two share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
 impl Attributes {
-    /// For a front end that honours set-ID bits. A program that was replaced for a flaw must not run with its old
-    /// powers from the past.
+    /// For a front end that honours set-ID bits. A program that was replaced for a flaw must not
+    /// run with its old powers from the past.
     pub fn unprivileged_if_past(self) -> Self {
         let is_program = self.node.is_past() && self.kind != Kind::Folder;
-        Self { mode: if is_program { self.mode & !0o6000 } else { self.mode }, ..self }
+        Self {
+            mode: if is_program {
+                self.mode & !0o6000
+            } else {
+                self.mode
+            },
+            ..self
+        }
     }
 }
 
@@ -39,24 +46,38 @@ pub struct Caller {
     /// If set, a volume's access rules decide what it may do, and not owners and modes.
     pub guest: Option<Arc<Guest>>,
     /// If set, the call repeats a change that a client has made in its cache.
-    pub behind: Option<Behind>,
+    pub write_behind: Option<WriteBehind>,
     groups: OnceLock<Vec<u32>>,
     is_admin: bool,
 }
 
 impl Caller {
     pub fn new(uid: u32, gid: u32, groups: Vec<u32>) -> Self {
-        Self { groups: groups.into(), ..Self::process(uid, gid, 0) }
+        Self {
+            groups: groups.into(),
+            ..Self::process(uid, gid, 0)
+        }
     }
 
     /// A process of this machine. Its other groups are looked up only if they matter.
     pub fn process(uid: u32, gid: u32, pid: u32) -> Self {
-        Self { uid, gid, pid, guest: None, behind: None, groups: OnceLock::new(), is_admin: false }
+        Self {
+            uid,
+            gid,
+            pid,
+            guest: None,
+            write_behind: None,
+            groups: OnceLock::new(),
+            is_admin: false,
+        }
     }
 
     /// The same user with every right, as whoever holds a volume's key has in effect.
     pub fn as_admin(&self) -> Self {
-        Self { is_admin: true, ..self.clone() }
+        Self {
+            is_admin: true,
+            ..self.clone()
+        }
     }
 
     pub fn is_root(&self) -> bool {
@@ -71,8 +92,14 @@ impl Caller {
         let of_process = || {
             let status = std::fs::read(format!("/proc/{}/status", self.pid)).unwrap_or_default();
             let status = String::from_utf8_lossy(&status);
-            let groups = status.lines().find_map(|line| line.strip_prefix("Groups:")).unwrap_or_default();
-            groups.split_whitespace().filter_map(|group| group.parse().ok()).collect()
+            let groups = status
+                .lines()
+                .find_map(|line| line.strip_prefix("Groups:"))
+                .unwrap_or_default();
+            groups
+                .split_whitespace()
+                .filter_map(|group| group.parse().ok())
+                .collect()
         };
         self.groups.get_or_init(of_process)
     }
@@ -97,7 +124,10 @@ pub struct Time {
 
 impl Time {
     pub fn from_nanos(nanos: i64) -> Self {
-        Self { seconds: nanos.div_euclid(1_000_000_000), nanos: nanos.rem_euclid(1_000_000_000) as u32 }
+        Self {
+            seconds: nanos.div_euclid(1_000_000_000),
+            nanos: nanos.rem_euclid(1_000_000_000) as u32,
+        }
     }
 
     pub fn as_nanos(self) -> i128 {
@@ -156,7 +186,13 @@ pub struct NewNode<'a> {
 
 impl NewNode<'_> {
     pub fn new(kind: Kind, mode: u16) -> Self {
-        Self { kind, mode, umask: 0, device: 0, target: &[] }
+        Self {
+            kind,
+            mode,
+            umask: 0,
+            device: 0,
+            target: &[],
+        }
     }
 }
 
@@ -168,7 +204,8 @@ pub struct AttributeChange {
     pub size: Option<u64>,
     pub accessed: Option<SetTime>,
     pub modified: Option<SetTime>,
-    /// A truncation by name is a save. One through an open file is part of the save that its close makes.
+    /// A truncation by name is a save. One through an open file is part of the save that its close
+    /// makes.
     pub through_open_file: bool,
     pub drop_privileges: bool,
 }
@@ -184,7 +221,8 @@ pub enum Rename {
     Replace,
     NoReplace,
     Exchange,
-    /// Replaces, and leaves the character device 0:0 at the old name, by which overlayfs hides a lower file.
+    /// Replaces, and leaves the character device 0:0 at the old name, by which overlayfs hides a
+    /// lower file.
     Whiteout,
 }
 
@@ -233,9 +271,11 @@ pub struct Usage {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Stale {
     Name(NodeId, Vec<u8>),
-    /// Every name. Like [`Self::Attributes`], it is dropped at once. Only a shared file system reports it.
+    /// Every name. Like [`Self::Attributes`], it is dropped at once. Only a shared file system
+    /// reports it.
     Names,
-    /// Only its attributes. The front end must have dropped them when the call that reports this returns.
+    /// Only its attributes. The front end must have dropped them when the call that reports this
+    /// returns.
     Attributes(NodeId),
     /// Its attributes and its content or listing.
     Node(NodeId),

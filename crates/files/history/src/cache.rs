@@ -1,4 +1,5 @@
-//! What has recently been worked out about the past. The kernel asks again for each path that leads through a moment.
+//! What has recently been worked out about the past. The kernel asks again for each path that leads
+//! through a moment.
 
 use std::sync::Arc;
 
@@ -11,10 +12,12 @@ use crate::Lineages;
 use crate::lineage::{Lineage, extend_lineage};
 
 const REMOVALS_KEPT: usize = 1024;
-/// A lineage that is too large for the cache is kept until it has not been used for this many ticks.
+/// A lineage that is too large for the cache is kept until it has not been used for this many
+/// ticks.
 const IDLE_TICKS: u32 = 3;
 
-/// It ends with the count of rewrites, after which what was worked out earlier is never found again.
+/// It ends with the count of rewrites, after which what was worked out earlier is never found
+/// again.
 type Key = (BranchId, Seq, Vec<u8>, u64);
 /// With the moment up to which it was worked out.
 type Traced = (Seq, Arc<Lineage>);
@@ -38,7 +41,8 @@ struct ByVersions;
 
 impl Weighter<Key, Traced> for ByVersions {
     fn weight(&self, key: &Key, (_, lineage): &Traced) -> u64 {
-        (256 + key.2.len() + size_of_val(&lineage.versions[..]) + size_of_val(&lineage.tenures[..])) as u64
+        (256 + key.2.len() + size_of_val(&lineage.versions[..]) + size_of_val(&lineage.tenures[..]))
+            as u64
     }
 }
 
@@ -75,7 +79,8 @@ impl LineageCache {
             if traced == until || good_enough(&lineage) {
                 return Ok(lineage);
             }
-            // Behind the horizon, events may have been joined with ones that it has already counted.
+            // Behind the horizon, events may have been joined with ones that it has already
+            // counted.
             if traced < until {
                 extended = extend_lineage(&view.at(until), &lineage, path, traced)?
                     .filter(|_| traced >= db.catalog().kept.horizon);
@@ -87,7 +92,11 @@ impl LineageCache {
             self.recent.insert(key, traced);
         } else {
             self.recent.remove(&key);
-            *self.oversized.lock() = Some(Oversized { key, traced, idle_ticks: 0 });
+            *self.oversized.lock() = Some(Oversized {
+                key,
+                traced,
+                idle_ticks: 0,
+            });
         }
         Ok(lineage)
     }
@@ -95,13 +104,19 @@ impl LineageCache {
     fn find(&self, key: &Key) -> Option<Traced> {
         self.recent.get(key).or_else(|| {
             let mut oversized = self.oversized.lock();
-            let oversized = oversized.as_mut().filter(|oversized| oversized.key == *key)?;
+            let oversized = oversized
+                .as_mut()
+                .filter(|oversized| oversized.key == *key)?;
             oversized.idle_ticks = 0;
             Some(oversized.traced.clone())
         })
     }
 
-    pub fn removal(&self, key: (BranchId, Ino, Seq, u64), work_out: impl FnOnce() -> Result<Seq>) -> Result<Seq> {
+    pub fn removal(
+        &self,
+        key: (BranchId, Ino, Seq, u64),
+        work_out: impl FnOnce() -> Result<Seq>,
+    ) -> Result<Seq> {
         self.removals.get_or_insert_with(&key, work_out)
     }
 }

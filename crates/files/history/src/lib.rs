@@ -1,7 +1,8 @@
 //! Moments, versions, comparing and searching. It only reads, through views.
 //!
-//! A save appends an event under its folder and name, and reads nothing. Versions are worked out from those events when
-//! someone asks. Keeping a list for each path was rejected: renaming a folder would have to touch all that is below it.
+//! A save appends an event under its folder and name, and reads nothing. Versions are worked out
+//! from those events when someone asks. Keeping a list for each path was rejected: renaming a
+//! folder would have to touch all that is below it.
 
 mod cache;
 mod compare;
@@ -27,8 +28,8 @@ pub use report::{Action, FolderChange, MAX_TEXT_BYTES, Patch, VersionInfo};
 pub use resolve::{Question, Target};
 pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};
 
-/// Whoever knows of changes to open files that are in no version yet. An answer must include them, since the close
-/// that ends the last save may still be on its way.
+/// Whoever knows of changes to open files that are in no version yet. An answer must include them,
+/// since the close that ends the last save may still be on its way.
 pub trait OpenFiles: Send + Sync {
     /// Gives one file a version, if it needs one.
     fn settle(&self, branch: BranchId, ino: Ino) -> Result<()>;
@@ -46,7 +47,11 @@ pub struct History {
 
 impl History {
     pub fn new(db: Arc<Database>, open_files: Option<Box<dyn OpenFiles>>) -> Arc<Self> {
-        Arc::new(Self { lineages: cache::LineageCache::new(db.memory_bytes / 32), db, open_files })
+        Arc::new(Self {
+            lineages: cache::LineageCache::new(db.memory_bytes / 32),
+            db,
+            open_files,
+        })
     }
 
     /// Lets go of what nobody has used for a while. Call it every second.
@@ -58,10 +63,15 @@ impl History {
     }
 
     fn open_files(&self) -> Option<&dyn OpenFiles> {
-        self.open_files.as_deref().filter(|_| self.db.log().is_writable())
+        self.open_files
+            .as_deref()
+            .filter(|_| self.db.log().is_writable())
     }
 
     fn settle_all(&self) -> Result<()> {
-        self.open_files().map_or(Ok(()), |open| open.settle_all())
+        match self.open_files() {
+            Some(open) => open.settle_all(),
+            None => Ok(()),
+        }
     }
 }

@@ -1,8 +1,9 @@
 //! The versions of a path.
 //!
-//! A save only appends an event under its folder's inode and its name, and reads nothing. The versions of a path are
-//! worked out from those events when someone asks: for each folder that has been at the parent path, the events while
-//! it was there. That keeps all the cost of renamed and remade folders away from the present.
+//! A save only appends an event under its folder's inode and its name, and reads nothing. The
+//! versions of a path are worked out from those events when someone asks: for each folder that has
+//! been at the parent path, the events while it was there. That keeps all the cost of renamed and
+//! remade folders away from the present.
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
@@ -38,7 +39,8 @@ pub struct Tenure {
     pub ino: Ino,
     pub from: Seq,
     pub until: Seq,
-    /// Where it came from, if it replaced an earlier one, so that each name in it must decide what to continue.
+    /// Where it came from, if it replaced an earlier one, so that each name in it must decide what
+    /// to continue.
     pub source: Option<Vec<u8>>,
 }
 
@@ -55,7 +57,9 @@ pub struct Lineage {
 
 impl Lineage {
     pub fn position(&self, number: u64) -> Option<usize> {
-        self.versions.binary_search_by_key(&number, |version| version.number).ok()
+        self.versions
+            .binary_search_by_key(&number, |version| version.number)
+            .ok()
     }
 
     pub fn last_number(&self) -> u64 {
@@ -73,9 +77,17 @@ impl Lineage {
 
     fn push(&mut self, version: Version, source: Option<Vec<u8>>) {
         self.vacate(version.seq);
-        self.versions.push(Version { number: self.last_number() + 1 + version.save.skipped, ..version });
+        self.versions.push(Version {
+            number: self.last_number() + 1 + version.save.skipped,
+            ..version
+        });
         if version.save.kind == Kind::Folder {
-            self.tenures.push(Tenure { ino: version.save.ino, from: version.seq, until: NOW, source });
+            self.tenures.push(Tenure {
+                ino: version.save.ino,
+                from: version.seq,
+                until: NOW,
+                source,
+            });
         }
     }
 }
@@ -90,15 +102,18 @@ impl Lineages for View {
     }
 }
 
-/// Brings a lineage that was worked out at the moment `traced` up to a view's, at a cost that follows what has
-/// happened since. Gives `None` if that is more than saves and deletions of the name itself.
+/// Brings a lineage that was worked out at the moment `traced` up to a view's, at a cost that
+/// follows what has happened since. Gives `None` if that is more than saves and deletions of the
+/// name itself.
 pub(crate) fn extend_lineage(
     view: &View,
     old: &Arc<Lineage>,
     path: &[u8],
     traced: Seq,
 ) -> Result<Option<Arc<Lineage>>> {
-    let Some((parent, name)) = path::split(path) else { return Ok(Some(old.clone())) };
+    let Some((parent, name)) = path::split(path) else {
+        return Ok(Some(old.clone()));
+    };
     let mut folder = ROOT;
     for name in path::names(parent) {
         if view.events_after(folder, name, traced).next().is_some() {
@@ -115,10 +130,22 @@ pub(crate) fn extend_lineage(
         let (seq, event) = event?;
         match event.save() {
             None => Arc::make_mut(&mut lineage).vacate(seq),
-            Some(save) if save.kind == Kind::Folder || lineage.versions.is_empty() => return Ok(None),
+            Some(save) if save.kind == Kind::Folder || lineage.versions.is_empty() => {
+                return Ok(None);
+            }
             Some(save) => {
                 let since = save.at.max(lineage.folder_since);
-                Arc::make_mut(&mut lineage).push(Version { number: 0, save, folder, seq, since, left: NOW }, None);
+                Arc::make_mut(&mut lineage).push(
+                    Version {
+                        number: 0,
+                        save,
+                        folder,
+                        seq,
+                        since,
+                        left: NOW,
+                    },
+                    None,
+                );
             }
         }
     }
@@ -135,7 +162,11 @@ pub struct Tracer<'a> {
 
 impl<'a> Tracer<'a> {
     pub fn new(view: &'a View) -> Self {
-        Self { view, folders: HashMap::new(), paths: 0 }
+        Self {
+            view,
+            folders: HashMap::new(),
+            paths: 0,
+        }
     }
 
     fn shared(&mut self, path: &[u8], until: Seq) -> Result<Arc<Lineage>> {
@@ -153,7 +184,12 @@ impl<'a> Tracer<'a> {
     }
 
     /// For a name that is known to have no events in folders outside this range.
-    pub fn trace_within(&mut self, path: &[u8], until: Seq, folders: RangeInclusive<Ino>) -> Result<Lineage> {
+    pub fn trace_within(
+        &mut self,
+        path: &[u8],
+        until: Seq,
+        folders: RangeInclusive<Ino>,
+    ) -> Result<Lineage> {
         self.paths = 0;
         if self.folders.len() > FOLDERS_REMEMBERED {
             self.folders.clear();
@@ -162,7 +198,12 @@ impl<'a> Tracer<'a> {
         self.trace_deeper(path, until, folders)
     }
 
-    fn trace_deeper(&mut self, path: &[u8], until: Seq, folders: RangeInclusive<Ino>) -> Result<Lineage> {
+    fn trace_deeper(
+        &mut self,
+        path: &[u8],
+        until: Seq,
+        folders: RangeInclusive<Ino>,
+    ) -> Result<Lineage> {
         self.paths += 1;
         if self.paths > MAX_PATHS {
             return Err(Errno::LOOP.into());
@@ -171,12 +212,35 @@ impl<'a> Tracer<'a> {
         stacker::maybe_grow(128 << 10, 2 << 20, || self.trace_here(path, until, folders))
     }
 
-    fn trace_here(&mut self, path: &[u8], until: Seq, folders: RangeInclusive<Ino>) -> Result<Lineage> {
+    fn trace_here(
+        &mut self,
+        path: &[u8],
+        until: Seq,
+        folders: RangeInclusive<Ino>,
+    ) -> Result<Lineage> {
         let mut lineage = Lineage::default();
         let Some((parent, name)) = path::split(path) else {
             let time = View::main(&self.view.tables).inode(ROOT)?.born.as_nanos() as i64;
-            let save = Save { ino: ROOT, kind: Kind::Folder, at: Seq(1), written: Seq(1), time, user: 0, skipped: 0 };
-            lineage.push(Version { number: 0, save, folder: ROOT, seq: Seq(1), since: Seq(1), left: NOW }, None);
+            let save = Save {
+                ino: ROOT,
+                kind: Kind::Folder,
+                at: Seq(1),
+                written: Seq(1),
+                time,
+                user: 0,
+                skipped: 0,
+            };
+            lineage.push(
+                Version {
+                    number: 0,
+                    save,
+                    folder: ROOT,
+                    seq: Seq(1),
+                    since: Seq(1),
+                    left: NOW,
+                },
+                None,
+            );
             return Ok(lineage);
         };
         for tenure in &self.shared(parent, until)?.tenures {
@@ -189,20 +253,25 @@ impl<'a> Tracer<'a> {
                 left: NOW,
             };
             let end = tenure.until.min(until.saturating_add(1));
-            let events = folders.contains(&tenure.ino).then(|| self.view.events(tenure.ino, name));
+            let events = folders
+                .contains(&tenure.ino)
+                .then(|| self.view.events(tenure.ino, name));
             let mut events = events
                 .into_iter()
                 .flatten()
                 .take_while(|event| !matches!(event, Ok((seq, _)) if *seq >= end))
                 .peekable();
             let mut brought = None;
-            while let Some(event) = events.next_if(|event| !matches!(event, Ok((seq, _)) if *seq >= tenure.from)) {
+            while let Some(event) =
+                events.next_if(|event| !matches!(event, Ok((seq, _)) if *seq >= tenure.from))
+            {
                 brought = event?.1.save().map(|save| Save { skipped: 0, ..save });
             }
             if let Some(source) = &tenure.source {
                 let unchanged = lineage.versions.last_mut().filter(|last| {
                     brought.is_some_and(|save| {
-                        save.kind != Kind::Folder && (save.ino, save.written) == (last.save.ino, last.save.written)
+                        save.kind != Kind::Folder
+                            && (save.ino, save.written) == (last.save.ino, last.save.written)
                     })
                 });
                 match unchanged {
@@ -240,16 +309,27 @@ impl<'a> Tracer<'a> {
     ) -> Result<()> {
         if lineage.versions.is_empty() {
             *lineage = self.trace_deeper(&source, counted.end - 1, ANY_FOLDER)?;
-            lineage.versions.retain(|version| version.seq >= counted.start);
-            let left_behind = lineage.versions.first().map_or(0, |first| first.number - 1 - first.save.skipped);
-            lineage.versions.iter_mut().for_each(|version| version.number -= left_behind);
-            lineage.tenures.retain(|tenure| tenure.from >= counted.start);
+            lineage
+                .versions
+                .retain(|version| version.seq >= counted.start);
+            let left_behind = lineage
+                .versions
+                .first()
+                .map_or(0, |first| first.number - 1 - first.save.skipped);
+            for version in lineage.versions.iter_mut() {
+                version.number -= left_behind;
+            }
+            lineage
+                .tenures
+                .retain(|tenure| tenure.from >= counted.start);
             lineage.continues = Some((source.clone(), counted));
             if !lineage.versions.is_empty() {
                 return Ok(());
             }
         }
-        new.into_iter().for_each(|version| lineage.push(version, Some(source.clone())));
+        if let Some(version) = new {
+            lineage.push(version, Some(source.clone()));
+        }
         Ok(())
     }
 }

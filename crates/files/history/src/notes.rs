@@ -39,5 +39,9 @@ pub enum Note {
 pub type Notes<'a> = &'a mut dyn FnMut(Note) -> bool;
 
 pub fn tell(notes: Notes, note: Note) -> Result<()> {
-    if notes(note) { Ok(()) } else { Err(Error::Stopped) }
+    if notes(note) {
+        Ok(())
+    } else {
+        Err(Error::Stopped)
+    }
 }

@@ -1,8 +1,8 @@
 //! The moment that stands for a deleted folder: the last before the deletions that emptied it.
 //!
-//! Just before the folder itself went it was empty, which is not what anyone who asks for it wants. The deletions are
-//! followed back through the rows of the folders that they changed, so neither the time that they took nor other work
-//! on the volume matters.
+//! Just before the folder itself went it was empty, which is not what anyone who asks for it wants.
+//! The deletions are followed back through the rows of the folders that they changed, so neither
+//! the time that they took nor other work on the volume matters.
 
 use std::collections::{BinaryHeap, HashSet};
 
@@ -24,12 +24,23 @@ impl Question<'_> {
         let horizon = self.history.db.catalog().kept.horizon;
         let mut last = left - 1;
         if left > horizon {
-            let is_empty = self.view.at(last).find_inode(folder)?.is_some_and(|inode| inode.size == 0);
+            let is_empty = self
+                .view
+                .at(last)
+                .find_inode(folder)?
+                .is_some_and(|inode| inode.size == 0);
             if !is_empty || self.view.at(left).find_inode(folder)?.is_some() {
                 return Ok(last_kept(last));
             }
-            let key = (self.view.at(left).top().branch, folder, left, self.history.db.rewrites());
-            last = self.history.lineages.removal(key, || Removal::new(self.view, horizon).start_of(folder, left))?;
+            let key = (
+                self.view.at(left).top().branch,
+                folder,
+                left,
+                self.history.db.rewrites(),
+            );
+            last = self.history.lineages.removal(key, || {
+                Removal::new(self.view, horizon).start_of(folder, left)
+            })?;
             if last > horizon {
                 return Ok(last_kept(last));
             }
@@ -61,11 +72,16 @@ struct Removal<'a> {
 
 impl<'a> Removal<'a> {
     fn new(view: &'a View, horizon: Seq) -> Self {
-        Self { view, horizon, folders: HashSet::new(), changes: BinaryHeap::new() }
+        Self {
+            view,
+            horizon,
+            folders: HashSet::new(),
+            changes: BinaryHeap::new(),
+        }
     }
 
-    /// The last moment before the deletions. They reach back to the last time that something in the tree was added or
-    /// written, since an earlier moment would lack that.
+    /// The last moment before the deletions. They reach back to the last time that something in the
+    /// tree was added or written, since an earlier moment would lack that.
     fn start_of(mut self, folder: Ino, gone: Seq) -> Result<Seq> {
         let mut earliest = gone;
         let mut written = Vec::new();
@@ -74,7 +90,11 @@ impl<'a> Removal<'a> {
         while let Some((seq, ino)) = self.changes.pop() {
             if seq <= self.horizon {
                 // What came before has been thinned, and may have been more of the same.
-                return Ok(if self.is_empty(folder, earliest - 1)? { self.horizon } else { earliest - 1 });
+                return Ok(if self.is_empty(folder, earliest - 1)? {
+                    self.horizon
+                } else {
+                    earliest - 1
+                });
             }
             if !self.folders.contains(&ino) {
                 written.push(ino);
@@ -84,11 +104,14 @@ impl<'a> Removal<'a> {
             if std::mem::replace(&mut looked_at, seq) == seq {
                 continue;
             }
-            let Some(deleted) = self.deleted_at(seq)? else { break };
+            let Some(deleted) = self.deleted_at(seq)? else {
+                break;
+            };
             if deleted.is_empty() {
                 continue;
             }
-            // A program that goes on writing its log while `rm -r` runs must not cost the files that went before.
+            // A program that goes on writing its log while `rm -r` runs must not cost the files
+            // that went before.
             for file in std::mem::take(&mut written) {
                 if !self.is_busy(file, seq)? {
                     return Ok(earliest - 1);
@@ -104,13 +127,19 @@ impl<'a> Removal<'a> {
     }
 
     fn is_empty(&self, folder: Ino, seq: Seq) -> Result<bool> {
-        Ok(self.view.at(seq).find_inode(folder)?.is_none_or(|inode| inode.size == 0))
+        Ok(self
+            .view
+            .at(seq)
+            .find_inode(folder)?
+            .is_none_or(|inode| inode.size == 0))
     }
 
     /// Notes the last change to an inode up to a moment.
     fn follow(&mut self, ino: Ino, until: Seq) -> Result<()> {
         let then = self.view.at(until);
-        let Some((born, _)) = then.get(RowKey::inode(ino))? else { return Ok(()) };
+        let Some((born, _)) = then.get(RowKey::inode(ino))? else {
+            return Ok(());
+        };
         let inode = then.inode(ino)?;
         if inode.kind == Kind::Folder {
             self.folders.insert(ino);
@@ -136,7 +165,9 @@ impl<'a> Removal<'a> {
                     {
                         return Ok(None);
                     }
-                    Change::Unlinked(ino, name) if self.folders.contains(&name.folder) => deleted.push(*ino),
+                    Change::Unlinked(ino, name) if self.folders.contains(&name.folder) => {
+                        deleted.push(*ino)
+                    }
                     _ => {}
                 }
             }
@@ -144,13 +175,25 @@ impl<'a> Removal<'a> {
         Ok(Some(deleted))
     }
 
-    /// Whether a program was at work on a file at a moment: it had unsaved changes, or was being saved over and over.
+    /// Whether a program was at work on a file at a moment: it had unsaved changes, or was being
+    /// saved over and over.
     fn is_busy(&self, file: Ino, seq: Seq) -> Result<bool> {
         let time_of = |seq| -> Result<_> {
-            Ok(self.view.tables.moments(seq).next().transpose()?.map_or(0, |(_, moment)| moment.time))
+            Ok(self
+                .view
+                .tables
+                .moments(seq)
+                .next()
+                .transpose()?
+                .map_or(0, |(_, moment)| moment.time))
         };
         let since = time_of(seq)?.saturating_sub(BUSY_NANOS);
-        let start = self.view.tables.seq_at(since, seq)?.unwrap_or(Seq::ZERO).max(self.horizon);
+        let start = self
+            .view
+            .tables
+            .seq_at(since, seq)?
+            .unwrap_or(Seq::ZERO)
+            .max(self.horizon);
         let mut is_unsaved = false;
         let mut saves = 0;
         for row in self.view.tables.moments(start + 1) {

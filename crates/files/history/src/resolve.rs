@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use annal_fs::{Errno, Kind};
-use annal_rows::{BranchId, BranchState, Error, Ino, NOW, ROOT, Result, Seq, View, declined, path, unless};
+use annal_rows::{
+    BranchId, BranchState, Error, Ino, NOW, ROOT, Result, Seq, View, declined, path, unless,
+};
 use jiff::Timestamp;
 
 use crate::lineage::{Lineage, Version};
@@ -33,7 +35,8 @@ pub enum Target {
 
 impl Target {
     pub fn item(&self) -> &Item {
-        let (Self::Item(item) | Self::All(_, item) | Self::Versions(_, item) | Self::Stat(_, item)) = self;
+        let (Self::Item(item) | Self::All(_, item) | Self::Versions(_, item) | Self::Stat(_, item)) =
+            self;
         item
     }
 }
@@ -50,34 +53,65 @@ pub struct Question<'a> {
     pub history: &'a History,
     pub view: &'a View,
     pub path: &'a [u8],
-    /// Whoever asks sees nothing earlier, so a version that was still there then is shown as of then.
+    /// Whoever asks sees nothing earlier, so a version that was still there then is shown as of
+    /// then.
     pub past_starts: Seq,
 }
 
 impl History {
     /// The tree at a moment that a command names.
     pub fn moment(&self, view: &View, text: &str) -> Result<View> {
-        let steps = parse_steps(text.trim_start_matches("@@").as_bytes(), &local_time(&self.db))
-            .filter(|steps| !steps.is_empty());
-        let hint = steps.iter().flatten().find_map(Step::why_absent).unwrap_or(MOMENT_FORMS);
+        let steps = parse_steps(
+            text.trim_start_matches("@@").as_bytes(),
+            &local_time(&self.db),
+        )
+        .filter(|steps| !steps.is_empty());
+        let hint = steps
+            .iter()
+            .flatten()
+            .find_map(Step::why_absent)
+            .unwrap_or(MOMENT_FORMS);
         let found = steps.map_or(Ok(None), |steps| {
-            unless(Errno::NOENT, Question { history: self, view, path: b"", past_starts: Seq::ZERO }.moment(&steps))
+            unless(
+                Errno::NOENT,
+                Question {
+                    history: self,
+                    view,
+                    path: b"",
+                    past_starts: Seq::ZERO,
+                }
+                .moment(&steps),
+            )
         })?;
-        found.ok_or_else(|| declined(format!("{text:?} is not a moment that this volume has"), hint))
+        found.ok_or_else(|| {
+            declined(
+                format!("{text:?} is not a moment that this volume has"),
+                hint,
+            )
+        })
     }
 
     /// Like [`Self::end_of`], but a day counts from its start.
     pub fn start_of(&self, view: &View, text: &str) -> Result<annal_env::WallNanos> {
-        parse_dawn(text, &local_time(&self.db)).map_or_else(|| self.end_of(view, text), |dawn| Ok(nanos(dawn)))
+        parse_dawn(text, &local_time(&self.db))
+            .map_or_else(|| self.end_of(view, text), |dawn| Ok(nanos(dawn)))
     }
 
     /// When a moment that a command names was.
     pub fn end_of(&self, view: &View, text: &str) -> Result<annal_env::WallNanos> {
-        if let Some([Step::At(time)]) = parse_steps(text.as_bytes(), &local_time(&self.db)).as_deref() {
+        if let Some([Step::At(time)]) =
+            parse_steps(text.as_bytes(), &local_time(&self.db)).as_deref()
+        {
             return Ok(nanos(*time));
         }
         let seq = self.db.end_of(&self.moment(view, text)?);
-        Ok(self.db.tables.moments(seq).next().transpose()?.map_or(0, |(_, moment)| moment.time + 1))
+        Ok(self
+            .db
+            .tables
+            .moments(seq)
+            .next()
+            .transpose()?
+            .map_or(0, |(_, moment)| moment.time + 1))
     }
 }
 
@@ -94,15 +128,27 @@ impl Question<'_> {
         {
             open_files.settle(self.view.branch(), entry.ino)?;
         }
-        self.history.lineages.get(&self.history.db, self.view, self.path, good_enough)
+        self.history
+            .lineages
+            .get(&self.history.db, self.view, self.path, good_enough)
     }
 
     pub fn resolve(&self, steps: &[Step]) -> Result<Target> {
         let Some((last, before)) = steps.split_last() else {
-            return Ok(Target::Versions(self.view.clone(), self.last_item(|_| true)?));
+            return Ok(Target::Versions(
+                self.view.clone(),
+                self.last_item(|_| true)?,
+            ));
         };
-        let (view, position) = self.follow(if matches!(last, Step::All | Step::Stat) { before } else { steps })?;
-        let question = Question { view: &view, ..*self };
+        let (view, position) = self.follow(if matches!(last, Step::All | Step::Stat) {
+            before
+        } else {
+            steps
+        })?;
+        let question = Question {
+            view: &view,
+            ..*self
+        };
         match last {
             Step::All => question.all(position),
             Step::Stat => question.stat(position),
@@ -110,7 +156,8 @@ impl Question<'_> {
         }
     }
 
-    /// The whole tree at the moment that the steps lead to. For the name of a branch, that is its present.
+    /// The whole tree at the moment that the steps lead to. For the name of a branch, that is its
+    /// present.
     pub fn moment(&self, steps: &[Step]) -> Result<View> {
         match self.follow(steps)? {
             (view, Position::Moment(seq)) => Ok(self.history.db.view_at(&view, seq)),
@@ -120,29 +167,49 @@ impl Question<'_> {
 
     fn follow(&self, steps: &[Step]) -> Result<(View, Position)> {
         let start = (self.view.clone(), Position::Moment(self.view.until()));
-        steps.iter().try_fold(start, |(view, position), step| match step {
-            Step::Name(name) => {
-                let catalog = self.history.db.catalog();
-                let snapshot = catalog.snapshot_named(name).map(|snapshot| (snapshot.branch, snapshot.seq));
-                let (branch, seq) =
-                    snapshot.or_else(|| Some((catalog.branch_named(name)?, NOW))).ok_or(Errno::NOENT)?;
-                drop(catalog);
-                Ok((self.reaching(view, branch, seq)?, Position::Moment(seq)))
-            }
-            Step::Seq(seq, Some(branch)) => {
-                let view = self.reaching(view, *branch, *seq)?;
-                Question { view: &view, ..*self }.step(position, step).map(|position| (view, position))
-            }
-            _ => Question { view: &view, ..*self }.step(position, step).map(|position| (view, position)),
-        })
+        steps
+            .iter()
+            .try_fold(start, |(view, position), step| match step {
+                Step::Name(name) => {
+                    let catalog = self.history.db.catalog();
+                    let snapshot = catalog
+                        .snapshot_named(name)
+                        .map(|snapshot| (snapshot.branch, snapshot.seq));
+                    let (branch, seq) = snapshot
+                        .or_else(|| Some((catalog.branch_named(name)?, NOW)))
+                        .ok_or(Errno::NOENT)?;
+                    drop(catalog);
+                    Ok((self.reaching(view, branch, seq)?, Position::Moment(seq)))
+                }
+                Step::Seq(seq, Some(branch)) => {
+                    let view = self.reaching(view, *branch, *seq)?;
+                    Question {
+                        view: &view,
+                        ..*self
+                    }
+                    .step(position, step)
+                    .map(|position| (view, position))
+                }
+                _ => Question {
+                    view: &view,
+                    ..*self
+                }
+                .step(position, step)
+                .map(|position| (view, position)),
+            })
     }
 
-    /// A view that has a moment of a branch in its past. One that is in use is best, since its later renames count.
+    /// A view that has a moment of a branch in its past. One that is in use is best, since its
+    /// later renames count.
     fn reaching(&self, view: View, branch: BranchId, seq: Seq) -> Result<View> {
-        let (present, catalog) = (self.history.db.present_of(branch), self.history.db.catalog());
+        let present = self.history.db.present_of(branch);
+        let catalog = self.history.db.catalog();
         let state = catalog.branches.get(&branch).map(|branch| &branch.state);
         let is_visible = matches!(state, Some(BranchState::Named(_) | BranchState::Deleted));
-        let reach = catalog.reach(branch).filter(|reach| is_visible && *reach >= seq).ok_or(Errno::NOENT)?;
+        let reach = catalog
+            .reach(branch)
+            .filter(|reach| is_visible && *reach >= seq)
+            .ok_or(Errno::NOENT)?;
         let has_it = seq <= view.until() && view.at(seq).top() == present.at(seq).top();
         Ok(if has_it { view } else { present.at(reach) })
     }
@@ -155,9 +222,15 @@ impl Question<'_> {
         match (step, position) {
             (Step::At(time), _) => {
                 let time = nanos(*time);
-                // The present is the answer for now and later, even if the clock has been set back since the last change.
-                let (end, is_past) = (self.end(), time < self.history.db.env().wall());
-                kept(if is_past { self.view.tables.seq_at(time, end)? } else { Some(end) })
+                // The present is the answer for now and later, even if the clock has been set back
+                // since the last change.
+                let end = self.end();
+                let is_past = time < self.history.db.env().wall();
+                kept(if is_past {
+                    self.view.tables.seq_at(time, end)?
+                } else {
+                    Some(end)
+                })
             }
             // Undoing a restore must never bring back some other state.
             (Step::Seq(seq, _), _) => match kept(Some(*seq).filter(|seq| *seq <= self.end()))? {
@@ -166,12 +239,18 @@ impl Question<'_> {
             },
             (Step::Version(number), _) => {
                 let lineage = self.lineage(|lineage| is_settled(lineage, *number))?;
-                lineage.position(*number).map(|_| Position::Version(*number)).ok_or(Errno::NOENT.into())
+                lineage
+                    .position(*number)
+                    .map(|_| Position::Version(*number))
+                    .ok_or(Errno::NOENT.into())
             }
             (Step::Latest | Step::Previous | Step::Next, _) => {
                 let lineage = self.lineage(|_| false)?;
                 let (before, after) = match position {
-                    Position::Version(number) => lineage.position(number).map(|at| (at, at + 1)).ok_or(Errno::NOENT)?,
+                    Position::Version(number) => lineage
+                        .position(number)
+                        .map(|at| (at, at + 1))
+                        .ok_or(Errno::NOENT)?,
                     Position::Moment(seq) => {
                         let (count, exists) = count_at(&lineage, seq);
                         (count - usize::from(exists), count)
@@ -192,7 +271,12 @@ impl Question<'_> {
         match position {
             Position::Moment(seq) => {
                 let end = self.end();
-                self.find(self.path, &self.history.db.view_at(self.view, seq.min(end)), end)?.ok_or(Errno::NOENT.into())
+                self.find(
+                    self.path,
+                    &self.history.db.view_at(self.view, seq.min(end)),
+                    end,
+                )?
+                .ok_or(Errno::NOENT.into())
             }
             Position::Version(number) => self.item_of(&self.version(number)?),
         }
@@ -200,11 +284,17 @@ impl Question<'_> {
 
     fn version(&self, number: u64) -> Result<Version> {
         let lineage = self.lineage(|lineage| is_settled(lineage, number))?;
-        lineage.position(number).map(|at| lineage.versions[at]).ok_or(Errno::NOENT.into())
+        lineage
+            .position(number)
+            .map(|at| lineage.versions[at])
+            .ok_or(Errno::NOENT.into())
     }
 
     /// The first of some versions that has not been thinned.
-    pub fn first_kept<'v>(&self, versions: impl Iterator<Item = &'v Version>) -> Result<(Version, Item)> {
+    pub fn first_kept<'v>(
+        &self,
+        versions: impl Iterator<Item = &'v Version>,
+    ) -> Result<(Version, Item)> {
         for version in versions {
             if let Some(item) = unless(Errno::NOENT, self.item_of(version))? {
                 return Ok((*version, item));
@@ -216,23 +306,44 @@ impl Question<'_> {
     /// The newest version that is kept and `wanted`.
     pub fn last_item(&self, wanted: impl Fn(Kind) -> bool) -> Result<Item> {
         let lineage = self.lineage(|_| false)?;
-        Ok(self.first_kept(lineage.versions.iter().rev().filter(|version| wanted(version.save.kind)))?.1)
+        Ok(self
+            .first_kept(
+                lineage
+                    .versions
+                    .iter()
+                    .rev()
+                    .filter(|version| wanted(version.save.kind)),
+            )?
+            .1)
     }
 
-    /// A file as it was saved, or a folder as it last was at this path. Fails with `ENOENT` if no kept moment has it.
+    /// A file as it was saved, or a folder as it last was at this path. Fails with `ENOENT` if no
+    /// kept moment has it.
     pub fn item_of(&self, version: &Version) -> Result<Item> {
-        let (ino, kind, end) = (version.save.ino, version.save.kind, self.end());
-        let earliest = if version.left > self.past_starts { self.past_starts } else { Seq::ZERO };
+        let ino = version.save.ino;
+        let kind = version.save.kind;
+        let end = self.end();
+        let earliest = if version.left > self.past_starts {
+            self.past_starts
+        } else {
+            Seq::ZERO
+        };
         let seq = match version.left {
-            _ if kind != Kind::Folder => self.history.db.catalog().first_kept(self.view, version.save.at.max(earliest)),
+            _ if kind != Kind::Folder => self
+                .history
+                .db
+                .catalog()
+                .first_kept(self.view, version.save.at.max(earliest)),
             NOW => Some(end),
             left => self.last_of_folder(ino, left)?,
         };
-        // Where history has been forgotten or was off, only the end may still have the same content.
+        // Where history has been forgotten or was off, only the end may still have the same
+        // content.
         for seq in seq.into_iter().chain((kind != Kind::Folder).then_some(end)) {
             let view = self.history.db.view_at(self.view, seq);
-            let Some(inode) =
-                view.find_inode(ino)?.filter(|inode| kind == Kind::Folder || inode.written == version.save.written)
+            let Some(inode) = view
+                .find_inode(ino)?
+                .filter(|inode| kind == Kind::Folder || inode.written == version.save.written)
             else {
                 continue;
             };
@@ -244,13 +355,19 @@ impl Question<'_> {
             };
             let is_in_gap = view.may_have_gaps() && ino != ROOT && view.is_off_inside(folder)?;
             if !is_in_gap && (is_as_saved || inode.links > 0) {
-                return Ok(Item { view, ino, kind, folder });
+                return Ok(Item {
+                    view,
+                    ino,
+                    kind,
+                    folder,
+                });
             }
         }
         Err(Errno::NOENT.into())
     }
 
-    /// What was at a path then, or else what has since been renamed to it and continues its history.
+    /// What was at a path then, or else what has since been renamed to it and continues its
+    /// history.
     fn find(&self, path: &[u8], then: &View, until: Seq) -> Result<Option<Item>> {
         let Some((parent, name)) = path::split(path) else {
             return Ok(then.walk(path)?.map(|root| Item {
@@ -268,23 +385,37 @@ impl Question<'_> {
                 folder,
             }))
         };
-        if let Some(item) = then.walk(parent)?.map_or(Ok::<_, Error>(None), |folder| child(folder.ino))? {
+        if let Some(item) = then
+            .walk(parent)?
+            .map_or(Ok::<_, Error>(None), |folder| child(folder.ino))?
+        {
             return Ok(Some(item));
         }
-        stacker::maybe_grow(128 << 10, 2 << 20, || match &self.view.at(until).lineage(path)?.continues {
-            Some((source, counted)) if counted.contains(&then.until()) => self.find(source, then, counted.end - 1),
-            _ => self.find(parent, then, until)?.map_or(Ok(None), |folder| child(folder.ino)),
+        stacker::maybe_grow(128 << 10, 2 << 20, || {
+            match &self.view.at(until).lineage(path)?.continues {
+                Some((source, counted)) if counted.contains(&then.until()) => {
+                    self.find(source, then, counted.end - 1)
+                }
+                _ => self
+                    .find(parent, then, until)?
+                    .map_or(Ok(None), |folder| child(folder.ino)),
+            }
         })
     }
 
     fn all(&self, position: Position) -> Result<Target> {
         let (view, item) = match position {
-            Position::Moment(seq) if seq == self.view.until() => {
-                (self.view.clone(), self.last_item(|kind| kind == Kind::Folder)?)
-            }
+            Position::Moment(seq) if seq == self.view.until() => (
+                self.view.clone(),
+                self.last_item(|kind| kind == Kind::Folder)?,
+            ),
             _ => self.item(position).map(|item| (item.view.clone(), item))?,
         };
-        if item.kind == Kind::Folder { Ok(Target::All(view, item)) } else { Err(Errno::NOENT.into()) }
+        if item.kind == Kind::Folder {
+            Ok(Target::All(view, item))
+        } else {
+            Err(Errno::NOENT.into())
+        }
     }
 
     fn stat(&self, position: Position) -> Result<Target> {
@@ -292,14 +423,17 @@ impl Question<'_> {
             Position::Version(number) => self.version(number)?,
             Position::Moment(seq) => {
                 let lineage = self.lineage(|_| false)?;
-                *lineage.versions[..count_at(&lineage, seq).0].last().ok_or(Errno::NOENT)?
+                *lineage.versions[..count_at(&lineage, seq).0]
+                    .last()
+                    .ok_or(Errno::NOENT)?
             }
         };
         let item = self.item_of(&version)?;
         let inode = item.view.inode(item.ino)?;
         let time = Timestamp::from_nanosecond(version.save.time.into()).unwrap_or_default();
         let text = format!(
-            "version: {}\ntime: {time}\nuser: {}\nkind: {}\nsize: {}\nmode: {:04o}\nowner: {}:{}\nmoment: ={}\n",
+            "version: {}\ntime: {time}\nuser: {}\nkind: {}\nsize: {}\nmode: {:04o}\n\
+             owner: {}:{}\nmoment: ={}\n",
             version.number,
             version.save.user,
             format!("{:?}", inode.kind).to_lowercase(),
@@ -313,15 +447,22 @@ impl Question<'_> {
     }
 }
 
-/// Whether a lineage that may be old has all there is to know of a version. A folder's lasts until it leaves.
+/// Whether a lineage that may be old has all there is to know of a version. A folder's lasts until
+/// it leaves.
 fn is_settled(lineage: &Lineage, number: u64) -> bool {
-    lineage.position(number).is_some_and(|at| lineage.versions[at].save.kind != Kind::Folder)
+    lineage
+        .position(number)
+        .is_some_and(|at| lineage.versions[at].save.kind != Kind::Folder)
 }
 
 /// How many versions there were at a moment, and whether the name then existed.
 fn count_at(lineage: &Lineage, seq: Seq) -> (usize, bool) {
-    let count = lineage.versions.partition_point(|version| version.since <= seq);
-    let current = count.checked_sub(1).map(|index| lineage.versions[index].left);
+    let count = lineage
+        .versions
+        .partition_point(|version| version.since <= seq);
+    let current = count
+        .checked_sub(1)
+        .map(|index| lineage.versions[index].left);
     (count, current.is_some_and(|left| left > seq || left == NOW))
 }
 

@@ -9,7 +9,8 @@ use annal_history::{History, Lineages, Question};
 use annal_log::Fault;
 use annal_log::codec::decode;
 use annal_rows::{
-    BranchId, Database, Entry, Error, Extent, Ino, MAIN, NOW, Reading, Result, Seq, Table, View, damaged, unless,
+    BranchId, Database, Entry, Error, Extent, Ino, MAIN, NOW, Reading, Result, Seq, Table, View,
+    damaged, unless,
 };
 
 use crate::visited::Visited;
@@ -42,7 +43,9 @@ pub struct Damage {
 
 impl Report {
     pub fn is_whole(&self) -> bool {
-        self.faults.iter().all(|(_, mended)| *mended) && self.damage.is_empty() && self.incomplete.is_none()
+        self.faults.iter().all(|(_, mended)| *mended)
+            && self.damage.is_empty()
+            && self.incomplete.is_none()
     }
 }
 
@@ -58,24 +61,39 @@ struct Checker<'a> {
     readable: RefCell<Visited<StreamId>>,
 }
 
-/// `progress` gets the bytes that have been read and the bytes in all, and returns whether to go on.
-pub fn check(history: &History, repair: bool, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<Report> {
+/// `progress` gets the bytes that have been read and the bytes in all, and returns whether to go
+/// on.
+pub fn check(
+    history: &History,
+    repair: bool,
+    progress: &mut dyn FnMut(u64, u64) -> bool,
+) -> Result<Report> {
     let db = &*history.db;
-    let (log, _no_collection) = (&db.engine.log, db.collecting.lock());
+    let log = &db.engine.log;
+    let _no_collection = db.collecting.lock();
     if repair {
         log.require_writable()?;
     }
     log.recall_stores();
     let mut unsynced = db.sync().err();
     if repair {
-        let (engine, mut shown) = (&db.engine, |done, total| _ = progress(done, total));
+        let engine = &db.engine;
+        let mut shown = |done, total| _ = progress(done, total);
         let caught_up = engine.catch_up(&mut shown);
         // What cannot be spread, or copied, shows below as a fault.
-        let _ = (engine.respread(&mut shown), log.has_trailing_copy().then(|| engine.ship(&mut shown)));
+        let _ = (
+            engine.respread(&mut shown),
+            log.has_trailing_copy().then(|| engine.ship(&mut shown)),
+        );
         unsynced = unsynced.or(caught_up.err().map(Error::from));
     }
     db.engine.forget_loss();
-    let away = log.stores().into_iter().filter(|store| !store.answering).map(|store| store.location).collect();
+    let away = log
+        .stores()
+        .into_iter()
+        .filter(|store| !store.answering)
+        .map(|store| store.location)
+        .collect();
     let mut checker = Checker {
         db,
         history,
@@ -88,9 +106,13 @@ pub fn check(history: &History, repair: bool, progress: &mut dyn FnMut(u64, u64)
     };
     checker.check_journal()?;
     // Damage to the index ends a scan, and must not be taken for the end of the rows.
-    let scanned = checker.check_objects(progress).and_then(|()| checker.check_rows());
+    let scanned = checker
+        .check_objects(progress)
+        .and_then(|()| checker.check_rows());
     let named = checker.name_damage();
-    checker.report.incomplete = unsynced.or(scanned.and(named).err()).map(|error| error.to_string());
+    checker.report.incomplete = unsynced
+        .or(scanned.and(named).err())
+        .map(|error| error.to_string());
     Ok(checker.report)
 }
 
@@ -105,9 +127,12 @@ impl Checker<'_> {
             left = engine.inspect_journals()?;
         }
         let mended = |fault: &Fault| {
-            left.iter().all(|still| (&still.location, &still.object) != (&fault.location, &fault.object))
+            left.iter()
+                .all(|still| (&still.location, &still.object) != (&fault.location, &fault.object))
         };
-        self.report.faults.extend(faults.iter().map(|fault| (fault.clone(), mended(fault))));
+        self.report
+            .faults
+            .extend(faults.iter().map(|fault| (fault.clone(), mended(fault))));
         Ok(())
     }
 
@@ -132,7 +157,9 @@ impl Checker<'_> {
                     .into_iter()
                     .filter(|(fault, _)| !self.away.contains(&fault.location)),
             );
-            self.report.faults.extend(engine.log.mend_copies(&copies, &inspection, self.repair)?);
+            self.report
+                .faults
+                .extend(engine.log.mend_copies(&copies, &inspection, self.repair)?);
             self.report.objects += 1;
             self.report.bytes += object.spread().stored_bytes();
             if !progress(self.report.bytes, total) {
@@ -146,21 +173,30 @@ impl Checker<'_> {
     fn check_rows(&mut self) -> Result<()> {
         for row in self.db.tables.sweep(&[]) {
             let row = row?;
-            let (branch, owner) = (row.key.branch(), row.key.owner());
+            let branch = row.key.branch();
+            let owner = row.key.owner();
             if row.key.is_in(Table::Entry) && row.died == NOW && !row.payload.is_empty() {
-                let (view, ino) = (self.db.present_of(branch), decode::<Entry>(&row.payload)?.ino);
+                let view = self.db.present_of(branch);
+                let ino = decode::<Entry>(&row.payload)?.ino;
                 let is_lost = |view: &View| {
                     Ok::<_, Error>(
                         view.find_inode(ino)?.is_none()
-                            && view.get(row.key.clone())?.is_some_and(|(_, now)| now == row.payload),
+                            && view
+                                .get(row.key.clone())?
+                                .is_some_and(|(_, now)| now == row.payload),
                     )
                 };
                 // The entry may have been removed since the pass met it.
-                if is_lost(&view)? && self.db.catalog().is_live(branch) && self.db.read(&view, is_lost)? {
+                if is_lost(&view)?
+                    && self.db.catalog().is_live(branch)
+                    && self.db.read(&view, is_lost)?
+                {
                     return Err(damaged("a folder names an inode that does not exist"));
                 }
             }
-            if !row.extent()?.map_or(Ok(true), |extent| self.is_readable(extent))?
+            if !row
+                .extent()?
+                .map_or(Ok(true), |extent| self.is_readable(extent))?
                 && self.doubtful_files.len() < MAX_NAMED
             {
                 self.doubtful_files.insert((branch, owner));
@@ -170,10 +206,21 @@ impl Checker<'_> {
     }
 
     fn is_readable(&self, extent: Extent) -> Result<bool> {
-        let verify = |range| self.db.engine.content.verify_range(extent.stream, range, &self.doubtful_packs);
-        match self.readable.borrow_mut().visit_rest(extent.stream, (extent.offset, extent.bytes), verify) {
+        let verify = |range| {
+            self.db
+                .engine
+                .content
+                .verify_range(extent.stream, range, &self.doubtful_packs)
+        };
+        match self.readable.borrow_mut().visit_rest(
+            extent.stream,
+            (extent.offset, extent.bytes),
+            verify,
+        ) {
             Ok(()) => Ok(true),
-            Err(annal_log::Error::Unsupported(what)) => Err(annal_log::Error::Unsupported(what).into()),
+            Err(annal_log::Error::Unsupported(what)) => {
+                Err(annal_log::Error::Unsupported(what).into())
+            }
             Err(_) => Ok(false),
         }
     }
@@ -181,7 +228,9 @@ impl Checker<'_> {
     fn is_affected(&self, view: &View, ino: Ino) -> Result<bool> {
         let mut offset = 0;
         loop {
-            let reading = match self.db.read(view, |view| Reading::plan(view, ino, offset, u64::MAX, 1024)) {
+            let reading = match self.db.read(view, |view| {
+                Reading::plan(view, ino, offset, u64::MAX, 1024)
+            }) {
                 Err(Error::Refused(_)) => return Ok(false),
                 reading => reading?,
             };
@@ -201,10 +250,22 @@ impl Checker<'_> {
         for (branch, ino) in std::mem::take(&mut self.doubtful_files) {
             let view = self.db.present_of(branch);
             // Rows that only wait to be collected have no name.
-            let Some(path) = unless(annal_fs::Errno::NOENT, view.path_of(ino))? else { continue };
-            let question = Question { history: self.history, view: &view, path: &path, past_starts: Seq::ZERO };
+            let Some(path) = unless(annal_fs::Errno::NOENT, view.path_of(ino))? else {
+                continue;
+            };
+            let question = Question {
+                history: self.history,
+                view: &view,
+                path: &path,
+                past_starts: Seq::ZERO,
+            };
             let mut versions = Vec::new();
-            for version in view.lineage(&path)?.versions.iter().filter(|version| version.save.ino == ino) {
+            for version in view
+                .lineage(&path)?
+                .versions
+                .iter()
+                .filter(|version| version.save.ino == ino)
+            {
                 if unless(annal_fs::Errno::NOENT, question.item_of(version))?
                     .map_or(Ok(false), |item| self.is_affected(&item.view, ino))?
                 {
@@ -212,7 +273,12 @@ impl Checker<'_> {
                 }
             }
             let branch = self.db.catalog().name_of(branch).filter(|_| branch != MAIN);
-            let damage = Damage { present: self.is_affected(&view, ino)?, versions, path, branch };
+            let damage = Damage {
+                present: self.is_affected(&view, ino)?,
+                versions,
+                path,
+                branch,
+            };
             match self
                 .report
                 .damage

@@ -1,7 +1,8 @@
 //! Retention, collection, forgetting and checking: the passes that go over every row.
 //!
-//! They run beside writers, in short steps, and each stage deletes only once its scan has ended without an error.
-//! Counting references was rejected: every write would pay for it, and one wrong count loses data.
+//! They run beside writers, in short steps, and each stage deletes only once its scan has ended
+//! without an error. Counting references was rejected: every write would pay for it, and one wrong
+//! count loses data.
 
 mod check;
 mod collect;

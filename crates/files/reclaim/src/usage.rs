@@ -5,7 +5,10 @@ use std::rc::Rc;
 
 use annal_content::StreamId;
 use annal_fs::Errno;
-use annal_rows::{BranchId, Catalog, Database, Extent, Ino, Inode, MAIN, NOW, ROOT, Result, Seq, Swept, View, path};
+use annal_rows::{
+    BranchId, Catalog, Database, Extent, Ino, Inode, MAIN, NOW, ROOT, Result, Seq, Swept, View,
+    path,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::collect::{Lifetimes, next_kept};
@@ -95,12 +98,19 @@ pub fn space_use(db: &Database, view: &View, path: &[u8]) -> Result<SpaceUse> {
 
 /// About what a collection would free now, in all stores.
 pub(crate) fn reclaimable_bytes(db: &Database) -> Result<u64> {
-    let (kept, log) = (next_kept(db)?, &db.engine.log);
+    let kept = next_kept(db)?;
+    let log = &db.engine.log;
     let mut catalog = db.catalog().clone();
     catalog.kept = kept;
-    let needed =
-        take_census(db, &catalog, &db.present_of(MAIN), b"")?.total.sum() * log.width() as u64 / log.need() as u64;
-    Ok((db.engine.content.stored_bytes()? + db.engine.content.open_pack_bytes().0 as u64).saturating_sub(needed))
+    let needed = take_census(db, &catalog, &db.present_of(MAIN), b"")?
+        .total
+        .sum()
+        * log.width() as u64
+        / log.need() as u64;
+    Ok(
+        (db.engine.content.stored_bytes()? + db.engine.content.open_pack_bytes().0 as u64)
+            .saturating_sub(needed),
+    )
 }
 
 fn take_census(db: &Database, catalog: &Catalog, view: &View, path: &[u8]) -> Result<SpaceUse> {
@@ -120,61 +130,100 @@ fn take_census(db: &Database, catalog: &Catalog, view: &View, path: &[u8]) -> Re
         let row = row?;
         census.count(&row, lifetimes.end_of(&row)?)?;
     }
-    let (mut total, mut spaces) = (Space::default(), vec![Space::default(); census.entries.len()]);
+    let mut total = Space::default();
+    let mut spaces = vec![Space::default(); census.entries.len()];
     for (keeper, entry, bytes) in census.chunks.into_values() {
         let bytes = u64::from(bytes) << census.sampled_bits;
-        [&mut total].into_iter().chain(spaces.get_mut(entry as usize)).for_each(|space| space.add(keeper, bytes));
+        for space in [&mut total]
+            .into_iter()
+            .chain(spaces.get_mut(entry as usize))
+        {
+            space.add(keeper, bytes);
+        }
     }
-    let mut entries: Vec<_> = census.entries.into_iter().map(|(name, at)| (name, spaces[at as usize])).collect();
+    let mut entries: Vec<_> = census
+        .entries
+        .into_iter()
+        .map(|(name, at)| (name, spaces[at as usize]))
+        .collect();
     entries.retain(|(name, space)| !name.is_empty() && space.sum() > 0);
     entries.sort_by(|a, b| (b.1.sum(), &a.0).cmp(&(a.1.sum(), &b.0)));
-    Ok(SpaceUse { total, entries, is_estimate: census.sampled_bits > 0 })
+    Ok(SpaceUse {
+        total,
+        entries,
+        is_estimate: census.sampled_bits > 0,
+    })
 }
 
 impl Census<'_> {
     fn count(&mut self, row: &Swept, end: Seq) -> Result<()> {
-        let (Some(extent), branch) = (row.extent()?, row.key.branch()) else { return Ok(()) };
-        let is_in_view = self
-            .view
-            .layers
-            .iter()
-            .any(|layer| layer.branch == branch && row.born <= layer.until && (layer.until < end || end == NOW));
-        let keeper = match () {
-            () if is_in_view && self.view.get(row.key.clone())?.is_some_and(|(born, _)| born == row.born) => {
-                Keeper::Present
-            }
-            () if end == NOW && self.catalog.is_live(branch) => Keeper::Branch,
-            () if self.catalog.snapshot_sees(branch, row.born, end) => Keeper::Snapshot,
-            () if self.catalog.pin_sees(branch, row.born, end) => Keeper::Branch,
-            () if self.catalog.sees(branch, row.born, end) => Keeper::History,
-            () => return Ok(()),
+        let (Some(extent), branch) = (row.extent()?, row.key.branch()) else {
+            return Ok(());
         };
-        let Some(entry) = self.entry_of(row)? else { return Ok(()) };
-        let (content, limit) = (&self.db.engine.content, self.db.memory_bytes / 8 / BYTES_PER_CHUNK);
+        let is_in_view = self.view.layers.iter().any(|layer| {
+            layer.branch == branch && row.born <= layer.until && (layer.until < end || end == NOW)
+        });
+        let is_present = is_in_view
+            && self
+                .view
+                .get(row.key.clone())?
+                .is_some_and(|(born, _)| born == row.born);
+        let keeper = if is_present {
+            Keeper::Present
+        } else if end == NOW && self.catalog.is_live(branch) {
+            Keeper::Branch
+        } else if self.catalog.snapshot_sees(branch, row.born, end) {
+            Keeper::Snapshot
+        } else if self.catalog.pin_sees(branch, row.born, end) {
+            Keeper::Branch
+        } else if self.catalog.sees(branch, row.born, end) {
+            Keeper::History
+        } else {
+            return Ok(());
+        };
+        let Some(entry) = self.entry_of(row)? else {
+            return Ok(());
+        };
+        let content = &self.db.engine.content;
+        let limit = self.db.memory_bytes / 8 / BYTES_PER_CHUNK;
         let mut count = |chunk: annal_content::Chunk| {
             match self.chunks.get_mut(&chunk.fingerprint) {
                 _ if chunk.fingerprint.trailing_zeros() < self.sampled_bits => {}
                 Some(known) if known.0 <= keeper => {}
-                Some(known) => (known.0, known.1) = (keeper, entry),
+                Some(known) => {
+                    known.0 = keeper;
+                    known.1 = entry;
+                }
                 None => {
-                    _ = self.chunks.insert(chunk.fingerprint, (keeper, entry, content.packed_bytes(&chunk)? as u32))
+                    _ = self.chunks.insert(
+                        chunk.fingerprint,
+                        (keeper, entry, content.packed_bytes(&chunk)? as u32),
+                    )
                 }
             }
             if self.chunks.len() > limit {
                 self.sampled_bits += 1;
-                self.chunks.retain(|fingerprint, _| fingerprint.trailing_zeros() >= self.sampled_bits);
+                self.chunks
+                    .retain(|fingerprint, _| fingerprint.trailing_zeros() >= self.sampled_bits);
             }
             Ok(())
         };
-        let Extent { stream, offset, bytes } = extent;
+        let Extent {
+            stream,
+            offset,
+            bytes,
+        } = extent;
         Ok(self
             .counted
-            .visit_rest((keeper, stream), (offset, bytes), |range| content.visit_chunks(stream, range, &mut count))?)
+            .visit_rest((keeper, stream), (offset, bytes), |range| {
+                content.visit_chunks(stream, range, &mut count)
+            })?)
     }
 
     /// The number of the name in the folder below which a row's file is, or last was.
     fn entry_of(&mut self, row: &Swept) -> Result<Option<u32>> {
-        let (branch, ino) = (row.key.branch(), row.key.owner());
+        let branch = row.key.branch();
+        let ino = row.key.owner();
         let view = View::new(&self.db.tables, self.catalog.layers(branch));
         let inode = if row.died == NOW
             && let Some(inode) = row.inode()?
@@ -183,7 +232,9 @@ impl Census<'_> {
         } else {
             view.last_inode(ino)?
         };
-        let home = inode.unwrap_or_else(|| Inode::new(annal_fs::Kind::File, 0, Default::default())).home;
+        let home = inode
+            .unwrap_or_else(|| Inode::new(annal_fs::Kind::File, 0, Default::default()))
+            .home;
         let folder = self.position_of(&view, home.folder)?;
         let position = self.step(folder, &home.name);
         let name: &[u8] = match &position {
@@ -194,10 +245,15 @@ impl Census<'_> {
         };
         let count = self.entries.len();
         let is_named = count < ENTRIES_NAMED || self.entries.contains_key(name);
-        Ok(Some(if is_named { *self.entries.entry(name.to_vec()).or_insert(count as u32) } else { u32::MAX }))
+        Ok(Some(if is_named {
+            *self.entries.entry(name.to_vec()).or_insert(count as u32)
+        } else {
+            u32::MAX
+        }))
     }
 
-    /// It goes up only as far as the first folder that is known, so depth costs nothing more for each file.
+    /// It goes up only as far as the first folder that is known, so depth costs nothing more for
+    /// each file.
     fn position_of(&mut self, view: &View, mut folder: Ino) -> Result<Position> {
         if self.folders.len() >= FOLDERS_REMEMBERED {
             self.folders.clear();
@@ -212,20 +268,25 @@ impl Census<'_> {
             } else if !met.insert(folder) {
                 return Err(Errno::LOOP.into());
             }
-            let Some(inode) = view.last_inode(folder)? else { break Position::Unknown };
+            let Some(inode) = view.last_inode(folder)? else {
+                break Position::Unknown;
+            };
             way.push((folder, inode.home.name));
             folder = inode.home.folder;
         };
         for (folder, name) in way.into_iter().rev() {
             position = self.step(position, &name);
-            self.folders.insert((view.branch(), folder), position.clone());
+            self.folders
+                .insert((view.branch(), folder), position.clone());
         }
         Ok(position)
     }
 
     /// From a folder to a name in it.
     fn step(&self, folder: Position, name: &[u8]) -> Position {
-        let Position::OnTheWay(depth) = folder else { return folder };
+        let Position::OnTheWay(depth) = folder else {
+            return folder;
+        };
         match self.names.get(depth) {
             None => Position::Below(name.into()),
             Some(next) if *next == name => Position::OnTheWay(depth + 1),

@@ -1,6 +1,7 @@
 //! What a pass over all rows has already followed into the streams.
 //!
-//! Each version of a log holds all of the one before. To follow each from its start would take quadratic time.
+//! Each version of a log holds all of the one before. To follow each from its start would take
+//! quadratic time.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -24,13 +25,20 @@ impl<Key: Eq + Hash> Visited<Key> {
         visit: impl FnMut(Range<u64>) -> Result<(), E>,
     ) -> Result<(), E> {
         let end = offset + bytes;
-        let known = self.0.get(&key).filter(|known| known.start <= end && offset <= known.end);
+        let known = self
+            .0
+            .get(&key)
+            .filter(|known| known.start <= end && offset <= known.end);
         let known = known.cloned().unwrap_or(end..end);
-        [offset..known.start, known.end..end].into_iter().filter(|rest| !rest.is_empty()).try_for_each(visit)?;
+        [offset..known.start, known.end..end]
+            .into_iter()
+            .filter(|rest| !rest.is_empty())
+            .try_for_each(visit)?;
         if self.0.len() >= RANGES_REMEMBERED {
             self.0.clear();
         }
-        self.0.insert(key, offset.min(known.start)..end.max(known.end));
+        self.0
+            .insert(key, offset.min(known.start)..end.max(known.end));
         Ok(())
     }
 }
@@ -55,7 +63,7 @@ mod tests {
             let mut seen = Vec::new();
             let result = visited.visit_rest(key, (offset, bytes), |range| {
                 seen.push((range.start, range.end));
-                succeeds.then_some(()).ok_or(())
+                if succeeds { Ok(()) } else { Err(()) }
             });
             assert_eq!((&seen[..], result.is_ok()), (expected, succeeds));
         }

@@ -13,9 +13,12 @@ use annal_log::{Log, Recovered};
 
 use crate::readers::Readers;
 use crate::watchers::Watchers;
-use crate::{Catalog, Error, INO_BITS, Ino, Ledger, NOW, Result, Seq, Tables, View, require_wanted};
+use crate::{
+    Catalog, Error, INO_BITS, Ino, Ledger, NOW, Result, Seq, Tables, View, require_wanted,
+};
 
-/// Work that needs more blocks than this waits for them under its lock, so that it ends even if the cache is small.
+/// Work that needs more blocks than this waits for them under its lock, so that it ends even if the
+/// cache is small.
 const FETCHES_UNLOCKED: usize = 64;
 
 pub struct Database {
@@ -27,7 +30,8 @@ pub struct Database {
     pub watchers: Mutex<Watchers>,
     /// Held by a collection, and by whoever needs all rows and objects to stay.
     pub collecting: Mutex<()>,
-    /// Held for writing while a path is forgotten, which is the one way in which a held moment can change.
+    /// Held for writing while a path is forgotten, which is the one way in which a held moment can
+    /// change.
     pub erasing: RwLock<()>,
     /// Held for writing while changes move from one moment to another.
     pub folding: RwLock<()>,
@@ -40,8 +44,11 @@ impl Database {
     pub fn open(log: Arc<Log>, recovered: Recovered, resources: Resources) -> Result<Arc<Self>> {
         let memory_bytes = resources.memory_bytes;
         let keys = log.keys().clone();
-        let engine = Engine::open(log, recovered, resources, |tables| Ledger::load(Tables::new(tables, &keys)))?;
-        let (tables, catalog) = engine.read_ledger(|ledger| (ledger.tables.clone(), ledger.catalog.clone()));
+        let engine = Engine::open(log, recovered, resources, |tables| {
+            Ledger::load(Tables::new(tables, &keys))
+        })?;
+        let (tables, catalog) =
+            engine.read_ledger(|ledger| (ledger.tables.clone(), ledger.catalog.clone()));
         let db = Self {
             engine,
             tables,
@@ -78,7 +85,9 @@ impl Database {
 
     /// For rows that have no history, and for the ledger. Files change through [`Self::publish`].
     pub fn commit<T>(&self, build: impl FnOnce(&mut Ledger, &mut Batch) -> T) -> T {
-        let Ok((result, _)) = self.engine.commit(|ledger, batch| Ok::<_, Infallible>(build(ledger, batch)));
+        let Ok((result, _)) = self
+            .engine
+            .commit(|ledger, batch| Ok::<_, Infallible>(build(ledger, batch)));
         result
     }
 
@@ -96,29 +105,36 @@ impl Database {
         Seq(self.tables.shared.head.newest.load(Ordering::Acquire))
     }
 
-    /// The newest moment. From now on no small change joins it. This takes no lock unless something has changed.
-    pub fn seal(&self) -> Seq {
+    /// The newest moment. From now on no small change joins it. This takes no lock unless something
+    /// has changed.
+    pub fn close_moment(&self) -> Seq {
         let newest = self.newest();
-        if self.tables.shared.head.sealed.load(Ordering::Acquire) == newest.0 {
+        if self.tables.shared.head.closed.load(Ordering::Acquire) == newest.0 {
             return newest;
         }
-        self.read_ledger(Ledger::seal)
+        self.read_ledger(Ledger::close_moment)
     }
 
     /// A view's own moment, or for the present, the newest that stays as it is on its branch.
     pub fn end_of(&self, view: &View) -> Seq {
-        // A large transaction sets the ceiling before its number shows, so they are read in the other order.
-        let newest = self.seal();
+        // A large transaction sets the ceiling before its number shows, so they are read in the
+        // other order.
+        let newest = self.close_moment();
         newest.min(view.until()).min(view.latch.ceiling())
     }
 
-    /// Grows whenever versions may have been taken out of the past, so that what was worked out from them is stale.
+    /// Grows whenever versions may have been taken out of the past, so that what was worked out
+    /// from them is stale.
     pub fn rewrites(&self) -> u64 {
         self.tables.shared.head.rewrites.load(Ordering::Acquire)
     }
 
     pub fn note_rewrite(&self) {
-        self.tables.shared.head.rewrites.fetch_add(1, Ordering::Release);
+        self.tables
+            .shared
+            .head
+            .rewrites
+            .fetch_add(1, Ordering::Release);
     }
 
     pub fn last_ino(&self) -> Ino {
@@ -131,7 +147,13 @@ impl Database {
 
     /// They are known to be used once any later commit is durable.
     pub fn new_inos(&self, count: u64) -> Result<Range<u64>> {
-        let first = self.tables.shared.head.last_ino.fetch_add(count, Ordering::Relaxed).saturating_add(1);
+        let first = self
+            .tables
+            .shared
+            .head
+            .last_ino
+            .fetch_add(count, Ordering::Relaxed)
+            .saturating_add(1);
         let end = first.saturating_add(count);
         if end >> INO_BITS != 0 {
             return Err(Errno::NOSPC.into());
@@ -149,7 +171,8 @@ impl Database {
         Ok(self.engine.require_open()?)
     }
 
-    /// Runs a read that spans rows, so that it meets no transaction half done. It may be run more than once.
+    /// Runs a read that spans rows, so that it meets no transaction half done. It may be run more
+    /// than once.
     pub fn read<T>(&self, view: &View, mut read: impl FnMut(&View) -> Result<T>) -> Result<T> {
         if view.until() != NOW && !self.log().is_follower() {
             return read(view);
@@ -161,7 +184,8 @@ impl Database {
         })
     }
 
-    /// Keeps a view as it is, if it could change at all. [`Self::read`] is better, since it waits for no store meanwhile.
+    /// Keeps a view as it is, if it could change at all. [`Self::read`] is better, since it waits
+    /// for no store meanwhile.
     pub fn lock_to_read<'a>(&'a self, view: &'a View) -> Result<Option<RwLockReadGuard<'a, ()>>> {
         if !self.log().is_follower() {
             return Ok((view.until() == NOW).then(|| view.latch.rows.read()));
@@ -172,23 +196,28 @@ impl Database {
         Ok(Some(no_replay))
     }
 
-    /// Runs `attempt`, which takes a lock and reads [`View::local`] under it. What it lacks is fetched with the lock let
-    /// go, and it is then run again. In the end it is told that it may wait.
+    /// Runs `attempt`, which takes a lock and reads [`View::local`] under it. What it lacks is
+    /// fetched with the lock let go, and it is then run again. In the end it is told that it may
+    /// wait.
     pub fn retry_locally<T>(&self, mut attempt: impl FnMut(bool) -> Result<T>) -> Result<T> {
         for _ in 0..FETCHES_UNLOCKED {
             match attempt(false) {
-                Err(Error::Storage(annal_log::Error::WouldWait { run, frame })) => self.engine.fetch(run, frame)?,
+                Err(Error::Storage(annal_log::Error::WouldWait { run, frame })) => {
+                    self.engine.fetch(run, frame)?
+                }
                 result => return result,
             }
         }
         attempt(true)
     }
 
-    /// Runs a read. If it fails in a follower, whose writer may have moved what it wanted, it catches up and tries once
-    /// more.
+    /// Runs a read. If it fails in a follower, whose writer may have moved what it wanted, it
+    /// catches up and tries once more.
     pub fn following<T>(&self, mut read: impl FnMut() -> Result<T>) -> Result<T> {
         match read() {
-            Err(Error::Storage(_)) if self.log().is_follower() && self.engine.follow().is_ok() => read(),
+            Err(Error::Storage(_)) if self.log().is_follower() && self.engine.follow().is_ok() => {
+                read()
+            }
             result => result,
         }
     }

@@ -42,7 +42,9 @@ impl From<Error> for Errno {
             Error::Declined { .. } => Self::IO,
             Error::Stopped => Self::INTR,
             Error::Storage(
-                annal_log::Error::ReadOnly | annal_log::Error::Closing | annal_log::Error::Unwritable(_),
+                annal_log::Error::ReadOnly
+                | annal_log::Error::Closing
+                | annal_log::Error::Unwritable(_),
             ) => Self::ROFS,
             Error::Storage(error) if error.is_full() => Self::NOSPC,
             Error::Storage(error) => {
@@ -58,12 +60,20 @@ pub fn damaged(what: &str) -> Error {
 }
 
 pub fn declined(cause: impl Into<String>, hint: impl Into<String>) -> Error {
-    Error::Declined { cause: cause.into(), hint: hint.into() }
+    Error::Declined {
+        cause: cause.into(),
+        hint: hint.into(),
+    }
 }
 
-/// Fails if this thread works for a command that has ended. Reads of rows call it, so long work need not.
+/// Fails if this thread works for a command that has ended. Reads of rows call it, so long work
+/// need not.
 pub fn require_wanted() -> Result<()> {
-    if annal_env::is_interrupted() { Err(Error::Stopped) } else { Ok(()) }
+    if annal_env::is_interrupted() {
+        Err(Error::Stopped)
+    } else {
+        Ok(())
+    }
 }
 
 /// Ends quietly if whoever asked wants no more.

@@ -41,11 +41,13 @@ fn bit(owner: u64, words: usize) -> (usize, u64) {
 }
 
 impl Tables {
-    /// For a layer below the first, whose moment has been sealed, and a key or the start of some.
+    /// For a layer below the first, whose moment has been closed, and a key or the start of some.
     pub(crate) fn may_have(&self, layer: Layer, key: &[u8]) -> bool {
-        let (Some(owner), true) =
-            (key.get(RowKey::prefix_bytes(0)..).and_then(<[u8]>::first_chunk), layer.branch != MAIN)
-        else {
+        let (Some(owner), true) = (
+            key.get(RowKey::prefix_bytes(0)..)
+                .and_then(<[u8]>::first_chunk),
+            layer.branch != MAIN,
+        ) else {
             return true;
         };
         let known = self
@@ -62,12 +64,20 @@ impl Tables {
     }
 
     fn measure(&self, Layer { branch, until }: Layer) -> Footprint {
-        let rows = self.sweep(&RowKey::of_branch(branch)).take(MAX_ROWS).map(|row| row.map(|row| row.key.number_at(0)));
-        let owners = rows.collect::<Result<Vec<u64>>>().ok().filter(|owners| owners.len() < MAX_ROWS);
+        let rows = self
+            .sweep(&RowKey::of_branch(branch))
+            .take(MAX_ROWS)
+            .map(|row| row.map(|row| row.key.number_at(0)));
+        let owners = rows
+            .collect::<Result<Vec<u64>>>()
+            .ok()
+            .filter(|owners| owners.len() < MAX_ROWS);
         let bits = owners.map(|owners| {
             let mut bits = vec![0; 8 + owners.len() * BITS_PER_OWNER / 64];
             let words = bits.len();
-            owners.into_iter().map(|owner| bit(owner, words)).for_each(|(word, bit)| bits[word] |= bit);
+            for (word, bit) in owners.into_iter().map(|owner| bit(owner, words)) {
+                bits[word] |= bit;
+            }
             bits.into()
         });
         let footprint = Footprint { until, bits };

@@ -1,7 +1,8 @@
 //! The rows that format 1 wrote otherwise, and its migration.
 //!
-//! A follower reads them as they are. A writer rewrites them in one commit, so a crash leaves one format or the other.
-//! By then the label names format 2, which keeps older programs out. No content is touched.
+//! A follower reads them as they are. A writer rewrites them in one commit, so a crash leaves one
+//! format or the other. By then the label names format 2, which keeps older programs out. No
+//! content is touched.
 
 use annal_env::WallNanos;
 use annal_log::codec::decode;
@@ -39,7 +40,13 @@ pub(crate) fn counters(row: &[u8]) -> annal_log::Result<(Counters, u64)> {
     };
     for (branch, ino, unsaved) in old.left_open {
         // Whoever finishes it looks at its inode to see whether it has a name.
-        counters.unfinished.insert((branch, ino), Unfinished { unsaved, is_nameless: false });
+        counters.unfinished.insert(
+            (branch, ino),
+            Unfinished {
+                unsaved,
+                is_nameless: false,
+            },
+        );
     }
     if let Some(branch) = old.staged {
         counters.seq = old.seq.saturating_add(1);
@@ -51,7 +58,14 @@ pub(crate) fn counters(row: &[u8]) -> annal_log::Result<(Counters, u64)> {
 /// Every share saw all of the past or none, and no branch had an owner.
 pub(crate) fn roster(row: &[u8]) -> annal_log::Result<Roster> {
     let (count, names, users, groups, shares) = decode(row)?;
-    Ok(Roster { count, names, users, groups, shares, ..Roster::default() })
+    Ok(Roster {
+        count,
+        names,
+        users,
+        groups,
+        shares,
+        ..Roster::default()
+    })
 }
 
 impl Database {
@@ -63,7 +77,10 @@ impl Database {
         self.commit(|ledger, batch| {
             ledger.leave_format_1();
             batch.put_present(&RowKey::new(Table::Format1Counters), None);
-            batch.put_present(&RowKey::new(Table::Team), Some(exactly(&self.catalog().roster)));
+            batch.put_present(
+                &RowKey::new(Table::Team),
+                Some(exactly(&self.catalog().roster)),
+            );
         });
     }
 }

@@ -1,4 +1,5 @@
-//! The keys of the present and history trees: a branch, a table, and big-endian fields. No key is a prefix of another.
+//! The keys of the present and history trees: a branch, a table, and big-endian fields. No key is a
+//! prefix of another.
 
 use annal_index::Key;
 
@@ -51,7 +52,8 @@ pub enum Table {
     Team = b'u',
     /// History only: folder, cookie, name, sequence number.
     Event = b'v',
-    /// Present only, not versioned: folder and cookie of a name that has just been given up. It has its access rules.
+    /// Present only, not versioned: folder and cookie of a name that has just been given up. It has
+    /// its access rules.
     Vacated = b'w',
     /// Inode, name.
     Xattr = b'x',
@@ -88,7 +90,9 @@ impl RowKey {
     }
 
     pub fn branch(&self) -> BranchId {
-        self.0.first_chunk().map_or(MAIN, |bytes| BranchId(u32::from_be_bytes(*bytes)))
+        self.0
+            .first_chunk()
+            .map_or(MAIN, |bytes| BranchId(u32::from_be_bytes(*bytes)))
     }
 
     pub fn is_in(&self, table: Table) -> bool {
@@ -97,9 +101,17 @@ impl RowKey {
 
     /// Whether its value has a birth, and its old values are in the history tree.
     pub fn is_versioned(&self) -> bool {
-        [Table::Entry, Table::Extent, Table::Link, Table::Inode, Table::Off, Table::Rules, Table::Xattr]
-            .iter()
-            .any(|table| self.is_in(*table))
+        [
+            Table::Entry,
+            Table::Extent,
+            Table::Link,
+            Table::Inode,
+            Table::Off,
+            Table::Rules,
+            Table::Xattr,
+        ]
+        .iter()
+        .any(|table| self.is_in(*table))
     }
 
     /// The start of every key of a branch.
@@ -124,7 +136,10 @@ impl RowKey {
     }
 
     pub fn extent(ino: Ino, layout: u64, end: u64) -> Self {
-        Self::new(Table::Extent).number(ino).number(layout).number(end)
+        Self::new(Table::Extent)
+            .number(ino)
+            .number(layout)
+            .number(end)
     }
 
     /// The field at this position, where all before it are numbers.
@@ -140,20 +155,29 @@ impl RowKey {
         Ino(self.number_at(0))
     }
 
-    /// The cookie of an entry or an event that was found after `cookie`. With a malformed key a listing would never end.
+    /// The cookie of an entry or an event that was found after `cookie`. With a malformed key a
+    /// listing would never end.
     pub fn cookie_after(&self, cookie: u64) -> Result<u64> {
-        Some(self.number_at(1)).filter(|own| *own > cookie).ok_or_else(|| damaged("a name's key does not parse"))
+        Some(self.number_at(1))
+            .filter(|own| *own > cookie)
+            .ok_or_else(|| damaged("a name's key does not parse"))
     }
 
     /// The name that follows `numbers` numbers.
     pub fn name_after(&self, numbers: usize) -> &[u8] {
-        let rest = self.0.get(Self::prefix_bytes(numbers)..).unwrap_or_default();
+        let rest = self
+            .0
+            .get(Self::prefix_bytes(numbers)..)
+            .unwrap_or_default();
         rest.split(|byte| *byte == 0).next().unwrap_or_default()
     }
 
     /// Takes off the sequence number that ends a history key.
     pub fn pop_seq(&mut self) -> Seq {
-        let seq = self.0.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes));
+        let seq = self
+            .0
+            .last_chunk()
+            .map_or(0, |bytes| u64::from_be_bytes(*bytes));
         self.0.truncate(self.0.len().saturating_sub(8));
         Seq(seq)
     }

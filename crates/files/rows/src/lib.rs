@@ -1,9 +1,10 @@
 //! Versioned rows, views of them, transactions and the catalog.
 //!
-//! Every change is a transaction with a sequence number. A present row holds the number at which it was born. When it
-//! is replaced or deleted it moves to the history table, with the number at which it died appended to its key. So the
-//! present never steps over the past, and any moment can be read as a whole tree. A copy-on-write tree was rejected: a
-//! version for each save would copy a path of nodes for each save.
+//! Every change is a transaction with a sequence number. A present row holds the number at which it
+//! was born. When it is replaced or deleted it moves to the history table, with the number at which
+//! it died appended to its key. So the present never steps over the past, and any moment can be
+//! read as a whole tree. A copy-on-write tree was rejected: a version for each save would copy a
+//! path of nodes for each save.
 
 pub mod acl;
 mod catalog;
@@ -34,8 +35,9 @@ mod view;
 mod watchers;
 
 pub use catalog::{
-    Advance, Base, BranchInfo, BranchRecord, BranchState, Catalog, CatalogEdit, Doubt, Group, Hold, Kept, Pin, Point,
-    Policy, Roster, Share, SnapshotInfo, User, normal_name, periods_ended,
+    Advance, Base, BranchInfo, BranchRecord, BranchState, Catalog, CatalogEdit, Doubt, Group, Hold,
+    Kept, Pin, Point, Policy, Roster, Share, SnapshotInfo, User, compile_glob, normal_name,
+    periods_ended,
 };
 pub use content::{Seen, Side};
 pub use database::Database;

@@ -11,12 +11,14 @@ pub fn split(path: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 pub fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> + Clone {
-    path.split(|byte| *byte == b'/').filter(|name| !name.is_empty())
+    path.split(|byte| *byte == b'/')
+        .filter(|name| !name.is_empty())
 }
 
 /// The rest of a path that is at or below a folder.
 pub fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
-    path.strip_prefix(folder).filter(|rest| rest.is_empty() || rest.starts_with(b"/"))
+    path.strip_prefix(folder)
+        .filter(|rest| rest.is_empty() || rest.starts_with(b"/"))
 }
 
 /// For a message.

@@ -1,6 +1,7 @@
 //! The commands that are reading one tree each.
 //!
-//! An export that sits in a pager may never end, so it must hold up only a `forget` that would erase part of its tree.
+//! An export that sits in a pager may never end, so it must hold up only a `forget` that would
+//! erase part of its tree.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -25,7 +26,10 @@ pub struct Tree {
 impl Readers {
     /// Call it with forgetting excluded, which can then be allowed again.
     pub fn add(&self, view: &View, root: Ino) -> Arc<Tree> {
-        let tree = Arc::new(Tree { view: view.clone(), root });
+        let tree = Arc::new(Tree {
+            view: view.clone(),
+            root,
+        });
         let mut trees = self.0.lock();
         trees.retain(|tree| tree.strong_count() > 0);
         trees.push(Arc::downgrade(&tree));
@@ -37,7 +41,10 @@ impl Readers {
         let mut in_the_way = Vec::new();
         let trees = self.0.lock().clone();
         for reader in trees {
-            if reader.upgrade().map_or(Ok(false), |tree| tree.has_any(inodes))? {
+            if reader
+                .upgrade()
+                .map_or(Ok(false), |tree| tree.has_any(inodes))?
+            {
                 in_the_way.push(reader);
             }
         }
@@ -47,16 +54,27 @@ impl Readers {
             }
             env.sleep(PAUSE);
         }
-        Err(declined("an export or a diff is still reading it", "let that finish or end it, and try again"))
+        Err(declined(
+            "an export or a diff is still reading it",
+            "let that finish or end it, and try again",
+        ))
     }
 }
 
 impl Tree {
     fn has_any(&self, inodes: &[Ino]) -> Result<bool> {
         for ino in inodes {
-            let Some(inode) = self.view.linked_inode(*ino)? else { continue };
+            let Some(inode) = self.view.linked_inode(*ino)? else {
+                continue;
+            };
             // Any of its names may be in the tree.
-            if inode.has_other_names() || self.view.ancestry(*ino)?.iter().any(|(above, _)| *above == self.root) {
+            if inode.has_other_names()
+                || self
+                    .view
+                    .ancestry(*ino)?
+                    .iter()
+                    .any(|(above, _)| *above == self.root)
+            {
                 return Ok(true);
             }
         }

@@ -5,7 +5,8 @@ use annal_fs::{Errno, Kind, Seek};
 
 use crate::{Body, Ino, Inode, NOW, Placed, Result, View};
 
-/// Where some bytes of a file are. It is made under a lock where the view needs one, and read without.
+/// Where some bytes of a file are. It is made under a lock where the view needs one, and read
+/// without.
 pub struct Reading {
     offset: u64,
     pub bytes: u64,
@@ -15,11 +16,20 @@ pub struct Reading {
 
 impl Reading {
     /// Covers less than `bytes` at the end of the file, or after `max_extents`.
-    pub fn plan(view: &View, ino: Ino, offset: u64, bytes: u64, max_extents: usize) -> Result<Self> {
+    pub fn plan(
+        view: &View,
+        ino: Ino,
+        offset: u64,
+        bytes: u64,
+        max_extents: usize,
+    ) -> Result<Self> {
         let inode = regular(view.inode(ino)?)?;
         let mut end = offset.saturating_add(bytes).min(inode.size).max(offset);
         let mut extents = Vec::new();
-        for placed in view.extents(ino, &inode, offset).take(if end > offset { max_extents } else { 0 }) {
+        for placed in
+            view.extents(ino, &inode, offset)
+                .take(if end > offset { max_extents } else { 0 })
+        {
             let placed = placed?;
             extents.extend(placed.clip(offset, end));
             if extents.len() == max_extents {
@@ -29,21 +39,33 @@ impl Reading {
                 break;
             }
         }
-        // The past is read with no lock, and `forget` erases an inode before its extents. A gap must not pass for a hole.
+        // The past is read with no lock, and `forget` erases an inode before its extents. A gap
+        // must not pass for a hole.
         if inode.body == Body::Extents && view.until() != NOW {
             view.inode(ino)?;
         }
         let inline = match &inode.body {
-            Body::Inline(held) => {
-                held[offset.min(held.len() as u64) as usize..end.min(held.len() as u64) as usize].to_vec()
-            }
+            Body::Inline(held) => held
+                [offset.min(held.len() as u64) as usize..end.min(held.len() as u64) as usize]
+                .to_vec(),
             _ => Vec::new(),
         };
-        Ok(Self { offset, bytes: end - offset, inline, extents })
+        Ok(Self {
+            offset,
+            bytes: end - offset,
+            inline,
+            extents,
+        })
     }
 
     pub fn has_no_hole(&self) -> bool {
-        self.inline.len() as u64 + self.extents.iter().map(|placed| placed.extent.bytes).sum::<u64>() == self.bytes
+        self.inline.len() as u64
+            + self
+                .extents
+                .iter()
+                .map(|placed| placed.extent.bytes)
+                .sum::<u64>()
+            == self.bytes
     }
 
     pub fn read(&self, content: &Content, out: &mut [u8]) -> Result<usize> {
@@ -51,9 +73,14 @@ impl Reading {
         out[..self.inline.len()].copy_from_slice(&self.inline);
         let mut filled = self.inline.len();
         for placed in &self.extents {
-            let (start, end) = ((placed.start - self.offset) as usize, (placed.end() - self.offset) as usize);
+            let start = (placed.start - self.offset) as usize;
+            let end = (placed.end() - self.offset) as usize;
             out[filled..start].fill(0);
-            content.read(placed.extent.stream, placed.extent.offset, &mut out[start..end])?;
+            content.read(
+                placed.extent.stream,
+                placed.extent.offset,
+                &mut out[start..end],
+            )?;
             filled = end;
         }
         out[filled..].fill(0);
@@ -71,7 +98,11 @@ pub fn regular(inode: Inode) -> Result<Inode> {
 
 pub fn seek(view: &View, ino: Ino, offset: u64, to: Seek) -> Result<u64> {
     let inode = regular(view.inode(ino)?)?;
-    let inline = if let Body::Inline(held) = &inode.body { held.len() as u64 } else { 0 };
+    let inline = if let Body::Inline(held) = &inode.body {
+        held.len() as u64
+    } else {
+        0
+    };
     let mut extents = view.extents(ino, &inode, offset.min(inode.size));
     match to {
         _ if offset >= inode.size => Err(Errno::NXIO.into()),
@@ -80,7 +111,11 @@ pub fn seek(view: &View, ino: Ino, offset: u64, to: Seek) -> Result<u64> {
         Seek::Hole if inode.allocated == inode.size => Ok(inode.size),
         Seek::Hole => {
             let mut hole = offset.max(inline);
-            while let Some(placed) = extents.next().transpose()?.filter(|placed| placed.start <= hole) {
+            while let Some(placed) = extents
+                .next()
+                .transpose()?
+                .filter(|placed| placed.start <= hole)
+            {
                 hole = placed.end();
             }
             Ok(hole)

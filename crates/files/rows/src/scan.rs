@@ -1,8 +1,9 @@
 //! The rows that one branch has of its own at one moment, read while writers go on.
 //!
-//! A writer puts a row in the history before it takes it out of the present. So a page of the present is read first,
-//! and only then the history of the same keys: a row that moves meanwhile is met in one or in both. That needs no
-//! lock. Reading the two side by side would, since the row could leave the present after the history had been passed.
+//! A writer puts a row in the history before it takes it out of the present. So a page of the
+//! present is read first, and only then the history of the same keys: a row that moves meanwhile is
+//! met in one or in both. That needs no lock. Reading the two side by side would, since the row
+//! could leave the present after the history had been passed.
 
 use std::collections::VecDeque;
 use std::iter::Peekable;
@@ -50,7 +51,9 @@ impl LayerScan {
 
     fn next_of_present(&mut self) -> Result<Option<(RowKey, Bytes)>> {
         require_wanted()?;
-        let Some(row) = self.present.next().transpose()? else { return Ok(None) };
+        let Some(row) = self.present.next().transpose()? else {
+            return Ok(None);
+        };
         let (_, payload) = split_born(&row.value)?;
         Ok(Some((RowKey(row.key).on(MAIN), payload)))
     }
@@ -65,12 +68,24 @@ impl LayerScan {
                 self.last_seen = Some(key.clone());
                 return Ok(Some((key.on(MAIN), payload)));
             }
-            steps = if stepped_key.as_ref() == Some(&key) { steps + 1 } else { 0 };
+            steps = if stepped_key.as_ref() == Some(&key) {
+                steps + 1
+            } else {
+                0
+            };
             if steps == STEPS_BEFORE_SEEK
                 && let Some((history, end)) = &mut self.history
             {
-                let next_wanted = if died <= self.until { self.until + 1 } else { NOW };
-                *history = self.tables.history.scan(&key.clone().number(next_wanted), end).peekable();
+                let next_wanted = if died <= self.until {
+                    self.until + 1
+                } else {
+                    NOW
+                };
+                *history = self
+                    .tables
+                    .history
+                    .scan(&key.clone().number(next_wanted), end)
+                    .peekable();
                 steps = 0;
             }
             stepped_key = Some(key);
@@ -86,7 +101,11 @@ impl LayerScan {
                 (Ok(old), Some(present)) => old.key < present.key,
                 _ => true,
             };
-            if let Some(old) = self.history.as_mut().and_then(|(history, _)| history.next_if(comes_first)) {
+            if let Some(old) = self
+                .history
+                .as_mut()
+                .and_then(|(history, _)| history.next_if(comes_first))
+            {
                 let old = old?;
                 let mut key = RowKey(old.key);
                 let died = key.pop_seq();
@@ -95,7 +114,9 @@ impl LayerScan {
             if let Some(row) = self.page.pop_front() {
                 return Ok(Some((RowKey(row.key), NOW, row.value)));
             }
-            let Some(from) = self.next_page.take() else { return Ok(None) };
+            let Some(from) = self.next_page.take() else {
+                return Ok(None);
+            };
             self.turn_page(&from)?;
         }
     }
@@ -104,8 +125,12 @@ impl LayerScan {
         for row in self.present.by_ref().take(self.page_rows) {
             self.page.push_back(row?);
         }
-        // No key is a prefix of another, so this follows every version of the last key, and comes before the next key.
-        self.next_page = self.page.get(self.page_rows - 1).map(|last| RowKey(last.key.clone()).number(NOW));
+        // No key is a prefix of another, so this follows every version of the last key, and comes
+        // before the next key.
+        self.next_page = self
+            .page
+            .get(self.page_rows - 1)
+            .map(|last| RowKey(last.key.clone()).number(NOW));
         let end = self.next_page.clone().unwrap_or_else(|| self.to.clone());
         self.history = Some((self.tables.history.scan(from, &end).peekable(), end));
         self.page_rows = (self.page_rows * 4).min(MAX_PAGE_ROWS);
@@ -117,6 +142,11 @@ impl Iterator for LayerScan {
     type Item = Result<(RowKey, Bytes)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.until == NOW { self.next_of_present() } else { self.next_of_past() }.transpose()
+        if self.until == NOW {
+            self.next_of_present()
+        } else {
+            self.next_of_past()
+        }
+        .transpose()
     }
 }

@@ -35,15 +35,29 @@ impl Swept {
         if self.key.is_in(Table::Extent) && !self.payload.is_empty() {
             return Ok(Some(decode(&self.payload)?));
         }
-        Ok(self.inode()?.and_then(|inode| if let Body::Single(extent) = inode.body { Some(extent) } else { None }))
+        Ok(self.inode()?.and_then(|inode| {
+            if let Body::Single(extent) = inode.body {
+                Some(extent)
+            } else {
+                None
+            }
+        }))
     }
 }
 
-/// Leaps over the other tables, since events and moments can far outnumber the rows that are wanted.
-fn versioned(tree: annal_index::Table, prefix: Vec<u8>) -> impl Iterator<Item = Result<(RowKey, Bytes)>> {
+/// Leaps over the other tables, since events and moments can far outnumber the rows that are
+/// wanted.
+fn versioned(
+    tree: annal_index::Table,
+    prefix: Vec<u8>,
+) -> impl Iterator<Item = Result<(RowKey, Bytes)>> {
     // A short pass is likely to be followed by one beside it.
     let is_short = prefix.len() > HEAD_BYTES;
-    let mut rows = if is_short { tree.scan_prefix(&prefix, prefix.len()) } else { tree.sweep(&prefix, prefix.len()) };
+    let mut rows = if is_short {
+        tree.scan_prefix(&prefix, prefix.len())
+    } else {
+        tree.sweep(&prefix, prefix.len())
+    };
     let mut count = 0usize;
     std::iter::from_fn(move || {
         let mut steps = 0;
@@ -61,32 +75,47 @@ fn versioned(tree: annal_index::Table, prefix: Vec<u8>) -> impl Iterator<Item = 
             }
             steps += 1;
             if let Some(table) = key.get(..HEAD_BYTES).filter(|_| steps >= STEPS_PER_LEAP) {
-                let next_table = Some(after_prefix(table)).filter(|next| next.starts_with(&prefix))?;
-                (rows, steps) = (tree.sweep(&next_table, prefix.len()), 0);
+                let next_table =
+                    Some(after_prefix(table)).filter(|next| next.starts_with(&prefix))?;
+                rows = tree.sweep(&next_table, prefix.len());
+                steps = 0;
             }
         }
     })
 }
 
 impl Tables {
-    /// The versioned rows whose keys start with `prefix`: the present, and then the history. A row that is replaced
-    /// meanwhile is met at least once, since the pass over the history begins only when that over the present has ended.
+    /// The versioned rows whose keys start with `prefix`: the present, and then the history. A row
+    /// that is replaced meanwhile is met at least once, since the pass over the history begins only
+    /// when that over the present has ended.
     pub fn sweep(&self, prefix: &[u8]) -> impl Iterator<Item = Result<Swept>> + use<> {
-        let (tables, prefix) = (self.clone(), prefix.to_vec());
+        let tables = self.clone();
+        let prefix = prefix.to_vec();
         [true, false].into_iter().flat_map(move |is_present| {
-            let tree = if is_present { &tables.present } else { &tables.history };
+            let tree = if is_present {
+                &tables.present
+            } else {
+                &tables.history
+            };
             versioned(tree.clone(), prefix.clone()).map(move |row| {
                 let (mut key, value) = row?;
-                let ((born, payload), died) = (split_born(&value)?, if is_present { NOW } else { key.pop_seq() });
-                Ok(Swept { key, born, died, payload })
+                let (born, payload) = split_born(&value)?;
+                let died = if is_present { NOW } else { key.pop_seq() };
+                Ok(Swept {
+                    key,
+                    born,
+                    died,
+                    payload,
+                })
             })
         })
     }
 }
 
 impl Database {
-    /// Replaces the payload of a version where it is, or with none, takes the version away. A present row that has been
-    /// replaced since it was read is left alone, so for one of those its branch must be locked.
+    /// Replaces the payload of a version where it is, or with none, takes the version away. A
+    /// present row that has been replaced since it was read is left alone, so for one of those its
+    /// branch must be locked.
     pub fn amend(&self, row: &Swept, payload: Option<&[u8]>) -> Result<()> {
         let value = payload.map(|payload| born_at(row.born, payload));
         if row.died != NOW {

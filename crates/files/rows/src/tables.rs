@@ -38,7 +38,7 @@ pub(crate) struct Head {
     /// The last number that was given to a transaction.
     pub newest: AtomicU64,
     /// No moment up to this one will change, except that of a large transaction.
-    pub sealed: AtomicU64,
+    pub closed: AtomicU64,
     /// Of the newest moment.
     pub time: AtomicI64,
     pub last_ino: AtomicU64,
@@ -50,7 +50,8 @@ pub(crate) struct Head {
 pub(crate) struct Latch {
     /// Held for writing while a transaction's rows are put in place, which never waits for a store.
     pub rows: RwLock<()>,
-    /// What the present is read as. While a large transaction is being written, it is the moment before that.
+    /// What the present is read as. While a large transaction is being written, it is the moment
+    /// before that.
     ceiling: AtomicU64,
 }
 
@@ -76,9 +77,18 @@ impl Tables {
             naming_key: keys.naming_key("annal 1 folder order"),
         });
         let annal_engine::Tables { present, history } = tables;
-        let local =
-            Readable { present: present.local(), history: history.local(), shared: shared.clone(), local: None };
-        Self(Arc::new(Readable { present, history, shared, local: Some(Self(Arc::new(local))) }))
+        let local = Readable {
+            present: present.local(),
+            history: history.local(),
+            shared: shared.clone(),
+            local: None,
+        };
+        Self(Arc::new(Readable {
+            present,
+            history,
+            shared,
+            local: Some(Self(Arc::new(local))),
+        }))
     }
 
     /// See [`annal_index::Table::local`].
@@ -90,8 +100,18 @@ impl Tables {
         if let Some(latch) = self.shared.latches.read().get(&branch) {
             return latch.clone();
         }
-        let new = || Arc::new(Latch { rows: RwLock::default(), ceiling: AtomicU64::new(NOW.0) });
-        self.shared.latches.write().entry(branch).or_insert_with(new).clone()
+        let new = || {
+            Arc::new(Latch {
+                rows: RwLock::default(),
+                ceiling: AtomicU64::new(NOW.0),
+            })
+        };
+        self.shared
+            .latches
+            .write()
+            .entry(branch)
+            .or_insert_with(new)
+            .clone()
     }
 
     /// For a branch that is gone.
@@ -104,18 +124,25 @@ impl Tables {
         self.shared.any_off.load(Ordering::Relaxed)
     }
 
-    /// Held for writing while events are joined, so that nobody counts a version twice or not at all.
+    /// Held for writing while events are joined, so that nobody counts a version twice or not at
+    /// all.
     pub fn joining_events(&self) -> &RwLock<()> {
         &self.shared.joining_events
     }
 
     /// Stands for some bytes, and tells nothing of them.
     pub fn tag(&self, bytes: &[u8]) -> [u8; 16] {
-        *self.shared.naming_key.hash(bytes).last_chunk().expect("a hash is longer")
+        *self
+            .shared
+            .naming_key
+            .hash(bytes)
+            .last_chunk()
+            .expect("a hash is longer")
     }
 
-    /// A name's place in its folder, which is also its cookie in a listing. It is keyed so that nobody can choose names
-    /// that collide, and it leaves room for `.` and `..` below and for a sign bit above.
+    /// A name's place in its folder, which is also its cookie in a listing. It is keyed so that
+    /// nobody can choose names that collide, and it leaves room for `.` and `..` below and for a
+    /// sign bit above.
     pub fn cookie(&self, name: &[u8]) -> u64 {
         let hash = self.shared.naming_key.hash(name);
         (u64::from_le_bytes(*hash.first_chunk().expect("a hash is longer")) >> 2) + 3

@@ -1,7 +1,7 @@
 //! A set of changes that takes effect whole or not at all.
 //!
-//! A small one is built under its branch's lock alone, before it has a number. Wherever that belongs, it has a stand-in,
-//! which is replaced when it is published.
+//! A small one is built under its branch's lock alone, before it has a number. Wherever that
+//! belongs, it has a stand-in, which is replaced when it is published.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,10 @@ use bytes::Bytes;
 use serde::Serialize;
 
 use crate::view::born_at;
-use crate::{Change, Entry, Event, Ino, Inode, NOW, Name, Result, RowKey, Save, Seq, Stamp, Table, View, split_born};
+use crate::{
+    Change, Entry, Event, Ino, Inode, NOW, Name, Result, RowKey, Save, Seq, Stamp, Table, View,
+    split_born,
+};
 
 /// Reads through `view` do not see the transaction's own changes. [`Self::inode`] does.
 pub struct Transaction<'a> {
@@ -32,7 +35,8 @@ pub struct Transaction<'a> {
     pub keeps_folders: bool,
     pub(crate) rows: BTreeMap<RowKey, NewValue>,
     pub(crate) events: Vec<(Name, Event)>,
-    /// Inodes and folders whose rows leave no history, each with since when. A folder stands for its entries.
+    /// Inodes and folders whose rows leave no history, each with since when. A folder stands for
+    /// its entries.
     pub(crate) unkept: Vec<(Ino, bool, Seq)>,
     unversioned: Vec<(RowKey, Option<Bytes>)>,
 }
@@ -64,7 +68,14 @@ struct PreparedRow {
 impl<'a> Transaction<'a> {
     /// One that gets its number when it is published.
     pub fn small(view: &'a View, time: WallNanos, user: u32) -> Self {
-        Self::step(view, Stamp { seq: Seq::PENDING, time }, user)
+        Self::step(
+            view,
+            Stamp {
+                seq: Seq::PENDING,
+                time,
+            },
+            user,
+        )
     }
 
     /// A part of a large transaction, or of a draft.
@@ -103,10 +114,12 @@ impl<'a> Transaction<'a> {
         self.rows.insert(key, NewValue::Deleted);
     }
 
-    /// Sets or deletes a row of this branch that has no history, and that its own branches do not see.
+    /// Sets or deletes a row of this branch that has no history, and that its own branches do not
+    /// see.
     pub fn set_unversioned(&mut self, key: RowKey, value: Option<Vec<u8>>) {
         debug_assert!(!key.is_versioned());
-        self.unversioned.push((key.on(self.view.branch()), value.map(Bytes::from)));
+        self.unversioned
+            .push((key.on(self.view.branch()), value.map(Bytes::from)));
     }
 
     pub fn inode(&self, ino: Ino) -> Result<Inode> {
@@ -118,11 +131,15 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn put_inode(&mut self, ino: Ino, inode: &Inode) {
-        self.rows.insert(RowKey::inode(ino), NewValue::Inode(Box::new(inode.clone())));
+        self.rows
+            .insert(RowKey::inode(ino), NewValue::Inode(Box::new(inode.clone())));
     }
 
     pub fn set_entry(&mut self, name: &Name, entry: Option<Entry>) {
-        let key = self.view.tables.name_key(Table::Entry, name.folder, &name.name);
+        let key = self
+            .view
+            .tables
+            .name_key(Table::Entry, name.folder, &name.name);
         match entry {
             Some(entry) => self.put(key, &entry),
             None => self.delete(key),
@@ -168,12 +185,25 @@ impl<'a> Transaction<'a> {
                 new = NewValue::Payload(Vec::new());
             }
             let owner = (key.owner(), key.is_in(Table::Entry));
-            let unkept = self.unkept.iter().find(|(ino, entries, _)| (*ino, *entries) == owner);
-            rows.push(PreparedRow { key, old, new, unkept_since: unkept.map(|(.., since)| *since) });
+            let unkept = self
+                .unkept
+                .iter()
+                .find(|(ino, entries, _)| (*ino, *entries) == owner);
+            rows.push(PreparedRow {
+                key,
+                old,
+                new,
+                unkept_since: unkept.map(|(.., since)| *since),
+            });
         }
         let mut events = Vec::with_capacity(self.events.len());
         for (name, event) in self.events {
-            events.push((tables.name_key(Table::Event, name.folder, &name.name).on(branch), event));
+            events.push((
+                tables
+                    .name_key(Table::Event, name.folder, &name.name)
+                    .on(branch),
+                event,
+            ));
         }
         Ok(Prepared {
             changes: self.changes,
@@ -192,16 +222,26 @@ impl Prepared {
 
     /// Each inode that it changes, as it leaves it. `None` for one that it deletes.
     pub fn inodes(&self) -> impl Iterator<Item = (Ino, Option<&Inode>)> {
-        self.rows.iter().filter(|row| row.key.is_in(Table::Inode)).map(|row| match &row.new {
-            NewValue::Inode(inode) => (row.key.owner(), Some(&**inode)),
-            _ => (row.key.owner(), None),
-        })
+        self.rows
+            .iter()
+            .filter(|row| row.key.is_in(Table::Inode))
+            .map(|row| match &row.new {
+                NewValue::Inode(inode) => (row.key.owner(), Some(&**inode)),
+                _ => (row.key.owner(), None),
+            })
     }
 
-    /// Where history is off, a row is kept only if the moment `pinned` or an earlier one sees it. Returns the changes.
+    /// Where history is off, a row is kept only if the moment `pinned` or an earlier one sees it.
+    /// Returns the changes.
     pub fn write(self, stamp: Stamp, pinned: Seq, batch: &mut Batch) -> Vec<Change> {
         let seq = stamp.seq;
-        for PreparedRow { key, old, new, unkept_since } in self.rows {
+        for PreparedRow {
+            key,
+            old,
+            new,
+            unkept_since,
+        } in self.rows
+        {
             let kept_until = unkept_since.map_or(NOW, |since| pinned.max(since - 1));
             // No moment sees a row that is born and dies in one transaction.
             if let Some((born, old)) = old
@@ -239,7 +279,10 @@ impl Prepared {
 
 /// A row may stay in memory for long, so it takes no more than its length.
 pub(crate) fn exactly(value: &impl Serialize) -> Bytes {
-    Bytes::copy_from_slice(&annal_log::codec::encode_onto(value, Vec::with_capacity(128)))
+    Bytes::copy_from_slice(&annal_log::codec::encode_onto(
+        value,
+        Vec::with_capacity(128),
+    ))
 }
 
 impl Stamp {

@@ -1,7 +1,7 @@
 //! Folders whose history is off.
 //!
-//! Only the folder is marked, and what is below it finds the mark through its ancestors. Marking every inode was
-//! rejected: moving a tree in or out would have to visit all of it.
+//! Only the folder is marked, and what is below it finds the mark through its ancestors. Marking
+//! every inode was rejected: moving a tree in or out would have to visit all of it.
 
 use std::collections::HashMap;
 
@@ -14,7 +14,8 @@ const FOLDERS_REMEMBERED: usize = 16_384;
 /// A file with more names than this is taken to have one that keeps history.
 const NAMES_EXAMINED: u32 = 16;
 
-/// For folders of one branch's present, since when what is in them has no history. Clear it when a folder moves or is marked.
+/// For folders of one branch's present, since when what is in them has no history. Clear it when a
+/// folder moves or is marked.
 #[derive(Default)]
 pub struct OffFolders(HashMap<Ino, Option<Seq>>);
 
@@ -27,7 +28,8 @@ impl OffFolders {
         if let Some(known) = self.0.get(&folder) {
             return Ok(*known);
         }
-        let (mut since, mut last_kept) = (None, Seq::ZERO);
+        let mut since = None;
+        let mut last_kept = Seq::ZERO;
         // A file that is open and has no name can outlive its folder.
         for (_, inode) in unless(Errno::NOENT, view.ancestry(folder))?.unwrap_or_default() {
             if let Some(marked) = inode.history_off {
@@ -45,12 +47,18 @@ impl OffFolders {
 
     /// Since when an inode has had no name that keeps history.
     fn of(&mut self, view: &View, ino: Ino) -> Result<Option<Seq>> {
-        let Some(inode) = view.find_inode(ino)?.filter(|_| ino != ROOT) else { return Ok(None) };
-        let mut since = self.inside(view, inode.home.folder)?.map(|since| since.max(inode.last_kept));
+        let Some(inode) = view.find_inode(ino)?.filter(|_| ino != ROOT) else {
+            return Ok(None);
+        };
+        let mut since = self
+            .inside(view, inode.home.folder)?
+            .map(|since| since.max(inode.last_kept));
         if since.is_some() && inode.has_other_names() {
             since = since.filter(|_| inode.links <= NAMES_EXAMINED);
             for name in view.other_names(ino).take(NAMES_EXAMINED as usize) {
-                since = since.zip(self.inside(view, name?.folder)?).map(|(a, b)| a.max(b));
+                since = since
+                    .zip(self.inside(view, name?.folder)?)
+                    .map(|(a, b)| a.max(b));
             }
         }
         Ok(since)
@@ -64,8 +72,15 @@ impl View {
 
     /// Fails with `ENODATA` if what a folder held at this moment was not kept.
     pub(crate) fn require_history(&self, folder: Ino) -> Result<()> {
-        let is_off = self.may_have_gaps() && self.find_inode(folder)?.is_some_and(|inode| inode.history_off.is_some());
-        if is_off { Err(Errno::NODATA.into()) } else { Ok(()) }
+        let is_off = self.may_have_gaps()
+            && self
+                .find_inode(folder)?
+                .is_some_and(|inode| inode.history_off.is_some());
+        if is_off {
+            Err(Errno::NODATA.into())
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether a folder's history is off, by its own mark or by one above it.
@@ -76,7 +91,8 @@ impl View {
 
     /// The folders that are marked.
     pub fn off_folders(&self) -> impl Iterator<Item = Result<Ino>> + use<> {
-        self.scan(RowKey::new(Table::Off), RowKey::prefix_bytes(0)).map(|row| Ok(row?.0.owner()))
+        self.scan(RowKey::new(Table::Off), RowKey::prefix_bytes(0))
+            .map(|row| Ok(row?.0.owner()))
     }
 }
 
@@ -86,33 +102,61 @@ impl Transaction<'_> {
         if off == folder.history_off.is_some() {
             return;
         }
-        self.view.tables.shared.any_off.fetch_or(off, Ordering::Relaxed);
+        self.view
+            .tables
+            .shared
+            .any_off
+            .fetch_or(off, Ordering::Relaxed);
         folder.history_off = off.then_some(self.seq);
         let key = RowKey::new(Table::Off).number(ino);
-        if off { self.put(key, &true) } else { self.delete(key) }
+        if off {
+            self.put(key, &true)
+        } else {
+            self.delete(key)
+        }
     }
 
     /// Arranges that what lies where history is off leaves none, unless a pinned moment sees it.
     pub fn omit_history(&mut self, folders: &mut OffFolders) -> Result<()> {
         let view = self.view;
-        let mut owners: Vec<(Ino, bool)> = self.rows.keys().map(|key| (key.owner(), key.is_in(Table::Entry))).collect();
+        let mut owners: Vec<(Ino, bool)> = self
+            .rows
+            .keys()
+            .map(|key| (key.owner(), key.is_in(Table::Entry)))
+            .collect();
         owners.dedup();
         for (ino, entries) in owners {
-            let since = if entries { folders.inside(view, ino)? } else { folders.of(view, ino)? };
+            let since = if entries {
+                folders.inside(view, ino)?
+            } else {
+                folders.of(view, ino)?
+            };
             self.unkept.extend(since.map(|since| (ino, entries, since)));
         }
-        for ino in
-            self.changes.iter().filter(|change| change.names().next().is_some()).map(Change::ino).collect::<Vec<_>>()
+        for ino in self
+            .changes
+            .iter()
+            .filter(|change| change.names().next().is_some())
+            .map(Change::ino)
+            .collect::<Vec<_>>()
         {
-            if let (Some(mut inode), Some(_)) = (unless(Errno::NOENT, self.inode(ino))?, view.find_inode(ino)?) {
+            if let (Some(mut inode), Some(_)) = (
+                unless(Errno::NOENT, self.inode(ino))?,
+                view.find_inode(ino)?,
+            ) {
                 inode.last_kept = folders.of(view, ino)?.unwrap_or(self.seq);
                 self.put_inode(ino, &inode);
             }
         }
-        // A folder's events say which path it is at, which the files in it need once history is on again.
+        // A folder's events say which path it is at, which the files in it need once history is on
+        // again.
         for (name, event) in std::mem::take(&mut self.events) {
-            let is_needed =
-                || event.save().map_or_else(|| view.has_events(&name), |save| Ok(save.kind == Kind::Folder));
+            let is_needed = || {
+                event.save().map_or_else(
+                    || view.has_events(&name),
+                    |save| Ok(save.kind == Kind::Folder),
+                )
+            };
             if folders.inside(view, name.folder)?.is_none() || is_needed()? {
                 self.events.push((name, event));
             }

@@ -25,7 +25,8 @@ pub struct Inode {
     pub born: Time,
     /// One of its names, or the last that it had. The root's is empty.
     pub home: Name,
-    /// The size of the names and values of its extended attributes. Most inodes have none, and need no lookup.
+    /// The size of the names and values of its extended attributes. Most inodes have none, and need
+    /// no lookup.
     pub xattr_bytes: u32,
     /// When its content last changed.
     pub written: Seq,
@@ -34,7 +35,8 @@ pub struct Inode {
     pub body: Body,
     /// For a folder, since when the history of what is below it is off.
     pub history_off: Option<Seq>,
-    /// When it last had a name in a place that keeps history, if it has moved since some place stopped doing so.
+    /// When it last had a name in a place that keeps history, if it has moved since some place
+    /// stopped doing so.
     pub last_kept: Seq,
     /// Stands for the outside file that it was imported from, as that then was; or 0.
     pub origin: u64,
@@ -50,7 +52,10 @@ pub struct Name {
 
 impl Name {
     pub fn new(folder: Ino, name: &[u8]) -> Self {
-        Self { folder, name: name.to_vec() }
+        Self {
+            folder,
+            name: name.to_vec(),
+        }
     }
 }
 
@@ -61,7 +66,8 @@ pub enum Body {
     Inline(#[serde(with = "serde_bytes")] Vec<u8>),
     /// One extent at offset 0, which is what writing a file from start to end gives.
     Single(Extent),
-    /// The rows of the extent table for its newest layout. Emptying or deleting a file abandons its layout instead of deleting each row.
+    /// The rows of the extent table for its newest layout. Emptying or deleting a file abandons its
+    /// layout instead of deleting each row.
     Extents,
 }
 
@@ -87,9 +93,17 @@ impl Placed {
 
     /// The part that lies in a range of the file.
     pub fn clip(&self, from: u64, to: u64) -> Option<Self> {
-        let (start, end) = (self.start.max(from), self.end().min(to));
-        let extent = || Extent { offset: self.extent.offset + (start - self.start), bytes: end - start, ..self.extent };
-        (start < end).then(|| Self { start, extent: extent() })
+        let start = self.start.max(from);
+        let end = self.end().min(to);
+        let extent = || Extent {
+            offset: self.extent.offset + (start - self.start),
+            bytes: end - start,
+            ..self.extent
+        };
+        (start < end).then(|| Self {
+            start,
+            extent: extent(),
+        })
     }
 }
 
@@ -125,8 +139,21 @@ impl Inode {
     }
 
     pub fn attributes(&self, node: NodeId) -> Attributes {
-        let Self { kind, mode, uid, gid, links, device, size, allocated, accessed, modified, changed, born, .. } =
-            *self;
+        let Self {
+            kind,
+            mode,
+            uid,
+            gid,
+            links,
+            device,
+            size,
+            allocated,
+            accessed,
+            modified,
+            changed,
+            born,
+            ..
+        } = *self;
         Attributes {
             node,
             kind,
@@ -150,7 +177,8 @@ impl Inode {
 pub struct Entry {
     pub ino: Ino,
     pub kind: Kind,
-    /// Whether it got this name by a rename, and so cannot be a temporary file that was created under it.
+    /// Whether it got this name by a rename, and so cannot be a temporary file that was created
+    /// under it.
     pub renamed: bool,
 }
 
@@ -221,7 +249,11 @@ pub enum Event {
 
 impl Event {
     pub fn save(&self) -> Option<Save> {
-        if let Self::Saved(save) | Self::Arrived { save, .. } = self { Some(*save) } else { None }
+        if let Self::Saved(save) | Self::Arrived { save, .. } = self {
+            Some(*save)
+        } else {
+            None
+        }
     }
 }
 

@@ -17,8 +17,8 @@ pub struct Layer {
     pub until: Seq,
 }
 
-/// A view of a past moment can be read at any time. In the present, a read that spans rows goes through
-/// [`crate::Database::read`], so that it does not meet half of a transaction.
+/// A view of a past moment can be read at any time. In the present, a read that spans rows goes
+/// through [`crate::Database::read`], so that it does not meet half of a transaction.
 #[derive(Clone)]
 pub struct View {
     pub tables: Tables,
@@ -32,10 +32,14 @@ pub struct View {
     sees_staged: bool,
 }
 
-/// A stored value: when it was born, and then its payload. With no payload, it hides the row of an older layer.
+/// A stored value: when it was born, and then its payload. With no payload, it hides the row of an
+/// older layer.
 pub fn split_born(value: &Bytes) -> Result<(Seq, Bytes)> {
     let born: Seq = decode(value)?;
-    Ok((born, value.slice((born.0.max(1).ilog2() / 7 + 1) as usize..)))
+    Ok((
+        born,
+        value.slice((born.0.max(1).ilog2() / 7 + 1) as usize..),
+    ))
 }
 
 /// The reverse of [`split_born`].
@@ -48,28 +52,50 @@ pub(crate) fn born_at(born: Seq, payload: &[u8]) -> Bytes {
 impl View {
     pub fn new(tables: &Tables, layers: Arc<[Layer]>) -> Self {
         let latch = tables.latch(layers[0].branch);
-        Self { tables: tables.clone(), layers, is_whole: true, latch, sees_staged: false }
+        Self {
+            tables: tables.clone(),
+            layers,
+            is_whole: true,
+            latch,
+            sees_staged: false,
+        }
     }
 
     pub fn main(tables: &Tables) -> Self {
-        Self::new(tables, Arc::new([Layer { branch: MAIN, until: NOW }]))
+        Self::new(
+            tables,
+            Arc::new([Layer {
+                branch: MAIN,
+                until: NOW,
+            }]),
+        )
     }
 
     /// The same, with the rows of the branch's large transaction so far.
     pub fn with_staged(&self) -> Self {
-        Self { sees_staged: true, ..self.clone() }
+        Self {
+            sees_staged: true,
+            ..self.clone()
+        }
     }
 
     pub fn with_wholeness(&self, is_whole: bool) -> Self {
-        Self { is_whole, ..self.clone() }
+        Self {
+            is_whole,
+            ..self.clone()
+        }
     }
 
     /// The same, for reading under a lock. See [`crate::Database::retry_locally`].
     pub fn local(&self) -> Self {
-        Self { tables: self.tables.local(), ..self.clone() }
+        Self {
+            tables: self.tables.local(),
+            ..self.clone()
+        }
     }
 
-    /// The number of the large transaction that has been begun on its branch, and is neither shown nor taken back.
+    /// The number of the large transaction that has been begun on its branch, and is neither shown
+    /// nor taken back.
     pub fn staged(&self) -> Option<Seq> {
         let ceiling = self.latch.ceiling();
         (ceiling != NOW).then(|| ceiling + 1)
@@ -77,13 +103,24 @@ impl View {
 
     /// The layers as they are to be read just now.
     pub fn capped(&self) -> impl DoubleEndedIterator<Item = Layer> {
-        let ceiling = if self.sees_staged { NOW } else { self.latch.ceiling() };
-        self.layers.iter().map(move |layer| Layer { until: layer.until.min(ceiling), ..*layer })
+        let ceiling = if self.sees_staged {
+            NOW
+        } else {
+            self.latch.ceiling()
+        };
+        self.layers.iter().map(move |layer| Layer {
+            until: layer.until.min(ceiling),
+            ..*layer
+        })
     }
 
     /// The layer whose timeline its moment is on. Before a branch was made, that is its parent's.
     pub fn top(&self) -> Layer {
-        *self.layers.iter().rfind(|layer| layer.until == self.until()).expect("the first is one")
+        *self
+            .layers
+            .iter()
+            .rfind(|layer| layer.until == self.until())
+            .expect("the first is one")
     }
 
     pub fn branch(&self) -> BranchId {
@@ -96,10 +133,19 @@ impl View {
 
     /// The same branch at an earlier moment.
     pub fn at(&self, seq: Seq) -> Self {
-        let older = self.layers[1..].iter().map(|layer| Layer { until: layer.until.min(seq), ..*layer });
+        let older = self.layers[1..].iter().map(|layer| Layer {
+            until: layer.until.min(seq),
+            ..*layer
+        });
         Self {
             tables: self.tables.clone(),
-            layers: [Layer { until: seq, ..self.layers[0] }].into_iter().chain(older).collect(),
+            layers: [Layer {
+                until: seq,
+                ..self.layers[0]
+            }]
+            .into_iter()
+            .chain(older)
+            .collect(),
             is_whole: self.is_whole && seq == self.until(),
             latch: self.latch.clone(),
             sees_staged: false,
@@ -132,17 +178,28 @@ impl View {
 
     fn get_in(&self, layer: Layer, key: &RowKey) -> Result<Option<(Seq, Bytes)>> {
         let seen = |value: Option<Bytes>| {
-            Ok(value.as_ref().map(split_born).transpose()?.filter(|(born, _)| *born <= layer.until))
+            Ok(value
+                .as_ref()
+                .map(split_born)
+                .transpose()?
+                .filter(|(born, _)| *born <= layer.until))
         };
         match seen(self.tables.present.get(key)?)? {
-            None if layer.until != NOW => seen(self.died_after(key, layer.until)?.map(|(_, value)| value)),
+            None if layer.until != NOW => {
+                seen(self.died_after(key, layer.until)?.map(|(_, value)| value))
+            }
             row => Ok(row),
         }
     }
 
     /// The first version of a row that died after `seq`, with when it did.
     fn died_after(&self, key: &RowKey, seq: Seq) -> Result<Option<(Seq, Bytes)>> {
-        let row = self.tables.history.scan_family(&key.clone().number(seq + 1)).next().transpose()?;
+        let row = self
+            .tables
+            .history
+            .scan_family(&key.clone().number(seq + 1))
+            .next()
+            .transpose()?;
         Ok(row.map(|row| (RowKey(row.key).pop_seq(), row.value)))
     }
 
@@ -158,7 +215,10 @@ impl View {
             let mut stride = 0;
             loop {
                 match self.died_after(&key, last.saturating_add(stride).min(NOW - 1))? {
-                    Some((died, _)) if died <= layer.until => (last, stride) = (died, stride * 2 + 1),
+                    Some((died, _)) if died <= layer.until => {
+                        last = died;
+                        stride = stride * 2 + 1;
+                    }
                     _ if stride == 0 => break,
                     _ => stride /= 4,
                 }
@@ -171,12 +231,17 @@ impl View {
     }
 
     /// The rows from `from` that share its first `prefix_bytes`, as keys and payloads.
-    pub fn scan(&self, from: RowKey, prefix_bytes: usize) -> impl Iterator<Item = Result<(RowKey, Bytes)>> + use<> {
+    pub fn scan(
+        &self,
+        from: RowKey,
+        prefix_bytes: usize,
+    ) -> impl Iterator<Item = Result<(RowKey, Bytes)>> + use<> {
         let to = RowKey(annal_index::after_prefix(&from[..prefix_bytes]));
         self.scan_to(from, to, prefix_bytes)
     }
 
-    /// The same, up to but not including `to`. Rows that it does not see cost time too, so the end should be tight.
+    /// The same, up to but not including `to`. Rows that it does not see cost time too, so the end
+    /// should be tight.
     pub fn scan_to(
         &self,
         from: RowKey,
@@ -184,18 +249,25 @@ impl View {
         prefix_bytes: usize,
     ) -> impl Iterator<Item = Result<(RowKey, Bytes)>> + use<> {
         let layer = |layer: Layer| {
-            LayerScan::new(&self.tables, layer.until, from.clone().on(layer.branch), to.clone().on(layer.branch))
-                .peekable()
+            LayerScan::new(
+                &self.tables,
+                layer.until,
+                from.clone().on(layer.branch),
+                to.clone().on(layer.branch),
+            )
+            .peekable()
         };
-        let mut layers: Vec<Peekable<LayerScan>> =
-            self.capped().filter(|layer| self.may_have(*layer, &from[..prefix_bytes])).map(layer).collect();
+        let mut layers: Vec<Peekable<LayerScan>> = self
+            .capped()
+            .filter(|layer| self.may_have(*layer, &from[..prefix_bytes]))
+            .map(layer)
+            .collect();
         std::iter::from_fn(move || {
             loop {
                 // An error sorts first, and the newest layer wins a tie.
-                let heads = layers
-                    .iter_mut()
-                    .enumerate()
-                    .filter_map(|(at, layer)| Some((layer.peek()?.as_ref().ok().map(|(key, _)| key), at)));
+                let heads = layers.iter_mut().enumerate().filter_map(|(at, layer)| {
+                    Some((layer.peek()?.as_ref().ok().map(|(key, _)| key), at))
+                });
                 let first = heads.min()?.1;
                 let (key, payload) = match layers[first].next()? {
                     Ok(row) => row,

@@ -31,7 +31,11 @@ pub struct Watchers(Vec<Entry>);
 impl Watchers {
     pub fn add(&mut self, branch: Option<BranchId>, is_mounted: bool, watcher: Weak<dyn Watcher>) {
         self.0.retain(|entry| entry.watcher.strong_count() > 0);
-        self.0.push(Entry { branch, is_mounted, watcher });
+        self.0.push(Entry {
+            branch,
+            is_mounted,
+            watcher,
+        });
     }
 
     pub fn remove(&mut self, watcher: &Weak<dyn Watcher>) {
@@ -39,7 +43,9 @@ impl Watchers {
     }
 
     fn on(&self, branch: BranchId) -> impl Iterator<Item = &Entry> {
-        self.0.iter().filter(move |entry| entry.branch == Some(branch) && entry.watcher.strong_count() > 0)
+        self.0
+            .iter()
+            .filter(move |entry| entry.branch == Some(branch) && entry.watcher.strong_count() > 0)
     }
 
     pub fn has_branch(&self, branch: BranchId) -> bool {
@@ -53,10 +59,19 @@ impl Watchers {
 
 impl Database {
     pub fn watchers_of(&self, branch: BranchId) -> Vec<Arc<dyn Watcher>> {
-        self.watchers.lock().on(branch).filter_map(|entry| entry.watcher.upgrade()).collect()
+        self.watchers
+            .lock()
+            .on(branch)
+            .filter_map(|entry| entry.watcher.upgrade())
+            .collect()
     }
 
     pub fn all_watchers(&self) -> Vec<Arc<dyn Watcher>> {
-        self.watchers.lock().0.iter().filter_map(|entry| entry.watcher.upgrade()).collect()
+        self.watchers
+            .lock()
+            .0
+            .iter()
+            .filter_map(|entry| entry.watcher.upgrade())
+            .collect()
     }
 }

@@ -1,4 +1,5 @@
-//! Who did what, and who was refused. Changes to files come from the table of moments, and the rest from here.
+//! Who did what, and who was refused. Changes to files come from the table of moments, and the rest
+//! from here.
 
 use annal_env::WallNanos;
 use annal_fs::{Caller, NodeId};
@@ -53,13 +54,34 @@ pub struct AuditEntry {
 pub struct AuditSubject(BranchId, Ino);
 
 impl Team {
-    fn audit(&self, result: AuditResult, user: u32, (act, detail): (&str, &str), about: Option<(BranchId, Ino)>) {
+    fn audit(
+        &self,
+        result: AuditResult,
+        user: u32,
+        (act, detail): (&str, &str),
+        about: Option<(BranchId, Ino)>,
+    ) {
         if !self.db.log().is_writable() {
             return;
         }
-        let shortened = |text: &str| text[..text.floor_char_boundary(MAX_ACT_BYTES)].trim_end().to_owned();
-        let row = Row { time: self.db.env().wall(), user, act: shortened(act), about };
-        let row = (row, Particulars { detail: shortened(detail), has_failed: result == AuditResult::Failed });
+        let shortened = |text: &str| {
+            text[..text.floor_char_boundary(MAX_ACT_BYTES)]
+                .trim_end()
+                .to_owned()
+        };
+        let row = Row {
+            time: self.db.env().wall(),
+            user,
+            act: shortened(act),
+            about,
+        };
+        let row = (
+            row,
+            Particulars {
+                detail: shortened(detail),
+                has_failed: result == AuditResult::Failed,
+            },
+        );
         let was_refused = result != AuditResult::Ok;
         let key = |number: u64| RowKey::new(Table::Audit).number(was_refused).number(number);
         self.db.commit(|ledger, batch| {
@@ -84,11 +106,21 @@ impl Team {
         (act, detail): (&str, &str),
         about: Option<AuditSubject>,
     ) {
-        self.audit(result, user, (act, detail), about.map(|place| (place.0, place.1)));
+        self.audit(
+            result,
+            user,
+            (act, detail),
+            about.map(|place| (place.0, place.1)),
+        );
     }
 
     pub fn note_refusal(&self, user: u32, act: &str, about: Option<(BranchId, NodeId)>) {
-        self.audit(AuditResult::Refused, user, (act, ""), about.map(|(branch, node)| (branch, split_node(node).1)));
+        self.audit(
+            AuditResult::Refused,
+            user,
+            (act, ""),
+            about.map(|(branch, node)| (branch, split_node(node).1)),
+        );
     }
 }
 
@@ -98,16 +130,25 @@ impl Sharing<'_> {
         Some(AuditSubject(self.names.base.branch(), entry.ino))
     }
 
-    /// Only for an admin. Offers what has happened since a moment, newest first, with this branch's changes to files.
+    /// Only for an admin. Offers what has happened since a moment, newest first, with this branch's
+    /// changes to files.
     pub fn audit(
         &self,
         caller: &Caller,
         since: Option<&str>,
         accept: &mut dyn FnMut(AuditEntry) -> bool,
     ) -> Result<()> {
-        let (team, mut rows) = (self.team, Vec::new());
-        let since = since.map_or(Ok(WallNanos::MIN), |moment| self.names.history.start_of(&self.names.base, moment))?;
-        for row in team.db.tables.history.sweep(&RowKey::new(Table::Audit), RowKey::prefix_bytes(0)) {
+        let team = self.team;
+        let mut rows = Vec::new();
+        let since = since.map_or(Ok(WallNanos::MIN), |moment| {
+            self.names.history.start_of(&self.names.base, moment)
+        })?;
+        for row in team
+            .db
+            .tables
+            .history
+            .sweep(&RowKey::new(Table::Audit), RowKey::prefix_bytes(0))
+        {
             let row = row?;
             let was_refused = RowKey(row.key).number_at(0) == 1;
             let (row, particulars) = match decode::<(Row, Particulars)>(&row.value) {
@@ -119,15 +160,32 @@ impl Sharing<'_> {
                 (true, false) => AuditResult::Refused,
                 (true, true) => AuditResult::Failed,
             };
-            rows.extend((row.time >= since).then_some(((result, particulars.detail), row)));
+            if row.time >= since {
+                rows.push(((result, particulars.detail), row));
+            }
         }
         rows.sort_by_key(|(_, row)| row.time);
         let mut offer_from = |time: WallNanos, accept: &mut dyn FnMut(AuditEntry) -> bool| {
-            while let Some(((result, detail), Row { time, user, act, about })) =
-                rows.pop_if(|(_, row)| row.time >= time)
+            while let Some((
+                (result, detail),
+                Row {
+                    time,
+                    user,
+                    act,
+                    about,
+                },
+            )) = rows.pop_if(|(_, row)| row.time >= time)
             {
-                let path = about.and_then(|(branch, ino)| team.visible_path(caller, branch, ino).ok()?);
-                if !accept(AuditEntry { time, user, act, detail, path, result }) {
+                let path =
+                    about.and_then(|(branch, ino)| team.visible_path(caller, branch, ino).ok()?);
+                if !accept(AuditEntry {
+                    time,
+                    user,
+                    act,
+                    detail,
+                    path,
+                    result,
+                }) {
                     rows.clear();
                     return false;
                 }
@@ -135,7 +193,8 @@ impl Sharing<'_> {
             true
         };
         self.names.changes(caller, b"", &mut |change| {
-            let (time, act) = (change.time, format!("{:?}", change.action).to_lowercase());
+            let time = change.time;
+            let act = format!("{:?}", change.action).to_lowercase();
             let entry = AuditEntry {
                 time,
                 user: change.user,

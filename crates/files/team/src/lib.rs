@@ -1,7 +1,8 @@
-//! Users and groups, their rules, tokens and quotas, their sessions, and the account of what they did.
+//! Users and groups, their rules, tokens and quotas, their sessions, and the account of what they
+//! did.
 //!
-//! Who belongs to the team is one row, kept in memory. A row for each user was rejected: every request needs a user's
-//! groups, and a volume has at most some thousands.
+//! Who belongs to the team is one row, kept in memory. A row for each user was rejected: every
+//! request needs a user's groups, and a volume has at most some thousands.
 
 mod audit;
 mod quota;
@@ -39,7 +40,7 @@ pub struct Sharing<'a> {
 
 /// Who a client is, for as long as the team stays as it is.
 #[derive(Clone)]
-pub struct Standing {
+pub struct Principal {
     pub caller: Caller,
     /// Who is named in the history.
     pub author: u32,
@@ -93,18 +94,36 @@ pub struct GroupInfo {
 /// Returns what to call it in the audit.
 fn apply(roster: &mut Roster, change: &TeamChange) -> Result<String> {
     Ok(match change {
-        TeamChange::AddUser { name, key, is_admin } => {
-            let holder = roster.users.iter().find(|(_, user)| user.key == *key).map(|(id, _)| *id);
+        TeamChange::AddUser {
+            name,
+            key,
+            is_admin,
+        } => {
+            let holder = roster
+                .users
+                .iter()
+                .find(|(_, user)| user.key == *key)
+                .map(|(id, _)| *id);
             let id = match holder {
                 Some(id) if roster.find(name) == Some(id) => id,
                 Some(id) => {
                     let cause = format!("that key is already {}'s", roster.names[&id]);
-                    return Err(declined(cause, "each user needs a key of their own, from `annal identity`"));
+                    return Err(declined(
+                        cause,
+                        "each user needs a key of their own, from `annal identity`",
+                    ));
                 }
                 None => roster.add_name(name)?,
             };
             let quota_bytes = roster.users.get(&id).and_then(|user| user.quota_bytes);
-            roster.users.insert(id, User { key: *key, is_admin: *is_admin, quota_bytes });
+            roster.users.insert(
+                id,
+                User {
+                    key: *key,
+                    is_admin: *is_admin,
+                    quota_bytes,
+                },
+            );
             format!("user add {name}{}", if *is_admin { " --admin" } else { "" })
         }
         TeamChange::RemoveUser(name) => {
@@ -112,9 +131,14 @@ fn apply(roster: &mut Roster, change: &TeamChange) -> Result<String> {
             format!("user remove {name}")
         }
         TeamChange::AddToGroup { group, members } => {
-            let id = roster.require_group(group).or_else(|_| roster.add_name(group))?;
+            let id = roster
+                .require_group(group)
+                .or_else(|_| roster.add_name(group))?;
             roster.groups.entry(id).or_default();
-            let added = members.iter().map(|name| roster.require(name)).collect::<Result<Group>>()?;
+            let added = members
+                .iter()
+                .map(|name| roster.require(name))
+                .collect::<Result<Group>>()?;
             roster.groups.entry(id).or_default().extend(added);
             format!("group add {group} {}", members.join(" "))
         }
@@ -133,15 +157,25 @@ fn apply(roster: &mut Roster, change: &TeamChange) -> Result<String> {
             format!("group remove {group} {}", members.join(" "))
         }
         TeamChange::SetQuota { user, bytes } => {
-            roster.users.entry(roster.require_user(user)?).and_modify(|user| user.quota_bytes = *bytes);
-            format!("quota --user {user} {}", bytes.map_or("none".into(), |bytes| bytes.to_string()))
+            roster
+                .users
+                .entry(roster.require_user(user)?)
+                .and_modify(|user| user.quota_bytes = *bytes);
+            format!(
+                "quota --user {user} {}",
+                bytes.map_or("none".into(), |bytes| bytes.to_string())
+            )
         }
     })
 }
 
 impl Team {
     pub fn new(db: Arc<Database>, branches: Option<Arc<Branches>>) -> Self {
-        Self { db, branches, usage: Mutex::default() }
+        Self {
+            db,
+            branches,
+            usage: Mutex::default(),
+        }
     }
 
     /// The author who stands for everyone without a name.
@@ -152,10 +186,16 @@ impl Team {
     }
 
     /// `edit` returns its result, and what to call it in the audit.
-    fn edit_roster<T>(&self, author: u32, edit: impl FnOnce(&mut Roster) -> Result<(T, String)>) -> Result<T> {
+    fn edit_roster<T>(
+        &self,
+        author: u32,
+        edit: impl FnOnce(&mut Roster) -> Result<(T, String)>,
+    ) -> Result<T> {
         let (result, act) = self.db.edit_catalog(|catalog| {
             let mut roster = Roster::clone(&catalog.roster);
-            edit(&mut roster).inspect(|_| catalog.set_roster(roster))
+            let result = edit(&mut roster)?;
+            catalog.set_roster(roster);
+            Ok(result)
         })?;
         self.doubt_usage();
         self.note_act(author, &act, None);
@@ -164,7 +204,9 @@ impl Team {
 
     /// Only for an admin.
     pub fn change_team(&self, caller: &Caller, change: &TeamChange) -> Result<()> {
-        self.edit_roster(caller.uid, |roster| apply(roster, change).map(|act| ((), act)))
+        self.edit_roster(caller.uid, |roster| {
+            apply(roster, change).map(|act| ((), act))
+        })
     }
 
     pub fn users(&self) -> Vec<UserInfo> {
@@ -174,7 +216,11 @@ impl Team {
             key: user.key,
             is_admin: user.is_admin,
             quota_bytes: user.quota_bytes,
-            groups: roster.groups_of(*id).iter().map(|(group, _)| roster.names[group].clone()).collect(),
+            groups: roster
+                .groups_of(*id)
+                .iter()
+                .map(|(group, _)| roster.names[group].clone())
+                .collect(),
         };
         roster.users.iter().map(describe).collect()
     }
@@ -185,7 +231,10 @@ impl Team {
         roster
             .groups
             .iter()
-            .map(|(id, group)| GroupInfo { name: name(id), members: group.iter().map(name).collect() })
+            .map(|(id, group)| GroupInfo {
+                name: name(id),
+                members: group.iter().map(name).collect(),
+            })
             .collect()
     }
 
@@ -195,41 +244,73 @@ impl Team {
     }
 
     /// Who the holder of a key is, or of a token if one is given.
-    pub fn standing(&self, key: &[u8; 32], token: Option<&str>) -> Result<Standing> {
+    pub fn principal(&self, key: &[u8; 32], token: Option<&str>) -> Result<Principal> {
         let roster = self.roster();
-        let user = roster.users.iter().find(|(_, user)| user.key == *key).map(|(id, _)| *id);
-        self.standing_in(roster, user, token)
+        let user = roster
+            .users
+            .iter()
+            .find(|(_, user)| user.key == *key)
+            .map(|(id, _)| *id);
+        self.principal_in(roster, user, token)
     }
 
     /// For someone who is taken at their word. Without a name it is a stranger.
-    pub fn standing_of(&self, name: Option<&str>) -> Result<Standing> {
+    pub fn principal_of(&self, name: Option<&str>) -> Result<Principal> {
         let roster = self.roster();
-        name.map(|name| roster.require_user(name)).transpose().and_then(|user| self.standing_in(roster, user, None))
+        name.map(|name| roster.require_user(name))
+            .transpose()
+            .and_then(|user| self.principal_in(roster, user, None))
     }
 
     /// For a user of this machine who holds the volume's key.
-    pub fn standing_of_keeper(&self, (uid, gid): (u32, u32), name: &str) -> Standing {
+    pub fn principal_of_keeper(&self, (uid, gid): (u32, u32), name: &str) -> Principal {
         let caller = Caller::new(uid, gid, Vec::new()).as_admin();
-        Standing { caller, author: uid, name: name.into(), is_user: true, share: None, roster: self.roster() }
+        Principal {
+            caller,
+            author: uid,
+            name: name.into(),
+            is_user: true,
+            share: None,
+            roster: self.roster(),
+        }
     }
 
-    fn standing_in(&self, roster: Arc<Roster>, user: Option<u32>, token: Option<&str>) -> Result<Standing> {
+    fn principal_in(
+        &self,
+        roster: Arc<Roster>,
+        user: Option<u32>,
+        token: Option<&str>,
+    ) -> Result<Principal> {
         let (guest, author, share) = match token {
-            Some(token) => self.redeem(&roster, token).map(|(guest, id, share)| (guest, id, Some(share)))?,
+            Some(token) => self
+                .redeem(&roster, token)
+                .map(|(guest, id, share)| (guest, id, Some(share)))?,
             None => (roster.guest(user), user.unwrap_or(Roster::STRANGER), None),
         };
         let owner = guest.user.unwrap_or(author);
         let mut caller = Caller::new(owner, owner, Vec::new());
-        match guest.ignores_rules && share.is_none() {
-            true => caller = caller.as_admin(),
-            false => caller.guest = Some(Arc::new(guest)),
+        if guest.ignores_rules && share.is_none() {
+            caller = caller.as_admin()
+        } else {
+            caller.guest = Some(Arc::new(guest))
         }
-        let (name, is_user) = (roster.name_of(author).unwrap_or_default(), user.is_some() && share.is_none());
-        Ok(Standing { caller, author, name, is_user, share, roster })
+        let name = roster.name_of(author).unwrap_or_default();
+        let is_user = user.is_some() && share.is_none();
+        Ok(Principal {
+            caller,
+            author,
+            name,
+            is_user,
+            share,
+            roster,
+        })
     }
 
-    pub fn still_stands(&self, standing: &Standing) -> bool {
-        Arc::ptr_eq(&standing.roster, &self.db.catalog().roster)
-            && standing.share.as_ref().is_none_or(|(expires, _)| self.db.env().wall() < *expires)
+    pub fn is_current(&self, principal: &Principal) -> bool {
+        Arc::ptr_eq(&principal.roster, &self.db.catalog().roster)
+            && principal
+                .share
+                .as_ref()
+                .is_none_or(|(expires, _)| self.db.env().wall() < *expires)
     }
 }

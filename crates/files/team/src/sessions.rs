@@ -10,23 +10,30 @@ use crate::Team;
 
 impl Team {
     pub fn session(&self, id: u128) -> Option<SessionRecord> {
-        self.db.read_ledger(|ledger| ledger.sessions.all().get(&id).cloned())
+        self.db
+            .read_ledger(|ledger| ledger.sessions.all().get(&id).cloned())
     }
 
     pub fn sessions(&self) -> BTreeMap<u128, SessionRecord> {
         self.db.read_ledger(|ledger| ledger.sessions.all().clone())
     }
 
-    /// Makes the record if there is none. It is durable with the next flush. A read-only volume keeps none.
+    /// Makes the record if there is none. It is durable with the next flush. A read-only volume
+    /// keeps none.
     pub fn change_session(&self, id: u128, change: impl FnOnce(&mut SessionRecord)) {
         if self.db.log().is_writable() {
-            self.db.commit(|ledger, _| change(ledger.sessions.change_or_add(id)));
+            self.db
+                .commit(|ledger, _| change(ledger.sessions.change_or_add(id)));
         }
     }
 
     /// Call it before anyone else can be given what the session had an exclusive lease on.
     pub fn lapse_session(&self, id: u128) {
-        if self.db.log().is_writable() && self.session(id).is_some_and(|record| record.lapsed_at.is_none()) {
+        if self.db.log().is_writable()
+            && self
+                .session(id)
+                .is_some_and(|record| record.lapsed_at.is_none())
+        {
             self.db.commit(|ledger, _| ledger.lapse_session(id));
         }
     }

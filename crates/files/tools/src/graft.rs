@@ -7,7 +7,9 @@ use annal_engine::Need;
 use annal_fs::{Caller, Errno, Kind};
 use annal_history::{Comparison, Delta, Difference, Dirty, Note, Notes, Subject, Visitor, tell};
 use annal_rows::acl::{READ, SEARCH, WRITE};
-use annal_rows::{Database, Ino, Inode, Name, ROOT, Result, Side, View, check_name, declined, path};
+use annal_rows::{
+    Database, Ino, Inode, Name, ROOT, Result, Side, View, check_name, declined, path,
+};
 
 use crate::order::deferring;
 use crate::{Excludes, Outcome, Selection, Tools};
@@ -18,11 +20,13 @@ const STICKY: u16 = 0o1000;
 pub(crate) struct Graft<'a> {
     pub caller: &'a Caller,
     pub source: (&'a View, &'a Side),
-    /// For a restore, whose source has its own access rules and may lack what is where history is off.
+    /// For a restore, whose source has its own access rules and may lack what is where history is
+    /// off.
     pub subject: Option<&'a Subject<'a>>,
     pub destination: &'a [u8],
     pub excludes: &'a Excludes,
-    /// Whether to fail rather than replace what has no history, and is not a copy that an import made.
+    /// Whether to fail rather than replace what has no history, and is not a copy that an import
+    /// made.
     pub guards_unkept: bool,
 }
 
@@ -30,7 +34,9 @@ impl Tools<'_> {
     /// Whether a change to a path can be undone. If it cannot, it must have been confirmed.
     pub(crate) fn require_undoable(&self, path: &[u8], selection: &Selection) -> Result<bool> {
         let view = &self.names.base;
-        let Some(entry) = view.walk(path)? else { return Ok(true) };
+        let Some(entry) = view.walk(path)? else {
+            return Ok(true);
+        };
         let is_off = view.is_off_inside(entry.ino)?;
         if is_off && !selection.is_confirmed && !selection.dry_run {
             return Err(declined(
@@ -41,8 +47,14 @@ impl Tools<'_> {
         Ok(!is_off)
     }
 
-    pub(crate) fn graft(&self, graft: &Graft, selection: &Selection, notes: Notes) -> Result<Outcome> {
-        let (db, is_undoable) = (self.db(), self.require_undoable(graft.destination, selection)?);
+    pub(crate) fn graft(
+        &self,
+        graft: &Graft,
+        selection: &Selection,
+        notes: Notes,
+    ) -> Result<Outcome> {
+        let db = self.db();
+        let is_undoable = self.require_undoable(graft.destination, selection)?;
         let rehearse = |notes: Notes| {
             let (now, _held) = db.freeze(&self.names.base)?;
             graft.run(self, &now, None, selection, notes)
@@ -55,9 +67,10 @@ impl Tools<'_> {
             rehearse(&mut |_| true)?;
         }
         let (outcome, change) = deferring(notes, |notes| {
-            self.branch_to_change()?.large_transaction(graft.caller.uid, Need::Rows, |editor| {
-                graft.run(self, &editor.before.clone(), Some(editor), selection, notes)
-            })
+            self.branch_to_change()?
+                .large_transaction(graft.caller.uid, Need::Rows, |editor| {
+                    graft.run(self, &editor.before.clone(), Some(editor), selection, notes)
+                })
         })?;
         Ok(outcome.made_by(change.filter(|_| is_undoable)))
     }
@@ -73,7 +86,10 @@ impl Graft<'_> {
         notes: Notes,
     ) -> Result<Outcome> {
         let db = tools.db();
-        let outcome = Outcome { path: self.destination.to_vec(), ..Outcome::default() };
+        let outcome = Outcome {
+            path: self.destination.to_vec(),
+            ..Outcome::default()
+        };
         let mut grafter = Grafter {
             graft: self,
             db,
@@ -90,11 +106,27 @@ impl Graft<'_> {
         };
         let old = grafter.reach_destination()?;
         let (view, root) = self.source;
-        let is_same_folder = old.as_ref().is_some_and(|old| old.ino == root.ino && old.is_folder());
-        let dirty = if is_same_folder { Dirty::between(db, now, view, root.ino)? } else { None };
-        Comparison { db, old: now, new: view, dirty, roots: None }.walk(b"", old, Some(root.clone()), &mut grafter)?;
+        let is_same_folder = old
+            .as_ref()
+            .is_some_and(|old| old.ino == root.ino && old.is_folder());
+        let dirty = if is_same_folder {
+            Dirty::between(db, now, view, root.ino)?
+        } else {
+            None
+        };
+        Comparison {
+            db,
+            old: now,
+            new: view,
+            dirty,
+            roots: None,
+        }
+        .walk(b"", old, Some(root.clone()), &mut grafter)?;
         if self.caller.guest.is_some() && grafter.editor.is_none() {
-            tools.team.charge(self.caller.uid, grafter.growth.clamp(0, u64::MAX.into()) as u64)?;
+            tools.team.charge(
+                self.caller.uid,
+                grafter.growth.clamp(0, u64::MAX.into()) as u64,
+            )?;
         }
         Ok(grafter.outcome)
     }
@@ -108,13 +140,15 @@ struct Grafter<'a, 'e> {
     editor: Option<&'a mut Editor<'e>>,
     notes: Notes<'a>,
     outcome: Outcome,
-    /// The folders of the present that lead to where the walk is, each with whether something in it is left alone.
+    /// The folders of the present that lead to where the walk is, each with whether something in it
+    /// is left alone.
     folders: Vec<(Ino, bool)>,
     /// For the source's files that have several names, the inodes that stand for them.
     copies: HashMap<Ino, Ino>,
     /// The present's files that have several names, and already stand for one of the source's.
     claimed: HashSet<Ino>,
-    /// Otherwise a file whose content is replaced is dated now, and one whose content stays keeps its date.
+    /// Otherwise a file whose content is replaced is dated now, and one whose content stays keeps
+    /// its date.
     keeps_times: bool,
     /// Of the bytes in the caller's files.
     growth: i128,
@@ -125,7 +159,11 @@ impl Grafter<'_, '_> {
     fn reach_destination(&mut self) -> Result<Option<Side>> {
         let caller = self.graft.caller;
         let Some((parent, name)) = path::split(self.graft.destination) else {
-            return Ok(Some(Side { name: Name::default(), ino: ROOT, inode: self.now.inode(ROOT)? }));
+            return Ok(Some(Side {
+                name: Name::default(),
+                ino: ROOT,
+                inode: self.now.inode(ROOT)?,
+            }));
         };
         path::names(parent).chain([name]).try_for_each(check_name)?;
         let mut folder = ROOT;
@@ -136,9 +174,19 @@ impl Grafter<'_, '_> {
                 Some(side) if side.is_folder() => side.ino,
                 Some(_) => return Err(Errno::NOTDIR.into()),
                 None => {
-                    let inode =
-                        Inode { uid: caller.uid, gid: caller.gid, ..Inode::new(Kind::Folder, 0o755, self.db.now()) };
-                    self.create(&name, &Blueprint { inode, xattrs: Vec::new(), data: Data::Unchanged })?
+                    let inode = Inode {
+                        uid: caller.uid,
+                        gid: caller.gid,
+                        ..Inode::new(Kind::Folder, 0o755, self.db.now())
+                    };
+                    self.create(
+                        &name,
+                        &Blueprint {
+                            inode,
+                            xattrs: Vec::new(),
+                            data: Data::Unchanged,
+                        },
+                    )?
                 }
             };
         }
@@ -149,13 +197,24 @@ impl Grafter<'_, '_> {
 
     /// A folder that is being made is the caller's.
     fn require(&self, folder: Ino, wanted: u16) -> Result<()> {
-        let existing = if self.graft.caller.is_root() { None } else { self.now.find_inode(folder)? };
-        existing.map_or(Ok(()), |inode| self.now.require(self.graft.caller, folder, &inode, wanted))
+        let existing = if self.graft.caller.is_root() {
+            None
+        } else {
+            self.now.find_inode(folder)?
+        };
+        match existing {
+            Some(inode) => self.now.require(self.graft.caller, folder, &inode, wanted),
+            None => Ok(()),
+        }
     }
 
     /// Under access rules, it takes the right to write something itself to replace or change it.
     fn require_as_guest(&self, ino: Ino) -> Result<()> {
-        if self.graft.caller.guest.is_some() { self.require(ino, WRITE) } else { Ok(()) }
+        if self.graft.caller.guest.is_some() {
+            self.require(ino, WRITE)
+        } else {
+            Ok(())
+        }
     }
 
     fn require_dispensable(&self, old: &Side) -> Result<()> {
@@ -180,7 +239,9 @@ impl Grafter<'_, '_> {
     fn create(&mut self, name: &Name, blueprint: &Blueprint) -> Result<Ino> {
         self.require(name.folder, WRITE)?;
         self.growth += i128::from(blueprint.inode.allocated);
-        let Some(editor) = &mut self.editor else { return Ok(Ino::NONE) };
+        let Some(editor) = &mut self.editor else {
+            return Ok(Ino::NONE);
+        };
         let ino = editor.new_ino()?;
         editor.create(Some(name), ino, blueprint).map(|()| ino)
     }
@@ -190,37 +251,65 @@ impl Grafter<'_, '_> {
         self.require_as_guest(old.ino)?;
         self.require_dispensable(old)?;
         if !self.owns(&old.inode)
-            && self.now.inode(old.name.folder).map(|folder| folder.mode & STICKY != 0 && !self.owns(&folder))?
+            && self
+                .now
+                .inode(old.name.folder)
+                .map(|folder| folder.mode & STICKY != 0 && !self.owns(&folder))?
         {
             return Err(Errno::PERM.into());
         }
-        self.growth -= i128::from(if self.owns(&old.inode) && old.inode.links == 1 { old.inode.allocated } else { 0 });
-        self.editor.as_mut().map_or(Ok(()), |editor| editor.unlink(&old.name))
+        self.growth -= i128::from(if self.owns(&old.inode) && old.inode.links == 1 {
+            old.inode.allocated
+        } else {
+            0
+        });
+        match self.editor.as_mut() {
+            Some(editor) => editor.unlink(&old.name),
+            None => Ok(()),
+        }
     }
 
     /// Someone who is not an admin gets what `cp -a` would give them.
     fn blueprint(&self, new: &Side) -> Result<Blueprint> {
-        let (mut blueprint, caller) = (Blueprint::of(self.db, self.graft.source.0, new)?, self.graft.caller);
+        let mut blueprint = Blueprint::of(self.db, self.graft.source.0, new)?;
+        let caller = self.graft.caller;
         if !caller.is_root() {
             let inode = &mut blueprint.inode;
             if matches!(inode.kind, Kind::BlockDevice | Kind::CharacterDevice) {
                 return Err(Errno::PERM.into());
             }
-            inode.mode &= if inode.uid == caller.uid && caller.is_in(inode.gid) { !0 } else { !0o6000 };
-            (inode.uid, inode.gid) = (caller.uid, if caller.is_in(inode.gid) { inode.gid } else { caller.gid });
-            blueprint.xattrs.retain(|(name, _)| name.starts_with(b"user.") || name.starts_with(b"system."));
+            inode.mode &= if inode.uid == caller.uid && caller.is_in(inode.gid) {
+                !0
+            } else {
+                !0o6000
+            };
+            inode.uid = caller.uid;
+            inode.gid = if caller.is_in(inode.gid) {
+                inode.gid
+            } else {
+                caller.gid
+            };
+            blueprint
+                .xattrs
+                .retain(|(name, _)| name.starts_with(b"user.") || name.starts_with(b"system."));
         }
         Ok(blueprint)
     }
 
     fn record(&mut self, difference: Difference) -> Result<()> {
         self.outcome.count(&difference);
-        if self.editor.is_none() { tell(self.notes, Note::Differs(difference)) } else { Ok(()) }
+        if self.editor.is_none() {
+            tell(self.notes, Note::Differs(difference))
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether to leave a path as it is.
     fn leaves(&mut self, delta: &Delta) -> Result<bool> {
-        let Some(subject) = self.graft.subject else { return Ok(self.graft.excludes.covers(&delta.path)) };
+        let Some(subject) = self.graft.subject else {
+            return Ok(self.graft.excludes.covers(&delta.path));
+        };
         if delta.path.is_empty() && delta.new.as_ref().is_some_and(|new| subject.lacks(new)) {
             return Err(declined(
                 "its history was off at that moment",
@@ -234,19 +323,34 @@ impl Grafter<'_, '_> {
             return Ok(true);
         } else if delta.sides().any(|side| side.inode.history_off.is_some()) {
             "its history is off"
-        } else if delta.old.as_ref().is_some_and(|old| old.name.name == b".git") {
+        } else if delta
+            .old
+            .as_ref()
+            .is_some_and(|old| old.name.name == b".git")
+        {
             "it may have later commits; name it to restore it too"
         } else {
             return Ok(false);
         };
-        tell(self.notes, Note::Skipped { path: delta.path.clone(), reason: reason.into() })?;
+        tell(
+            self.notes,
+            Note::Skipped {
+                path: delta.path.clone(),
+                reason: reason.into(),
+            },
+        )?;
         Ok(true)
     }
 
-    /// `make` and its like must see new content as new, and the same content as no older than it was.
+    /// `make` and its like must see new content as new, and the same content as no older than it
+    /// was.
     fn dated(&self, mut blueprint: Blueprint, old: Option<&Side>, same_content: bool) -> Blueprint {
         if let Some(old) = old.filter(|_| !self.keeps_times) {
-            blueprint.inode.modified = if same_content { old.inode.modified } else { self.db.now() };
+            blueprint.inode.modified = if same_content {
+                old.inode.modified
+            } else {
+                self.db.now()
+            };
         }
         blueprint
     }
@@ -263,28 +367,47 @@ impl Grafter<'_, '_> {
                 && (old.ino == new.ino || old.inode.links == new.inode.links)
                 && !self.claimed.contains(&old.ino);
             // A name elsewhere changes with it only if it is the very file that is put back.
-            let root =
-                self.folders.get(usize::from(!self.graft.destination.is_empty())).map_or(Ino::NONE, |(root, _)| *root);
-            let is_counterpart =
-                is_counterpart && (old.ino == new.ino || !self.now.has_name_outside(old.ino, &old.inode, root)?);
+            let root = self
+                .folders
+                .get(usize::from(!self.graft.destination.is_empty()))
+                .map_or(Ino::NONE, |(root, _)| *root);
+            let is_counterpart = is_counterpart
+                && (old.ino == new.ino || !self.now.has_name_outside(old.ino, &old.inode, root)?);
             same_content = self.db.shares_content((self.now, old), source)?;
             let is_same = same_content
                 && (old.inode.modified == new.inode.modified || !self.keeps_times)
                 && self.db.has_same_attributes((self.now, old), source)?;
-            if is_counterpart && (is_same || (self.owns(&old.inode) && (same_content || old.inode.kind == Kind::File)))
+            if is_counterpart
+                && (is_same
+                    || (self.owns(&old.inode) && (same_content || old.inode.kind == Kind::File)))
             {
-                self.claimed.extend(old.inode.has_other_names().then_some(old.ino));
-                self.copies.extend(new.inode.has_other_names().then_some((new.ino, old.ino)));
-                if !is_same || (self.graft.subject.is_none() && old.inode.origin != new.inode.origin) {
+                if old.inode.has_other_names() {
+                    self.claimed.insert(old.ino);
+                }
+                if new.inode.has_other_names() {
+                    self.copies.insert(new.ino, old.ino);
+                }
+                if !is_same
+                    || (self.graft.subject.is_none() && old.inode.origin != new.inode.origin)
+                {
                     self.require_as_guest(old.ino)?;
                     if !same_content {
                         self.require_dispensable(old)?;
                     }
-                    self.growth += i128::from(new.inode.allocated) - i128::from(old.inode.allocated);
+                    self.growth +=
+                        i128::from(new.inode.allocated) - i128::from(old.inode.allocated);
                     let blueprint = self.dated(self.blueprint(new)?, Some(old), same_content);
-                    let blueprint =
-                        if same_content { Blueprint { data: Data::Unchanged, ..blueprint } } else { blueprint };
-                    self.editor.as_mut().map_or(Ok(()), |editor| editor.update(old.ino, &blueprint))?;
+                    let blueprint = if same_content {
+                        Blueprint {
+                            data: Data::Unchanged,
+                            ..blueprint
+                        }
+                    } else {
+                        blueprint
+                    };
+                    if let Some(editor) = self.editor.as_mut() {
+                        editor.update(old.ino, &blueprint)?;
+                    }
                 }
                 return Ok(!is_same);
             }
@@ -293,11 +416,16 @@ impl Grafter<'_, '_> {
         match copy {
             Some(copy) => {
                 self.require(name.folder, WRITE)?;
-                self.editor.as_mut().map_or(Ok(()), |editor| editor.link(copy, name))?
+                self.editor
+                    .as_mut()
+                    .map_or(Ok(()), |editor| editor.link(copy, name))?
             }
             None => {
-                let ino = self.create(name, &self.dated(self.blueprint(new)?, old, same_content))?;
-                self.copies.extend(new.inode.has_other_names().then_some((new.ino, ino)));
+                let ino =
+                    self.create(name, &self.dated(self.blueprint(new)?, old, same_content))?;
+                if new.inode.has_other_names() {
+                    self.copies.insert(new.ino, ino);
+                }
             }
         }
         Ok(true)
@@ -307,35 +435,53 @@ impl Grafter<'_, '_> {
 impl Visitor for Grafter<'_, '_> {
     fn enter(&mut self, delta: &Delta) -> Result<bool> {
         if self.leaves(delta)? {
-            self.folders.last_mut().into_iter().for_each(|(_, keeps)| *keeps |= delta.old.is_some());
+            if let Some((_, keeps)) = self.folders.last_mut() {
+                *keeps |= delta.old.is_some();
+            }
             return Ok(false);
         }
         if let Some(old) = delta.old.as_ref().filter(|old| old.is_folder()) {
             self.require(old.ino, READ | SEARCH)?;
-            self.graft
-                .subject
-                .zip(delta.new.as_ref())
-                .map_or(Ok(()), |(subject, new)| subject.require_readable(self.graft.caller, new.ino, &new.inode))?;
+            if let Some((subject, new)) = self.graft.subject.zip(delta.new.as_ref()) {
+                subject.require_readable(self.graft.caller, new.ino, &new.inode)?;
+            }
             self.folders.push((old.ino, false));
             return Ok(true);
         }
         let Some(new) = &delta.new else {
-            delta.sides().try_for_each(|old| self.unlink(old))?;
-            return self.record(Difference::Deleted(delta.path.clone())).map(|()| false);
+            for old in delta.sides() {
+                self.unlink(old)?;
+            }
+            return self
+                .record(Difference::Deleted(delta.path.clone()))
+                .map(|()| false);
         };
-        self.graft
-            .subject
-            .map_or(Ok(()), |subject| subject.require_readable(self.graft.caller, new.ino, &new.inode))?;
+        if let Some(subject) = self.graft.subject {
+            subject.require_readable(self.graft.caller, new.ino, &new.inode)?;
+        }
         let whole_path = [self.graft.destination, &delta.path].concat();
-        let (Some((folder, _)), Some((_, name))) = (self.folders.last(), path::split(&whole_path)) else {
+        let (Some((folder, _)), Some((_, name))) = (self.folders.last(), path::split(&whole_path))
+        else {
             return Err(Errno::ISDIR.into());
         };
         let name = Name::new(*folder, name);
         // What was here, of another kind, may have had to stay.
-        let is_taken = |editor: &&mut Editor| editor.view.entry(name.folder, &name.name).map(|entry| entry.is_some());
+        let is_taken = |editor: &&mut Editor| {
+            editor
+                .view
+                .entry(name.folder, &name.name)
+                .map(|entry| entry.is_some())
+        };
         if delta.old.is_none() && self.editor.as_ref().map_or(Ok(false), is_taken)? {
             let reason = "what is there now is left alone".into();
-            return tell(self.notes, Note::Skipped { path: delta.path.clone(), reason }).map(|()| false);
+            return tell(
+                self.notes,
+                Note::Skipped {
+                    path: delta.path.clone(),
+                    reason,
+                },
+            )
+            .map(|()| false);
         }
         if new.is_folder() {
             let ino = self.create(&name, &self.blueprint(new)?)?;
@@ -344,7 +490,11 @@ impl Visitor for Grafter<'_, '_> {
             return Ok(false);
         }
         let path = delta.path.clone();
-        self.record(if delta.old.is_some() { Difference::Modified(path) } else { Difference::Added(path) })?;
+        self.record(if delta.old.is_some() {
+            Difference::Modified(path)
+        } else {
+            Difference::Added(path)
+        })?;
         Ok(true)
     }
 
@@ -352,22 +502,32 @@ impl Visitor for Grafter<'_, '_> {
         let (ino, keeps_some) = self.folders.pop().expect("it was entered");
         let Some(new) = &delta.new else {
             if keeps_some {
-                self.folders.last_mut().into_iter().for_each(|(_, keeps)| *keeps = true);
+                if let Some((_, keeps)) = self.folders.last_mut() {
+                    *keeps = true;
+                }
                 return Ok(());
             }
-            delta.sides().try_for_each(|old| self.unlink(old))?;
+            for old in delta.sides() {
+                self.unlink(old)?;
+            }
             return self.record(Difference::Deleted(delta.path.clone()));
         };
         let source = (self.graft.source.0, new);
-        let is_same =
-            delta.old.as_ref().map_or(Ok(true), |old| self.db.has_same_attributes((self.now, old), source))?;
+        let is_same = delta.old.as_ref().map_or(Ok(true), |old| {
+            self.db.has_same_attributes((self.now, old), source)
+        })?;
         if delta.old.as_ref().is_some_and(|old| !self.owns(&old.inode)) {
             return Ok(());
         }
         if !is_same {
             self.record(Difference::Modified(delta.path.clone()))?;
         }
-        let Some(current) = self.editor.as_ref().map(|editor| editor.view.inode(ino)).transpose()? else {
+        let Some(current) = self
+            .editor
+            .as_ref()
+            .map(|editor| editor.view.inode(ino))
+            .transpose()?
+        else {
             return Ok(());
         };
         if !is_same
@@ -376,7 +536,9 @@ impl Visitor for Grafter<'_, '_> {
         {
             self.require_as_guest(ino)?;
             let blueprint = self.blueprint(new)?;
-            self.editor.as_mut().map_or(Ok(()), |editor| editor.update(ino, &blueprint))?;
+            if let Some(editor) = self.editor.as_mut() {
+                editor.update(ino, &blueprint)?;
+            }
         }
         Ok(())
     }

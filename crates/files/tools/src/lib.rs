@@ -1,8 +1,9 @@
 //! Restore, merge, undo, import and export, and the making of snapshots and branches.
 //!
-//! Each reads views that stay as they are, and changes one branch in one large transaction. No kernel stands in front
-//! of them, so they check access themselves. Going through the file system interface was rejected: it would copy
-//! content that can be shared, and a crash could leave half of the job done.
+//! Each reads views that stay as they are, and changes one branch in one large transaction. No
+//! kernel stands in front of them, so they check access themselves. Going through the file system
+//! interface was rejected: it would copy content that can be shared, and a crash could leave half
+//! of the job done.
 
 mod export;
 mod graft;

@@ -1,7 +1,5 @@
 //! Snapshots and branches of what a mount shows, and switching its folders' history.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use annal_branch::{Blueprint, Editor};
@@ -9,8 +7,8 @@ use annal_engine::Need;
 use annal_fs::{Caller, Errno, Kind};
 use annal_history::{Delta, Step, local_time, parse_steps, walk_tree};
 use annal_rows::{
-    BranchState, Change, Database, Entry, Error, Ino, Inode, MAIN, NOW, ROOT, Result, Seq, Side, View, declined,
-    normal_name, path, unless,
+    BranchState, Change, Database, Entry, Error, Ino, Inode, MAIN, NOW, ROOT, Result, Seq, Side,
+    View, declined, normal_name, path, unless,
 };
 
 use crate::Tools;
@@ -20,10 +18,12 @@ const MAX_GLOBS: usize = 1000;
 
 impl Tools<'_> {
     pub fn create_snapshot(&self, name: &str) -> Result<()> {
-        self.branch_to_change()?.create_snapshot(checked_name(self.db(), name)?)
+        self.branch_to_change()?
+            .create_snapshot(checked_name(self.db(), name)?)
     }
 
-    /// From a moment, or else from what this shows. After `lasts`, it is deleted once it is not in use.
+    /// From a moment, or else from what this shows. After `lasts`, it is deleted once it is not in
+    /// use.
     pub fn create_branch(
         &self,
         caller: &Caller,
@@ -34,15 +34,31 @@ impl Tools<'_> {
         self.add_branch(caller, name, from, lasts, &self.db().erasing.read())
     }
 
-    /// For a client's changes that came too late. Gives `EAGAIN` while a path is being forgotten, since that waits for
-    /// the client.
-    pub fn create_branch_for_unsent(&self, author: u32, name: &str, from: Option<u64>) -> Result<()> {
+    /// For a client's changes that came too late. Gives `EAGAIN` while a path is being forgotten,
+    /// since that waits for the client.
+    pub fn create_branch_for_unsent(
+        &self,
+        author: u32,
+        name: &str,
+        from: Option<u64>,
+    ) -> Result<()> {
         let no_forgetting = self.db().erasing.try_read().ok_or(Errno::AGAIN)?;
         let add = |from: Option<String>| {
-            self.add_branch(&Caller::new(author, author, Vec::new()), name, from.as_deref(), None, &no_forgetting)
+            self.add_branch(
+                &Caller::new(author, author, Vec::new()),
+                name,
+                from.as_deref(),
+                None,
+                &no_forgetting,
+            )
         };
-        // On any other state the changes may not fit, so only the moment's being gone is a reason to take one.
-        let is_kept = |moment: &u64| self.db().require_kept(&self.names.base.at(Seq(*moment))).is_ok();
+        // On any other state the changes may not fit, so only the moment's being gone is a reason
+        // to take one.
+        let is_kept = |moment: &u64| {
+            self.db()
+                .require_kept(&self.names.base.at(Seq(*moment)))
+                .is_ok()
+        };
         match add(from.filter(is_kept).map(|moment| format!("={moment}"))) {
             Err(Error::Declined { .. }) => add(None),
             added => added,
@@ -57,8 +73,12 @@ impl Tools<'_> {
         lasts: Option<Duration>,
         _no_forgetting: &annal_env::sync::RwLockReadGuard<()>,
     ) -> Result<()> {
-        let (db, base, name) = (self.db(), &self.names.base, checked_name(self.db(), name)?);
-        let from = from.map_or(Ok(base.clone()), |moment| self.names.history.moment(base, moment))?;
+        let db = self.db();
+        let base = &self.names.base;
+        let name = checked_name(self.db(), name)?;
+        let from = from.map_or(Ok(base.clone()), |moment| {
+            self.names.history.moment(base, moment)
+        })?;
         // Only the rules of main would cap it, and not those that its parent has been given since.
         if caller.guest.is_some() && from.branch() != MAIN && from.until() != NOW {
             return Err(declined(
@@ -68,23 +88,39 @@ impl Tools<'_> {
         }
         let branches = self.branches()?;
         branches.settle_all()?;
-        let ((from, _held), now) = (db.freeze(&from)?, db.env().wall());
+        let (from, _held) = db.freeze(&from)?;
+        let now = db.env().wall();
         let times = (
             now,
-            lasts.map(|lasts| db.latest_likely_time().saturating_add(lasts.as_nanos().try_into().unwrap_or(i64::MAX))),
+            lasts.map(|lasts| {
+                db.latest_likely_time()
+                    .saturating_add(lasts.as_nanos().try_into().unwrap_or(i64::MAX))
+            }),
         );
         // One that needs its gaps closed first stays hidden until they are.
-        let state = if from.may_have_gaps() { BranchState::Draft } else { BranchState::Named(name.clone()) };
+        let state = if from.may_have_gaps() {
+            BranchState::Draft
+        } else {
+            BranchState::Named(name.clone())
+        };
 
         let id = db.edit_catalog(|catalog| {
-            catalog.require_free(&name).and_then(|()| catalog.add_branch(&from, state, times))
+            catalog
+                .require_free(&name)
+                .and_then(|()| catalog.add_branch(&from, state, times))
         })?;
         if from.may_have_gaps() {
-            let closed = branches.get(id).large_transaction(caller.uid, Need::Rows, |editor| close_gaps(editor, &from));
+            let closed = branches
+                .get(id)
+                .large_transaction(caller.uid, Need::Rows, |editor| close_gaps(editor, &from));
 
             db.edit_catalog(|catalog| {
                 let named = closed.and_then(|_| catalog.require_free(&name));
-                let state = if named.is_ok() { BranchState::Named(name) } else { BranchState::Deleted };
+                let state = if named.is_ok() {
+                    BranchState::Named(name)
+                } else {
+                    BranchState::Deleted
+                };
                 catalog.change_branch(id, |branch| branch.state = state);
                 Ok(named)
             })??;
@@ -92,8 +128,15 @@ impl Tools<'_> {
         db.sync()
     }
 
-    /// With `glob`, for the folders below the path that have such a name, now and later. Returns how many changed.
-    pub fn set_history(&self, caller: &Caller, path: &[u8], off: bool, glob: Option<&str>) -> Result<u64> {
+    /// With `glob`, for the folders below the path that have such a name, now and later. Returns
+    /// how many changed.
+    pub fn set_history(
+        &self,
+        caller: &Caller,
+        path: &[u8],
+        off: bool,
+        glob: Option<&str>,
+    ) -> Result<u64> {
         let db = self.db();
         let branch = self.branch_to_change()?;
         let view = &branch.view;
@@ -112,17 +155,23 @@ impl Tools<'_> {
                 "turn that one's on, or move this one out of it",
             ));
         }
-        let matcher = glob.map(|glob| self.set_glob(root.ino, glob, off)).transpose()?;
+        let matcher = glob
+            .map(|glob| self.set_glob(root.ino, glob, off))
+            .transpose()?;
         let mut changed = 0;
         walk_tree(db, &subject.view, root.clone(), &mut |delta: &Delta| {
-            let Some(Side { name, ino, inode }) = delta.new.as_ref().filter(|side| side.is_folder()) else {
+            let Some(Side { name, ino, inode }) =
+                delta.new.as_ref().filter(|side| side.is_folder())
+            else {
                 return Ok(false);
             };
             let is_meant = matcher
                 .as_ref()
-                .is_none_or(|glob| !delta.path.is_empty() && glob.is_match(OsStr::from_bytes(&name.name)));
+                .is_none_or(|glob| !delta.path.is_empty() && glob.is_match(&name.name));
             if is_meant && inode.history_off.is_some() != off {
-                let set = branch.writer(Need::Nothing)?.set_history(caller.uid, *ino, off);
+                let set = branch
+                    .writer(Need::Nothing)?
+                    .set_history(caller.uid, *ino, off);
                 changed += u64::from(unless(Errno::NOENT, set)?.is_some());
             }
             Ok(matcher.is_some() && !(is_meant && off))
@@ -130,12 +179,15 @@ impl Tools<'_> {
         db.sync().map(|()| changed)
     }
 
-    fn set_glob(&self, folder: Ino, glob: &str, off: bool) -> Result<globset::GlobMatcher> {
+    fn set_glob(&self, folder: Ino, glob: &str, off: bool) -> Result<annal_matcher::Matcher> {
         let glob = glob.trim_end_matches('/');
-        let parsed =
-            globset::Glob::new(glob).ok().filter(|_| !glob.is_empty() && !glob.contains('/') && glob.len() <= 255);
+        let parsed = annal_rows::compile_glob(glob)
+            .filter(|_| !glob.is_empty() && !glob.contains('/') && glob.len() <= 255);
         let parsed = parsed.ok_or_else(|| {
-            declined(format!("{glob:?} is not a pattern for a name"), "write one like node_modules or '*.cache'")
+            declined(
+                format!("{glob:?} is not a pattern for a name"),
+                "write one like node_modules or '*.cache'",
+            )
         })?;
         let rule = (folder, glob.to_owned());
         self.db().edit_catalog(|catalog| {
@@ -147,9 +199,11 @@ impl Tools<'_> {
             }
             catalog.change_settings(|settings| {
                 settings.off_globs.retain(|other| *other != rule);
-                settings.off_globs.extend(off.then_some(rule));
+                if off {
+                    settings.off_globs.push(rule);
+                }
             });
-            Ok(parsed.compile_matcher())
+            Ok(parsed)
         })
     }
 }
@@ -159,23 +213,33 @@ fn checked_name(db: &Database, name: &str) -> Result<String> {
     let name = normal_name(name);
     let is_odd = |character: char| character.is_control() || matches!(character, '/' | ',');
     let problem = match parse_steps(name.as_bytes(), &local_time(db)).as_deref() {
-        _ if name.is_empty() || name.len() > MAX_NAME_BYTES => format!("must have 1 to {MAX_NAME_BYTES} bytes"),
-        _ if name.contains(is_odd) || name.contains("@@") => "holds /, a comma, @@ or a control character".into(),
+        _ if name.is_empty() || name.len() > MAX_NAME_BYTES => {
+            format!("must have 1 to {MAX_NAME_BYTES} bytes")
+        }
+        _ if name.contains(is_odd) || name.contains("@@") => {
+            "holds /, a comma, @@ or a control character".into()
+        }
         _ if name.trim() != name || name.starts_with(['@', '=']) => {
             "starts or ends with a space, or starts with @ or =".into()
         }
         Some([Step::Name(_)]) => return Ok(name),
         _ => "reads as a moment".into(),
     };
-    Err(declined(format!("the name {name:?} {problem}"), "choose one like before-upgrade or release-1.2"))
+    Err(declined(
+        format!("the name {name:?} {problem}"),
+        "choose one like before-upgrade or release-1.2",
+    ))
 }
 
-/// Puts an empty folder in the place of each whose history was off, since only scraps are left of what it held.
+/// Puts an empty folder in the place of each whose history was off, since only scraps are left of
+/// what it held.
 fn close_gaps(editor: &mut Editor, from: &View) -> Result<()> {
     let folders = from.off_folders().collect::<Result<Vec<_>>>()?;
 
     for ino in folders {
-        let Some(old) = from.linked_inode(ino)? else { continue };
+        let Some(old) = from.linked_inode(ino)? else {
+            continue;
+        };
         if ino == ROOT {
             return Err(declined(
                 "the whole volume's history was off at that moment",
@@ -184,11 +248,35 @@ fn close_gaps(editor: &mut Editor, from: &View) -> Result<()> {
         } else if from.is_off_inside(old.home.folder)? {
             continue;
         }
-        let blueprint = Blueprint::of(editor.db, from, &Side { name: old.home.clone(), ino, inode: old.clone() })?;
+        let blueprint = Blueprint::of(
+            editor.db,
+            from,
+            &Side {
+                name: old.home.clone(),
+                ino,
+                inode: old.clone(),
+            },
+        )?;
         editor.step(|transaction| {
-            transaction.replace_entry(&old.home, Some(Entry { ino, kind: Kind::Folder, renamed: false }), None)?;
-            transaction.put_inode(ino, &Inode { links: 0, ..old.clone() });
-            transaction.changes.push(Change::Unlinked(ino, old.home.clone()));
+            transaction.replace_entry(
+                &old.home,
+                Some(Entry {
+                    ino,
+                    kind: Kind::Folder,
+                    renamed: false,
+                }),
+                None,
+            )?;
+            transaction.put_inode(
+                ino,
+                &Inode {
+                    links: 0,
+                    ..old.clone()
+                },
+            );
+            transaction
+                .changes
+                .push(Change::Unlinked(ino, old.home.clone()));
             Ok(())
         })?;
         editor.create(Some(&old.home), editor.new_ino()?, &blueprint)?;

@@ -1,14 +1,14 @@
 //! What the commands that change trees are given, and what they report.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 
 use annal_history::{Difference, Notes};
+use annal_matcher::{Matcher, Syntax};
 use annal_rows::{Result, Seq, declined};
-use globset::{GlobBuilder, GlobSet};
 use serde::{Deserialize, Serialize};
 
-/// A large transaction holds up other writers, so it tells nothing until it has ended, and then at most this much.
+/// A large transaction holds up other writers, so it tells nothing until it has ended, and then at
+/// most this much.
 const NOTES_DEFERRED: usize = 10_000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,7 +26,9 @@ pub struct Selection {
 pub(crate) fn deferring<T>(notes: Notes, work: impl FnOnce(Notes) -> T) -> T {
     let mut waiting = Vec::new();
     let result = work(&mut |note| {
-        waiting.extend((waiting.len() < NOTES_DEFERRED).then_some(note));
+        if waiting.len() < NOTES_DEFERRED {
+            waiting.push(note);
+        }
         true
     });
     waiting.into_iter().all(notes);
@@ -51,7 +53,10 @@ pub struct Outcome {
 
 impl Outcome {
     pub(crate) fn made_by(self, transaction: Option<Seq>) -> Self {
-        Self { change: transaction.map(u64::from), ..self }
+        Self {
+            change: transaction.map(u64::from),
+            ..self
+        }
     }
 
     pub(crate) fn count(&mut self, difference: &Difference) {
@@ -66,31 +71,79 @@ impl Outcome {
 
 /// What a [`Selection`] leaves alone.
 #[derive(Clone, Default)]
-pub struct Excludes(GlobSet);
+pub struct Excludes(Option<Arc<Matcher>>);
 
 impl Excludes {
     pub fn new(patterns: &[String]) -> Result<Self> {
-        let refusal = |error: globset::Error| {
-            declined(error.to_string(), "write a pattern like *.o, node_modules or docs/**/*.pdf")
-        };
-        let glob = |pattern: &String| {
+        if patterns.is_empty() {
+            return Ok(Self(None));
+        }
+        let from_the_top = |pattern: &String| {
             let pattern = pattern.trim_end_matches('/');
-            let whole = match pattern.contains('/') {
-                true => pattern.trim_start_matches("./").trim_start_matches('/').to_owned(),
-                false => format!("**/{pattern}"),
-            };
-            GlobBuilder::new(&whole).literal_separator(true).build()
+            if pattern.contains('/') {
+                pattern
+                    .trim_start_matches("./")
+                    .trim_start_matches('/')
+                    .into()
+            } else {
+                format!("**/{pattern}").into_bytes()
+            }
         };
-        patterns
-            .iter()
-            .map(glob)
-            .collect::<std::result::Result<Vec<_>, _>>()
-            .and_then(GlobSet::new)
-            .map(Self)
-            .map_err(refusal)
+        match Matcher::of_globs(
+            Syntax::PathGlob,
+            patterns.iter().map(from_the_top).collect(),
+        ) {
+            Ok(matcher) => Ok(Self(Some(Arc::new(matcher)))),
+            Err(error) => {
+                let pattern = error
+                    .pattern
+                    .map_or(String::new(), |at| format!(" {:?}", patterns[at]));
+                let hint = "write a pattern like *.o, node_modules or docs/**/*.pdf";
+                Err(declined(
+                    format!("cannot exclude{pattern}: {}", error.cause),
+                    hint,
+                ))
+            }
+        }
     }
 
+    /// The path is empty, or starts with a `/`.
     pub fn covers(&self, path: &[u8]) -> bool {
-        !self.0.is_empty() && path.get(1..).is_some_and(|relative| self.0.is_match(OsStr::from_bytes(relative)))
+        match (&self.0, path.get(1..)) {
+            (Some(matcher), Some(relative)) => matcher.is_match(relative),
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_is_excluded_at_any_depth_and_a_path_from_the_top() {
+        for (pattern, path, is_covered) in [
+            ("*.o", &b"/a/b/c.o"[..], true),
+            ("*.o", b"/\xff.o", true),
+            ("*.o", b"/a.o/b", false),
+            ("caf?", "/café".as_bytes(), true),
+            ("build/", b"/src/build", true),
+            ("./docs/*.pdf", b"/docs/a.pdf", true),
+            ("docs/*.pdf", b"/docs/old/a.pdf", false),
+            ("docs/*.pdf", b"/src/docs/a.pdf", false),
+            ("docs/**/*.pdf", b"/docs/a.pdf", true),
+            ("docs/**/*.pdf", b"/docs/x/y/a.pdf", true),
+            ("docs/**", b"/docs/x/y", true),
+            ("docs/**", b"/docs", false),
+            ("{a,b}[!x]", b"/d/by", true),
+            ("*", b"", false),
+        ] {
+            assert_eq!(
+                Excludes::new(&[pattern.into()]).unwrap().covers(path),
+                is_covered,
+                "{pattern}"
+            );
+        }
+        assert!(Excludes::new(&["[a".into()]).is_err());
     }
 }

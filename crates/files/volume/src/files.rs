@@ -5,8 +5,8 @@ use std::sync::Arc;
 use annal_branch::Branch;
 use annal_engine::{Need, Progress};
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, Listed, Lookup, NewNode, NodeId, Observer,
-    Open, Rename, Result, Seek, Usage, Write, Xattr,
+    Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, Listed, Lookup,
+    NewNode, NodeId, Observer, Open, Rename, Result, Seek, Usage, Write, Xattr,
 };
 use annal_history::{DOTS, Node, Target, join_node, split_node};
 use annal_rows::acl::READ;
@@ -32,7 +32,9 @@ pub struct Files {
 impl Files {
     pub fn new(volume: Arc<Volume>, options: FilesOptions) -> annal_rows::Result<Self> {
         let names = Namespace::new(&volume.history, options)?;
-        let branches = volume.branches_in_use().filter(|_| names.base.until() == NOW);
+        let branches = volume
+            .branches_in_use()
+            .filter(|_| names.base.until() == NOW);
         Ok(Self {
             branch: branches.map(|branches| branches.get(names.base.branch())),
             readahead: Readahead::new(volume.db.clone()),
@@ -49,12 +51,19 @@ impl Files {
 
     /// For restoring, merging, importing and the like.
     pub fn tools(&self) -> Tools<'_> {
-        Tools { names: &self.names, branches: self.volume.branches_in_use(), team: &self.volume.team }
+        Tools {
+            names: &self.names,
+            branches: self.volume.branches_in_use(),
+            team: &self.volume.team,
+        }
     }
 
     /// For access rules, tokens and the audit.
     pub fn sharing(&self) -> Sharing<'_> {
-        Sharing { team: &self.volume.team, names: &self.names }
+        Sharing {
+            team: &self.volume.team,
+            names: &self.names,
+        }
     }
 
     /// Only for an admin. The path need not exist any more.
@@ -66,7 +75,8 @@ impl Files {
         annal_reclaim::space_use(&self.volume.db, &self.names.base, path)
     }
 
-    /// Only for an admin. It erases the path on every branch. `progress` gets the bytes rewritten, and those in all.
+    /// Only for an admin. It erases the path on every branch. `progress` gets the bytes rewritten,
+    /// and those in all.
     pub fn erase(
         &self,
         caller: &Caller,
@@ -76,7 +86,10 @@ impl Files {
     ) -> annal_rows::Result<Forgotten> {
         self.names.require_present(path)?;
         let branch = self.names.branch_to_change()?;
-        self.volume.writer()?.collector.forget((branch, path), keeps_present, caller.uid, progress)
+        self.volume
+            .writer()?
+            .collector
+            .forget((branch, path), keeps_present, caller.uid, progress)
     }
 
     /// For when its front end has ended, although something may still refer to it.
@@ -126,9 +139,12 @@ impl Files {
         need: Need,
         change: impl FnMut(&mut annal_branch::Writer) -> annal_rows::Result<()>,
     ) -> Result<()> {
-        let is_moment =
-            |errno| matches!(errno, Errno::NOENT | Errno::NAMETOOLONG) && self.names.split_moment(name).is_some();
-        self.change(caller, need, change).map_err(|errno| if is_moment(errno) { Errno::ROFS } else { errno })
+        let is_moment = |errno| {
+            matches!(errno, Errno::NOENT | Errno::NAMETOOLONG)
+                && self.names.split_moment(name).is_some()
+        };
+        self.change(caller, need, change)
+            .map_err(|errno| if is_moment(errno) { Errno::ROFS } else { errno })
     }
 
     fn read_rows<T>(
@@ -138,10 +154,13 @@ impl Files {
         mut read: impl FnMut(&View, Ino) -> annal_rows::Result<T>,
     ) -> Result<T> {
         let (view, ino) = self.names.inode_of(node)?.ok_or(made)?;
-        self.even_if_deleted(&view, ino, |view| self.volume.db.read(view, |view| read(view, ino)))
+        self.even_if_deleted(&view, ino, |view| {
+            self.volume.db.read(view, |view| read(view, ino))
+        })
     }
 
-    /// A writer elsewhere does not know what is open here, and so deletes it. That is then read as it last was.
+    /// A writer elsewhere does not know what is open here, and so deletes it. That is then read as
+    /// it last was.
     fn even_if_deleted<T>(
         &self,
         view: &View,
@@ -154,11 +173,15 @@ impl Files {
             return result;
         }
         // What was deleted before cannot be open, and a client must not reach it by its number.
-        let died = db.read(view, |view| view.death(RowKey::inode(ino)))?.filter(|died| *died > self.began);
+        let died = db
+            .read(view, |view| view.death(RowKey::inode(ino)))?
+            .filter(|died| *died > self.began);
         let last = view.at(died.ok_or(Errno::NOENT)? - 1);
         let inode = last.inode(ino)?;
         // Where history is off, the last rows that were kept are not the last that it had.
-        if inode.kind == Kind::Folder || (last.may_have_gaps() && last.is_off_inside(inode.home.folder)?) {
+        if inode.kind == Kind::Folder
+            || (last.may_have_gaps() && last.is_off_inside(inode.home.folder)?)
+        {
             return result;
         }
         let result = read(&last);
@@ -175,7 +198,9 @@ impl Files {
         open: bool,
     ) -> Result<Attributes> {
         let folder = self.changeable(folder)?;
-        let (ino, inode) = self.change(caller, Need::Rows, |writer| writer.make(caller, folder, name, new, open))?;
+        let (ino, inode) = self.change(caller, Need::Rows, |writer| {
+            writer.make(caller, folder, name, new, open)
+        })?;
         Ok(inode.attributes(ino.node()))
     }
 }
@@ -183,7 +208,9 @@ impl Files {
 impl FileSystem for Files {
     fn lookup(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Lookup> {
         let outcome = |lookup: &Lookup| lookup.found.map(|_| 0).ok_or(Errno::NOENT);
-        self.traced_as(Call::named("lookup", folder, name), outcome, || Ok(self.names.lookup(caller, folder, name)?))
+        self.traced_as(Call::named("lookup", folder, name), outcome, || {
+            Ok(self.names.lookup(caller, folder, name)?)
+        })
     }
 
     fn forget(&self, node: NodeId, lookups: u64) {
@@ -191,13 +218,29 @@ impl FileSystem for Files {
     }
 
     fn attributes(&self, node: NodeId) -> Result<Attributes> {
-        self.traced(Call::on("stat", node), || Ok(self.names.attributes(node)?))
+        self.traced(Call::on("stat", node), || {
+            Ok(self.names.attributes(node)?)
+        })
     }
 
-    fn set_attributes(&self, caller: &Caller, node: NodeId, change: &AttributeChange) -> Result<Attributes> {
+    fn set_attributes(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        change: &AttributeChange,
+    ) -> Result<Attributes> {
         self.traced(Call::on("attr", node), || {
-            let (ino, need) = (self.changeable(node)?, if change.size == Some(0) { Need::Nothing } else { Need::Rows });
-            Ok(self.change(caller, need, |writer| writer.set_attributes(caller, ino, change))?.attributes(node))
+            let ino = self.changeable(node)?;
+            let need = if change.size == Some(0) {
+                Need::Nothing
+            } else {
+                Need::Rows
+            };
+            Ok(self
+                .change(caller, need, |writer| {
+                    writer.set_attributes(caller, ino, change)
+                })?
+                .attributes(node))
         })
     }
 
@@ -211,50 +254,106 @@ impl FileSystem for Files {
         })
     }
 
-    fn make(&self, caller: &Caller, folder: NodeId, name: &[u8], new: &NewNode) -> Result<Attributes> {
-        self.traced(Call::named(if new.kind == Kind::Folder { "mkdir" } else { "create" }, folder, name), || {
-            self.new_node(caller, folder, Some(name), new, false)
-        })
+    fn make(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        name: &[u8],
+        new: &NewNode,
+    ) -> Result<Attributes> {
+        self.traced(
+            Call::named(
+                if new.kind == Kind::Folder {
+                    "mkdir"
+                } else {
+                    "create"
+                },
+                folder,
+                name,
+            ),
+            || self.new_node(caller, folder, Some(name), new, false),
+        )
     }
 
-    fn create(&self, caller: &Caller, folder: NodeId, name: Option<&[u8]>, new: &NewNode) -> Result<Attributes> {
-        self.traced(Call::named("create", folder, name.unwrap_or_default()), || {
-            self.new_node(caller, folder, name, &NewNode { kind: Kind::File, ..*new }, true)
-        })
+    fn create(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        name: Option<&[u8]>,
+        new: &NewNode,
+    ) -> Result<Attributes> {
+        self.traced(
+            Call::named("create", folder, name.unwrap_or_default()),
+            || {
+                self.new_node(
+                    caller,
+                    folder,
+                    name,
+                    &NewNode {
+                        kind: Kind::File,
+                        ..*new
+                    },
+                    true,
+                )
+            },
+        )
     }
 
-    fn link(&self, caller: &Caller, node: NodeId, folder: NodeId, name: &[u8]) -> Result<Attributes> {
+    fn link(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        folder: NodeId,
+        name: &[u8],
+    ) -> Result<Attributes> {
         self.traced(Call::named("link", folder, name), || {
-            let (name, ino) = (self.name(folder, name)?, self.changeable(node).map_err(|_| Errno::XDEV)?);
-            Ok(self.change(caller, Need::Rows, |writer| writer.link(caller, ino, &name))?.attributes(node))
+            let name = self.name(folder, name)?;
+            let ino = self.changeable(node).map_err(|_| Errno::XDEV)?;
+            Ok(self
+                .change(caller, Need::Rows, |writer| writer.link(caller, ino, &name))?
+                .attributes(node))
         })
     }
 
     fn unlink(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
         self.traced(Call::named("delete", folder, name), || {
             let entry = self.name(folder, name)?;
-            self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, false))
+            self.change_name(caller, name, Need::Nothing, |writer| {
+                writer.remove(caller, &entry, false)
+            })
         })
     }
 
     fn remove_folder(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<()> {
         self.traced(Call::named("rmdir", folder, name), || {
             let entry = self.name(folder, name)?;
-            self.change_name(caller, name, Need::Nothing, |writer| writer.remove(caller, &entry, true))
+            self.change_name(caller, name, Need::Nothing, |writer| {
+                writer.remove(caller, &entry, true)
+            })
         })
     }
 
-    fn rename(&self, caller: &Caller, from: (NodeId, &[u8]), to: (NodeId, &[u8]), how: Rename) -> Result<()> {
+    fn rename(
+        &self,
+        caller: &Caller,
+        from: (NodeId, &[u8]),
+        to: (NodeId, &[u8]),
+        how: Rename,
+    ) -> Result<()> {
         self.traced(Call::named("rename", to.0, to.1), || {
-            let (source, target) = (self.name(from.0, from.1)?, self.name(to.0, to.1)?);
-            // Replacing what a moment shows is a change to the past, although no entry has that name.
+            let source = self.name(from.0, from.1)?;
+            let target = self.name(to.0, to.1)?;
+            // Replacing what a moment shows is a change to the past, although no entry has that
+            // name.
             if self.names.split_moment(to.1).is_some()
                 && let Some(shown) = self.lookup(caller, to.0, to.1)?.found
             {
                 self.forget(shown.node, 1);
                 self.changeable(shown.node)?;
             }
-            self.change_name(caller, from.1, Need::Rows, |writer| writer.rename(caller, &source, &target, how))
+            self.change_name(caller, from.1, Need::Rows, |writer| {
+                writer.rename(caller, &source, &target, how)
+            })
         })
     }
 
@@ -262,21 +361,34 @@ impl FileSystem for Files {
         self.traced(Call::on("open", node), || {
             if how.writing {
                 let ino = self.changeable(node)?;
-                return self.change(caller, Need::Nothing, |writer| writer.open(ino, how)).map(|()| true);
+                return self
+                    .change(caller, Need::Nothing, |writer| writer.open(ino, how))
+                    .map(|()| true);
             }
             let keep = match self.names.node(node)? {
                 Node::Base(ino) if self.names.base.until() != NOW => {
-                    return Ok(self.names.require_now_on_base(caller, ino, READ).map(|()| true)?);
+                    return Ok(self
+                        .names
+                        .require_now_on_base(caller, ino, READ)
+                        .map(|()| true)?);
                 }
                 Node::Base(ino) => {
                     let open = |view: &View| match &self.branch {
                         Some(branch) => branch.lock().open(ino, how),
                         None => self.volume.db.read(view, |view| view.inode(ino)).map(drop),
                     };
-                    return self.even_if_deleted(&self.names.base, ino, open).map(|()| true);
+                    return self
+                        .even_if_deleted(&self.names.base, ino, open)
+                        .map(|()| true);
                 }
-                Node::Past(window, ino) => self.names.require_now(caller, &window, ino, READ).map(|()| true)?,
-                Node::Made(window) => self.names.require_listing(caller, &window).map(|()| false)?,
+                Node::Past(window, ino) => self
+                    .names
+                    .require_now(caller, &window, ino, READ)
+                    .map(|()| true)?,
+                Node::Made(window) => self
+                    .names
+                    .require_listing(caller, &window)
+                    .map(|()| false)?,
             };
             let mut windows = self.names.windows.lock();
             windows.open(node);
@@ -301,51 +413,81 @@ impl FileSystem for Files {
             |read| Ok(*read as u64),
             || {
                 if let Node::Made(window) = self.names.node(node)? {
-                    let Target::Stat(text, _) = &window.target else { return Err(Errno::ISDIR) };
+                    let Target::Stat(text, _) = &window.target else {
+                        return Err(Errno::ISDIR);
+                    };
                     let mut rest = text.as_bytes().get(offset as usize..).unwrap_or_default();
                     return Ok(std::io::Read::read(&mut rest, out).unwrap_or(0));
                 }
                 let (view, ino) = self.names.inode_of(node)?.ok_or(Errno::ISDIR)?;
-                self.even_if_deleted(&view, ino, |view| self.readahead.read(view, ino, offset, out))
+                self.even_if_deleted(&view, ino, |view| {
+                    self.readahead.read(view, ino, offset, out)
+                })
             },
         )
     }
 
-    fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
+    fn write(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        offset: u64,
+        bytes: &[u8],
+        how: Write,
+    ) -> Result<()> {
         self.traced_as(
             Call::on("write", node),
             |()| Ok(bytes.len() as u64),
             || {
                 let ino = self.changeable(node)?;
-                self.change(caller, Need::Content(bytes.len()), |writer| writer.write(caller, ino, offset, bytes, how))
+                self.change(caller, Need::Content(bytes.len()), |writer| {
+                    writer.write(caller, ino, offset, bytes, how)
+                })
             },
         )
     }
 
-    fn allocate(&self, caller: &Caller, node: NodeId, offset: u64, bytes: u64, how: Allocate) -> Result<()> {
+    fn allocate(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        offset: u64,
+        bytes: u64,
+        how: Allocate,
+    ) -> Result<()> {
         self.traced(Call::on("allocate", node), || {
             let ino = self.changeable(node)?;
-            self.change(caller, Need::Rows, |writer| writer.allocate(caller, ino, offset, bytes, how))
+            self.change(caller, Need::Rows, |writer| {
+                writer.allocate(caller, ino, offset, bytes, how)
+            })
         })
     }
 
     fn seek(&self, node: NodeId, offset: u64, to: Seek) -> Result<u64> {
         self.traced(Call::on("seek", node), || {
             if let Node::Made(_) = self.names.node(node)? {
-                let size = Some(self.attributes(node)?.size).filter(|size| offset < *size).ok_or(Errno::NXIO)?;
+                let size = Some(self.attributes(node)?.size)
+                    .filter(|size| offset < *size)
+                    .ok_or(Errno::NXIO)?;
                 return Ok(if to == Seek::Data { offset } else { size });
             }
             self.read_rows(node, Errno::INVAL, |view, ino| seek(view, ino, offset, to))
         })
     }
 
-    fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64> {
+    fn copy(
+        &self,
+        caller: &Caller,
+        from: (NodeId, u64),
+        to: (NodeId, u64),
+        bytes: u64,
+    ) -> Result<u64> {
         self.traced_as(
             Call::on("copy", to.0),
             |copied| Ok(*copied),
             || {
-                let (target, (view, source)) =
-                    (self.changeable(to.0)?, self.names.inode_of(from.0)?.ok_or(Errno::XDEV)?);
+                let target = self.changeable(to.0)?;
+                let (view, source) = self.names.inode_of(from.0)?.ok_or(Errno::XDEV)?;
                 self.change(caller, Need::Content(0), |writer| {
                     writer.copy(caller, (&view, source, from.1), (target, to.1), bytes)
                 })
@@ -354,43 +496,72 @@ impl FileSystem for Files {
     }
 
     fn sync(&self) -> Result<()> {
-        self.traced(Call::on("sync", NodeId::ROOT), || Ok(self.volume().sync()?))
+        self.traced(Call::on("sync", NodeId::ROOT), || {
+            Ok(self.volume().sync()?)
+        })
     }
 
     fn sync_node(&self, node: NodeId) -> Result<()> {
         self.traced(Call::on("sync", node), || self.sync())
     }
 
-    fn list(&self, caller: &Caller, folder: NodeId, cookie: u64, accept: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
+    fn list(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        cookie: u64,
+        accept: &mut dyn FnMut(Listed) -> bool,
+    ) -> Result<()> {
         self.traced(Call::on("list", folder), || {
-            let (node, (number, ino)) = (self.names.node(folder)?, split_node(folder));
+            let node = self.names.node(folder)?;
+            let (number, ino) = split_node(folder);
             let parent = match &node {
                 Node::Past(window, _) | Node::Made(window) if ino == window.root() => window.parent,
-                _ => join_node(number, self.read_rows(folder, Errno::NOTDIR, View::inode)?.home.folder.max(ROOT)),
+                _ => join_node(
+                    number,
+                    self.read_rows(folder, Errno::NOTDIR, View::inode)?
+                        .home
+                        .folder
+                        .max(ROOT),
+                ),
             };
-            for (cookie, name, node) in
-                [(1, &b"."[..], folder), (DOTS, b"..", parent)].into_iter().skip(cookie.min(DOTS) as usize)
+            for (cookie, name, node) in [(1, &b"."[..], folder), (DOTS, b"..", parent)]
+                .into_iter()
+                .skip(cookie.min(DOTS) as usize)
             {
-                if !accept(Listed { name, cookie, node, kind: Kind::Folder, lookup: None }) {
+                if !accept(Listed {
+                    name,
+                    cookie,
+                    node,
+                    kind: Kind::Folder,
+                    lookup: None,
+                }) {
                     return Ok(());
                 }
             }
             if let Node::Made(window) = node {
-                return Ok(self.names.list_made(caller, folder, &window, cookie, accept)?);
+                return Ok(self
+                    .names
+                    .list_made(caller, folder, &window, cookie, accept)?);
             }
-            let (mut lookups, mut cookie) = (0, cookie);
+            let mut lookups = 0;
+            let mut cookie = cookie;
             let listed = self.read_rows(folder, Errno::NOTDIR, |view, ino| {
                 for row in view.entries(ino, cookie) {
                     let (key, entry) = row?;
                     let attributes = match &node {
                         Node::Past(window, _) => self.names.describe(number, window, entry.ino),
-                        _ => view.named_inode(entry.ino).map(|inode| inode.attributes(entry.ino.node())),
+                        _ => view
+                            .named_inode(entry.ino)
+                            .map(|inode| inode.attributes(entry.ino.node())),
                     };
-                    // One damaged inode must not hide its neighbours. Looking it up reports the error.
-                    let (name, lookup) = (
-                        key.name_after(2),
-                        attributes.ok().map(|found| Lookup { found: Some(found), cacheable: number == 0 }),
-                    );
+                    // One damaged inode must not hide its neighbours. Looking it up reports the
+                    // error.
+                    let name = key.name_after(2);
+                    let lookup = attributes.ok().map(|found| Lookup {
+                        found: Some(found),
+                        cacheable: number == 0,
+                    });
                     if !accept(Listed {
                         name,
                         cookie: key.number_at(1),
@@ -417,38 +588,61 @@ impl FileSystem for Files {
                 Node::Past(window, ino) if name.starts_with(b"user.") => {
                     self.names.require_now(caller, &window, ino, READ)?
                 }
-                Node::Base(ino) if name.starts_with(b"user.") => self.names.require_now_on_base(caller, ino, READ)?,
+                Node::Base(ino) if name.starts_with(b"user.") => {
+                    self.names.require_now_on_base(caller, ino, READ)?
+                }
                 _ => {}
             }
             self.read_rows(node, Errno::NODATA, |view, ino| {
-                view.find_inode(ino)?.map_or(Ok(None), |inode| view.xattr(ino, &inode, name))
+                view.find_inode(ino)?
+                    .map_or(Ok(None), |inode| view.xattr(ino, &inode, name))
             })?
-            // Linux applies no labels on FUSE, and saying so stops `ls -l` from asking about every file.
-            .ok_or(if name == b"security.selinux" { Errno::OPNOTSUPP } else { Errno::NODATA })
+            // Linux applies no labels on FUSE, and saying so stops `ls -l` from asking about every
+            // file.
+            .ok_or(if name == b"security.selinux" {
+                Errno::OPNOTSUPP
+            } else {
+                Errno::NODATA
+            })
         })
     }
 
     fn list_xattrs(&self, node: NodeId) -> Result<Vec<Vec<u8>>> {
         self.traced(Call::on("listxattr", node), || {
-            let names = self.read_rows(node, Errno::NODATA, |view, ino| view.xattr_names(ino, &view.inode(ino)?));
-            if names == Err(Errno::NODATA) { Ok(Vec::new()) } else { names }
+            let names = self.read_rows(node, Errno::NODATA, |view, ino| {
+                view.xattr_names(ino, &view.inode(ino)?)
+            });
+            if names == Err(Errno::NODATA) {
+                Ok(Vec::new())
+            } else {
+                names
+            }
         })
     }
 
     fn set_xattr(&self, caller: &Caller, node: NodeId, name: &[u8], change: Xattr) -> Result<()> {
         self.traced(Call::on("setxattr", node), || {
             let ino = self.changeable(node)?;
-            self.change(caller, Need::Rows, |writer| writer.set_xattr(caller, ino, name, change))
+            self.change(caller, Need::Rows, |writer| {
+                writer.set_xattr(caller, ino, name, change)
+            })
         })
     }
 
     fn usage(&self) -> Usage {
         let db = &self.volume.db;
         let nodes = db.read_ledger(|ledger| ledger.inodes_on(self.names.base.branch()));
-        Usage { used_bytes: db.engine.used_bytes(), free_bytes: db.engine.free_bytes(), nodes }
+        Usage {
+            used_bytes: db.engine.used_bytes(),
+            free_bytes: db.engine.free_bytes(),
+            nodes,
+        }
     }
 
     fn observe(&self, observer: Observer) {
-        assert!(self.names.observer.set(observer).is_ok(), "a file system has one front end");
+        assert!(
+            self.names.observer.set(observer).is_ok(),
+            "a file system has one front end"
+        );
     }
 }

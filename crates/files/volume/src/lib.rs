@@ -1,8 +1,8 @@
 //! An open volume: the facade that front ends, servers and commands use.
 //!
-//! It only joins the crates below it. [`Files`] is one branch as a file system. What needs the right to write is on
-//! [`Writer`], and what only a reader of another process's writes does is on [`Follower`]. One type for both was
-//! rejected: each method had to remember to ask which it was.
+//! It only joins the crates below it. [`Files`] is one branch as a file system. What needs the
+//! right to write is on [`Writer`], and what only a reader of another process's writes does is on
+//! [`Follower`]. One type for both was rejected: each method had to remember to ask which it was.
 
 mod files;
 mod readahead;
@@ -20,14 +20,16 @@ use annal_rows::Database;
 pub use annal_branch::Quiesce;
 pub use annal_engine::{Health, Resources, Status, StoreChange};
 pub use annal_history::{
-    Action, Difference, Feed, FilesOptions, FolderChange, Namespace, Note, Notes, Patch, Piece, Span, Text, TextInfo,
-    Verdict, VersionInfo,
+    Action, Difference, Feed, FilesOptions, FolderChange, Namespace, Note, Notes, Patch, Piece,
+    Span, Text, TextInfo, Verdict, VersionInfo,
 };
 pub use annal_reclaim::{Collected, Damage, Forgotten, Remnant, Report, Space, SpaceUse};
-pub use annal_rows::{BranchId, BranchInfo, Error, Ino, Policy, Result, SessionRecord, SnapshotInfo, parse_span};
+pub use annal_rows::{
+    BranchId, BranchInfo, Error, Ino, Policy, Result, SessionRecord, SnapshotInfo, parse_span,
+};
 pub use annal_team::{
-    AuditEntry, AuditResult, AuditSubject, Explanation, GroupInfo, RuleInfo, ShareInfo, ShareOrder, Standing, Team,
-    TeamChange, UserInfo,
+    AuditEntry, AuditResult, AuditSubject, Explanation, GroupInfo, Principal, RuleInfo, ShareInfo,
+    ShareOrder, Team, TeamChange, UserInfo,
 };
 pub use annal_tools::{Excludes, Exported, FileData, Outcome, Prefer, Selection};
 pub use files::Files;
@@ -51,7 +53,11 @@ enum Role {
 
 impl Volume {
     /// Replays the journal. A volume that is new gets a root folder that belongs to `founder`.
-    pub fn open((log, recovered): (Arc<Log>, Recovered), resources: Resources, founder: &Caller) -> Result<Arc<Self>> {
+    pub fn open(
+        (log, recovered): (Arc<Log>, Recovered),
+        resources: Resources,
+        founder: &Caller,
+    ) -> Result<Arc<Self>> {
         let db = Database::open(log, recovered, resources)?;
         if db.log().is_follower() {
             let team = Arc::new(Team::new(db.clone(), None));
@@ -60,19 +66,39 @@ impl Volume {
         }
         let (writer, team) = Writer::open(&db, founder)?;
         let open_files = writer.open_files();
-        Ok(Self::assemble(db, team, Role::Writer(writer), Some(open_files)))
+        Ok(Self::assemble(
+            db,
+            team,
+            Role::Writer(writer),
+            Some(open_files),
+        ))
     }
 
-    fn assemble(db: Arc<Database>, team: Arc<Team>, role: Role, open_files: Option<Box<dyn OpenFiles>>) -> Arc<Self> {
+    fn assemble(
+        db: Arc<Database>,
+        team: Arc<Team>,
+        role: Role,
+        open_files: Option<Box<dyn OpenFiles>>,
+    ) -> Arc<Self> {
         let history = History::new(db.clone(), open_files);
-        Arc::new(Self { db, history, team, role, taps: trace::Taps::default() })
+        Arc::new(Self {
+            db,
+            history,
+            team,
+            role,
+            taps: trace::Taps::default(),
+        })
     }
 
     /// Fails in a follower, with the reason why it is one.
     pub fn writer(&self) -> Result<&Writer> {
         match &self.role {
             Role::Writer(writer) => Ok(writer),
-            Role::Follower(_) => Err(self.log().require_writable().expect_err("a follower is never writable").into()),
+            Role::Follower(_) => Err(self
+                .log()
+                .require_writable()
+                .expect_err("a follower is never writable")
+                .into()),
         }
     }
 
@@ -114,7 +140,10 @@ impl Volume {
 
     /// Never waits for a store.
     pub fn status(&self) -> Status {
-        Status { retention_paused: annal_reclaim::retention_pause(&self.db), ..self.db.engine.status() }
+        Status {
+            retention_paused: annal_reclaim::retention_pause(&self.db),
+            ..self.db.engine.status()
+        }
     }
 
     pub fn policy(&self) -> Policy {
@@ -136,8 +165,13 @@ impl Volume {
         self.db.branches()
     }
 
-    /// Reads and verifies everything. `progress` gets the bytes read and the bytes in all, and returns whether to go on.
-    pub fn check(&self, repair: bool, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<Report> {
+    /// Reads and verifies everything. `progress` gets the bytes read and the bytes in all, and
+    /// returns whether to go on.
+    pub fn check(
+        &self,
+        repair: bool,
+        progress: &mut dyn FnMut(u64, u64) -> bool,
+    ) -> Result<Report> {
         annal_reclaim::check(&self.history, repair, progress)
     }
 
@@ -156,7 +190,8 @@ impl Volume {
         self.db.engine.flush_if_quiet();
     }
 
-    /// Does what is due: versions of files that stay open, a collection, a flush, a checkpoint, compactions.
+    /// Does what is due: versions of files that stay open, a collection, a flush, a checkpoint,
+    /// compactions.
     pub fn tick(&self) {
         self.history.tick();
         if let Role::Writer(writer) = &self.role {
@@ -165,7 +200,8 @@ impl Volume {
         self.db.engine.tick();
     }
 
-    /// Stores everything and gives up the volume. After an error it is still open, and this can be tried again.
+    /// Stores everything and gives up the volume. After an error it is still open, and this can be
+    /// tried again.
     pub fn close(&self) -> Result<()> {
         if let Role::Writer(writer) = &self.role {
             writer.prepare_to_close()?;
@@ -173,7 +209,8 @@ impl Volume {
         Ok(self.db.engine.close()?)
     }
 
-    /// Stops all work at once, for another server to go on. What has not been synced is lost, as in a crash.
+    /// Stops all work at once, for another server to go on. What has not been synced is lost, as in
+    /// a crash.
     pub fn abandon(&self) {
         self.db.engine.abandon();
     }

@@ -6,7 +6,7 @@ use annal_branch::{Branches, Quiesce};
 use annal_engine::{Progress, StoreChange};
 use annal_fs::Caller;
 use annal_history::OpenFiles;
-use annal_log::Cost;
+use annal_log::Stretched;
 use annal_reclaim::{Collected, Collector};
 use annal_rows::{BranchId, Database, Ino, Policy, Result};
 use annal_team::Team;
@@ -26,7 +26,14 @@ impl Writer {
         let collector = Collector::open(branches.clone(), team.clone())?;
         // A full disk must not stop a mount. What could not be stored stays queued.
         let _ = db.sync();
-        Ok((Self { db: db.clone(), branches, collector }, team))
+        Ok((
+            Self {
+                db: db.clone(),
+                branches,
+                collector,
+            },
+            team,
+        ))
     }
 
     pub(crate) fn open_files(&self) -> Box<dyn OpenFiles> {
@@ -89,13 +96,15 @@ impl Writer {
         self.collector.trust_clock()
     }
 
-    /// Returns once the data is spread. If it is cut short after the list of stores has changed, a mount finishes it.
+    /// Returns once the data is spread. If it is cut short after the list of stores has changed, a
+    /// mount finishes it.
     pub fn change_stores(&self, change: StoreChange, progress: Progress) -> Result<()> {
         Ok(self.db.engine.change_stores(change, progress)?)
     }
 
-    /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable through `old`.
-    pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &[u8], Cost)>) -> Result<()> {
+    /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable
+    /// through `old`.
+    pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &Stretched)>) -> Result<()> {
         Ok(self.db.engine.change_slots(old, new)?)
     }
 }
@@ -131,7 +140,8 @@ pub struct Followed {
 }
 
 impl Follower {
-    /// For one whose users, if any, are served only after [`Self::catch_up`]. It then looks less often by itself.
+    /// For one whose users, if any, are served only after [`Self::catch_up`]. It then looks less
+    /// often by itself.
     pub fn stand_by(&self) {
         self.db.engine.stand_by();
     }
@@ -139,6 +149,9 @@ impl Follower {
     /// Returns once it has all that was durable when this was called.
     pub fn catch_up(&self) -> Result<Followed> {
         self.db.engine.follow()?;
-        Ok(self.db.read_ledger(|ledger| Followed { changes: ledger.followed(), upheavals: ledger.upheavals() }))
+        Ok(self.db.read_ledger(|ledger| Followed {
+            changes: ledger.followed(),
+            upheavals: ledger.upheavals(),
+        }))
     }
 }

@@ -14,8 +14,8 @@ pub struct Description {
     pub has_xattrs: bool,
     /// Differs whenever the content does.
     pub content_tag: [u8; 16],
-    /// Also stays the same while only the name or attributes change. A crash may give the number of an unsynced
-    /// content to another, so nothing may be cached under it.
+    /// Also stays the same while only the name or attributes change. A crash may give the number of
+    /// an unsynced content to another, so nothing may be cached under it.
     pub content_version: u64,
     /// For a symbolic link.
     pub target: Vec<u8>,
@@ -34,17 +34,25 @@ impl Inspector<'_> {
         let (Some(judge), names, caller) = (&mut self.judge, &self.files.names, self.caller) else {
             return Ok(Rights::ALL);
         };
-        let allows =
-            |check: Result<()>, right| Ok::<_, Errno>(unless(Errno::ACCESS, check)?.map_or(Rights::NONE, |()| right));
+        let allows = |check: Result<()>, right| {
+            Ok::<_, Errno>(unless(Errno::ACCESS, check)?.map_or(Rights::NONE, |()| right))
+        };
         match names.node(node)? {
             Node::Base(ino) => {
                 let then = judge.rights(&names.base, ino)?.ok_or(Errno::ACCESS)?;
                 Ok(then & names.cap_on_base(judge, ino)?)
             }
             Node::Past(window, ino) => {
-                let then = judge.rights(&window.target.item().view, ino)?.ok_or(Errno::ACCESS)?;
+                let then = judge
+                    .rights(&window.target.item().view, ino)?
+                    .ok_or(Errno::ACCESS)?;
                 let read = allows(names.require_now(caller, &window, ino, READ), Rights::READ)?;
-                Ok(then & (read | allows(names.require_now(caller, &window, ino, SEARCH), Rights::PASS)?))
+                Ok(then
+                    & (read
+                        | allows(
+                            names.require_now(caller, &window, ino, SEARCH),
+                            Rights::PASS,
+                        )?))
             }
             Node::Made(window) => {
                 names.require_way_to(caller, &window.target)?;
@@ -56,7 +64,11 @@ impl Inspector<'_> {
 
 impl Files {
     pub fn inspector<'a>(&'a self, caller: &'a Caller) -> Inspector<'a> {
-        Inspector { files: self, caller, judge: caller.guest.as_deref().map(Judge::new) }
+        Inspector {
+            files: self,
+            caller,
+            judge: caller.guest.as_deref().map(Judge::new),
+        }
     }
 
     /// Whether changes to its branch are waiting for a large transaction to end.
@@ -102,15 +114,18 @@ impl Files {
     /// `None` for a node that only lists or describes the past.
     pub fn describe(&self, node: NodeId) -> annal_fs::Result<Option<Description>> {
         let _untraced = annal_fs::Acting::new(None);
-        let Some((view, ino)) = self.names.inode_of(node)? else { return Ok(None) };
-        let (attributes, inode) = (self.attributes(node)?, view.last_inode(ino)?.ok_or(Errno::NOENT)?);
+        let Some((view, ino)) = self.names.inode_of(node)? else {
+            return Ok(None);
+        };
+        let attributes = self.attributes(node)?;
+        let inode = view.last_inode(ino)?.ok_or(Errno::NOENT)?;
         // One that a client holds outlasts its name.
         let is_link = inode.kind == Kind::Symlink && view.find_inode(ino)?.is_some();
         let version = encode(&(ino, inode.written, inode.changed, inode.size, &inode.body));
         let content = view.tables.tag(&encode(&(ino, inode.written, inode.size)));
         if inode.written == self.names.db.newest() {
             // Otherwise the next write could join this one, and have its number.
-            self.names.db.seal();
+            self.names.db.close_moment();
         }
         Ok(Some(Description {
             attributes,
@@ -118,7 +133,11 @@ impl Files {
             has_xattrs: inode.xattr_bytes > 0,
             content_tag: view.tables.tag(&version),
             content_version: u128::from_le_bytes(content) as u64,
-            target: if is_link { self.read_link(node)? } else { Vec::new() },
+            target: if is_link {
+                self.read_link(node)?
+            } else {
+                Vec::new()
+            },
         }))
     }
 }

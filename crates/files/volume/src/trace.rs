@@ -1,4 +1,5 @@
-//! Recording each call of the interface, for as long as someone is looking. Otherwise it costs a call one load.
+//! Recording each call of the interface, for as long as someone is looking. Otherwise it costs a
+//! call one load.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -74,14 +75,19 @@ pub struct Tap<'a> {
 
 impl Files {
     pub fn tap(&self) -> Tap<'_> {
-        let (taps, queue) = (&self.volume().taps, Arc::default());
+        let taps = &self.volume().taps;
+        let queue = Arc::default();
         let mut queues = taps.queues.lock();
         queues.push(Arc::downgrade(&queue));
         taps.is_any.store(true, Ordering::Relaxed);
         Tap { files: self, queue }
     }
 
-    pub(crate) fn traced<T>(&self, call: Call, work: impl FnOnce() -> annal_fs::Result<T>) -> annal_fs::Result<T> {
+    pub(crate) fn traced<T>(
+        &self,
+        call: Call,
+        work: impl FnOnce() -> annal_fs::Result<T>,
+    ) -> annal_fs::Result<T> {
         self.traced_as(call, |_| Ok(0), work)
     }
 
@@ -98,8 +104,13 @@ impl Files {
         work: impl FnOnce() -> annal_fs::Result<T>,
     ) -> annal_fs::Result<T> {
         // The calls that this one makes are a part of it.
-        let (env, inner) =
-            (self.names.db.env(), self.volume().taps.is_any.load(Ordering::Relaxed).then(|| Acting::new(None)));
+        let env = self.names.db.env();
+        let inner = self
+            .volume()
+            .taps
+            .is_any
+            .load(Ordering::Relaxed)
+            .then(|| Acting::new(None));
         let began = inner
             .as_ref()
             .and_then(|inner| inner.before)
@@ -130,7 +141,14 @@ impl Files {
             Ok(Node::Made(window)) => (window.target.item().view.clone(), window.target.item().ino),
             _ => (self.names.base.clone(), split_node(node).1),
         };
-        for queue in self.volume().taps.queues.lock().iter().filter_map(Weak::upgrade) {
+        for queue in self
+            .volume()
+            .taps
+            .queues
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+        {
             match &mut *queue.lock() {
                 Queue { calls, dropped } if calls.len() >= CALLS_QUEUED => *dropped += 1,
                 Queue { calls, .. } => calls.push((operation.clone(), view.clone(), ino)),
@@ -140,7 +158,8 @@ impl Files {
 }
 
 impl Tap<'_> {
-    /// Fails unless the caller may read the inode and list the folders above it, in the present of their own branch.
+    /// Fails unless the caller may read the inode and list the folders above it, in the present of
+    /// their own branch.
     fn place(&self, caller: &Caller, view: &View, ino: Ino) -> Result<Vec<u8>> {
         let names = &self.files.names;
         if !caller.is_root() {
@@ -149,25 +168,54 @@ impl Tap<'_> {
             }
             view.require_way(caller, ino)?;
             let inode = view.last_inode(ino)?.ok_or(Errno::NOENT)?;
-            view.require(caller, ino, &inode, if inode.kind == Kind::Folder { READ | SEARCH } else { READ })?;
+            view.require(
+                caller,
+                ino,
+                &inode,
+                if inode.kind == Kind::Folder {
+                    READ | SEARCH
+                } else {
+                    READ
+                },
+            )?;
         }
-        let marker =
-            names.options.marker.as_deref().filter(|_| view.until() != NOW && view.layers != names.base.layers);
-        let root = marker.map(|marker| [b"/.", marker, names.spell_moment(view).as_bytes()].concat());
+        let marker = names
+            .options
+            .marker
+            .as_deref()
+            .filter(|_| view.until() != NOW && view.layers != names.base.layers);
+        let root =
+            marker.map(|marker| [b"/.", marker, names.spell_moment(view).as_bytes()].concat());
         Ok([root.unwrap_or_default(), view.path_of(ino)?].concat())
     }
 
-    /// What has been recorded since the last time and may be shown to the caller, and how many calls were missed.
+    /// What has been recorded since the last time and may be shown to the caller, and how many
+    /// calls were missed.
     pub fn take(&self, caller: &Caller) -> (Vec<Operation>, u64) {
-        let (Queue { calls, dropped }, mut places) = (std::mem::take(&mut *self.queue.lock()), HashMap::new());
+        let Queue { calls, dropped } = std::mem::take(&mut *self.queue.lock());
+        let mut places = HashMap::new();
         let name_of = |branch: BranchId| self.files.names.db.catalog().name_of(branch);
         let shown = calls.into_iter().filter_map(|(operation, view, ino)| {
-            let place =
-                places.entry((view.branch(), view.until(), ino)).or_insert_with(|| self.place(caller, &view, ino));
-            let place = place.as_deref().ok().or(caller.is_root().then_some(b"/?"))?;
-            let path = if operation.path.is_empty() { place.to_vec() } else { path::join(place, &operation.path) };
-            let branch = Some(view.branch()).filter(|branch| *branch != self.files.branch()).and_then(name_of);
-            Some(Operation { path, branch, ..operation })
+            let place = places
+                .entry((view.branch(), view.until(), ino))
+                .or_insert_with(|| self.place(caller, &view, ino));
+            let place = place
+                .as_deref()
+                .ok()
+                .or(caller.is_root().then_some(b"/?"))?;
+            let path = if operation.path.is_empty() {
+                place.to_vec()
+            } else {
+                path::join(place, &operation.path)
+            };
+            let branch = Some(view.branch())
+                .filter(|branch| *branch != self.files.branch())
+                .and_then(name_of);
+            Some(Operation {
+                path,
+                branch,
+                ..operation
+            })
         });
         (shown.collect(), dropped)
     }

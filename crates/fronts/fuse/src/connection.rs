@@ -1,4 +1,5 @@
-//! What a daemon can ask of a mount from outside its requests: to hand over what the kernel still has, and to stop.
+//! What a daemon can ask of a mount from outside its requests: to hand over what the kernel still
+//! has, and to stop.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
@@ -20,13 +21,18 @@ pub(crate) struct Activity {
     /// Each change holds it for reading, so that a stop can wait for those that have begun.
     changing: RwLock<()>,
     changes: AtomicU64,
-    /// The files that are open for both reading and writing. No other can have a mapping that changes it.
+    /// The files that are open for both reading and writing. No other can have a mapping that
+    /// changes it.
     mappable: Mutex<BTreeMap<u64, INodeNo>>,
 }
 
 impl Activity {
     pub fn require_running(&self) -> Result<()> {
-        if self.is_stopped.load(Ordering::SeqCst) { Err(STOPPED) } else { Ok(()) }
+        if self.is_stopped.load(Ordering::SeqCst) {
+            Err(STOPPED)
+        } else {
+            Ok(())
+        }
     }
 
     /// Makes a change, unless it would come too late to be stored.
@@ -58,12 +64,19 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Returns once every page that has been changed through a mapping has been written to the file system.
+    /// Returns once every page that has been changed through a mapping has been written to the file
+    /// system.
     ///
-    /// The kernel writes a dirty page before it drops it, and that is the one way to ask for it which needs no path to
-    /// the mount. It costs these files their cached pages.
+    /// The kernel writes a dirty page before it drops it, and that is the one way to ask for it
+    /// which needs no path to the mount. It costs these files their cached pages.
     pub fn write_back(&self) {
-        let files: BTreeSet<u64> = self.activity.mappable.lock().values().map(|ino| ino.0).collect();
+        let files: BTreeSet<u64> = self
+            .activity
+            .mappable
+            .lock()
+            .values()
+            .map(|ino| ino.0)
+            .collect();
         for file in files {
             // An error means that the kernel no longer has the file, or the mount.
             let _ = self.kernel.inval_inode(INodeNo(file), 0, 0);
@@ -87,6 +100,7 @@ impl Connection {
     /// Whether the kernel has let go of the mount. Its threads may not have noticed yet.
     pub fn has_ended(&self) -> bool {
         let mut device = [PollFd::new(&self.device, PollFlags::empty())];
-        poll(&mut device, Some(&Timespec::default())).is_ok() && device[0].revents().contains(PollFlags::ERR)
+        poll(&mut device, Some(&Timespec::default())).is_ok()
+            && device[0].revents().contains(PollFlags::ERR)
     }
 }

@@ -17,7 +17,11 @@ pub(crate) fn node(ino: INodeNo) -> NodeId {
 }
 
 pub(crate) fn caller(request: &Request) -> Caller {
-    Caller::process(request.uid().unwrap_or(u32::MAX), request.gid().unwrap_or(u32::MAX), request.pid())
+    Caller::process(
+        request.uid().unwrap_or(u32::MAX),
+        request.gid().unwrap_or(u32::MAX),
+        request.pid(),
+    )
 }
 
 const KINDS: [(Kind, FileType, u32); 7] = [
@@ -31,25 +35,44 @@ const KINDS: [(Kind, FileType, u32); 7] = [
 ];
 
 pub(crate) fn file_type(kind: Kind) -> FileType {
-    KINDS.iter().find(|row| row.0 == kind).expect("every kind is listed").1
+    KINDS
+        .iter()
+        .find(|row| row.0 == kind)
+        .expect("every kind is listed")
+        .1
 }
 
 pub(crate) fn kind_of_mode(mode: u32) -> Kind {
-    KINDS.iter().find(|row| row.2 == mode & libc::S_IFMT).map_or(Kind::File, |row| row.0)
+    KINDS
+        .iter()
+        .find(|row| row.2 == mode & libc::S_IFMT)
+        .map_or(Kind::File, |row| row.0)
 }
 
 fn system_time(time: Time) -> SystemTime {
     let seconds = Duration::from_secs(time.seconds.unsigned_abs());
-    let whole = if time.seconds < 0 { UNIX_EPOCH.checked_sub(seconds) } else { UNIX_EPOCH.checked_add(seconds) };
-    whole.and_then(|whole| whole.checked_add(Duration::from_nanos(time.nanos.into()))).unwrap_or(UNIX_EPOCH)
+    let whole = if time.seconds < 0 {
+        UNIX_EPOCH.checked_sub(seconds)
+    } else {
+        UNIX_EPOCH.checked_add(seconds)
+    };
+    whole
+        .and_then(|whole| whole.checked_add(Duration::from_nanos(time.nanos.into())))
+        .unwrap_or(UNIX_EPOCH)
 }
 
 pub(crate) fn set_time(time: TimeOrNow) -> SetTime {
-    let TimeOrNow::SpecificTime(time) = time else { return SetTime::Now };
-    let nanos = time
-        .duration_since(UNIX_EPOCH)
-        .map_or_else(|before| -(before.duration().as_nanos() as i128), |after| after.as_nanos() as i128);
-    SetTime::To(Time { seconds: nanos.div_euclid(1_000_000_000) as i64, nanos: nanos.rem_euclid(1_000_000_000) as u32 })
+    let TimeOrNow::SpecificTime(time) = time else {
+        return SetTime::Now;
+    };
+    let nanos = time.duration_since(UNIX_EPOCH).map_or_else(
+        |before| -(before.duration().as_nanos() as i128),
+        |after| after.as_nanos() as i128,
+    );
+    SetTime::To(Time {
+        seconds: nanos.div_euclid(1_000_000_000) as i64,
+        nanos: nanos.rem_euclid(1_000_000_000) as u32,
+    })
 }
 
 pub(crate) fn attributes(from: &Attributes) -> FileAttr {

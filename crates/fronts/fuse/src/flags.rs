@@ -1,7 +1,7 @@
 //! The flags of `chattr` and `lsattr`.
 //!
-//! They are kept in an extended attribute, so they have versions and reach a server like any other. Only flags whose
-//! promise holds are accepted.
+//! They are kept in an extended attribute, so they have versions and reach a server like any other.
+//! Only flags whose promise holds are accepted.
 
 use annal_fs::{Caller, Errno, FLAGS_XATTR, FileSystem, NodeId, Result, Xattr};
 use rustix::ioctl::opcode;
@@ -22,14 +22,25 @@ struct Flag {
 }
 
 /// No dump, which is for backup programs to heed, and no access times, which is so for every file.
-const FLAGS: [Flag; 2] =
-    [Flag { letter: b'd', bit: 0x40, extended_bit: 0x80 }, Flag { letter: b'A', bit: 0x80, extended_bit: 0x40 }];
+const FLAGS: [Flag; 2] = [
+    Flag {
+        letter: b'd',
+        bit: 0x40,
+        extended_bit: 0x80,
+    },
+    Flag {
+        letter: b'A',
+        bit: 0x80,
+        extended_bit: 0x40,
+    },
+];
 
 pub(crate) fn is_change(command: u32) -> bool {
     matches!(command, SETFLAGS | FSSETXATTR)
 }
 
-/// Returns what the kernel is to be given. It has checked that the caller owns a file whose flags are set.
+/// Returns what the kernel is to be given. It has checked that the caller owns a file whose flags
+/// are set.
 pub(crate) fn ioctl(
     files: &dyn FileSystem,
     caller: &Caller,
@@ -42,7 +53,13 @@ pub(crate) fn ioctl(
         FSGETXATTR | FSSETXATTR => |flag: &Flag| flag.extended_bit,
         _ => return Err(Errno::NOTTY),
     };
-    let bits_of = |letters: &[u8]| FLAGS.iter().filter(|flag| letters.contains(&flag.letter)).map(bit_of).sum::<u32>();
+    let bits_of = |letters: &[u8]| {
+        FLAGS
+            .iter()
+            .filter(|flag| letters.contains(&flag.letter))
+            .map(bit_of)
+            .sum::<u32>()
+    };
     let old = match files.get_xattr(caller, node, FLAGS_XATTR) {
         Err(Errno::NODATA) => Vec::new(),
         letters => letters?,
@@ -55,14 +72,22 @@ pub(crate) fn ioctl(
 
     let (bits, other_fields) = given.split_first_chunk().ok_or(Errno::INVAL)?;
     let bits = u32::from_ne_bytes(*bits);
-    let new: Vec<u8> = FLAGS.iter().filter(|flag| bits & bit_of(flag) != 0).map(|flag| flag.letter).collect();
+    let new: Vec<u8> = FLAGS
+        .iter()
+        .filter(|flag| bits & bit_of(flag) != 0)
+        .map(|flag| flag.letter)
+        .collect();
     // The other fields are a project's number and sizes of extents.
     let asks_for_more = command == FSSETXATTR && other_fields.iter().any(|byte| *byte != 0);
     if bits_of(&new) != bits || asks_for_more {
         return Err(Errno::OPNOTSUPP);
     }
     if new != old {
-        let change = if new.is_empty() { Xattr::Remove } else { Xattr::Set(&new) };
+        let change = if new.is_empty() {
+            Xattr::Remove
+        } else {
+            Xattr::Set(&new)
+        };
         files.set_xattr(caller, node, FLAGS_XATTR, change)?;
     }
     Ok(Vec::new())

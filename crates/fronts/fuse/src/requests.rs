@@ -11,22 +11,23 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, FLAGS_XATTR, FileSystem, Kind, Listed, Lookup, NewNode, NodeId, Open,
-    Rename, Result, Seek, Write, Xattr,
+    Allocate, AttributeChange, Attributes, FLAGS_XATTR, FileSystem, Kind, Listed, Lookup, NewNode,
+    NodeId, Open, Rename, Result, Seek, Write, Xattr,
 };
 use fuser::{
-    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
-    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory,
-    ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite,
-    ReplyXattr, Request, StatxAttr, StatxMask, TimeOrNow, WriteFlags,
+    BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo,
+    InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyStatx, ReplyWrite, ReplyXattr, Request, StatxAttr,
+    StatxMask, TimeOrNow, WriteFlags,
 };
 use parking_lot::Mutex;
 
 use crate::connection::Activity;
 use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, node, set_time};
-use crate::crew::Crew;
 use crate::flags;
 use crate::locks::{Lockers, WHOLE_FILE, flock_owner, lock, send_lock};
+use crate::pool::Pool;
 use crate::races::Races;
 use crate::waiting::{Unanswered, Waiting};
 
@@ -39,14 +40,16 @@ const BLOCK_BYTES: u32 = 4096;
 const WRITING: u64 = 1;
 /// Node numbers are not reused while the kernel knows them.
 const GENERATION: Generation = Generation(0);
-/// Has `sync` and `sync -f` reach the daemon. From protocol 7.47 the kernel offers it to a daemon that is root's.
+/// Has `sync` and `sync -f` reach the daemon. From protocol 7.47 the kernel offers it to a daemon
+/// that is root's.
 const HAS_SYNCFS: InitFlags = InitFlags::from_bits_retain(1 << 44);
 
 pub(crate) struct Adapter {
     pub files: Arc<dyn FileSystem>,
-    pub crew: Arc<Crew>,
+    pub pool: Arc<Pool>,
     pub activity: Arc<Activity>,
-    /// With the option `sync` or `dirsync`. The kernel sees to writes, and leaves every other change to the daemon.
+    /// With the option `sync` or `dirsync`. The kernel sees to writes, and leaves every other
+    /// change to the daemon.
     pub is_synchronous: bool,
     pub waiting: Arc<Waiting>,
     pub volatile: bool,
@@ -57,15 +60,16 @@ pub(crate) struct Adapter {
     pub races: Arc<Races>,
     /// Whether it was mounted with `suid`.
     pub honours_privileges: bool,
-    /// The threads that have opened a file for writing and done nothing with it yet, oldest first. The truncation that
-    /// `O_TRUNC` asks for follows its open without a handle, and could otherwise not be told from one by name.
+    /// The threads that have opened a file for writing and done nothing with it yet, oldest first.
+    /// The truncation that `O_TRUNC` asks for follows its open without a handle, and could
+    /// otherwise not be told from one by name.
     pub openers: Mutex<VecDeque<(u32, INodeNo)>>,
 }
 
 /// Takes a turn, runs the call, and sends its error or hands its value to the reply.
 macro_rules! answer {
     ($self:ident, $request:ident, $reply:ident, $call:expr, |$value:pat_param| $send:expr) => {{
-        let _turn = $self.crew.serve($request);
+        let _turn = $self.pool.serve($request);
         answer!($reply, $call, |$value| $send)
     }};
     ($reply:ident, $call:expr, |$value:pat_param| $send:expr) => {
@@ -85,25 +89,34 @@ fn send_sized(reply: ReplyXattr, room: u32, value: &[u8]) {
 }
 
 fn new_node(kind: Kind, mode: u32, umask: u32) -> NewNode<'static> {
-    NewNode { umask: (umask & 0o777) as u16, ..NewNode::new(kind, (mode & 0o7777) as u16) }
+    NewNode {
+        umask: (umask & 0o777) as u16,
+        ..NewNode::new(kind, (mode & 0o7777) as u16)
+    }
 }
 
-/// Whether the kernel drops a range from its cache after a write that bypassed it, as it does from 6.19 on. Before, a
-/// reader could keep what it had read during the write.
+/// Whether the kernel drops a range from its cache after a write that bypassed it, as it does from
+/// 6.19 on. Before, a reader could keep what it had read during the write.
 static BYPASS_IS_COHERENT: LazyLock<bool> = LazyLock::new(|| {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
-    let numbers = release.split(|character: char| !character.is_ascii_digit()).take(2);
-    numbers.map(|number| number.parse().unwrap_or(0)).ge([6u32, 19])
+    let numbers = release
+        .split(|character: char| !character.is_ascii_digit())
+        .take(2);
+    numbers
+        .map(|number| number.parse().unwrap_or(0))
+        .ge([6u32, 19])
 });
 
-/// What is opened only to be written cannot be mapped, and bypassing the kernel's cache spares it a copy.
+/// What is opened only to be written cannot be mapped, and bypassing the kernel's cache spares it a
+/// copy.
 fn bypasses_cache(opened: i32) -> bool {
     opened & libc::O_ACCMODE == libc::O_WRONLY && *BYPASS_IS_COHERENT
 }
 
 impl Adapter {
-    /// Closing needs a request of its own only to free locks: writes have already arrived, and the last close is a release.
+    /// Closing needs a request of its own only to free locks: writes have already arrived, and the
+    /// last close is a release.
     fn file_flags(&self, keep_cache: bool, opened: i32) -> FopenFlags {
         let mut flags = FopenFlags::empty();
         flags.set(FopenFlags::FOPEN_NOFLUSH, !self.shared);
@@ -134,19 +147,29 @@ impl Adapter {
     }
 
     fn shown(&self, found: &Attributes) -> fuser::FileAttr {
-        attributes(&if self.honours_privileges { found.unprivileged_if_past() } else { *found })
+        attributes(&if self.honours_privileges {
+            found.unprivileged_if_past()
+        } else {
+            *found
+        })
     }
 
-    /// For a call on a node that may have been found by name. If it has been removed since, the name may have a new one.
+    /// For a call on a node that may have been found by name. If it has been removed since, the
+    /// name may have a new one.
     fn of_named<T>(&self, request: &Request, ino: INodeNo, result: Result<T>) -> Result<T> {
         self.races.of_named(request.pid(), node(ino), result)
     }
 
     fn look_up(&self, request: &Request, folder: INodeNo, name: &OsStr) -> Result<Lookup> {
-        let lookup = self.races.look_up(&caller(request), node(folder), name.as_bytes());
+        let lookup = self
+            .races
+            .look_up(&caller(request), node(folder), name.as_bytes());
         // The kernel was not told when another folder took this one's name.
         if self.volatile && lookup.is_ok_and(|lookup| lookup.found.is_none()) {
-            let links = self.files.attributes(node(folder)).map(|folder| folder.links);
+            let links = self
+                .files
+                .attributes(node(folder))
+                .map(|folder| folder.links);
             if matches!(links, Ok(0) | Err(annal_fs::Errno::NOENT)) {
                 return self.of_named(request, folder, Err(annal_fs::Errno::NOENT));
             }
@@ -168,8 +191,12 @@ impl Adapter {
 
     fn take_opener(&self, request: &Request, ino: INodeNo) -> bool {
         let mut openers = self.openers.lock();
-        let position = openers.iter().rposition(|opener| *opener == (request.pid(), ino));
-        position.and_then(|position| openers.remove(position)).is_some()
+        let position = openers
+            .iter()
+            .rposition(|opener| *opener == (request.pid(), ino));
+        position
+            .and_then(|position| openers.remove(position))
+            .is_some()
     }
 
     fn create_open(
@@ -182,22 +209,47 @@ impl Adapter {
     ) {
         let create = || match name.map(OsStr::as_bytes) {
             Some(name) if opened & libc::O_EXCL == 0 => {
-                self.races.create_or_open(&caller(request), (node(parent), name), &new, opened)
+                self.races
+                    .create_or_open(&caller(request), (node(parent), name), &new, opened)
             }
-            name => self.files.create(&caller(request), node(parent), name, &new).map(|made| (made, true)),
+            name => self
+                .files
+                .create(&caller(request), node(parent), name, &new)
+                .map(|made| (made, true)),
         };
-        answer!(self, request, reply, self.change(create), |(made, is_new)| {
+        answer!(self, request, reply, self.change(create), |(
+            made,
+            is_new,
+        )| {
             self.races.end(request.pid());
             let handle = self.new_handle(true);
-            self.activity.note_open(handle, INodeNo(made.node.0), opened);
+            self.activity
+                .note_open(handle, INodeNo(made.node.0), opened);
             let flags = self.file_flags(is_new, opened);
-            reply.created(&self.name_lifetime(true), &attributes(&made), GENERATION, handle, flags);
+            reply.created(
+                &self.name_lifetime(true),
+                &attributes(&made),
+                GENERATION,
+                handle,
+                flags,
+            );
         });
     }
 
-    fn make(&self, request: &Request, parent: INodeNo, name: &OsStr, new: NewNode, reply: ReplyEntry) {
-        let make = || self.files.make(&caller(request), node(parent), name.as_bytes(), &new);
-        answer!(self, request, reply, self.change(make), |made| self.send_entry(reply, &made));
+    fn make(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new: NewNode,
+        reply: ReplyEntry,
+    ) {
+        let make = || {
+            self.files
+                .make(&caller(request), node(parent), name.as_bytes(), &new)
+        };
+        answer!(self, request, reply, self.change(make), |made| self
+            .send_entry(reply, &made));
     }
 
     fn simply(&self, request: &Request, reply: ReplyEmpty, call: impl FnOnce() -> Result<()>) {
@@ -205,14 +257,21 @@ impl Adapter {
     }
 
     fn sync(&self, request: &Request, ino: INodeNo, reply: ReplyEmpty) {
-        let turn = self.crew.serve(request);
+        let turn = self.pool.serve(request);
         turn.will_be_slow();
-        let (files, waiting, id) =
-            (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Sync(reply)));
-        turn.may_wait(move || waiting.answer(id, files.sync_node(node(ino)).map(|()| &[][..]).map_err(errno)));
+        let files = self.files.clone();
+        let waiting = self.waiting.clone();
+        let id = self.waiting.add(request, Unanswered::Sync(reply));
+        turn.may_wait(move || {
+            waiting.answer(
+                id,
+                files.sync_node(node(ino)).map(|()| &[][..]).map_err(errno),
+            )
+        });
     }
 
-    /// Entries that were accepted before an error have been counted as lookups, so they must be sent.
+    /// Entries that were accepted before an error have been counted as lookups, so they must be
+    /// sent.
     fn list(
         &self,
         request: &Request,
@@ -221,19 +280,22 @@ impl Adapter {
         mut is_full: impl FnMut(Listed) -> bool,
     ) -> Result<()> {
         let mut any = false;
-        let listed = self.files.list(&caller(request), node(folder), cookie, &mut |entry| {
-            let accepted = !is_full(entry);
-            any |= accepted;
-            accepted
-        });
+        let listed = self
+            .files
+            .list(&caller(request), node(folder), cookie, &mut |entry| {
+                let accepted = !is_full(entry);
+                any |= accepted;
+                accepted
+            });
         if any { Ok(()) } else { listed }
     }
 }
 
 impl fuser::Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Not ATOMIC_O_TRUNC: it empties a file before the kernel has decided whether the open may, as for a running program.
-        // Not ASYNC_DIO: a process that waits for such a read cannot be interrupted.
+        // Not ATOMIC_O_TRUNC: it empties a file before the kernel has decided whether the open may,
+        // as for a running program. Not ASYNC_DIO: a process that waits for such a read cannot be
+        // interrupted.
         let wanted = InitFlags::FUSE_DONT_MASK
             | InitFlags::FUSE_POSIX_ACL
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
@@ -241,22 +303,49 @@ impl fuser::Filesystem for Adapter {
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_CACHE_SYMLINKS
             | HAS_SYNCFS;
-        let wanted = wanted | if self.volatile { InitFlags::FUSE_AUTO_INVAL_DATA } else { InitFlags::empty() };
+        let wanted = wanted
+            | if self.volatile {
+                InitFlags::FUSE_AUTO_INVAL_DATA
+            } else {
+                InitFlags::empty()
+            };
         let locks = InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS;
-        let wanted = wanted | if self.shared { locks } else { InitFlags::empty() };
-        config.add_capabilities(wanted & config.capabilities()).map_err(|_| io::ErrorKind::Unsupported)?;
+        let wanted = wanted
+            | if self.shared {
+                locks
+            } else {
+                InitFlags::empty()
+            };
+        config
+            .add_capabilities(wanted & config.capabilities())
+            .map_err(|_| io::ErrorKind::Unsupported)?;
         let _ = config.set_max_write(MAX_WRITE_BYTES);
         let _ = config.set_max_background(64);
         Ok(())
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        answer!(self, request, reply, self.look_up(request, parent, name), |lookup| {
-            // Node 0 is an absence that the kernel may remember.
-            let found = lookup.found.as_ref().map_or(bare(0, Kind::File), |found| self.shown(found));
-            let attributes_last = self.lifetime(lookup.found.is_some_and(|found| found.cacheable));
-            reply.entry_with_ttls(&attributes_last, &self.name_lifetime(lookup.cacheable), &found, GENERATION);
-        });
+        answer!(
+            self,
+            request,
+            reply,
+            self.look_up(request, parent, name),
+            |lookup| {
+                // Node 0 is an absence that the kernel may remember.
+                let found = lookup
+                    .found
+                    .as_ref()
+                    .map_or(bare(0, Kind::File), |found| self.shown(found));
+                let attributes_last =
+                    self.lifetime(lookup.found.is_some_and(|found| found.cacheable));
+                reply.entry_with_ttls(
+                    &attributes_last,
+                    &self.name_lifetime(lookup.cacheable),
+                    &found,
+                    GENERATION,
+                );
+            }
+        );
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
@@ -264,15 +353,40 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn getattr(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        answer!(self, request, reply, self.of_named(request, ino, self.files.attributes(node(ino))), |found| reply
-            .attr(&self.lifetime(found.cacheable), &self.shown(&found)));
+        answer!(
+            self,
+            request,
+            reply,
+            self.of_named(request, ino, self.files.attributes(node(ino))),
+            |found| reply.attr(&self.lifetime(found.cacheable), &self.shown(&found))
+        );
     }
 
-    fn statx(&self, request: &Request, ino: INodeNo, _: Option<FileHandle>, _: u32, _: StatxMask, reply: ReplyStatx) {
-        answer!(self, request, reply, self.of_named(request, ino, self.files.attributes(node(ino))), |found| {
-            let basic = self.shown(&found);
-            reply.statx(&self.lifetime(found.cacheable), &StatxAttr { btime: Some(basic.crtime), ..basic.into() });
-        });
+    fn statx(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: Option<FileHandle>,
+        _: u32,
+        _: StatxMask,
+        reply: ReplyStatx,
+    ) {
+        answer!(
+            self,
+            request,
+            reply,
+            self.of_named(request, ino, self.files.attributes(node(ino))),
+            |found| {
+                let basic = self.shown(&found);
+                reply.statx(
+                    &self.lifetime(found.cacheable),
+                    &StatxAttr {
+                        btime: Some(basic.crtime),
+                        ..basic.into()
+                    },
+                );
+            }
+        );
     }
 
     fn setattr(
@@ -301,18 +415,32 @@ impl fuser::Filesystem for Adapter {
             size,
             accessed: accessed.map(set_time),
             modified: modified.map(set_time),
-            through_open_file: handle.is_some() || (size == Some(0) && self.take_opener(request, ino)),
+            through_open_file: handle.is_some()
+                || (size == Some(0) && self.take_opener(request, ino)),
             drop_privileges,
         };
         let set = || {
-            self.of_named(request, ino, self.change(|| self.files.set_attributes(&caller(request), node(ino), &change)))
+            self.of_named(
+                request,
+                ino,
+                self.change(|| {
+                    self.files
+                        .set_attributes(&caller(request), node(ino), &change)
+                }),
+            )
         };
-        answer!(self, request, reply, set(), |now| reply.attr(&self.lifetime(now.cacheable), &attributes(&now)));
+        answer!(self, request, reply, set(), |now| reply
+            .attr(&self.lifetime(now.cacheable), &attributes(&now)));
     }
 
     fn readlink(&self, request: &Request, ino: INodeNo, reply: ReplyData) {
-        answer!(self, request, reply, self.of_named(request, ino, self.files.read_link(node(ino))), |target| reply
-            .data(&target));
+        answer!(
+            self,
+            request,
+            reply,
+            self.of_named(request, ino, self.files.read_link(node(ino))),
+            |target| reply.data(&target)
+        );
     }
 
     fn mknod(
@@ -326,7 +454,16 @@ impl fuser::Filesystem for Adapter {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, NewNode { device, ..new_node(kind_of_mode(mode), mode, umask) }, reply);
+        self.make(
+            request,
+            parent,
+            name,
+            NewNode {
+                device,
+                ..new_node(kind_of_mode(mode), mode, umask)
+            },
+            reply,
+        );
     }
 
     fn mkdir(
@@ -339,15 +476,32 @@ impl fuser::Filesystem for Adapter {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, new_node(Kind::Folder, mode, umask), reply);
-    }
-
-    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
         self.make(
             request,
             parent,
             name,
-            NewNode { target: target.as_os_str().as_bytes(), ..NewNode::new(Kind::Symlink, 0o777) },
+            new_node(Kind::Folder, mode, umask),
+            reply,
+        );
+    }
+
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(
+            request,
+            parent,
+            name,
+            NewNode {
+                target: target.as_os_str().as_bytes(),
+                ..NewNode::new(Kind::Symlink, 0o777)
+            },
             reply,
         );
     }
@@ -364,7 +518,13 @@ impl fuser::Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.create_open(request, parent, Some(name), (new_node(Kind::File, mode, umask), opened), reply);
+        self.create_open(
+            request,
+            parent,
+            Some(name),
+            (new_node(Kind::File, mode, umask), opened),
+            reply,
+        );
     }
 
     fn tmpfile(
@@ -378,20 +538,43 @@ impl fuser::Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        self.create_open(request, parent, None, (new_node(Kind::File, mode, umask), opened), reply);
+        self.create_open(
+            request,
+            parent,
+            None,
+            (new_node(Kind::File, mode, umask), opened),
+            reply,
+        );
     }
 
-    fn link(&self, request: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let link = || self.files.link(&caller(request), node(ino), node(parent), name.as_bytes());
-        answer!(self, request, reply, self.change(link), |linked| self.send_entry(reply, &linked));
+    fn link(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        parent: INodeNo,
+        name: &OsStr,
+        reply: ReplyEntry,
+    ) {
+        let link = || {
+            self.files
+                .link(&caller(request), node(ino), node(parent), name.as_bytes())
+        };
+        answer!(self, request, reply, self.change(link), |linked| self
+            .send_entry(reply, &linked));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.simply(request, reply, || self.files.unlink(&caller(request), node(parent), name.as_bytes()));
+        self.simply(request, reply, || {
+            self.files
+                .unlink(&caller(request), node(parent), name.as_bytes())
+        });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.simply(request, reply, || self.files.remove_folder(&caller(request), node(parent), name.as_bytes()));
+        self.simply(request, reply, || {
+            self.files
+                .remove_folder(&caller(request), node(parent), name.as_bytes())
+        });
     }
 
     fn rename(
@@ -412,17 +595,35 @@ impl fuser::Filesystem for Adapter {
             libc::RENAME_WHITEOUT if !self.shared => Ok(Rename::Whiteout),
             _ => Err(annal_fs::Errno::INVAL),
         };
-        let (from, to) = ((node(parent), name.as_bytes()), (node(new_parent), new_name.as_bytes()));
-        self.simply(request, reply, || self.files.rename(&caller(request), from, to, how?));
+        let from = (node(parent), name.as_bytes());
+        let to = (node(new_parent), new_name.as_bytes());
+        self.simply(request, reply, || {
+            self.files.rename(&caller(request), from, to, how?)
+        });
     }
 
-    fn open(&self, request: &Request, ino: INodeNo, OpenFlags(flags): OpenFlags, _: bool, reply: ReplyOpen) {
-        let how = Open { writing: flags & libc::O_ACCMODE != libc::O_RDONLY };
+    fn open(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        OpenFlags(flags): OpenFlags,
+        _: bool,
+        reply: ReplyOpen,
+    ) {
+        let how = Open {
+            writing: flags & libc::O_ACCMODE != libc::O_RDONLY,
+        };
         if how.writing {
             self.note_opener(request, ino);
         }
         let handle = self.new_handle(how.writing);
-        let open = || self.of_named(request, ino, self.files.open(&caller(request), node(ino), how));
+        let open = || {
+            self.of_named(
+                request,
+                ino,
+                self.files.open(&caller(request), node(ino), how),
+            )
+        };
         answer!(self, request, reply, open(), |keep| {
             self.races.end(request.pid());
             self.activity.note_open(handle, ino, flags);
@@ -431,7 +632,14 @@ impl fuser::Filesystem for Adapter {
     }
 
     fn opendir(&self, request: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let open = || self.of_named(request, ino, self.files.open(&caller(request), node(ino), Open::default()));
+        let open = || {
+            self.of_named(
+                request,
+                ino,
+                self.files
+                    .open(&caller(request), node(ino), Open::default()),
+            )
+        };
         answer!(self, request, reply, open(), |keep| {
             reply.opened(
                 self.new_handle(false),
@@ -454,15 +662,22 @@ impl fuser::Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let _turn = self.crew.serve(request);
+        let _turn = self.pool.serve(request);
         self.unlock_through(ino, handle, flocker.is_some());
         self.activity.note_release(handle);
         self.files.release(node(ino), handle.0 & WRITING != 0);
         reply.ok();
     }
 
-    fn flush(&self, request: &Request, ino: INodeNo, _: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
-        let _turn = self.crew.serve(request);
+    fn flush(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        owner: LockOwner,
+        reply: ReplyEmpty,
+    ) {
+        let _turn = self.pool.serve(request);
         self.unlock_for(ino, owner);
         reply.ok();
     }
@@ -484,7 +699,8 @@ impl fuser::Filesystem for Adapter {
             self,
             request,
             reply,
-            self.files.test_lock(node(ino), lock(owner, false, (first, last), kind, pid)),
+            self.files
+                .test_lock(node(ino), lock(owner, false, (first, last), kind, pid)),
             |found| send_lock(reply, found)
         );
     }
@@ -503,7 +719,10 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let number = self.lockers.lock().add(ino, owner, handle);
-        let lock = annal_fs::Lock { process: owner.0, ..lock(number, false, (first, last), kind, pid) };
+        let lock = annal_fs::Lock {
+            process: owner.0,
+            ..lock(number, false, (first, last), kind, pid)
+        };
         self.set_lock(request, ino, lock, wait, reply);
     }
 
@@ -518,10 +737,23 @@ impl fuser::Filesystem for Adapter {
         wait: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_lock(request, ino, lock(flock_owner(handle), true, WHOLE_FILE, kind, pid), wait, reply);
+        self.set_lock(
+            request,
+            ino,
+            lock(flock_owner(handle), true, WHOLE_FILE, kind, pid),
+            wait,
+            reply,
+        );
     }
 
-    fn releasedir(&self, request: &Request, ino: INodeNo, handle: FileHandle, flags: OpenFlags, reply: ReplyEmpty) {
+    fn releasedir(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        handle: FileHandle,
+        flags: OpenFlags,
+        reply: ReplyEmpty,
+    ) {
         self.release(request, ino, handle, flags, None, false, reply);
     }
 
@@ -537,15 +769,16 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyData,
     ) {
         thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
-        let turn = self.crew.serve(request);
+        let turn = self.pool.serve(request);
         if let Err(error) = self.activity.require_running() {
             return reply.error(errno(error));
         }
         if size > 32 << 10 {
             turn.will_be_slow();
         }
-        let (files, waiting, id) =
-            (self.files.clone(), self.waiting.clone(), self.waiting.add(request, Unanswered::Data(reply)));
+        let files = self.files.clone();
+        let waiting = self.waiting.clone();
+        let id = self.waiting.add(request, Unanswered::Data(reply));
         turn.may_wait(move || {
             BUFFER.with_borrow_mut(|buffer| {
                 buffer.resize(buffer.len().max(size as usize), 0);
@@ -577,20 +810,36 @@ impl fuser::Filesystem for Adapter {
             appends: opened & libc::O_APPEND != 0 && !flags.contains(WriteFlags::FUSE_WRITE_CACHE),
             drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
-        let (turn, caller) = (self.crew.serve(request), caller(request));
-        // The kernel follows a synchronous write with an fsync only if the write went through its cache.
+        let turn = self.pool.serve(request);
+        let caller = caller(request);
+        // The kernel follows a synchronous write with an fsync only if the write went through its
+        // cache.
         let syncs = opened & libc::O_DSYNC != 0 && !how.from_mapping && bypasses_cache(opened);
-        syncs.then(|| turn.will_be_slow());
+        if syncs {
+            turn.will_be_slow();
+        }
         let activity = self.activity.clone();
         let write = move |files: &dyn FileSystem, bytes: &[u8]| {
             let write = || files.write(&caller, node(ino), offset, bytes, how);
-            // A mapping's bytes were accepted when they were put there, and a stop is waiting for them.
-            let written = if how.from_mapping { write() } else { activity.change(write) };
-            let done = written.and_then(|()| if syncs { files.sync_node(node(ino)) } else { Ok(()) });
+            // A mapping's bytes were accepted when they were put there, and a stop is waiting for
+            // them.
+            let written = if how.from_mapping {
+                write()
+            } else {
+                activity.change(write)
+            };
+            let done = written.and_then(|()| {
+                if syncs {
+                    files.sync_node(node(ino))
+                } else {
+                    Ok(())
+                }
+            });
             answer!(reply, done, |()| reply.written(bytes.len() as u32))
         };
         if turn.is_short_handed() {
-            let (files, bytes) = (self.files.clone(), bytes.to_vec());
+            let files = self.files.clone();
+            let bytes = bytes.to_vec();
             turn.may_wait(move || write(&*files, &bytes));
         } else {
             write(&*self.files, bytes);
@@ -609,24 +858,61 @@ impl fuser::Filesystem for Adapter {
         self.sync(request, ino, reply);
     }
 
-    fn readdir(&self, request: &Request, ino: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectory) {
+    fn readdir(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        cookie: u64,
+        mut reply: ReplyDirectory,
+    ) {
         let add = |entry: Listed| {
-            let is_full =
-                reply.add(INodeNo(entry.node.0), entry.cookie, file_type(entry.kind), OsStr::from_bytes(entry.name));
-            entry.lookup.filter(|_| !is_full).inspect(|_| self.files.forget(entry.node, 1));
+            let is_full = reply.add(
+                INodeNo(entry.node.0),
+                entry.cookie,
+                file_type(entry.kind),
+                OsStr::from_bytes(entry.name),
+            );
+            if entry.lookup.filter(|_| !is_full).is_some() {
+                self.files.forget(entry.node, 1);
+            }
             is_full
         };
-        answer!(self, request, reply, self.list(request, ino, cookie, add), |()| reply.ok());
+        answer!(
+            self,
+            request,
+            reply,
+            self.list(request, ino, cookie, add),
+            |()| reply.ok()
+        );
     }
 
-    fn readdirplus(&self, request: &Request, ino: INodeNo, _: FileHandle, cookie: u64, mut reply: ReplyDirectoryPlus) {
+    fn readdirplus(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        cookie: u64,
+        mut reply: ReplyDirectoryPlus,
+    ) {
         let add = |entry: Listed| {
             let found = entry.lookup.and_then(|lookup| lookup.found);
-            // The kernel lists an entry with an impossible size, declines to cache it, and sends a forget. Nodes of the
-            // past count those, so they claim to be the root instead.
-            let is_counted = entry.node.0 >> NodeId::INODE_BITS != 0 && !matches!(entry.name, b"." | b"..");
-            let unknown = bare(if is_counted { INodeNo::ROOT.0 } else { entry.node.0 }, entry.kind);
-            let unknown = fuser::FileAttr { size: u64::MAX, ..unknown };
+            // The kernel lists an entry with an impossible size, declines to cache it, and sends a
+            // forget. Nodes of the past count those, so they claim to be the root instead.
+            let is_counted =
+                entry.node.0 >> NodeId::INODE_BITS != 0 && !matches!(entry.name, b"." | b"..");
+            let unknown = bare(
+                if is_counted {
+                    INodeNo::ROOT.0
+                } else {
+                    entry.node.0
+                },
+                entry.kind,
+            );
+            let unknown = fuser::FileAttr {
+                size: u64::MAX,
+                ..unknown
+            };
             let shown = found.as_ref().map_or(unknown, |found| self.shown(found));
             let lasts = [
                 self.lifetime(found.is_some_and(|found| found.cacheable)),
@@ -642,13 +928,20 @@ impl fuser::Filesystem for Adapter {
                 GENERATION,
             )
         };
-        answer!(self, request, reply, self.list(request, ino, cookie, add), |()| reply.ok());
+        answer!(
+            self,
+            request,
+            reply,
+            self.list(request, ino, cookie, add),
+            |()| reply.ok()
+        );
     }
 
     fn statfs(&self, request: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let _turn = self.crew.serve(request);
+        let _turn = self.pool.serve(request);
         let usage = self.files.usage();
-        let (used, free) = (usage.used_bytes.div_ceil(BLOCK_BYTES.into()), usage.free_bytes / u64::from(BLOCK_BYTES));
+        let used = usage.used_bytes.div_ceil(BLOCK_BYTES.into());
+        let free = usage.free_bytes / u64::from(BLOCK_BYTES);
         // Inodes are limited only by space, of which each takes about half a KiB.
         let free_nodes = usage.free_bytes / 512;
         reply.statfs(
@@ -675,26 +968,64 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyIoctl,
     ) {
         let call = || flags::ioctl(&*self.files, &caller(request), node(ino), command, given);
-        answer!(self, request, reply, if flags::is_change(command) { self.change(call) } else { call() }, |answer| {
-            reply.ioctl(0, &answer[..answer.len().min(room as usize)])
-        });
+        answer!(
+            self,
+            request,
+            reply,
+            if flags::is_change(command) {
+                self.change(call)
+            } else {
+                call()
+            },
+            |answer| { reply.ioctl(0, &answer[..answer.len().min(room as usize)]) }
+        );
     }
 
-    fn getxattr(&self, request: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+    fn getxattr(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        room: u32,
+        reply: ReplyXattr,
+    ) {
         if self.honours_privileges && node(ino).is_past() && name == "security.capability" {
             return reply.error(errno(annal_fs::Errno::NODATA));
         }
-        let get = || self.of_named(request, ino, self.files.get_xattr(&caller(request), node(ino), name.as_bytes()));
-        answer!(self, request, reply, get(), |value| send_sized(reply, room, &value));
+        let get = || {
+            self.of_named(
+                request,
+                ino,
+                self.files
+                    .get_xattr(&caller(request), node(ino), name.as_bytes()),
+            )
+        };
+        answer!(self, request, reply, get(), |value| send_sized(
+            reply, room, &value
+        ));
     }
 
     fn listxattr(&self, request: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
-        answer!(self, request, reply, self.of_named(request, ino, self.files.list_xattrs(node(ino))), |names| {
-            let shown = names.into_iter().filter(|name| request.uid() == Some(0) || !name.starts_with(b"trusted."));
-            // Programs that copy extended attributes do not copy flags.
-            let shown = shown.filter(|name| name != FLAGS_XATTR);
-            send_sized(reply, room, &shown.flat_map(|name| name.into_iter().chain([0])).collect::<Vec<u8>>());
-        });
+        answer!(
+            self,
+            request,
+            reply,
+            self.of_named(request, ino, self.files.list_xattrs(node(ino))),
+            |names| {
+                let shown = names
+                    .into_iter()
+                    .filter(|name| request.uid() == Some(0) || !name.starts_with(b"trusted."));
+                // Programs that copy extended attributes do not copy flags.
+                let shown = shown.filter(|name| name != FLAGS_XATTR);
+                send_sized(
+                    reply,
+                    room,
+                    &shown
+                        .flat_map(|name| name.into_iter().chain([0]))
+                        .collect::<Vec<u8>>(),
+                );
+            }
+        );
     }
 
     fn setxattr(
@@ -712,12 +1043,16 @@ impl fuser::Filesystem for Adapter {
             libc::XATTR_REPLACE => Xattr::Replace(value),
             _ => Xattr::Set(value),
         };
-        self.simply(request, reply, || self.files.set_xattr(&caller(request), node(ino), name.as_bytes(), change));
+        self.simply(request, reply, || {
+            self.files
+                .set_xattr(&caller(request), node(ino), name.as_bytes(), change)
+        });
     }
 
     fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.simply(request, reply, || {
-            self.files.set_xattr(&caller(request), node(ino), name.as_bytes(), Xattr::Remove)
+            self.files
+                .set_xattr(&caller(request), node(ino), name.as_bytes(), Xattr::Remove)
         });
     }
 
@@ -738,14 +1073,40 @@ impl fuser::Filesystem for Adapter {
             _ => Err(annal_fs::Errno::OPNOTSUPP),
         };
         self.simply(request, reply, || {
-            self.files.allocate(&caller(request), node(ino), offset, bytes, Allocate { zero: zero?, keep_size })
+            self.files.allocate(
+                &caller(request),
+                node(ino),
+                offset,
+                bytes,
+                Allocate {
+                    zero: zero?,
+                    keep_size,
+                },
+            )
         });
     }
 
-    fn lseek(&self, request: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
-        let to = if whence == libc::SEEK_DATA { Seek::Data } else { Seek::Hole };
-        answer!(self, request, reply, self.files.seek(node(ino), offset as u64, to), |found| reply
-            .offset(found as i64));
+    fn lseek(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        let to = if whence == libc::SEEK_DATA {
+            Seek::Data
+        } else {
+            Seek::Hole
+        };
+        answer!(
+            self,
+            request,
+            reply,
+            self.files.seek(node(ino), offset as u64, to),
+            |found| reply.offset(found as i64)
+        );
     }
 
     fn copy_file_range(
@@ -761,12 +1122,15 @@ impl fuser::Filesystem for Adapter {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let (from, to) = ((node(source), source_offset), (node(target), target_offset));
+        let from = (node(source), source_offset);
+        let to = (node(target), target_offset);
         answer!(
             self,
             request,
             reply,
-            self.change(|| self.files.copy(&caller(request), from, to, bytes.min(MAX_COPY_BYTES))),
+            self.change(|| self
+                .files
+                .copy(&caller(request), from, to, bytes.min(MAX_COPY_BYTES))),
             |copied| reply.written(copied as u32)
         );
     }

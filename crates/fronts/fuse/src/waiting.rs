@@ -1,6 +1,7 @@
 //! Requests that may wait for a store, and freeing a process that is killed meanwhile.
 //!
-//! Once the daemon has read a request, the kernel holds its process until the reply, even against `SIGKILL`.
+//! Once the daemon has read a request, the kernel holds its process until the reply, even against
+//! `SIGKILL`.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -23,13 +24,16 @@ pub(crate) struct Waiting {
     calls: Mutex<HashMap<RequestId, (u32, Instant, Unanswered)>>,
     /// Those that wait for a lock, each with whether a signal has come. Any signal ends that wait.
     lockers: Mutex<HashMap<RequestId, bool>>,
-    /// Syncs whose processes have been ended, and an error that one of them got. The next sync reports it.
+    /// Syncs whose processes have been ended, and an error that one of them got. The next sync
+    /// reports it.
     orphans: Mutex<(HashSet<RequestId>, Option<Errno>)>,
 }
 
 impl Waiting {
     pub fn add(&self, request: &Request, reply: Unanswered) -> RequestId {
-        self.calls.lock().insert(request.request_id(), (request.pid(), Instant::now(), reply));
+        self.calls
+            .lock()
+            .insert(request.request_id(), (request.pid(), Instant::now(), reply));
         request.request_id()
     }
 
@@ -52,10 +56,12 @@ impl Waiting {
         match (waiting.map(|(.., reply)| reply), result) {
             (Some(Unanswered::Data(reply)), Ok(bytes)) => reply.data(bytes),
             (Some(Unanswered::Data(reply)), Err(errno)) => reply.error(errno),
-            (Some(Unanswered::Sync(reply)), result) => match result.err().or_else(|| self.orphans.lock().1.take()) {
-                Some(errno) => reply.error(errno),
-                None => reply.ok(),
-            },
+            (Some(Unanswered::Sync(reply)), result) => {
+                match result.err().or_else(|| self.orphans.lock().1.take()) {
+                    Some(errno) => reply.error(errno),
+                    None => reply.ok(),
+                }
+            }
             (None, result) => {
                 let (orphans, unreported) = &mut *self.orphans.lock();
                 *unreported = unreported.or(orphans.remove(&id).then_some(result.err()).flatten());
@@ -69,17 +75,21 @@ impl Waiting {
             *is_interrupted = true;
             return Ok(());
         }
-        let describe =
-            |(process, since, reply): &(u32, Instant, _)| (*process, *since, matches!(reply, Unanswered::Sync(_)));
+        let describe = |(process, since, reply): &(u32, Instant, _)| {
+            (*process, *since, matches!(reply, Unanswered::Sync(_)))
+        };
         let waiting = self.calls.lock().get(&id).map(describe);
-        // A process that lives on would sync again, and that could succeed while the first takes the news of a loss.
+        // A process that lives on would sync again, and that could succeed while the first takes
+        // the news of a loss.
         let is_due = |(process, since, is_sync): &(u32, Instant, bool)| {
             since.elapsed() > STUCK_AFTER && is_being_ended(*process, !is_sync)
         };
         let (.., is_sync) = waiting.filter(is_due).ok_or(Errno::EAGAIN)?;
         let mut calls = self.calls.lock();
         if let Some((.., reply)) = calls.remove(&id) {
-            self.orphans.lock().0.extend(is_sync.then_some(id));
+            if is_sync {
+                self.orphans.lock().0.insert(id);
+            }
             match reply {
                 Unanswered::Data(reply) => reply.error(Errno::EINTR),
                 Unanswered::Sync(reply) => reply.error(Errno::EINTR),
@@ -95,7 +105,11 @@ fn is_being_ended(process: u32, even_if_handled: bool) -> bool {
     let status = String::from_utf8_lossy(&status);
     let mask = |name| {
         let hex = status.lines().find_map(|line| line.strip_prefix(name));
-        hex.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok()).unwrap_or(0)
+        hex.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok())
+            .unwrap_or(0)
     };
-    (mask("SigPnd:") | mask("ShdPnd:")) & ENDING_SIGNALS & !(if even_if_handled { 0 } else { mask("SigCgt:") }) != 0
+    (mask("SigPnd:") | mask("ShdPnd:"))
+        & ENDING_SIGNALS
+        & !(if even_if_handled { 0 } else { mask("SigCgt:") })
+        != 0
 }

@@ -1,7 +1,9 @@
-//! What the front ends for other protocols have in common: a tree as one user sees it, and taking connections.
+//! What the front ends for other protocols have in common: a tree as one user sees it, and taking
+//! connections.
 //!
-//! No kernel stands between them and the file system, so they count their lookups and check their names here. Giving
-//! each the volume itself was rejected: it would have to repeat the server's leases, rules and audit.
+//! No kernel stands between them and the file system, so they count their lookups and check their
+//! names here. Giving each the volume itself was rejected: it would have to repeat the server's
+//! leases, rules and audit.
 
 mod sockets;
 mod tree;
@@ -25,12 +27,25 @@ pub struct Export {
 
 impl Export {
     /// `enter` is called until it has succeeded once.
-    pub fn new(name: String, identity: u64, enter: impl Fn() -> Result<Tree> + Send + Sync + 'static) -> Self {
-        Self { name, identity, enter: Box::new(enter), tree: OnceLock::new(), entering: Default::default() }
+    pub fn new(
+        name: String,
+        identity: u64,
+        enter: impl Fn() -> Result<Tree> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            name,
+            identity,
+            enter: Box::new(enter),
+            tree: OnceLock::new(),
+            entering: Default::default(),
+        }
     }
 
     pub fn tree(&self) -> Result<&Tree> {
         let _alone = self.tree.get().is_none().then(|| self.entering.lock());
-        self.tree.get().map_or_else(|| (self.enter)().map(|tree| self.tree.get_or_init(|| tree)), Ok)
+        self.tree.get().map_or_else(
+            || (self.enter)().map(|tree| self.tree.get_or_init(|| tree)),
+            Ok,
+        )
     }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use annal_fs::{Attributes, Caller, Errno, FileSystem, Kind, MAX_SPELLING_BYTES, NewNode, NodeId, Open, Result, Stale};
+use annal_fs::{
+    Attributes, Caller, Errno, FileSystem, Kind, MAX_SPELLING_BYTES, NewNode, NodeId, Open, Result,
+    Stale,
+};
 
 /// The file system must check every right itself, unless the caller has them all.
 #[derive(Clone)]
@@ -63,7 +66,8 @@ pub struct Entry {
 }
 
 pub fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    path.split(|byte| *byte == b'/').filter(|name| !name.is_empty())
+    path.split(|byte| *byte == b'/')
+        .filter(|name| !name.is_empty())
 }
 
 /// Refuses what no kernel would pass on as a name.
@@ -91,7 +95,10 @@ impl Drop for Held {
 impl Opened {
     /// Returns less than `out` holds only at the end of the file.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<usize> {
-        self.tree.shortcuts.read(self.node, offset, out).unwrap_or_else(|| self.tree.files.read(self.node, offset, out))
+        self.tree
+            .shortcuts
+            .read(self.node, offset, out)
+            .unwrap_or_else(|| self.tree.files.read(self.node, offset, out))
     }
 }
 
@@ -104,15 +111,24 @@ impl Drop for Opened {
 impl Tree {
     /// For a node of the present, which needs no lookup, or one that has just been looked up.
     pub fn hold(&self, attributes: Attributes) -> Held {
-        Held { files: self.files.clone(), attributes }
+        Held {
+            files: self.files.clone(),
+            attributes,
+        }
     }
 
     pub fn root(&self) -> Result<Held> {
-        self.files.attributes(NodeId::ROOT).map(|root| self.hold(root))
+        self.files
+            .attributes(NodeId::ROOT)
+            .map(|root| self.hold(root))
     }
 
     pub fn find(&self, folder: NodeId, name: &[u8]) -> Result<Option<Held>> {
-        Ok(self.files.lookup(&self.caller, folder, require_name(name)?)?.found.map(|found| self.hold(found)))
+        Ok(self
+            .files
+            .lookup(&self.caller, folder, require_name(name)?)?
+            .found
+            .map(|found| self.hold(found)))
     }
 
     pub fn entry(&self, folder: NodeId, name: &[u8]) -> Result<Held> {
@@ -131,31 +147,51 @@ impl Tree {
     pub fn page(&self, folder: NodeId, cookie: u64, most: usize) -> Result<Vec<Entry>> {
         let mut page = Vec::new();
         let listed = self.files.list(&self.caller, folder, cookie, &mut |entry| {
-            let (name, attributes) = (entry.name.to_vec(), entry.lookup.and_then(|lookup| lookup.found));
+            let name = entry.name.to_vec();
+            let attributes = entry.lookup.and_then(|lookup| lookup.found);
             let has_room = page.len() < most;
-            page.extend(has_room.then_some(Entry {
-                name,
-                cookie: entry.cookie,
-                node: entry.node,
-                kind: entry.kind,
-                attributes,
-            }));
+            if has_room {
+                page.push(Entry {
+                    name,
+                    cookie: entry.cookie,
+                    node: entry.node,
+                    kind: entry.kind,
+                    attributes,
+                });
+            }
             has_room
         });
-        page.iter().filter_map(|entry| entry.attributes).for_each(|found| self.files.forget(found.node, 1));
+        for found in page.iter().filter_map(|entry| entry.attributes) {
+            self.files.forget(found.node, 1);
+        }
         listed.map(|()| page)
     }
 
     /// Offers each name in a folder with what it leads to, until `accept` returns false.
-    pub fn each_entry(&self, folder: NodeId, mut accept: impl FnMut(&[u8], &Attributes) -> Result<bool>) -> Result<()> {
+    pub fn each_entry(
+        &self,
+        folder: NodeId,
+        mut accept: impl FnMut(&[u8], &Attributes) -> Result<bool>,
+    ) -> Result<()> {
         let mut cookie = 0;
         loop {
             let page = self.page(folder, cookie, 1024)?;
-            let Some(last) = page.last() else { return Ok(()) };
+            let Some(last) = page.last() else {
+                return Ok(());
+            };
             cookie = last.cookie;
-            for entry in page.iter().filter(|entry| require_name(&entry.name).is_ok()) {
-                let held = if entry.attributes.is_none() { self.find(folder, &entry.name)? } else { None };
-                if let Some(found) = entry.attributes.or(held.as_ref().map(|held| held.attributes))
+            for entry in page
+                .iter()
+                .filter(|entry| require_name(&entry.name).is_ok())
+            {
+                let held = if entry.attributes.is_none() {
+                    self.find(folder, &entry.name)?
+                } else {
+                    None
+                };
+                if let Some(found) = entry
+                    .attributes
+                    .or(held.as_ref().map(|held| held.attributes))
                     && !accept(&entry.name, &found)?
                 {
                     return Ok(());
@@ -164,11 +200,15 @@ impl Tree {
         }
     }
 
-    /// Fails unless every change since [`Shortcuts::losses`] gave this count is durable. A plain sync tells of a loss only
-    /// once, and perhaps to someone else who shares the tree.
+    /// Fails unless every change since [`Shortcuts::losses`] gave this count is durable. A plain
+    /// sync tells of a loss only once, and perhaps to someone else who shares the tree.
     pub fn sync_since(&self, losses: u64) -> Result<()> {
         self.files.sync().or_else(|_| self.files.sync())?;
-        if self.shortcuts.losses() == losses { Ok(()) } else { Err(Errno::IO) }
+        if self.shortcuts.losses() == losses {
+            Ok(())
+        } else {
+            Err(Errno::IO)
+        }
     }
 
     /// Finds out by trying, in a way that leaves no trace.
@@ -181,29 +221,53 @@ impl Tree {
     }
 
     pub fn open(&self, node: NodeId, is_writing: bool) -> Result<Opened> {
-        self.files.open(&self.caller, node, Open { writing: is_writing })?;
-        Ok(Opened { tree: self.clone(), node, is_writing })
+        self.files.open(
+            &self.caller,
+            node,
+            Open {
+                writing: is_writing,
+            },
+        )?;
+        Ok(Opened {
+            tree: self.clone(),
+            node,
+            is_writing,
+        })
     }
 
-    pub fn create(&self, folder: NodeId, name: Option<&[u8]>, mode: u16) -> Result<(Attributes, Opened)> {
+    pub fn create(
+        &self,
+        folder: NodeId,
+        name: Option<&[u8]>,
+        mode: u16,
+    ) -> Result<(Attributes, Opened)> {
         let made = self.files.create(
             &self.caller,
             folder,
             name.map(require_name).transpose()?,
             &NewNode::new(Kind::File, mode),
         )?;
-        Ok((made, Opened { tree: self.clone(), node: made.node, is_writing: true }))
+        Ok((
+            made,
+            Opened {
+                tree: self.clone(),
+                node: made.node,
+                is_writing: true,
+            },
+        ))
     }
 
     pub fn make(&self, folder: NodeId, name: &[u8], new: &NewNode) -> Result<Attributes> {
         if new.kind == Kind::Symlink && (new.target.is_empty() || new.target.contains(&0)) {
             return Err(Errno::INVAL);
         }
-        self.files.make(&self.caller, folder, require_name(name)?, new)
+        self.files
+            .make(&self.caller, folder, require_name(name)?, new)
     }
 
     pub fn remove(&self, folder: NodeId, name: &[u8], is_folder: bool) -> Result<()> {
-        let (files, name) = (&self.files, require_name(name)?);
+        let files = &self.files;
+        let name = require_name(name)?;
         if is_folder {
             files.remove_folder(&self.caller, folder, name)
         } else {
@@ -212,7 +276,9 @@ impl Tree {
     }
 
     pub fn rename(&self, from: (NodeId, &[u8]), to: (NodeId, &[u8])) -> Result<()> {
-        let (from, to) = ((from.0, require_name(from.1)?), (to.0, require_name(to.1)?));
-        self.files.rename(&self.caller, from, to, annal_fs::Rename::Replace)
+        let from = (from.0, require_name(from.1)?);
+        let to = (to.0, require_name(to.1)?);
+        self.files
+            .rename(&self.caller, from, to, annal_fs::Rename::Replace)
     }
 }

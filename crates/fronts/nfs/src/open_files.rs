@@ -26,17 +26,27 @@ impl OpenFiles {
             known.last = Instant::now();
             known.file.clone()
         });
-        known.map_or_else(|| tree.open(node, is_writing).map(|file| self.add(file)), Ok)
+        known.map_or_else(
+            || tree.open(node, is_writing).map(|file| self.add(file)),
+            Ok,
+        )
     }
 
     pub fn add(&self, file: Opened) -> Arc<Opened> {
-        let (file, mut open) = (Arc::new(file), self.0.lock());
+        let file = Arc::new(file);
+        let mut open = self.0.lock();
         if open.len() >= MAX_OPEN {
             let mut times: Vec<Instant> = open.values().map(|used| used.last).collect();
             let middle = *times.select_nth_unstable(MAX_OPEN / 2).1;
             open.retain(|_, used| used.last > middle);
         }
-        open.insert((file.node, file.is_writing), Use { file: file.clone(), last: Instant::now() });
+        open.insert(
+            (file.node, file.is_writing),
+            Use {
+                file: file.clone(),
+                last: Instant::now(),
+            },
+        );
         file
     }
 
@@ -49,6 +59,8 @@ impl OpenFiles {
     }
 
     pub fn close_quiet(&self) {
-        self.0.lock().retain(|_, used| used.last.elapsed() < QUIET_AFTER);
+        self.0
+            .lock()
+            .retain(|_, used| used.last.elapsed() < QUIET_AFTER);
     }
 }

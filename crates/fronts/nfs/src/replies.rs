@@ -1,5 +1,5 @@
-//! The last replies to changes. A client whose connection broke sends a call again, and must not be told that the file
-//! which it has just removed is not there.
+//! The last replies to changes. A client whose connection broke sends a call again, and must not be
+//! told that the file which it has just removed is not there.
 
 use std::collections::VecDeque;
 
@@ -13,7 +13,11 @@ pub struct Replies(Mutex<VecDeque<(u128, Vec<u8>)>>);
 
 impl Replies {
     pub fn get(&self, call: u128) -> Option<Vec<u8>> {
-        self.0.lock().iter().find(|(known, _)| *known == call).map(|(_, reply)| reply.clone())
+        self.0
+            .lock()
+            .iter()
+            .find(|(known, _)| *known == call)
+            .map(|(_, reply)| reply.clone())
     }
 
     pub fn add(&self, call: u128, reply: &[u8]) {

@@ -1,19 +1,22 @@
 //! One connection: ONC RPC (RFC 5531) in, and replies out.
 //!
-//! Calls run in the order that they come, which keeps a sequential write sequential. A reply that promises durability
-//! waits on a second thread, so that the calls behind it go on and share its sync.
+//! Calls run in the order that they come, which keeps a sequential write sequential. A reply that
+//! promises durability waits on a second thread, so that the calls behind it go on and share its
+//! sync.
 
 use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::mpsc;
 
-use annal_fs::{Attributes, Errno, Result};
+use annal_fs::{Errno, Result};
 use annal_gate::Tree;
 use parking_lot::Mutex;
 
-use crate::share::{Share, parse_handle};
+use crate::call::{Call, MAX_DATA_BYTES};
+use crate::server::Server;
+use crate::share::parse_handle;
 use crate::xdr::{GARBAGE, NO_SUCH_PROCEDURE, Reader, Writer, status};
-use crate::{MAX_DATA_BYTES, Server, mount};
+use crate::{changes, mount, queries};
 
 const MAX_CALL_BYTES: usize = MAX_DATA_BYTES + 4096;
 const MAX_FRAGMENTS: usize = 1024;
@@ -29,18 +32,6 @@ const VERSION_MISMATCH: u32 = 2;
 const PROCEDURE_UNAVAILABLE: u32 = 3;
 const GARBAGE_ARGUMENTS: u32 = 4;
 
-/// One call about a node. Its reply has been written as far as the status for success.
-pub struct Call<'a> {
-    pub share: &'a Share,
-    pub tree: &'a Tree,
-    /// Who the caller says it is. It is only shown back.
-    pub owner: (u32, u32),
-    pub node: Attributes,
-    pub input: Reader<'a>,
-    pub out: &'a mut Writer,
-    pub needs_sync: bool,
-}
-
 type Procedure = fn(&mut Call) -> Result<()>;
 
 #[derive(PartialEq)]
@@ -53,7 +44,6 @@ enum Effect {
 
 /// From number 1, each with how many attributes its failure leaves out.
 const PROCEDURES: [(Procedure, usize, Effect); 21] = {
-    use crate::{changes, queries};
     [
         (queries::attributes, 0, Effect::None),
         (changes::set_attributes, 2, Effect::Once),
@@ -101,7 +91,8 @@ fn receive(from: &mut impl Read, record: &mut Vec<u8>) -> io::Result<usize> {
     for _ in 0..MAX_FRAGMENTS {
         let mut mark = [0; 4];
         from.read_exact(&mut mark)?;
-        let (mark, start) = (u32::from_be_bytes(mark), size);
+        let mark = u32::from_be_bytes(mark);
+        let start = size;
         size += (mark & !LAST_FRAGMENT) as usize;
         if size > MAX_CALL_BYTES {
             break;
@@ -116,32 +107,56 @@ fn receive(from: &mut impl Read, record: &mut Vec<u8>) -> io::Result<usize> {
 }
 
 pub fn converse(server: &Server, socket: &TcpStream) -> io::Result<()> {
-    let (peer, sending) = (socket.peer_addr()?.ip().to_string(), Mutex::new(socket));
+    let peer = socket.peer_addr()?.ip().to_string();
+    let sending = Mutex::new(socket);
     let send = |out: &mut Writer| {
         let mark = LAST_FRAGMENT | (out.0.len() - 4) as u32;
         out.0[..4].copy_from_slice(&mark.to_be_bytes());
-        sending.lock().write_all(&out.0).inspect_err(|_| _ = socket.shutdown(Shutdown::Both))
+        sending
+            .lock()
+            .write_all(&out.0)
+            .inspect_err(|_| _ = socket.shutdown(Shutdown::Both))
     };
     std::thread::scope(|scope| {
         let (defer, deferred) = mpsc::sync_channel::<(Writer, Promise)>(MAX_UNSYNCED);
         std::thread::Builder::new().spawn_scoped(scope, move || {
             while let Ok(first) = deferred.recv() {
-                let waiting: Vec<_> = [first].into_iter().chain(deferred.try_iter().take(MAX_UNSYNCED)).collect();
+                let waiting: Vec<_> = [first]
+                    .into_iter()
+                    .chain(deferred.try_iter().take(MAX_UNSYNCED))
+                    .collect();
                 let mut last: Option<(&Tree, u64, Result<()>)> = None;
-                for (mut out, Promise { tree, losses, left_out }) in waiting {
-                    last.take_if(|(synced, since, _)| !std::ptr::eq(*synced, tree) || *since != losses);
-                    if let Err(errno) = last.get_or_insert_with(|| (tree, losses, tree.sync_since(losses))).2 {
+                for (
+                    mut out,
+                    Promise {
+                        tree,
+                        losses,
+                        left_out,
+                    },
+                ) in waiting
+                {
+                    last.take_if(|(synced, since, _)| {
+                        !std::ptr::eq(*synced, tree) || *since != losses
+                    });
+                    if let Err(errno) = last
+                        .get_or_insert_with(|| (tree, losses, tree.sync_since(losses)))
+                        .2
+                    {
                         fail(&mut out, errno, left_out);
                     }
                     let _the_reader_will_notice = send(&mut out);
                 }
             }
         })?;
-        let (mut from, mut record, mut out) = (BufReader::new(socket), Vec::new(), Writer::default());
+        let mut from = BufReader::new(socket);
+        let mut record = Vec::new();
+        let mut out = Writer::default();
         loop {
             let size = receive(&mut from, &mut record)?;
             out.0.clear();
-            match answer(server, &peer, &record[..size], &mut out).map_err(|_| ErrorKind::InvalidData)? {
+            match answer(server, &peer, &record[..size], &mut out)
+                .map_err(|_| ErrorKind::InvalidData)?
+            {
                 Some(promise) => _ = defer.send((Writer(out.0.clone()), promise)),
                 None => send(&mut out)?,
             }
@@ -150,53 +165,88 @@ pub fn converse(server: &Server, socket: &TcpStream) -> io::Result<()> {
 }
 
 /// Fails if it is not a call at all.
-fn answer<'a>(server: &'a Server, peer: &str, record: &[u8], out: &mut Writer) -> Result<Option<Promise<'a>>> {
+fn answer<'a>(
+    server: &'a Server,
+    peer: &str,
+    record: &[u8],
+    out: &mut Writer,
+) -> Result<Option<Promise<'a>>> {
     let mut input = Reader(record);
-    let (tag, is_call, rpc_version) = (input.word()?, input.word()? == 0, input.word()?);
+    let tag = input.word()?;
+    let is_call = input.word()? == 0;
+    let rpc_version = input.word()?;
     if !is_call {
         return Err(GARBAGE);
     } else if rpc_version != 2 {
         out.words(&[0, tag, 1, 1, 0, 2, 2]);
         return Ok(None);
     }
-    let (program, version, number) = (input.word()?, input.word()?, input.word()? as usize);
-    let (flavour, mut credentials, _verifier) =
-        (input.word()?, Reader(input.bytes()?), (input.word()?, input.bytes()?));
+    let program = input.word()?;
+    let version = input.word()?;
+    let number = input.word()? as usize;
+    let flavour = input.word()?;
+    let mut credentials = Reader(input.bytes()?);
+    let _verifier = (input.word()?, input.bytes()?);
     let owner = match flavour {
-        AUTH_UNIX => {
-            credentials.word().and(credentials.bytes()).and_then(|_| Ok((credentials.word()?, credentials.word()?)))?
-        }
+        AUTH_UNIX => credentials
+            .word()
+            .and(credentials.bytes())
+            .and_then(|_| Ok((credentials.word()?, credentials.word()?)))?,
         _ => (0, 0),
     };
     out.words(&[0, tag, 1, 0, 0, 0]);
     match (program, version, number) {
         (NFS | MOUNT, 3, 0) => _ = out.word(0u32),
-        (MOUNT, 3, _) => {
-            mount::answer(server, number, input, out.word(0u32)).unwrap_or_else(|errno| fail(out, errno, 0))
-        }
+        (MOUNT, 3, _) => mount::answer(server, number, input, out.word(0u32))
+            .unwrap_or_else(|errno| fail(out, errno, 0)),
         (NFS, 3, ..=21) => {
             let (procedure, left_out, effect) = &PROCEDURES[number - 1];
-            let key =
-                (*effect == Effect::Once).then(|| xxhash_rust::xxh3::xxh3_128(&[peer.as_bytes(), record].concat()));
+            let key = (*effect == Effect::Once)
+                .then(|| xxhash_rust::xxh3::xxh3_128(&[peer.as_bytes(), record].concat()));
             let called = (|| {
                 let handle = input.bytes()?;
                 let identity = parse_handle(handle)?[0];
-                let share = server.shares.iter().find(|share| share.export.identity == identity).ok_or(Errno::STALE)?;
+                let share = server
+                    .shares
+                    .iter()
+                    .find(|share| share.export.identity == identity)
+                    .ok_or(Errno::STALE)?;
                 let tree = share.export.tree()?;
-                let promise = Promise { tree, losses: tree.shortcuts.losses(), left_out: *left_out };
-                if let Some(reply) = key.and_then(|key| server.replies.get(key ^ u128::from(promise.losses))) {
+                let promise = Promise {
+                    tree,
+                    losses: tree.shortcuts.losses(),
+                    left_out: *left_out,
+                };
+                if let Some(reply) =
+                    key.and_then(|key| server.replies.get(key ^ u128::from(promise.losses)))
+                {
                     out.0 = reply;
                     return Ok(Some(promise));
                 } else if number == 1 {
                     share.require_same_meaning(tree, handle)?;
                 }
-                let (node, needs_sync) = (share.resolve(tree, handle)?, *effect != Effect::None);
-                let mut call = Call { share, tree, owner, node, input, out: out.words(&[0, 0]), needs_sync };
+                let node = share.resolve(tree, handle)?;
+                let needs_sync = *effect != Effect::None;
+                let mut call = Call {
+                    share,
+                    tree,
+                    owner,
+                    node,
+                    input,
+                    out: out.words(&[0, 0]),
+                    needs_sync,
+                };
                 procedure(&mut call)?;
-                key.inspect(|key| server.replies.add(key ^ u128::from(promise.losses), &call.out.0));
+                if let Some(key) = &key {
+                    server
+                        .replies
+                        .add(key ^ u128::from(promise.losses), &call.out.0);
+                }
                 Ok(call.needs_sync.then_some(promise))
             })();
-            return Ok(called.inspect_err(|errno| fail(out, *errno, *left_out)).unwrap_or_default());
+            return Ok(called
+                .inspect_err(|errno| fail(out, *errno, *left_out))
+                .unwrap_or_default());
         }
         (NFS, 3, _) => _ = out.word(PROCEDURE_UNAVAILABLE),
         (NFS | MOUNT, ..) => _ = out.words(&[VERSION_MISMATCH, 3, 3]),

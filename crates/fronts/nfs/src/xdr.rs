@@ -1,4 +1,5 @@
-//! XDR (RFC 4506), and the statuses of NFS. Nothing is allocated for a length that a peer only claims.
+//! XDR (RFC 4506), and the statuses of NFS. Nothing is allocated for a length that a peer only
+//! claims.
 
 use annal_fs::{Errno, Result};
 
@@ -53,7 +54,10 @@ impl<'a> Reader<'a> {
 
     pub fn bytes(&mut self) -> Result<&'a [u8]> {
         let size = self.word()? as usize;
-        Ok(&self.0.split_off(..size.next_multiple_of(4)).ok_or(GARBAGE)?[..size])
+        Ok(&self
+            .0
+            .split_off(..size.next_multiple_of(4))
+            .ok_or(GARBAGE)?[..size])
     }
 
     pub fn optional<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<Option<T>> {

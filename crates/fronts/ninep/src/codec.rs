@@ -18,7 +18,11 @@ pub const KINDS: [(Kind, u32); 7] = [
 ];
 
 pub fn mode_bits(kind: Kind) -> u32 {
-    KINDS.iter().find(|(own, _)| *own == kind).expect("they are all there").1
+    KINDS
+        .iter()
+        .find(|(own, _)| *own == kind)
+        .expect("they are all there")
+        .1
 }
 
 pub struct Reader<'a>(pub &'a [u8]);
@@ -53,7 +57,10 @@ impl<'a> Reader<'a> {
     }
 
     pub fn time(&mut self) -> Result<Time> {
-        Ok(Time { seconds: self.long()? as i64, nanos: self.long()?.min(999_999_999) as u32 })
+        Ok(Time {
+            seconds: self.long()? as i64,
+            nanos: self.long()?.min(999_999_999) as u32,
+        })
     }
 }
 
@@ -71,7 +78,9 @@ impl Writer {
     }
 
     pub fn longs(&mut self, longs: &[u64]) -> &mut Self {
-        longs.iter().fold(self, |out, long| out.raw(&long.to_le_bytes()))
+        longs
+            .iter()
+            .fold(self, |out, long| out.raw(&long.to_le_bytes()))
     }
 
     pub fn text(&mut self, text: &[u8]) -> &mut Self {

@@ -22,14 +22,27 @@ pub struct Place {
 
 impl Place {
     pub fn root(held: Held, tally: Rc<()>) -> Rc<Self> {
-        Rc::new(Self { held, above: None, depth: 0, tally })
+        Rc::new(Self {
+            held,
+            above: None,
+            depth: 0,
+            tally,
+        })
     }
 
     pub fn below(self: &Rc<Self>, name: &[u8], held: Held) -> Result<Rc<Self>> {
-        let depth = Some(self.depth + 1).filter(|depth| *depth <= MAX_DEPTH).ok_or(Errno::NAMETOOLONG)?;
-        let tally =
-            Some(self.tally.clone()).filter(|tally| Rc::strong_count(tally) <= MAX_PLACES).ok_or(Errno::MFILE)?;
-        Ok(Rc::new(Self { held, above: Some((self.clone(), name.to_vec())), depth, tally }))
+        let depth = Some(self.depth + 1)
+            .filter(|depth| *depth <= MAX_DEPTH)
+            .ok_or(Errno::NAMETOOLONG)?;
+        let tally = Some(self.tally.clone())
+            .filter(|tally| Rc::strong_count(tally) <= MAX_PLACES)
+            .ok_or(Errno::MFILE)?;
+        Ok(Rc::new(Self {
+            held,
+            above: Some((self.clone(), name.to_vec())),
+            depth,
+            tally,
+        }))
     }
 }
 
@@ -68,21 +81,36 @@ impl Fid<'_> {
     }
 
     pub fn at(&self, place: Rc<Place>, usage: Use) -> Self {
-        Self { tree: self.tree, owner: self.owner, place, usage, locks: Vec::new() }
+        Self {
+            tree: self.tree,
+            owner: self.owner,
+            place,
+            usage,
+            locks: Vec::new(),
+        }
     }
 
     /// Its folder and its name there, if that still is its name.
     pub fn name(&self) -> Result<(NodeId, &[u8])> {
         let (above, name) = self.place.above.as_ref().ok_or(Errno::BUSY)?;
         let is_own = self.tree.entry(above.held.node(), name)?.node() == self.node();
-        if is_own { Ok((above.held.node(), name)) } else { Err(Errno::STALE) }
+        if is_own {
+            Ok((above.held.node(), name))
+        } else {
+            Err(Errno::STALE)
+        }
     }
 }
 
 impl Drop for Fid<'_> {
     fn drop(&mut self) {
         for lock in &self.locks {
-            let all = Lock { first: 0, last: u64::MAX, kind: LockKind::Unlocked, ..*lock };
+            let all = Lock {
+                first: 0,
+                last: u64::MAX,
+                kind: LockKind::Unlocked,
+                ..*lock
+            };
             let _it_ends_with_the_session = self.tree.files.lock(self.node(), all, false);
         }
     }
@@ -108,6 +136,12 @@ impl<'a> Fids<'a> {
 
     /// The node of a fid that is to be used together with one in `tree`.
     pub fn beside(&mut self, number: u32, tree: &Tree) -> Result<NodeId> {
-        self.get(number).and_then(|fid| if std::ptr::eq(fid.tree, tree) { Ok(fid.node()) } else { Err(Errno::XDEV) })
+        self.get(number).and_then(|fid| {
+            if std::ptr::eq(fid.tree, tree) {
+                Ok(fid.node())
+            } else {
+                Err(Errno::XDEV)
+            }
+        })
     }
 }

@@ -46,7 +46,9 @@ impl<'a> Session<'a> {
             108 => return Ok(()),
             _ => {}
         }
-        let (number, fids, room) = (input.word()?, &mut self.fids, self.message_bytes - DATA_HEADER_BYTES);
+        let number = input.word()?;
+        let fids = &mut self.fids;
+        let room = self.message_bytes - DATA_HEADER_BYTES;
         match kind {
             8 => nodes::usage(fids.get(number)?, out),
             12 => content::open(fids.get(number)?, input, out),
@@ -63,7 +65,9 @@ impl<'a> Session<'a> {
             30 => self.xattr_bytes.read(fids, number, input, out),
             32 => self.xattr_bytes.write(fids.get(number)?, input),
             40 => names::list(fids.get(number)?, input, room, out),
-            50 => fids.get(number).and_then(|fid| fid.tree.files.sync_node(fid.node())),
+            50 => fids
+                .get(number)
+                .and_then(|fid| fid.tree.files.sync_node(fid.node())),
             52 => locks::set(fids.get(number)?, self.peer, input, out),
             54 => locks::test(fids.get(number)?, self.peer, input, out),
             70 => names::link(fids, number, input),
@@ -76,55 +80,97 @@ impl<'a> Session<'a> {
             120 | 122 => {
                 let mut fid = fids.0.remove(&number).ok_or(Errno::BADF)?;
                 self.xattr_bytes.finish(&mut fid)?;
-                let remove =
-                    |(folder, name)| fid.tree.remove(folder, name, fid.place.held.attributes.kind == Kind::Folder);
-                if kind == 122 { fid.name().and_then(remove) } else { Ok(()) }
+                let remove = |(folder, name)| {
+                    fid.tree
+                        .remove(folder, name, fid.place.held.attributes.kind == Kind::Folder)
+                };
+                if kind == 122 {
+                    fid.name().and_then(remove)
+                } else {
+                    Ok(())
+                }
             }
             _ => Err(Errno::OPNOTSUPP),
         }
     }
 
     fn agree(&mut self, mut input: Reader, out: &mut Writer) -> Result<()> {
-        let (wanted, version) = (input.word()? as usize, input.text()?);
+        let wanted = input.word()? as usize;
+        let version = input.text()?;
         if wanted < *MESSAGE_BYTES.start() {
             return Err(Errno::MSGSIZE);
         }
-        *self = Self { message_bytes: wanted.min(*MESSAGE_BYTES.end()), ..Self::new(self.exports, self.peer) };
-        out.word(self.message_bytes as u32).text(if version == VERSION { VERSION } else { b"unknown" });
+        *self = Self {
+            message_bytes: wanted.min(*MESSAGE_BYTES.end()),
+            ..Self::new(self.exports, self.peer)
+        };
+        out.word(self.message_bytes as u32)
+            .text(if version == VERSION {
+                VERSION
+            } else {
+                b"unknown"
+            });
         Ok(())
     }
 
     /// The name is a volume's, and may go on to a folder in it. With one volume it may be empty.
     fn attach(&mut self, mut input: Reader, out: &mut Writer) -> Result<()> {
-        let (number, _proof, _user, path, owner) =
-            (input.word()?, input.word()?, input.text()?, input.text()?, input.word()?);
+        let number = input.word()?;
+        let _proof = input.word()?;
+        let _user = input.text()?;
+        let path = input.text()?;
+        let owner = input.word()?;
         let mut names = annal_gate::names(path);
         let volume = names.next();
-        let is_meant =
-            |export: &&Arc<Export>| volume.map_or(self.exports.len() == 1, |name| name == export.name.as_bytes());
-        let tree = self.exports.iter().find(is_meant).ok_or(Errno::NOENT)?.tree()?;
+        let is_meant = |export: &&Arc<Export>| {
+            volume.map_or(self.exports.len() == 1, |name| {
+                name == export.name.as_bytes()
+            })
+        };
+        let tree = self
+            .exports
+            .iter()
+            .find(is_meant)
+            .ok_or(Errno::NOENT)?
+            .tree()?;
         let root = tree.walk(&names.collect::<Vec<_>>().join(&b'/'))?;
         out.qid(root.node(), root.attributes.kind);
         let owner = if owner == u32::MAX { 0 } else { owner };
         self.fids.add(
             number,
-            Fid { tree, owner, place: Place::root(root, self.places.clone()), usage: Use::None, locks: Vec::new() },
+            Fid {
+                tree,
+                owner,
+                place: Place::root(root, self.places.clone()),
+                usage: Use::None,
+                locks: Vec::new(),
+            },
         )
     }
 
     /// An error after the first name shows only as fewer names found.
     fn walk(&mut self, number: u32, mut input: Reader, out: &mut Writer) -> Result<()> {
-        let (new_number, count, fid) = (input.word()?, input.short()?, self.fids.get(number)?);
+        let new_number = input.word()?;
+        let count = input.short()?;
+        let fid = self.fids.get(number)?;
         if count > MAX_WALK {
             return Err(Errno::TOOBIG);
         }
-        let (mut place, start) = (fid.place.clone(), out.raw(&count.to_le_bytes()).0.len());
+        let mut place = fid.place.clone();
+        let start = out.raw(&count.to_le_bytes()).0.len();
         for found in 0..count {
             let next = match input.text()? {
                 _ if place.held.attributes.kind != Kind::Folder => Err(Errno::NOTDIR),
                 b"." => Ok(place.clone()),
-                b".." => Ok(place.above.as_ref().map_or(&place, |(above, _)| above).clone()),
-                name => fid.tree.entry(place.held.node(), name).and_then(|held| place.below(name, held)),
+                b".." => Ok(place
+                    .above
+                    .as_ref()
+                    .map_or(&place, |(above, _)| above)
+                    .clone()),
+                name => fid
+                    .tree
+                    .entry(place.held.node(), name)
+                    .and_then(|held| place.below(name, held)),
             };
             place = match next {
                 Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) if found > 0 => {

@@ -20,14 +20,20 @@ pub fn answer(door: Arc<dyn Door>, question: &str, parameters: Parameters) -> Re
             return Ok(Reply::new(200).stream(LINES, move |sink| {
                 let last = match door.answer(&question, &parameters, sink) {
                     Ok(()) => json!({ "end": true }),
-                    Err(problem) => json!({ "error": { "cause": problem.cause, "hint": problem.hint } }),
+                    Err(problem) => {
+                        json!({ "error": { "cause": problem.cause, "hint": problem.hint } })
+                    }
                 };
                 sink(format!("{last}\n").into());
                 Ok(())
             }));
         }
     };
-    let text: String = lines.iter().chain([&json!({ "end": true })]).map(|line| format!("{line}\n")).collect();
+    let text: String = lines
+        .iter()
+        .chain([&json!({ "end": true })])
+        .map(|line| format!("{line}\n"))
+        .collect();
     Ok(Reply::new(200).whole(LINES, text))
 }
 
@@ -51,7 +57,9 @@ fn about(door: &dyn Door) -> Result<Value> {
 fn list(door: &dyn Door, path: &[u8], with_entries: bool) -> Result<Vec<Value>> {
     let tree = door.tree();
     let describe = |name: &[u8], of: &Attributes| {
-        let target = (of.kind == Kind::Symlink).then(|| tree.files.read_link(of.node).ok()).flatten();
+        let target = (of.kind == Kind::Symlink)
+            .then(|| tree.files.read_link(of.node).ok())
+            .flatten();
         let target = target.map(|target| encode_path(&target));
         json!({ "name": encode_path(name), "kind": of.kind, "size": of.size, "modified": millis(of.modified), "target": target, "is_past": of.node.is_past() })
     };
@@ -79,7 +87,9 @@ pub fn content(door: Arc<dyn Door>, request: &Request, path: Vec<u8>) -> Result<
     let reply = match found.attributes.kind {
         Kind::Folder => {
             let parameters = Parameters(format!("path={}", encode_path(&path)));
-            Reply::new(200).stream("application/x-tar", move |sink| door.answer("tar", &parameters, sink))
+            Reply::new(200).stream("application/x-tar", move |sink| {
+                door.answer("tar", &parameters, sink)
+            })
         }
         _ => dav::get(&tree, request, &path, found)?,
     };

@@ -1,7 +1,8 @@
 //! Noticing a `#` in the URL of a request.
 //!
-//! hyper drops it and all that follows without a sign, so a `DELETE` of `notes#1` would delete `notes`. To tell a request
-//! line from a body that looks like one, this follows the framing of HTTP/1.1 beside hyper. It changes no byte.
+//! hyper drops it and all that follows without a sign, so a `DELETE` of `notes#1` would delete
+//! `notes`. To tell a request line from a body that looks like one, this follows the framing of
+//! HTTP/1.1 beside hyper. It changes no byte.
 
 use std::io;
 use std::pin::Pin;
@@ -43,7 +44,9 @@ impl Framing {
         loop {
             let passed = self.data.min(bytes.len() as u64);
             self.data -= passed;
-            let Some((byte, rest)) = bytes[passed as usize..].split_first() else { return };
+            let Some((byte, rest)) = bytes[passed as usize..].split_first() else {
+                return;
+            };
             bytes = rest;
             self.has_sign |= *byte == b'#';
             if *byte == b'\n' {
@@ -87,7 +90,11 @@ impl Framing {
             }
             Expected::ChunkSize => {
                 self.data = number(&line, 16).unwrap_or(0);
-                if self.data == 0 { Expected::Trailer } else { Expected::ChunkEnd }
+                if self.data == 0 {
+                    Expected::Trailer
+                } else {
+                    Expected::ChunkEnd
+                }
             }
             Expected::ChunkEnd => Expected::ChunkSize,
             Expected::Trailer => Expected::Trailer,
@@ -109,14 +116,20 @@ impl<S> Watched<S> {
         let requests = std::cell::Cell::new(0);
         let has_fragment = move || {
             requests.set(requests.get() + 1);
-            first_with_sign.get().is_some_and(|first| *first <= requests.get())
+            first_with_sign
+                .get()
+                .is_some_and(|first| *first <= requests.get())
         };
         (Self { socket, framing }, has_fragment)
     }
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
         ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
         self.framing.follow(&buffer.filled()[before..]);
@@ -125,7 +138,11 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
 }
 
 impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.socket).poll_write(context, bytes)
     }
 
@@ -160,7 +177,10 @@ mod tests {
         let size = decoy.len();
         let stream = [
             format!("PUT /a HTTP/1.1\r\nReferer: /#\r\nContent-LENGTH:  {size}\r\n\r\n{decoy}\r\n"),
-            format!("PUT /a HTTP/1.1\nTransfer-Encoding: chunked\n\n{size:X};a=#\r\n{decoy}\r\n0\r\nA: #\r\n\r\n"),
+            format!(
+                "PUT /a HTTP/1.1\nTransfer-Encoding: chunked\n\n{size:X};a=#\r\n{decoy}\r\n0\r\n\
+                 A: #\r\n\r\n"
+            ),
             "GET /a%23 HTTP/1.1\r\n\r\n".into(),
             format!("DELETE /{}#b HTTP/1.1\r\n\r\n", "a".repeat(200)),
         ]

@@ -28,7 +28,8 @@ const BUFFER_BYTES: usize = 256 << 10;
 
 pub struct Options {
     pub tls: Option<Tls>,
-    /// What it may be called in a URL, beside `localhost`, an IP address and the names in its certificate.
+    /// What it may be called in a URL, beside `localhost`, an IP address and the names in its
+    /// certificate.
     pub names: Vec<String>,
 }
 
@@ -37,19 +38,29 @@ pub struct Running(Option<Runtime>);
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|runtime| runtime.shutdown_timeout(Duration::from_secs(2)));
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_timeout(Duration::from_secs(2));
+        }
     }
 }
 
-pub fn start(listener: std::net::TcpListener, host: Arc<dyn Host>, options: Options) -> io::Result<Running> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().thread_name("annal-http").enable_all().build()?;
+pub fn start(
+    listener: std::net::TcpListener,
+    host: Arc<dyn Host>,
+    options: Options,
+) -> io::Result<Running> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .thread_name("annal-http")
+        .enable_all()
+        .build()?;
     listener.set_nonblocking(true)?;
     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
     runtime.spawn(accept(listener, Arc::new(Site::new(host, options))));
     Ok(Running(Some(runtime)))
 }
 
-/// One connection too many ends the oldest that has shown no token, so that those without cannot shut out those with.
+/// One connection too many ends the oldest that has shown no token, so that those without cannot
+/// shut out those with.
 async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
     let mut connections: Vec<(tokio::task::AbortHandle, Arc<AtomicBool>)> = Vec::new();
     loop {
@@ -60,17 +71,28 @@ async fn accept(listener: tokio::net::TcpListener, site: Arc<Site>) {
         // A request that is still being answered counts, although its client has gone.
         connections.retain(|(_, is_known)| Arc::strong_count(is_known) > 1);
         if connections.len() >= annal_gate::MAX_CONNECTIONS {
-            let Some(oldest) = connections.iter().position(|(_, is_known)| !is_known.load(Ordering::Relaxed)) else {
+            let Some(oldest) = connections
+                .iter()
+                .position(|(_, is_known)| !is_known.load(Ordering::Relaxed))
+            else {
                 continue;
             };
             connections.remove(oldest).0.abort();
         }
-        let (site, is_known) = (site.clone(), Arc::new(AtomicBool::new(false)));
+        let site = site.clone();
+        let is_known = Arc::new(AtomicBool::new(false));
         let own = is_known.clone();
         let task = tokio::spawn(async move {
             annal_gate::tune(&socket)?;
             match site.options.tls.as_ref().map(|tls| tls.acceptor.clone()) {
-                Some(tls) => converse(tokio::time::timeout(HEAD_WITHIN, tls.accept(socket)).await??, site, own).await,
+                Some(tls) => {
+                    converse(
+                        tokio::time::timeout(HEAD_WITHIN, tls.accept(socket)).await??,
+                        site,
+                        own,
+                    )
+                    .await
+                }
                 None => converse(socket, site, own).await,
             }
         });
@@ -86,13 +108,21 @@ async fn converse(
     let (socket, has_fragment) = Watched::new(socket);
     let service = hyper::service::service_fn(move |request| {
         let has_fragment = has_fragment();
-        let ((send, response), site, is_known) = (oneshot::channel(), site.clone(), is_known.clone());
+        let (send, response) = oneshot::channel();
+        let site = site.clone();
+        let is_known = is_known.clone();
         tokio::task::spawn_blocking(move || answer(&site, request, has_fragment, &is_known, send));
         response
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(BUFFER_BYTES);
-    builder.serve_connection(TokioIo::new(socket), service).await.map_err(io::Error::other)
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEAD_WITHIN)
+        .max_buf_size(BUFFER_BYTES);
+    builder
+        .serve_connection(TokioIo::new(socket), service)
+        .await
+        .map_err(io::Error::other)
 }
 
 type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
@@ -104,29 +134,56 @@ fn answer(
     is_known: &AtomicBool,
     send: oneshot::Sender<Response>,
 ) {
-    let ((head, mut incoming), runtime) = (request.into_parts(), Handle::current());
+    let (head, mut incoming) = request.into_parts();
+    let runtime = Handle::current();
     let body = &mut std::iter::from_fn(|| {
-        match runtime.block_on(async { tokio::time::timeout(BODY_STALLS_FOR, incoming.frame()).await }) {
+        match runtime
+            .block_on(async { tokio::time::timeout(BODY_STALLS_FOR, incoming.frame()).await })
+        {
             Ok(None) => None,
             Ok(Some(Ok(frame))) => Some(Ok(frame.into_data().unwrap_or_default())),
-            _ => Some(Err(Problem::new(400, "the request was cut short", "send it again"))),
+            _ => Some(Err(Problem::new(
+                400,
+                "the request was cut short",
+                "send it again",
+            ))),
         }
     });
-    let Reply { status, headers, body } = site.answer(Request { head, has_fragment, body }, is_known);
+    let Reply {
+        status,
+        headers,
+        body,
+    } = site.answer(
+        Request {
+            head,
+            has_fragment,
+            body,
+        },
+        is_known,
+    );
     let respond = |body| {
         let mut response = Response::new(body);
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
         let _it_may_have_gone = send.send(response);
     };
     match body {
-        Body::Whole(bytes) => respond(Full::new(bytes).map_err(|never: Infallible| match never {}).boxed_unsync()),
+        Body::Whole(bytes) => respond(
+            Full::new(bytes)
+                .map_err(|never: Infallible| match never {})
+                .boxed_unsync(),
+        ),
         Body::Stream(produce) => {
             let (feed, mut parts) = mpsc::channel(2);
             respond(
-                StreamBody::new(futures_util::stream::poll_fn(move |context| parts.poll_recv(context))).boxed_unsync(),
+                StreamBody::new(futures_util::stream::poll_fn(move |context| {
+                    parts.poll_recv(context)
+                }))
+                .boxed_unsync(),
             );
             let watched = feed.clone();
-            let work = || produce(&mut |part| feed.blocking_send(Ok(Frame::data(part.into()))).is_ok());
+            let work =
+                || produce(&mut |part| feed.blocking_send(Ok(Frame::data(part.into()))).is_ok());
             if let Err(problem) = annal_env::interruptible(move || watched.is_closed(), work) {
                 let _it_may_have_gone = feed.blocking_send(Err(io::Error::other(problem.cause)));
             }

@@ -1,8 +1,9 @@
 //! A file system over HTTP: the history browser, WebDAV, metrics and a health route.
 //!
-//! hyper speaks HTTP, and each request is then answered on a thread that may block, as the file system does. The
-//! `dav-server` crate was rejected: it sends zeros for the end of a file that has shrunk, shows a folder that it cannot
-//! list as empty, and lets a `MOVE` onto a parent delete its own source.
+//! hyper speaks HTTP, and each request is then answered on a thread that may block, as the file
+//! system does. The `dav-server` crate was rejected: it sends zeros for the end of a file that has
+//! shrunk, shows a folder that it cannot list as empty, and lets a `MOVE` onto a parent delete its
+//! own source.
 
 mod browse;
 mod dav;
@@ -43,12 +44,13 @@ pub trait Door: Send + Sync {
 
     fn tree(&self) -> Tree;
 
-    /// A path for its root that is the same for every door to that folder, and below that of a door above.
+    /// A path for its root that is the same for every door to that folder, and below that of a door
+    /// above.
     fn place(&self) -> Vec<u8>;
 
     fn is_read_only(&self) -> bool;
 
-    /// What the file system interface cannot tell. `tar` and `metrics` are answered in their own formats, and the other
-    /// questions with lines of JSON. Only `restore` changes anything.
+    /// What the file system interface cannot tell. `tar` and `metrics` are answered in their own
+    /// formats, and the other questions with lines of JSON. Only `restore` changes anything.
     fn answer(&self, question: &str, parameters: &Parameters, sink: Sink) -> Result<(), Problem>;
 }

@@ -26,7 +26,11 @@ const ASSETS: &[(&str, &str)] = &assets![
 ];
 
 pub fn asset(path: &str) -> Option<Reply> {
-    let wanted = if path == "/" { "index.html" } else { path.strip_prefix("/page/")? };
+    let wanted = if path == "/" {
+        "index.html"
+    } else {
+        path.strip_prefix("/page/")?
+    };
     let (name, text) = ASSETS.iter().find(|(name, _)| *name == wanted)?;
     let kind = mime_guess::from_path(name).first_or_text_plain();
     Some(Reply::new(200).whole(&format!("{kind}; charset=utf-8"), *text))

@@ -16,14 +16,21 @@ pub struct Site {
 
 impl Site {
     pub fn new(host: Arc<dyn Host>, options: Options) -> Self {
-        Self { host, options, dav: dav::Shared::default(), replies: Default::default() }
+        Self {
+            host,
+            options,
+            dav: dav::Shared::default(),
+            replies: Default::default(),
+        }
     }
 
     /// `is_known` is set once the request has shown a good token.
     pub fn answer(&self, mut request: Request, is_known: &AtomicBool) -> Reply {
-        let asset = page::asset(request.head.uri.path()).filter(|_| matches!(request.method(), "GET" | "HEAD"));
+        let asset = page::asset(request.head.uri.path())
+            .filter(|_| matches!(request.method(), "GET" | "HEAD"));
         let is_page = asset.is_some();
-        // A browser that is challenged asks for a password, and the page has its own way to do that.
+        // A browser that is challenged asks for a password, and the page has its own way to do
+        // that.
         let path = request.head.uri.path();
         let challenges = match request.header("authorization") {
             _ if path.starts_with("/raw/") => false,
@@ -38,7 +45,11 @@ impl Site {
         if reply.status == 401 {
             reply = reply.with(
                 "www-authenticate",
-                if challenges { r#"Basic realm="annal", charset="UTF-8""# } else { "Bearer" },
+                if challenges {
+                    r#"Basic realm="annal", charset="UTF-8""#
+                } else {
+                    "Bearer"
+                },
             );
         }
         if request.has_fragment {
@@ -52,12 +63,19 @@ impl Site {
         guard::require_own_origin(request)?;
         let uri = request.head.uri.clone();
         let (first, rest) = split(uri.path().strip_prefix('/').unwrap_or_default());
-        let (is_get, parameters) =
-            (matches!(request.method(), "GET" | "HEAD"), Parameters(uri.query().unwrap_or_default().into()));
+        let is_get = matches!(request.method(), "GET" | "HEAD");
+        let parameters = Parameters(uri.query().unwrap_or_default().into());
         let admit = |token: Option<String>| {
-            let token = token
-                .ok_or_else(|| Problem::new(401, "it takes a token", "give one from `annal share` as the password"))?;
-            self.host.admit(&token).inspect(|_| is_known.store(true, Ordering::Relaxed))
+            let token = token.ok_or_else(|| {
+                Problem::new(
+                    401,
+                    "it takes a token",
+                    "give one from `annal share` as the password",
+                )
+            })?;
+            self.host
+                .admit(&token)
+                .inspect(|_| is_known.store(true, Ordering::Relaxed))
         };
         match first {
             // Windows asks this of the server's root, without a password.
@@ -70,9 +88,11 @@ impl Site {
             "api" if request.method() == if rest == "restore" { "POST" } else { "GET" } => {
                 browse::answer(admit(guard::token(request))?, rest, parameters)
             }
-            "raw" if is_get => {
-                browse::content(admit(guard::token_in_cookie(request))?, request, decode_path(split(rest).1)?)
-            }
+            "raw" if is_get => browse::content(
+                admit(guard::token_in_cookie(request))?,
+                request,
+                decode_path(split(rest).1)?,
+            ),
             "dav" => {
                 let door = admit(guard::token(request))?;
                 guard::require_own_destination(request, &self.options)?;
@@ -95,7 +115,11 @@ impl Site {
         text.extend(b"# HELP annal_http_replies_total Replies over HTTP.\n# TYPE annal_http_replies_total counter\n");
         for (class, count) in self.replies.iter().enumerate().skip(2) {
             text.extend(
-                format!("annal_http_replies_total{{status=\"{class}xx\"}} {}\n", count.load(Ordering::Relaxed)).bytes(),
+                format!(
+                    "annal_http_replies_total{{status=\"{class}xx\"}} {}\n",
+                    count.load(Ordering::Relaxed)
+                )
+                .bytes(),
             );
         }
         Ok(Reply::new(200).whole("text/plain; version=0.0.4", text))

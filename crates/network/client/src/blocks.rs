@@ -1,5 +1,5 @@
-//! Content in memory, first in and first out. What was fetched ahead must last until it is read, and the kernel keeps
-//! what is read again.
+//! Content in memory, first in and first out. What was fetched ahead must last until it is read,
+//! and the kernel keeps what is read again.
 
 use std::collections::VecDeque;
 
@@ -22,7 +22,12 @@ pub(crate) struct Blocks {
 
 impl Blocks {
     pub fn new(budget_bytes: usize) -> Self {
-        Self { blocks: HashMap::default(), order: VecDeque::new(), bytes: 0, budget_bytes }
+        Self {
+            blocks: HashMap::default(),
+            order: VecDeque::new(),
+            bytes: 0,
+            budget_bytes,
+        }
     }
 
     /// How much may be fetched ahead for one reader.
@@ -48,7 +53,9 @@ impl Blocks {
 
     /// Does nothing to a block that is not here.
     pub fn patch(&mut self, id: BlockId, offset: usize, bytes: &[u8]) {
-        let Some(block) = self.blocks.get_mut(&id) else { return };
+        let Some(block) = self.blocks.get_mut(&id) else {
+            return;
+        };
         let before = block.capacity();
         block.resize(block.len().max(offset + bytes.len()), 0);
         block[offset..offset + bytes.len()].copy_from_slice(bytes);

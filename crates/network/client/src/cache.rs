@@ -1,7 +1,8 @@
 //! The nodes and names that leases cover.
 //!
-//! While a lease lasts, only this client changes what it covers. So a fact from the server fills a gap, and never
-//! replaces what is known: that may already include changes which the server has not seen.
+//! While a lease lasts, only this client changes what it covers. So a fact from the server fills a
+//! gap, and never replaces what is known: that may already include changes which the server has not
+//! seen.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +21,8 @@ pub(crate) type Entries = BTreeMap<(u64, Box<[u8]>), Found>;
 
 pub(crate) struct Cache {
     pub nodes: HashMap<NodeId, Node>,
-    /// Folders whose subfolders have been asked for once. That is too dear to do again after each recall.
+    /// Folders whose subfolders have been asked for once. That is too dear to do again after each
+    /// recall.
     pub outlined: HashSet<NodeId>,
     /// Files that an exclusive lease has been asked for, and folders all of whose files have.
     pub claimed: HashSet<NodeId>,
@@ -39,7 +41,8 @@ pub(crate) struct Node {
     pub is_exclusive: bool,
     /// It was made here, and nobody else has seen it, so it has no rules of its own.
     pub is_new: bool,
-    /// The numbers of that change, and of the last of any kind. Facts from before them are out of date.
+    /// The numbers of that change, and of the last of any kind. Facts from before them are out of
+    /// date.
     pub known_from: u64,
     pub changed_at: u64,
     /// Names its blocks.
@@ -74,7 +77,10 @@ impl Cache {
     }
 
     pub fn clear(&mut self) {
-        *self = Self { last_generation: self.last_generation, ..Self::new(self.seed) };
+        *self = Self {
+            last_generation: self.last_generation,
+            ..Self::new(self.seed)
+        };
     }
 
     pub fn new_generation(&mut self) -> u64 {
@@ -87,27 +93,42 @@ impl Cache {
     }
 
     fn key(&self, name: &[u8]) -> (u64, Box<[u8]>) {
-        (OWN_COOKIES + 1 + (xxhash_rust::xxh3::xxh3_64_with_seed(name, self.seed) >> 3), name.into())
+        (
+            OWN_COOKIES + 1 + (xxhash_rust::xxh3::xxh3_64_with_seed(name, self.seed) >> 3),
+            name.into(),
+        )
     }
 
     /// `None` if it is not known.
     pub fn entry(&self, folder: NodeId, name: &[u8]) -> Option<Found> {
         let folder = self.nodes.get(&folder)?;
-        folder.entries.get(&self.key(name)).copied().or(folder.is_listed.then_some(None))
+        folder
+            .entries
+            .get(&self.key(name))
+            .copied()
+            .or(folder.is_listed.then_some(None))
     }
 
     /// The entries that are known, after a cookie.
-    pub fn entries(&self, folder: NodeId, cookie: u64) -> impl Iterator<Item = (u64, &[u8], NodeId, Kind)> {
-        let entries = self
-            .nodes
-            .get(&folder)
-            .into_iter()
-            .flat_map(move |folder| folder.entries.range((cookie.saturating_add(1), Box::default())..));
-        entries.filter_map(|((cookie, name), found)| found.map(|(node, kind)| (*cookie, &name[..], node, kind)))
+    pub fn entries(
+        &self,
+        folder: NodeId,
+        cookie: u64,
+    ) -> impl Iterator<Item = (u64, &[u8], NodeId, Kind)> {
+        let entries = self.nodes.get(&folder).into_iter().flat_map(move |folder| {
+            folder
+                .entries
+                .range((cookie.saturating_add(1), Box::default())..)
+        });
+        entries.filter_map(|((cookie, name), found)| {
+            found.map(|(node, kind)| (*cookie, &name[..], node, kind))
+        })
     }
 
     pub fn set_entry(&mut self, folder: NodeId, name: &[u8], found: Found) {
-        let (key, Some(folder)) = (self.key(name), self.nodes.get_mut(&folder)) else { return };
+        let (key, Some(folder)) = (self.key(name), self.nodes.get_mut(&folder)) else {
+            return;
+        };
         let before = folder.entries.len();
         if found.is_none() && folder.is_listed {
             folder.entries.remove(&key)
@@ -122,7 +143,10 @@ impl Cache {
         let generation = self.new_generation();
         self.nodes.entry(id).or_insert_with(|| {
             self.bytes += NODE_BYTES;
-            Node { generation, ..Node::default() }
+            Node {
+                generation,
+                ..Node::default()
+            }
         })
     }
 
@@ -130,17 +154,24 @@ impl Cache {
         if self.nodes.get(&id).is_some_and(|node| node.is_listed) && self.recalled.insert(id) {
             self.bytes += ENTRY_BYTES;
         }
-        let freed = self.nodes.remove(&id).map_or(0, |node| NODE_BYTES + node.entries.len() * ENTRY_BYTES);
+        let freed = self
+            .nodes
+            .remove(&id)
+            .map_or(0, |node| NODE_BYTES + node.entries.len() * ENTRY_BYTES);
         self.bytes = self.bytes.saturating_sub(freed);
     }
 
     /// Drops all but the lease, until the change with this number has been made.
     pub fn doubt(&mut self, id: NodeId, number: u64) {
-        let kept = self.nodes.get(&id).map(|node| (node.is_exclusive, node.has_current_pages));
+        let kept = self
+            .nodes
+            .get(&id)
+            .map(|node| (node.is_exclusive, node.has_current_pages));
         self.remove(id);
         let node = self.add(id);
-        ((node.is_exclusive, node.has_current_pages), node.known_from, node.changed_at) =
-            (kept.unwrap_or_default(), number, number);
+        (node.is_exclusive, node.has_current_pages) = kept.unwrap_or_default();
+        node.known_from = number;
+        node.changed_at = number;
     }
 
     pub fn learn_node(&mut self, fact: NodeFact, after: u64) {
@@ -153,7 +184,9 @@ impl Cache {
     }
 
     fn may_learn_of(&self, folder: NodeId, after: u64) -> bool {
-        self.nodes.get(&folder).is_some_and(|node| node.fact.is_some() && !node.is_listed && after >= node.known_from)
+        self.nodes
+            .get(&folder)
+            .is_some_and(|node| node.fact.is_some() && !node.is_listed && after >= node.known_from)
     }
 
     pub fn learn_entry(&mut self, folder: NodeId, name: &[u8], found: Found, after: u64) {
@@ -168,18 +201,28 @@ impl Cache {
             folder.entries.retain(|_, found| found.is_some());
             folder.is_listed = true;
         }
-        self.nodes.entry(id).and_modify(|folder| folder.lacks_children = false);
+        self.nodes
+            .entry(id)
+            .and_modify(|folder| folder.lacks_children = false);
     }
 
     /// For a folder that is about to be removed.
     pub fn take_listing(&mut self, id: NodeId) -> Option<Entries> {
         let folder = self.nodes.get_mut(&id).filter(|folder| folder.is_listed)?;
-        self.bytes = self.bytes.saturating_sub(folder.entries.len() * ENTRY_BYTES);
+        self.bytes = self
+            .bytes
+            .saturating_sub(folder.entries.len() * ENTRY_BYTES);
         Some(std::mem::take(&mut folder.entries))
     }
 
     /// Puts back a listing that was taken, with the entries that have changed since.
-    pub fn restore_listing(&mut self, id: NodeId, entries: Entries, changed: Vec<(Vec<u8>, Found)>, after: u64) {
+    pub fn restore_listing(
+        &mut self,
+        id: NodeId,
+        entries: Entries,
+        changed: Vec<(Vec<u8>, Found)>,
+        after: u64,
+    ) {
         if !self.may_learn_of(id, after) {
             return;
         }

@@ -27,10 +27,19 @@ impl Remote {
         self.stay_connected(move |session| {
             let (mut channel, welcome) = address.connect(Some(session))?;
             let _ = channel.be_patient(Some(LEASE_TERM));
-            let (close, Channel { mut sender, mut receiver, .. }) = (Box::new(channel.closer()), channel);
+            let close = Box::new(channel.closer());
+            let Channel {
+                mut sender,
+                mut receiver,
+                ..
+            } = channel;
             let send = Box::new(move |frame: Vec<u8>| sender.send(&frame).is_ok());
             Ok((
-                Line { send, receive: Box::new(move || receiver.receive(MAX_FRAME_TO_CLIENT_BYTES).ok()), close },
+                Line {
+                    send,
+                    receive: Box::new(move || receiver.receive(MAX_FRAME_TO_CLIENT_BYTES).ok()),
+                    close,
+                },
                 welcome,
             ))
         })
@@ -42,9 +51,14 @@ impl Remote {
         connect: impl Fn(u128) -> Result<(Line, Welcome), Refusal> + Send + 'static,
     ) -> Result<(), Refusal> {
         let (line, welcome) = connect(self.session)?;
-        let (ticked, remote, number) = (Arc::downgrade(self), self.clone(), self.connected(welcome)?);
+        let ticked = Arc::downgrade(self);
+        let remote = self.clone();
+        let number = self.connected(welcome)?;
         std::thread::spawn(move || {
-            while Weak::upgrade(&ticked).inspect(|remote| remote.tick()).is_some() {
+            while Weak::upgrade(&ticked)
+                .inspect(|remote| remote.tick())
+                .is_some()
+            {
                 std::thread::sleep(TICK);
             }
         });
@@ -57,14 +71,21 @@ impl Remote {
                     return;
                 }
                 pause = match connect(remote.session).and_then(|(line, welcome)| {
-                    remote.connected(welcome).inspect_err(|_| (line.close)()).map(|number| (line, number))
+                    remote
+                        .connected(welcome)
+                        .inspect_err(|_| (line.close)())
+                        .map(|number| (line, number))
                 }) {
                     Ok((line, number)) => {
                         remote.carry(line, number);
                         RETRY_AFTER.0
                     }
                     Err(refusal) => {
-                        let pause = if refusal.is_denial { RETRY_DENIAL_AFTER } else { (2 * pause).min(RETRY_AFTER.1) };
+                        let pause = if refusal.is_denial {
+                            RETRY_DENIAL_AFTER
+                        } else {
+                            (2 * pause).min(RETRY_AFTER.1)
+                        };
                         remote.refused(refusal);
                         pause
                     }
@@ -75,7 +96,15 @@ impl Remote {
     }
 
     /// Returns when the connection has ended.
-    fn carry(self: &Arc<Self>, Line { mut send, mut receive, close }: Line, number: u64) {
+    fn carry(
+        self: &Arc<Self>,
+        Line {
+            mut send,
+            mut receive,
+            close,
+        }: Line,
+        number: u64,
+    ) {
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 while self.next_frame(number, true).is_some_and(&mut send) {}

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, Listed, Lock, LockKind, Lookup, NewNode,
-    NodeId, Observer, Open, Origin, Rename, Result, Rights, Seek, Stale, Usage, Write, Xattr,
+    Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, Listed, Lock, LockKind,
+    Lookup, NewNode, NodeId, Observer, Open, Origin, Rename, Result, Rights, Seek, Stale, Usage,
+    Write, Xattr,
 };
 use annal_wire::{Change, Outcome, Step, is_made_up, window_of};
 
@@ -15,15 +16,20 @@ const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
 const MAX_XATTR_BYTES: usize = 64 << 10;
 
-/// The mode that an ACL stands for, if it says no more than one. `cp -a` sets such an ACL on every file.
+/// The mode that an ACL stands for, if it says no more than one. `cp -a` sets such an ACL on every
+/// file.
 fn plain_mode(acl: &[u8]) -> Option<u16> {
-    let ([owner, group, others], []) = acl.strip_prefix(&2u32.to_le_bytes())?.as_chunks::<8>() else { return None };
+    let ([owner, group, others], []) = acl.strip_prefix(&2u32.to_le_bytes())?.as_chunks::<8>()
+    else {
+        return None;
+    };
     let bits = |rule: &[u8; 8], tag| (rule[..2] == [tag, 0]).then_some(u16::from(rule[2] & 7));
     Some(bits(owner, 0x01)? << 6 | bits(group, 0x04)? << 3 | bits(others, 0x20)?)
 }
 
 impl Remote {
-    /// Has the kernel drop its pages of a file, if another client may have changed it since they were read.
+    /// Has the kernel drop its pages of a file, if another client may have changed it since they
+    /// were read.
     fn freshen(&self, node: NodeId) -> Result<()> {
         let stale = self.run(|state| {
             state.node(node, Rights::NONE)?;
@@ -33,7 +39,9 @@ impl Remote {
             Ok((!cached.has_current_pages).then_some((cached.generation, state.observer.clone())))
         })?;
         if let Some((generation, observer)) = stale {
-            observer.inspect(|observer| observer(Stale::Node(node), Origin::Command));
+            if let Some(observer) = &observer {
+                observer(Stale::Node(node), Origin::Command);
+            }
             let mut state = self.state.lock();
             state
                 .cache
@@ -69,7 +77,13 @@ impl Remote {
         self.wait_until(|state| match state.queue.sync_failures {
             _ if state.queue.durable >= wanted => {
                 let was_lost = node.is_some_and(|node| state.losses.nodes.remove(&node));
-                Some(if std::mem::take(&mut state.losses.is_unreported) || was_lost { Err(Errno::IO) } else { Ok(()) })
+                Some(
+                    if std::mem::take(&mut state.losses.is_unreported) || was_lost {
+                        Err(Errno::IO)
+                    } else {
+                        Ok(())
+                    },
+                )
             }
             (count, errno) => errno.filter(|_| count > failures).map(Err),
         })
@@ -91,7 +105,12 @@ impl FileSystem for Remote {
         self.chasing(self.attributes_of(node))
     }
 
-    fn set_attributes(&self, caller: &Caller, node: NodeId, change: &AttributeChange) -> Result<Attributes> {
+    fn set_attributes(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        change: &AttributeChange,
+    ) -> Result<Attributes> {
         self.outcome(self.chasing(self.run(|state| state.set_attributes(caller, node, *change)))?)?;
         self.attributes_of(node)
     }
@@ -99,21 +118,49 @@ impl FileSystem for Remote {
     fn read_link(&self, node: NodeId) -> Result<Vec<u8>> {
         self.chasing(self.run(|state| match state.node(node, Rights::NONE)? {
             // It has been removed, and nobody had it held.
-            link if link.attributes.links == 0 && link.target.is_empty() => Err(Errno::NOENT.into()),
+            link if link.attributes.links == 0 && link.target.is_empty() => {
+                Err(Errno::NOENT.into())
+            }
             link if link.attributes.kind == Kind::Symlink => Ok(link.target.to_vec()),
             _ => Err(Errno::INVAL.into()),
         }))
     }
 
-    fn make(&self, caller: &Caller, folder: NodeId, name: &[u8], new: &NewNode) -> Result<Attributes> {
+    fn make(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        name: &[u8],
+        new: &NewNode,
+    ) -> Result<Attributes> {
         self.make_node(caller, (folder, Some(name)), new, false)
     }
 
-    fn create(&self, caller: &Caller, folder: NodeId, name: Option<&[u8]>, new: &NewNode) -> Result<Attributes> {
-        self.make_node(caller, (folder, name), &NewNode { kind: Kind::File, ..*new }, true)
+    fn create(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        name: Option<&[u8]>,
+        new: &NewNode,
+    ) -> Result<Attributes> {
+        self.make_node(
+            caller,
+            (folder, name),
+            &NewNode {
+                kind: Kind::File,
+                ..*new
+            },
+            true,
+        )
     }
 
-    fn link(&self, caller: &Caller, node: NodeId, folder: NodeId, name: &[u8]) -> Result<Attributes> {
+    fn link(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        folder: NodeId,
+        name: &[u8],
+    ) -> Result<Attributes> {
         self.add_link(caller, node, (folder, name))
     }
 
@@ -125,14 +172,29 @@ impl FileSystem for Remote {
         self.remove_name(caller, (folder, name), true)
     }
 
-    fn rename(&self, caller: &Caller, from: (NodeId, &[u8]), to: (NodeId, &[u8]), how: Rename) -> Result<()> {
+    fn rename(
+        &self,
+        caller: &Caller,
+        from: (NodeId, &[u8]),
+        to: (NodeId, &[u8]),
+        how: Rename,
+    ) -> Result<()> {
         self.move_name(caller, from, to, how)
     }
 
     fn open(&self, caller: &Caller, node: NodeId, how: Open) -> Result<bool> {
-        // With numeric owners, what may be read of the past depends on the caller, and the cache does not.
-        if !how.writing && (is_made_up(node) || (window_of(node) != 0 && self.state.lock().shown_owner.is_none())) {
-            self.ask(Some(caller), node, &[Step::Require(Rights::READ)], |_, _| Some(()))?;
+        // With numeric owners, what may be read of the past depends on the caller, and the cache
+        // does not.
+        if !how.writing
+            && (is_made_up(node)
+                || (window_of(node) != 0 && self.state.lock().shown_owner.is_none()))
+        {
+            self.ask(
+                Some(caller),
+                node,
+                &[Step::Require(Rights::READ)],
+                |_, _| Some(()),
+            )?;
             if is_made_up(node) {
                 return Ok(false);
             }
@@ -161,14 +223,37 @@ impl FileSystem for Remote {
         self.read_at(node, offset, out)
     }
 
-    fn write(&self, caller: &Caller, node: NodeId, offset: u64, bytes: &[u8], how: Write) -> Result<()> {
+    fn write(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        offset: u64,
+        bytes: &[u8],
+        how: Write,
+    ) -> Result<()> {
         self.outcome(self.run(|state| state.write(caller, node, offset, bytes, how))?)
     }
 
-    fn allocate(&self, caller: &Caller, node: NodeId, offset: u64, bytes: u64, how: Allocate) -> Result<()> {
+    fn allocate(
+        &self,
+        caller: &Caller,
+        node: NodeId,
+        offset: u64,
+        bytes: u64,
+        how: Allocate,
+    ) -> Result<()> {
         self.outcome([self.run(|state| {
             state.own_content(node)?;
-            let number = state.defer(caller, Change::Allocate { node, offset, bytes, how }, &[]);
+            let number = state.defer(
+                caller,
+                Change::Allocate {
+                    node,
+                    offset,
+                    bytes,
+                    how,
+                },
+                &[],
+            );
             state.note_written(node);
             Ok(number)
         })?])
@@ -177,20 +262,37 @@ impl FileSystem for Remote {
     fn seek(&self, node: NodeId, offset: u64, to: Seek) -> Result<u64> {
         match self.attributes_of(node)? {
             file if offset >= file.size => Err(Errno::NXIO),
-            file if file.allocated >= file.size => Ok(if to == Seek::Data { offset } else { file.size }),
+            file if file.allocated >= file.size => {
+                Ok(if to == Seek::Data { offset } else { file.size })
+            }
             _ => self.ask(None, node, &[Step::Seek(offset, to)], |_, outcome| {
-                if let Outcome::Offset(found) = outcome? { Some(found) } else { None }
+                if let Outcome::Offset(found) = outcome? {
+                    Some(found)
+                } else {
+                    None
+                }
             }),
         }
     }
 
-    fn copy(&self, caller: &Caller, from: (NodeId, u64), to: (NodeId, u64), bytes: u64) -> Result<u64> {
+    fn copy(
+        &self,
+        caller: &Caller,
+        from: (NodeId, u64),
+        to: (NodeId, u64),
+        bytes: u64,
+    ) -> Result<u64> {
         let (number, bytes) = self.run(|state| {
-            let source = (!is_made_up(from.0)).then(|| state.node(from.0, Rights::READ)).ok_or(Errno::XDEV)??;
+            let source = (!is_made_up(from.0))
+                .then(|| state.node(from.0, Rights::READ))
+                .ok_or(Errno::XDEV)??;
             let bytes = source.attributes.size.saturating_sub(from.1).min(bytes);
             state.own_content(to.0)?;
-            let number = (bytes > 0).then(|| state.defer(caller, Change::Copy { from, to, bytes }, &[]));
-            number.inspect(|_| state.note_written(to.0));
+            let number =
+                (bytes > 0).then(|| state.defer(caller, Change::Copy { from, to, bytes }, &[]));
+            if number.is_some() {
+                state.note_written(to.0);
+            }
             Ok((number, bytes))
         })?;
         self.outcome(number).map(|()| bytes)
@@ -209,17 +311,31 @@ impl FileSystem for Remote {
             return self.unlock(node, lock);
         }
         self.take_lock(node, lock, wait)?;
-        if is_made_up(node) { Ok(()) } else { self.freshen(node) }
+        if is_made_up(node) {
+            Ok(())
+        } else {
+            self.freshen(node)
+        }
     }
 
     fn test_lock(&self, node: NodeId, lock: Lock) -> Result<Option<Lock>> {
         self.await_unlocks(node)?;
         self.ask(None, node, &[Step::TestLock(lock)], |_, outcome| {
-            if let Outcome::Lock(found) = outcome? { Some(found) } else { None }
+            if let Outcome::Lock(found) = outcome? {
+                Some(found)
+            } else {
+                None
+            }
         })
     }
 
-    fn list(&self, caller: &Caller, folder: NodeId, cookie: u64, accept: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
+    fn list(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        cookie: u64,
+        accept: &mut dyn FnMut(Listed) -> bool,
+    ) -> Result<()> {
         self.list_from(caller, folder, cookie, accept)
     }
 
@@ -228,12 +344,19 @@ impl FileSystem for Remote {
             b"security.selinux" => Err(Errno::OPNOTSUPP),
             _ if name.len() > annal_fs::MAX_NAME_BYTES => Err(Errno::RANGE),
             _ if !self.chasing(self.has_xattrs(node))? => Err(Errno::NODATA),
-            _ => self.values(Some(caller), node, Step::GetXattr(name.to_vec().into()))?.pop().ok_or(Errno::IO),
+            _ => self
+                .values(Some(caller), node, Step::GetXattr(name.to_vec().into()))?
+                .pop()
+                .ok_or(Errno::IO),
         }
     }
 
     fn list_xattrs(&self, node: NodeId) -> Result<Vec<Vec<u8>>> {
-        if self.chasing(self.has_xattrs(node))? { self.values(None, node, Step::ListXattrs) } else { Ok(Vec::new()) }
+        if self.chasing(self.has_xattrs(node))? {
+            self.values(None, node, Step::ListXattrs)
+        } else {
+            Ok(Vec::new())
+        }
     }
 
     fn set_xattr(&self, caller: &Caller, node: NodeId, name: &[u8], change: Xattr) -> Result<()> {
@@ -249,20 +372,32 @@ impl FileSystem for Remote {
         self.outcome(self.run(|state| {
             state.own(&[node])?;
             let fact = state.edit(node);
-            let (is_bare, special) = (
-                !fact.has_xattrs && exists.is_none() && fact.attributes.mode & 0o2000 == 0,
-                fact.attributes.mode & 0o7000,
-            );
+            let is_bare =
+                !fact.has_xattrs && exists.is_none() && fact.attributes.mode & 0o2000 == 0;
+            let special = fact.attributes.mode & 0o7000;
             match (name, value.map(plain_mode)) {
                 (ACCESS_ACL | DEFAULT_ACL, None) if is_bare => Ok(None),
                 (ACCESS_ACL, Some(Some(mode))) if is_bare => state.set_attributes(
                     caller,
                     node,
-                    AttributeChange { mode: Some(special | mode), ..AttributeChange::default() },
+                    AttributeChange {
+                        mode: Some(special | mode),
+                        ..AttributeChange::default()
+                    },
                 ),
                 _ => {
-                    let (name, value) = (name.to_vec().into(), value.map(|value| value.to_vec().into()));
-                    Ok(Some(state.defer(caller, Change::Xattr { node, name, value, exists }, &[])))
+                    let name = name.to_vec().into();
+                    let value = value.map(|value| value.to_vec().into());
+                    Ok(Some(state.defer(
+                        caller,
+                        Change::Xattr {
+                            node,
+                            name,
+                            value,
+                            exists,
+                        },
+                        &[],
+                    )))
                 }
             }
         })?)
@@ -273,6 +408,13 @@ impl FileSystem for Remote {
     }
 
     fn observe(&self, observer: Observer) {
-        assert!(self.state.lock().observer.replace(Arc::new(observer)).is_none(), "a file system has one front end");
+        assert!(
+            self.state
+                .lock()
+                .observer
+                .replace(Arc::new(observer))
+                .is_none(),
+            "a file system has one front end"
+        );
     }
 }

@@ -15,16 +15,24 @@ impl State {
 }
 
 impl Remote {
-    /// Groups are answered in any order. A lock that overtook an unlock would be refused for nothing, or undone by it.
+    /// Groups are answered in any order. A lock that overtook an unlock would be refused for
+    /// nothing, or undone by it.
     pub(crate) fn await_unlocks(&self, node: NodeId) -> Result<()> {
         self.wait_until(|state| (!state.unlocking.contains(&node)).then_some(Ok(())))
     }
 
     pub(crate) fn take_lock(&self, node: NodeId, lock: Lock, wait: bool) -> Result<()> {
-        // Linux gives up a shared `flock` that it cannot make exclusive. Two who kept theirs would wait for each other.
+        // Linux gives up a shared `flock` that it cannot make exclusive. Two who kept theirs would
+        // wait for each other.
         if lock.is_flock && self.with_state(|state| state.locks_like(node, lock).next().is_some()) {
             match self.ask_for_lock(node, lock, false) {
-                Err(Errno::AGAIN) => self.unlock(node, Lock { kind: LockKind::Unlocked, ..lock })?,
+                Err(Errno::AGAIN) => self.unlock(
+                    node,
+                    Lock {
+                        kind: LockKind::Unlocked,
+                        ..lock
+                    },
+                )?,
                 result => return result,
             }
         }
@@ -50,7 +58,11 @@ impl Remote {
         drop(state);
         let result = self.ask(None, node, &[Step::Lock(lock, false)], |_, _| Some(()));
         let mut state = self.state.lock();
-        let own = state.unlocking.iter().position(|other| *other == node).expect("it was added");
+        let own = state
+            .unlocking
+            .iter()
+            .position(|other| *other == node)
+            .expect("it was added");
         state.unlocking.swap_remove(own);
         self.changed.notify_all();
         result

@@ -1,19 +1,19 @@
 //! Making, linking, removing and renaming, in the cache and as the server will.
 
-use annal_fs::{Attributes, Caller, Errno, Kind, MAX_NAME_BYTES, NewNode, NodeId, Rename, Result, Rights, Time};
+use annal_fs::{
+    Attributes, Caller, Errno, Kind, MAX_NAME_BYTES, NewNode, NodeId, Rename, Result, Rights, Time,
+};
 use annal_wire::{Change, Holding, MAX_OPEN_FILES, New, NodeFact, Step, window_of};
 
 use crate::Remote;
 use crate::cache::Found;
-use crate::calls::{Attempt, Need};
+use crate::calls::{Attempt, Name, Need};
 use crate::state::State;
 
 const MAX_TARGET_BYTES: usize = 4095;
 /// Near the limit on links, the server decides.
 const MANY_LINKS: u32 = 60_000;
 const SETGID: u16 = 0o2000;
-
-pub(crate) type Name<'a> = (NodeId, &'a [u8]);
 
 fn is_valid(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
@@ -34,11 +34,14 @@ impl State {
         self.entry(folder, name)
     }
 
-    /// Asks for the entries that a change lacks together with its leases. Asked for one after the other, the entries
-    /// could be recalled each time that the leases are awaited. What is wrong with a name is left for the caller to find.
+    /// Asks for the entries that a change lacks together with its leases. Asked for one after the
+    /// other, the entries could be recalled each time that the leases are awaited. What is wrong
+    /// with a name is left for the caller to find.
     fn ask_for_entries(&mut self, nodes: &[NodeId], names: &[Name]) -> Attempt<()> {
         let may_look = |(folder, name): &Name| {
-            let may_pass = |fact: &NodeFact| fact.attributes.kind == Kind::Folder && fact.rights.has(Rights::PASS);
+            let may_pass = |fact: &NodeFact| {
+                fact.attributes.kind == Kind::Folder && fact.rights.has(Rights::PASS)
+            };
             is_valid(name)
                 && name.len() <= MAX_NAME_BYTES
                 && !self.has_marker(name)
@@ -54,23 +57,33 @@ impl State {
 
     /// A name that is missing because it is really a moment is refused as the past.
     fn existing(&mut self, name: Name) -> Attempt<(NodeId, Kind)> {
-        let missing = if self.has_marker(name.1) { Errno::ROFS } else { Errno::NOENT };
+        let missing = if self.has_marker(name.1) {
+            Errno::ROFS
+        } else {
+            Errno::NOENT
+        };
         Ok(self.entry_to_change(name)?.ok_or(missing)?)
     }
 
     fn replace_entry(&mut self, (folder, name): Name, old: Found, new: Found, time: Time) {
         self.cache.set_entry(folder, name, new);
-        let is_folder = |found: Found| u32::from(found.is_some_and(|(_, kind)| kind == Kind::Folder));
+        let is_folder =
+            |found: Found| u32::from(found.is_some_and(|(_, kind)| kind == Kind::Folder));
         let folder = &mut self.edit(folder).attributes;
         folder.size = (folder.size + u64::from(new.is_some())).saturating_sub(old.is_some().into());
         folder.links = folder.links.saturating_sub(is_folder(old)) + is_folder(new);
-        (folder.modified, folder.changed) = (time, time);
+        folder.modified = time;
+        folder.changed = time;
     }
 
     fn drop_name(&mut self, node: NodeId, time: Time) {
         let dropped = &mut self.edit(node).attributes;
-        (dropped.links, dropped.changed) =
-            (if dropped.kind == Kind::Folder { 0 } else { dropped.links.saturating_sub(1) }, time);
+        dropped.links = if dropped.kind == Kind::Folder {
+            0
+        } else {
+            dropped.links.saturating_sub(1)
+        };
+        dropped.changed = time;
     }
 
     fn is_full_folder(&mut self, (node, kind): (NodeId, Kind)) -> bool {
@@ -88,7 +101,10 @@ impl State {
         let names = Vec::from_iter(name.map(|name| (folder, name)));
         let asked = self.ask_for_entries(&[], &names);
         self.with_numbers(asked)?;
-        if name.map_or(Ok(None), |name| self.entry_to_change((folder, name)))?.is_some() {
+        if name
+            .map_or(Ok(None), |name| self.entry_to_change((folder, name)))?
+            .is_some()
+        {
             return Err(Errno::EXIST.into());
         } else if new.target.len() > MAX_TARGET_BYTES {
             return Err(Errno::NAMETOOLONG.into());
@@ -102,35 +118,69 @@ impl State {
         if self.numbers.is_empty() {
             return Err(Need::Ask(vec![Step::Numbers]));
         }
-        let (above, stamp) = (self.node(folder, Rights::PASS)?.clone(), self.stamp(caller));
+        let above = self.node(folder, Rights::PASS)?.clone();
+        let stamp = self.stamp(caller);
         if above.attributes.links == 0 {
             return Err(Errno::NOENT.into());
         }
         let node = NodeId(self.numbers.next().expect("there are some"));
-        let NewNode { kind, mode, umask, device, target } = *new;
-        let new = New { kind, mode, umask, device, target: target.to_vec().into() };
-        let change = Change::Make { folder, name: name.map(|name| name.to_vec().into()), node, new, open };
+        let NewNode {
+            kind,
+            mode,
+            umask,
+            device,
+            target,
+        } = *new;
+        let new = New {
+            kind,
+            mode,
+            umask,
+            device,
+            target: target.to_vec().into(),
+        };
+        let change = Change::Make {
+            folder,
+            name: name.map(|name| name.to_vec().into()),
+            node,
+            new,
+            open,
+        };
         if open {
             self.ever_opened.add(node);
             let file = self.open.entry(node).or_default();
-            (file.handles, file.writers, file.held) = (1, 1, Holding::Writing);
+            file.handles = 1;
+            file.writers = 1;
+            file.held = Holding::Writing;
         }
         // The folder may have a default ACL.
-        if above.has_xattrs || self.queue.unapplied_bytes() >= self.room_bytes.max(self.row_room()) {
+        if above.has_xattrs || self.queue.unapplied_bytes() >= self.room_bytes.max(self.row_room())
+        {
             let number = self.defer(caller, change, &[]);
             self.cache.add(node).is_exclusive = true;
             return Ok((node, Some(number)));
         }
         let passes_group = above.attributes.mode & SETGID != 0;
         let mode = (mode & 0o7777 & !if kind == Kind::Symlink { 0 } else { umask })
-            | if passes_group && kind == Kind::Folder { SETGID } else { 0 };
+            | if passes_group && kind == Kind::Folder {
+                SETGID
+            } else {
+                0
+            };
         let attributes = Attributes {
             node,
             kind,
             mode,
-            links: if kind == Kind::Folder { 2 } else { name.is_some().into() },
+            links: if kind == Kind::Folder {
+                2
+            } else {
+                name.is_some().into()
+            },
             uid: caller.uid,
-            gid: if passes_group { above.attributes.gid } else { caller.gid },
+            gid: if passes_group {
+                above.attributes.gid
+            } else {
+                caller.gid
+            },
             device,
             size: target.len() as u64,
             allocated: 0,
@@ -150,9 +200,14 @@ impl State {
             target: target.to_vec().into(),
             ..above
         });
-        (made.is_exclusive, made.is_new, made.is_listed, made.has_current_pages, made.was_fetched) =
-            (true, true, true, true, true);
-        name.inspect(|name| self.replace_entry((folder, name), None, Some((node, kind)), stamp.time));
+        made.is_exclusive = true;
+        made.is_new = true;
+        made.is_listed = true;
+        made.has_current_pages = true;
+        made.was_fetched = true;
+        if let Some(name) = &name {
+            self.replace_entry((folder, name), None, Some((node, kind)), stamp.time);
+        }
         self.submit(&stamp, change, &[]);
         Ok((node, None))
     }
@@ -160,7 +215,9 @@ impl State {
     /// Has a question also bring inode numbers, if there are none left.
     fn with_numbers(&self, attempt: Attempt<()>) -> Attempt<()> {
         match attempt {
-            Err(Need::Ask(steps)) if self.numbers.is_empty() => Err(Need::Ask([steps, vec![Step::Numbers]].concat())),
+            Err(Need::Ask(steps)) if self.numbers.is_empty() => {
+                Err(Need::Ask([steps, vec![Step::Numbers]].concat()))
+            }
             attempt => attempt,
         }
     }
@@ -177,7 +234,8 @@ impl State {
     /// The rights on a file follow its names. Those on one that was made here are its folder's.
     fn can_tell_rights(&self, node: NodeId, folder: NodeId) -> bool {
         self.is_admin
-            || (self.cache.nodes.get(&node).is_some_and(|node| node.is_new) && self.rights(node) == self.rights(folder))
+            || (self.cache.nodes.get(&node).is_some_and(|node| node.is_new)
+                && self.rights(node) == self.rights(folder))
     }
 
     fn link(&mut self, caller: &Caller, node: NodeId, name: Name) -> Attempt<Option<u64>> {
@@ -189,14 +247,24 @@ impl State {
             return Err(Errno::EXIST.into());
         }
         self.own_with_names(&[node], &[name])?;
-        let (old, stamp) = (self.node(node, Rights::READ)?.attributes, self.stamp(caller));
-        let change = Change::Link { node, folder: name.0, name: name.1.to_vec().into() };
-        let is_plain =
-            old.kind != Kind::Folder && (1..MANY_LINKS).contains(&old.links) && self.edit(name.0).attributes.links > 0;
+        let old = self.node(node, Rights::READ)?.attributes;
+        let stamp = self.stamp(caller);
+        let change = Change::Link {
+            node,
+            folder: name.0,
+            name: name.1.to_vec().into(),
+        };
+        let is_plain = old.kind != Kind::Folder
+            && (1..MANY_LINKS).contains(&old.links)
+            && self.edit(name.0).attributes.links > 0;
         if !is_plain || !self.can_tell_rights(node, name.0) {
             return Ok(Some(self.defer(caller, change, &[])));
         }
-        self.edit(node).attributes = Attributes { links: old.links + 1, changed: stamp.time, ..old };
+        self.edit(node).attributes = Attributes {
+            links: old.links + 1,
+            changed: stamp.time,
+            ..old
+        };
         self.replace_entry(name, None, Some((node, old.kind)), stamp.time);
         self.submit(&stamp, change, &[]);
         Ok(None)
@@ -206,12 +274,21 @@ impl State {
         self.ask_for_entries(&[], &[name])?;
         let (node, kind) = self.existing(name)?;
         if is_folder != (kind == Kind::Folder) {
-            return Err(if is_folder { Errno::NOTDIR } else { Errno::ISDIR }.into());
+            return Err(if is_folder {
+                Errno::NOTDIR
+            } else {
+                Errno::ISDIR
+            }
+            .into());
         }
         self.own_with_names(&[], &[name])?;
         self.hold_if_open(node);
-        let (change, stamp) =
-            (Change::Remove { folder: name.0, name: name.1.to_vec().into(), is_folder }, self.stamp(caller));
+        let change = Change::Remove {
+            folder: name.0,
+            name: name.1.to_vec().into(),
+            is_folder,
+        };
+        let stamp = self.stamp(caller);
         if self.is_full_folder((node, kind)) {
             return if self.cache.entries(node, 0).next().is_some() {
                 Err(Errno::NOTEMPTY.into())
@@ -225,11 +302,21 @@ impl State {
         Ok(None)
     }
 
-    fn rename(&mut self, caller: &Caller, from: Name, to: Name, how: Rename) -> Attempt<Option<u64>> {
+    fn rename(
+        &mut self,
+        caller: &Caller,
+        from: Name,
+        to: Name,
+        how: Rename,
+    ) -> Attempt<Option<u64>> {
         self.ask_for_entries(&[], &[from, to])?;
-        let (moved, replaced) = (self.existing(from)?, self.entry_to_change(to)?);
+        let moved = self.existing(from)?;
+        let replaced = self.entry_to_change(to)?;
         let is_folder = moved.1 == Kind::Folder;
-        match (how, replaced.map(|(node, kind)| (node, kind == Kind::Folder))) {
+        match (
+            how,
+            replaced.map(|(node, kind)| (node, kind == Kind::Folder)),
+        ) {
             (Rename::NoReplace, Some(_)) => return Err(Errno::EXIST.into()),
             (Rename::Exchange, None) => return Err(Errno::NOENT.into()),
             (_, Some((node, _))) if node == moved.0 => return Ok(None),
@@ -237,10 +324,20 @@ impl State {
             (Rename::Replace, Some((_, false))) if is_folder => return Err(Errno::NOTDIR.into()),
             _ => {}
         }
-        let children: Vec<NodeId> = replaced.iter().chain([&moved]).map(|(node, _)| *node).collect();
+        let children: Vec<NodeId> = replaced
+            .iter()
+            .chain([&moved])
+            .map(|(node, _)| *node)
+            .collect();
         self.own_with_names(&[], &[from, to])?;
-        replaced.inspect(|(node, _)| self.hold_if_open(*node));
-        let change = Change::Rename { from: (from.0, from.1.to_vec().into()), to: (to.0, to.1.to_vec().into()), how };
+        if let Some((node, _)) = &replaced {
+            self.hold_if_open(*node);
+        }
+        let change = Change::Rename {
+            from: (from.0, from.1.to_vec().into()),
+            to: (to.0, to.1.to_vec().into()),
+            how,
+        };
         // It takes over the rules of what it replaces, which its creator may always let it.
         let may_take_rules = self.is_admin || (!is_folder && self.cache.add(moved.0).is_new);
         let is_foreseeable = how != Rename::Exchange
@@ -248,24 +345,31 @@ impl State {
             && !replaced.is_some_and(|replaced| self.is_full_folder(replaced))
             && self.edit(to.0).attributes.links > 0
             && !self.has_marker(to.1)
-            && replaced.is_none_or(|(old, _)| may_take_rules && self.rights(old) == self.rights(moved.0));
+            && replaced
+                .is_none_or(|(old, _)| may_take_rules && self.rights(old) == self.rights(moved.0));
         if !is_foreseeable {
             let number = self.defer(caller, change, &children);
             // The rights below a folder that moves are those of its new place.
             if !self.is_admin
                 && from.0 != to.0
-                && [Some(moved), replaced].iter().flatten().any(|(_, kind)| *kind == Kind::Folder)
+                && [Some(moved), replaced]
+                    .iter()
+                    .flatten()
+                    .any(|(_, kind)| *kind == Kind::Folder)
             {
                 self.give_up();
             }
             return Ok(Some(number));
         }
         let stamp = self.stamp(caller);
-        replaced.inspect(|(node, _)| self.drop_name(*node, stamp.time));
+        if let Some((node, _)) = &replaced {
+            self.drop_name(*node, stamp.time);
+        }
         self.replace_entry(from, Some(moved), None, stamp.time);
         self.replace_entry(to, replaced, Some(moved), stamp.time);
         let fact = self.edit(moved.0);
-        (fact.parent, fact.attributes.changed) = (to.0, stamp.time);
+        fact.parent = to.0;
+        fact.attributes.changed = stamp.time;
         self.submit(&stamp, change, &children);
         Ok(None)
     }
@@ -281,21 +385,37 @@ impl Remote {
     ) -> Result<Attributes> {
         let (node, deferred, made) = self.run(|state| {
             let (node, deferred) = state.make(caller, name, new, open)?;
-            Ok((node, deferred, state.cache.fact(node).map(|fact| state.shown(fact.attributes))))
+            Ok((
+                node,
+                deferred,
+                state
+                    .cache
+                    .fact(node)
+                    .map(|fact| state.shown(fact.attributes)),
+            ))
         })?;
-        let made = self.outcome(deferred).and_then(|()| made.map_or_else(|| self.attributes_of(node), Ok));
+        let made = self
+            .outcome(deferred)
+            .and_then(|()| made.map_or_else(|| self.attributes_of(node), Ok));
         made.inspect_err(|_| self.with_state(|state| state.close(node, true)))
     }
 
     pub(crate) fn add_link(&self, caller: &Caller, node: NodeId, name: Name) -> Result<Attributes> {
-        self.outcome(self.run(|state| state.link(caller, node, name))?).and_then(|()| self.attributes_of(node))
+        self.outcome(self.run(|state| state.link(caller, node, name))?)
+            .and_then(|()| self.attributes_of(node))
     }
 
     pub(crate) fn remove_name(&self, caller: &Caller, name: Name, is_folder: bool) -> Result<()> {
         self.outcome(self.run(|state| state.remove(caller, name, is_folder))?)
     }
 
-    pub(crate) fn move_name(&self, caller: &Caller, from: Name, to: Name, how: Rename) -> Result<()> {
+    pub(crate) fn move_name(
+        &self,
+        caller: &Caller,
+        from: Name,
+        to: Name,
+        how: Rename,
+    ) -> Result<()> {
         self.outcome(self.run(|state| state.rename(caller, from, to, how))?)
     }
 }

@@ -32,7 +32,10 @@ impl Parked {
             }
             let change = std::mem::replace(&mut queued.change, Change::Nothing);
             self.bytes += change.weight();
-            let parked = Numbered { change, ..queued.clone() };
+            let parked = Numbered {
+                change,
+                ..queued.clone()
+            };
             if parked.number <= self.retried_until {
                 self.changes.insert(retried, parked);
                 retried += 1;

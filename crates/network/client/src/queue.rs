@@ -1,4 +1,5 @@
-//! The changes that the server has not made durable. They are kept until it has, so that they can be sent again.
+//! The changes that the server has not made durable. They are kept until it has, so that they can
+//! be sent again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -11,7 +12,8 @@ pub(crate) const PIECE_BYTES: usize = 256 << 10;
 const WORTH_A_FRAME_BYTES: u64 = 64 << 10;
 /// A server holds a frame twice over for each client that it keeps waiting.
 const FRAME_BYTES: u64 = PIECE_BYTES as u64 + 4096;
-/// No more may wait to be made than the server took in the last second or two, so that a recall is answered soon.
+/// No more may wait to be made than the server took in the last second or two, so that a recall is
+/// answered soon.
 const WINDOW_BYTES: (u64, u64) = (1 << 20, 32 << 20);
 const SYNC_AFTER: Duration = Duration::from_secs(2);
 
@@ -22,7 +24,8 @@ pub(crate) struct Queue {
     total: u64,
     dropped: u64,
     pub budget_bytes: u64,
-    /// Changes are dropped once they have been made, and a sync is asked for only when a caller wants one.
+    /// Changes are dropped once they have been made, and a sync is asked for only when a caller
+    /// wants one.
     pub is_resident: bool,
     pub last: u64,
     /// The last that changes a file, as against a lease.
@@ -48,7 +51,8 @@ pub(crate) struct Queue {
 
 impl Queue {
     fn position(&self, number: u64) -> usize {
-        (number.saturating_sub(self.last + 1 - self.items.len() as u64) as usize).min(self.items.len())
+        (number.saturating_sub(self.last + 1 - self.items.len() as u64) as usize)
+            .min(self.items.len())
     }
 
     fn bytes_after(&self, number: u64) -> u64 {
@@ -61,11 +65,19 @@ impl Queue {
     }
 
     pub fn pending_bytes(&self) -> u64 {
-        if self.durable < self.last_change { self.total - self.dropped } else { 0 }
+        if self.durable < self.last_change {
+            self.total - self.dropped
+        } else {
+            0
+        }
     }
 
     pub fn is_full(&self) -> bool {
-        let window = self.taken.iter().sum::<u64>().clamp(WINDOW_BYTES.0, WINDOW_BYTES.1);
+        let window = self
+            .taken
+            .iter()
+            .sum::<u64>()
+            .clamp(WINDOW_BYTES.0, WINDOW_BYTES.1);
         self.unapplied_bytes() > window || self.total - self.dropped > self.budget_bytes
     }
 
@@ -76,22 +88,37 @@ impl Queue {
 
     /// Returns its number, which is the last one's if it continues that and `may_join`.
     pub fn push(&mut self, mut new: Numbered, may_join: bool) -> u64 {
-        let is_open = may_join && !self.awaited.contains_key(&self.last) && self.last > self.ever_sent;
-        if let Some((last, end)) =
-            self.items.back_mut().filter(|(last, _)| is_open && last.aside.is_none() && last.owner == new.owner)
+        let is_open =
+            may_join && !self.awaited.contains_key(&self.last) && self.last > self.ever_sent;
+        if let Some((last, end)) = self
+            .items
+            .back_mut()
+            .filter(|(last, _)| is_open && last.aside.is_none() && last.owner == new.owner)
             && let (
-                Change::Write { node, offset, how, bytes },
-                Change::Write { node: same, offset: next, how: like, bytes: more },
+                Change::Write {
+                    node,
+                    offset,
+                    how,
+                    bytes,
+                },
+                Change::Write {
+                    node: same,
+                    offset: next,
+                    how: like,
+                    bytes: more,
+                },
             ) = (&mut last.change, &new.change)
             && (*node, *offset + bytes.len() as u64, *how) == (*same, *next, *like)
             && bytes.len() + more.len() <= PIECE_BYTES
         {
             bytes.extend_from_slice(more);
             self.total += more.len() as u64;
-            (last.time, *end) = (new.time, self.total);
+            last.time = new.time;
+            *end = self.total;
             return self.last;
         }
-        (self.last, self.total) = (self.last + 1, self.total + new.change.weight());
+        self.last += 1;
+        self.total += new.change.weight();
         new.number = self.last;
         if new.change.nodes().next().is_some() {
             self.last_change = self.last;
@@ -112,15 +139,22 @@ impl Queue {
     }
 
     pub fn has_frame(&self) -> bool {
-        let is_worth_it =
-            || self.is_urgent || self.sent <= self.applied || self.bytes_after(self.sent) >= WORTH_A_FRAME_BYTES;
+        let is_worth_it = || {
+            self.is_urgent
+                || self.sent <= self.applied
+                || self.bytes_after(self.sent) >= WORTH_A_FRAME_BYTES
+        };
         !self.is_stalled && (self.is_sync_due() || (self.sent < self.last && is_worth_it()))
     }
 
     pub fn take_frame(&mut self) -> ToServer {
-        let (start, mut bytes) = (self.position(self.sent + 1), 0);
+        let start = self.position(self.sent + 1);
+        let mut bytes = 0;
         let fits = |(numbered, _): &&(Numbered, u64)| {
-            let groups = numbered.owner.as_ref().map_or(0, |owner| 5 * owner.groups.len() as u64);
+            let groups = numbered
+                .owner
+                .as_ref()
+                .map_or(0, |owner| 5 * owner.groups.len() as u64);
             let is_first = bytes == 0;
             bytes += numbered.change.weight() + groups;
             is_first || bytes <= FRAME_BYTES
@@ -137,25 +171,40 @@ impl Queue {
         self.is_urgent &= self.sent < self.last;
         let sync = self.is_sync_due() && self.sent >= self.sync_wanted;
         self.sync_sent = if sync { self.sent } else { self.sync_sent };
-        ToServer::Changes { resumes: std::mem::take(&mut self.resumes), sync, changes }
+        ToServer::Changes {
+            resumes: std::mem::take(&mut self.resumes),
+            sync,
+            changes,
+        }
     }
 
     pub fn note_applied(&mut self, number: u64) {
-        let (before, number) = (self.unapplied_bytes(), number.min(self.last));
+        let before = self.unapplied_bytes();
+        let number = number.min(self.last);
         self.applied = self.applied.max(number);
         self.taken[0] += before - self.unapplied_bytes();
-        self.awaited.range_mut(..=number).for_each(|(_, result)| _ = result.get_or_insert(Ok(())));
+        for (_, result) in self.awaited.range_mut(..=number) {
+            result.get_or_insert(Ok(()));
+        }
         self.drop_settled();
     }
 
     /// No change up to this one will be sent again.
     fn settled(&self) -> u64 {
-        if self.is_resident { self.applied } else { self.durable }
+        if self.is_resident {
+            self.applied
+        } else {
+            self.durable
+        }
     }
 
     fn drop_settled(&mut self) {
         let done = self.position(self.settled() + 1);
-        self.dropped = self.items.drain(..done).next_back().map_or(self.dropped, |(_, end)| end);
+        self.dropped = self
+            .items
+            .drain(..done)
+            .next_back()
+            .map_or(self.dropped, |(_, end)| end);
     }
 
     pub fn note_durable(&mut self, number: u64) {
@@ -165,20 +214,25 @@ impl Queue {
     }
 
     pub fn note_sync_failed(&mut self, errno: Errno) {
-        (self.sync_failures, self.sync_wanted, self.sync_sent) = ((self.sync_failures.0 + 1, Some(errno)), 0, 0);
+        self.sync_failures = (self.sync_failures.0 + 1, Some(errno));
+        self.sync_wanted = 0;
+        self.sync_sent = 0;
     }
 
     /// Sends again all that follows `applied`.
     pub fn rewind(&mut self, applied: u64) {
         self.note_applied(applied);
         self.applied = applied.clamp(self.settled(), self.last);
-        (self.sent, self.sync_sent, self.resumes) = (self.applied, 0, true);
+        self.sent = self.applied;
+        self.sync_sent = 0;
+        self.resumes = true;
     }
 
     pub fn tick(&mut self, now: Duration) {
         self.is_stalled = false;
         if now >= self.last_second + Duration::from_secs(1) {
-            (self.last_second, self.taken) = (now, [0, self.taken[0]]);
+            self.last_second = now;
+            self.taken = [0, self.taken[0]];
         }
         if !self.is_resident && (self.items.is_empty() || now >= self.last_sync + SYNC_AFTER) {
             self.last_sync = now;

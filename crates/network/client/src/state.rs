@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use annal_env::Env;
 use annal_fs::{Attributes, Errno, NodeId, Observer, Origin, Stale, Time, Usage};
-use annal_wire::{Change, Holding, Locks, Numbered};
+use annal_wire::{Change, Holding, Locks, MAX_GROUPS_IN_FLIGHT, Numbered};
 use foldhash::HashSet;
 
 use crate::blocks::Blocks;
 use crate::cache::Cache;
-use crate::link::Link;
-use crate::past::Past;
-use crate::prefetch::{Ahead, Walk};
+use crate::contended::Contended;
+use crate::link::{Habit, Link};
+use crate::parked::Parked;
+use crate::patterns::{Ahead, Walk};
 use crate::queue::Queue;
+use crate::views::Past;
 use crate::{DiskCache, Options};
 
 /// Well within what a server takes as unsent work beyond a quota or a right.
@@ -39,12 +41,13 @@ pub(crate) struct State {
     pub blocks: Blocks,
     pub disk: Option<Arc<DiskCache>>,
     pub queue: Queue,
-    pub parked: crate::parked::Parked,
+    pub parked: Parked,
     /// When an exclusive lease was last used, if it may have one.
     pub wrote_at: Option<Duration>,
-    pub habit: crate::link::Habit,
-    pub contended: crate::turns::Contended,
-    /// Until then, lookups are likely to be second tries, after a file was gone before it could be used.
+    pub habit: Habit,
+    pub contended: Contended,
+    /// Until then, lookups are likely to be second tries, after a file was gone before it could be
+    /// used.
     pub is_racing_until: Duration,
     /// Inode numbers to give out.
     pub numbers: Range<u64>,
@@ -55,9 +58,13 @@ pub(crate) struct State {
     pub unlocking: Vec<NodeId>,
     pub past: Past,
     pub walk: Walk,
-    pub page: crate::reading::Page,
+    pub page: Page,
     pub losses: Losses,
 }
+
+/// The last part of a large folder that was fetched: the folder, the cookie that it follows, and
+/// its entries.
+pub(crate) type Page = Option<(NodeId, u64, Arc<Vec<annal_wire::PageEntry>>)>;
 
 #[derive(Default)]
 pub(crate) struct OpenFile {
@@ -78,7 +85,8 @@ pub(crate) struct EverOpened(Vec<u64>);
 impl EverOpened {
     /// Returns whether it may have been there.
     pub fn add(&mut self, node: NodeId) -> bool {
-        let (word, bit) = ((node.0 / 64) as usize % self.0.len(), 1 << (node.0 % 64));
+        let word = (node.0 / 64) as usize % self.0.len();
+        let bit = 1 << (node.0 % 64);
         let before = self.0[word];
         self.0[word] |= bit;
         before & bit != 0
@@ -101,9 +109,20 @@ pub(crate) struct Losses {
 }
 
 impl State {
-    pub fn new(Options { env, memory_bytes, disk, marker, shown_owner, is_resident, .. }: Options) -> Self {
+    pub fn new(
+        Options {
+            env,
+            memory_bytes,
+            disk,
+            marker,
+            shown_owner,
+            is_resident,
+            ..
+        }: Options,
+    ) -> Self {
         let mut queue = Queue::default();
-        (queue.budget_bytes, queue.is_resident) = ((memory_bytes as u64 / 5).min(MAX_QUEUE_BYTES), is_resident);
+        queue.budget_bytes = (memory_bytes as u64 / 5).min(MAX_QUEUE_BYTES);
+        queue.is_resident = is_resident;
         Self {
             cache: Cache::new(u64::from_le_bytes(env.random())),
             env,
@@ -138,67 +157,112 @@ impl State {
         }
     }
 
+    pub fn has_frame(&self) -> bool {
+        !self.link.frames.is_empty() || !self.link.hints.is_empty() || self.queue.has_frame()
+    }
+
+    pub fn is_leased(&self) -> bool {
+        self.env.uptime() < self.link.leases_end
+    }
+
+    pub fn may_ask(&self) -> bool {
+        self.link.is_up
+            && self.queue.applied >= self.floor
+            && self.link.groups.len() < MAX_GROUPS_IN_FLIGHT
+    }
+
     pub fn shown(&self, attributes: Attributes) -> Attributes {
         let (uid, gid) = self.shown_owner.unwrap_or((attributes.uid, attributes.gid));
-        Attributes { uid, gid, ..attributes }
+        Attributes {
+            uid,
+            gid,
+            ..attributes
+        }
     }
 
     pub fn has_marker(&self, name: &[u8]) -> bool {
-        self.marker.as_ref().is_some_and(|marker| name.windows(marker.len().max(1)).skip(1).any(|part| part == marker))
+        self.marker.as_ref().is_some_and(|marker| {
+            name.windows(marker.len().max(1))
+                .skip(1)
+                .any(|part| part == marker)
+        })
     }
 
     pub fn report(&self, stale: Stale) {
-        self.observer.as_ref().inspect(|observer| observer(stale, Origin::Call));
+        if let Some(observer) = &self.observer {
+            observer(stale, Origin::Call);
+        }
     }
 
     /// Queues something that changes no file.
     pub fn tell(&mut self, change: Change) -> u64 {
         self.queue.is_urgent |= !matches!(change, Change::Hold { .. });
         self.queue.push(
-            Numbered { number: 0, time: Time::from_nanos(self.env.wall()), owner: None, aside: None, change },
+            Numbered {
+                number: 0,
+                time: Time::from_nanos(self.env.wall()),
+                owner: None,
+                aside: None,
+                change,
+            },
             false,
         )
     }
 
     /// Has the server keep a file that is open here, before anyone can remove it.
     pub fn hold_if_open(&mut self, node: NodeId) {
-        if let Some(file) =
-            self.open.get_mut(&node).filter(|file| file.held == Holding::Closed && annal_wire::window_of(node) == 0)
+        if let Some(file) = self
+            .open
+            .get_mut(&node)
+            .filter(|file| file.held == Holding::Closed && annal_wire::window_of(node) == 0)
         {
             file.held = Holding::Reading;
-            self.tell(Change::Hold { node, how: Holding::Reading });
+            self.tell(Change::Hold {
+                node,
+                how: Holding::Reading,
+            });
         }
     }
 
     /// Has the kernel drop what it has of some nodes, or of all.
     pub fn invalidate(&self, nodes: Option<&[NodeId]>) {
         self.report(Stale::Names);
-        let invalidate = |node: &NodeId| {
-            self.report(Stale::Attributes(*node));
-            if self.open.contains_key(node) {
-                self.report(Stale::Node(*node));
+        for node in self.some_or_all(nodes) {
+            self.report(Stale::Attributes(node));
+            if self.open.contains_key(&node) {
+                self.report(Stale::Node(node));
             }
-        };
-        nodes.map_or_else(|| self.cache.nodes.keys().for_each(invalidate), |nodes| nodes.iter().for_each(invalidate));
+        }
+    }
+
+    fn some_or_all(&self, nodes: Option<&[NodeId]>) -> Vec<NodeId> {
+        match nodes {
+            Some(nodes) => nodes.to_vec(),
+            None => self.cache.nodes.keys().copied().collect(),
+        }
     }
 
     /// Stops relying on the leases on some nodes, or on all.
     pub fn release(&mut self, nodes: Option<&[NodeId]>, stays_shared: bool) {
-        let demote = |node: &mut crate::cache::Node| (node.is_exclusive, node.is_new) = (false, false);
-        self.wrote_at = self.wrote_at.filter(|_| nodes.is_some());
-        match nodes {
-            None if stays_shared => return self.cache.nodes.values_mut().for_each(demote),
-            Some(nodes) if stays_shared => {
-                return nodes.iter().for_each(|node| _ = self.cache.nodes.get_mut(node).map(demote));
-            }
-            _ => self.invalidate(nodes),
+        if nodes.is_none() {
+            self.wrote_at = None;
         }
-        nodes
-            .map_or_else(|| self.open.keys().copied().collect(), <[_]>::to_vec)
-            .into_iter()
-            .for_each(|node| self.hold_if_open(node));
+        if stays_shared {
+            for node in self.some_or_all(nodes) {
+                if let Some(node) = self.cache.nodes.get_mut(&node) {
+                    node.is_exclusive = false;
+                    node.is_new = false;
+                }
+            }
+            return;
+        }
+        self.invalidate(nodes);
+        for node in nodes.map_or_else(|| self.open.keys().copied().collect(), <[_]>::to_vec) {
+            self.hold_if_open(node);
+        }
         match nodes {
-            // The answer to a lookup may reach the kernel after this recall has, so the next open must tell it again.
+            // The answer to a lookup may reach the kernel after this recall has, so the next open
+            // must tell it again.
             Some(nodes) => {
                 for node in nodes {
                     self.ever_opened.add(*node);
@@ -230,16 +294,30 @@ impl State {
             self.losses.nodes.extend(numbered.change.nodes());
         }
         // Whoever is still waiting can simply be told.
-        for awaited in self.queue.awaited.range(number..).map(|(number, _)| *number).collect::<Vec<_>>() {
+        for awaited in self
+            .queue
+            .awaited
+            .range(number..)
+            .map(|(number, _)| *number)
+            .collect::<Vec<_>>()
+        {
             self.withdraw(awaited, Errno::IO);
         }
-        self.open.iter_mut().for_each(|(node, file)| file.is_spoilt |= self.losses.nodes.contains(node));
-        (self.losses.is_unreported, self.losses.count) = (true, self.losses.count + 1);
+        for (node, file) in self.open.iter_mut() {
+            file.is_spoilt |= self.losses.nodes.contains(node);
+        }
+        self.losses.is_unreported = true;
+        self.losses.count += 1;
         self.give_up();
     }
 
     pub fn withdraw(&mut self, number: u64, errno: Errno) {
-        self.queue.from(number).take(1).for_each(|numbered| numbered.change = Change::Nothing);
-        self.queue.awaited.entry(number).and_modify(|result| *result = Some(Err(errno)));
+        for numbered in self.queue.from(number).take(1) {
+            numbered.change = Change::Nothing;
+        }
+        self.queue
+            .awaited
+            .entry(number)
+            .and_modify(|result| *result = Some(Err(errno)));
     }
 }

@@ -1,4 +1,5 @@
-//! The few calls of etcd's JSON gateway that a cluster needs. The `etcd-client` crate takes `protoc` to build.
+//! The few calls of etcd's JSON gateway that a cluster needs. The `etcd-client` crate takes
+//! `protoc` to build.
 //!
 //! The gateway writes bytes in base64 and numbers as strings, and leaves out what is false or zero.
 
@@ -70,15 +71,24 @@ enum Fault {
 }
 
 fn number(value: &Value) -> i64 {
-    value.as_str().and_then(|text| text.parse().ok()).or(value.as_i64()).unwrap_or(0)
+    value
+        .as_str()
+        .and_then(|text| text.parse().ok())
+        .or(value.as_i64())
+        .unwrap_or(0)
 }
 
 fn bytes(value: &Value) -> Vec<u8> {
-    value.as_str().and_then(|text| BASE64.decode(text.as_bytes()).ok()).unwrap_or_default()
+    value
+        .as_str()
+        .and_then(|text| BASE64.decode(text.as_bytes()).ok())
+        .unwrap_or_default()
 }
 
 fn deepest_cause(error: &reqwest::Error) -> String {
-    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    });
     causes.last().map_or_else(String::new, ToString::to_string)
 }
 
@@ -88,8 +98,12 @@ fn endpoint(text: &str) -> Result<Url> {
             && (url.username(), url.password(), url.path(), url.query()) == ("", None, "/", None)
     };
     // The text is not repeated, in case it holds a password.
-    let invalid = || Error::Invalid("an address of etcd is not http://HOST:PORT or https://HOST:PORT".into());
-    Url::parse(text.trim()).ok().filter(is_plain).ok_or_else(invalid)
+    let invalid =
+        || Error::Invalid("an address of etcd is not http://HOST:PORT or https://HOST:PORT".into());
+    Url::parse(text.trim())
+        .ok()
+        .filter(is_plain)
+        .ok_or_else(invalid)
 }
 
 /// All keys that start with `prefix`, which ends in a slash.
@@ -101,21 +115,37 @@ fn range(prefix: &str) -> Value {
 impl Etcd {
     /// Asks nothing yet.
     pub fn new(access: Access) -> Result<Self> {
-        let endpoints = access.endpoints.iter().map(|text| endpoint(text)).collect::<Result<Vec<_>>>()?;
+        let endpoints = access
+            .endpoints
+            .iter()
+            .map(|text| endpoint(text))
+            .collect::<Result<Vec<_>>>()?;
         let is_plain = |url: &Url| url.scheme() == "http";
-        if endpoints.iter().any(is_plain) && (access.authorities.is_some() || access.certificate.is_some()) {
-            return Err(Error::Invalid("a certificate is given, and an address of etcd is not https://".into()));
+        if endpoints.iter().any(is_plain)
+            && (access.authorities.is_some() || access.certificate.is_some())
+        {
+            return Err(Error::Invalid(
+                "a certificate is given, and an address of etcd is not https://".into(),
+            ));
         }
         let invalid = |what: &str| Error::Invalid(format!("{what} is not valid PEM"));
-        let mut http = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+        let mut http = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none());
         if let Some(pem) = &access.authorities {
-            let trusted = reqwest::Certificate::from_pem_bundle(pem).ok().filter(|trusted| !trusted.is_empty());
-            http = http.tls_certs_only(trusted.ok_or_else(|| invalid("the authority's certificate"))?);
+            let trusted = reqwest::Certificate::from_pem_bundle(pem)
+                .ok()
+                .filter(|trusted| !trusted.is_empty());
+            http =
+                http.tls_certs_only(trusted.ok_or_else(|| invalid("the authority's certificate"))?);
         } else if endpoints.iter().all(is_plain) {
             http = http.tls_certs_only([]);
         }
         if let Some(pem) = &access.certificate {
-            http = http.identity(reqwest::Identity::from_pem(pem).map_err(|_| invalid("the certificate or its key"))?);
+            http = http.identity(
+                reqwest::Identity::from_pem(pem)
+                    .map_err(|_| invalid("the certificate or its key"))?,
+            );
         }
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(1)
@@ -128,7 +158,9 @@ impl Etcd {
             login: access.login,
             token: Mutex::default(),
             last_refusal: Mutex::default(),
-            http: http.build().map_err(|error| Error::Invalid(deepest_cause(&error)))?,
+            http: http
+                .build()
+                .map_err(|error| Error::Invalid(deepest_cause(&error)))?,
             runtime: runtime.map_err(|error| Error::Invalid(error.to_string()))?,
         })
     }
@@ -140,32 +172,58 @@ impl Etcd {
         token: Option<&str>,
         limit: Duration,
     ) -> std::result::Result<Value, Fault> {
-        let silent = |cause: &str| Fault::Silent(format!("{}: {cause}", url.as_str().trim_end_matches('/')));
-        let mut request = self.http.post(format!("{url}v3/{path}")).timeout(limit).body(body.to_string());
+        let silent =
+            |cause: &str| Fault::Silent(format!("{}: {cause}", url.as_str().trim_end_matches('/')));
+        let mut request = self
+            .http
+            .post(format!("{url}v3/{path}"))
+            .timeout(limit)
+            .body(body.to_string());
         // A member that is cut off from the others then says so at once.
         request = request.header("Grpc-Metadata-hasleader", "true");
-        request = token.into_iter().fold(request, |request, token| request.header("Authorization", token));
+        request = token.into_iter().fold(request, |request, token| {
+            request.header("Authorization", token)
+        });
         let text = self.runtime.block_on(async {
-            let (mut response, mut text) = (request.send().await?, Vec::new());
-            while let Some(part) = response.chunk().await?.filter(|_| text.len() <= MAX_ANSWER_BYTES) {
+            let mut response = request.send().await?;
+            let mut text = Vec::new();
+            while let Some(part) = response
+                .chunk()
+                .await?
+                .filter(|_| text.len() <= MAX_ANSWER_BYTES)
+            {
                 text.extend_from_slice(&part);
             }
             Ok((response.status(), text))
         });
         let (status, text) = text.map_err(|error| silent(&deepest_cause(&error)))?;
-        let start = || String::from_utf8_lossy(&text[..text.len().min(200)]).trim().to_owned();
+        let start = || {
+            String::from_utf8_lossy(&text[..text.len().min(200)])
+                .trim()
+                .to_owned()
+        };
         let Ok(mut answer) = serde_json::from_slice::<Value>(&text) else {
             return Err(match status {
-                reqwest::StatusCode::NOT_FOUND => Fault::NoGateway(format!("{url}v3/ is not found")),
+                reqwest::StatusCode::NOT_FOUND => {
+                    Fault::NoGateway(format!("{url}v3/ is not found"))
+                }
                 // The gateway's own refusal of a client certificate, while users are on.
                 _ if start().starts_with("CommonName") => Fault::Said(INVALID_ARGUMENT, start()),
                 _ => silent(&format!("it says {:?}", start())),
             });
         };
         // A streaming call wraps its answer, and its error.
-        let error = if answer["error"].is_object() { &answer["error"] } else { &answer };
+        let error = if answer["error"].is_object() {
+            &answer["error"]
+        } else {
+            &answer
+        };
         let code = number(&error["code"]).max(number(&error["grpc_code"]));
-        let message = error["message"].as_str().unwrap_or_default().trim_start_matches("etcdserver: ").to_owned();
+        let message = error["message"]
+            .as_str()
+            .unwrap_or_default()
+            .trim_start_matches("etcdserver: ")
+            .to_owned();
         let result = answer.get_mut("result").map(Value::take).unwrap_or(answer);
         match code {
             0 if result["header"].is_object() => Ok(result),
@@ -179,24 +237,40 @@ impl Etcd {
     }
 
     /// A token ends after a time, and with the member that gave it.
-    fn post_logged_in(&self, url: &Url, call: (&str, &Value), limit: Duration) -> std::result::Result<Value, Fault> {
+    fn post_logged_in(
+        &self,
+        url: &Url,
+        call: (&str, &Value),
+        limit: Duration,
+    ) -> std::result::Result<Value, Fault> {
         let token = self.token.lock().clone();
-        let Some((name, password)) = &self.login else { return self.post(url, call, None, limit) };
+        let Some((name, password)) = &self.login else {
+            return self.post(url, call, None, limit);
+        };
         match token.map(|token| self.post(url, call, Some(&token), limit)) {
             Some(Err(Fault::Said(code, _))) if code != NOT_FOUND => {}
             Some(answer) => return answer,
             None => {}
         }
-        let granted =
-            self.post(url, ("auth/authenticate", &json!({ "name": name, "password": password })), None, PATIENCE)?;
+        let granted = self.post(
+            url,
+            (
+                "auth/authenticate",
+                &json!({ "name": name, "password": password }),
+            ),
+            None,
+            PATIENCE,
+        )?;
         let token = granted["token"].as_str().unwrap_or_default();
         *self.token.lock() = Some(token.into());
         self.post(url, call, Some(token), limit)
     }
 
-    /// `None` if the lease that it names has ended. A call that has failed may still have its effect.
+    /// `None` if the lease that it names has ended. A call that has failed may still have its
+    /// effect.
     fn call(&self, path: &str, body: &Value, limit: Duration) -> Result<Option<Value>> {
-        let (first, mut causes) = (self.current.load(Ordering::Relaxed), Vec::new());
+        let first = self.current.load(Ordering::Relaxed);
+        let mut causes = Vec::new();
         let mut without_gateway = 0;
         for at in (first..first + self.endpoints.len()).map(|at| at % self.endpoints.len()) {
             match self.post_logged_in(&self.endpoints[at], (path, body), limit) {
@@ -211,12 +285,18 @@ impl Etcd {
                 }
             }
             let next = (at + 1) % self.endpoints.len();
-            let _unless_another_has = self.current.compare_exchange(at, next, Ordering::Relaxed, Ordering::Relaxed);
+            let _unless_another_has =
+                self.current
+                    .compare_exchange(at, next, Ordering::Relaxed, Ordering::Relaxed);
         }
         // Some versions meet a token from before a restart with silence.
         self.token.lock().take();
         let causes = causes.join("; ");
-        Err(if without_gateway == self.endpoints.len() { Error::NoGateway(causes) } else { Error::Unreachable(causes) })
+        Err(if without_gateway == self.endpoints.len() {
+            Error::NoGateway(causes)
+        } else {
+            Error::Unreachable(causes)
+        })
     }
 
     /// The store's revision, which grows with every change.
@@ -230,7 +310,11 @@ impl Etcd {
     }
 
     fn header_field(&self, prefix: &str, field: &str) -> Result<i64> {
-        let answer = self.call("kv/range", &json!({ "key": BASE64.encode(prefix.as_bytes()) }), ANSWER_WITHIN)?;
+        let answer = self.call(
+            "kv/range",
+            &json!({ "key": BASE64.encode(prefix.as_bytes()) }),
+            ANSWER_WITHIN,
+        )?;
         Ok(number(&answer.unwrap_or_default()["header"][field]))
     }
 
@@ -243,10 +327,19 @@ impl Etcd {
             revision: number(&found["mod_revision"]),
             lease: number(&found["lease"]),
         };
-        Ok((number(&answer["header"]["revision"]), answer["kvs"].as_array().into_iter().flatten().map(entry).collect()))
+        Ok((
+            number(&answer["header"]["revision"]),
+            answer["kvs"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(entry)
+                .collect(),
+        ))
     }
 
-    /// Makes all the writes if each key was last changed at that revision, where 0 is for one that is absent.
+    /// Makes all the writes if each key was last changed at that revision, where 0 is for one that
+    /// is absent.
     pub(crate) fn change(&self, unchanged: &[(String, i64)], writes: Vec<Write>) -> Result<bool> {
         let encode = |key: &str| BASE64.encode(key.as_bytes());
         let compare = |(key, revision): &(String, i64)| json!({ "key": encode(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string() });
@@ -265,7 +358,8 @@ impl Etcd {
         Ok(answer?.is_some_and(|answer| answer["succeeded"] == true))
     }
 
-    /// A server tries a write again and again, and would otherwise never say why it takes no volume.
+    /// A server tries a write again and again, and would otherwise never say why it takes no
+    /// volume.
     fn log_refusal(&self, error: Option<&Error>) {
         let refusal = error.filter(|error| matches!(error, Error::Refused(_) | Error::Full));
         let mut last = self.last_refusal.lock();
@@ -278,17 +372,30 @@ impl Etcd {
     }
 
     pub(crate) fn grant(&self, term: Duration) -> Result<i64> {
-        let granted = self.call("lease/grant", &json!({ "TTL": term.as_secs() }), PATIENCE)?.unwrap_or_default();
-        Some(number(&granted["ID"])).filter(|id| *id != 0).ok_or_else(|| Error::Refused("it grants no lease".into()))
+        let granted = self
+            .call("lease/grant", &json!({ "TTL": term.as_secs() }), PATIENCE)?
+            .unwrap_or_default();
+        Some(number(&granted["ID"]))
+            .filter(|id| *id != 0)
+            .ok_or_else(|| Error::Refused("it grants no lease".into()))
     }
 
     /// Returns whether the lease was still there.
     pub(crate) fn renew(&self, lease: i64) -> Result<bool> {
-        let answer = self.call("lease/keepalive", &json!({ "ID": lease.to_string() }), ANSWER_WITHIN)?;
+        let answer = self.call(
+            "lease/keepalive",
+            &json!({ "ID": lease.to_string() }),
+            ANSWER_WITHIN,
+        )?;
         Ok(answer.is_some_and(|answer| number(&answer["TTL"]) > 0))
     }
 
     pub(crate) fn revoke(&self, lease: i64) -> Result<()> {
-        self.call("lease/revoke", &json!({ "ID": lease.to_string() }), ANSWER_WITHIN).map(drop)
+        self.call(
+            "lease/revoke",
+            &json!({ "ID": lease.to_string() }),
+            ANSWER_WITHIN,
+        )
+        .map(drop)
     }
 }

@@ -1,9 +1,9 @@
 //! Which server holds which volume, agreed through etcd.
 //!
-//! etcd holds a [`Map`]. Every server works out the same [`plan`] from it, and makes only the changes that concern
-//! itself, each on condition that what it saw still stands. An elected coordinator was rejected: it is one more thing
-//! to fail over before a volume can. Nothing here keeps data safe. etcd says who should write, and a volume's fence
-//! decides who can.
+//! etcd holds a [`Map`]. Every server works out the same [`plan`] from it, and makes only the
+//! changes that concern itself, each on condition that what it saw still stands. An elected
+//! coordinator was rejected: it is one more thing to fail over before a volume can. Nothing here
+//! keeps data safe. etcd says who should write, and a volume's fence decides who can.
 
 mod etcd;
 mod map;

@@ -1,4 +1,5 @@
-//! What etcd holds, and the changes to it. Each change returns false if what it rests on has changed since it was read.
+//! What etcd holds, and the changes to it. Each change returns false if what it rests on has
+//! changed since it was read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -76,7 +77,8 @@ pub struct Map {
     pub pins: BTreeMap<String, Stored<String>>,
     /// The servers beside the holder that serve read-only mounts.
     pub readers: BTreeMap<String, BTreeSet<String>>,
-    /// The servers that have lately failed to open or write it. The cause may name a store, so it is in their logs.
+    /// The servers that have lately failed to open or write it. The cause may name a store, so it
+    /// is in their logs.
     pub unfit: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -85,17 +87,36 @@ fn key(kind: &str, name: &str) -> String {
 }
 
 fn put(kind: &str, name: &str, value: &impl Serialize, lease: i64) -> Write {
-    Write::Put(key(kind, name), serde_json::to_vec(value).expect("its keys are strings"), lease)
+    Write::Put(
+        key(kind, name),
+        serde_json::to_vec(value).expect("its keys are strings"),
+        lease,
+    )
 }
 
 /// The condition that a key is as it was read.
 fn as_read<T>(kind: &str, name: &str, read: &BTreeMap<String, Stored<T>>) -> (String, i64) {
-    (key(kind, name), read.get(name).map_or(0, |stored| stored.revision))
+    (
+        key(kind, name),
+        read.get(name).map_or(0, |stored| stored.revision),
+    )
 }
 
-fn take<T: DeserializeOwned>(into: &mut BTreeMap<String, Stored<T>>, name: &str, entry: &Entry) -> Result<()> {
-    let value = serde_json::from_slice(&entry.value).map_err(|_| Error::Malformed(entry.key.clone()))?;
-    into.insert(name.into(), Stored { value, revision: entry.revision, lease: entry.lease });
+fn take<T: DeserializeOwned>(
+    into: &mut BTreeMap<String, Stored<T>>,
+    name: &str,
+    entry: &Entry,
+) -> Result<()> {
+    let value =
+        serde_json::from_slice(&entry.value).map_err(|_| Error::Malformed(entry.key.clone()))?;
+    into.insert(
+        name.into(),
+        Stored {
+            value,
+            revision: entry.revision,
+            lease: entry.lease,
+        },
+    );
     Ok(())
 }
 
@@ -103,17 +124,30 @@ impl Map {
     /// Keys of other kinds, and other fields, are left for later versions.
     pub fn read(etcd: &Etcd) -> Result<Self> {
         let (revision, entries) = etcd.read(PREFIX)?;
-        let mut map = Self { revision, ..Self::default() };
+        let mut map = Self {
+            revision,
+            ..Self::default()
+        };
         for entry in &entries {
-            match entry.key.strip_prefix(PREFIX).and_then(|rest| rest.split_once('/')) {
+            match entry
+                .key
+                .strip_prefix(PREFIX)
+                .and_then(|rest| rest.split_once('/'))
+            {
                 Some((NODES, name)) => take(&mut map.nodes, name, entry)?,
                 Some((VOLUMES, name)) => take(&mut map.volumes, name, entry)?,
                 Some((HOLDERS, name)) => take(&mut map.holders, name, entry)?,
                 Some((STANDBYS, name)) => take(&mut map.standbys, name, entry)?,
                 Some((PINS, name)) => take(&mut map.pins, name, entry)?,
                 Some((kind @ (READERS | UNFIT), names)) => {
-                    let (volume, node) = names.split_once('/').ok_or_else(|| Error::Malformed(entry.key.clone()))?;
-                    let sets = if kind == READERS { &mut map.readers } else { &mut map.unfit };
+                    let (volume, node) = names
+                        .split_once('/')
+                        .ok_or_else(|| Error::Malformed(entry.key.clone()))?;
+                    let sets = if kind == READERS {
+                        &mut map.readers
+                    } else {
+                        &mut map.unfit
+                    };
                     sets.entry(volume.into()).or_default().insert(node.into());
                 }
                 _ => {}
@@ -124,28 +158,51 @@ impl Map {
 
     /// Whether it has been mounted lately, even if its holder has died.
     pub fn is_active(&self, volume: &str) -> bool {
-        self.holders.get(volume).map_or(self.standbys.contains_key(volume), |holder| holder.is_active)
+        self.holders
+            .get(volume)
+            .map_or(self.standbys.contains_key(volume), |holder| {
+                holder.is_active
+            })
     }
 
     pub fn is_unfit(&self, volume: &str, node: &str) -> bool {
-        self.unfit.get(volume).is_some_and(|nodes| nodes.contains(node))
+        self.unfit
+            .get(volume)
+            .is_some_and(|nodes| nodes.contains(node))
     }
 
     pub fn add_volume(etcd: &Etcd, name: &str, volume: &Volume) -> Result<bool> {
         let absent = [(key(VOLUMES, name), 0), (key(NAMES, &volume.identity), 0)];
-        etcd.change(&absent, vec![put(VOLUMES, name, volume, 0), put(NAMES, &volume.identity, &name, 0)])
+        etcd.change(
+            &absent,
+            vec![
+                put(VOLUMES, name, volume, 0),
+                put(NAMES, &volume.identity, &name, 0),
+            ],
+        )
     }
 
     /// Its holder then closes it, and lets go.
     pub fn remove_volume(&self, etcd: &Etcd, name: &str) -> Result<bool> {
-        let Some(volume) = self.volumes.get(name) else { return Ok(false) };
-        let keys = [key(VOLUMES, name), key(NAMES, &volume.identity), key(PINS, name)];
-        etcd.change(&[as_read(VOLUMES, name, &self.volumes)], keys.map(Write::Delete).into())
+        let Some(volume) = self.volumes.get(name) else {
+            return Ok(false);
+        };
+        let keys = [
+            key(VOLUMES, name),
+            key(NAMES, &volume.identity),
+            key(PINS, name),
+        ];
+        etcd.change(
+            &[as_read(VOLUMES, name, &self.volumes)],
+            keys.map(Write::Delete).into(),
+        )
     }
 
     /// A write that ends with the lease of a server, if that is there.
     fn put_for(&self, node: &str, kind: &str, name: &str, value: &impl Serialize) -> Option<Write> {
-        self.nodes.get(node).map(|node| put(kind, name, value, node.lease))
+        self.nodes
+            .get(node)
+            .map(|node| put(kind, name, value, node.lease))
     }
 
     fn swap<T>(
@@ -155,7 +212,9 @@ impl Map {
         read: &BTreeMap<String, Stored<T>>,
         write: Option<Write>,
     ) -> Result<bool> {
-        write.map_or(Ok(false), |write| etcd.change(&[as_read(kind, name, read)], vec![write]))
+        write.map_or(Ok(false), |write| {
+            etcd.change(&[as_read(kind, name, read)], vec![write])
+        })
     }
 
     /// Names a server, or with `None` nobody.
@@ -166,7 +225,9 @@ impl Map {
         read: &BTreeMap<String, Stored<String>>,
         node: Option<&str>,
     ) -> Result<bool> {
-        let write = node.map_or(Some(Write::Delete(key(kind, volume))), |node| self.put_for(node, kind, volume, &node));
+        let write = node.map_or(Some(Write::Delete(key(kind, volume))), |node| {
+            self.put_for(node, kind, volume, &node)
+        });
         self.swap(etcd, (kind, volume), read, write)
     }
 
@@ -187,11 +248,32 @@ impl Map {
     }
 
     pub fn set_draining(&self, etcd: &Etcd, name: &str, is_draining: bool) -> Result<bool> {
-        let changed = |node: &Stored<Node>| put(NODES, name, &Node { is_draining, ..node.value.clone() }, node.lease);
-        self.swap(etcd, (NODES, name), &self.nodes, self.nodes.get(name).map(changed))
+        let changed = |node: &Stored<Node>| {
+            put(
+                NODES,
+                name,
+                &Node {
+                    is_draining,
+                    ..node.value.clone()
+                },
+                node.lease,
+            )
+        };
+        self.swap(
+            etcd,
+            (NODES, name),
+            &self.nodes,
+            self.nodes.get(name).map(changed),
+        )
     }
 
-    pub fn set_reader(&self, etcd: &Etcd, volume: &str, node: &str, is_reader: bool) -> Result<bool> {
+    pub fn set_reader(
+        &self,
+        etcd: &Etcd,
+        volume: &str,
+        node: &str,
+        is_reader: bool,
+    ) -> Result<bool> {
         self.set_member(etcd, (READERS, volume), node, is_reader)
     }
 
@@ -199,14 +281,26 @@ impl Map {
         self.set_member(etcd, (UNFIT, volume), node, is_unfit)
     }
 
-    fn set_member(&self, etcd: &Etcd, (kind, volume): (&str, &str), node: &str, is_member: bool) -> Result<bool> {
+    fn set_member(
+        &self,
+        etcd: &Etcd,
+        (kind, volume): (&str, &str),
+        node: &str,
+        is_member: bool,
+    ) -> Result<bool> {
         let name = format!("{volume}/{node}");
-        let write =
-            if is_member { self.put_for(node, kind, &name, &()) } else { Some(Write::Delete(key(kind, &name))) };
+        let write = if is_member {
+            self.put_for(node, kind, &name, &())
+        } else {
+            Some(Write::Delete(key(kind, &name)))
+        };
         write.map_or(Ok(false), |write| etcd.change(&[], vec![write]))
     }
 
     pub(crate) fn add_node(etcd: &Etcd, name: &str, node: &Node, lease: i64) -> Result<bool> {
-        etcd.change(&[(key(NODES, name), 0)], vec![put(NODES, name, node, lease)])
+        etcd.change(
+            &[(key(NODES, name), 0)],
+            vec![put(NODES, name, node, lease)],
+        )
     }
 }

@@ -29,7 +29,8 @@ impl LockWaits {
         self.0.remove(&age);
     }
 
-    /// Whether those who are in the way of a lock wait, directly or through others, for whoever asks for it.
+    /// Whether those who are in the way of a lock wait, directly or through others, for whoever
+    /// asks for it.
     pub fn would_deadlock(&self, locks: &Locks<File, SessionId>, asked: LockWait) -> bool {
         let mut seen = BTreeSet::new();
         let mut waits = vec![asked];
@@ -39,7 +40,9 @@ impl LockWaits {
                     return true;
                 }
                 if seen.insert((session, held.process)) {
-                    let is_holders = |other: &&LockWait| other.session == session && other.lock.process == held.process;
+                    let is_holders = |other: &&LockWait| {
+                        other.session == session && other.lock.process == held.process
+                    };
                     waits.extend(self.0.values().filter(is_holders));
                 }
             }

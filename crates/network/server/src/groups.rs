@@ -1,4 +1,5 @@
-//! Running a group's steps. One that must wait for another client is parked, and goes on from there later.
+//! Running a group's steps. One that must wait for another client is parked, and goes on from there
+//! later.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +7,8 @@ use std::time::Duration;
 use annal_env::sync::atomic::Ordering;
 use annal_fs::{Errno, FileSystem, Kind, Lock, LockKind, NodeId, Open, Rights};
 use annal_wire::{
-    Ending, Fact, MAX_DATA_BYTES, MAX_LISTED_ENTRIES, MAX_LOCKS, Outcome, Owner, Step, is_made_up, window_of,
+    Ending, Fact, MAX_DATA_BYTES, MAX_LISTED_ENTRIES, MAX_LOCKS, Outcome, Owner, Step, is_made_up,
+    window_of,
 };
 
 use crate::deadlocks::LockWait;
@@ -48,16 +50,19 @@ pub(crate) fn may_lock(held: Rights, lock: &Lock) -> bool {
 
 impl Served {
     pub(crate) fn submit(self: &Arc<Self>, job: Job) {
-        self.queue.lock().push(job.connection.session.visitor.author, job);
+        self.queue
+            .lock()
+            .push(job.connection.session.visitor.author, job);
         self.dispatch();
     }
 
-    /// A client gets no more answers than it takes. One that has a place in a queue must use it, or others would wait.
+    /// A client gets no more answers than it takes. One that has a place in a queue must use it, or
+    /// others would wait.
     fn next_job(&self) -> Option<(u32, Job)> {
         let allowance = self.allowance_bytes.load(Ordering::Relaxed);
-        self.queue
-            .lock()
-            .start(|job| job.has_waited || job.connection.outbox.bytes() < allowance || job.connection.is_over())
+        self.queue.lock().start(|job| {
+            job.has_waited || job.connection.outbox.bytes() < allowance || job.connection.is_over()
+        })
     }
 
     pub(crate) fn dispatch(self: &Arc<Self>) {
@@ -66,9 +71,15 @@ impl Served {
             self.env.spawn(move || {
                 let mut next = Some((user, job));
                 while let Some((user, job)) = next {
-                    let is_bulk =
-                        job.steps.iter().any(|step| matches!(step, Step::Read { bytes, .. } if *bytes > 128 << 10));
-                    let cost = if is_bulk { served.env.in_background(|| job.run()) } else { job.run() };
+                    let is_bulk = job
+                        .steps
+                        .iter()
+                        .any(|step| matches!(step, Step::Read { bytes, .. } if *bytes > 128 << 10));
+                    let cost = if is_bulk {
+                        served.env.in_background(|| job.run())
+                    } else {
+                        job.run()
+                    };
                     served.queue.lock().finish(user, GROUP_BYTES + cost as u64);
                     next = served.next_job();
                 }
@@ -78,9 +89,15 @@ impl Served {
 }
 
 impl Job {
-    pub fn new(connection: Arc<Connection>, tag: u64, owner: Option<Owner>, mut steps: Vec<Step>) -> Self {
+    pub fn new(
+        connection: Arc<Connection>,
+        tag: u64,
+        owner: Option<Owner>,
+        mut steps: Vec<Step>,
+    ) -> Self {
         steps.reverse();
-        let (age, began) = (connection.served.last_age.fetch_add(1, Ordering::Relaxed), connection.served.env.steady());
+        let age = connection.served.last_age.fetch_add(1, Ordering::Relaxed);
+        let began = connection.served.env.steady();
         let current = connection.session.visitor.root;
         Self {
             connection,
@@ -99,15 +116,24 @@ impl Job {
 
     /// Returns the bytes that it has sent.
     fn run(mut self) -> usize {
-        let (connection, mut bytes) = (self.connection.clone(), 0);
-        let blocked_at = if connection.is_over() { None } else { self.advance(&connection, &mut bytes) };
-        let (served, mut table) = (&connection.served, connection.served.table.lock());
+        let connection = self.connection.clone();
+        let mut bytes = 0;
+        let blocked_at = if connection.is_over() {
+            None
+        } else {
+            self.advance(&connection, &mut bytes)
+        };
+        let served = &connection.served;
+        let mut table = connection.served.table.lock();
         self.has_waited = true;
         match blocked_at {
             Some(releases) if releases == table.leases.releases && releases == table.parked_at => {
                 table.parked.push(self)
             }
-            Some(_) => served.queue.lock().push(connection.session.visitor.author, self),
+            Some(_) => served
+                .queue
+                .lock()
+                .push(connection.session.visitor.author, self),
             None => {
                 table.leases.withdraw(self.age);
                 table.lock_waits.remove(self.age);
@@ -119,11 +145,15 @@ impl Job {
 
     /// Returns the count of releases at which it was blocked, if it was.
     fn advance(&mut self, connection: &Connection, bytes: &mut usize) -> Option<u64> {
-        // Rights are read only once the answer is open, so that a recall which follows a change to them covers it.
+        // Rights are read only once the answer is open, so that a recall which follows a change to
+        // them covers it.
         let visitor = &connection.session.visitor;
-        let (_acting, opened) = (annal_fs::Acting::new(Some(visitor.author)), Opening::new(connection));
-        let standing = visitor.standing().map_err(|refusal| connection.outbox.refuse(refusal));
-        let caller = standing.map(|standing| visitor.caller(&standing, self.owner.as_ref()));
+        let _acting = annal_fs::Acting::new(Some(visitor.author));
+        let opened = Opening::new(connection);
+        let principal = visitor
+            .principal()
+            .map_err(|refusal| connection.outbox.refuse(refusal));
+        let caller = principal.map(|principal| visitor.caller(&principal, self.owner.as_ref()));
         let (mut answer, mut result) = match (opened, &caller) {
             (Ok(opened), Ok(caller)) => (opened.answer(caller, self.age), Ok(())),
 
@@ -131,9 +161,14 @@ impl Job {
             _ => return None,
         };
         while let Some(step) = self.steps.pop_if(|_| result.is_ok()) {
-            result =
-                if answer.bytes > MAX_ANSWER_BYTES { Err(Errno::TOOBIG.into()) } else { self.step(&mut answer, &step) };
-            self.steps.extend(result.is_err().then_some(step));
+            result = if answer.bytes > MAX_ANSWER_BYTES {
+                Err(Errno::TOOBIG.into())
+            } else {
+                self.step(&mut answer, &step)
+            };
+            if result.is_err() {
+                self.steps.push(step);
+            }
         }
         *bytes = answer.bytes;
         let failure = match result {
@@ -145,13 +180,20 @@ impl Job {
             Ok(()) => None,
         };
         connection.groups.fetch_sub(1, Ordering::Relaxed);
-        answer.send(Some(Ending { tag: self.tag, outcomes: std::mem::take(&mut self.outcomes), failure }));
+        answer.send(Some(Ending {
+            tag: self.tag,
+            outcomes: std::mem::take(&mut self.outcomes),
+            failure,
+        }));
         None
     }
 
     fn step(&mut self, answer: &mut Answer, step: &Step) -> Result<()> {
-        let (connection, caller, node) = (answer.connection, answer.caller, self.current);
-        let (visitor, files) = (&connection.session.visitor, &connection.session.visitor.files);
+        let connection = answer.connection;
+        let caller = answer.caller;
+        let node = self.current;
+        let visitor = &connection.session.visitor;
+        let files = &connection.session.visitor.files;
         let outcome = match step {
             Step::At(node) => {
                 self.current = visitor.translate(*node);
@@ -161,7 +203,12 @@ impl Job {
             Step::Stat => Some(Outcome::Found(Some(answer.reach(node, Rights::NONE)?.0))),
             Step::Own(wanted) => {
                 let folders = wanted.names.iter().map(|(folder, _)| folder);
-                let named: Vec<_> = wanted.nodes.iter().chain(&wanted.expected).chain(folders).collect();
+                let named: Vec<_> = wanted
+                    .nodes
+                    .iter()
+                    .chain(&wanted.expected)
+                    .chain(folders)
+                    .collect();
                 if named.len() > MAX_OWNED_AT_ONCE {
                     return Err(Errno::TOOBIG.into());
                 }
@@ -186,7 +233,9 @@ impl Job {
                 answer.require(node, *wanted)?;
                 // With numeric owners, the past has its own check of modes then and now.
                 if window_of(node) != 0 && wanted.has(Rights::READ) {
-                    files.open(caller, node, Open::default()).map(|_| files.release(node, false))?;
+                    files
+                        .open(caller, node, Open::default())
+                        .map(|_| files.release(node, false))?;
                 }
                 None
             }
@@ -203,13 +252,34 @@ impl Job {
             Step::Page(cookie) => {
                 let may_pass = answer.reach(node, Rights::READ)?.1.has(Rights::PASS);
                 let mut entries = answer.entries(node, *cookie, PAGE_ENTRIES)?;
-                answer.tell_entries(node, if may_pass && !is_made_up(node) { &entries } else { &[] }, false)?;
-                entries.iter_mut().for_each(|entry| entry.node = answer.outward(entry.node));
-                answer.bytes += entries.iter().map(|entry| entry.name.len() + 16).sum::<usize>();
+                answer.tell_entries(
+                    node,
+                    if may_pass && !is_made_up(node) {
+                        &entries
+                    } else {
+                        &[]
+                    },
+                    false,
+                )?;
+                for entry in entries.iter_mut() {
+                    entry.node = answer.outward(entry.node);
+                }
+                answer.bytes += entries
+                    .iter()
+                    .map(|entry| entry.name.len() + 16)
+                    .sum::<usize>();
                 Some(Outcome::Page(entries))
             }
-            Step::Explore { roots, entries, folders_only } => {
-                answer.explore(roots.iter().map(|root| visitor.translate(*root)), *entries, *folders_only);
+            Step::Explore {
+                roots,
+                entries,
+                folders_only,
+            } => {
+                answer.explore(
+                    roots.iter().map(|root| visitor.translate(*root)),
+                    *entries,
+                    *folders_only,
+                );
                 None
             }
             Step::Read { offset, bytes } => {
@@ -223,19 +293,32 @@ impl Job {
                         && (1..=u64::from(*limit)).contains(&found.size)
                         && rights.has(Rights::READ)
                 };
-                if let Some((found, _)) = answer.offer(node).filter(|told| !is_made_up(node) && is_small(told)) {
-                    let _whoever_reads_it_will_be_told = self.read(answer, node, 0, found.size as usize);
+                if let Some((found, _)) = answer
+                    .offer(node)
+                    .filter(|told| !is_made_up(node) && is_small(told))
+                {
+                    let _whoever_reads_it_will_be_told =
+                        self.read(answer, node, 0, found.size as usize);
                 }
                 None
             }
             Step::Seek(offset, to) => Some(Outcome::Offset(
-                answer.reach(node, Rights::READ).and_then(|_| Ok(files.seek(node, *offset, *to)?))?,
+                answer
+                    .reach(node, Rights::READ)
+                    .and_then(|_| Ok(files.seek(node, *offset, *to)?))?,
             )),
             Step::GetXattr(name) if name.starts_with(b"trusted.") && caller.guest.is_some() => {
                 return Err(Errno::NODATA.into());
             }
             Step::GetXattr(name) => {
-                answer.reach(node, if name.starts_with(b"user.") { Rights::READ } else { Rights::NONE })?;
+                answer.reach(
+                    node,
+                    if name.starts_with(b"user.") {
+                        Rights::READ
+                    } else {
+                        Rights::NONE
+                    },
+                )?;
                 let value = files.get_xattr(caller, node, name)?;
                 answer.bytes += value.len();
                 Some(Outcome::Values(vec![value.into()]))
@@ -246,7 +329,12 @@ impl Job {
                     .list_xattrs(node)?
                     .into_iter()
                     .filter(|name| caller.guest.is_none() || !name.starts_with(b"trusted."));
-                Some(Outcome::Values(names.inspect(|name| answer.bytes += name.len()).map(Into::into).collect()))
+                Some(Outcome::Values(
+                    names
+                        .inspect(|name| answer.bytes += name.len())
+                        .map(Into::into)
+                        .collect(),
+                ))
             }
             Step::Lock(lock, wait) => return self.lock(answer, *lock, *wait),
             Step::TestLock(lock) => {
@@ -256,7 +344,13 @@ impl Job {
                     connection.session.id,
                     lock,
                 );
-                let pid = |holder, pid| if holder == connection.session.id { pid } else { 0 };
+                let pid = |holder, pid| {
+                    if holder == connection.session.id {
+                        pid
+                    } else {
+                        0
+                    }
+                };
                 Some(Outcome::Lock(found.map(|(holder, lock)| Lock {
                     owner: 0,
                     process: 0,
@@ -265,14 +359,22 @@ impl Job {
                 })))
             }
             Step::Drain => {
-                let (now, leases) = (connection.served.env.steady(), &mut connection.served.table.lock().leases);
-                let is_other =
-                    |id, lessee: &crate::leases::Lessee| id != connection.session.id && !lessee.is_silent(now);
+                let now = connection.served.env.steady();
+                let leases = &mut connection.served.table.lock().leases;
+                let is_other = |id, lessee: &crate::leases::Lessee| {
+                    id != connection.session.id && !lessee.is_silent(now)
+                };
                 if leases.is_in_grace() {
                     return Err(Halt::Blocked(leases.releases));
                 }
-                let recalls = self.draining.get_or_insert_with(|| leases.recall_all(is_other, true, now));
-                return if leases.are_answered(recalls) { Ok(()) } else { Err(Halt::Blocked(leases.releases)) };
+                let recalls = self
+                    .draining
+                    .get_or_insert_with(|| leases.recall_all(is_other, true, now));
+                return if leases.are_answered(recalls) {
+                    Ok(())
+                } else {
+                    Err(Halt::Blocked(leases.releases))
+                };
             }
             Step::Claim if visitor.read_only || window_of(node) != 0 => None,
             Step::Claim => {
@@ -310,7 +412,8 @@ impl Job {
     }
 
     fn walk(&mut self, answer: &mut Answer, name: &annal_wire::Bytes) -> Result<()> {
-        let (files, folder) = (&answer.connection.session.visitor.files, self.current);
+        let files = &answer.connection.session.visitor.files;
+        let folder = self.current;
         if answer.reach(folder, Rights::PASS)?.0.kind != Kind::Folder {
             return Err(Errno::NOTDIR.into());
         }
@@ -318,14 +421,19 @@ impl Job {
         let entry = found.filter(|found| window_of(found.node) == window_of(folder));
         if !is_made_up(folder) && name.len() <= annal_fs::MAX_NAME_BYTES {
             let found = entry.map(|entry| (answer.outward(entry.node), entry.kind));
-            answer.push(Fact::Entry { folder: answer.outward(folder), name: name.clone(), found });
+            answer.push(Fact::Entry {
+                folder: answer.outward(folder),
+                name: name.clone(),
+                found,
+            });
         }
         let Some(found) = found else {
             self.steps.clear();
             self.outcomes.push(Outcome::Found(None));
             return Ok(());
         };
-        // The client counts its own lookups within a view of the past, and is charged only with entering one.
+        // The client counts its own lookups within a view of the past, and is charged only with
+        // entering one.
         let reached = answer.reach(found.node, Rights::NONE);
         files.forget(found.node, (entry.is_some() || reached.is_err()).into());
         self.outcomes.push(Outcome::Found(Some(reached?.0)));
@@ -334,36 +442,61 @@ impl Job {
     }
 
     fn read(&mut self, answer: &mut Answer, node: NodeId, offset: u64, bytes: usize) -> Result<()> {
-        self.data_bytes =
-            Some(self.data_bytes + bytes).filter(|total| *total <= MAX_DATA_BYTES).ok_or(Errno::TOOBIG)?;
+        self.data_bytes = Some(self.data_bytes + bytes)
+            .filter(|total| *total <= MAX_DATA_BYTES)
+            .ok_or(Errno::TOOBIG)?;
         let mut data = vec![0; bytes];
-        let read = answer.connection.session.visitor.files.read(node, offset, &mut data)?;
+        let read = answer
+            .connection
+            .session
+            .visitor
+            .files
+            .read(node, offset, &mut data)?;
         data.truncate(read);
-        match is_made_up(node) {
-            true => self.outcomes.push(Outcome::Text(data.into())),
-            false => answer.push(Fact::Data { node: answer.outward(node), offset, bytes: data.into() }),
+        if is_made_up(node) {
+            self.outcomes.push(Outcome::Text(data.into()))
+        } else {
+            answer.push(Fact::Data {
+                node: answer.outward(node),
+                offset,
+                bytes: data.into(),
+            })
         }
         Ok(())
     }
 
     fn lock(&self, answer: &mut Answer, lock: Lock, wait: bool) -> Result<()> {
-        let (served, session) = (&answer.connection.served, &answer.connection.session);
+        let served = &answer.connection.served;
+        let session = &answer.connection.session;
         if lock.first > lock.last {
             return Err(Errno::INVAL.into());
-        } else if lock.kind != LockKind::Unlocked && !may_lock(answer.require(self.current, Rights::NONE)?, &lock) {
+        } else if lock.kind != LockKind::Unlocked
+            && !may_lock(answer.require(self.current, Rights::NONE)?, &lock)
+        {
             return Err(Errno::ACCESS.into());
         }
         // Only the writer's server has everyone's locks. The client asks again there.
-        if lock.kind != LockKind::Unlocked && session.visitor.space().is_some() && served.is_following() {
+        if lock.kind != LockKind::Unlocked
+            && session.visitor.space().is_some()
+            && served.is_following()
+        {
             session.needs_writer.store(true, Ordering::Relaxed);
-            answer.connection.outbox.refuse(served.farewell("a mount that locks files moves to the volume's holder"));
+            answer
+                .connection
+                .outbox
+                .refuse(served.farewell("a mount that locks files moves to the volume's holder"));
             return Err(Errno::AGAIN.into());
         }
-        let (file, mut table) = ((session.visitor.space(), self.current), served.table.lock());
+        let file = (session.visitor.space(), self.current);
+        let mut table = served.table.lock();
         let is_taken = table.locks.in_the_way(file, session.id, &lock).is_some();
         let may_be_reclaimed = lock.kind != LockKind::Unlocked && table.leases.is_in_grace();
         if is_taken && wait && !lock.is_flock {
-            let asked = LockWait { session: session.id, file, lock };
+            let asked = LockWait {
+                session: session.id,
+                file,
+                lock,
+            };
             if table.lock_waits.would_deadlock(&table.locks, asked) {
                 table.lock_waits.remove(self.age);
                 return Err(Errno::DEADLK.into());
@@ -375,8 +508,16 @@ impl Job {
         } else if is_taken || answer.connection.is_over() {
             return Err(Errno::AGAIN.into());
         }
-        let splits = || table.locks.on(file).iter().any(|(_, held)| held.first < lock.first && lock.last < held.last);
-        if table.locks.of(session.id).count() + 1 >= MAX_LOCKS && (lock.kind != LockKind::Unlocked || splits()) {
+        let splits = || {
+            table
+                .locks
+                .on(file)
+                .iter()
+                .any(|(_, held)| held.first < lock.first && lock.last < held.last)
+        };
+        if table.locks.of(session.id).count() + 1 >= MAX_LOCKS
+            && (lock.kind != LockKind::Unlocked || splits())
+        {
             return Err(Errno::NOLCK.into());
         }
         table.lock_waits.remove(self.age);

@@ -1,10 +1,12 @@
 //! Serves volumes to clients, under leases and access rules.
 //!
-//! A client changes only what it holds an exclusive lease on, and a lease passes on only once those changes are
-//! durable. So what a crash loses is still with the clients, and the order in which they send it again does not matter.
-//! A cache of replies was rejected: with that rule, one number for each session makes each change happen once.
+//! A client changes only what it holds an exclusive lease on, and a lease passes on only once those
+//! changes are durable. So what a crash loses is still with the clients, and the order in which
+//! they send it again does not matter. A cache of replies was rejected: with that rule, one number
+//! for each session makes each change happen once.
 //!
-//! Apart from `listener`, nothing here touches a socket or waits for another client, so a simulation can drive it.
+//! Apart from `listener`, nothing here touches a socket or waits for another client, so a
+//! simulation can drive it.
 
 mod changes;
 mod deadlocks;

@@ -10,8 +10,8 @@ use annal_env::sync::Mutex;
 use annal_env::sync::atomic::Ordering;
 use annal_fs::FileSystem;
 use annal_wire::{
-    Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES, Refusal, ToServer,
-    VERSIONS, Welcome, decode, encode,
+    Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES,
+    Refusal, ToServer, VERSIONS, Welcome, decode, encode,
 };
 
 use crate::{Claim, Connection, Served, Visitor};
@@ -20,7 +20,8 @@ use crate::{Claim, Connection, Served, Visitor};
 const MAX_HANDSHAKES: usize = 256;
 const COMMANDS_PER_USER: usize = 16;
 const MAX_COMMANDS: usize = 128;
-/// A command's output may wait for someone at a pager, but not for ever, since it holds up `forget`.
+/// A command's output may wait for someone at a pager, but not for ever, since it holds up
+/// `forget`.
 const COMMAND_STALLS_FOR: Duration = Duration::from_secs(600);
 /// With less than this for each client, memory matters more than the cost of fresh pages.
 const CROWDED_BELOW_BYTES: usize = 2 << 20;
@@ -59,29 +60,47 @@ pub struct Listener {
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
-    let started = std::thread::Builder::new().name(name.into()).stack_size(STACK_BYTES).spawn(work);
-    started.map(drop).unwrap_or_else(|error| tracing::warn!("cannot start a thread for a client: {error}"));
+    let started = std::thread::Builder::new()
+        .name(name.into())
+        .stack_size(STACK_BYTES)
+        .spawn(work);
+    started
+        .map(drop)
+        .unwrap_or_else(|error| tracing::warn!("cannot start a thread for a client: {error}"));
 }
 
 impl Listener {
-    pub fn new(volumes: Arc<dyn Directory>, identity: Identity, commands: Commands, tidy: fn()) -> Arc<Self> {
-        Arc::new(Self { volumes, identity, commands, tidy, handshakes: Mutex::default(), running: Mutex::default() })
+    pub fn new(
+        volumes: Arc<dyn Directory>,
+        identity: Identity,
+        commands: Commands,
+        tidy: fn(),
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            volumes,
+            identity,
+            commands,
+            tidy,
+            handshakes: Mutex::default(),
+            running: Mutex::default(),
+        })
     }
 
     pub fn run(self: Arc<Self>, socket: &TcpListener) {
         for accepted in socket.incoming() {
             // The process is out of descriptors, most likely.
-            let Ok(socket) = accepted.map(Arc::new).inspect_err(|_| std::thread::sleep(Duration::from_millis(50)))
+            let Ok(socket) = accepted
+                .map(Arc::new)
+                .inspect_err(|_| std::thread::sleep(Duration::from_millis(50)))
             else {
                 continue;
             };
             let mut handshakes = self.handshakes.lock();
             handshakes.retain(|socket| socket.strong_count() > 0);
-            if handshakes.len() >= MAX_HANDSHAKES {
-                handshakes
-                    .pop_front()
-                    .and_then(|oldest| oldest.upgrade())
-                    .inspect(|oldest| _ = oldest.shutdown(Shutdown::Both));
+            if handshakes.len() >= MAX_HANDSHAKES
+                && let Some(oldest) = handshakes.pop_front().and_then(|oldest| oldest.upgrade())
+            {
+                let _ = oldest.shutdown(Shutdown::Both);
             }
             handshakes.push_back(Arc::downgrade(&socket));
             let listener = self.clone();
@@ -93,9 +112,15 @@ impl Listener {
         let mut channel = Channel::accept(socket.clone(), &self.identity)?;
         let hello = channel.receiver.receive(MAX_HELLO_BYTES)?;
         let greeted = self.greet(&mut channel, &hello, &socket);
-        greeted
-            .or_else(|refusal| channel.sender.send(&encode(&Greeting::Err(refusal))).map(|()| None))?
-            .map_or(Ok(()), |connection| carry(channel, connection, self.tidy))
+        match greeted.or_else(|refusal| {
+            channel
+                .sender
+                .send(&encode(&Greeting::Err(refusal)))
+                .map(|()| None)
+        })? {
+            Some(connection) => carry(channel, connection, self.tidy),
+            None => Ok(()),
+        }
     }
 
     /// Runs a command to its end, or returns a mount's connection.
@@ -106,10 +131,12 @@ impl Listener {
         socket: &Arc<TcpStream>,
     ) -> Result<Option<Arc<Connection>>, Refusal> {
         let (lowest, highest): (u16, u16) = decode(hello).unwrap_or_default();
-        let hello =
-            decode::<Hello>(hello).filter(|_| lowest <= VERSIONS.1 && highest >= VERSIONS.0).ok_or_else(|| {
+        let hello = decode::<Hello>(hello)
+            .filter(|_| lowest <= VERSIONS.1 && highest >= VERSIONS.0)
+            .ok_or_else(|| {
                 let cause = format!(
-                    "the client speaks versions {lowest} to {highest} of the protocol, and the server {} to {}",
+                    "the client speaks versions {lowest} to {highest} of the protocol, and the \
+                     server {} to {}",
                     VERSIONS.0, VERSIONS.1
                 );
                 Refusal::denial(cause, "upgrade annal at the older end")
@@ -126,17 +153,29 @@ impl Listener {
         let volume = served.volume.log().keys().volume().0;
         if hello.expected.is_some_and(|expected| expected != volume) {
             let cause = format!("the name {} has been given to another volume", hello.volume);
-            return Err(Refusal::for_now(cause, "serve the first one under that name again, or mount anew"));
+            return Err(Refusal::for_now(
+                cause,
+                "serve the first one under that name again, or mount anew",
+            ));
         }
         let claim = Claim::Key(channel.peer, hello.token.clone());
         let refused = |refusal: &Refusal| served.note_stranger(refusal);
         let let_in = |channel: &mut Channel, welcome, patience| {
-            let welcome = Welcome { servers: self.volumes.servers(), ..welcome };
-            self.handshakes.lock().retain(|other| other.as_ptr() != Arc::as_ptr(socket));
-            channel.be_patient(Some(patience)).and_then(|()| channel.sender.send(&encode(&Greeting::Ok(welcome))))
+            let welcome = Welcome {
+                servers: self.volumes.servers(),
+                ..welcome
+            };
+            self.handshakes
+                .lock()
+                .retain(|other| other.as_ptr() != Arc::as_ptr(socket));
+            channel
+                .be_patient(Some(patience))
+                .and_then(|()| channel.sender.send(&encode(&Greeting::Ok(welcome))))
         };
         if let Some(id) = hello.session {
-            let (connection, welcome) = served.connect(&claim, &hello.view, id).inspect_err(refused)?;
+            let (connection, welcome) = served
+                .connect(&claim, &hello.view, id)
+                .inspect_err(refused)?;
             return Ok(let_in(channel, welcome, 3 * LEASE_TERM)
                 .inspect_err(|_| connection.end())
                 .ok()
@@ -144,17 +183,25 @@ impl Listener {
         }
         served.require_serving()?;
         let visitor = Visitor::admit(&served.volume, claim, &hello.view).inspect_err(refused)?;
-        let (standing, mut running) = (visitor.standing()?, self.running.lock());
+        let principal = visitor.principal()?;
+        let mut running = self.running.lock();
         if running.len() >= MAX_COMMANDS
-            || running.iter().filter(|user| **user == standing.author).count() >= COMMANDS_PER_USER
+            || running
+                .iter()
+                .filter(|user| **user == principal.author)
+                .count()
+                >= COMMANDS_PER_USER
         {
-            let cause =
-                format!("the server runs at most {COMMANDS_PER_USER} commands for a user, and {MAX_COMMANDS} in all");
+            let cause = format!(
+                "the server runs at most {COMMANDS_PER_USER} commands for a user, and \
+                 {MAX_COMMANDS} in all"
+            );
             return Err(Refusal::for_now(cause, "wait for one to finish"));
         }
-        running.push(standing.author);
+        running.push(principal.author);
         drop(running);
-        let (user, is_admin) = (standing.name.clone(), standing.caller.is_root());
+        let user = principal.name.clone();
+        let is_admin = principal.caller.is_root();
         let welcome = Welcome {
             version: VERSIONS.1,
             user,
@@ -172,22 +219,38 @@ impl Listener {
             served.commands.fetch_sub(1, Ordering::Relaxed);
         }
         let mut running = self.running.lock();
-        running.iter().position(|user| *user == standing.author).map(|own| running.swap_remove(own));
+        if let Some(own) = running.iter().position(|user| *user == principal.author) {
+            running.swap_remove(own);
+        }
         Ok(None)
     }
 }
 
 fn carry(channel: Channel, connection: Arc<Connection>, tidy: fn()) -> std::io::Result<()> {
     let _ = connection.outbox.closer.set(Box::new(channel.closer()));
-    let (close, Channel { mut sender, mut receiver, .. }, sending) = (channel.closer(), channel, connection.clone());
+    let close = channel.closer();
+    let Channel {
+        mut sender,
+        mut receiver,
+        ..
+    } = channel;
+    let sending = connection.clone();
     spawn("annal-sender", move || {
-        while sending.next_frame(true).is_some_and(|frame| sender.send(&frame).is_ok()) {}
+        while sending
+            .next_frame(true)
+            .is_some_and(|frame| sender.send(&frame).is_ok())
+        {}
         sending.end();
         close();
     });
     // Changes wait for a large transaction, and pings and reads must not wait with them.
     let mut changes_apart = None;
-    let is_of_changes = |frame: &[u8]| matches!(decode(frame), Some(ToServer::Changes { .. } | ToServer::Goodbye));
+    let is_of_changes = |frame: &[u8]| {
+        matches!(
+            decode(frame),
+            Some(ToServer::Changes { .. } | ToServer::Goodbye)
+        )
+    };
     while !connection.is_over() {
         match receiver.receive(MAX_FRAME_TO_SERVER_BYTES) {
             Ok(frame)
@@ -195,23 +258,31 @@ fn carry(channel: Channel, connection: Arc<Connection>, tidy: fn()) -> std::io::
                     && is_of_changes(&frame) =>
             {
                 let queue = changes_apart.get_or_insert_with(|| {
-                    let ((queue, frames), connection) =
-                        (mpsc::sync_channel::<Vec<u8>>(CHANGES_QUEUED), connection.clone());
-                    spawn("annal-changes", move || frames.iter().for_each(|frame| connection.receive(&frame)));
+                    let (queue, frames) = mpsc::sync_channel::<Vec<u8>>(CHANGES_QUEUED);
+                    let connection = connection.clone();
+                    spawn("annal-changes", move || {
+                        for frame in frames.iter() {
+                            connection.receive(&frame);
+                        }
+                    });
                     queue
                 });
                 queue.send(frame).unwrap_or_else(|_| connection.end());
             }
             Ok(frame) => {
-                let is_crowded = connection.served.allowance_bytes.load(Ordering::Relaxed) < CROWDED_BELOW_BYTES;
+                let is_crowded =
+                    connection.served.allowance_bytes.load(Ordering::Relaxed) < CROWDED_BELOW_BYTES;
                 let is_large = frame.len() > 16 << 10;
                 connection.receive(&{ frame });
-                (is_crowded && is_large).then(tidy);
+                if is_crowded && is_large {
+                    tidy();
+                }
             }
             Err(error) if error.kind() == ErrorKind::FileTooLarge => {
-                connection
-                    .outbox
-                    .refuse(Refusal::for_now("a frame is larger than 1 MiB", "upgrade annal at both ends"));
+                connection.outbox.refuse(Refusal::for_now(
+                    "a frame is larger than 1 MiB",
+                    "upgrade annal at both ends",
+                ));
             }
             Err(_) => break,
         }

@@ -27,7 +27,8 @@ const FRAME_BYTES: usize = 64;
 impl Outbox {
     /// A client that has stopped reading is cut off.
     pub(crate) fn push(&self, message: &ToClient) {
-        let (frame, mut state) = (encode(message), self.state.lock());
+        let frame = encode(message);
+        let mut state = self.state.lock();
         if state.bytes > MAX_FRAME_TO_CLIENT_BYTES {
             drop(state);
             return self.abort();
@@ -51,8 +52,13 @@ impl Outbox {
 
     /// What is in it is dropped, and so is what is being sent.
     pub(crate) fn abort(&self) {
-        *self.state.lock() = State { is_closed: true, ..State::default() };
-        self.closer.get().inspect(|close| close());
+        *self.state.lock() = State {
+            is_closed: true,
+            ..State::default()
+        };
+        if let Some(close) = self.closer.get() {
+            close();
+        }
         self.changed.notify_one();
     }
 
@@ -67,7 +73,12 @@ impl Outbox {
     /// With `wait`, gives `None` only once it is closed.
     pub(crate) fn pop(&self, wait: bool) -> Option<Vec<u8>> {
         let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, |state| wait && state.frames.is_empty() && !state.is_closed);
-        state.frames.pop_front().inspect(|frame| state.bytes -= frame.len() + FRAME_BYTES)
+        self.changed.wait_while(&mut state, |state| {
+            wait && state.frames.is_empty() && !state.is_closed
+        });
+        state
+            .frames
+            .pop_front()
+            .inspect(|frame| state.bytes -= frame.len() + FRAME_BYTES)
     }
 }

@@ -1,4 +1,5 @@
-//! One volume and its clients: letting them in, keeping time for them, and pausing them for a command.
+//! One volume and its clients: letting them in, keeping time for them, and pausing them for a
+//! command.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -9,7 +10,7 @@ use annal_env::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use annal_env::sync::{Condvar, Mutex, MutexGuard};
 use annal_fs::{FileSystem, NodeId};
 use annal_volume::{BranchId, Volume};
-use annal_wire::{Locks, MAX_FRAME_TO_CLIENT_BYTES, Refusal, VERSIONS, View, Welcome};
+use annal_wire::{Attachment, Locks, MAX_FRAME_TO_CLIENT_BYTES, Refusal, VERSIONS, Welcome};
 
 use crate::changes::Stream;
 use crate::deadlocks::LockWaits;
@@ -60,7 +61,8 @@ pub(crate) struct Table {
     pub is_closing: bool,
 }
 
-/// While it lasts, clients have sent their changes and make no more. When it ends, they have dropped their caches.
+/// While it lasts, clients have sent their changes and make no more. When it ends, they have
+/// dropped their caches.
 pub struct Pause {
     served: Arc<Served>,
     branch: Option<BranchId>,
@@ -68,10 +70,16 @@ pub struct Pause {
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        let (served, branch) = (&self.served, self.branch);
+        let served = &self.served;
+        let branch = self.branch;
         served.recall_and_wait(|lessee| branch.is_none() || lessee.space == branch, false);
         let mut table = served.table.lock();
-        let own = table.leases.pauses.iter().position(|pause| *pause == branch).expect("it was added");
+        let own = table
+            .leases
+            .pauses
+            .iter()
+            .position(|pause| *pause == branch)
+            .expect("it was added");
         table.leases.pauses.remove(own);
         table.leases.releases += 1;
         served.settle(table);
@@ -86,16 +94,26 @@ impl Served {
     pub fn new(volume: Arc<Volume>, memory_bytes: usize) -> Arc<Self> {
         let env = volume.log().env().clone();
         let mut leases = Leases::new(u64::from_le_bytes(env.random()));
-        // A reader's sessions are not those of the records, and nothing that it grants can cross their changes.
-        for (id, record) in volume.team().sessions().into_iter().filter(|_| !volume.log().is_follower()) {
+        // A reader's sessions are not those of the records, and nothing that it grants can cross
+        // their changes.
+        for (id, record) in volume
+            .team()
+            .sessions()
+            .into_iter()
+            .filter(|_| !volume.log().is_follower())
+        {
             match record.is_active {
-                _ if record.key == RESIDENT && volume.log().is_writable() => volume.team().end_session(id),
+                _ if record.key == RESIDENT && volume.log().is_writable() => {
+                    volume.team().end_session(id)
+                }
                 _ if record.key == RESIDENT => {}
                 true => leases.lessees.entry(id).or_default().is_recovering = true,
                 false => volume.team().lapse_session(id),
             }
         }
-        leases.lessees.values_mut().for_each(|lessee| lessee.heard = env.steady());
+        for lessee in leases.lessees.values_mut() {
+            lessee.heard = env.steady();
+        }
         let table = Table {
             leases,
             locks: Locks::default(),
@@ -134,28 +152,39 @@ impl Served {
         if std::mem::replace(&mut table.parked_at, releases) == releases {
             return;
         }
-        // With a hundred clients to answer a recall, running all who wait after each answer would be most of the work.
-        let (Table { parked, leases, .. }, now) = (&mut *table, self.env.steady());
-        let parked: Vec<Job> =
-            parked.extract_if(.., |job| job.connection.is_over() || !leases.must_wait(job.age, now)).collect();
+        // With a hundred clients to answer a recall, running all who wait after each answer would
+        // be most of the work.
+        let Table { parked, leases, .. } = &mut *table;
+        let now = self.env.steady();
+        let parked: Vec<Job> = parked
+            .extract_if(.., |job| {
+                job.connection.is_over() || !leases.must_wait(job.age, now)
+            })
+            .collect();
         drop(table);
         self.released.notify_all();
-        parked.into_iter().for_each(|job| self.submit(job));
+        for job in parked {
+            self.submit(job);
+        }
     }
 
     fn recall_and_wait(&self, is_meant: impl Fn(&Lessee) -> bool, stays_shared: bool) {
         let mut table = self.table.lock();
         self.released.wait_while(&mut table, |table| {
             !table.is_closing
-                && table
-                    .leases
-                    .lessees
-                    .values()
-                    .any(|lessee| lessee.is_recovering && (lessee.outbox.is_none() || is_meant(lessee)))
+                && table.leases.lessees.values().any(|lessee| {
+                    lessee.is_recovering && (lessee.outbox.is_none() || is_meant(lessee))
+                })
         });
-        let is_due = |_, lessee: &Lessee| is_meant(lessee) && (stays_shared || !lessee.is_silent(self.env.steady()));
-        let recalls = table.leases.recall_all(is_due, stays_shared, self.env.steady());
-        self.released.wait_while(&mut table, |table| !table.is_closing && !table.leases.are_answered(&recalls));
+        let is_due = |_, lessee: &Lessee| {
+            is_meant(lessee) && (stays_shared || !lessee.is_silent(self.env.steady()))
+        };
+        let recalls = table
+            .leases
+            .recall_all(is_due, stays_shared, self.env.steady());
+        self.released.wait_while(&mut table, |table| {
+            !table.is_closing && !table.leases.are_answered(&recalls)
+        });
     }
 
     /// Returns once what the clients that are there have written so far has arrived.
@@ -166,71 +195,117 @@ impl Served {
     /// On one branch, or on all.
     pub fn pause(self: &Arc<Self>, branch: Option<BranchId>) -> Pause {
         self.table.lock().leases.pauses.push(branch);
-        // A client that is away keeps its leases through a change of rights, since each change of its is checked anyway.
+        // A client that is away keeps its leases through a change of rights, since each change of
+        // its is checked anyway.
         let is_meant = |lessee: &Lessee| {
-            if branch.is_some() { lessee.space == branch } else { !lessee.is_silent(self.env.steady()) }
+            if branch.is_some() {
+                lessee.space == branch
+            } else {
+                !lessee.is_silent(self.env.steady())
+            }
         };
         self.recall_and_wait(is_meant, true);
-        Pause { served: self.clone(), branch }
+        Pause {
+            served: self.clone(),
+            branch,
+        }
     }
 
     /// Starts or resumes a session.
     pub fn connect(
         self: &Arc<Self>,
         claim: &Claim,
-        view: &View,
+        view: &Attachment,
         id: SessionId,
     ) -> Result<(Arc<Connection>, Welcome), Refusal> {
         self.require_serving()?;
         let key = claim.key();
         let known = self.table.lock().sessions.get(&id).cloned();
         let session = known.map_or_else(
-            || Visitor::admit(&self.volume, claim.clone(), view).map(|visitor| Session::new(id, visitor)),
+            || {
+                Visitor::admit(&self.volume, claim.clone(), view)
+                    .map(|visitor| Session::new(id, visitor))
+            },
             Ok,
         )?;
-        let (records, standing) = (self.volume.team().sessions(), session.visitor.standing()?);
-        if session.visitor.claim.key() != key || records.get(&id).is_some_and(|record| record.key != key) {
-            return Err(Refusal::denial("the session is someone else's", "mount again"));
+        let records = self.volume.team().sessions();
+        let principal = session.visitor.principal()?;
+        if session.visitor.claim.key() != key
+            || records.get(&id).is_some_and(|record| record.key != key)
+        {
+            return Err(Refusal::denial(
+                "the session is someone else's",
+                "mount again",
+            ));
         }
-        self.require_room(id, &standing)?;
-        // Changes from an earlier connection must not be made after the client has been told how far they came.
+        self.require_room(id, &principal)?;
+        // Changes from an earlier connection must not be made after the client has been told how
+        // far they came.
         let mut stream = session.stream.lock();
         stream.is_halted = false;
         let is_writable = self.volume.log().is_writable();
         self.require_serving()?;
-        let is_recovering = self.table.lock().leases.lessees.get(&id).is_some_and(|lessee| lessee.is_recovering);
+        let is_recovering = self
+            .table
+            .lock()
+            .leases
+            .lessees
+            .get(&id)
+            .is_some_and(|lessee| lessee.is_recovering);
         let keeps_locks = (stream.is_present || is_recovering)
-            && self.volume.team().session(id).is_none_or(|record| !record.has_lost_locks);
+            && self
+                .volume
+                .team()
+                .session(id)
+                .is_none_or(|record| !record.has_lost_locks);
         if is_writable {
-            let inactive = records
-                .iter()
-                .filter(|(other, record)| **other != id && !record.is_active && records.len() >= RECORDS_KEPT);
-            inactive
-                .min_by_key(|(_, record)| (record.key != key, record.seen))
-                .inspect(|(oldest, _)| self.volume.team().end_session(**oldest));
+            let inactive = records.iter().filter(|(other, record)| {
+                **other != id && !record.is_active && records.len() >= RECORDS_KEPT
+            });
+            if let Some((oldest, _)) =
+                inactive.min_by_key(|(_, record)| (record.key != key, record.seen))
+            {
+                self.volume.team().end_session(*oldest);
+            }
         }
-        // No lease is granted before the client's first change, which is durable together with this.
+        // No lease is granted before the client's first change, which is durable together with
+        // this.
         self.volume.team().change_session(id, |record| {
-            (record.key, record.is_active, record.seen, record.has_lost_locks) =
-                (key, true, self.env.wall(), !keeps_locks)
+            record.key = key;
+            record.is_active = true;
+            record.seen = self.env.wall();
+            record.has_lost_locks = !keeps_locks;
         });
         let usage = session.visitor.files.usage();
-        let (outbox, mut table) = (Arc::new(Outbox::default()), self.table.lock());
-        if !Arc::ptr_eq(table.sessions.entry(id).or_insert_with(|| session.clone()), &session) || table.is_closing {
-            return Err(self.farewell("the server is stopping, or the session is being resumed twice"));
+        let outbox = Arc::new(Outbox::default());
+        let mut table = self.table.lock();
+        if !Arc::ptr_eq(
+            table.sessions.entry(id).or_insert_with(|| session.clone()),
+            &session,
+        ) || table.is_closing
+        {
+            return Err(
+                self.farewell("the server is stopping, or the session is being resumed twice")
+            );
         }
         let names_changed = table.leases.recent_names.count();
         let lessee = table.leases.lessees.entry(id).or_default();
         lessee.root = Some(session.visitor.root);
         lessee.catches_up_from = names_changed;
-        lessee.outbox.replace(outbox.clone()).inspect(|old| old.abort());
-        (lessee.space, lessee.heard, lessee.is_set_aside) = (session.visitor.space(), self.env.steady(), false);
-        lessee.applied = lessee.applied.max(records.get(&id).map_or(0, |record| record.applied));
+        if let Some(old) = lessee.outbox.replace(outbox.clone()) {
+            old.abort();
+        }
+        lessee.space = session.visitor.space();
+        lessee.heard = self.env.steady();
+        lessee.is_set_aside = false;
+        lessee.applied = lessee
+            .applied
+            .max(records.get(&id).map_or(0, |record| record.applied));
         stream.is_present = true;
         let welcome = Welcome {
             version: VERSIONS.1,
-            user: standing.name.clone(),
-            is_admin: standing.caller.is_root(),
+            user: principal.name.clone(),
+            is_admin: principal.caller.is_root(),
             read_only: session.visitor.read_only || !is_writable,
             applied: records.contains_key(&id).then_some(lessee.applied),
             // No lock matters where nothing changes.
@@ -243,69 +318,146 @@ impl Served {
         Ok((Connection::new(self.clone(), session, outbox), welcome))
     }
 
-    fn require_room(&self, id: SessionId, standing: &annal_volume::Standing) -> Result<(), Refusal> {
+    fn require_room(
+        &self,
+        id: SessionId,
+        principal: &annal_volume::Principal,
+    ) -> Result<(), Refusal> {
         let table = self.table.lock();
         let is_there = |other: &&Arc<Session>| {
-            other.id != id && table.leases.lessees.get(&other.id).is_some_and(|lessee| lessee.outbox.is_some())
+            other.id != id
+                && table
+                    .leases
+                    .lessees
+                    .get(&other.id)
+                    .is_some_and(|lessee| lessee.outbox.is_some())
         };
-        let others: Vec<u32> = table.sessions.values().filter(is_there).map(|other| other.visitor.author).collect();
-        let own_limit = if standing.is_user { SESSIONS_PER_USER } else { SESSIONS_PER_GUEST };
-        let cause = match others.iter().filter(|author| **author == standing.author).count() {
-            own if own >= own_limit => format!("{} has {own_limit} mounts of this volume already", standing.name),
-            _ if others.len() >= MAX_SESSIONS => format!("the volume has {MAX_SESSIONS} mounts already"),
+        let others: Vec<u32> = table
+            .sessions
+            .values()
+            .filter(is_there)
+            .map(|other| other.visitor.author)
+            .collect();
+        let own_limit = if principal.is_user {
+            SESSIONS_PER_USER
+        } else {
+            SESSIONS_PER_GUEST
+        };
+        let cause = match others
+            .iter()
+            .filter(|author| **author == principal.author)
+            .count()
+        {
+            own if own >= own_limit => format!(
+                "{} has {own_limit} mounts of this volume already",
+                principal.name
+            ),
+            _ if others.len() >= MAX_SESSIONS => {
+                format!("the volume has {MAX_SESSIONS} mounts already")
+            }
             _ => return Ok(()),
         };
         Err(Refusal::for_now(cause, "unmount one, and try again"))
     }
 
-    /// Takes leases and locks from clients that have gone silent, and leases from those that have too many.
+    /// Takes leases and locks from clients that have gone silent, and leases from those that have
+    /// too many.
     pub fn tick(self: &Arc<Self>) {
         // Clients that cannot be heard are not to blame for their silence.
         if self.require_serving().is_err() {
             return;
         }
-        let (now, mut table) = (self.env.steady(), self.table.lock());
+        let now = self.env.steady();
+        let mut table = self.table.lock();
         table.leases.excuse_unsent(now);
-        let (out_of_grace, overdue) = (table.leases.out_of_grace(now), table.leases.overdue(now));
-        let is_cut =
-            |id: &SessionId, lessee: &Lessee| lessee.is_silent(now) || overdue.iter().any(|(late, _)| late == id);
-        for (_, lessee) in table.leases.lessees.iter_mut().filter(|(id, lessee)| is_cut(id, lessee)) {
-            lessee.outbox.take().inspect(|outbox| outbox.abort());
+        let out_of_grace = table.leases.out_of_grace(now);
+        let overdue = table.leases.overdue(now);
+        let is_cut = |id: &SessionId, lessee: &Lessee| {
+            lessee.is_silent(now) || overdue.iter().any(|(late, _)| late == id)
+        };
+        for (_, lessee) in table
+            .leases
+            .lessees
+            .iter_mut()
+            .filter(|(id, lessee)| is_cut(id, lessee))
+        {
+            if let Some(outbox) = lessee.outbox.take() {
+                outbox.abort();
+            }
         }
-        let outboxes = || table.leases.lessees.values().filter_map(|lessee| lessee.outbox.as_ref());
+        let outboxes = || {
+            table
+                .leases
+                .lessees
+                .values()
+                .filter_map(|lessee| lessee.outbox.as_ref())
+        };
         if outboxes().map(|outbox| outbox.bytes()).sum::<usize>()
             > (self.memory_bytes / 2).max(2 * MAX_FRAME_TO_CLIENT_BYTES)
+            && let Some(fullest) = outboxes().max_by_key(|outbox| outbox.bytes())
         {
-            outboxes().max_by_key(|outbox| outbox.bytes()).inspect(|fullest| fullest.abort());
+            fullest.abort();
         }
-        let present = table.leases.lessees.values().filter(|lessee| lessee.outbox.is_some()).count().max(1);
-        self.allowance_bytes.store((self.memory_bytes / 8 / present).clamp(128 << 10, 8 << 20), Ordering::Relaxed);
-        let (budget, total) =
-            (self.memory_bytes / 4 / LEASE_BYTES, table.leases.lessees.values().map(Lessee::count).sum::<usize>());
-        let largest = table.leases.lessees.iter().filter(|(_, lessee)| total > budget && !lessee.is_all_recalled());
-        if let Some(id) = largest.max_by_key(|(_, lessee)| lessee.count()).map(|(id, _)| *id) {
+        let present = table
+            .leases
+            .lessees
+            .values()
+            .filter(|lessee| lessee.outbox.is_some())
+            .count()
+            .max(1);
+        self.allowance_bytes.store(
+            (self.memory_bytes / 8 / present).clamp(128 << 10, 8 << 20),
+            Ordering::Relaxed,
+        );
+        let budget = self.memory_bytes / 4 / LEASE_BYTES;
+        let total = table
+            .leases
+            .lessees
+            .values()
+            .map(Lessee::count)
+            .sum::<usize>();
+        let largest = table
+            .leases
+            .lessees
+            .iter()
+            .filter(|(_, lessee)| total > budget && !lessee.is_all_recalled());
+        if let Some(id) = largest
+            .max_by_key(|(_, lessee)| lessee.count())
+            .map(|(id, _)| *id)
+        {
             table.leases.recall(id, None, false, now);
         }
         let silent = table.silent(now);
         // Waits for a lock end by the clock.
         table.leases.releases += u64::from(!table.parked.is_empty());
         self.settle(table);
-        if silent.len() + overdue.len() + out_of_grace.len() > 0 && !self.is_tidying.swap(true, Ordering::Acquire) {
+        if silent.len() + overdue.len() + out_of_grace.len() > 0
+            && !self.is_tidying.swap(true, Ordering::Acquire)
+        {
             let served = self.clone();
             self.env.spawn(move || {
-                out_of_grace.into_iter().for_each(|id| served.end_grace(id));
-                silent.into_iter().for_each(|(id, is_done_with)| served.set_aside(id, is_done_with));
-                overdue.into_iter().for_each(|(id, recall)| served.forfeit(id, recall));
+                for id in out_of_grace {
+                    served.end_grace(id);
+                }
+                for (id, is_done_with) in silent {
+                    served.set_aside(id, is_done_with);
+                }
+                for (id, recall) in overdue {
+                    served.forfeit(id, recall);
+                }
                 served.is_tidying.store(false, Ordering::Release);
             });
         }
     }
 
-    /// Returns whether others may have what a session had exclusively. That takes its changes and the lapse to be
-    /// durable, or after a crash it and they would both send changes again. The next tick tries once more.
+    /// Returns whether others may have what a session had exclusively. That takes its changes and
+    /// the lapse to be durable, or after a crash it and they would both send changes again. The
+    /// next tick tries once more.
     fn lapse(&self, id: SessionId) -> bool {
         self.volume.team().lapse_session(id);
-        self.volume.team().change_session(id, |record| record.seen = self.env.wall());
+        self.volume
+            .team()
+            .change_session(id, |record| record.seen = self.env.wall());
         !self.volume.log().is_writable() || self.volume.sync().is_ok()
     }
 
@@ -324,10 +476,19 @@ impl Served {
 
     fn end_grace(self: &Arc<Self>, id: SessionId) {
         self.with_stream(id, |_| {
-            let is_recovering = self.table.lock().leases.lessees.get(&id).is_some_and(|lessee| lessee.is_recovering);
+            let is_recovering = self
+                .table
+                .lock()
+                .leases
+                .lessees
+                .get(&id)
+                .is_some_and(|lessee| lessee.is_recovering);
             if is_recovering && self.lapse(id) {
                 let leases = &mut self.table.lock().leases;
-                leases.lessees.entry(id).and_modify(|lessee| lessee.is_recovering = false);
+                leases
+                    .lessees
+                    .entry(id)
+                    .and_modify(|lessee| lessee.is_recovering = false);
                 leases.releases += 1;
             }
         });
@@ -337,10 +498,12 @@ impl Served {
     fn forfeit(self: &Arc<Self>, id: SessionId, recall: u64) {
         self.with_stream(id, |stream| {
             let table = self.table.lock();
-            let (is_cut, hands_over) = (
-                table.leases.lessees.get(&id).is_some_and(|lessee| lessee.outbox.is_none()),
-                table.leases.hands_over(id, recall),
-            );
+            let is_cut = table
+                .leases
+                .lessees
+                .get(&id)
+                .is_some_and(|lessee| lessee.outbox.is_none());
+            let hands_over = table.leases.hands_over(id, recall);
             drop(table);
             if is_cut
                 && (!hands_over || self.lapse(id))
@@ -352,22 +515,27 @@ impl Served {
         self.settle(self.table.lock());
     }
 
-    /// Frees the files and locks of a silent session, and if it is `done_with`, all that is kept of it in memory.
+    /// Frees the files and locks of a silent session, and if it is `done_with`, all that is kept of
+    /// it in memory.
     fn set_aside(self: &Arc<Self>, id: SessionId, is_done_with: bool) {
-        let is_silent = |table: &Table| {
-            table
-                .leases
-                .lessees
-                .get(&id)
-                .is_some_and(|lessee| lessee.is_silent(self.env.steady()) && !lessee.is_recovering)
-        };
+        let is_silent =
+            |table: &Table| {
+                table.leases.lessees.get(&id).is_some_and(|lessee| {
+                    lessee.is_silent(self.env.steady()) && !lessee.is_recovering
+                })
+            };
         self.with_stream(id, |stream| {
             let table = self.table.lock();
-            let loses_leases = is_done_with && is_silent(&table) && table.leases.lessees[&id].may_be_writing();
+            let loses_leases =
+                is_done_with && is_silent(&table) && table.leases.lessees[&id].may_be_writing();
             let loses_locks = is_silent(&table) && table.locks.of(id).next().is_some();
             drop(table);
             // After a crash it must not reclaim a lock that another has had meanwhile.
-            loses_locks.then(|| self.volume.team().change_session(id, |record| record.has_lost_locks = true));
+            if loses_locks {
+                self.volume
+                    .team()
+                    .change_session(id, |record| record.has_lost_locks = true);
+            }
             if (loses_leases && !self.lapse(id)) || (loses_locks && self.volume.sync().is_err()) {
                 return;
             }
@@ -375,9 +543,14 @@ impl Served {
             if !is_silent(&table) {
                 return;
             }
-            table.leases.lessees.entry(id).and_modify(|lessee| lessee.is_set_aside = true);
+            table
+                .leases
+                .lessees
+                .entry(id)
+                .and_modify(|lessee| lessee.is_set_aside = true);
             self.volume.team().change_session(id, |record| {
-                (record.is_active, record.has_lost_locks) = (false, true);
+                record.is_active = false;
+                record.has_lost_locks = true;
                 record.seen = self.env.wall();
             });
             table.remove(id, is_done_with);
@@ -390,15 +563,25 @@ impl Served {
         self.settle(self.table.lock());
     }
 
-    /// Gets what the clients have written so far, and sends them away. They go on with the next server.
+    /// Gets what the clients have written so far, and sends them away. They go on with the next
+    /// server.
     pub fn close(self: &Arc<Self>, patience: Duration) {
         let mut table = self.table.lock();
         table.leases.pauses.push(None);
-        let recalls = table.leases.recall_all(|_, lessee| lessee.outbox.is_some(), true, self.env.steady());
-        self.released.wait_while_for(&mut table, |table| !table.leases.are_answered(&recalls), patience);
+        let recalls =
+            table
+                .leases
+                .recall_all(|_, lessee| lessee.outbox.is_some(), true, self.env.steady());
+        self.released.wait_while_for(
+            &mut table,
+            |table| !table.leases.are_answered(&recalls),
+            patience,
+        );
         let sessions = table.sessions.clone();
         self.send_all_away(table);
-        sessions.values().for_each(|session| drop(session.stream.lock()));
+        for session in sessions.values() {
+            drop(session.stream.lock());
+        }
     }
 
     /// Like [`Self::close`], and it waits for nothing.
@@ -409,7 +592,12 @@ impl Served {
 
     fn send_all_away(self: &Arc<Self>, mut table: MutexGuard<Table>) {
         table.is_closing = true;
-        for outbox in table.leases.lessees.values_mut().filter_map(|lessee| lessee.outbox.take()) {
+        for outbox in table
+            .leases
+            .lessees
+            .values_mut()
+            .filter_map(|lessee| lessee.outbox.take())
+        {
             outbox.refuse(self.farewell(self.why_closing()));
         }
         // Whatever waits refers to this, and would keep it in memory.
@@ -423,24 +611,43 @@ impl Served {
     pub fn note_stranger(&self, refusal: &Refusal) {
         let second = self.env.steady().as_secs() + 1;
         if refusal.is_denial && self.last_stranger.swap(second, Ordering::Relaxed) != second {
-            self.volume.team().note_refusal(annal_volume::Team::STRANGER, &format!("connect: {}", refusal.cause), None);
+            self.volume.team().note_refusal(
+                annal_volume::Team::STRANGER,
+                &format!("connect: {}", refusal.cause),
+                None,
+            );
         }
     }
 
     /// The users who have it mounted, once for each mount.
     pub fn clients(&self) -> Vec<String> {
         let table = self.table.lock();
-        let present = table.leases.lessees.iter().filter(|(_, lessee)| lessee.outbox.is_some());
-        let authors: Vec<u32> = present.filter_map(|(id, _)| Some(table.sessions.get(id)?.visitor.author)).collect();
+        let present = table
+            .leases
+            .lessees
+            .iter()
+            .filter(|(_, lessee)| lessee.outbox.is_some());
+        let authors: Vec<u32> = present
+            .filter_map(|(id, _)| Some(table.sessions.get(id)?.visitor.author))
+            .collect();
         drop(table);
-        authors.into_iter().filter_map(|author| self.volume.team().name_of(author)).collect()
+        authors
+            .into_iter()
+            .filter_map(|author| self.volume.team().name_of(author))
+            .collect()
     }
 }
 
 impl Table {
-    /// The silent sessions that there is something to do about, each with whether its leases go too.
+    /// The silent sessions that there is something to do about, each with whether its leases go
+    /// too.
     fn silent(&self, now: Duration) -> Vec<(SessionId, bool)> {
-        let mut silent: Vec<_> = self.leases.lessees.iter().filter(|(_, lessee)| lessee.is_silent(now)).collect();
+        let mut silent: Vec<_> = self
+            .leases
+            .lessees
+            .iter()
+            .filter(|(_, lessee)| lessee.is_silent(now))
+            .collect();
         silent.sort_by_key(|(_, lessee)| std::cmp::Reverse(lessee.heard));
         let mut absent = BTreeMap::new();
         let judge = |(id, lessee): (&SessionId, &Lessee)| {
@@ -448,7 +655,9 @@ impl Table {
                 .entry(self.sessions.get(id).map(|session| session.visitor.author))
                 .and_modify(|own| *own += 1)
                 .or_insert(1);
-            let is_done_with = own > ABSENT_PER_USER || now > lessee.heard + LEASES_KEPT || !lessee.may_be_writing();
+            let is_done_with = own > ABSENT_PER_USER
+                || now > lessee.heard + LEASES_KEPT
+                || !lessee.may_be_writing();
             (is_done_with || !lessee.is_set_aside).then_some((*id, is_done_with))
         };
         silent.into_iter().filter_map(judge).collect()
@@ -459,7 +668,9 @@ impl Table {
         self.locks.free(id);
         if wholly {
             self.leases.lessees.remove(&id);
-            self.sessions.remove(&id).inspect(|session| session.visitor.files.detach());
+            if let Some(session) = self.sessions.remove(&id) {
+                session.visitor.files.detach();
+            }
         }
         self.leases.releases += 1;
     }

@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use annal_env::sync::Mutex;
 use annal_fs::{Caller, NodeId};
-use annal_volume::{Error, Files, FilesOptions, Standing, Volume};
-use annal_wire::{Owner, PublicKey, Refusal, View};
+use annal_volume::{Error, Files, FilesOptions, Principal, Volume};
+use annal_wire::{Attachment, Owner, PublicKey, Refusal};
 
 use crate::leases::Space;
 
-/// The key in the record of a session that is in the server's own process, and so cannot be resumed after it.
+/// The key in the record of a session that is in the server's own process, and so cannot be resumed
+/// after it.
 pub(crate) const RESIDENT: [u8; 32] = [0; 32];
 
 /// Who someone is. All but the first are for a client in the server's own process.
@@ -29,15 +30,19 @@ pub enum Claim {
 
 impl Claim {
     pub(crate) fn key(&self) -> [u8; 32] {
-        if let Self::Key(key, _) = self { key.0 } else { RESIDENT }
+        if let Self::Key(key, _) = self {
+            key.0
+        } else {
+            RESIDENT
+        }
     }
 
-    fn standing(&self, volume: &Volume) -> Result<Standing, Refusal> {
+    fn principal(&self, volume: &Volume) -> Result<Principal, Refusal> {
         match self {
-            Self::Key(key, token) => volume.team().standing(&key.0, token.as_deref()),
-            Self::Token(token) => volume.team().standing(&RESIDENT, Some(token)),
-            Self::User(name) => volume.team().standing_of(name.as_deref()),
-            Self::Keeper(owner, name) => Ok(volume.team().standing_of_keeper(*owner, name)),
+            Self::Key(key, token) => volume.team().principal(&key.0, token.as_deref()),
+            Self::Token(token) => volume.team().principal(&RESIDENT, Some(token)),
+            Self::User(name) => volume.team().principal_of(name.as_deref()),
+            Self::Keeper(owner, name) => Ok(volume.team().principal_of_keeper(*owner, name)),
         }
         .map_err(refusal)
     }
@@ -69,7 +74,7 @@ pub struct Visitor {
     pub read_only: bool,
     pub(crate) numeric_owners: bool,
     is_fixed: bool,
-    standing: Mutex<Arc<Standing>>,
+    principal: Mutex<Arc<Principal>>,
     audited_until: Mutex<Duration>,
 }
 
@@ -90,32 +95,50 @@ fn refusal(error: Error) -> Refusal {
 }
 
 impl Visitor {
-    pub fn admit(volume: &Arc<Volume>, claim: Claim, view: &View) -> Result<Self, Refusal> {
-        let standing = claim.standing(volume)?;
-        let guest = standing.caller.guest.clone();
+    pub fn admit(volume: &Arc<Volume>, claim: Claim, view: &Attachment) -> Result<Self, Refusal> {
+        let principal = claim.principal(volume)?;
+        let guest = principal.caller.guest.clone();
         if guest.as_ref().is_some_and(|guest| !guest.sees_past) && view.at.is_some() {
-            return Err(Refusal::denial("the token does not open the past", "mount it without --at"));
+            return Err(Refusal::denial(
+                "the token does not open the past",
+                "mount it without --at",
+            ));
         } else if view.numeric_owners && guest.is_some() {
-            return Err(Refusal::denial("only an admin may set owners", "mount without --numeric-owners"));
+            return Err(Refusal::denial(
+                "only an admin may set owners",
+                "mount without --numeric-owners",
+            ));
         }
         let read_only = view.read_only
             || view.at.is_some()
-            || guest.as_ref().is_some_and(|guest| !guest.most.has(annal_fs::Rights::WRITE));
+            || guest
+                .as_ref()
+                .is_some_and(|guest| !guest.most.has(annal_fs::Rights::WRITE));
         let root = guest.as_ref().map_or(NodeId::ROOT, |guest| guest.root);
         let options = FilesOptions {
-            marker: view.marker.as_deref().filter(|marker| !marker.is_empty()).cloned(),
+            marker: view
+                .marker
+                .as_deref()
+                .filter(|marker| !marker.is_empty())
+                .cloned(),
             read_only,
-            branch: view.branch.clone().or(standing.share.clone().map(|(_, branch)| branch)),
+            branch: view
+                .branch
+                .clone()
+                .or(principal.share.clone().map(|(_, branch)| branch)),
             at: view.at.clone(),
-            mount_point: view.mount_point.as_ref().map(|path| OsStr::from_bytes(path).into()),
+            mount_point: view
+                .mount_point
+                .as_ref()
+                .map(|path| OsStr::from_bytes(path).into()),
             served_root: Some(root),
             past_starts: guest.as_ref().map_or(0, |guest| guest.past_starts),
         };
         // A stranger learns nothing of the branches before it is known that they may come in.
-        if !standing.is_user && standing.share.is_none() {
+        if !principal.is_user && principal.share.is_none() {
             let main = Files::new(volume.clone(), FilesOptions::default()).map_err(refusal)?;
             if main
-                .inspector(&standing.caller)
+                .inspector(&principal.caller)
                 .rights(NodeId::ROOT)
                 .is_ok_and(|rights| rights == annal_fs::Rights::NONE)
             {
@@ -126,46 +149,64 @@ impl Visitor {
             files: Arc::new(Files::new(volume.clone(), options).map_err(refusal)?),
             root,
             claim,
-            author: standing.author,
+            author: principal.author,
             read_only,
             numeric_owners: view.numeric_owners,
             is_fixed: view.at.is_some(),
 
-            standing: Mutex::new(Arc::new(standing)),
+            principal: Mutex::new(Arc::new(principal)),
             audited_until: Mutex::default(),
         };
-        let standing = visitor.standing()?;
+        let principal = visitor.principal()?;
         if guest.is_some_and(|guest| visitor.files.shows_moment_before(guest.past_starts)) {
             let cause = "the token opens the past only from when it was issued";
-            return Err(Refusal::denial(cause, "name a later moment, or ask for a token made with --history"));
+            return Err(Refusal::denial(
+                cause,
+                "name a later moment, or ask for a token made with --history",
+            ));
         }
-        if visitor.files.inspector(&standing.caller).rights(visitor.root).is_err() {
+        if visitor
+            .files
+            .inspector(&principal.caller)
+            .rights(visitor.root)
+            .is_err()
+        {
             let cause = "what the token shares is not there, or its issuer may no longer reach it";
-            return Err(Refusal::denial(cause, "mount it without --branch and --at, or ask for a new token"));
+            return Err(Refusal::denial(
+                cause,
+                "mount it without --branch and --at, or ask for a new token",
+            ));
         }
         Ok(visitor)
     }
 
     /// Fails once they may no longer be here.
-    pub fn standing(&self) -> Result<Arc<Standing>, Refusal> {
-        let (volume, mut standing) = (self.files.volume(), self.standing.lock());
-        if !volume.team().still_stands(&standing) {
-            let now = self.claim.standing(volume)?;
+    pub fn principal(&self) -> Result<Arc<Principal>, Refusal> {
+        let volume = self.files.volume();
+        let mut principal = self.principal.lock();
+        if !volume.team().is_current(&principal) {
+            let now = self.claim.principal(volume)?;
             if now.author != self.author || (self.numeric_owners && !now.caller.is_root()) {
-                return Err(Refusal::denial("your user has been removed or changed", "ask an admin, and mount again"));
+                return Err(Refusal::denial(
+                    "your user has been removed or changed",
+                    "ask an admin, and mount again",
+                ));
             }
-            *standing = Arc::new(now);
+            *principal = Arc::new(now);
         }
-        Ok(standing.clone())
+        Ok(principal.clone())
     }
 
     pub(crate) fn is_guest(&self) -> bool {
-        self.standing.lock().caller.guest.is_some()
+        self.principal.lock().caller.guest.is_some()
     }
 
-    pub(crate) fn caller(&self, standing: &Standing, owner: Option<&Owner>) -> Caller {
+    pub(crate) fn caller(&self, principal: &Principal, owner: Option<&Owner>) -> Caller {
         let owner = owner.filter(|_| self.numeric_owners);
-        owner.map_or_else(|| standing.caller.clone(), |owner| Caller::new(owner.uid, owner.gid, owner.groups.clone()))
+        owner.map_or_else(
+            || principal.caller.clone(),
+            |owner| Caller::new(owner.uid, owner.gid, owner.groups.clone()),
+        )
     }
 
     pub(crate) fn space(&self) -> Space {
@@ -177,12 +218,20 @@ impl Visitor {
     }
 
     pub fn note_refusal(&self, act: &str, node: Option<NodeId>) {
-        node.inspect(|node| self.files.trace_refusal(act, *node));
-        let (volume, mut until) = (self.files.volume(), self.audited_until.lock());
-        let (now, (burst, each)) = (volume.log().env().steady(), REFUSALS_AUDITED);
+        if let Some(node) = &node {
+            self.files.trace_refusal(act, *node);
+        }
+        let volume = self.files.volume();
+        let mut until = self.audited_until.lock();
+        let now = volume.log().env().steady();
+        let (burst, each) = REFUSALS_AUDITED;
         if *until < now + each * burst {
             *until = now.max(*until) + each;
-            volume.team().note_refusal(self.author, act, node.map(|node| (self.files.branch(), node)));
+            volume.team().note_refusal(
+                self.author,
+                act,
+                node.map(|node| (self.files.branch(), node)),
+            );
         }
     }
 }

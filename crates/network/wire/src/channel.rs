@@ -1,4 +1,5 @@
-//! Frames over TLS. One thread may send while another receives, and neither holds a lock while it waits.
+//! Frames over TLS. One thread may send while another receives, and neither holds a lock while it
+//! waits.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream, ToSocketAddrs};
@@ -41,42 +42,72 @@ pub enum ConnectError {
 
 impl Channel {
     /// With no `expected` key, whoever answers is believed.
-    pub fn connect(address: &str, identity: &Identity, expected: Option<PublicKey>) -> Result<Self, ConnectError> {
+    pub fn connect(
+        address: &str,
+        identity: &Identity,
+        expected: Option<PublicKey>,
+    ) -> Result<Self, ConnectError> {
         let mut socket = Err(ErrorKind::AddrNotAvailable.into());
         for address in address.to_socket_addrs().map_err(ConnectError::Failed)? {
             socket = socket.or_else(|_| TcpStream::connect_timeout(&address, HANDSHAKE_WITHIN / 2));
         }
-        socket.and_then(|socket| Self::shake_hands(Arc::new(socket), tls::client(identity, expected))).map_err(
-            |error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(_)) => ConnectError::WrongKey,
-                _ => ConnectError::Failed(error),
-            },
-        )
+        socket
+            .and_then(|socket| Self::shake_hands(Arc::new(socket), tls::client(identity, expected)))
+            .map_err(
+                |error| match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+                    Some(rustls::Error::InvalidCertificate(_)) => ConnectError::WrongKey,
+                    _ => ConnectError::Failed(error),
+                },
+            )
     }
 
     pub fn accept(socket: Arc<TcpStream>, identity: &Identity) -> io::Result<Self> {
         Self::shake_hands(socket, tls::server(identity))
     }
 
-    fn shake_hands(socket: Arc<TcpStream>, tls: Result<Connection, rustls::Error>) -> io::Result<Self> {
+    fn shake_hands(
+        socket: Arc<TcpStream>,
+        tls: Result<Connection, rustls::Error>,
+    ) -> io::Result<Self> {
         socket.set_nodelay(true)?;
         socket.set_write_timeout(Some(HANDSHAKE_WITHIN))?;
         let tls = Arc::new(Mutex::new(tls.map_err(io::Error::other)?));
         tls.lock().set_buffer_limit(None);
-        let mut sender = Sender { socket: socket.clone(), tls: tls.clone(), sealed: Vec::new() };
+        let mut sender = Sender {
+            socket: socket.clone(),
+            tls: tls.clone(),
+            sealed: Vec::new(),
+        };
         let deadline = Some(Instant::now() + HANDSHAKE_WITHIN);
-        let mut receiver = Receiver { socket, tls: tls.clone(), sealed: vec![0; BUFFER_BYTES], unread: 0..0, deadline };
+        let mut receiver = Receiver {
+            socket,
+            tls: tls.clone(),
+            sealed: vec![0; BUFFER_BYTES],
+            unread: 0..0,
+            deadline,
+        };
         while sender.write(&[]).map(|()| tls.lock().is_handshaking())? {
             receiver.advance().inspect_err(|_| _ = sender.write(&[]))?;
         }
-        let peer = tls.lock().peer_certificates().and_then(|keys| tls::key_in(keys.first()?));
-        Ok(Self { sender, receiver, peer: peer.ok_or(ErrorKind::InvalidData)? })
+        let peer = tls
+            .lock()
+            .peer_certificates()
+            .and_then(|keys| tls::key_in(keys.first()?));
+        Ok(Self {
+            sender,
+            receiver,
+            peer: peer.ok_or(ErrorKind::InvalidData)?,
+        })
     }
 
-    /// Ends the handshake's deadline. From then on a read or a write fails only if it stalls for this long.
+    /// Ends the handshake's deadline. From then on a read or a write fails only if it stalls for
+    /// this long.
     pub fn be_patient(&mut self, limit: Option<Duration>) -> io::Result<()> {
         self.receiver.deadline = None;
-        self.sender.socket.set_read_timeout(limit).and_then(|()| self.sender.socket.set_write_timeout(limit))
+        self.sender
+            .socket
+            .set_read_timeout(limit)
+            .and_then(|()| self.sender.socket.set_write_timeout(limit))
     }
 
     /// Returns what ends the connection, from any thread.
@@ -97,7 +128,11 @@ impl Sender {
         if !parts.is_empty() {
             let slices: Vec<_> = parts.iter().map(|part| io::IoSlice::new(part)).collect();
             let taken = tls.writer().write_vectored(&slices)?;
-            assert_eq!(taken, parts.iter().map(|part| part.len()).sum(), "its buffer has no limit");
+            assert_eq!(
+                taken,
+                parts.iter().map(|part| part.len()).sum(),
+                "its buffer has no limit"
+            );
         }
         self.sealed.clear();
         while tls.wants_write() {
@@ -110,7 +145,10 @@ impl Sender {
     pub fn send(&mut self, frame: &[u8]) -> io::Result<()> {
         let (first, rest) = frame.split_at(frame.len().min(BUFFER_BYTES));
         self.write(&[&(frame.len() as u32).to_le_bytes(), first])?;
-        rest.chunks(BUFFER_BYTES).try_for_each(|part| self.write(&[part]))
+        for part in rest.chunks(BUFFER_BYTES) {
+            self.write(&[part])?;
+        }
+        Ok(())
     }
 }
 
@@ -119,19 +157,31 @@ impl Receiver {
     fn advance(&mut self) -> io::Result<()> {
         if self.unread.is_empty() {
             if let Some(deadline) = self.deadline {
-                let left = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
-                self.socket.set_read_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;
+                let left = deadline
+                    .checked_duration_since(Instant::now())
+                    .filter(|left| !left.is_zero());
+                self.socket
+                    .set_read_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;
             }
             self.unread = match (&*self.socket).read(&mut self.sealed) {
-                Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
+                Ok(0) => {
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "the connection was closed",
+                    ));
+                }
                 Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(ErrorKind::TimedOut.into()),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    return Err(ErrorKind::TimedOut.into());
+                }
                 read => 0..read?,
             };
         }
         let mut tls = self.tls.lock();
         self.unread.start += tls.read_tls(&mut &self.sealed[self.unread.clone()])?;
-        tls.process_new_packets().map(drop).map_err(io::Error::other)
+        tls.process_new_packets()
+            .map(drop)
+            .map_err(io::Error::other)
     }
 
     fn fill(&mut self, mut bytes: &mut [u8]) -> io::Result<()> {
@@ -160,7 +210,8 @@ impl Receiver {
     pub fn receive(&mut self, max_bytes: usize) -> io::Result<Vec<u8>> {
         let mut length = [0; 4];
         self.fill(&mut length)?;
-        let length = Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= max_bytes);
+        let length =
+            Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= max_bytes);
         let mut frame = vec![0; length.ok_or(ErrorKind::FileTooLarge)?];
         self.fill(&mut frame).map(|()| frame)
     }

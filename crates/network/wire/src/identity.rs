@@ -15,12 +15,18 @@ pub struct Identity(Zeroizing<[u8; 32]>);
 
 /// The checksum tells a slip in copying from another key.
 fn to_text(prefix: &str, key: &[u8; 32]) -> String {
-    prefix.to_owned() + &BASE32.encode(&[key, &crc32fast::hash(key).to_le_bytes()[..3]].concat()).to_lowercase()
+    prefix.to_owned()
+        + &BASE32
+            .encode(&[key, &crc32fast::hash(key).to_le_bytes()[..3]].concat())
+            .to_lowercase()
 }
 
 fn from_text(prefix: &str, text: &str) -> Option<[u8; 32]> {
     let text = text.split_whitespace().collect::<String>().to_lowercase();
-    let key = *BASE32.decode(text.strip_prefix(prefix)?.as_bytes()).ok()?.first_chunk()?;
+    let key = *BASE32
+        .decode(text.strip_prefix(prefix)?.as_bytes())
+        .ok()?
+        .first_chunk()?;
     (to_text(prefix, &key) == text).then_some(key)
 }
 
@@ -34,7 +40,9 @@ impl std::str::FromStr for PublicKey {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        from_text(PUBLIC_PREFIX, text).map(Self).ok_or("it is not a whole key as `annal identity` prints one")
+        from_text(PUBLIC_PREFIX, text)
+            .map(Self)
+            .ok_or("it is not a whole key as `annal identity` prints one")
     }
 }
 
@@ -60,7 +68,13 @@ impl Identity {
     }
 
     pub fn public(&self) -> PublicKey {
-        PublicKey(self.pair().public_key().as_ref().try_into().expect("an Ed25519 key has 32 bytes"))
+        PublicKey(
+            self.pair()
+                .public_key()
+                .as_ref()
+                .try_into()
+                .expect("an Ed25519 key has 32 bytes"),
+        )
     }
 }
 
@@ -72,12 +86,24 @@ mod tests {
     fn a_key_survives_mail_but_not_a_slip() {
         let key = Identity::new([7; 32]).public();
         let text = key.to_string();
-        assert_eq!(format!(" {}\r\n{}\n", &text[..30], text[30..].to_uppercase()).parse(), Ok(key));
+        assert_eq!(
+            format!(" {}\r\n{}\n", &text[..30], text[30..].to_uppercase()).parse(),
+            Ok(key)
+        );
         for at in 0..text.len() {
             let other = if &text[at..=at] == "b" { "c" } else { "b" };
-            assert!(format!("{}{other}{}", &text[..at], &text[at + 1..]).parse::<PublicKey>().is_err());
+            assert!(
+                format!("{}{other}{}", &text[..at], &text[at + 1..])
+                    .parse::<PublicKey>()
+                    .is_err()
+            );
             assert!(text[..at].parse::<PublicKey>().is_err());
         }
-        assert!(Identity::new([7; 32]).secret_text().parse::<PublicKey>().is_err());
+        assert!(
+            Identity::new([7; 32])
+                .secret_text()
+                .parse::<PublicKey>()
+                .is_err()
+        );
     }
 }

@@ -1,6 +1,7 @@
 //! The protocol between a client and a server: its messages, its frames and its TLS.
 //!
-//! `docs/protocol.md` specifies it. NFSv4 and 9P were rejected: neither lets a client make names without waiting.
+//! `docs/protocol.md` specifies it. NFSv4 and 9P were rejected: neither lets a client make names
+//! without waiting.
 
 mod channel;
 mod identity;

@@ -1,9 +1,11 @@
-//! What the two ends say. The order of fields and of variants is the encoding, so new ones go at the end.
+//! What the two ends say. The order of fields and of variants is the encoding, so new ones go at
+//! the end.
 
 use std::ops::Range;
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, Errno, Kind, Lock, NodeId, Rename, Rights, Seek, Time, Usage, Write,
+    Allocate, AttributeChange, Attributes, Errno, Kind, Lock, NodeId, Rename, Rights, Seek, Time,
+    Usage, Write,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -12,13 +14,14 @@ pub type Bytes = ByteBuf;
 
 const CHANGE_BYTES: u64 = 256;
 
-/// The first frame. Every version starts it with the lowest and the highest version that the client speaks.
+/// The first frame. Every version starts it with the lowest and the highest version that the client
+/// speaks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub versions: (u16, u16),
     pub volume: String,
     pub token: Option<String>,
-    pub view: View,
+    pub view: Attachment,
     /// `None` for a command, whose frames follow.
     pub session: Option<u128>,
     /// The identity of the volume that had this name when the client was last welcomed.
@@ -27,7 +30,7 @@ pub struct Hello {
 
 /// What a client wants to see.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct View {
+pub struct Attachment {
     pub branch: Option<String>,
     pub at: Option<String>,
     pub marker: Option<Bytes>,
@@ -84,7 +87,11 @@ impl From<Errno> for Failure {
 impl From<Failure> for Errno {
     /// The kernel takes no others in a reply.
     fn from(Failure(number): Failure) -> Self {
-        if (1..512).contains(&number) { Self::from_raw_os_error(number.into()) } else { Self::IO }
+        if (1..512).contains(&number) {
+            Self::from_raw_os_error(number.into())
+        } else {
+            Self::IO
+        }
     }
 }
 
@@ -121,7 +128,8 @@ pub enum ToServer {
     Goodbye,
 }
 
-/// The steps of a group run in order on a current node, and stop at the first error. None changes a file.
+/// The steps of a group run in order on a current node, and stop at the first error. None changes a
+/// file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
     At(NodeId),
@@ -136,7 +144,8 @@ pub enum Step {
     List,
     /// Some entries after a cookie. Gives `Page`.
     Page(u64),
-    /// A hint: these folders and those below them, nearest first, until so many entries have been looked at.
+    /// A hint: these folders and those below them, nearest first, until so many entries have been
+    /// looked at.
     Explore {
         roots: Vec<NodeId>,
         entries: u32,
@@ -163,7 +172,8 @@ pub enum Step {
     Numbers,
     /// Exclusive leases on those entries of the current folder that the caller may write.
     Claim,
-    /// A hint: the entries of the current folder that have changed since the recall that gave this count.
+    /// A hint: the entries of the current folder that have changed since the recall that gave this
+    /// count.
     CatchUp(u64),
     /// Waits until others have dropped the rights that this session's changes have taken from them.
     AwaitRecalls,
@@ -173,7 +183,8 @@ pub enum Step {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Wanted {
     pub nodes: Vec<NodeId>,
-    /// Each stands for its folder and for whatever has the name once the folder is leased. Its entry is told.
+    /// Each stands for its folder and for whatever has the name once the folder is leased. Its
+    /// entry is told.
     pub names: Vec<(NodeId, Bytes)>,
     /// What the client last knew to have those names. One that is gone is passed over.
     pub expected: Vec<NodeId>,
@@ -200,7 +211,8 @@ pub struct PageEntry {
     pub kind: Kind,
 }
 
-/// Something that stays true until the lease on its node, or for an entry on its folder, is recalled.
+/// Something that stays true until the lease on its node, or for an entry on its folder, is
+/// recalled.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Fact {
     /// It comes with a lease.
@@ -219,7 +231,8 @@ pub enum Fact {
         offset: u64,
         bytes: Bytes,
     },
-    /// The folder has the entries that it had at the recall that gave the count `since`, except for these.
+    /// The folder has the entries that it had at the recall that gave the count `since`, except for
+    /// these.
     CaughtUp {
         folder: NodeId,
         since: u64,
@@ -308,10 +321,7 @@ pub enum Change {
         exists: Option<bool>,
     },
     /// How the session has a file open from now on. Changing content opens it for writing.
-    Hold {
-        node: NodeId,
-        how: Holding,
-    },
+    Hold { node: NodeId, how: Holding },
     /// Answers a recall.
     Return(u64),
     /// Makes every exclusive lease a shared one.
@@ -348,14 +358,15 @@ pub enum ToClient {
         usage: Usage,
         room_bytes: u64,
     },
-    /// The facts are no older than the session's change number `after`. Without an end, more of the answer follows.
+    /// The facts are no older than the session's change number `after`. Without an end, more of the
+    /// answer follows.
     Answer {
         after: u64,
         facts: Vec<Fact>,
         end: Option<Ending>,
     },
-    /// `room_bytes` more can be written without fear of a refusal. With `has_recalls`, others may still have rights
-    /// cached that a change has taken from them.
+    /// `room_bytes` more can be written without fear of a refusal. With `has_recalls`, others may
+    /// still have rights cached that a change has taken from them.
     Applied {
         number: u64,
         room_bytes: u64,
@@ -371,7 +382,8 @@ pub enum ToClient {
         /// How many names the server's clients have changed so far, for `CatchUp`.
         names_changed: u64,
     },
-    /// The branches that the session's changes have gone to, and how many could not be made even there.
+    /// The branches that the session's changes have gone to, and how many could not be made even
+    /// there.
     SetAside {
         branches: Vec<String>,
         dropped: u64,
@@ -395,12 +407,22 @@ impl Change {
     /// The nodes that it changes, apart from those that its names lead to.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
         let nodes = match *self {
-            Self::Make { folder, node, .. } | Self::Link { node, folder, .. } => [Some(folder), Some(node)],
+            Self::Make { folder, node, .. } | Self::Link { node, folder, .. } => {
+                [Some(folder), Some(node)]
+            }
             Self::Remove { folder, .. } => [Some(folder), None],
-            Self::Rename { from: (from, _), to: (to, _), .. } => [Some(from), Some(to)],
-            Self::Set { node, .. } | Self::Write { node, .. } | Self::Allocate { node, .. } => [Some(node), None],
+            Self::Rename {
+                from: (from, _),
+                to: (to, _),
+                ..
+            } => [Some(from), Some(to)],
+            Self::Set { node, .. } | Self::Write { node, .. } | Self::Allocate { node, .. } => {
+                [Some(node), None]
+            }
             Self::Copy { to: (node, _), .. } | Self::Xattr { node, .. } => [Some(node), None],
-            Self::Hold { .. } | Self::Return(_) | Self::Yield | Self::GiveUp | Self::Nothing => [None, None],
+            Self::Hold { .. } | Self::Return(_) | Self::Yield | Self::GiveUp | Self::Nothing => {
+                [None, None]
+            }
         };
         nodes.into_iter().flatten()
     }
@@ -408,8 +430,13 @@ impl Change {
     /// About how many bytes it takes, in a queue or in the stores.
     pub fn weight(&self) -> u64 {
         let bytes = match self {
-            Self::Write { bytes, .. } | Self::Xattr { value: Some(bytes), .. } => bytes.len(),
-            Self::Make { name, new, .. } => name.as_ref().map_or(0, |name| name.len()) + new.target.len(),
+            Self::Write { bytes, .. }
+            | Self::Xattr {
+                value: Some(bytes), ..
+            } => bytes.len(),
+            Self::Make { name, new, .. } => {
+                name.as_ref().map_or(0, |name| name.len()) + new.target.len()
+            }
             Self::Link { name, .. } | Self::Remove { name, .. } => name.len(),
             Self::Rename { from, to, .. } => from.1.len() + to.1.len(),
             _ => 0,
@@ -420,16 +447,30 @@ impl Change {
 
 impl Refusal {
     pub fn for_now(cause: impl ToString, hint: impl ToString) -> Self {
-        let (cause, hint) = (cause.to_string(), hint.to_string());
-        Self { cause, hint, is_denial: false, is_passing: false, is_opening: false, holder: None }
+        let cause = cause.to_string();
+        let hint = hint.to_string();
+        Self {
+            cause,
+            hint,
+            is_denial: false,
+            is_passing: false,
+            is_opening: false,
+            holder: None,
+        }
     }
 
     pub fn passing(cause: impl ToString, hint: impl ToString) -> Self {
-        Self { is_passing: true, ..Self::for_now(cause, hint) }
+        Self {
+            is_passing: true,
+            ..Self::for_now(cause, hint)
+        }
     }
 
     pub fn denial(cause: impl ToString, hint: impl ToString) -> Self {
-        Self { is_denial: true, ..Self::for_now(cause, hint) }
+        Self {
+            is_denial: true,
+            ..Self::for_now(cause, hint)
+        }
     }
 }
 

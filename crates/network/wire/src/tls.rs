@@ -1,24 +1,29 @@
-//! TLS 1.3 with bare Ed25519 keys at both ends (RFC 7250). It proves who holds a key. Whom to trust is decided later.
+//! TLS 1.3 with bare Ed25519 keys at both ends (RFC 7250). It proves who holds a key. Whom to trust
+//! is decided later.
 
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature_with_raw_key};
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
+use rustls::pki_types::{
+    CertificateDer, PrivatePkcs8KeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime,
+};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::{
-    CertificateError, ClientConfig, ClientConnection, Connection, DigitallySignedStruct, DistinguishedName, Error,
-    ServerConfig, ServerConnection, SignatureScheme,
+    CertificateError, ClientConfig, ClientConnection, Connection, DigitallySignedStruct,
+    DistinguishedName, Error, ServerConfig, ServerConnection, SignatureScheme,
 };
 
 use crate::{Identity, PublicKey};
 
 const PROTOCOL: &[u8] = b"annal";
 /// What comes before an Ed25519 key in a SubjectPublicKeyInfo (RFC 8410).
-const KEY_INFO: [u8; 12] = [0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00];
+const KEY_INFO: [u8; 12] = [
+    0x30, 0x2a, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x03, 0x21, 0x00,
+];
 
 pub(crate) fn key_in(info: &[u8]) -> Option<PublicKey> {
     info.strip_prefix(&KEY_INFO)?.try_into().ok().map(PublicKey)
@@ -112,12 +117,23 @@ impl ClientCertVerifier for Verifier {
 }
 
 fn certified(identity: &Identity, provider: &CryptoProvider) -> Result<Arc<CertifiedKey>, Error> {
-    let private = identity.pair().to_pkcs8v1().map_err(|error| Error::General(error.to_string()))?;
-    let key = provider.key_provider.load_private_key(PrivatePkcs8KeyDer::from(private.as_ref().to_vec()).into())?;
-    Ok(Arc::new(CertifiedKey::new(vec![[&KEY_INFO[..], &identity.public().0].concat().into()], key)))
+    let private = identity
+        .pair()
+        .to_pkcs8v1()
+        .map_err(|error| Error::General(error.to_string()))?;
+    let key = provider
+        .key_provider
+        .load_private_key(PrivatePkcs8KeyDer::from(private.as_ref().to_vec()).into())?;
+    Ok(Arc::new(CertifiedKey::new(
+        vec![[&KEY_INFO[..], &identity.public().0].concat().into()],
+        key,
+    )))
 }
 
-pub(crate) fn client(identity: &Identity, expected: Option<PublicKey>) -> Result<Connection, Error> {
+pub(crate) fn client(
+    identity: &Identity,
+    expected: Option<PublicKey>,
+) -> Result<Connection, Error> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let own = AlwaysResolvesClientRawPublicKeys::new(certified(identity, &provider)?);
     let mut config = ClientConfig::builder_with_provider(provider.clone())
@@ -125,9 +141,14 @@ pub(crate) fn client(identity: &Identity, expected: Option<PublicKey>) -> Result
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Verifier { provider, expected }))
         .with_client_cert_resolver(Arc::new(own));
-    (config.alpn_protocols, config.resumption, config.enable_sni) =
-        (vec![PROTOCOL.into()], Resumption::disabled(), false);
-    ClientConnection::new(Arc::new(config), ServerName::try_from("annal").expect("it is a name")).map(Into::into)
+    config.alpn_protocols = vec![PROTOCOL.into()];
+    config.resumption = Resumption::disabled();
+    config.enable_sni = false;
+    ClientConnection::new(
+        Arc::new(config),
+        ServerName::try_from("annal").expect("it is a name"),
+    )
+    .map(Into::into)
 }
 
 pub(crate) fn server(identity: &Identity) -> Result<Connection, Error> {
@@ -135,8 +156,12 @@ pub(crate) fn server(identity: &Identity) -> Result<Connection, Error> {
     let own = AlwaysResolvesServerRawPublicKeys::new(certified(identity, &provider)?);
     let mut config = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(Arc::new(Verifier { provider, expected: None }))
+        .with_client_cert_verifier(Arc::new(Verifier {
+            provider,
+            expected: None,
+        }))
         .with_cert_resolver(Arc::new(own));
-    (config.alpn_protocols, config.send_tls13_tickets) = (vec![PROTOCOL.into()], 0);
+    config.alpn_protocols = vec![PROTOCOL.into()];
+    config.send_tls13_tickets = 0;
     ServerConnection::new(Arc::new(config)).map(Into::into)
 }

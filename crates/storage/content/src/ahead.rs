@@ -1,6 +1,7 @@
 //! Chunks that were fetched before anyone asked for them.
 //!
-//! They are kept apart from the cache, first in and first out, so that a long scan pushes out nothing else.
+//! They are kept apart from the cache, first in and first out, so that a long scan pushes out
+//! nothing else.
 
 use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
@@ -40,7 +41,10 @@ struct State {
 
 impl Ahead {
     pub fn get(&self, name: &ChunkName) -> Option<Bytes> {
-        let state = &mut *self.is_used.load(Ordering::Relaxed).then(|| self.state.lock())?;
+        let state = &mut *self
+            .is_used
+            .load(Ordering::Relaxed)
+            .then(|| self.state.lock())?;
         let (chunk, was_read) = state.chunks.get_mut(name)?;
         if !std::mem::replace(was_read, true) {
             state.counts.wasted_bytes -= chunk.len() as u64;
@@ -50,7 +54,8 @@ impl Ahead {
     }
 
     fn insert(&self, name: ChunkName, chunk: Bytes, budget_bytes: usize) {
-        let (mut state, bytes) = (self.state.lock(), chunk.len());
+        let mut state = self.state.lock();
+        let bytes = chunk.len();
         self.is_used.store(true, Ordering::Relaxed);
         state.counts.fetched_bytes += bytes as u64;
         state.counts.wasted_bytes += bytes as u64;
@@ -61,13 +66,19 @@ impl Ahead {
         while state.bytes > budget_bytes
             && let Some(oldest) = state.order.pop_front()
         {
-            state.bytes -= state.chunks.remove(&oldest).map_or(0, |(chunk, _)| weight(chunk.len()));
+            state.bytes -= state
+                .chunks
+                .remove(&oldest)
+                .map_or(0, |(chunk, _)| weight(chunk.len()));
         }
     }
 
     pub fn clear(&self) {
         let mut state = self.state.lock();
-        *state = State { counts: state.counts, ..State::default() };
+        *state = State {
+            counts: state.counts,
+            ..State::default()
+        };
     }
 }
 
@@ -80,10 +91,19 @@ impl Content {
     pub fn fetch_ahead(&self, stream: StreamId, mut range: Range<u64>) -> Result<()> {
         while !range.is_empty() && self.streams.read(stream, range.start, &mut [0]) == 0 {
             range.start = self.visit_row(stream, range.clone(), |chunk: ChunkRef, _| {
-                if !self.caches.ahead.state.lock().chunks.contains_key(&chunk.name) {
+                if !self
+                    .caches
+                    .ahead
+                    .state
+                    .lock()
+                    .chunks
+                    .contains_key(&chunk.name)
+                {
                     let mut plain = vec![0; chunk.bytes as usize];
                     self.read_chunk(chunk, 0, &mut plain)?;
-                    self.caches.ahead.insert(chunk.name, plain.into(), self.budget.cache_bytes);
+                    self.caches
+                        .ahead
+                        .insert(chunk.name, plain.into(), self.budget.cache_bytes);
                 }
                 Ok(())
             })?;

@@ -1,7 +1,8 @@
 //! Finding the content that nothing refers to, while writers go on.
 //!
-//! Three steps each follow one kind of reference: from files to streams, from streams to chunks, and from chunks to
-//! packs. Each deletes only after its marking has reached the end without an error.
+//! Three steps each follow one kind of reference: from files to streams, from streams to chunks,
+//! and from chunks to packs. Each deletes only after its marking has reached the end without an
+//! error.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -15,15 +16,18 @@ use crate::rows::{ChunkName, ChunkRef, PackId, PackRow, Place, StreamId, UNUSED,
 use crate::{Content, Frontier, pack};
 
 /// Visits every range of a stream that a row refers to.
-pub type Roots<'a, E> = &'a dyn Fn(&mut dyn FnMut(StreamId, Range<u64>)) -> std::result::Result<(), E>;
+pub type Roots<'a, E> =
+    &'a dyn Fn(&mut dyn FnMut(StreamId, Range<u64>)) -> std::result::Result<(), E>;
 /// Called for each row, with whether it was changed. It may wait, or end the collection.
 type Pace<'a, E> = &'a dyn Fn(bool) -> std::result::Result<(), E>;
 
-/// The chunks that writers have looked for since a collection began, and may have chosen not to store again.
+/// The chunks that writers have looked for since a collection began, and may have chosen not to
+/// store again.
 pub(crate) struct Reused(Box<[u64]>);
 
 impl Reused {
-    /// A bit for each. Chunks that share a bit are spared together, until a collection with fewer writes beside it.
+    /// A bit for each. Chunks that share a bit are spared together, until a collection with fewer
+    /// writes beside it.
     fn bit(&self, name: &[u8]) -> (usize, u64) {
         let bit = fingerprint(name) as usize % (self.0.len() * 64);
         (bit / 64, 1 << (bit % 64))
@@ -67,12 +71,24 @@ impl Content {
         // An odd length that varies, so that the same chunks do not share a bit the next time.
         let words = budget_bytes / 64 + usize::from(self.log.env().random::<1>()[0]) * 2 + 1;
         *self.reused.lock() = Some(Reused(vec![0; words].into()));
-        let mut collection = Collection { content: self, budget_bytes, packs: BTreeMap::new(), spared_chunks: 0 };
+        let mut collection = Collection {
+            content: self,
+            budget_bytes,
+            packs: BTreeMap::new(),
+            spared_chunks: 0,
+        };
         // After this, every chunk that was looked for earlier is in a stream's row.
         self.redeem(self.ticket());
         for row in self.packs(None) {
             let row = row?;
-            collection.packs.insert(row.id, PackUse { row, live_bytes: 0, live_chunks: 0 });
+            collection.packs.insert(
+                row.id,
+                PackUse {
+                    row,
+                    live_bytes: 0,
+                    live_chunks: 0,
+                },
+            );
         }
         Ok(collection)
     }
@@ -80,13 +96,21 @@ impl Content {
     /// Gives the chunks that have their place in a pack a new one. `object` is the pack's bytes.
     pub fn repack(self: &Arc<Self>, row: &PackRow, object: &[u8]) -> Result<()> {
         let damaged = || Error::Damaged(format!("{} does not open", row.spread.id.name()));
-        let (keys, pack) = (self.log.keys(), self.stored_pack(row.id)?);
+        let keys = self.log.keys();
+        let pack = self.stored_pack(row.id)?;
         for (name, listed) in pack::listing(keys, object).ok_or_else(damaged)? {
-            let place = self.tables.places.get(&name)?.map(|place| decode::<Place>(&place)).transpose()?;
+            let place = self
+                .tables
+                .places
+                .get(&name)?
+                .map(|place| decode::<Place>(&place))
+                .transpose()?;
             if place.is_some_and(|place| (place.pack, place.offset) == (row.id, listed.offset)) {
                 let mut coded = vec![0; listed.coded_bytes as usize];
                 let frames = object.get(listed.frames(&(0..coded.len())));
-                frames.filter(|frames| listed.open(&pack.1, frames, 0, &mut coded)).ok_or_else(damaged)?;
+                frames
+                    .filter(|frames| listed.open(&pack.1, frames, 0, &mut coded))
+                    .ok_or_else(damaged)?;
                 self.log.env().rest();
                 self.wait_for_room()?;
                 self.pack_chunk(name, listed.coding, &coded);
@@ -97,20 +121,31 @@ impl Content {
 
     /// A pack's row as it is now, since the pack may have been spread anew.
     pub fn current_row(&self, row: &PackRow) -> Result<PackRow> {
-        decode(&self.tables.packs.get(&row.id.key())?.ok_or_else(|| Error::Damaged("a pack is not listed".into()))?)
+        decode(
+            &self
+                .tables
+                .packs
+                .get(&row.id.key())?
+                .ok_or_else(|| Error::Damaged("a pack is not listed".into()))?,
+        )
     }
 
     /// Those of `fingerprints` that a stored chunk has.
     pub fn still_stored(&self, fingerprints: &HashSet<u64>) -> Result<HashSet<u64>> {
         let stored = fingerprints.iter().filter_map(|print| {
-            self.tables.places.scan_prefix(&print.to_be_bytes(), 8).next().map(|row| row.map(|_| *print))
+            self.tables
+                .places
+                .scan_prefix(&print.to_be_bytes(), 8)
+                .next()
+                .map(|row| row.map(|_| *print))
         });
         stored.collect()
     }
 }
 
 impl Collection<'_> {
-    /// Takes the chunks that no root covers out of the streams. `frontier` must be older than the pass over the roots.
+    /// Takes the chunks that no root covers out of the streams. `frontier` must be older than the
+    /// pass over the roots.
     pub fn trim_streams<E: From<Error>>(
         &self,
         frontier: &Frontier,
@@ -118,13 +153,18 @@ impl Collection<'_> {
         pace: Pace<E>,
     ) -> std::result::Result<(), E> {
         let streams = &self.content.tables.streams;
-        let mut next = Some(StreamId { epoch: 0, number: 0 });
+        let mut next = Some(StreamId {
+            epoch: 0,
+            number: 0,
+        });
         while let Some(from) = next {
             let mut marks = Marks::new(from, self.budget_bytes);
             roots(&mut |stream, range| marks.insert(stream, (range.start, range.end)))?;
             marks.sort();
             // The stream's marks that start beyond the chunks so far, and how far the others reach.
-            let (mut current, mut ahead, mut reach) = (None, &[][..], 0);
+            let mut current = None;
+            let mut ahead = &[][..];
+            let mut reach = 0;
             for row in streams.sweep(&from.key(0), 0) {
                 let row = row?;
                 let malformed = || Error::Damaged("a stream's row does not parse".into());
@@ -133,21 +173,31 @@ impl Collection<'_> {
                     break;
                 }
                 if current.replace(stream) != Some(stream) {
-                    (ahead, reach) = (marks.of(stream), 0);
+                    ahead = marks.of(stream);
+                    reach = 0;
                 }
                 let chunks = ChunkRef::parse(&row.value);
                 let bytes = chunks.clone().map(|chunk| u64::from(chunk.bytes)).sum();
-                let (mut at, mut kept, mut is_used) =
-                    (end.checked_sub(bytes).ok_or_else(malformed)?, Vec::new(), false);
+                let mut at = end.checked_sub(bytes).ok_or_else(malformed)?;
+                let mut kept = Vec::new();
+                let mut is_used = false;
                 for chunk in chunks {
                     let end = at + u64::from(chunk.bytes);
-                    while let Some(((_, (_, to)), rest)) = ahead.split_first().filter(|((_, (from, _)), _)| *from < end)
+                    while let Some(((_, (_, to)), rest)) = ahead
+                        .split_first()
+                        .filter(|((_, (from, _)), _)| *from < end)
                     {
-                        (ahead, reach) = (rest, reach.max(*to));
+                        ahead = rest;
+                        reach = reach.max(*to);
                     }
                     let used = reach > at || end > frontier.of(stream);
-                    ChunkRef { name: if used { chunk.name } else { UNUSED }, ..chunk }.put(&mut kept);
-                    (at, is_used) = (end, is_used || used);
+                    ChunkRef {
+                        name: if used { chunk.name } else { UNUSED },
+                        ..chunk
+                    }
+                    .put(&mut kept);
+                    at = end;
+                    is_used = is_used || used;
                 }
                 let changes = kept != row.value;
                 if changes {
@@ -160,14 +210,17 @@ impl Collection<'_> {
         Ok(())
     }
 
-    /// Takes away the places of the chunks that no stream lists, and counts what is left in each pack.
+    /// Takes away the places of the chunks that no stream lists, and counts what is left in each
+    /// pack.
     pub fn drop_chunks<E: From<Error>>(&mut self, pace: Pace<E>) -> std::result::Result<(), E> {
         let tables = &self.content.tables;
         let mut next = Some(0u64);
         while let Some(from) = next {
             let mut marks = Marks::new(from, self.budget_bytes);
             for row in tables.streams.sweep(&[], 0) {
-                ChunkRef::parse(&row?.value).for_each(|chunk| marks.insert(fingerprint(&chunk.name), ()));
+                for chunk in ChunkRef::parse(&row?.value) {
+                    marks.insert(fingerprint(&chunk.name), ());
+                }
                 pace(false)?;
             }
             marks.sort();
@@ -176,7 +229,8 @@ impl Collection<'_> {
                 if !marks.covers(fingerprint(&row.key)) {
                     break;
                 }
-                let dropped = marks.of(fingerprint(&row.key)).is_empty() && self.drop_unless_reused(&row.key);
+                let dropped =
+                    marks.of(fingerprint(&row.key)).is_empty() && self.drop_unless_reused(&row.key);
                 let place: Place = decode(&row.value)?;
                 if let Some(pack) = self.packs.get_mut(&place.pack).filter(|_| !dropped) {
                     pack.live_bytes += place.packed_bytes();
@@ -191,7 +245,8 @@ impl Collection<'_> {
     }
 
     fn drop_unless_reused(&mut self, name: &[u8]) -> bool {
-        let (_no_new_place, reused) = (self.content.packer.lock(), self.content.reused.lock());
+        let _no_new_place = self.content.packer.lock();
+        let reused = self.content.reused.lock();
         let is_reused = reused.as_ref().is_none_or(|reused| reused.may_hold(name));
         if is_reused {
             self.spared_chunks += 1;

@@ -27,7 +27,11 @@ pub struct Frontier {
 impl Frontier {
     /// The offset from which a stream is beyond it.
     pub(crate) fn of(&self, stream: StreamId) -> u64 {
-        if stream > self.newest { 0 } else { self.open.get(&stream).copied().unwrap_or(u64::MAX) }
+        if stream > self.newest {
+            0
+        } else {
+            self.open.get(&stream).copied().unwrap_or(u64::MAX)
+        }
     }
 }
 
@@ -63,12 +67,19 @@ impl Content {
         // A frontier must not come between a stream's getting its number and its being open.
         let mut count = self.stream_count.lock();
         *count += 1;
-        let stream = StreamId { epoch: self.log.epoch(), number: *count };
-        self.streams.of(stream).open.insert(stream, Default::default());
+        let stream = StreamId {
+            epoch: self.log.epoch(),
+            number: *count,
+        };
+        self.streams
+            .of(stream)
+            .open
+            .insert(stream, Default::default());
         stream
     }
 
-    /// Adds to an open stream and returns the offset in it. Never waits: call [`Self::wait_for_room`] first.
+    /// Adds to an open stream and returns the offset in it. Never waits: call
+    /// [`Self::wait_for_room`] first.
     pub fn append(self: &Arc<Self>, stream: StreamId, mut bytes: &[u8]) -> u64 {
         let mut shard = self.streams.of(stream);
         let start = shard.tail(stream).end();
@@ -76,16 +87,23 @@ impl Content {
         while !bytes.is_empty() {
             let tail = shard.tail(stream);
             let room = PIECE_BYTES - tail.bytes.len();
-            let part = bytes.split_off(..bytes.len().min(room)).expect("it was limited");
+            let part = bytes
+                .split_off(..bytes.len().min(room))
+                .expect("it was limited");
             let before = tail.bytes.capacity();
-            let is_long = tail.previous.is_some() || (before > 0 && tail.bytes.len() + part.len() > PIECE_BYTES / 8);
+            let is_long = tail.previous.is_some()
+                || (before > 0 && tail.bytes.len() + part.len() > PIECE_BYTES / 8);
             if is_long && before < PIECE_BYTES {
                 let short = std::mem::replace(&mut tail.bytes, self.spare_pieces.take());
                 tail.bytes.extend_from_slice(&short);
             }
             tail.bytes.extend_from_slice(part);
             let grown = tail.bytes.capacity() - before;
-            let job = if part.len() == room { shard.take_job(stream, false) } else { None };
+            let job = if part.len() == room {
+                shard.take_job(stream, false)
+            } else {
+                None
+            };
             if grown > 0 || job.is_some() {
                 let mut intake = self.intake.lock();
                 intake.held_bytes += grown;
@@ -120,10 +138,13 @@ impl Content {
         self.streams.of(stream).tail(stream).end()
     }
 
-    /// `settled` says for some streams up to where they have all the rows that they will get. Any other open stream may
-    /// be referred to later from its start.
+    /// `settled` says for some streams up to where they have all the rows that they will get. Any
+    /// other open stream may be referred to later from its start.
     pub fn frontier(&self, settled: &BTreeMap<StreamId, u64>) -> Frontier {
-        let newest = StreamId { epoch: self.log.epoch(), number: *self.stream_count.lock() };
+        let newest = StreamId {
+            epoch: self.log.epoch(),
+            number: *self.stream_count.lock(),
+        };
         let mut open = BTreeMap::new();
         for shard in self.streams.each() {
             for stream in shard.open.keys() {
@@ -146,23 +167,28 @@ impl Content {
         Ticket(intake.started + intake.queue.len() as u64)
     }
 
-    /// Returns once all that the ticket stands for is in packs. The caller helps, which is quicker than a wake-up.
+    /// Returns once all that the ticket stands for is in packs. The caller helps, which is quicker
+    /// than a wake-up.
     pub(crate) fn redeem(self: &Arc<Self>, Ticket(ticket): Ticket) {
         let mut intake = self.intake.lock();
         while intake.started < ticket {
             self.run_next(&mut intake);
         }
-        self.progress.wait_while(&mut intake, |intake| intake.running.first().is_some_and(|job| *job < ticket));
+        self.progress.wait_while(&mut intake, |intake| {
+            intake.running.first().is_some_and(|job| *job < ticket)
+        });
     }
 
-    /// The bytes that have been appended and are not yet in a pack in the stores, apart from the open pack.
+    /// The bytes that have been appended and are not yet in a pack in the stores, apart from the
+    /// open pack.
     pub fn writing_bytes(&self) -> usize {
         let intake = self.intake.lock();
         intake.held_bytes + intake.closed_bytes
     }
 
     fn is_congested(&self, intake: &Intake) -> bool {
-        // Bytes that wait for a worker only grow cold, whereas packs that wait for a store keep it busy.
+        // Bytes that wait for a worker only grow cold, whereas packs that wait for a store keep it
+        // busy.
         intake.held_bytes > self.budget.writing_bytes / 4
             || intake.held_bytes + intake.closed_bytes > self.budget.writing_bytes
     }
@@ -171,11 +197,13 @@ impl Content {
     pub fn wait_for_room(self: &Arc<Self>) -> Result<()> {
         let mut intake = self.intake.lock();
         while self.is_congested(&intake) {
-            if !intake.queue.is_empty() {
+            // More jobs than cores would only take memory.
+            if !intake.queue.is_empty() && intake.running.len() <= self.max_workers {
                 self.run_next(&mut intake);
             } else if let Some(failure) = &intake.failure {
                 return Err(failure.clone());
-            } else if intake.running.is_empty() && intake.held_bytes > self.budget.writing_bytes / 4 {
+            } else if intake.running.is_empty() && intake.held_bytes > self.budget.writing_bytes / 4
+            {
                 MutexGuard::unlocked(&mut intake, || self.ticket());
             } else {
                 self.progress.wait(&mut intake);
@@ -185,7 +213,9 @@ impl Content {
     }
 
     fn wake_worker(self: &Arc<Self>, mut intake: MutexGuard<Intake>) {
-        if intake.queued_bytes < WAKE_BYTES * (1 + 4 * intake.workers) || intake.workers >= self.max_workers {
+        if intake.queued_bytes < WAKE_BYTES * (1 + 4 * intake.workers)
+            || intake.workers >= self.max_workers
+        {
             return;
         }
         intake.workers += 1;
@@ -201,7 +231,8 @@ impl Content {
     }
 
     fn run_next(self: &Arc<Self>, intake: &mut MutexGuard<Intake>) {
-        let (job, number) = (intake.queue.pop_front().expect("a job is queued"), intake.started);
+        let job = intake.queue.pop_front().expect("a job is queued");
+        let number = intake.started;
         intake.started += 1;
         intake.queued_bytes -= job.piece.bytes.len() + JOB_BYTES;
         intake.running.insert(number);

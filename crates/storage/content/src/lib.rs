@@ -1,8 +1,9 @@
 //! File content as deduplicated chunks in packs.
 //!
-//! Written bytes go to the end of a *stream*, and a file points at a range of one. That range is known at once, so a
-//! write is a finished transaction while workers still cut, name, compress and seal its bytes. Pointing files straight
-//! at chunks was rejected: their rows, and the history of those rows, would have to be patched behind the reply.
+//! Written bytes go to the end of a *stream*, and a file points at a range of one. That range is
+//! known at once, so a write is a finished transaction while workers still cut, name, compress and
+//! seal its bytes. Pointing files straight at chunks was rejected: their rows, and the history of
+//! those rows, would have to be patched behind the reply.
 
 mod ahead;
 mod chunker;
@@ -57,7 +58,7 @@ pub struct Content {
     budget: Budget,
     max_workers: usize,
     naming_key: Secret,
-    cutter: chunker::Cutter,
+    chunker: chunker::Chunker,
     /// How many streams have been begun. Its lock comes before theirs.
     stream_count: Mutex<u64>,
     streams: streams::Streams,
@@ -66,6 +67,8 @@ pub struct Content {
     progress: Condvar,
     packer: Mutex<packer::Packer>,
     pack_written: Condvar,
+    /// Those that no job is using.
+    compressors: Mutex<Vec<chunker::Compressor>>,
     spare_pieces: spares::Spares,
     spare_packs: spares::Spares,
     caches: read::Caches,
@@ -77,7 +80,10 @@ impl Content {
     pub fn new(log: Arc<Log>, tables: Tables, budget: Budget) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
             naming_key: log.keys().naming_key("annal 1 chunk names"),
-            cutter: chunker::Cutter::new(log.settings().chunking, &log.keys().naming_key("annal 1 chunk boundaries"))?,
+            chunker: chunker::Chunker::new(
+                log.settings().chunking,
+                &log.keys().naming_key("annal 1 chunk boundaries"),
+            )?,
             max_workers: std::thread::available_parallelism().map_or(1, usize::from),
             stream_count: Mutex::default(),
             streams: streams::Streams::default(),
@@ -85,9 +91,13 @@ impl Content {
             progress: Condvar::new(),
             packer: Mutex::default(),
             pack_written: Condvar::new(),
-            spare_pieces: spares::Spares::new(chunker::PIECE_BYTES),
+            compressors: Mutex::default(),
+            spare_pieces: spares::Spares::new(
+                chunker::PIECE_BYTES,
+                1 + budget.writing_bytes / 4 / chunker::PIECE_BYTES,
+            ),
             // Memory that is never touched costs nothing, and growing would copy.
-            spare_packs: spares::Spares::new(budget.pack_bytes + budget.pack_bytes / 16),
+            spare_packs: spares::Spares::new(budget.pack_bytes + budget.pack_bytes / 16, 2),
             caches: read::Caches::new(budget.cache_bytes),
             reused: Mutex::default(),
             log,

@@ -8,7 +8,8 @@ use bytes::Bytes;
 
 use crate::rows::{ChunkName, Coding, Place};
 
-/// A plain chunk is sealed in frames of this size, so that a small read opens little more than it asks for.
+/// A plain chunk is sealed in frames of this size, so that a small read opens little more than it
+/// asks for.
 const FRAME_BYTES: usize = 16 << 10;
 
 const LISTED_BYTES: usize = 43;
@@ -30,17 +31,25 @@ impl Place {
 
     pub fn seal(&self, segment: &Segment, coded: &[u8], pack: &mut Vec<u8>) {
         assert_eq!(pack.len(), self.offset as usize);
-        coded.chunks(self.frame_bytes()).for_each(|frame| segment.seal(frame, pack));
+        for frame in coded.chunks(self.frame_bytes()) {
+            segment.seal(frame, pack);
+        }
     }
 
     /// Where in the pack the frames are that hold this part of the coded chunk.
     pub fn frames(&self, part: &Range<usize>) -> Range<usize> {
-        let (frame, start) = (self.frame_bytes(), self.offset as usize);
-        let end = part.end.next_multiple_of(frame).min(self.coded_bytes as usize);
-        start + part.start / frame * (frame + TAG_BYTES)..start + end + end.div_ceil(frame) * TAG_BYTES
+        let frame = self.frame_bytes();
+        let start = self.offset as usize;
+        let end = part
+            .end
+            .next_multiple_of(frame)
+            .min(self.coded_bytes as usize);
+        start + part.start / frame * (frame + TAG_BYTES)
+            ..start + end + end.div_ceil(frame) * TAG_BYTES
     }
 
-    /// Opens the bytes at [`Self::frames`] into `out`, which is the part of the coded chunk from `start`.
+    /// Opens the bytes at [`Self::frames`] into `out`, which is the part of the coded chunk from
+    /// `start`.
     pub fn open(&self, segment: &Segment, frames: &[u8], start: usize, mut out: &mut [u8]) -> bool {
         let mut offset = self.frames(&(start..start)).start as u64;
         let mut skip = start % self.frame_bytes();
@@ -51,18 +60,22 @@ impl Place {
             let opened = if wanted == plain_bytes {
                 segment.open_into(offset, frame, into).is_ok()
             } else {
-                segment
-                    .open(offset, frame)
-                    .is_ok_and(|plain| plain.get(skip..skip + wanted).map(|part| into.copy_from_slice(part)).is_some())
+                segment.open(offset, frame).is_ok_and(|plain| {
+                    plain
+                        .get(skip..skip + wanted)
+                        .map(|part| into.copy_from_slice(part))
+                        .is_some()
+                })
             };
-            (offset, skip) = (offset + frame.len() as u64, 0);
+            offset += frame.len() as u64;
+            skip = 0;
             opened
         }) && out.is_empty()
     }
 }
 
-/// Ends a pack. The listing has a key of its own, because a pack that is recovered from the journal ends at an offset
-/// that its first writer may have gone on to use.
+/// Ends a pack. The listing has a key of its own, because a pack that is recovered from the journal
+/// ends at an offset that its first writer may have gone on to use.
 pub(crate) fn finish(keys: &Keyring, mut pack: Vec<u8>, listing: &Listing) -> Bytes {
     let sealed = keys.seal_whole(Kind::Listing, &encode(listing));
     pack.extend(&sealed);

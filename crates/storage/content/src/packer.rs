@@ -1,7 +1,8 @@
 //! Filling packs, and getting them into the stores.
 //!
-//! A flush does not wait for the open pack to fill. If little of it is new, those sealed bytes ride in the journal, from
-//! which recovery puts the pack together again. Their places are the same either way.
+//! A flush does not wait for the open pack to fill. If little of it is new, those sealed bytes are
+//! inlined in the journal, from which recovery puts the pack together again. Their places are the
+//! same either way.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::rows::{ChunkName, Coding, PackId, PackRow, Place, TOTAL_KEY};
 use crate::{Content, Ticket};
 
 /// More than this is cheaper to write once, as a small pack, than twice.
-const RIDE_BYTES: usize = 4 << 20;
+const MAX_INLINED_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub(crate) struct Packer {
@@ -34,7 +35,7 @@ struct OpenPack {
     segment: Arc<Segment>,
     bytes: Vec<u8>,
     listing: Listing,
-    /// How many of the bytes and of the listing's entries have ridden in the journal.
+    /// How many of the bytes and of the listing's entries have been inlined in the journal.
     journaled: (usize, usize),
 }
 
@@ -45,9 +46,9 @@ struct ClosedPack {
     writing: bool,
 }
 
-/// A part of a pack that rides in the journal.
+/// A part of a pack that is inlined in the journal.
 #[derive(Serialize, Deserialize)]
-struct Ride<'a> {
+struct Inlined<'a> {
     pack: PackId,
     offset: u32,
     #[serde(with = "serde_bytes")]
@@ -59,8 +60,8 @@ struct Ride<'a> {
 pub struct Cut {
     pub streams: Vec<u8>,
     pub places: Vec<u8>,
-    /// Give it to [`Content::replay_ride`] when the journal is read back.
-    pub ride: Vec<u8>,
+    /// Give it to [`Content::replay_inlined`] when the journal is read back.
+    pub inlined: Vec<u8>,
     /// Must be in the stores before the rest is in the journal.
     awaited: Vec<PackId>,
 }
@@ -68,9 +69,17 @@ pub struct Cut {
 impl Packer {
     /// Runs `read` on a pack that is still in memory.
     pub fn with_pack<T>(&self, id: PackId, read: impl FnOnce(&Segment, &[u8]) -> T) -> Option<T> {
-        match self.open.as_ref().filter(|open| open.id == id).or(self.recovered.get(&id)) {
+        match self
+            .open
+            .as_ref()
+            .filter(|open| open.id == id)
+            .or(self.recovered.get(&id))
+        {
             Some(open) => Some(read(&open.segment, &open.bytes)),
-            None => self.closed.get(&id).map(|closed| read(&closed.segment, &closed.bytes)),
+            None => self
+                .closed
+                .get(&id)
+                .map(|closed| read(&closed.segment, &closed.bytes)),
         }
     }
 }
@@ -79,8 +88,13 @@ impl Content {
     pub(crate) fn pack_chunk(self: &Arc<Self>, name: ChunkName, coding: Coding, coded: &[u8]) {
         let mut guard = self.packer.lock();
         let packer = &mut *guard;
-        // A key slot that has been removed must not read what comes now. The next flush writes the pack.
-        if packer.open.as_ref().is_some_and(|open| !self.log.keys().is_newest(open.segment.header())) {
+        // A key slot that has been removed must not read what comes now. The next flush writes the
+        // pack.
+        if packer
+            .open
+            .as_ref()
+            .is_some_and(|open| !self.log.keys().is_newest(open.segment.header()))
+        {
             self.close_open(packer);
         }
         let open = packer.open.get_or_insert_with(|| {
@@ -88,8 +102,17 @@ impl Content {
             let segment = Arc::new(self.log.keys().begin(Kind::Pack));
             let mut bytes = self.spare_packs.take();
             bytes.extend(segment.header().as_bytes());
-            let id = PackId { epoch: self.log.epoch(), number: packer.pack_count };
-            OpenPack { id, segment, bytes, listing: Vec::new(), journaled: (0, 0) }
+            let id = PackId {
+                epoch: self.log.epoch(),
+                number: packer.pack_count,
+            };
+            OpenPack {
+                id,
+                segment,
+                bytes,
+                listing: Vec::new(),
+                journaled: (0, 0),
+            }
         });
         let place = Place {
             pack: open.id,
@@ -101,8 +124,11 @@ impl Content {
         place.seal(&open.segment, coded, &mut open.bytes);
         open.listing.push((name, place));
         self.tables.places.put(&name, Some(encode(&place).into()));
-        if open.bytes.len() + open.listing.len() * size_of::<(ChunkName, Place)>() >= self.budget.pack_bytes {
-            let (id, content) = (self.close_open(packer).expect("it is open"), self.clone());
+        if open.bytes.len() + open.listing.len() * size_of::<(ChunkName, Place)>()
+            >= self.budget.pack_bytes
+        {
+            let id = self.close_open(packer).expect("it is open");
+            let content = self.clone();
             drop(guard);
             // A failure is kept in the intake, and the next flush tries again.
             self.log.env().spawn(move || _ = content.write_pack(id));
@@ -115,37 +141,80 @@ impl Content {
         Some(open.id)
     }
 
-    fn close(&self, packer: &mut Packer, id: PackId, segment: Arc<Segment>, bytes: Vec<u8>, listing: &Listing) {
+    fn close(
+        &self,
+        packer: &mut Packer,
+        id: PackId,
+        segment: Arc<Segment>,
+        bytes: Vec<u8>,
+        listing: &Listing,
+    ) {
         let bytes = pack::finish(self.log.keys(), bytes, listing);
         self.intake.lock().closed_bytes += bytes.len();
-        packer.closed.insert(id, ClosedPack { segment, bytes, chunks: listing.len() as u32, writing: false });
+        packer.closed.insert(
+            id,
+            ClosedPack {
+                segment,
+                bytes,
+                chunks: listing.len() as u32,
+                writing: false,
+            },
+        );
     }
 
     /// Returns once the pack is in the stores, whoever put it there.
     fn write_pack(&self, id: PackId) -> Result<()> {
         let mut packer = self.packer.lock();
-        self.pack_written.wait_while(&mut packer, |packer| packer.closed.get(&id).is_some_and(|pack| pack.writing));
-        let Some(pack) = packer.closed.get_mut(&id) else { return Ok(()) };
+        self.pack_written.wait_while(&mut packer, |packer| {
+            packer.closed.get(&id).is_some_and(|pack| pack.writing)
+        });
+        let Some(pack) = packer.closed.get_mut(&id) else {
+            return Ok(());
+        };
         pack.writing = true;
-        let (bytes, header, chunks) = (pack.bytes.clone(), pack.segment.header(), pack.chunks);
+        let bytes = pack.bytes.clone();
+        let header = pack.segment.header();
+        let chunks = pack.chunks;
         drop(packer);
 
         let spread = self.log.put_object(Shelf::Pack, &bytes); // A crash here leaves a pack that nothing names.
 
         let mut packer = self.packer.lock();
-        let result =
-            spread.and_then(|spread| self.put_pack_row(&PackRow { id, spread, header, chunks, is_lost: false }, 0));
+        let result = spread.and_then(|spread| {
+            self.put_pack_row(
+                &PackRow {
+                    id,
+                    spread,
+                    header,
+                    chunks,
+                    is_lost: false,
+                },
+                0,
+            )
+        });
         let mut intake = self.intake.lock();
         match result {
             Ok(()) => {
                 packer.closed.remove(&id);
                 intake.closed_bytes -= bytes.len();
-                bytes.try_into_mut().into_iter().for_each(|buffer| self.spare_packs.give(buffer.into()));
+                if let Ok(buffer) = bytes.try_into_mut() {
+                    self.spare_packs.give(buffer.into());
+                }
             }
-            Err(_) => packer.closed.get_mut(&id).expect("only its writer removes it").writing = false,
+            Err(_) => {
+                packer
+                    .closed
+                    .get_mut(&id)
+                    .expect("only its writer removes it")
+                    .writing = false
+            }
         }
         let stuck = packer.closed.values().any(|pack| !pack.writing);
-        intake.failure = result.clone().err().or(intake.failure.take()).filter(|_| stuck);
+        intake.failure = result
+            .clone()
+            .err()
+            .or(intake.failure.take())
+            .filter(|_| stuck);
         self.pack_written.notify_all();
         self.progress.notify_all();
         result
@@ -153,16 +222,27 @@ impl Content {
 
     /// Call it with the packer locked.
     fn put_pack_row(&self, row: &PackRow, replaced_bytes: u64) -> Result<()> {
-        let total = (self.stored_bytes()? + row.spread.stored_bytes()).saturating_sub(replaced_bytes);
-        self.tables.packs.put(&row.id.key(), Some(encode(row).into()));
-        self.tables.packs.put(TOTAL_KEY, Some(encode(&total).into()));
+        let total =
+            (self.stored_bytes()? + row.spread.stored_bytes()).saturating_sub(replaced_bytes);
+        self.tables
+            .packs
+            .put(&row.id.key(), Some(encode(row).into()));
+        self.tables
+            .packs
+            .put(TOTAL_KEY, Some(encode(&total).into()));
         Ok(())
     }
 
     /// Records that a pack's bytes are now in another object.
     pub fn relocate(&self, old: &PackRow, spread: Spread) -> Result<()> {
         let _packer = self.packer.lock();
-        self.put_pack_row(&PackRow { spread, ..old.clone() }, old.spread.stored_bytes())?;
+        self.put_pack_row(
+            &PackRow {
+                spread,
+                ..old.clone()
+            },
+            old.spread.stored_bytes(),
+        )?;
         self.caches.forget_pack(old.id);
         Ok(())
     }
@@ -170,86 +250,130 @@ impl Content {
     /// Returns whether that is news. The pack may have been deleted or moved since `row` was read.
     pub fn mark_lost(&self, row: &PackRow) -> Result<bool> {
         let _packer = self.packer.lock();
-        let is_news = self.current_row(row).is_ok_and(|now| now.spread == row.spread && !now.is_lost);
+        let is_news = self
+            .current_row(row)
+            .is_ok_and(|now| now.spread == row.spread && !now.is_lost);
         if is_news {
-            self.put_pack_row(&PackRow { is_lost: true, ..row.clone() }, row.spread.stored_bytes())?;
+            self.put_pack_row(
+                &PackRow {
+                    is_lost: true,
+                    ..row.clone()
+                },
+                row.spread.stored_bytes(),
+            )?;
             self.caches.forget_pack(row.id);
         }
         Ok(is_news)
     }
 
-    /// Takes a pack in which no chunk has its place out of the table. Its object can go once that is durable.
+    /// Takes a pack in which no chunk has its place out of the table. Its object can go once that
+    /// is durable.
     pub fn remove_pack(&self, row: &PackRow) -> Result<()> {
         let _packer = self.packer.lock();
-        let total = self.stored_bytes()?.saturating_sub(row.spread.stored_bytes());
+        let total = self
+            .stored_bytes()?
+            .saturating_sub(row.spread.stored_bytes());
         self.tables.packs.put(&row.id.key(), None);
-        self.tables.packs.put(TOTAL_KEY, Some(encode(&total).into()));
+        self.tables
+            .packs
+            .put(TOTAL_KEY, Some(encode(&total).into()));
         self.caches.forget_pack(row.id);
         Ok(())
     }
 
     /// The space that packs take in all stores together.
     pub fn stored_bytes(&self) -> Result<u64> {
-        self.tables.packs.get(TOTAL_KEY)?.map_or(Ok(0), |total| decode(&total))
+        self.tables
+            .packs
+            .get(TOTAL_KEY)?
+            .map_or(Ok(0), |total| decode(&total))
     }
 
     /// The bytes of the open pack, and how many of them are not in the journal either.
     pub fn open_pack_bytes(&self) -> (usize, usize) {
-        self.packer.lock().open.as_ref().map_or((0, 0), |open| (open.bytes.len(), open.bytes.len() - open.journaled.0))
+        self.packer.lock().open.as_ref().map_or((0, 0), |open| {
+            (open.bytes.len(), open.bytes.len() - open.journaled.0)
+        })
     }
 
-    /// Takes what the journal needs for everything that `ticket` stands for. With `freeze`, for a checkpoint, nothing
-    /// rides, so that no earlier record is needed afterwards.
+    /// Takes what the journal needs for everything that `ticket` stands for. With `freeze`, for a
+    /// checkpoint, nothing is inlined, so that no earlier record is needed afterwards.
     pub fn cut(self: &Arc<Self>, ticket: Ticket, freeze: bool) -> Cut {
         self.redeem(ticket);
         let streams = self.tables.streams.cut(freeze);
         let mut packer = self.packer.lock();
         let places = self.tables.places.cut(freeze);
-        let mut ride = Vec::new();
+        let mut inlined = Vec::new();
         match &mut packer.open {
-            Some(open) if !freeze && open.bytes.len() - open.journaled.0 <= RIDE_BYTES => {
-                let (offset, entry) = std::mem::replace(&mut open.journaled, (open.bytes.len(), open.listing.len()));
+            Some(open) if !freeze && open.bytes.len() - open.journaled.0 <= MAX_INLINED_BYTES => {
+                let (offset, entry) =
+                    std::mem::replace(&mut open.journaled, (open.bytes.len(), open.listing.len()));
                 if offset < open.bytes.len() {
-                    let (bytes, listing) = (&open.bytes[offset..], open.listing[entry..].to_vec());
-                    ride = annal_log::codec::encode_onto(
-                        &Ride { pack: open.id, offset: offset as u32, bytes, listing },
+                    let bytes = &open.bytes[offset..];
+                    let listing = open.listing[entry..].to_vec();
+                    inlined = annal_log::codec::encode_onto(
+                        &Inlined {
+                            pack: open.id,
+                            offset: offset as u32,
+                            bytes,
+                            listing,
+                        },
                         Vec::with_capacity(bytes.len() + 256),
                     );
                 }
             }
             _ => _ = self.close_open(&mut packer),
         }
-        Cut { streams, places, ride, awaited: packer.closed.keys().copied().collect() }
+        Cut {
+            streams,
+            places,
+            inlined,
+            awaited: packer.closed.keys().copied().collect(),
+        }
     }
 
-    /// Stores the packs that `cut` needs, and takes the changes to the packs table. It can be tried again.
+    /// Stores the packs that `cut` needs, and takes the changes to the packs table. It can be tried
+    /// again.
     pub fn complete(&self, cut: &Cut, freeze: bool) -> Result<Vec<u8>> {
         // The newest is the one that nobody is writing yet.
-        cut.awaited.iter().rev().try_for_each(|id| self.write_pack(*id))?;
+        for id in cut.awaited.iter().rev() {
+            self.write_pack(*id)?;
+        }
         let _both_rows_or_neither = self.packer.lock();
         Ok(self.tables.packs.cut(freeze))
     }
 
     /// A part that it already has changes nothing, since a reader may replay a record twice.
-    pub fn replay_ride(&self, ride: &[u8]) -> Result<()> {
-        let (ride, mut packer): (Ride, _) = (decode(ride)?, self.packer.lock());
-        if ride.offset == 0 && !packer.recovered.contains_key(&ride.pack) {
+    pub fn replay_inlined(&self, inlined: &[u8]) -> Result<()> {
+        let inlined: Inlined = decode(inlined)?;
+        let mut packer = self.packer.lock();
+        if inlined.offset == 0 && !packer.recovered.contains_key(&inlined.pack) {
             self.drop_stored(&mut packer)?;
-            let segment = Header::parse(ride.bytes, Kind::Pack).and_then(|header| self.log.keys().reopen(header));
-            let segment = Arc::new(segment.map_err(|error| Error::Damaged(format!("a pack in the journal: {error}")))?);
+            let segment = Header::parse(inlined.bytes, Kind::Pack)
+                .and_then(|header| self.log.keys().reopen(header));
+            let segment = Arc::new(
+                segment
+                    .map_err(|error| Error::Damaged(format!("a pack in the journal: {error}")))?,
+            );
             packer.recovered.insert(
-                ride.pack,
-                OpenPack { id: ride.pack, segment, bytes: Vec::new(), listing: Vec::new(), journaled: (0, 0) },
+                inlined.pack,
+                OpenPack {
+                    id: inlined.pack,
+                    segment,
+                    bytes: Vec::new(),
+                    listing: Vec::new(),
+                    journaled: (0, 0),
+                },
             );
         }
-        match packer.recovered.get_mut(&ride.pack) {
-            Some(pack) if pack.bytes.len() == ride.offset as usize => {
-                pack.bytes.extend(ride.bytes);
-                pack.listing.extend(ride.listing);
+        match packer.recovered.get_mut(&inlined.pack) {
+            Some(pack) if pack.bytes.len() == inlined.offset as usize => {
+                pack.bytes.extend(inlined.bytes);
+                pack.listing.extend(inlined.listing);
                 Ok(())
             }
-            Some(pack) if pack.bytes.len() > ride.offset as usize => Ok(()),
-            None if self.tables.packs.get(&ride.pack.key())?.is_some() => Ok(()),
+            Some(pack) if pack.bytes.len() > inlined.offset as usize => Ok(()),
+            None if self.tables.packs.get(&inlined.pack.key())?.is_some() => Ok(()),
             _ => Err(Error::Damaged("the journal skips a part of a pack".into())),
         }
     }

@@ -86,7 +86,11 @@ impl Content {
     /// Fills `out` with the bytes that were appended, or fails.
     pub fn read(&self, stream: StreamId, mut offset: u64, mut out: &mut [u8]) -> Result<()> {
         while !out.is_empty() {
-            let mut size = if stream.epoch == self.log.epoch() { self.streams.read(stream, offset, out) } else { 0 };
+            let mut size = if stream.epoch == self.log.epoch() {
+                self.streams.read(stream, offset, out)
+            } else {
+                0
+            };
             if size == 0 {
                 self.visit_row(stream, offset..offset + out.len() as u64, |chunk, part| {
                     let into = &mut out[size..size + part.len()];
@@ -108,14 +112,15 @@ impl Content {
         visit: &mut dyn FnMut(Chunk) -> Result<()>,
     ) -> Result<()> {
         while !range.is_empty() && self.streams.read(stream, range.start, &mut [0]) == 0 {
-            range.start = self.visit_row(stream, range.clone(), |ChunkRef { name, bytes }, part| {
-                visit(Chunk {
-                    fingerprint: crate::rows::fingerprint(&name),
-                    is_whole: part.len() == bytes as usize,
-                    part,
-                    name,
-                })
-            })?;
+            range.start =
+                self.visit_row(stream, range.clone(), |ChunkRef { name, bytes }, part| {
+                    visit(Chunk {
+                        fingerprint: crate::rows::fingerprint(&name),
+                        is_whole: part.len() == bytes as usize,
+                        part,
+                        name,
+                    })
+                })?;
         }
         Ok(())
     }
@@ -125,8 +130,8 @@ impl Content {
         Ok(self.place(&chunk.name)?.packed_bytes())
     }
 
-    /// Visits the chunks of the row that holds `range.start`, each with its part that is in the range. Returns where
-    /// the row ends.
+    /// Visits the chunks of the row that holds `range.start`, each with its part that is in the
+    /// range. Returns where the row ends.
     pub(crate) fn visit_row(
         &self,
         stream: StreamId,
@@ -134,14 +139,20 @@ impl Content {
         mut visit: impl FnMut(ChunkRef, Range<usize>) -> Result<()>,
     ) -> Result<u64> {
         let missing = || Error::Damaged("a file refers to content that is not listed".into());
-        let mut rows = self.tables.streams.scan_family(&stream.key(range.start + 1));
+        let mut rows = self
+            .tables
+            .streams
+            .scan_family(&stream.key(range.start + 1));
         let row = rows.next().ok_or_else(missing)??;
         let end = u64::from_be_bytes(*row.key.last_chunk().ok_or_else(missing)?);
         let chunks = ChunkRef::parse(&row.value);
         let start = end.checked_sub(chunks.clone().map(|chunk| u64::from(chunk.bytes)).sum());
-        let mut at = start.filter(|start| *start <= range.start).ok_or_else(missing)?;
+        let mut at = start
+            .filter(|start| *start <= range.start)
+            .ok_or_else(missing)?;
         for chunk in chunks {
-            let (from, to) = (range.start.max(at), range.end.min(at + u64::from(chunk.bytes)));
+            let from = range.start.max(at);
+            let to = range.end.min(at + u64::from(chunk.bytes));
             if from < to {
                 visit(chunk, (from - at) as usize..(to - at) as usize)?;
             }
@@ -151,13 +162,22 @@ impl Content {
     }
 
     pub(crate) fn place(&self, name: &ChunkName) -> Result<Place> {
-        decode(&self.tables.places.get(name)?.ok_or_else(|| Error::Damaged("a chunk has no place".into()))?)
+        decode(
+            &self
+                .tables
+                .places
+                .get(name)?
+                .ok_or_else(|| Error::Damaged("a chunk has no place".into()))?,
+        )
     }
 
     pub(crate) fn read_chunk(&self, chunk: ChunkRef, start: usize, out: &mut [u8]) -> Result<()> {
         let whole = out.len() == chunk.bytes as usize;
-        if let Some(cached) =
-            self.caches.ahead.get(&chunk.name).or_else(|| (!whole).then(|| self.caches.chunks.get(&chunk.name))?)
+        if let Some(cached) = self
+            .caches
+            .ahead
+            .get(&chunk.name)
+            .or_else(|| (!whole).then(|| self.caches.chunks.get(&chunk.name))?)
         {
             out.copy_from_slice(&cached[start..start + out.len()]);
             return Ok(());
@@ -165,7 +185,10 @@ impl Content {
         let place = self.place(&chunk.name)?;
         self.read_from(place, chunk, start, out).or_else(|error| {
             // A repack may have moved it meanwhile.
-            let moved = self.place(&chunk.name).ok().filter(|now| now.pack != place.pack);
+            let moved = self
+                .place(&chunk.name)
+                .ok()
+                .filter(|now| now.pack != place.pack);
             moved.map_or(Err(error), |now| self.read_from(now, chunk, start, out))
         })
     }
@@ -183,11 +206,21 @@ impl Content {
                 })
             }
         };
-        // A bad sector gives the same error as a store that is away, and storing a chunk twice does no harm.
+        // A bad sector gives the same error as a store that is away, and storing a chunk twice does
+        // no harm.
         if result.is_err() && !place.damaged && self.log.is_writable() {
             let _no_new_place = self.packer.lock();
             if self.place(&chunk.name) == Ok(place) {
-                self.tables.places.put(&chunk.name, Some(encode(&Place { damaged: true, ..place }).into()));
+                self.tables.places.put(
+                    &chunk.name,
+                    Some(
+                        encode(&Place {
+                            damaged: true,
+                            ..place
+                        })
+                        .into(),
+                    ),
+                );
             }
         }
         result
@@ -198,8 +231,14 @@ impl Content {
             let (zstd, coded) = &mut *state.borrow_mut();
             let coded = room(coded, place.coded_bytes as usize);
             self.read_coded(place, 0, coded)?;
-            let whole = zstd.decompress_to_buffer(coded, out).is_ok_and(|size| size == out.len());
-            whole.then_some(()).ok_or_else(|| Error::Damaged("a chunk does not decompress".into()))
+            let whole = zstd
+                .decompress_to_buffer(coded, out)
+                .is_ok_and(|size| size == out.len());
+            if whole {
+                Ok(())
+            } else {
+                Err(Error::Damaged("a chunk does not decompress".into()))
+            }
         })
     }
 
@@ -210,10 +249,15 @@ impl Content {
             Some(pack) => pack,
             None => {
                 let from_memory = |segment: &Segment, pack: &[u8]| {
-                    pack.get(frames.clone()).is_some_and(|sealed| open(segment, sealed))
+                    pack.get(frames.clone())
+                        .is_some_and(|sealed| open(segment, sealed))
                 };
                 if let Some(opened) = self.packer.lock().with_pack(place.pack, from_memory) {
-                    return opened.then_some(()).ok_or_else(|| Error::Damaged("a pack in memory is damaged".into()));
+                    return if opened {
+                        Ok(())
+                    } else {
+                        Err(Error::Damaged("a pack in memory is damaged".into()))
+                    };
                 }
                 self.stored_pack(place.pack)?
             }
@@ -221,9 +265,12 @@ impl Content {
         let mut read = |pack: &(PackRow, Segment)| {
             SEALED.with(|sealed| {
                 let sealed = &mut *sealed.borrow_mut();
-                self.log.read_object(&pack.0.spread, frames.start, room(sealed, frames.len()), &mut |sealed| {
-                    open(&pack.1, sealed)
-                })
+                self.log.read_object(
+                    &pack.0.spread,
+                    frames.start,
+                    room(sealed, frames.len()),
+                    &mut |sealed| open(&pack.1, sealed),
+                )
             })
         };
         read(&pack).or_else(|error| {
@@ -237,10 +284,15 @@ impl Content {
 
     pub(crate) fn stored_pack(&self, id: PackId) -> Result<Arc<(PackRow, Segment)>> {
         self.caches.packs.get_or_insert_with(&id, || {
-            let row = self.tables.packs.get(&id.key())?.ok_or_else(|| Error::Damaged("a pack is not listed".into()))?;
+            let row = self
+                .tables
+                .packs
+                .get(&id.key())?
+                .ok_or_else(|| Error::Damaged("a pack is not listed".into()))?;
             let row: PackRow = decode(&row)?;
             let segment = self.log.keys().reopen(row.header);
-            let segment = segment.map_err(|error| Error::Damaged(format!("{}: {error}", row.spread.id.name())))?;
+            let segment = segment
+                .map_err(|error| Error::Damaged(format!("{}: {error}", row.spread.id.name())))?;
             Ok(Arc::new((row, segment)))
         })
     }

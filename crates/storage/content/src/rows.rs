@@ -11,9 +11,11 @@ pub(crate) type ChunkName = [u8; 32];
 /// The name that a stream's row has for a chunk that no file uses any more.
 pub(crate) const UNUSED: ChunkName = [0; 32];
 
-/// Stands for a chunk's name where a rare collision only keeps a chunk for longer. It sorts as the name does.
+/// Stands for a chunk's name where a rare collision only keeps a chunk for longer. It sorts as the
+/// name does.
 pub(crate) fn fingerprint(name: &[u8]) -> u64 {
-    name.first_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+    name.first_chunk()
+        .map_or(0, |bytes| u64::from_be_bytes(*bytes))
 }
 
 /// Never reused: a writer numbers its streams within its own epoch.
@@ -24,7 +26,8 @@ pub struct StreamId {
 }
 
 impl StreamId {
-    /// Rows are keyed by where they end, so that the first key after an offset is the row that holds it.
+    /// Rows are keyed by where they end, so that the first key after an offset is the row that
+    /// holds it.
     pub(crate) fn key(self, end: u64) -> Key {
         let mut key = Key::from_slice(&self.epoch.to_be_bytes());
         key.extend_from_slice(&self.number.to_be_bytes());
@@ -36,7 +39,10 @@ impl StreamId {
     pub(crate) fn parse_key(key: &[u8]) -> Option<(Self, u64)> {
         let (epoch, rest) = key.split_first_chunk()?;
         let (number, end) = rest.split_first_chunk()?;
-        let stream = Self { epoch: u32::from_be_bytes(*epoch), number: u64::from_be_bytes(*number) };
+        let stream = Self {
+            epoch: u32::from_be_bytes(*epoch),
+            number: u64::from_be_bytes(*number),
+        };
         Some((stream, u64::from_be_bytes(end.try_into().ok()?)))
     }
 }
@@ -57,14 +63,18 @@ impl ChunkRef {
     }
 
     pub fn parse(row: &[u8]) -> impl Iterator<Item = Self> + Clone {
-        row.as_chunks::<{ Self::ROW_BYTES }>().0.iter().map(|entry| Self {
-            name: *entry.first_chunk().expect("an entry holds a name"),
-            bytes: u32::from_le_bytes(*entry.last_chunk().expect("an entry holds a length")),
-        })
+        row.as_chunks::<{ Self::ROW_BYTES }>()
+            .0
+            .iter()
+            .map(|entry| Self {
+                name: *entry.first_chunk().expect("an entry holds a name"),
+                bytes: u32::from_le_bytes(*entry.last_chunk().expect("an entry holds a length")),
+            })
     }
 }
 
-/// Names a pack's sealed bytes. The object that holds them can be replaced without touching any place.
+/// Names a pack's sealed bytes. The object that holds them can be replaced without touching any
+/// place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PackId {
     pub(crate) epoch: u32,
@@ -75,7 +85,12 @@ impl PackId {
     pub(crate) const TABLE: u8 = b'p';
 
     pub(crate) fn key(self) -> Vec<u8> {
-        [&[Self::TABLE][..], &self.epoch.to_be_bytes(), &self.number.to_be_bytes()].concat()
+        [
+            &[Self::TABLE][..],
+            &self.epoch.to_be_bytes(),
+            &self.number.to_be_bytes(),
+        ]
+        .concat()
     }
 }
 
@@ -106,6 +121,7 @@ pub(crate) struct Place {
     /// After compression, before sealing.
     pub coded_bytes: u32,
     pub coding: Coding,
-    /// A read of it failed, so new data with the same name is stored again, which heals the old files too.
+    /// A read of it failed, so new data with the same name is stored again, which heals the old
+    /// files too.
     pub damaged: bool,
 }

@@ -1,12 +1,14 @@
 //! Large buffers that are kept for the next use while data is flowing.
 //!
-//! A fresh page costs more than hashing and sealing its bytes does. Spares count towards no share of the budget, so
-//! those that a burst has left over must not stay.
+//! A fresh page costs more than hashing and sealing its bytes does. Spares count towards no share
+//! of the budget, so those that a burst has left over must not stay.
 
 use annal_env::sync::Mutex;
 
 pub(crate) struct Spares {
     capacity: usize,
+    /// How many are kept.
+    most: usize,
     stack: Mutex<Stack>,
 }
 
@@ -18,8 +20,12 @@ struct Stack {
 }
 
 impl Spares {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, stack: Mutex::default() }
+    pub fn new(capacity: usize, most: usize) -> Self {
+        Self {
+            capacity,
+            most,
+            stack: Mutex::default(),
+        }
     }
 
     /// An empty buffer.
@@ -32,9 +38,10 @@ impl Spares {
 
     /// Drops a buffer that did not come from [`Self::take`], or has outgrown it.
     pub fn give(&self, mut buffer: Vec<u8>) {
-        if buffer.capacity() == self.capacity {
+        let mut stack = self.stack.lock();
+        if buffer.capacity() == self.capacity && stack.buffers.len() < self.most {
             buffer.clear();
-            self.stack.lock().buffers.push(buffer);
+            stack.buffers.push(buffer);
         }
     }
 
@@ -54,10 +61,12 @@ mod tests {
 
     #[test]
     fn only_as_many_stay_as_are_still_used_together() {
-        let spares = Spares::new(16);
+        let spares = Spares::new(16, 8);
         for (in_use, kept) in [(5, 5), (2, 2), (2, 2), (0, 0)] {
             let buffers: Vec<_> = (0..in_use).map(|_| spares.take()).collect();
-            buffers.into_iter().for_each(|buffer| spares.give(buffer));
+            for buffer in buffers {
+                spares.give(buffer);
+            }
             spares.trim();
             assert_eq!(spares.stack.lock().buffers.len(), kept);
         }

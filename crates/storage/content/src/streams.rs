@@ -1,6 +1,7 @@
 //! The bytes of each stream that have not been chunked yet.
 //!
-//! Streams are spread over several locks, so that copying bytes into one seldom holds up a reader of another.
+//! Streams are spread over several locks, so that copying bytes into one seldom holds up a reader
+//! of another.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,7 +20,8 @@ pub(crate) struct Streams([Mutex<Shard>; SHARDS]);
 #[derive(Default)]
 pub(crate) struct Shard {
     pub open: BTreeMap<StreamId, Tail>,
-    /// Each piece with the number of unfinished jobs that use it. Until that is 0, reads are served from here.
+    /// Each piece with the number of unfinished jobs that use it. Until that is 0, reads are served
+    /// from here.
     pieces: BTreeMap<(StreamId, u64), (Arc<Piece>, u8)>,
 }
 
@@ -51,7 +53,11 @@ impl Streams {
         let shard = self.of(stream);
         let (start, bytes) = match shard.open.get(&stream) {
             Some(tail) if tail.offset <= offset => (tail.offset, &tail.bytes),
-            _ => match shard.pieces.range((stream, 0)..=(stream, offset)).next_back() {
+            _ => match shard
+                .pieces
+                .range((stream, 0)..=(stream, offset))
+                .next_back()
+            {
                 Some((_, (piece, _))) => (piece.offset, &piece.bytes),
                 None => return 0,
             },
@@ -68,31 +74,46 @@ impl Shard {
         self.open.get_mut(&stream).expect("the stream is open")
     }
 
-    /// Makes a job of a stream's tail, unless there is nothing to cut. With `last`, a chunk ends where the tail does.
+    /// Makes a job of a stream's tail, unless there is nothing to cut. With `last`, a chunk ends
+    /// where the tail does.
     pub fn take_job(&mut self, stream: StreamId, last: bool) -> Option<Job> {
         let tail = self.tail(stream);
         if tail.bytes.is_empty() && tail.previous.is_none() {
             return None;
         }
         let bytes = std::mem::take(&mut tail.bytes);
-        let piece = Arc::new(Piece { stream, offset: tail.offset, bytes, cut_to: Default::default() });
+        let piece = Arc::new(Piece {
+            stream,
+            offset: tail.offset,
+            bytes,
+            chunked_to: Default::default(),
+        });
         tail.offset += piece.bytes.len() as u64;
         let previous = std::mem::replace(&mut tail.previous, (!last).then(|| piece.clone()));
         if !piece.bytes.is_empty() {
             // The next job starts with what this one leaves uncut.
             let users = if last { 1 } else { 2 };
-            self.pieces.insert((stream, piece.offset), (piece.clone(), users));
+            self.pieces
+                .insert((stream, piece.offset), (piece.clone(), users));
         }
-        Some(Job { piece, previous, last })
+        Some(Job {
+            piece,
+            previous,
+            last,
+        })
     }
 
-    /// For when a job is done with a piece. Returns whether that was the last, so that its bytes are no longer held.
+    /// For when a job is done with a piece. Returns whether that was the last, so that its bytes
+    /// are no longer held.
     pub fn release(&mut self, piece: &Piece) -> bool {
         if piece.bytes.is_empty() {
             return false;
         }
         let key = (piece.stream, piece.offset);
-        let (_, users) = self.pieces.get_mut(&key).expect("a piece stays until its jobs have ended");
+        let (_, users) = self
+            .pieces
+            .get_mut(&key)
+            .expect("a piece stays until its jobs have ended");
         *users -= 1;
         *users == 0 && self.pieces.remove(&key).is_some()
     }

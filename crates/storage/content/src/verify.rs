@@ -13,15 +13,22 @@ impl Content {
     /// The packs in the stores, oldest first.
     pub fn packs(&self, after: Option<PackId>) -> impl Iterator<Item = Result<PackRow>> + use<> {
         let from = after.map_or(vec![PackId::TABLE], |id| [id.key(), vec![0]].concat());
-        self.tables.packs.sweep(&from, 1).map(|row| decode(&row?.value))
+        self.tables
+            .packs
+            .sweep(&from, 1)
+            .map(|row| decode(&row?.value))
     }
 
-    /// Whether every byte of `object` is as it was sealed, and every chunk has the content that its name says.
+    /// Whether every byte of `object` is as it was sealed, and every chunk has the content that its
+    /// name says.
     pub fn is_authentic(&self, row: &PackRow, object: &[u8]) -> bool {
         let keys = self.log.keys();
-        let (Ok(segment), Some(listing)) = (keys.reopen(row.header), pack::listing(keys, object)) else { return false };
-        let (mut zstd, max_bytes) =
-            (zstd::bulk::Decompressor::default(), self.log.settings().chunking.max_bytes as usize);
+        let (Ok(segment), Some(listing)) = (keys.reopen(row.header), pack::listing(keys, object))
+        else {
+            return false;
+        };
+        let mut zstd = zstd::bulk::Decompressor::default();
+        let max_bytes = self.log.settings().chunking.max_bytes as usize;
         let is_sound = |(name, place): &(ChunkName, Place)| {
             self.log.env().rest();
             let mut coded = vec![0; place.coded_bytes as usize];
@@ -29,16 +36,22 @@ impl Content {
             frames.is_some_and(|frames| place.open(&segment, frames, 0, &mut coded))
                 && match place.coding {
                     Coding::Plain => self.naming_key.hash(&coded) == *name,
-                    Coding::Zstd => {
-                        zstd.decompress(&coded, max_bytes).is_ok_and(|plain| self.naming_key.hash(&plain) == *name)
-                    }
+                    Coding::Zstd => zstd
+                        .decompress(&coded, max_bytes)
+                        .is_ok_and(|plain| self.naming_key.hash(&plain) == *name),
                 }
         };
         object.starts_with(row.header.as_bytes()) && listing.iter().all(is_sound)
     }
 
-    /// Checks that a range of a stream leads to stored chunks, and reads those that are in `doubtful` packs.
-    pub fn verify_range(&self, stream: StreamId, mut range: Range<u64>, doubtful: &HashSet<PackId>) -> Result<()> {
+    /// Checks that a range of a stream leads to stored chunks, and reads those that are in
+    /// `doubtful` packs.
+    pub fn verify_range(
+        &self,
+        stream: StreamId,
+        mut range: Range<u64>,
+        doubtful: &HashSet<PackId>,
+    ) -> Result<()> {
         let mut byte = [0];
         // What is still in memory has no rows yet, and is the stream's end.
         while !range.is_empty() && self.streams.read(stream, range.start, &mut byte) == 0 {
@@ -46,7 +59,12 @@ impl Content {
                 let place = self.place(&chunk.name)?;
                 if doubtful.contains(&place.pack) {
                     self.read_chunk(chunk, part.start, &mut vec![0; part.len()])?;
-                } else if self.packer.lock().with_pack(place.pack, |_, _| ()).is_none() {
+                } else if self
+                    .packer
+                    .lock()
+                    .with_pack(place.pack, |_, _| ())
+                    .is_none()
+                {
                     self.stored_pack(place.pack)?;
                 }
                 Ok(())

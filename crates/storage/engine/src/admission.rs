@@ -40,7 +40,8 @@ impl<L: Ledger> Engine<L> {
         self.reserve(need)
     }
 
-    /// The same, for a step of long work. That waits while some memory is left, so that short requests need not.
+    /// The same, for a step of long work. That waits while some memory is left, so that short
+    /// requests need not.
     pub fn admit_step(self: &Arc<Self>, need: Need) -> Result<(), Refusal> {
         self.make_room(self.fresh_budget_bytes / 8 * 7)?;
         self.reserve(need)
@@ -49,7 +50,11 @@ impl<L: Ledger> Engine<L> {
     fn make_room(self: &Arc<Self>, limit_bytes: usize) -> annal_log::Result<()> {
         self.log.require_writable()?;
         // Recovery reads the journal into memory, so it is bounded like the rows.
-        let load = || self.index.fresh_bytes().max(self.journal_bytes.load(Ordering::Relaxed) / 2);
+        let load = || {
+            self.index
+                .fresh_bytes()
+                .max(self.journal_bytes.load(Ordering::Relaxed) / 2)
+        };
         let bytes = load();
         if bytes > limit_bytes {
             self.checkpoint(|| load() > limit_bytes)?;
@@ -74,16 +79,26 @@ impl<L: Ledger> Engine<L> {
         // What was written may have shrunk on its way, and a checkpoint frees the journal.
         let fits = || self.renew_credit() >= 2 * bytes;
         let has_long_journal = || self.journal_bytes.load(Ordering::Relaxed) > 1 << 20;
-        if fits() || (self.sync().is_ok() && fits()) || (self.checkpoint(has_long_journal).is_ok() && fits()) {
+        if fits()
+            || (self.sync().is_ok() && fits())
+            || (self.checkpoint(has_long_journal).is_ok() && fits())
+        {
             return Ok(());
         }
         self.credit_bytes.store(0, Ordering::Relaxed);
-        if self.left_of_quota() < self.left_in_stores() { Err(Refusal::QuotaFull) } else { Err(Refusal::StoresFull) }
+        if self.left_of_quota() < self.left_in_stores() {
+            Err(Refusal::QuotaFull)
+        } else {
+            Err(Refusal::StoresFull)
+        }
     }
 
     /// Goes by what the ledger says of the quota from now on.
     pub fn renew_quota(&self) {
-        self.read_ledger(|ledger| self.quota_bytes.store(ledger.quota_bytes().unwrap_or(u64::MAX), Ordering::Relaxed));
+        self.read_ledger(|ledger| {
+            self.quota_bytes
+                .store(ledger.quota_bytes().unwrap_or(u64::MAX), Ordering::Relaxed)
+        });
         self.credit_bytes.store(0, Ordering::Relaxed);
     }
 
@@ -92,8 +107,12 @@ impl<L: Ledger> Engine<L> {
         self.log.measure_space();
         self.count_stored_bytes();
         let free = self.free_bytes();
-        // Content that rides in the journal is for a while in every store as well as in its pack.
-        self.credit_bytes.store((free / (self.log.need() as u64 + 1)) as i64, Ordering::Relaxed);
+        // Content that is inlined in the journal is for a while in every store as well as in its
+        // pack.
+        self.credit_bytes.store(
+            (free / (self.log.need() as u64 + 1)) as i64,
+            Ordering::Relaxed,
+        );
         free
     }
 
@@ -103,21 +122,32 @@ impl<L: Ledger> Engine<L> {
     }
 
     fn left_of_quota(&self) -> u64 {
-        let quota = self.quota_bytes.load(Ordering::Relaxed) / self.log.width() as u64 * self.log.need() as u64;
+        let quota = self.quota_bytes.load(Ordering::Relaxed) / self.log.width() as u64
+            * self.log.need() as u64;
         quota.saturating_sub(self.used_bytes() + self.index.fresh_bytes() as u64 / 8)
     }
 
     fn left_in_stores(&self) -> u64 {
-        let promised = self.content.writing_bytes() + self.content.open_pack_bytes().0 + self.index.fresh_bytes() / 2;
+        let promised = self.content.writing_bytes()
+            + self.content.open_pack_bytes().0
+            + self.index.fresh_bytes() / 2;
         // A compaction needs room for a second copy of the index.
         let kept = MARGIN_BYTES * self.log.need() as u64
-            + self.index.objects().iter().map(|run| u64::from(run.bytes)).sum::<u64>();
-        self.log.space().map_or(UNLIMITED_BYTES, |space| space.free_bytes.saturating_sub(promised as u64 + kept))
+            + self
+                .index
+                .objects()
+                .iter()
+                .map(|run| u64::from(run.bytes))
+                .sum::<u64>();
+        self.log.space().map_or(UNLIMITED_BYTES, |space| {
+            space.free_bytes.saturating_sub(promised as u64 + kept)
+        })
     }
 
     /// What is stored, before redundancy.
     pub fn used_bytes(&self) -> u64 {
         let stored = self.stored_bytes.load(Ordering::Relaxed);
-        stored / self.log.width() as u64 * self.log.need() as u64 + self.content.writing_bytes() as u64
+        stored / self.log.width() as u64 * self.log.need() as u64
+            + self.content.writing_bytes() as u64
     }
 }

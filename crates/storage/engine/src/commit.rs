@@ -7,13 +7,14 @@ use bytes::Bytes;
 
 use crate::{Engine, HISTORY, PRESENT};
 
-/// What the engine's user keeps in memory beside the rows, such as counters. Putting those in every batch would cost
-/// more than the change itself, so they are saved only when a flush makes its cut.
+/// What the engine's user keeps in memory beside the rows, such as counters. Putting those in every
+/// batch would cost more than the change itself, so they are saved only when a flush makes its cut.
 pub trait Ledger: Send + 'static {
     /// Adds the rows for what has changed since the last call.
     fn save(&mut self, batch: &mut Batch);
 
-    /// In a follower: runs `replay`, which brings in the writer's rows, and reads itself from them again.
+    /// In a follower: runs `replay`, which brings in the writer's rows, and reads itself from them
+    /// again.
     fn follow(&mut self, replay: &mut dyn FnMut() -> Result<()>) -> Result<()>;
 
     /// The limit on what the stores hold together.
@@ -30,11 +31,15 @@ pub struct Tables {
 
 impl Tables {
     pub(crate) fn of(index: &Index) -> Self {
-        Self { present: Table::new(index.tree(PRESENT).clone()), history: Table::new(index.tree(HISTORY).clone()) }
+        Self {
+            present: Table::new(index.tree(PRESENT).clone()),
+            history: Table::new(index.tree(HISTORY).clone()),
+        }
     }
 }
 
-/// Rows that a crash keeps or loses together. A value of `None` deletes. Readers see them appear in order.
+/// Rows that a crash keeps or loses together. A value of `None` deletes. Readers see them appear in
+/// order.
 #[derive(Default)]
 pub struct Batch {
     rows: Vec<(usize, Key, Option<Bytes>)>,
@@ -71,7 +76,10 @@ pub(crate) struct Books<L> {
 
 impl<L> Books<L> {
     pub fn new(ledger: L) -> Self {
-        Self { ledger, batch: Batch::default() }
+        Self {
+            ledger,
+            batch: Batch::default(),
+        }
     }
 }
 
@@ -83,8 +91,9 @@ pub(crate) struct CutRows {
 }
 
 impl<L: Ledger> Engine<L> {
-    /// Applies the rows that `build` puts in the batch, with its changes to the ledger. Every writer waits meanwhile, so
-    /// `build` reads no rows. If it fails the rows are dropped, and it must have left the ledger as it was.
+    /// Applies the rows that `build` puts in the batch, with its changes to the ledger. Every
+    /// writer waits meanwhile, so `build` reads no rows. If it fails the rows are dropped, and it
+    /// must have left the ledger as it was.
     pub fn commit<T, E>(
         &self,
         build: impl FnOnce(&mut L, &mut Batch) -> std::result::Result<T, E>,
@@ -112,7 +121,8 @@ impl<L: Ledger> Engine<L> {
         Position(self.applied.load(Ordering::Acquire))
     }
 
-    /// Gives a change its position. The engine's own changes to the tables of content get one after they are made.
+    /// Gives a change its position. The engine's own changes to the tables of content get one after
+    /// they are made.
     pub(crate) fn advance(&self) -> Position {
         Position(self.applied.fetch_add(1, Ordering::Release) + 1)
     }

@@ -1,4 +1,5 @@
-//! A flush: everything since the last one, as one record. A crash therefore leaves the volume as it was at a cut.
+//! A flush: everything since the last one, as one record. A crash therefore leaves the volume as it
+//! was at a cut.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::commit::CutRows;
 use crate::{Engine, Ledger, Position};
 
 /// Tags below this are a tree's number, and the section is a batch of its rows.
-pub(super) const RIDE: u8 = 0x20;
+pub(super) const INLINED: u8 = 0x20;
 /// Holds the sections of rows, compressed.
 pub(super) const PACKED: u8 = 0x21;
 /// Smaller batches are not worth delaying an `fsync` for.
@@ -49,16 +50,22 @@ impl<L: Ledger> Engine<L> {
         if is_durable() || self.log.is_follower() {
             return Ok(());
         }
-        // All who wait during one flush are served by the next, and none of them has to wait for a third.
+        // All who wait during one flush are served by the next, and none of them has to wait for a
+        // third.
         let mut is_led = self.sync_leader.lock();
-        self.sync_ended.wait_while(&mut is_led, |is_led| *is_led && !is_durable());
+        self.sync_ended
+            .wait_while(&mut is_led, |is_led| *is_led && !is_durable());
         if is_durable() {
             return Ok(());
         }
         *is_led = true;
         let result = annal_env::sync::MutexGuard::unlocked(&mut is_led, || {
             let mut flusher = self.flusher.lock();
-            if is_durable() { Ok(()) } else { self.flush(&mut flusher, false) }
+            if is_durable() {
+                Ok(())
+            } else {
+                self.flush(&mut flusher, false)
+            }
         });
         *is_led = false;
         self.sync_ended.notify_all();
@@ -82,9 +89,14 @@ impl<L: Ledger> Engine<L> {
 
     fn take(&self, freeze: bool) -> Taken {
         let rows = self.cut_rows(freeze);
-        // Bytes are appended before any row refers to them, so a later ticket covers all that these rows need.
+        // Bytes are appended before any row refers to them, so a later ticket covers all that these
+        // rows need.
         let content = self.content.cut(self.content.ticket(), freeze);
-        Taken { rows, content, freeze }
+        Taken {
+            rows,
+            content,
+            freeze,
+        }
     }
 
     fn store_taken(&self, flusher: &mut Flusher) -> Result<()> {
@@ -93,9 +105,14 @@ impl<L: Ledger> Engine<L> {
                 return Err(Error::Replaced);
             }
             let packs = self.content.complete(&taken.content, taken.freeze)?; // Content is durable before its record.
-            let trees =
-                [&taken.rows.present, &taken.rows.history, &taken.content.streams, &taken.content.places, &packs];
-            let body = encode_record(trees, &taken.content.ride);
+            let trees = [
+                &taken.rows.present,
+                &taken.rows.history,
+                &taken.content.streams,
+                &taken.content.places,
+                &packs,
+            ];
+            let body = encode_record(trees, &taken.content.inlined);
             if !body.is_empty() {
                 self.log.append(&body)?;
                 self.journal_bytes.fetch_add(body.len(), Ordering::Relaxed);
@@ -104,7 +121,9 @@ impl<L: Ledger> Engine<L> {
             }
             if taken.freeze {
                 flusher.frozen_at = Some(self.log.cut());
-                [&self.journal_bytes, &self.journal_records].iter().for_each(|count| count.store(0, Ordering::Relaxed));
+                for count in [&self.journal_bytes, &self.journal_records].iter() {
+                    count.store(0, Ordering::Relaxed);
+                }
             }
             flusher.handed_over = taken.rows.position.0;
             flusher.taken = None;
@@ -115,10 +134,16 @@ impl<L: Ledger> Engine<L> {
     }
 }
 
-fn encode_record(trees: [&Vec<u8>; 5], ride: &[u8]) -> Vec<u8> {
-    let mut body = Vec::with_capacity(trees.iter().map(|batch| batch.len()).sum::<usize>() + ride.len() + 64);
+fn encode_record(trees: [&Vec<u8>; 5], inlined: &[u8]) -> Vec<u8> {
+    let mut body = Vec::with_capacity(
+        trees.iter().map(|batch| batch.len()).sum::<usize>() + inlined.len() + 64,
+    );
     // Rows refer to later trees, and a reader that follows applies them as they come.
-    for (tag, batch) in (0..5).zip(trees).rev().filter(|(_, batch)| !batch.is_empty()) {
+    for (tag, batch) in (0..5)
+        .zip(trees)
+        .rev()
+        .filter(|(_, batch)| !batch.is_empty())
+    {
         put_section(&mut body, tag, batch);
     }
     if body.len() >= PACK_FROM_BYTES
@@ -127,8 +152,8 @@ fn encode_record(trees: [&Vec<u8>; 5], ride: &[u8]) -> Vec<u8> {
         body.clear();
         put_section(&mut body, PACKED, &packed);
     }
-    if !ride.is_empty() {
-        put_section(&mut body, RIDE, ride);
+    if !inlined.is_empty() {
+        put_section(&mut body, INLINED, inlined);
     }
     body
 }

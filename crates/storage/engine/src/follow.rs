@@ -1,11 +1,12 @@
-//! Reading the journal back: at the start, and for a reader, whenever a writer elsewhere has added to it.
+//! Reading the journal back: at the start, and for a reader, whenever a writer elsewhere has added
+//! to it.
 
 use annal_content::Content;
 use annal_index::Index;
 use annal_log::codec::for_each_section;
 use annal_log::{Error, Recovered, Result};
 
-use crate::flush::{PACKED, RIDE};
+use crate::flush::{INLINED, PACKED};
 use crate::{Engine, Ledger, SUFFIXES};
 
 impl<L: Ledger> Engine<L> {
@@ -22,7 +23,9 @@ impl<L: Ledger> Engine<L> {
     }
 
     fn follow_once(&self) -> Result<bool> {
-        let Some(recovered) = self.log.follow()? else { return Ok(false) };
+        let Some(recovered) = self.log.follow()? else {
+            return Ok(false);
+        };
         if let Err(error) = self.take_in(recovered) {
             self.log.forget_position();
             return Err(error);
@@ -75,7 +78,7 @@ pub(crate) fn replay(index: &Index, content: &Content, recovered: Recovered) -> 
         replayed.bytes += body.len();
         replayed.records += 1;
         for_each_section(&body, |tag, bytes| match tag {
-            RIDE => content.replay_ride(bytes).map(|()| true),
+            INLINED => content.replay_inlined(bytes).map(|()| true),
             PACKED => for_each_section(&decompress(bytes)?, replay_rows).map(|()| true),
             _ => replay_rows(tag, bytes),
         })?;

@@ -1,8 +1,9 @@
 //! Making rows and content durable: commits, flushes, checkpoints, admission and repair.
 //!
-//! There is one way to change rows. [`Engine::commit`] applies a batch and gives a position, and [`Engine::wait`] returns
-//! once that is in the stores. Nothing here knows what the rows mean. Lending out the trees was rejected: every writer
-//! had to remember which lock keeps a flush from cutting its change in two.
+//! There is one way to change rows. [`Engine::commit`] applies a batch and gives a position, and
+//! [`Engine::wait`] returns once that is in the stores. Nothing here knows what the rows mean.
+//! Lending out the trees was rejected: every writer had to remember which lock keeps a flush from
+//! cutting its change in two.
 
 mod admission;
 mod commit;
@@ -34,8 +35,11 @@ const HISTORY: usize = 1;
 const STREAMS: usize = 2;
 const PLACES: usize = 3;
 const PACKS: usize = 4;
-/// For each tree, how many bytes at the end of its keys are a position that lookups do not know exactly.
+/// For each tree, how many bytes at the end of its keys are a position that lookups do not know
+/// exactly.
 const SUFFIXES: [usize; 5] = [0, 8, 8, 0, 0];
+
+const LEAST_OVERHEAD_BYTES: usize = 64 << 20;
 
 /// What a volume may use of this machine.
 pub struct Resources {
@@ -80,7 +84,8 @@ pub struct Engine<L> {
     mending: Mutex<()>,
     /// Held by whoever moves objects, or needs them to stay.
     relocating: Mutex<()>,
-    /// A scan may still be reading these after a compaction has replaced them, so they are never taken for strays.
+    /// A scan may still be reading these after a compaction has replaced them, so they are never
+    /// taken for strays.
     opening_runs: HashSet<ObjectId>,
     scrub: Mutex<scrub::Scrub>,
     /// Whether the last collection left packs as they were because a store was away.
@@ -126,8 +131,13 @@ impl<L: Ledger> Engine<L> {
         resources: Resources,
         load: impl FnOnce(Tables) -> Result<L>,
     ) -> Result<Arc<Self>> {
-        // The shares add up to about three quarters. The rest is for what runs now and then, and for the allocator.
+        // The shares add up to about three quarters. The rest is for what runs now and then, and
+        // for the program, its threads and the allocator, which take as much in a small budget.
         let memory = resources.memory_bytes;
+        let memory = memory
+            - LEAST_OVERHEAD_BYTES
+                .saturating_sub(memory / 4)
+                .min(memory / 4);
         let index = Index::open(
             log.clone(),
             resources.mirror,
@@ -135,10 +145,22 @@ impl<L: Ledger> Engine<L> {
             &SUFFIXES,
             memory / 5,
         )?;
-        let budget =
-            Budget { pack_bytes: (memory / 24).min(32 << 20), writing_bytes: memory / 7, cache_bytes: memory / 24 };
-        let [streams, places, packs] = [STREAMS, PLACES, PACKS].map(|tree| index.tree(tree).clone());
-        let content = Content::new(log.clone(), annal_content::Tables { streams, places, packs }, budget)?;
+        let budget = Budget {
+            pack_bytes: (memory / 24).min(32 << 20),
+            writing_bytes: memory / 7,
+            cache_bytes: memory / 24,
+        };
+        let [streams, places, packs] =
+            [STREAMS, PLACES, PACKS].map(|tree| index.tree(tree).clone());
+        let content = Content::new(
+            log.clone(),
+            annal_content::Tables {
+                streams,
+                places,
+                packs,
+            },
+            budget,
+        )?;
         let journal = follow::replay(&index, &content, recovered)?;
         content.end_replay()?;
         let ledger = load(Tables::of(&index))?;
@@ -200,13 +222,19 @@ impl<L: Ledger> Engine<L> {
     }
 
     fn index_bytes(&self) -> u64 {
-        self.index.objects().iter().map(annal_log::Spread::stored_bytes).sum()
+        self.index
+            .objects()
+            .iter()
+            .map(annal_log::Spread::stored_bytes)
+            .sum()
     }
 
     pub fn count_stored_bytes(&self) {
         if let Ok(packs) = self.content.stored_bytes() {
-            self.stored_bytes
-                .store(packs + self.index_bytes() + self.content.open_pack_bytes().0 as u64, Ordering::Relaxed);
+            self.stored_bytes.store(
+                packs + self.index_bytes() + self.content.open_pack_bytes().0 as u64,
+                Ordering::Relaxed,
+            );
         }
     }
 
@@ -222,12 +250,15 @@ impl<L: Ledger> Engine<L> {
                 .map(|(_, time)| *time);
         }
         let trouble = |store: &StoreStatus| match store.role {
-            StoreRole::Evicted => {
-                Some(format!("store {} has been evicted; add it again, or remove it", store.location))
-            }
+            StoreRole::Evicted => Some(format!(
+                "store {} has been evicted; add it again, or remove it",
+                store.location
+            )),
             StoreRole::Leaving => None,
             _ if !store.answering => store.last_error.clone(),
-            _ => store.behind.then(|| format!("store {} is catching up", store.location)),
+            _ => store
+                .behind
+                .then(|| format!("store {} is catching up", store.location)),
         };
         let problem = (self.log.read_only_reason())
             .or_else(|| self.failure.lock().as_ref().map(ToString::to_string))
@@ -238,8 +269,13 @@ impl<L: Ledger> Engine<L> {
             Some(_) => Health::Degraded,
             None => Health::Ok,
         };
-        let unflushed = || self.content.writing_bytes() + self.content.open_pack_bytes().1 + self.uncut_bytes();
-        let pending_bytes = if self.is_dirty() && !self.log.is_follower() { unflushed().max(1) as u64 } else { 0 };
+        let unflushed =
+            || self.content.writing_bytes() + self.content.open_pack_bytes().1 + self.uncut_bytes();
+        let pending_bytes = if self.is_dirty() && !self.log.is_follower() {
+            unflushed().max(1) as u64
+        } else {
+            0
+        };
         Status {
             health,
             problem,
@@ -253,6 +289,8 @@ impl<L: Ledger> Engine<L> {
     }
 
     fn uncut_bytes(&self) -> usize {
-        (0..SUFFIXES.len()).map(|tree| self.index.tree(tree).uncut_bytes()).sum()
+        (0..SUFFIXES.len())
+            .map(|tree| self.index.tree(tree).uncut_bytes())
+            .sum()
     }
 }

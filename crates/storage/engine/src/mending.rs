@@ -1,4 +1,5 @@
-//! Keeping the stores whole: catching up one that has returned, mending what reads found, and spreading objects anew.
+//! Keeping the stores whole: catching up one that has returned, mending what reads found, and
+//! spreading objects anew.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -39,8 +40,13 @@ impl<L: Ledger> Engine<L> {
     /// The runs and then the packs. An error ends it, and must not be taken for its end.
     pub fn objects(&self) -> impl Iterator<Item = Result<Object>> + use<L> {
         let held = Arc::new(self.index.hold_runs());
-        let runs: Vec<_> = held.objects().into_iter().map(|spread| Ok(Object::Run(held.clone(), spread))).collect();
-        runs.into_iter().chain(self.content.packs(None).map(|row| row.map(Object::Pack)))
+        let runs: Vec<_> = held
+            .objects()
+            .into_iter()
+            .map(|spread| Ok(Object::Run(held.clone(), spread)))
+            .collect();
+        runs.into_iter()
+            .chain(self.content.packs(None).map(|row| row.map(Object::Pack)))
     }
 
     fn is_authentic(&self, object: &Object, bytes: &[u8]) -> bool {
@@ -52,7 +58,9 @@ impl<L: Ledger> Engine<L> {
 
     pub fn inspect(&self, object: &Object) -> Inspection {
         self.log.env().rest();
-        let mut inspection = self.log.inspect(object.spread(), &|bytes| self.is_authentic(object, bytes));
+        let mut inspection = self
+            .log
+            .inspect(object.spread(), &|bytes| self.is_authentic(object, bytes));
         if let (Object::Run(held, spread), None) = (object, &inspection.object) {
             inspection.object = held.mirrored(spread);
         }
@@ -60,34 +68,55 @@ impl<L: Ledger> Engine<L> {
     }
 
     fn why_lost(&self, object: &Object, inspection: &Inspection) -> Error {
-        let (name, answered) =
-            (object.spread().id.name(), self.log.stores().iter().filter(|store| store.answering).count());
-        match inspection.is_partial {
-            true => Error::TooFewStores { needed: answered + 1, answered, causes: format!("to rebuild {name}") },
-            false => Error::Damaged(format!("{name} is past repair")),
+        let name = object.spread().id.name();
+        let answered = self
+            .log
+            .stores()
+            .iter()
+            .filter(|store| store.answering)
+            .count();
+        if inspection.is_partial {
+            Error::TooFewStores {
+                needed: answered + 1,
+                answered,
+                causes: format!("to rebuild {name}"),
+            }
+        } else {
+            Error::Damaged(format!("{name} is past repair"))
         }
     }
 
     pub(super) fn load(&self, object: &Object) -> Result<Bytes> {
         let inspection = self.inspect(object);
-        inspection.object.clone().ok_or_else(|| self.why_lost(object, &inspection))
+        inspection
+            .object
+            .clone()
+            .ok_or_else(|| self.why_lost(object, &inspection))
     }
 
     /// Returns why it could not be rebuilt, if another attempt might succeed.
     pub(super) fn mend(&self, object: &Object) -> Result<Option<Error>> {
         let inspection = self.inspect(object);
-        for (fault, _) in self.log.mend(&inspection, true)?.iter().filter(|(_, mended)| *mended) {
+        for (fault, _) in self
+            .log
+            .mend(&inspection, true)?
+            .iter()
+            .filter(|(_, mended)| *mended)
+        {
             tracing::info!("wrote {} to {} again", fault.object, fault.location);
         }
         if inspection.object.is_none() && !inspection.is_partial {
             self.note_loss(object)?;
         }
-        Ok((inspection.object.is_none() && inspection.is_partial).then(|| self.why_lost(object, &inspection)))
+        Ok((inspection.object.is_none() && inspection.is_partial)
+            .then(|| self.why_lost(object, &inspection)))
     }
 
     pub fn note_loss(&self, object: &Object) -> Result<()> {
-        *self.loss.lock() =
-            Some(format!("{} is past repair; `annal check` names the files", object.spread().id.name()));
+        *self.loss.lock() = Some(format!(
+            "{} is past repair; `annal check` names the files",
+            object.spread().id.name()
+        ));
         if let (Object::Pack(row), true) = (object, self.log.is_writable())
             && self.content.mark_lost(row)?
         {
@@ -96,27 +125,42 @@ impl<L: Ledger> Engine<L> {
         Ok(())
     }
 
-    /// Runs `work`, which makes rows stop naming the objects that it lists, and deletes those once that is durable.
-    pub(super) fn replacing(&self, work: impl FnOnce(&mut Vec<ObjectId>) -> Result<()>) -> Result<()> {
+    /// Runs `work`, which makes rows stop naming the objects that it lists, and deletes those once
+    /// that is durable.
+    pub(super) fn replacing(
+        &self,
+        work: impl FnOnce(&mut Vec<ObjectId>) -> Result<()>,
+    ) -> Result<()> {
         let mut needless = Vec::new();
         let done = work(&mut needless);
         if done.is_ok() {
-            needless.into_iter().for_each(|id| self.log.delete_object(id));
+            for id in needless {
+                self.log.delete_object(id);
+            }
         } else {
             self.advance();
-            needless.into_iter().for_each(|id| self.log.delete_later(id));
+            for id in needless {
+                self.log.delete_later(id);
+            }
             self.survey_later();
         }
         done
     }
 
     pub fn require_open(&self) -> Result<()> {
-        if self.closing.load(Ordering::Relaxed) { Err(Error::Closing) } else { Ok(()) }
+        if self.closing.load(Ordering::Relaxed) {
+            Err(Error::Closing)
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn mend_suspects(&self) -> Result<()> {
         let suspects = self.log.take_suspects();
-        for object in self.objects().take(if suspects.is_empty() { 0 } else { usize::MAX }) {
+        for object in self
+            .objects()
+            .take(if suspects.is_empty() { 0 } else { usize::MAX })
+        {
             let object = object?;
             if suspects.contains(&object.spread().id) {
                 self.require_open()?;
@@ -126,25 +170,36 @@ impl<L: Ledger> Engine<L> {
         Ok(())
     }
 
-    /// Compares the stores that are up with what they should hold, writes what they lack, and removes strays.
+    /// Compares the stores that are up with what they should hold, writes what they lack, and
+    /// removes strays.
     pub fn catch_up(&self, progress: Progress) -> Result<()> {
         let _one_at_a_time = self.mending.lock();
         let mut survey = self.log.begin_survey();
         if self.log.has_returned_store() {
-            // This leaves no record that a store missed in use, and no object that it missed unnamed.
+            // This leaves no record that a store missed in use, and no object that it missed
+            // unnamed.
             self.checkpoint_all()?;
             self.index.await_compaction();
         }
         let objects: Vec<Object> = self.objects().collect::<Result<_>>()?;
         survey.list()?;
-        let live: HashSet<ObjectId> =
-            objects.iter().map(|object| object.spread().id).chain(self.opening_runs.iter().copied()).collect();
+        let live: HashSet<ObjectId> = objects
+            .iter()
+            .map(|object| object.spread().id)
+            .chain(self.opening_runs.iter().copied())
+            .collect();
         // An object is a stray only once a durable record says so.
         self.sync().and_then(|()| self.log.sync())?;
         self.log.remove_strays(&survey, &live)?;
-        let lacking: Vec<Object> =
-            objects.into_iter().filter(|object| self.log.is_lacking(&survey, object.spread())).collect();
-        let (total, mut done) = (lacking.iter().map(|object| u64::from(object.spread().bytes)).sum(), 0);
+        let lacking: Vec<Object> = objects
+            .into_iter()
+            .filter(|object| self.log.is_lacking(&survey, object.spread()))
+            .collect();
+        let total = lacking
+            .iter()
+            .map(|object| u64::from(object.spread().bytes))
+            .sum();
+        let mut done = 0;
         let mut unfinished = None;
         for object in lacking {
             self.require_open()?;
@@ -152,13 +207,15 @@ impl<L: Ledger> Engine<L> {
             done += u64::from(object.spread().bytes);
             progress(done, total);
         }
-        unfinished.map_or(Ok(()), Err)?;
+        if let Some(error) = unfinished {
+            return Err(error);
+        }
         survey.conclude();
         Ok(())
     }
 
-    /// Spreads every object over the present stores, and then lets go of those that are leaving. What is done is
-    /// durable as it goes, so after a crash this carries on where it was.
+    /// Spreads every object over the present stores, and then lets go of those that are leaving.
+    /// What is done is durable as it goes, so after a crash this carries on where it was.
     pub fn respread(&self, progress: Progress) -> Result<()> {
         let _one_at_a_time = self.relocating.lock();
         let is_astray = |spread: &Spread| !self.log.is_well_spread(spread);
@@ -171,14 +228,17 @@ impl<L: Ledger> Engine<L> {
             .packs(None)
             .filter(|row| row.as_ref().map_or(true, |row| is_astray(&row.spread)))
             .collect::<Result<Vec<_>>>()?;
-        let (total, mut done, mut lost) = (packs.iter().map(|row| u64::from(row.spread.bytes)).sum(), 0, Ok(()));
+        let total = packs.iter().map(|row| u64::from(row.spread.bytes)).sum();
+        let mut done = 0;
+        let mut lost = Ok(());
         for batch in packs.chunks(PACKS_PER_FLUSH) {
             self.replacing(|replaced| {
                 for row in batch {
                     self.require_open()?;
                     match self.load(&Object::Pack(row.clone())) {
                         Ok(bytes) => {
-                            self.content.relocate(row, self.log.put_whole_object(Shelf::Pack, &bytes)?)?;
+                            self.content
+                                .relocate(row, self.log.put_whole_object(Shelf::Pack, &bytes)?)?;
                             self.advance();
                             replaced.push(row.spread.id);
                         }
@@ -187,14 +247,25 @@ impl<L: Ledger> Engine<L> {
                     done += u64::from(row.spread.bytes);
                     progress(done, total);
                 }
-                // From here on no writer looks for the old objects, even one that salvages a damaged journal.
-                if replaced.is_empty() { Ok(()) } else { self.checkpoint_all() }
+                // From here on no writer looks for the old objects, even one that salvages a
+                // damaged journal.
+                if replaced.is_empty() {
+                    Ok(())
+                } else {
+                    self.checkpoint_all()
+                }
             })?;
         }
-        self.index.respread(&is_astray, &|held, spread| self.load(&Object::Run(held.clone(), spread.clone())))?;
+        self.index.respread(&is_astray, &|held, spread| {
+            self.load(&Object::Run(held.clone(), spread.clone()))
+        })?;
         self.count_stored_bytes();
         lost?;
-        if self.log.has_leaving_store() { self.sync().and_then(|()| self.log.dismiss_leaving()) } else { Ok(()) }
+        if self.log.has_leaving_store() {
+            self.sync().and_then(|()| self.log.dismiss_leaving())
+        } else {
+            Ok(())
+        }
     }
 
     /// Verifies the labels and the journal, in the stores and in their copies.
@@ -207,7 +278,9 @@ impl<L: Ledger> Engine<L> {
 
     /// Writes an object again to each copy that has it wrong.
     pub(super) fn mend_copies(&self, object: &Object) -> Result<()> {
-        let faults = self.log.mend_copies(&self.log.answering_copies(), &self.inspect(object), true)?;
+        let faults =
+            self.log
+                .mend_copies(&self.log.answering_copies(), &self.inspect(object), true)?;
         for (fault, _) in faults.iter().filter(|(_, mended)| *mended) {
             tracing::info!("wrote {} to {} again", fault.object, fault.location);
         }
@@ -215,25 +288,39 @@ impl<L: Ledger> Engine<L> {
     }
 
     pub fn ship_if_trailing(&self) -> Result<()> {
-        if self.log.has_trailing_copy() { self.ship(&mut |_, _| {}) } else { Ok(()) }
+        if self.log.has_trailing_copy() {
+            self.ship(&mut |_, _| {})
+        } else {
+            Ok(())
+        }
     }
 
     fn gather_shipment(&self) -> Result<(annal_log::Shipment, Vec<Object>)> {
         for _ in 0..SHIPPING_ATTEMPTS {
             self.log.require_writable()?;
             let runs = self.index.settled_objects();
-            let Some(shipment) = self.log.begin_shipment()? else { continue };
+            let Some(shipment) = self.log.begin_shipment()? else {
+                continue;
+            };
             let objects = self.objects().collect::<Result<Vec<_>>>()?;
             // The same runs before and after are the ones that the shipment's checkpoint names.
-            if objects.iter().map(Object::spread).filter(|spread| spread.id.shelf == Shelf::Run).eq(&runs) {
+            if objects
+                .iter()
+                .map(Object::spread)
+                .filter(|spread| spread.id.shelf == Shelf::Run)
+                .eq(&runs)
+            {
                 return Ok((shipment, objects));
             }
         }
-        Err(Error::Invalid("checkpoints came too quickly for a copy to be made between them".into()))
+        Err(Error::Invalid(
+            "checkpoints came too quickly for a copy to be made between them".into(),
+        ))
     }
 
     /// While it lasts, no object is moved or deleted.
-    pub fn hold_objects(&self) -> impl Drop {
+    #[must_use]
+    pub fn hold_objects(&self) -> impl Sized {
         self.relocating.lock()
     }
 
@@ -246,8 +333,12 @@ impl<L: Ledger> Engine<L> {
     pub fn ship(&self, progress: Progress) -> Result<()> {
         let _nothing_moves = self.relocating.lock();
         let (shipment, objects) = self.gather_shipment()?;
-        let spreads: Vec<Spread> = objects.iter().map(|object| object.spread().clone()).collect();
-        let (total, mut done) = (spreads.iter().map(|spread| u64::from(spread.bytes)).sum(), 0);
+        let spreads: Vec<Spread> = objects
+            .iter()
+            .map(|object| object.spread().clone())
+            .collect();
+        let total = spreads.iter().map(|spread| u64::from(spread.bytes)).sum();
+        let mut done = 0;
         self.log.ship(&shipment, &spreads, &mut |at| {
             done += u64::from(spreads[at].bytes);
             progress(done, total);

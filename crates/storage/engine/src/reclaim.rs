@@ -1,4 +1,5 @@
-//! Giving space back: deleting packs that hold nothing, rewriting those that hold little, and purging the index.
+//! Giving space back: deleting packs that hold nothing, rewriting those that hold little, and
+//! purging the index.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +13,8 @@ use crate::{Engine, Ledger, Need, Object, Progress, Refusal};
 /// Each flush leaves a small pack at worst. Once there are this many, they are worth joining.
 const SMALL_PACKS_JOINED: usize = 16;
 const SMALL_PACK_BYTES: u32 = 1 << 20;
-/// How much is stored twice while packs are rewritten: a quarter of the free space, within these. The least fits the
-/// margin that writers leave free.
+/// How much is stored twice while packs are rewritten: a quarter of the free space, within these.
+/// The least fits the margin that writers leave free.
 const BYTES_PER_STEP: (u64, u64) = (8 << 20, 256 << 20);
 /// For the checkpoint after a step.
 const SPARE_BYTES: u64 = 2 << 20;
@@ -41,14 +42,18 @@ pub struct Reclaimed {
 impl Thoroughness {
     fn rewrites(self, pack: &PackUse) -> bool {
         let live_percent = pack.live_bytes * 100 / u64::from(pack.row.spread.bytes).max(1);
-        pack.has_garbage() && (self == Self::Erasing || live_percent < if self == Self::Asked { 90 } else { 60 })
+        pack.has_garbage()
+            && (self == Self::Erasing || live_percent < if self == Self::Asked { 90 } else { 60 })
     }
 }
 
 impl<L: Ledger> Engine<L> {
     /// Whether every store of the volume takes part in what is written now.
     pub fn has_every_store(&self) -> bool {
-        self.log.stores().iter().all(|store| store.role != annal_log::StoreRole::Member || store.answering)
+        self.log
+            .stores()
+            .iter()
+            .all(|store| store.role != annal_log::StoreRole::Member || store.answering)
     }
 
     /// Whether the store has returned whose absence cut the last collection short.
@@ -56,8 +61,9 @@ impl<L: Ledger> Engine<L> {
         self.reclaim_awaits_stores.load(Ordering::Relaxed) && self.has_every_store()
     }
 
-    /// Frees the content that no row refers to. `roots` visits what rows do refer to, in a pass that begins after
-    /// `frontier` was taken, and during which `held` keeps every row from vanishing. `pace` is called for each step.
+    /// Frees the content that no row refers to. `roots` visits what rows do refer to, in a pass
+    /// that begins after `frontier` was taken, and during which `held` keeps every row from
+    /// vanishing. `pace` is called for each step.
     pub fn collect_content<E: From<Error> + From<Refusal>>(
         self: &Arc<Self>,
         (frontier, held): (Frontier, impl Sized),
@@ -83,22 +89,32 @@ impl<L: Ledger> Engine<L> {
         let live_bytes = packs.iter().map(|pack| pack.live_bytes).sum();
         let mut left = self.reclaim(packs, how, progress)?;
         if is_short && left.is_none() {
-            left = Some(Error::Invalid("files that were being written held up some of it".into()));
+            left = Some(Error::Invalid(
+                "files that were being written held up some of it".into(),
+            ));
         }
         Ok(Reclaimed { live_bytes, left })
     }
 
     /// Returns why a pack that should have been rewritten is still there.
-    fn reclaim(&self, packs: Vec<PackUse>, how: Thoroughness, progress: Progress) -> Result<Option<Error>> {
+    fn reclaim(
+        &self,
+        packs: Vec<PackUse>,
+        how: Thoroughness,
+        progress: Progress,
+    ) -> Result<Option<Error>> {
         let is_small = |pack: &PackUse| pack.row.spread.bytes < SMALL_PACK_BYTES;
-        let (empty, mut used): (Vec<_>, Vec<_>) = packs.into_iter().partition(|pack| pack.live_bytes == 0);
+        let (empty, mut used): (Vec<_>, Vec<_>) =
+            packs.into_iter().partition(|pack| pack.live_bytes == 0);
         self.delete_packs(&empty)?;
         let joins = used.iter().filter(|pack| is_small(pack)).count() >= SMALL_PACKS_JOINED;
         used.retain(|pack| how.rewrites(pack) || (joins && is_small(pack)));
         // On a full disk, those that need least room make room for the others.
         used.sort_by_key(|pack| pack.live_bytes);
-        let (total, mut done) = (used.iter().map(|pack| pack.live_bytes).sum(), 0);
-        let (mut emptied, mut left) = (Vec::<PackUse>::new(), None);
+        let total = used.iter().map(|pack| pack.live_bytes).sum();
+        let mut done = 0;
+        let mut emptied = Vec::<PackUse>::new();
+        let mut left = None;
         self.reclaim_awaits_stores.store(false, Ordering::Relaxed);
         let degraded = || {
             self.reclaim_awaits_stores.store(true, Ordering::Relaxed);
@@ -106,10 +122,19 @@ impl<L: Ledger> Engine<L> {
         };
         let step_bytes = (self.renew_credit() / 4).clamp(BYTES_PER_STEP.0, BYTES_PER_STEP.1);
         for pack in used.into_iter().map(Some).chain([None]) {
-            let pending: u64 = emptied.iter().chain(&pack).map(|pack| pack.live_bytes).sum();
+            let pending: u64 = emptied
+                .iter()
+                .chain(&pack)
+                .map(|pack| pack.live_bytes)
+                .sum();
             if pack.is_none() || pending > step_bytes {
-                // With a record alone, whoever salvages a damaged journal could look for chunks in their old places.
-                if emptied.is_empty() { self.sync() } else { self.checkpoint_all() }?;
+                // With a record alone, whoever salvages a damaged journal could look for chunks in
+                // their old places.
+                if emptied.is_empty() {
+                    self.sync()
+                } else {
+                    self.checkpoint_all()
+                }?;
                 if !emptied.is_empty() && !self.has_every_store() {
                     return Ok(Some(degraded()));
                 }
@@ -128,7 +153,11 @@ impl<L: Ledger> Engine<L> {
                     <= space.free_bytes + space.reserve_bytes
             });
             let no_room = || Error::Invalid("the disk is too full to rewrite a pack".into());
-            match if has_room { self.load_pack(&pack.row) } else { Err(no_room()) } {
+            match if has_room {
+                self.load_pack(&pack.row)
+            } else {
+                Err(no_room())
+            } {
                 Ok(object) => {
                     self.content.repack(&pack.row, &object)?;
                     self.advance();
@@ -155,9 +184,16 @@ impl<L: Ledger> Engine<L> {
         self.require_open()?;
         self.advance();
         self.sync()?; // No record may lose a pack and keep a place in it.
-        let rows = packs.iter().map(|pack| self.content.current_row(&pack.row)).collect::<Result<Vec<_>>>()?;
+        let rows = packs
+            .iter()
+            .map(|pack| self.content.current_row(&pack.row))
+            .collect::<Result<Vec<_>>>()?;
         self.replacing(|removed| {
-            rows.iter().try_for_each(|row| self.content.remove_pack(row).map(|()| removed.push(row.spread.id)))?;
+            for row in rows.iter() {
+                self.content
+                    .remove_pack(row)
+                    .map(|()| removed.push(row.spread.id))?;
+            }
             self.advance();
             self.sync() // From here on no writer looks for them, and a crash leaves only strays.
         })?;
@@ -174,7 +210,9 @@ impl<L: Ledger> Engine<L> {
         let mut waited = Duration::ZERO;
         while self.index.has_retired() {
             if waited > SCANS_END_WITHIN {
-                return Err(Error::Invalid("a long read still holds an old part of the index".into()));
+                return Err(Error::Invalid(
+                    "a long read still holds an old part of the index".into(),
+                ));
             }
             self.log.env().sleep(LOOK_FOR_SCANS_EVERY);
             waited += LOOK_FOR_SCANS_EVERY;

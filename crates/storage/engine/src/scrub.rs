@@ -30,9 +30,10 @@ impl<L: Ledger> Engine<L> {
     pub(super) fn load_scrub(&self) -> Result<()> {
         match self.index.tree(PACKS).get(KEY)? {
             Some(row) => *self.scrub.lock() = decode(&row)?,
-            None if self.log.is_writable() => {
-                self.save_scrub(Scrub { ended: self.log.env().wall(), ..Scrub::default() })
-            }
+            None if self.log.is_writable() => self.save_scrub(Scrub {
+                ended: self.log.env().wall(),
+                ..Scrub::default()
+            }),
             None => {}
         }
         Ok(())
@@ -49,18 +50,27 @@ impl<L: Ledger> Engine<L> {
         self.log.env().wall().abs_diff(self.scrub.lock().ended) >= EVERY_NANOS as u64
     }
 
-    /// Reads one pack, or after the last, the runs, labels and journal. Returns whether those need writing again.
+    /// Reads one pack, or after the last, the runs, labels and journal. Returns whether those need
+    /// writing again.
     pub(super) fn scrub_step(&self) -> Result<bool> {
         let mut scrub = self.scrub.lock().clone();
         let verify = |object: &Object, remote_too| {
             if !self.log.looks_sound(object.spread(), remote_too) {
                 self.mend(object)?;
             }
-            if self.log.copies_look_sound(object.spread(), remote_too) { Ok(()) } else { self.mend_copies(object) }
+            if self.log.copies_look_sound(object.spread(), remote_too) {
+                Ok(())
+            } else {
+                self.mend_copies(object)
+            }
         };
         if let Some(row) = self.content.packs(scrub.cursor).next().transpose()? {
-            (scrub.cursor, scrub.packs_read) = (Some(row.id), scrub.packs_read + 1);
-            verify(&Object::Pack(row), self.log.env().random::<1>()[0].is_multiple_of(REMOTE_SAMPLE))?;
+            scrub.cursor = Some(row.id);
+            scrub.packs_read += 1;
+            verify(
+                &Object::Pack(row),
+                self.log.env().random::<1>()[0].is_multiple_of(REMOTE_SAMPLE),
+            )?;
             if scrub.packs_read.is_multiple_of(PACKS_BETWEEN_SAVES) {
                 self.save_scrub(scrub)
             } else {
@@ -68,15 +78,25 @@ impl<L: Ledger> Engine<L> {
             }
             return Ok(false);
         }
-        let mut runs = self.objects().flatten().take_while(|object| matches!(object, Object::Run(..)));
-        runs.try_for_each(|run| verify(&run, true))?;
+        let runs = self
+            .objects()
+            .flatten()
+            .take_while(|object| matches!(object, Object::Run(..)));
+        for run in runs {
+            verify(&run, true)?;
+        }
         let mut faults = self.log.inspect_journal()?;
         // A round of copying that is under way can only cause a needless renewal.
         faults.extend(self.log.inspect_copies().1);
         let ended = self.log.env().wall();
         let last = |store: annal_log::StoreStatus| {
-            let earlier = scrub.stores.iter().find(|(location, _)| *location == store.location).map(|(_, time)| *time);
-            let was_read = store.answering && matches!(store.role, StoreRole::Member | StoreRole::Copy);
+            let earlier = scrub
+                .stores
+                .iter()
+                .find(|(location, _)| *location == store.location)
+                .map(|(_, time)| *time);
+            let was_read =
+                store.answering && matches!(store.role, StoreRole::Member | StoreRole::Copy);
             Some((store.location, if was_read { ended } else { earlier? }))
         };
         self.save_scrub(Scrub {

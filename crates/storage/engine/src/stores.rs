@@ -2,23 +2,36 @@
 
 use std::sync::Arc;
 
-use annal_log::{Cost, Result};
+use annal_log::{Result, Stretched};
 use annal_store::Store;
 
 use crate::{Engine, Ledger};
 
 pub enum StoreChange {
-    Add { store: Arc<dyn Store>, need: Option<usize> },
+    Add {
+        store: Arc<dyn Store>,
+        need: Option<usize>,
+    },
     AddCopy(Arc<dyn Store>),
-    Remove { location: String, need: Option<usize> },
-    Replace { location: String, store: Arc<dyn Store> },
+    Remove {
+        location: String,
+        need: Option<usize>,
+    },
+    Replace {
+        location: String,
+        store: Arc<dyn Store>,
+    },
     Need(usize),
 }
 
 impl<L: Ledger> Engine<L> {
-    /// Returns once the data is spread. If it is cut short after the list of stores has changed, a mount finishes it.
-    /// `progress` gets the bytes done and the bytes in all, for each stage.
-    pub fn change_stores(&self, change: StoreChange, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
+    /// Returns once the data is spread. If it is cut short after the list of stores has changed, a
+    /// mount finishes it. `progress` gets the bytes done and the bytes in all, for each stage.
+    pub fn change_stores(
+        &self,
+        change: StoreChange,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<()> {
         let log = &self.log;
         log.require_writable()?;
         // Nothing that is being spread may finish under a list other than the one it began with.
@@ -27,10 +40,12 @@ impl<L: Ledger> Engine<L> {
             StoreChange::Add { store, need } => log.add_store(store, need, false),
             StoreChange::AddCopy(store) => log.add_store(store, None, true),
             StoreChange::Remove { location, need } => log.remove_store(&location, need),
-            // A store that still answers may hold what the others cannot rebuild, so it is read until it is not needed.
+            // A store that still answers may hold what the others cannot rebuild, so it is read
+            // until it is not needed.
             StoreChange::Replace { location, store } if log.is_answering_member(&location) => {
                 let need = Some(log.need());
-                log.add_store(store, need, false).and_then(|()| log.remove_store(&location, need))
+                log.add_store(store, need, false)
+                    .and_then(|()| log.remove_store(&location, need))
             }
             StoreChange::Replace { location, store } => log.replace_store(&location, store),
             StoreChange::Need(need) => log.set_need(need),
@@ -42,16 +57,22 @@ impl<L: Ledger> Engine<L> {
         self.respread(progress)?;
         self.catch_up(progress)?;
         self.renew_credit();
-        if log.has_trailing_copy() { self.ship(progress) } else { Ok(()) }
+        if log.has_trailing_copy() {
+            self.ship(progress)
+        } else {
+            Ok(())
+        }
     }
 
-    /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable through `old`.
-    pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &[u8], Cost)>) -> Result<()> {
+    /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable
+    /// through `old`.
+    pub fn change_slots(&self, old: Option<&str>, new: Option<(&str, &Stretched)>) -> Result<()> {
         self.log.change_slots(old, new)?;
         // This puts all that is still to come in runs under the new key.
         self.checkpoint_all()?;
         if self.log.has_trailing_copy() {
-            // A copy that is away gets the new label when it returns, and `status` shows it meanwhile.
+            // A copy that is away gets the new label when it returns, and `status` shows it
+            // meanwhile.
             let _ = self.ship(&mut |_, _| {});
         }
         Ok(())

@@ -12,7 +12,8 @@ use crate::{Engine, Ledger};
 /// With a tick each second, this leaves a flush 2 s to finish within the 5 s that a crash may lose.
 const FLUSH_EVERY: Duration = Duration::from_millis(1900);
 const STORES_EVERY_TICKS: u64 = 3;
-/// For a follower, while nothing changes and nothing is read. Each look is two listings, which S3 charges for.
+/// For a follower, while nothing changes and nothing is read. Each look is two listings, which S3
+/// charges for.
 const IDLE_EVERY_TICKS: u64 = 30;
 const COPIES_EVERY_TICKS: u64 = 10;
 /// How long a survey that failed is left before it is tried again.
@@ -22,7 +23,8 @@ const RECORDS_PER_CHECKPOINT: [usize; 2] = [100_000, 1000];
 /// A compaction up to this size is not worth leaving to the next mount.
 const ROWS_COMPACTED_AT_CLOSE: u64 = 50_000;
 
-/// Each kind of chore runs once at a time, on a thread of its own, so that a slow one holds up no other.
+/// Each kind of chore runs once at a time, on a thread of its own, so that a slow one holds up no
+/// other.
 #[derive(Default)]
 pub(super) struct Chores {
     flush: AtomicBool,
@@ -33,7 +35,8 @@ pub(super) struct Chores {
     copies: AtomicBool,
     collection: AtomicBool,
     ticks: AtomicU64,
-    /// The tick from which the stores are to be surveyed. It starts at 0, since much may have happened unseen.
+    /// The tick from which the stores are to be surveyed. It starts at 0, since much may have
+    /// happened unseen.
     survey_from: AtomicU64,
     /// For a follower: when it last found a change or was read, and when it last looked.
     active_at: AtomicU64,
@@ -94,7 +97,10 @@ impl<L: Ledger> Engine<L> {
             );
         }
         if self.log.is_follower() && (self.log.is_local() || self.should_follow(ticks)) {
-            self.start(|chores| &chores.stores, move |engine| engine.follow_and_rest(ticks));
+            self.start(
+                |chores| &chores.stores,
+                move |engine| engine.follow_and_rest(ticks),
+            );
         }
         if !self.log.is_writable() {
             return;
@@ -117,7 +123,10 @@ impl<L: Ledger> Engine<L> {
                 && (self.is_dirty() || flusher.needs_closing || self.failure.lock().is_some())
         };
         if self.flusher.try_lock().is_some_and(is_due) {
-            self.start(|chores| &chores.flush, move |engine| engine.flush_or_close());
+            self.start(
+                |chores| &chores.flush,
+                move |engine| engine.flush_or_close(),
+            );
         }
         if self.needs_checkpoint() {
             self.start_checkpoint();
@@ -125,33 +134,55 @@ impl<L: Ledger> Engine<L> {
         if self.index.wants_compaction() || self.index.has_retired() {
             self.start(
                 |chores| &chores.compaction,
-                |engine| engine.index.compact(u64::MAX).and_then(|()| engine.index.delete_retired()),
+                |engine| {
+                    engine
+                        .index
+                        .compact(u64::MAX)
+                        .and_then(|()| engine.index.delete_retired())
+                },
             );
         }
         let survey_from = self.chores.survey_from.load(Ordering::Relaxed);
-        let survey = ticks >= survey_from || (survey_from == u64::MAX && self.log.has_returned_store());
+        let survey =
+            ticks >= survey_from || (survey_from == u64::MAX && self.log.has_returned_store());
         if survey || self.log.has_suspects() || self.scrub_is_due() {
             self.start(|chores| &chores.mending, move |engine| engine.tend(survey));
         }
         if ticks.is_multiple_of(COPIES_EVERY_TICKS) && self.log.has_trailing_copy() {
-            self.start(|chores| &chores.copies, |engine| engine.ship(&mut |_, _| {}));
+            self.start(
+                |chores| &chores.copies,
+                |engine| engine.ship(&mut |_, _| {}),
+            );
         }
     }
 
-    /// Flushes if nothing has changed since the last call. Most kernels keep `sync` from a daemon, so this is what
-    /// stores the changes before one. Only folders get it, since S3 charges for each request.
+    /// Flushes if nothing has changed since the last call. Most kernels keep `sync` from a daemon,
+    /// so this is what stores the changes before one. Only folders get it, since S3 charges for
+    /// each request.
     pub fn flush_if_quiet(self: &Arc<Self>) {
         let applied = self.applied.load(Ordering::Acquire);
-        let is_quiet = self.chores.seen_at_last_look.swap(applied, Ordering::Relaxed) == applied;
+        let is_quiet = self
+            .chores
+            .seen_at_last_look
+            .swap(applied, Ordering::Relaxed)
+            == applied;
         // One that has failed is left to the ticks.
         let was_tried = self.chores.flushed_in_pause.load(Ordering::Relaxed) == applied;
-        if !is_quiet || was_tried || !self.is_dirty() || !self.log.is_writable() || !self.log.is_local() {
+        if !is_quiet
+            || was_tried
+            || !self.is_dirty()
+            || !self.log.is_writable()
+            || !self.log.is_local()
+        {
             return;
         }
         self.start(
             |chores| &chores.flush,
             move |engine| {
-                engine.chores.flushed_in_pause.store(applied, Ordering::Relaxed);
+                engine
+                    .chores
+                    .flushed_in_pause
+                    .store(applied, Ordering::Relaxed);
                 engine.sync()
             },
         );
@@ -160,7 +191,9 @@ impl<L: Ledger> Engine<L> {
     /// The longer a follower has been idle, the less often it looks.
     fn should_follow(&self, ticks: u64) -> bool {
         let chores = &self.chores;
-        if !chores.is_standby.load(Ordering::Relaxed) && self.log.env().had_request_within(Duration::from_secs(2)) {
+        if !chores.is_standby.load(Ordering::Relaxed)
+            && self.log.env().had_request_within(Duration::from_secs(2))
+        {
             chores.active_at.store(ticks, Ordering::Relaxed);
         }
         let followed_at = chores.followed_at.load(Ordering::Relaxed);
@@ -169,7 +202,9 @@ impl<L: Ledger> Engine<L> {
     }
 
     fn follow_and_rest(&self, ticks: u64) -> Result<()> {
-        let followed = self.follow().inspect_err(|error| self.warn_once(error.clone()));
+        let followed = self
+            .follow()
+            .inspect_err(|error| self.warn_once(error.clone()));
         if followed != Ok(false) {
             self.chores.active_at.store(ticks, Ordering::Relaxed);
         }
@@ -196,37 +231,56 @@ impl<L: Ledger> Engine<L> {
 
     fn tend(&self, survey: bool) -> Result<()> {
         if survey {
-            let done = self.catch_up(&mut |_, _| {}).and_then(|()| self.respread(&mut |_, _| {}));
+            let done = self
+                .catch_up(&mut |_, _| {})
+                .and_then(|()| self.respread(&mut |_, _| {}));
             let retry = self.chores.ticks.load(Ordering::Relaxed) + RETRY_TICKS;
-            self.chores.survey_from.store(if done.is_ok() { u64::MAX } else { retry }, Ordering::Relaxed);
+            self.chores.survey_from.store(
+                if done.is_ok() { u64::MAX } else { retry },
+                Ordering::Relaxed,
+            );
             done.unwrap_or_else(|error| self.warn_once(error));
         }
         // A pack that is deleted meanwhile would look lost.
         let _no_deletion = self.mending.lock();
         self.mend_suspects()?;
-        if self.scrub_is_due() && self.scrub_step()? { self.renew_journal() } else { Ok(()) }
+        if self.scrub_is_due() && self.scrub_step()? {
+            self.renew_journal()
+        } else {
+            Ok(())
+        }
     }
 
     /// Has the stores surveyed soon, in case a change to them is not finished.
     pub fn survey_later(&self) {
-        self.chores.survey_from.store(self.chores.ticks.load(Ordering::Relaxed) + RETRY_TICKS, Ordering::Relaxed);
+        self.chores.survey_from.store(
+            self.chores.ticks.load(Ordering::Relaxed) + RETRY_TICKS,
+            Ordering::Relaxed,
+        );
     }
 
-    /// Writes the labels again, and makes the old records needless, which is simpler than copying them.
+    /// Writes the labels again, and makes the old records needless, which is simpler than copying
+    /// them.
     pub fn renew_journal(&self) -> Result<()> {
-        self.log.rewrite_labels().and_then(|()| self.checkpoint_all())
+        self.log
+            .rewrite_labels()
+            .and_then(|()| self.checkpoint_all())
     }
 
     pub(super) fn needs_checkpoint(&self) -> bool {
         self.index.is_frozen()
             || self.journal_bytes.load(Ordering::Relaxed) > self.fresh_budget_bytes
-            || self.journal_records.load(Ordering::Relaxed) > RECORDS_PER_CHECKPOINT[usize::from(!self.log.is_local())]
+            || self.journal_records.load(Ordering::Relaxed)
+                > RECORDS_PER_CHECKPOINT[usize::from(!self.log.is_local())]
             || self.index.fresh_bytes() > self.fresh_budget_bytes / 4 * 3
             || self.index.wants_checkpoint()
     }
 
     pub(super) fn start_checkpoint(self: &Arc<Self>) {
-        self.start(|chores| &chores.checkpoint, move |engine| engine.checkpoint(|| engine.needs_checkpoint()));
+        self.start(
+            |chores| &chores.checkpoint,
+            move |engine| engine.checkpoint(|| engine.needs_checkpoint()),
+        );
     }
 
     /// Waits for a checkpoint that is running, and then makes one if it is still `wanted`.
@@ -237,7 +291,9 @@ impl<L: Ledger> Engine<L> {
         }
         let mut flusher = self.flusher.lock();
         self.flush(&mut flusher, true)?;
-        let cut = flusher.frozen_at.expect("the flush froze the trees, or they were frozen");
+        let cut = flusher
+            .frozen_at
+            .expect("the flush froze the trees, or they were frozen");
         drop(flusher);
         let result = self.index.checkpoint(cut);
         if !self.index.is_frozen() {
@@ -269,7 +325,11 @@ impl<L: Ledger> Engine<L> {
         // From here on everything is durable, and a failure only makes the next mount slower.
         drop((self.mending.lock(), self.relocating.lock()));
         let unchanged = self.index.fresh_bytes() == 0 && !self.index.is_frozen();
-        let checkpointed = if unchanged { Ok(()) } else { self.checkpoint_all() };
+        let checkpointed = if unchanged {
+            Ok(())
+        } else {
+            self.checkpoint_all()
+        };
         let tidied = checkpointed.and_then(|()| {
             self.index.await_compaction();
             self.index.interrupt_compaction(false);
@@ -278,7 +338,8 @@ impl<L: Ledger> Engine<L> {
             compacted.and_then(|()| self.index.delete_retired())
         });
         if self.log.has_trailing_copy() {
-            self.ship(&mut |_, _| {}).unwrap_or_else(|error| tracing::warn!("a copy is left behind: {error}"));
+            self.ship(&mut |_, _| {})
+                .unwrap_or_else(|error| tracing::warn!("a copy is left behind: {error}"));
         }
         let _no_checkpoint = self.checkpointing.lock();
         let _no_flush = self.flusher.lock();

@@ -1,7 +1,8 @@
 //! Ending a command's work when nobody waits for its answer any more.
 //!
-//! A search may run for minutes without a reply that could fail, so the code that reads rows asks here instead. It
-//! covers only the command's own thread: a flush or a checkpoint that the command starts is for everyone.
+//! A search may run for minutes without a reply that could fail, so the code that reads rows asks
+//! here instead. It covers only the command's own thread: a flush or a checkpoint that the command
+//! starts is for everyone.
 
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
@@ -28,7 +29,12 @@ fn with_watch<T>(watch: Option<Watch>, work: impl FnOnce() -> T) -> T {
 
 /// Runs `work`, in which [`is_interrupted`] turns true soon after `has_gone` does.
 pub fn interruptible<T>(has_gone: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> T {
-    let watch = Watch { has_gone: Box::new(has_gone), is_interrupted: false, checks: 0, asked: Instant::now() };
+    let watch = Watch {
+        has_gone: Box::new(has_gone),
+        is_interrupted: false,
+        checks: 0,
+        asked: Instant::now(),
+    };
     with_watch(Some(watch), work)
 }
 
@@ -42,7 +48,9 @@ pub fn is_interrupted() -> bool {
     WATCH.with_borrow_mut(|watch| {
         let Some(watch) = watch else { return false };
         watch.checks = watch.checks.wrapping_add(1);
-        if !watch.is_interrupted && watch.checks.is_multiple_of(CHECKS_PER_CLOCK) && watch.asked.elapsed() >= ASK_EVERY
+        if !watch.is_interrupted
+            && watch.checks.is_multiple_of(CHECKS_PER_CLOCK)
+            && watch.asked.elapsed() >= ASK_EVERY
         {
             watch.is_interrupted = (watch.has_gone)();
             watch.asked = Instant::now();

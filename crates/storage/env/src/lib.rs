@@ -1,7 +1,8 @@
 //! The clock, randomness and threads.
 //!
-//! Every layer takes these from an [`Env`] and never from the operating system, so a test can run the real code and
-//! replay it from a seed. An async runtime was rejected: the hot path is a blocking kernel request.
+//! Every layer takes these from an [`Env`] and never from the operating system, so a test can run
+//! the real code and replay it from a seed. An async runtime was rejected: the hot path is a
+//! blocking kernel request.
 
 mod interruption;
 mod pool;
@@ -56,7 +57,11 @@ impl Env {
     }
 
     pub fn new(clock: Arc<dyn Clock>, random: Arc<dyn Random>, threads: Arc<dyn Threads>) -> Self {
-        Self { clock, random, threads }
+        Self {
+            clock,
+            random,
+            threads,
+        }
     }
 
     pub fn wall(&self) -> WallNanos {
@@ -73,7 +78,9 @@ impl Env {
 
     /// How long this thread has had a processor.
     pub fn thread_time(&self) -> Duration {
-        rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+        rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime)
+            .try_into()
+            .unwrap_or_default()
     }
 
     pub fn give_way(&self) {
@@ -96,7 +103,8 @@ impl Env {
         self.threads.hurry(span);
     }
 
-    /// In the background, sleeps a little if requests are coming. Call it often, with no lock that a short one takes.
+    /// In the background, sleeps a little if requests are coming. Call it often, with no lock that
+    /// a short one takes.
     pub fn rest(&self) {
         self.threads.rest();
     }
@@ -113,11 +121,16 @@ impl Env {
 
     /// Waits for something that another process must do, such as the answer of a server.
     pub fn wait<T>(&self, condvar: &sync::Condvar, guard: &mut sync::MutexGuard<T>) {
-        self.threads.wait(&mut threads::OnCondvar { condvar, guard });
+        self.threads
+            .wait(&mut threads::OnCondvar { condvar, guard });
     }
 
     /// Runs `work` on all of the items at once.
-    pub fn map_in_parallel<I: Send, T: Send>(&self, items: Vec<I>, work: impl Fn(I) -> T + Sync) -> Vec<T> {
+    pub fn map_in_parallel<I: Send, T: Send>(
+        &self,
+        items: Vec<I>,
+        work: impl Fn(I) -> T + Sync,
+    ) -> Vec<T> {
         let mut results: Vec<Option<T>> = items.iter().map(|_| None).collect();
         let work = &work;
         let mut works: Vec<Work> = Vec::new();
@@ -125,7 +138,10 @@ impl Env {
             works.push(Box::new(move || *result = Some(work(item))));
         }
         self.threads.run_all(works);
-        results.into_iter().map(|result| result.expect("all have ended")).collect()
+        results
+            .into_iter()
+            .map(|result| result.expect("all have ended"))
+            .collect()
     }
 
     /// Runs long work, and all that it spawns, so that short requests go first.
@@ -136,7 +152,8 @@ impl Env {
         result
     }
 
-    /// Starts `work` without queueing it. Callers bound how much they have running, and hold no lock that it takes.
+    /// Starts `work` without queueing it. Callers bound how much they have running, and hold no
+    /// lock that it takes.
     pub fn spawn(&self, work: impl FnOnce() + Send + 'static) {
         self.threads.spawn(Box::new(work));
     }
@@ -146,7 +163,9 @@ struct SystemClock(Instant);
 
 impl Clock for SystemClock {
     fn wall(&self) -> WallNanos {
-        SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos().try_into().unwrap_or(i64::MAX))
+        SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .map_or(0, |since| since.as_nanos().try_into().unwrap_or(i64::MAX))
     }
 
     fn steady(&self) -> Duration {
@@ -154,7 +173,9 @@ impl Clock for SystemClock {
     }
 
     fn uptime(&self) -> Duration {
-        rustix::time::clock_gettime(rustix::time::ClockId::Boottime).try_into().unwrap_or_default()
+        rustix::time::clock_gettime(rustix::time::ClockId::Boottime)
+            .try_into()
+            .unwrap_or_default()
     }
 }
 

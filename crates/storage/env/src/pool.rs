@@ -1,6 +1,7 @@
 //! Threads that are reused while there is work and end when there is none.
 //!
-//! The pool has no fixed size, because work that hangs on one store must not hold up work for another.
+//! The pool has no fixed size, because work that hangs on one store must not hold up work for
+//! another.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -42,13 +43,17 @@ impl Pool {
                 work();
             }
         };
-        std::thread::Builder::new().name("annal-worker".into()).spawn(serve).expect("the system can start a thread");
+        std::thread::Builder::new()
+            .name("annal-worker".into())
+            .spawn(serve)
+            .expect("the system can start a thread");
     }
 
     fn wait_for_work(&self) -> Option<Work> {
         let mut state = self.state.lock();
         state.idle += 1;
-        self.work_arrived.wait_while_for(&mut state, |state| state.handed_over.is_empty(), LINGER);
+        self.work_arrived
+            .wait_while_for(&mut state, |state| state.handed_over.is_empty(), LINGER);
         state.idle -= 1;
         state.handed_over.pop_front()
     }

@@ -70,7 +70,11 @@ pub(crate) struct SystemThreads {
 
 impl SystemThreads {
     pub fn new() -> Self {
-        Self { pool: Arc::default(), pacer: Pacer::default(), started: Instant::now() }
+        Self {
+            pool: Arc::default(),
+            pacer: Pacer::default(),
+            started: Instant::now(),
+        }
     }
 }
 
@@ -102,7 +106,9 @@ impl Threads for SystemThreads {
     }
 
     fn had_request_within(&self, span: Duration) -> bool {
-        self.pacer.last_request().is_some_and(|time| self.started.elapsed() <= time + span)
+        self.pacer
+            .last_request()
+            .is_some_and(|time| self.started.elapsed() <= time + span)
     }
 
     fn hurry(&self, span: Duration) {
@@ -111,7 +117,8 @@ impl Threads for SystemThreads {
 
     fn rest(&self) {
         if urgency::is_background() {
-            self.pacer.rest(|| self.started.elapsed(), std::thread::sleep);
+            self.pacer
+                .rest(|| self.started.elapsed(), std::thread::sleep);
         }
     }
 

@@ -34,9 +34,17 @@ fn take_number(bytes: &mut &[u8]) -> Option<usize> {
 /// Takes the first row off `bytes`.
 pub(crate) fn take_row<'a>(bytes: &mut &'a [u8]) -> Result<(&'a [u8], Option<&'a [u8]>)> {
     let mut take = || {
-        let (key_bytes, value_bytes) = (take_number(bytes)?, take_number(bytes)?);
+        let key_bytes = take_number(bytes)?;
+        let value_bytes = take_number(bytes)?;
         let key = bytes.split_off(..key_bytes)?;
-        Some((key, if value_bytes == 0 { None } else { Some(bytes.split_off(..value_bytes - 1)?) }))
+        Some((
+            key,
+            if value_bytes == 0 {
+                None
+            } else {
+                Some(bytes.split_off(..value_bytes - 1)?)
+            },
+        ))
     };
     take().ok_or_else(|| Error::Damaged("a row is cut short".into()))
 }
@@ -49,7 +57,8 @@ pub(crate) struct Block {
 
 impl Block {
     pub fn parse(bytes: Bytes) -> Result<Self> {
-        let (mut rest, mut starts) = (&bytes[..], Vec::with_capacity(bytes.len() / 48));
+        let mut rest = &bytes[..];
+        let mut starts = Vec::with_capacity(bytes.len() / 48);
         while !rest.is_empty() {
             starts.push((bytes.len() - rest.len()) as u32);
             take_row(&mut rest)?;

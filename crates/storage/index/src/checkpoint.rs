@@ -9,29 +9,39 @@ use annal_log::{Result, Shelf, Spread};
 use bytes::Bytes;
 
 use crate::run::{Level, LevelWriter, RunInfo};
-use crate::scan::Merged;
+use crate::scan::Interleaved;
 use crate::tree::{END, Tree, Version};
 use crate::{HeldRuns, Index, Manifest};
 
 impl Index {
-    /// Writes what every tree froze at `cut`. After an error, call it again with the same `cut` while
-    /// [`Self::is_frozen`]. Writers go on meanwhile.
+    /// Writes what every tree froze at `cut`. After an error, call it again with the same `cut`
+    /// while [`Self::is_frozen`]. Writers go on meanwhile.
     pub fn checkpoint(&self, cut: u64) -> Result<()> {
         let mut levels = Vec::new();
-        let written = self.trees.iter().try_for_each(|tree| write_frozen(tree).map(|level| levels.push(level)));
+        let written = self
+            .trees
+            .iter()
+            .try_for_each(|tree| write_frozen(tree).map(|level| levels.push(level)));
         if let Err(error) = written.and_then(|()| self.shelf.log.sync()) {
-            levels.iter().flatten().for_each(|run| self.shelf.delete(run));
+            for run in levels.iter().flatten() {
+                self.shelf.delete(run);
+            }
             return Err(error);
         }
         // A crash here leaves runs that nothing names, and a journal that still holds their rows.
         self.commit(Some(cut), |number, version| {
             version.frozen = None;
-            version.levels.splice(..0, Some(levels[number].clone()).filter(|level| !level.is_empty()));
+            version.levels.splice(
+                ..0,
+                Some(levels[number].clone()).filter(|level| !level.is_empty()),
+            );
         })
     }
 
     pub fn is_frozen(&self) -> bool {
-        self.trees.iter().any(|tree| tree.version().frozen.is_some())
+        self.trees
+            .iter()
+            .any(|tree| tree.version().frozen.is_some())
     }
 
     /// The objects of the newest checkpoint that the log has been handed.
@@ -53,23 +63,37 @@ impl Index {
         load: &dyn Fn(&Arc<HeldRuns>, &Spread) -> Result<Bytes>,
     ) -> Result<()> {
         let _no_compaction = self.compacting.lock();
-        let (held, mut moved) = (Arc::new(self.hold_runs()), HashMap::new());
-        let copied = held.runs.iter().filter(|run| is_astray(&run.info.spread)).try_for_each(|run| {
-            let spread = self.shelf.log.put_whole_object(Shelf::Run, &load(&held, &run.info.spread)?)?;
-            moved.insert(run.info.spread.id, self.shelf.open(RunInfo { spread, ..run.info.clone() })?);
-            Ok(())
-        });
+        let held = Arc::new(self.hold_runs());
+        let mut moved = HashMap::new();
+        let copied = held
+            .runs
+            .iter()
+            .filter(|run| is_astray(&run.info.spread))
+            .try_for_each(|run| {
+                let spread = self
+                    .shelf
+                    .log
+                    .put_whole_object(Shelf::Run, &load(&held, &run.info.spread)?)?;
+                moved.insert(
+                    run.info.spread.id,
+                    self.shelf.open(RunInfo {
+                        spread,
+                        ..run.info.clone()
+                    })?,
+                );
+                Ok(())
+            });
         drop(held);
         if moved.is_empty() {
             return copied;
         }
         self.shelf.doubt_mirror();
         let committed = self.commit(None, |_, version| {
-            version
-                .levels
-                .iter_mut()
-                .flatten()
-                .for_each(|run| _ = moved.get(&run.info.spread.id).inspect(|new| *run = Arc::clone(new)));
+            for run in version.levels.iter_mut().flatten() {
+                if let Some(new) = moved.get(&run.info.spread.id) {
+                    *run = Arc::clone(new);
+                }
+            }
         });
         copied.and(committed)
     }
@@ -77,44 +101,66 @@ impl Index {
     /// The checkpoint as it stands.
     fn manifest(&self) -> Vec<u8> {
         let runs = |level: &Level| level.iter().map(|run| run.info.clone()).collect();
-        let manifest: Manifest =
-            self.trees.iter().map(|tree| tree.version().levels.iter().map(runs).collect()).collect();
+        let manifest: Manifest = self
+            .trees
+            .iter()
+            .map(|tree| tree.version().levels.iter().map(runs).collect())
+            .collect();
         encode(&manifest)
     }
 
-    /// Changes the levels, and records the result. Memory changes even if the flush fails, because the record stays
-    /// queued and every later manifest must build on it.
-    pub(crate) fn commit(&self, cut: Option<u64>, change: impl Fn(usize, &mut Version)) -> Result<()> {
+    /// Changes the levels, and records the result. Memory changes even if the flush fails, because
+    /// the record stays queued and every later manifest must build on it.
+    pub(crate) fn commit(
+        &self,
+        cut: Option<u64>,
+        change: impl Fn(usize, &mut Version),
+    ) -> Result<()> {
         let mut retired = self.retired.lock();
         let before = self.runs();
         for (number, tree) in self.trees.iter().enumerate() {
             tree.change(|version| change(number, version));
-            if tree.version().levels.iter().flatten().all(|run| run.info.tombstones == 0) {
+            if tree
+                .version()
+                .levels
+                .iter()
+                .flatten()
+                .all(|run| run.info.tombstones == 0)
+            {
                 tree.wasted_steps.store(0, Ordering::Relaxed);
             }
         }
-        let after: std::collections::HashSet<_> = self.objects().iter().map(|spread| spread.id).collect();
+        let after: std::collections::HashSet<_> =
+            self.objects().iter().map(|spread| spread.id).collect();
         self.shelf.log.append_checkpoint(self.manifest(), cut)?;
-        retired.extend(before.into_iter().filter(|run| !after.contains(&run.info.spread.id)));
+        retired.extend(
+            before
+                .into_iter()
+                .filter(|run| !after.contains(&run.info.spread.id)),
+        );
         drop(retired);
         self.delete_retired()
     }
 
     pub fn has_retired(&self) -> bool {
-        self.retired.try_lock().is_some_and(|retired| !retired.is_empty())
+        self.retired
+            .try_lock()
+            .is_some_and(|retired| !retired.is_empty())
     }
 
     /// Deletes the replaced runs that no scan is still reading.
     pub fn delete_retired(&self) -> Result<()> {
         let mut retired = self.retired.lock();
         self.shelf.log.sync_and_trim()?; // From here on, no writer will look for them.
-        retired.extract_if(.., |run| Arc::strong_count(run) == 1).for_each(|run| self.shelf.delete(&run));
+        for run in retired.extract_if(.., |run| Arc::strong_count(run) == 1) {
+            self.shelf.delete(&run);
+        }
         Ok(())
     }
 }
 
 fn write_frozen(tree: &Tree) -> Result<Level> {
-    let mut rows = Merged::new(tree.shelf.clone(), &[], END, None, false);
+    let mut rows = Interleaved::new(tree.shelf.clone(), &[], END, None, false);
     let version = tree.version();
     rows.add_memtable(version.frozen.clone().expect("every tree was frozen"));
     let is_oldest = version.levels.is_empty();

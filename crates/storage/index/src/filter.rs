@@ -19,7 +19,8 @@ pub(crate) fn build(hashes: &[u64]) -> Vec<u8> {
 }
 
 pub(crate) fn may_hold(filter: &[u8], hash: u64) -> bool {
-    probes(filter.len(), hash).all(|(byte, mask)| filter.get(byte).is_none_or(|bits| bits & mask != 0))
+    probes(filter.len(), hash)
+        .all(|(byte, mask)| filter.get(byte).is_none_or(|bits| bits & mask != 0))
 }
 
 fn probes(filter_bytes: usize, hash: u64) -> impl Iterator<Item = (usize, u8)> {
@@ -37,10 +38,18 @@ mod tests {
 
     #[test]
     fn holds_what_was_added_and_little_else() {
-        let hashes: Vec<u64> = (0..20_000u32).map(|key| hash(&key.to_be_bytes(), 0)).collect();
+        let hashes: Vec<u64> = (0..20_000u32)
+            .map(|key| hash(&key.to_be_bytes(), 0))
+            .collect();
         let (added, others) = hashes.split_at(10_000);
         let filter = build(added);
         assert!(added.iter().all(|hash| may_hold(&filter, *hash)));
-        assert!(others.iter().filter(|hash| may_hold(&filter, **hash)).count() < 100);
+        assert!(
+            others
+                .iter()
+                .filter(|hash| may_hold(&filter, **hash))
+                .count()
+                < 100
+        );
     }
 }

@@ -20,7 +20,11 @@ pub(crate) struct Memtable {
 
 /// What a row costs, with a tree node that is two thirds full and the allocator's rounding.
 fn weight(key: &[u8], value: &Option<Bytes>) -> usize {
-    let spilled = if key.len() > Key::new().inline_size() { key.len() } else { 0 };
+    let spilled = if key.len() > Key::new().inline_size() {
+        key.len()
+    } else {
+        0
+    };
     size_of::<Entry>() * 2 + spilled + value.as_ref().map_or(0, |value| value.len() + 32)
 }
 
@@ -54,8 +58,13 @@ impl Memtable {
     /// Up to `limit` entries from `from` that are before `to`, last first.
     pub fn batch(&self, from: Bound<&[u8]>, to: &[u8], limit: usize) -> Vec<Entry> {
         let rows = self.rows.read();
-        let within = rows.range::<[u8], _>((from, Bound::Unbounded)).take(limit).take_while(|(key, _)| &key[..] < to);
-        let mut batch: Vec<Entry> = within.map(|(key, value)| (Key::from_slice(key), value.clone())).collect();
+        let within = rows
+            .range::<[u8], _>((from, Bound::Unbounded))
+            .take(limit)
+            .take_while(|(key, _)| &key[..] < to);
+        let mut batch: Vec<Entry> = within
+            .map(|(key, value)| (Key::from_slice(key), value.clone()))
+            .collect();
         batch.reverse();
         batch
     }

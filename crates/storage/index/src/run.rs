@@ -1,4 +1,5 @@
-//! A run: one sealed object of sorted rows. Its frames are blocks of rows, then a summary that finds the right block.
+//! A run: one sealed object of sorted rows. Its frames are blocks of rows, then a summary that
+//! finds the right block.
 
 use std::sync::Arc;
 
@@ -13,7 +14,8 @@ use crate::shelf::RunShelf;
 use crate::{Key, filter};
 
 const BLOCK_BYTES: usize = 4 << 10;
-/// Small enough that a summary is cheap to load, and that a compaction can keep most runs as they are.
+/// Small enough that a summary is cheap to load, and that a compaction can keep most runs as they
+/// are.
 const RUN_BYTES: usize = 4 << 20;
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
@@ -51,7 +53,10 @@ pub(crate) struct Summary {
 impl Summary {
     pub fn parse(plain: &[u8]) -> Result<Self> {
         let (blocks, filter): (&[u8], &[u8]) = decode(plain)?;
-        Ok(Self { blocks: Block::parse(Bytes::copy_from_slice(blocks))?, filter: filter.to_vec() })
+        Ok(Self {
+            blocks: Block::parse(Bytes::copy_from_slice(blocks))?,
+            filter: filter.to_vec(),
+        })
     }
 
     pub fn weight(&self) -> usize {
@@ -71,10 +76,17 @@ impl Summary {
 
 impl Run {
     pub fn is_authentic(&self, object: &[u8]) -> bool {
-        let open = |offset: u32, end: usize| self.segment.open(offset.into(), object.get(offset as usize..end)?).ok();
-        let summary = open(self.info.summary_offset, object.len()).and_then(|plain| Summary::parse(&plain).ok());
+        let open = |offset: u32, end: usize| {
+            self.segment
+                .open(offset.into(), object.get(offset as usize..end)?)
+                .ok()
+        };
+        let summary = open(self.info.summary_offset, object.len())
+            .and_then(|plain| Summary::parse(&plain).ok());
         let blocks_open = |summary: Summary| {
-            (0..).map_while(|block| summary.frame(block)).all(|(at, size)| open(at, (at + size) as usize).is_some())
+            (0..)
+                .map_while(|block| summary.frame(block))
+                .all(|(at, size)| open(at, (at + size) as usize).is_some())
         };
         object.starts_with(self.info.header.as_bytes()) && summary.is_some_and(blocks_open)
     }
@@ -84,7 +96,9 @@ pub(crate) fn unpack_block(plain: Vec<u8>) -> Result<Block> {
     thread_local!(static ZSTD_STATE: std::cell::RefCell<zstd::bulk::Decompressor<'static>> = Default::default());
     let inflate = |packed: &[u8]| {
         let size = usize::try_from(zstd::zstd_safe::get_frame_content_size(packed).ok()??).ok()?;
-        ZSTD_STATE.with_borrow_mut(|zstd| zstd.decompress(packed, size.min(MAX_BLOCK_BYTES))).ok()
+        ZSTD_STATE
+            .with_borrow_mut(|zstd| zstd.decompress(packed, size.min(MAX_BLOCK_BYTES)))
+            .ok()
     };
     let rows = match plain.first() {
         Some(&PLAIN) => Some(Bytes::from(plain).slice(1..)),
@@ -121,11 +135,20 @@ struct OpenRun {
 impl<'a> LevelWriter<'a> {
     pub fn new(shelf: &'a RunShelf, suffix_bytes: usize) -> Self {
         let zstd = zstd::bulk::Compressor::new(1).expect("a legal level");
-        Self { shelf, suffix_bytes, zstd, run: None, level: Vec::new(), written: Vec::new() }
+        Self {
+            shelf,
+            suffix_bytes,
+            zstd,
+            run: None,
+            level: Vec::new(),
+            written: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, key: Key, value: Option<&[u8]>) -> Result<()> {
-        let run = self.run.get_or_insert_with(|| OpenRun::new(self.shelf.log.keys().begin(Kind::Run), &key));
+        let run = self
+            .run
+            .get_or_insert_with(|| OpenRun::new(self.shelf.log.keys().begin(Kind::Run), &key));
         put_row(&mut run.block, &key, value);
         let hash = filter::hash(&key, self.suffix_bytes);
         if run.hashes.last() != Some(&hash) {
@@ -138,7 +161,11 @@ impl<'a> LevelWriter<'a> {
             run.end_block(&mut self.zstd);
             self.shelf.log.env().rest();
         }
-        if run.plain_bytes >= RUN_BYTES { self.end_run() } else { Ok(()) }
+        if run.plain_bytes >= RUN_BYTES {
+            self.end_run()
+        } else {
+            Ok(())
+        }
     }
 
     /// Adds an existing run, all of whose keys follow those added so far.
@@ -155,11 +182,15 @@ impl<'a> LevelWriter<'a> {
     }
 
     fn end_run(&mut self) -> Result<()> {
-        let Some(mut run) = self.run.take() else { return Ok(()) };
+        let Some(mut run) = self.run.take() else {
+            return Ok(());
+        };
         run.end_block(&mut self.zstd);
         let summary_offset = run.object.len() as u32;
-        let summary =
-            (serde_bytes::Bytes::new(&run.block_table), serde_bytes::ByteBuf::from(filter::build(&run.hashes)));
+        let summary = (
+            serde_bytes::Bytes::new(&run.block_table),
+            serde_bytes::ByteBuf::from(filter::build(&run.hashes)),
+        );
         run.segment.seal(&encode(&summary), &mut run.object);
         let info = RunInfo {
             spread: self.shelf.store(&run.object.into())?,
@@ -170,7 +201,10 @@ impl<'a> LevelWriter<'a> {
             first: run.first.to_vec(),
             last: run.last.to_vec(),
         };
-        let run = Arc::new(Run { info, segment: run.segment });
+        let run = Arc::new(Run {
+            info,
+            segment: run.segment,
+        });
         self.written.push(run.clone());
         self.level.push(run);
         Ok(())
@@ -179,7 +213,9 @@ impl<'a> LevelWriter<'a> {
 
 impl Drop for LevelWriter<'_> {
     fn drop(&mut self) {
-        self.written.iter().for_each(|run| self.shelf.delete(run));
+        for run in self.written.iter() {
+            self.shelf.delete(run);
+        }
     }
 }
 
@@ -205,9 +241,13 @@ impl OpenRun {
         }
         let offset = self.object.len();
         // Unpacking is paid at every cold read, so it must save a good part.
-        let packed = (self.block.len() <= MAX_BLOCK_BYTES).then(|| zstd.compress(&self.block[1..]).ok()).flatten();
+        let packed = (self.block.len() <= MAX_BLOCK_BYTES)
+            .then(|| zstd.compress(&self.block[1..]).ok())
+            .flatten();
         match packed.filter(|packed| packed.len() < self.block.len() * 2 / 3) {
-            Some(packed) => self.segment.seal(&[&[ZSTD], &packed[..]].concat(), &mut self.object),
+            Some(packed) => self
+                .segment
+                .seal(&[&[ZSTD], &packed[..]].concat(), &mut self.object),
             None => self.segment.seal(&self.block, &mut self.object),
         }
         let frame = (offset as u32, (self.object.len() - offset) as u32);

@@ -31,19 +31,23 @@ pub struct Row {
 
 /// Rows in key order. It ends after the first error.
 pub struct Scan {
-    merged: Merged,
+    interleaved: Interleaved,
     wasted_steps: Arc<AtomicU64>,
 }
 
 impl Scan {
-    pub(crate) fn new(merged: Merged, wasted_steps: Arc<AtomicU64>) -> Self {
-        Self { merged, wasted_steps }
+    pub(crate) fn new(interleaved: Interleaved, wasted_steps: Arc<AtomicU64>) -> Self {
+        Self {
+            interleaved,
+            wasted_steps,
+        }
     }
 
-    /// Lends each key and value for as long as `take` returns true, which is several times as fast as iterating.
+    /// Lends each key and value for as long as `take` returns true, which is several times as fast
+    /// as iterating.
     pub fn visit(mut self, mut take: impl FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
         while let Some(row) = self.next().transpose()? {
-            if !take(&row.key, &row.value) || !self.merged.visit_block(&mut take) {
+            if !take(&row.key, &row.value) || !self.interleaved.visit_block(&mut take) {
                 break;
             }
         }
@@ -56,12 +60,12 @@ impl Iterator for Scan {
 
     fn next(&mut self) -> Option<Result<Row>> {
         loop {
-            match self.merged.next() {
+            match self.interleaved.next() {
                 Ok(Some((key, Some(value)))) => return Some(Ok(Row { key, value })),
                 Ok(Some((_, None))) => _ = self.wasted_steps.fetch_add(1, Ordering::Relaxed),
                 Ok(None) => return None,
                 Err(error) => {
-                    self.merged.sources.clear();
+                    self.interleaved.sources.clear();
                     return Some(Err(error));
                 }
             }
@@ -71,14 +75,16 @@ impl Iterator for Scan {
 
 /// The first key after all that start with `prefix`.
 pub fn after_prefix(prefix: &[u8]) -> Key {
-    let Some(last) = prefix.iter().rposition(|byte| *byte != 0xff) else { return Key::from_slice(END) };
+    let Some(last) = prefix.iter().rposition(|byte| *byte != 0xff) else {
+        return Key::from_slice(END);
+    };
     let mut key = Key::from_slice(&prefix[..=last]);
     key[last] += 1;
     key
 }
 
 /// The newest entry for each key, tombstones included.
-pub(crate) struct Merged {
+pub(crate) struct Interleaved {
     pub range: Range,
     /// Newest first, each with its next entry once that has been read.
     sources: Vec<(Source, Option<Entry>)>,
@@ -115,23 +121,52 @@ struct InRun {
     block: Option<(Arc<Block>, usize)>,
 }
 
-impl Merged {
-    pub fn new(shelf: Arc<RunShelf>, from: &[u8], to: &[u8], hash: Option<u64>, remember: bool) -> Self {
-        let range =
-            Range { shelf, from: Key::from_slice(from), to: Key::from_slice(to), hash, remember, reach: Reach::Stores };
-        Self { range, sources: Vec::new() }
+impl Interleaved {
+    pub fn new(
+        shelf: Arc<RunShelf>,
+        from: &[u8],
+        to: &[u8],
+        hash: Option<u64>,
+        remember: bool,
+    ) -> Self {
+        let range = Range {
+            shelf,
+            from: Key::from_slice(from),
+            to: Key::from_slice(to),
+            hash,
+            remember,
+            reach: Reach::Stores,
+        };
+        Self {
+            range,
+            sources: Vec::new(),
+        }
     }
 
     pub fn add_memtable(&mut self, table: Arc<Memtable>) {
         let resume = Some(Bound::Included(self.range.from.clone()));
-        self.sources.push((Source::Memtable { table, batch: Vec::new(), resume, limit: 2 }, None));
+        self.sources.push((
+            Source::Memtable {
+                table,
+                batch: Vec::new(),
+                resume,
+                limit: 2,
+            },
+            None,
+        ));
     }
 
     pub fn add_level(&mut self, level: &[Arc<Run>]) {
         let level = &level[level.partition_point(|run| run.info.last[..] < self.range.from[..])..];
         let level = &level[..level.partition_point(|run| run.info.first[..] < self.range.to[..])];
         if !level.is_empty() {
-            self.sources.push((Source::Level { runs: level.iter().rev().cloned().collect(), at: None }, None));
+            self.sources.push((
+                Source::Level {
+                    runs: level.iter().rev().cloned().collect(),
+                    at: None,
+                },
+                None,
+            ));
         }
     }
 
@@ -143,16 +178,22 @@ impl Merged {
         }
         self.sources.retain(|(_, head)| head.is_some());
         let heads = self.sources.iter_mut().map(|(_, head)| head);
-        let least = heads.min_by(|a, b| key_of(a).cmp(key_of(b))).and_then(Option::take);
+        let least = heads
+            .min_by(|a, b| key_of(a).cmp(key_of(b)))
+            .and_then(Option::take);
         if let Some((key, _)) = &least {
-            self.sources.iter_mut().for_each(|(_, head)| _ = head.take_if(|(older, _)| older == key));
+            for (_, head) in self.sources.iter_mut() {
+                head.take_if(|(older, _)| older == key);
+            }
         }
         Ok(least)
     }
 
-    /// If only the last row's source has moved on, goes on in its block up to a tombstone or another source's next row.
+    /// If only the last row's source has moved on, goes on in its block up to a tombstone or
+    /// another source's next row.
     fn visit_block(&mut self, take: &mut impl FnMut(&[u8], &[u8]) -> bool) -> bool {
-        let (mut moved, mut end) = (None, &self.range.to[..]);
+        let mut moved = None;
+        let mut end = &self.range.to[..];
         for (source, head) in &mut self.sources {
             if let Some((key, _)) = head {
                 end = end.min(key);
@@ -160,7 +201,15 @@ impl Merged {
                 return true;
             }
         }
-        let Some(Source::Level { at: Some(InRun { block: Some((block, position)), .. }), .. }) = moved else {
+        let Some(Source::Level {
+            at:
+                Some(InRun {
+                    block: Some((block, position)),
+                    ..
+                }),
+            ..
+        }) = moved
+        else {
             return true;
         };
         while let Some((key, Some(value))) = block.row(*position).filter(|(key, _)| *key < end) {
@@ -180,7 +229,12 @@ fn key_of(head: &Option<Entry>) -> &[u8] {
 impl Source {
     fn next(&mut self, range: &Range) -> Result<Option<Entry>> {
         match self {
-            Self::Memtable { table, batch, resume, limit } => {
+            Self::Memtable {
+                table,
+                batch,
+                resume,
+                limit,
+            } => {
                 if batch.is_empty()
                     && let Some(from) = resume.take()
                 {
@@ -196,10 +250,19 @@ impl Source {
                 {
                     return Ok((entry.0 < range.to).then_some(entry));
                 }
-                let Some(run) = runs.pop() else { return Ok(None) };
+                let Some(run) = runs.pop() else {
+                    return Ok(None);
+                };
                 let summary = range.shelf.summary(&run, range.reach)?;
-                let wanted = range.hash.is_none_or(|hash| filter::may_hold(&summary.filter, hash));
-                *at = wanted.then(|| InRun { next_block: summary.seek(&range.from), run, summary, block: None });
+                let wanted = range
+                    .hash
+                    .is_none_or(|hash| filter::may_hold(&summary.filter, hash));
+                *at = wanted.then(|| InRun {
+                    next_block: summary.seek(&range.from),
+                    run,
+                    summary,
+                    block: None,
+                });
             },
         }
     }
@@ -212,12 +275,24 @@ impl InRun {
                 && let Some((key, value)) = block.row(*position)
             {
                 *position += 1;
-                return Ok(Some((Key::from_slice(key), value.map(|value| block.share(value)))));
+                return Ok(Some((
+                    Key::from_slice(key),
+                    value.map(|value| block.share(value)),
+                )));
             }
-            let Some(frame) = self.summary.frame(self.next_block) else { return Ok(None) };
-            let block = range.shelf.block(&self.run, frame, range.remember, range.reach)?;
-            let position = if self.block.is_none() { block.seek(&range.from) } else { 0 };
-            (self.block, self.next_block) = (Some((block, position)), self.next_block + 1);
+            let Some(frame) = self.summary.frame(self.next_block) else {
+                return Ok(None);
+            };
+            let block = range
+                .shelf
+                .block(&self.run, frame, range.remember, range.reach)?;
+            let position = if self.block.is_none() {
+                block.seek(&range.from)
+            } else {
+                0
+            };
+            self.block = Some((block, position));
+            self.next_block += 1;
         }
     }
 }

@@ -16,7 +16,8 @@ use crate::block::Block;
 use crate::run::{Run, RunInfo, Summary, unpack_block};
 use crate::scan::Reach;
 
-/// A scan uses each block many times in a row. Only a use later than this shows that a block is worth keeping.
+/// A scan uses each block many times in a row. Only a use later than this shows that a block is
+/// worth keeping.
 const ONE_VISIT: Duration = Duration::from_secs(1);
 
 pub(crate) struct RunShelf {
@@ -51,7 +52,8 @@ impl<K> Weighter<K, Loaded> for ByBytes {
 
 impl RunShelf {
     pub fn new(log: Arc<Log>, mirror: Arc<dyn Store>, cache_bytes: usize) -> Self {
-        let (summary_bytes, block_bytes) = (cache_bytes / 3, cache_bytes / 3 * 2);
+        let summary_bytes = cache_bytes / 3;
+        let block_bytes = cache_bytes / 3 * 2;
         // A quarter is for newcomers, so that a scan is done with a block before it is pushed out.
         let mut options = quick_cache::OptionsBuilder::new();
         let options = options
@@ -72,7 +74,8 @@ impl RunShelf {
 
     pub fn open(&self, info: RunInfo) -> Result<Arc<Run>> {
         let segment = self.log.keys().reopen(info.header);
-        let segment = segment.map_err(|error| Error::Damaged(format!("{}: {error}", info.spread.id.name())))?;
+        let segment = segment
+            .map_err(|error| Error::Damaged(format!("{}: {error}", info.spread.id.name())))?;
         Ok(Arc::new(Run { info, segment }))
     }
 
@@ -102,12 +105,24 @@ impl RunShelf {
             return Ok(summary);
         }
         let size = info.spread.bytes.saturating_sub(info.summary_offset);
-        let summary = Arc::new(Summary::parse(&self.frame(run, info.summary_offset, size, reach)?)?);
-        self.summaries.insert(info.spread.id.random, summary.clone());
+        let summary = Arc::new(Summary::parse(&self.frame(
+            run,
+            info.summary_offset,
+            size,
+            reach,
+        )?)?);
+        self.summaries
+            .insert(info.spread.id.random, summary.clone());
         Ok(summary)
     }
 
-    pub fn block(&self, run: &Run, (offset, size): (u32, u32), remember: bool, reach: Reach) -> Result<Arc<Block>> {
+    pub fn block(
+        &self,
+        run: &Run,
+        (offset, size): (u32, u32),
+        remember: bool,
+        reach: Reach,
+    ) -> Result<Arc<Block>> {
         let key = (run.info.spread.id.random, offset);
         let now = self.log.env().steady();
         if let Some((block, loaded)) = self.blocks.peek(&key) {
@@ -124,24 +139,41 @@ impl RunShelf {
     }
 
     fn frame(&self, run: &Run, offset: u32, size: u32, reach: Reach) -> Result<Vec<u8>> {
-        let (mut sealed, mut plain) = (vec![0; size as usize], vec![0; (size as usize).saturating_sub(TAG_BYTES)]);
-        let mut open = |sealed: &[u8]| run.segment.open_into(offset.into(), sealed, &mut plain).is_ok();
+        let mut sealed = vec![0; size as usize];
+        let mut plain = vec![0; (size as usize).saturating_sub(TAG_BYTES)];
+        let mut open = |sealed: &[u8]| {
+            run.segment
+                .open_into(offset.into(), sealed, &mut plain)
+                .is_ok()
+        };
         let name = run.info.spread.id.name();
-        let found = self.mirror.read_at(&name, offset.into(), &mut sealed, annal_store::Reading::Direct);
+        let found = self.mirror.read_at(
+            &name,
+            offset.into(),
+            &mut sealed,
+            annal_store::Reading::Direct,
+        );
         if found.is_err() || !open(&sealed) {
             if found != Err(annal_store::Error::NotFound) && self.mirror.delete(&name).is_ok() {
                 self.doubt_mirror();
             }
             if reach == Reach::Local {
-                return Err(Error::WouldWait { run: run.info.spread.id, frame: (offset, size) });
+                return Err(Error::WouldWait {
+                    run: run.info.spread.id,
+                    frame: (offset, size),
+                });
             }
-            self.log.read_object(&run.info.spread, offset as usize, &mut sealed, &mut open)?;
+            self.log
+                .read_object(&run.info.spread, offset as usize, &mut sealed, &mut open)?;
         }
         Ok(plain)
     }
 
     pub fn mirrored(&self, run: &Run) -> Option<Bytes> {
-        self.mirror.get(&run.info.spread.id.name()).ok().map(Bytes::from)
+        self.mirror
+            .get(&run.info.spread.id.name())
+            .ok()
+            .map(Bytes::from)
     }
 
     pub fn doubt_mirror(&self) {
@@ -153,7 +185,14 @@ impl RunShelf {
     }
 
     fn list_mirror(&self) -> Option<HashSet<ObjectId>> {
-        Some(self.mirror.list("run").ok()?.iter().filter_map(|object| ObjectId::parse(&object.name)).collect())
+        Some(
+            self.mirror
+                .list("run")
+                .ok()?
+                .iter()
+                .filter_map(|object| ObjectId::parse(&object.name))
+                .collect(),
+        )
     }
 
     pub fn is_at_hand(&self) -> bool {
@@ -161,7 +200,8 @@ impl RunShelf {
     }
 
     pub fn survey_mirror(&self, runs: &[Arc<Run>]) {
-        let has_all = |held: HashSet<ObjectId>| runs.iter().all(|run| held.contains(&run.info.spread.id));
+        let has_all =
+            |held: HashSet<ObjectId>| runs.iter().all(|run| held.contains(&run.info.spread.id));
         if !self.is_at_hand() && self.list_mirror().is_some_and(has_all) {
             self.mirror_is_filled.store(true, Ordering::Relaxed);
         }
@@ -171,19 +211,34 @@ impl RunShelf {
         if !self.mirror_is_stale.swap(false, Ordering::Relaxed) {
             return;
         }
-        let Some(held) = self.list_mirror() else { return };
+        let Some(held) = self.list_mirror() else {
+            return;
+        };
         let runs = runs();
         let wanted: HashSet<ObjectId> = runs.iter().map(|run| run.info.spread.id).collect();
         // A run of this epoch may belong to a checkpoint that is being written.
-        for id in held.difference(&wanted).filter(|id| id.epoch != self.log.epoch()) {
+        for id in held
+            .difference(&wanted)
+            .filter(|id| id.epoch != self.log.epoch())
+        {
             let _ = self.mirror.delete(&id.name());
         }
-        for run in runs.iter().filter(|run| !held.contains(&run.info.spread.id) && !stop.load(Ordering::Relaxed)) {
+        for run in runs
+            .iter()
+            .filter(|run| !held.contains(&run.info.spread.id) && !stop.load(Ordering::Relaxed))
+        {
             let mut object = vec![0; run.info.spread.bytes as usize];
-            if self.log.read_object(&run.info.spread, 0, &mut object, &mut |bytes| run.is_authentic(bytes)).is_ok()
+            if self
+                .log
+                .read_object(&run.info.spread, 0, &mut object, &mut |bytes| {
+                    run.is_authentic(bytes)
+                })
+                .is_ok()
                 && let Err(cause) = self.mirror.put(&run.info.spread.id.name(), &[&object])
             {
-                return tracing::warn!("the index is read from the stores, as the state directory failed: {cause}");
+                return tracing::warn!(
+                    "the index is read from the stores, as the state directory failed: {cause}"
+                );
             }
         }
         self.survey_mirror(&runs);

@@ -11,7 +11,7 @@ use crate::block::{put_row, take_row};
 use crate::filter;
 use crate::memtable::Memtable;
 use crate::run::{Level, Run};
-use crate::scan::{Merged, Reach, Scan};
+use crate::scan::{Interleaved, Reach, Scan};
 use crate::shelf::RunShelf;
 
 /// Keys are not empty, and do not start with 40 bytes of 0xff.
@@ -41,10 +41,9 @@ pub(crate) struct Version {
 impl Version {
     /// The runs whose range covers `key`, newest first.
     fn covering<'a>(&'a self, key: &'a [u8]) -> impl Iterator<Item = &'a Arc<Run>> {
-        let candidates = self
-            .levels
-            .iter()
-            .filter_map(move |level| level.get(level.partition_point(|run| &run.info.last[..] < key)));
+        let candidates = self.levels.iter().filter_map(move |level| {
+            level.get(level.partition_point(|run| &run.info.last[..] < key))
+        });
         candidates.filter(move |run| &run.info.first[..] <= key)
     }
 }
@@ -67,7 +66,11 @@ impl Tree {
 
     pub(crate) fn get_within(&self, key: &[u8], reach: Reach) -> Result<Option<Bytes>> {
         let version = self.version();
-        if let Some(value) = version.active.get(key).or_else(|| version.frozen.as_ref()?.get(key)) {
+        if let Some(value) = version
+            .active
+            .get(key)
+            .or_else(|| version.frozen.as_ref()?.get(key))
+        {
             return Ok(value);
         }
         let hash = filter::hash(key, self.suffix_bytes);
@@ -77,7 +80,10 @@ impl Tree {
                 && let Some(frame) = summary.frame(summary.seek(key))
             {
                 let block = self.shelf.block(run, frame, true, reach)?;
-                if let Some((_, value)) = block.row(block.seek(key)).filter(|(found, _)| *found == key) {
+                if let Some((_, value)) = block
+                    .row(block.seek(key))
+                    .filter(|(found, _)| *found == key)
+                {
                     return Ok(value.map(|value| block.share(value)));
                 }
             }
@@ -87,31 +93,61 @@ impl Tree {
 
     /// The rows from `from` whose keys start with its first `prefix_bytes`.
     pub fn scan_prefix(&self, from: &[u8], prefix_bytes: usize) -> Scan {
-        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, true, Reach::Stores)
+        self.scan_with(
+            from,
+            &crate::scan::after_prefix(&from[..prefix_bytes]),
+            None,
+            true,
+            Reach::Stores,
+        )
     }
 
-    /// The rows from `from` whose keys differ from it only in the suffix. The filters rule out most runs.
+    /// The rows from `from` whose keys differ from it only in the suffix. The filters rule out most
+    /// runs.
     pub fn scan_family(&self, from: &[u8]) -> Scan {
         self.scan_family_within(from, Reach::Stores)
     }
 
     pub(crate) fn scan_family_within(&self, from: &[u8], reach: Reach) -> Scan {
         let to = crate::scan::after_prefix(&from[..from.len() - self.suffix_bytes]);
-        self.scan_with(from, &to, Some(filter::hash(from, self.suffix_bytes)), true, reach)
+        self.scan_with(
+            from,
+            &to,
+            Some(filter::hash(from, self.suffix_bytes)),
+            true,
+            reach,
+        )
     }
 
     /// Like [`Self::scan_prefix`], for a long pass that should leave the cache as it is.
     pub fn sweep(&self, from: &[u8], prefix_bytes: usize) -> Scan {
-        self.scan_with(from, &crate::scan::after_prefix(&from[..prefix_bytes]), None, false, Reach::Stores)
+        self.scan_with(
+            from,
+            &crate::scan::after_prefix(&from[..prefix_bytes]),
+            None,
+            false,
+            Reach::Stores,
+        )
     }
 
-    pub(crate) fn scan_with(&self, from: &[u8], to: &[u8], hash: Option<u64>, remember: bool, reach: Reach) -> Scan {
+    pub(crate) fn scan_with(
+        &self,
+        from: &[u8],
+        to: &[u8],
+        hash: Option<u64>,
+        remember: bool,
+        reach: Reach,
+    ) -> Scan {
         let version = self.version();
-        let mut merged = Merged::new(self.shelf.clone(), from, to, hash, remember);
-        merged.range.reach = reach;
-        [&version.active].into_iter().chain(&version.frozen).for_each(|memtable| merged.add_memtable(memtable.clone()));
-        version.levels.iter().for_each(|level| merged.add_level(level));
-        Scan::new(merged, self.wasted_steps.clone())
+        let mut interleaved = Interleaved::new(self.shelf.clone(), from, to, hash, remember);
+        interleaved.range.reach = reach;
+        for memtable in [&version.active].into_iter().chain(&version.frozen) {
+            interleaved.add_memtable(memtable.clone());
+        }
+        for level in version.levels.iter() {
+            interleaved.add_level(level);
+        }
+        Scan::new(interleaved, self.wasted_steps.clone())
     }
 
     /// Sets or deletes a row. It is durable once the batch that holds it is.
@@ -133,16 +169,27 @@ impl Tree {
 
     fn apply(&self, key: &[u8], value: Option<Bytes>) {
         let version = self.version();
-        // A row that came and went since the last checkpoint needs no tombstone for scans to step over.
+        // A row that came and went since the last checkpoint needs no tombstone for scans to step
+        // over.
         let shadows = || {
             let hash = filter::hash(key, self.suffix_bytes);
-            version.frozen.as_ref().is_some_and(|frozen| frozen.get(key).is_some())
-                || version.covering(key).any(|run| self.shelf.may_hold(run, hash))
+            version
+                .frozen
+                .as_ref()
+                .is_some_and(|frozen| frozen.get(key).is_some())
+                || version
+                    .covering(key)
+                    .any(|run| self.shelf.may_hold(run, hash))
         };
-        if value.is_some() || shadows() { version.active.insert(key, value) } else { version.active.erase(key) }
+        if value.is_some() || shadows() {
+            version.active.insert(key, value)
+        } else {
+            version.active.erase(key)
+        }
     }
 
-    /// Takes the changes since the last cut. With `freeze`, every row so far is set aside for the next checkpoint.
+    /// Takes the changes since the last cut. With `freeze`, every row so far is set aside for the
+    /// next checkpoint.
     pub fn cut(&self, freeze: bool) -> Vec<u8> {
         let mut batch = self.batch.lock();
         if freeze {

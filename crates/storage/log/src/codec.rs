@@ -14,7 +14,10 @@ pub fn encode_onto<T: Serialize + ?Sized>(value: &T, bytes: Vec<u8>) -> Vec<u8> 
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(|error| {
-        let name = std::any::type_name::<T>().rsplit("::").next().unwrap_or_default();
+        let name = std::any::type_name::<T>()
+            .rsplit("::")
+            .next()
+            .unwrap_or_default();
         Error::Damaged(format!("a stored {name} does not parse ({error})"))
     })
 }
@@ -25,16 +28,25 @@ const FIRST_IGNORABLE_TAG: u8 = 0x80;
 /// Appends a tagged, length-prefixed section.
 pub fn put_section(body: &mut Vec<u8>, tag: u8, bytes: &[u8]) {
     body.push(tag);
-    body.extend(u32::try_from(bytes.len()).expect("a section is under 4 GiB").to_le_bytes());
+    body.extend(
+        u32::try_from(bytes.len())
+            .expect("a section is under 4 GiB")
+            .to_le_bytes(),
+    );
     body.extend_from_slice(bytes);
 }
 
 /// Splits a body into its sections. `visit` returns whether it knows the tag.
-pub fn for_each_section(mut body: &[u8], mut visit: impl FnMut(u8, &[u8]) -> Result<bool>) -> Result<()> {
+pub fn for_each_section(
+    mut body: &[u8],
+    mut visit: impl FnMut(u8, &[u8]) -> Result<bool>,
+) -> Result<()> {
     while let Some((&tag, rest)) = body.split_first() {
-        let section =
-            rest.split_first_chunk().and_then(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));
-        let (bytes, rest) = section.ok_or_else(|| Error::Damaged("a section of a record is cut short".into()))?;
+        let section = rest
+            .split_first_chunk()
+            .and_then(|(size, rest)| rest.split_at_checked(u32::from_le_bytes(*size) as usize));
+        let (bytes, rest) =
+            section.ok_or_else(|| Error::Damaged("a section of a record is cut short".into()))?;
         if !visit(tag, bytes)? && tag < FIRST_IGNORABLE_TAG {
             return Err(Error::Unsupported(format!("record section {tag}")));
         }
@@ -53,7 +65,13 @@ mod tests {
         put_section(&mut body, 0x90, b"optional");
         assert_eq!(for_each_section(&body, |_, _| Ok(false)), Ok(()));
         put_section(&mut body, 0x10, b"vital");
-        assert_eq!(for_each_section(&body, |_, _| Ok(false)), Err(Error::Unsupported("record section 16".into())));
-        assert!(matches!(for_each_section(&body[..body.len() - 1], |_, _| Ok(true)), Err(Error::Damaged(_))));
+        assert_eq!(
+            for_each_section(&body, |_, _| Ok(false)),
+            Err(Error::Unsupported("record section 16".into()))
+        );
+        assert!(matches!(
+            for_each_section(&body[..body.len() - 1], |_, _| Ok(true)),
+            Err(Error::Damaged(_))
+        ));
     }
 }

@@ -1,47 +1,37 @@
 //! Off-site copies: stores that hold every object whole, and trail the volume.
 //!
-//! A round sends objects first and records last, so whatever a copy's journal names is there. No flush waits for one.
+//! A round sends objects first and records last, so whatever a copy's journal names is there. No
+//! flush waits for one.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::label::{Role, Sealed};
-use crate::listing::list_whole;
-use crate::members::Member;
+use crate::fence::require_still_a_copy;
+use crate::label::Sealed;
+use crate::members::{Member, Shipped};
 use crate::objects::list_shards;
-use crate::open::identify;
-use crate::record::{Hash, Head, parse_object_name};
+use crate::record::parse_object_name;
 use crate::recover::{Chain, Scanner};
+use crate::roll_call::identify;
 use crate::{Error, Log, ObjectId, Result, Spread};
-
-/// What a copy is known to hold. It is forgotten after an error.
-pub(crate) struct Shipped {
-    pub objects: HashMap<ObjectId, u64>,
-    /// The newest record.
-    pub tip: Option<(Head, Hash)>,
-}
 
 /// The acknowledged journal, for one round.
 pub struct Shipment(Chain);
 
-/// Only a writer makes fences, so a copy that has one has been made a volume of its own.
-pub(crate) fn require_still_a_copy(copy: &Member) -> Result<()> {
-    match list_whole(&*copy.store, "fence") {
-        Ok(fences) if !fences.is_empty() => Err(Error::Diverged(copy.store.location().to_owned())),
-        Ok(_) | Err(annal_store::Error::Gone) => Ok(()),
-        Err(cause) => Err(copy.error(cause)),
-    }
-}
-
 impl Log {
     /// Whether a copy lacks a change.
     pub fn has_trailing_copy(&self) -> bool {
-        let (members, changed) = (self.members(), self.acknowledged.load(annal_env::sync::atomic::Ordering::Relaxed));
+        let members = self.members();
+        let changed = self
+            .acknowledged
+            .load(annal_env::sync::atomic::Ordering::Relaxed);
         members.copies.iter().any(|copy| {
             copy.shipped.try_lock().is_none_or(|shipped| {
-                shipped.as_ref().and_then(|shipped| shipped.tip).is_none_or(|(head, _)| head.number < changed)
+                shipped
+                    .as_ref()
+                    .and_then(|shipped| shipped.tip)
+                    .is_none_or(|(head, _)| head.number < changed)
             })
         })
     }
@@ -50,19 +40,27 @@ impl Log {
     pub fn begin_shipment(&self) -> Result<Option<Shipment>> {
         let mut journal = self.journal.lock();
         self.send_all(&mut journal)?;
-        let (members, (_, hash)) = (self.members(), journal.newest());
+        let members = self.members();
+        let (_, hash) = journal.newest();
         drop(journal);
-        let scanner = self.scanner.lock().get_or_insert_with(|| Scanner::new(&self.keys)).clone();
+        let scanner = self
+            .scanner
+            .lock()
+            .get_or_insert_with(|| Scanner::new(&self.keys))
+            .clone();
         let mut chain = Chain::read(&members, &scanner, members.quorum(), false)?;
         // Anything later may not be acknowledged.
-        let end =
-            chain.records.iter().position(|record| record.hash == hash && record.head.base == chain.tip().head.base);
+        let end = chain
+            .records
+            .iter()
+            .position(|record| record.hash == hash && record.head.base == chain.tip().head.base);
         let Some(end) = end else { return Ok(None) };
         chain.records.truncate(end + 1);
         Ok(Some(Shipment(chain)))
     }
 
-    /// Brings every copy up to the shipment. `objects` must hold all that it names, and `load` gives one's bytes.
+    /// Brings every copy up to the shipment. `objects` must hold all that it names, and `load`
+    /// gives one's bytes.
     pub fn ship(
         &self,
         shipment: &Shipment,
@@ -76,7 +74,9 @@ impl Log {
                 Ok(now) => {
                     *shipped = Some(now);
                     let mut health = copy.health.lock();
-                    (health.away, health.behind, health.lag_bytes) = (None, false, 0);
+                    health.away = None;
+                    health.behind = false;
+                    health.lag_bytes = 0;
                 }
                 Err(error) => {
                     copy.set_away(error.clone());
@@ -95,7 +95,9 @@ impl Log {
         objects: &[Spread],
         load: &mut dyn FnMut(usize) -> Result<Bytes>,
     ) -> Result<Shipped> {
-        let (label, epoch, failed) = (self.label(), self.epoch(), |cause| copy.error(cause));
+        let label = self.label();
+        let epoch = self.epoch();
+        let failed = |cause| copy.error(cause);
         let name = identify(copy, self.keys.volume())?;
         require_still_a_copy(copy)?;
         if name.number > label.private.number {
@@ -117,14 +119,21 @@ impl Log {
         // What a later writer has sent there would look needless.
         if is_listed_anew {
             let fence = self.writer()?.clone();
-            self.members().on_quorum(move |member| fence.confirm(member))?;
+            self.members()
+                .on_quorum(move |member| fence.confirm(member))?;
         }
-        let wholes: Vec<Spread> = objects.iter().map(|spread| spread.whole_in(copy.seat.number)).collect();
+        let wholes: Vec<Spread> = objects
+            .iter()
+            .map(|spread| spread.whole_in(copy.entry.number))
+            .collect();
         let lacking: Vec<usize> = (0..wholes.len())
-            .filter(|at| shipped.objects.get(&wholes[*at].id) != Some(&wholes[*at].stored_shard_bytes()))
+            .filter(|at| {
+                shipped.objects.get(&wholes[*at].id) != Some(&wholes[*at].stored_shard_bytes())
+            })
             .collect();
         let mut health = copy.health.lock();
-        (health.away, health.lag_bytes) = (None, lacking.iter().map(|at| u64::from(wholes[*at].bytes)).sum());
+        health.away = None;
+        health.lag_bytes = lacking.iter().map(|at| u64::from(wholes[*at].bytes)).sum();
         drop(health);
         for at in lacking {
             match load(at) {
@@ -136,7 +145,9 @@ impl Log {
                 }
                 Err(error) => return Err(error),
             }
-            shipped.objects.insert(wholes[at].id, wholes[at].stored_shard_bytes());
+            shipped
+                .objects
+                .insert(wholes[at].id, wholes[at].stored_shard_bytes());
             let mut health = copy.health.lock();
             health.lag_bytes = health.lag_bytes.saturating_sub(wholes[at].bytes.into());
         }
@@ -150,33 +161,29 @@ impl Log {
         chain.copy_range_to(copy, epoch, &chain.records[held.map_or(0, |at| at + 1)..])?;
         shipped.tip = Some((tip.head, tip.hash));
 
-        // Whoever takes the copy over after this sees the new tip, and needs nothing that the volume no longer does.
+        // Whoever takes the copy over after this sees the new tip, and needs nothing that the
+        // volume no longer does.
         require_still_a_copy(copy)?;
         if held.is_none() {
             let journal = copy.store.list("journal").map_err(failed)?;
-            let mut needless = journal
-                .iter()
-                .filter(|object| parse_object_name(&object.name).is_some_and(|at| at < (epoch, tip.head.base)));
-            needless.try_for_each(|object| copy.store.delete(&object.name)).map_err(failed)?;
+            let mut needless = journal.iter().filter(|object| {
+                parse_object_name(&object.name).is_some_and(|at| at < (epoch, tip.head.base))
+            });
+            needless
+                .try_for_each(|object| copy.store.delete(&object.name))
+                .map_err(failed)?;
         }
-        let live: std::collections::HashSet<ObjectId> = wholes.iter().map(|spread| spread.id).collect();
-        let mut dead: Vec<ObjectId> =
-            shipped.objects.extract_if(|id, _| id.epoch <= epoch && !live.contains(id)).map(|(id, _)| id).collect();
+        let live: std::collections::HashSet<ObjectId> =
+            wholes.iter().map(|spread| spread.id).collect();
+        let mut dead: Vec<ObjectId> = shipped
+            .objects
+            .extract_if(|id, _| id.epoch <= epoch && !live.contains(id))
+            .map(|(id, _)| id)
+            .collect();
         dead.sort();
-        dead.iter().try_for_each(|id| copy.store.delete(&id.name())).map_err(failed)?;
+        dead.iter()
+            .try_for_each(|id| copy.store.delete(&id.name()))
+            .map_err(failed)?;
         Ok(shipped)
-    }
-}
-
-impl crate::label::Private {
-    /// If `store` is a copy, makes it the only store. Returns whether it was one.
-    pub fn stand_alone(&mut self, store: u64) -> bool {
-        let Some(at) = self.seats.iter().position(|seat| seat.store == store && seat.role == Role::Copy) else {
-            return false;
-        };
-        let copy = crate::label::Seat { role: Role::Member, since: 0, ..self.seats.remove(at) };
-        self.evicted.append(&mut self.seats);
-        (self.seats, self.need) = (vec![copy], 1);
-        true
     }
 }

@@ -2,82 +2,16 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-
 use crate::label::{Name, Sealed};
 use crate::members::Member;
 use crate::recover::{Chain, Scanner};
-use crate::shard::{COLUMN_BYTES, Column};
-use crate::{Error, Log, Result, Spread};
-
-/// Something that a store should hold and does not.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fault {
-    pub location: String,
-    pub object: String,
-    pub problem: String,
-}
-
-/// What reading every shard of an object found.
-pub struct Inspection {
-    /// The object, if it could be rebuilt whole. Set it if there is an authentic copy elsewhere.
-    pub object: Option<Bytes>,
-    /// Whether a store that should have a shard could not be asked, so that more might be rebuilt later.
-    pub is_partial: bool,
-    pub(crate) spread: Spread,
-    shards: Vec<std::result::Result<Vec<u8>, String>>,
-}
-
-impl Spread {
-    /// The data of a block, if it matches its checksum.
-    pub(crate) fn sound_block<'a>(&self, index: usize, shard: &'a [u8], block: usize) -> Option<&'a [u8]> {
-        let data = shard.get(self.data_offset()..)?.get(self.block_range(block))?;
-        shard[self.checksum_offset(block)..].starts_with(&self.checksum(index, block, data)).then_some(data)
-    }
-
-    pub(crate) fn is_sound(&self, volume: crate::VolumeId, index: usize, shard: &[u8]) -> bool {
-        shard.len() as u64 == self.stored_shard_bytes()
-            && shard.starts_with(&self.preamble(volume, index))
-            && (0..self.blocks()).all(|block| self.sound_block(index, shard, block).is_some())
-    }
-
-    /// Where too few blocks match their checksums, it takes the data as it is, in case only a checksum is wrong.
-    fn assemble(&self, shards: &[&[u8]]) -> Bytes {
-        let (need, size) = (usize::from(self.need), self.shard_bytes());
-        let mut object = vec![0; size * need];
-        for (block, range) in (0..self.blocks()).map(|block| (block, self.block_range(block))) {
-            let sound = shards
-                .iter()
-                .enumerate()
-                .filter_map(|(index, shard)| Some((index, self.sound_block(index, shard, block)?)));
-            let (found, data): (Vec<usize>, Vec<&[u8]>) = sound.take(need).unzip();
-            for index in 0..need {
-                let out = &mut object[index * size..][range.clone()];
-                if found.len() == need && !found.contains(&index) {
-                    let columns = range.len().div_ceil(COLUMN_BYTES);
-                    let mut parts: Vec<Column> = vec![[0; COLUMN_BYTES]; need * columns];
-                    parts
-                        .chunks_mut(columns)
-                        .zip(&data)
-                        .for_each(|(part, data)| part.as_flattened_mut()[..data.len()].copy_from_slice(data));
-                    out.copy_from_slice(&self.decode(index, &found, &mut parts)[..range.len()]);
-                } else if let Some(data) =
-                    shards[index].get(self.data_offset()..).and_then(|data| data.get(range.clone()))
-                {
-                    out.copy_from_slice(data);
-                }
-            }
-        }
-        object.truncate(self.bytes as usize);
-        object.into()
-    }
-}
+use crate::{Error, Fault, Inspection, Log, Result, Spread};
 
 impl Log {
     /// Reads every shard in full, and rebuilds the object so that `authentic` accepts it.
     pub fn inspect(&self, spread: &Spread, authentic: &dyn Fn(&[u8]) -> bool) -> Inspection {
-        let (members, mut is_partial) = (self.members(), false);
+        let members = self.members();
+        let mut is_partial = false;
         let spread = members.as_held(spread).into_owned();
         let mut get = |member: Option<&Arc<Member>>| {
             let member = member.ok_or("its store has left the volume")?;
@@ -86,35 +20,55 @@ impl Log {
             } else {
                 Err(annal_store::Error::Failed("its store is away".into()))
             };
-            is_partial |= matches!(shard, Err(annal_store::Error::Failed(_) | annal_store::Error::Gone));
+            is_partial |= matches!(
+                shard,
+                Err(annal_store::Error::Failed(_) | annal_store::Error::Gone)
+            );
             shard.map_err(|cause| cause.to_string())
         };
         let shards: Vec<_> = members.holders(&spread).map(&mut get).collect();
         let without = |liar: Option<usize>| {
-            let trusted = shards
-                .iter()
-                .enumerate()
-                .map(|(index, shard)| shard.as_deref().ok().filter(|_| liar != Some(index)).unwrap_or_default());
+            let trusted = shards.iter().enumerate().map(|(index, shard)| {
+                shard
+                    .as_deref()
+                    .ok()
+                    .filter(|_| liar != Some(index))
+                    .unwrap_or_default()
+            });
             spread.assemble(&trusted.collect::<Vec<_>>())
         };
         let liars = (0..shards.len()).filter(|_| spread.has_spare()).map(Some);
-        let mut object = [None].into_iter().chain(liars).map(without).find(|object| authentic(object));
+        let mut object = [None]
+            .into_iter()
+            .chain(liars)
+            .map(without)
+            .find(|object| authentic(object));
         if object.is_none() && !members.copies.is_empty() {
             match self.complete_from_copies(&spread, without(None).into(), authentic) {
                 Ok(completed) => object = completed,
                 Err(_) => is_partial = true,
             }
         }
-        Inspection { object, is_partial, spread, shards }
+        Inspection {
+            object,
+            is_partial,
+            spread,
+            shards,
+        }
     }
 
     /// The shards that are not as they were written, each with what is wrong.
     fn faulty_shards(&self, inspection: &Inspection) -> Vec<(usize, String)> {
-        let (spread, volume) = (&inspection.spread, self.keys.volume());
-        let expected = inspection.object.as_ref().map(|object| spread.encode(object));
+        let spread = &inspection.spread;
+        let volume = self.keys.volume();
+        let expected = inspection
+            .object
+            .as_ref()
+            .map(|object| spread.encode(object));
         let is_right = |index: usize, shard: &[u8]| match &expected {
             Some(expected) => {
-                shard.strip_prefix(&spread.front(volume, index, &expected[index])[..]) == Some(&expected[index])
+                shard.strip_prefix(&spread.front(volume, index, &expected[index])[..])
+                    == Some(&expected[index])
             }
             None => spread.is_sound(volume, index, shard),
         };
@@ -122,7 +76,12 @@ impl Log {
             Ok(shard) => (!is_right(index, shard)).then(|| (index, "it is damaged".into())),
             Err(problem) => Some((index, problem.clone())),
         };
-        let faulty: Vec<_> = inspection.shards.iter().enumerate().filter_map(problem).collect();
+        let faulty: Vec<_> = inspection
+            .shards
+            .iter()
+            .enumerate()
+            .filter_map(problem)
+            .collect();
         if faulty.is_empty() && expected.is_none() {
             vec![(0, "it does not pass authentication".into())]
         } else {
@@ -130,31 +89,55 @@ impl Log {
         }
     }
 
-    /// The faults that an inspection found, each with whether it has been put right, which needs `repair`.
+    /// The faults that an inspection found, each with whether it has been put right, which needs
+    /// `repair`.
     pub fn mend(&self, inspection: &Inspection, repair: bool) -> Result<Vec<(Fault, bool)>> {
-        let (members, spread, faulty) = (self.members(), &inspection.spread, self.faulty_shards(inspection));
-        let holder = |index: &usize| members.seated(spread.seats[*index]);
+        let members = self.members();
+        let spread = &inspection.spread;
+        let faulty = self.faulty_shards(inspection);
+        let holder = |index: &usize| members.numbered(spread.holders[*index]);
         let mut mended = Vec::new();
-        if let Some(object) = inspection.object.as_ref().filter(|_| repair && !faulty.is_empty()) {
+        if let Some(object) = inspection
+            .object
+            .as_ref()
+            .filter(|_| repair && !faulty.is_empty())
+        {
             self.writer()?;
-            let asked =
-                faulty.iter().filter_map(|(index, _)| holder(index)).filter(|member| member.is_up()).cloned().collect();
+            let asked = faulty
+                .iter()
+                .filter_map(|(index, _)| holder(index))
+                .filter(|member| member.is_up())
+                .cloned()
+                .collect();
             mended = members.on_each(asked, 1, self.shard_writer(spread, object));
         }
         let report = |(index, problem)| {
-            let location = holder(&index).map_or("a former store", |member| member.store.location()).into();
-            let is_mended = mended.iter().any(|(member, ())| member.seat.number == spread.seats[index]);
-            (Fault { location, object: spread.id.name(), problem }, is_mended)
+            let location = holder(&index)
+                .map_or("a former store", |member| member.store.location())
+                .into();
+            let is_mended = mended
+                .iter()
+                .any(|(member, ())| member.entry.number == spread.holders[index]);
+            (
+                Fault {
+                    location,
+                    object: spread.id.name(),
+                    problem,
+                },
+                is_mended,
+            )
         };
         Ok(faulty.into_iter().map(report).collect())
     }
 
-    /// A cheaper look than an inspection: whether the shards in folders, and those in S3 if asked, match their checksums.
+    /// A cheaper look than an inspection: whether the shards in folders, and those in S3 if asked,
+    /// match their checksums.
     pub fn looks_sound(&self, spread: &Spread, remote_too: bool) -> bool {
         let members = self.members();
         let spread = members.as_held(spread);
         members.holders(&spread).enumerate().all(|(index, member)| {
-            let member = member.filter(|member| member.is_readable() && (remote_too || member.store.is_local()));
+            let member = member
+                .filter(|member| member.is_readable() && (remote_too || member.store.is_local()));
             member.is_none_or(|member| {
                 member
                     .store
@@ -166,43 +149,71 @@ impl Log {
 
     /// Writes the label again to every store that is up.
     pub fn rewrite_labels(&self) -> Result<()> {
-        let (members, label, keys, fence) = (self.members(), self.label(), self.keys.clone(), self.writer()?.clone());
-        members.on_quorum(move |member| fence.confirm(member).and_then(|()| label.write(&keys, member))).map(drop)
+        let members = self.members();
+        let label = self.label();
+        let keys = self.keys.clone();
+        let fence = self.writer()?.clone();
+        members
+            .on_quorum(move |member| {
+                fence
+                    .confirm(member)
+                    .and_then(|()| label.write(&keys, member))
+            })
+            .map(drop)
     }
 
     /// Verifies the labels and the journal in every store.
     pub fn inspect_journal(&self) -> Result<Vec<Fault>> {
-        // Holding the journal keeps this writer from adding records that a store would then seem to lack.
+        // Holding the journal keeps this writer from adding records that a store would then seem to
+        // lack.
         let journal = self.journal.lock();
-        let (members, number, mut faults) = (self.members(), self.label().private.number, Vec::new());
+        let members = self.members();
+        let number = self.label().private.number;
+        let mut faults = Vec::new();
         journal.await_every_store(&members);
         let chain = Chain::read(&members, &Scanner::new(&self.keys), 1, false);
         drop(journal);
         let mut report = |member: &Member, object: &str, problem: String| {
-            faults.push(Fault { location: member.store.location().into(), object: object.into(), problem });
+            faults.push(Fault {
+                location: member.store.location().into(),
+                object: object.into(),
+                problem,
+            });
         };
         for member in &members.all {
             if !member.is_readable() {
                 report(member, "everything", "the store is away".into());
                 continue;
             }
-            let name = Name { volume: self.keys.volume(), store: member.seat.store, number };
-            Sealed::faults(&*member.store, name)
-                .for_each(|(object, _)| report(member, &object, "it is damaged or missing".into()));
+            let name = Name {
+                volume: self.keys.volume(),
+                store: member.entry.store,
+                number,
+            };
+            for (object, _) in Sealed::faults(&*member.store, name) {
+                report(member, &object, "it is damaged or missing".into());
+            }
         }
         match chain {
-            Err(error @ Error::JournalGap(_)) => report(&members.all[0], "journal", error.to_string()),
+            Err(error @ Error::JournalGap(_)) => {
+                report(&members.all[0], "journal", error.to_string())
+            }
             chain => {
                 let chain = chain?;
                 // Another writer's newest records may still be on their way.
-                let settled = chain.records.len() - usize::from(self.fence.is_none() && chain.records.len() > 1);
+                let settled = chain.records.len()
+                    - usize::from(self.fence.is_none() && chain.records.len() > 1);
                 for (member, holding) in &chain.holdings {
                     let lacking = chain.records[..settled]
                         .iter()
                         .filter(|record| !holding.records.contains(&record.hash))
                         .count();
                     if lacking > 0 {
-                        report(member, "journal", format!("{lacking} of its records are damaged or missing"));
+                        report(
+                            member,
+                            "journal",
+                            format!("{lacking} of its records are damaged or missing"),
+                        );
                     }
                 }
             }

@@ -1,5 +1,6 @@
-//! The label: a volume's key slots, settings and list of stores. Every store holds it twice, since without it nothing
-//! else can be read. Its identities are in its name, so a store is recognised even when both copies are damaged.
+//! The label: a volume's key slots, settings and list of stores. Every store holds it twice, since
+//! without it nothing else can be read. Its identities are in its name, so a store is recognised
+//! even when both copies are damaged.
 
 use annal_env::Env;
 use annal_seal::{Header, Keyring, Kind, OpenSlot, Secret, Slot, VolumeId};
@@ -8,10 +9,8 @@ use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
 use crate::codec::{decode, encode};
-use crate::create::check_shape;
-use crate::fence::Fence;
 use crate::listing::list_whole;
-use crate::members::Member;
+use crate::shard::check_shape;
 use crate::{Error, Result};
 
 const COPIES: [char; 2] = ['a', 'b'];
@@ -37,7 +36,11 @@ pub struct Chunking {
 
 impl Default for Chunking {
     fn default() -> Self {
-        Self { min_bytes: 32 << 10, average_bytes: 64 << 10, max_bytes: 256 << 10 }
+        Self {
+            min_bytes: 32 << 10,
+            average_bytes: 64 << 10,
+            max_bytes: 256 << 10,
+        }
     }
 }
 
@@ -65,32 +68,64 @@ pub(crate) struct Private {
     pub slot_names: Vec<String>,
     pub settings: Settings,
     pub need: u8,
-    pub seats: Vec<Seat>,
-    /// A seat's number is never given to another.
-    pub seats_made: u16,
-    /// Stores that a writer went on without. They are never written, and are read only to see if they have diverged.
-    pub evicted: Vec<Seat>,
+    pub entries: Vec<StoreEntry>,
+    /// An entry's number is never given to another.
+    pub entries_made: u16,
+    /// Stores that a writer went on without. They are never written, and are read only to see if
+    /// they have diverged.
+    pub evicted: Vec<StoreEntry>,
 }
 
 impl Private {
-    pub fn seat_at(&self, location: &str) -> Result<usize> {
+    pub fn entry_at(&self, location: &str) -> Result<usize> {
         // An S3 store may be named without its options.
-        let bare = |seat: &Seat| seat.location.split_once('?').is_some_and(|(bare, _)| bare == location);
-        let named: Vec<usize> =
-            (0..self.seats.len()).filter(|at| self.seats[*at].location == location || bare(&self.seats[*at])).collect();
+        let bare = |entry: &StoreEntry| {
+            entry
+                .location
+                .split_once('?')
+                .is_some_and(|(bare, _)| bare == location)
+        };
+        let named: Vec<usize> = (0..self.entries.len())
+            .filter(|at| self.entries[*at].location == location || bare(&self.entries[*at]))
+            .collect();
         if let [only] = named[..] {
             Ok(only)
         } else {
-            Err(Error::Invalid(format!("{location} is not exactly one of the stores that `annal store list` shows")))
+            Err(Error::Invalid(format!(
+                "{location} is not exactly one of the stores that `annal store list` shows"
+            )))
         }
     }
 
-    pub fn role_of(&self, member: &Member) -> Option<Role> {
-        self.seats.iter().find(|seat| seat.store == member.seat.store).map(|seat| seat.role)
+    pub fn role_of(&self, store: StoreId) -> Option<Role> {
+        self.entries
+            .iter()
+            .find(|entry| entry.store == store)
+            .map(|entry| entry.role)
     }
 
-    pub fn is_member(&self, member: &Member) -> bool {
-        self.role_of(member) == Some(Role::Member)
+    /// If `store` is a copy, makes it the only store. Returns whether it was one.
+    pub fn stand_alone(&mut self, store: u64) -> bool {
+        let Some(at) = self
+            .entries
+            .iter()
+            .position(|entry| entry.store == store && entry.role == Role::Copy)
+        else {
+            return false;
+        };
+        let copy = StoreEntry {
+            role: Role::Member,
+            since: 0,
+            ..self.entries.remove(at)
+        };
+        self.evicted.append(&mut self.entries);
+        self.entries = vec![copy];
+        self.need = 1;
+        true
+    }
+
+    pub fn is_member(&self, store: StoreId) -> bool {
+        self.role_of(store) == Some(Role::Member)
     }
 }
 
@@ -102,9 +137,10 @@ pub(crate) enum Role {
     Copy,
 }
 
-/// A place in the list of stores. Objects record seats, so a replaced store inherits its predecessor's shards.
+/// A place in the list of stores. Objects record its number, so a replaced store inherits its
+/// predecessor's shards.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Seat {
+pub(crate) struct StoreEntry {
     pub number: u16,
     pub store: StoreId,
     pub location: String,
@@ -115,10 +151,18 @@ pub(crate) struct Seat {
     pub since: u64,
 }
 
-impl Seat {
+impl StoreEntry {
     pub fn new(env: &Env, number: u16, store: &dyn Store, role: Role) -> Self {
-        let (store, location) = (u64::from_le_bytes(env.random()), store.location().to_owned());
-        Self { number, store, location, role, holds_whole: role == Role::Copy, since: 0 }
+        let location = store.location().to_owned();
+        let store = u64::from_le_bytes(env.random());
+        Self {
+            number,
+            store,
+            location,
+            role,
+            holds_whole: role == Role::Copy,
+            since: 0,
+        }
     }
 }
 
@@ -138,19 +182,32 @@ pub(crate) struct Name {
 
 impl Name {
     fn object(&self, copy: char) -> String {
-        format!("label/{}-{:016x}-{:016x}-{copy}", self.volume, self.store, self.number)
+        format!(
+            "label/{}-{:016x}-{:016x}-{copy}",
+            self.volume, self.store, self.number
+        )
     }
 
     fn parse(object: &str) -> Option<Self> {
-        let mut fields = object.strip_prefix("label/")?.split('-').map(|field| u128::from_str_radix(field, 16).ok());
+        let mut fields = object
+            .strip_prefix("label/")?
+            .split('-')
+            .map(|field| u128::from_str_radix(field, 16).ok());
         let volume = VolumeId(fields.next()??.to_be_bytes());
-        Some(Self { volume, store: fields.next()??.try_into().ok()?, number: fields.next()??.try_into().ok()? })
+        Some(Self {
+            volume,
+            store: fields.next()??.try_into().ok()?,
+            number: fields.next()??.try_into().ok()?,
+        })
     }
 
     /// The labels in a store, newest first.
     pub fn all(store: &dyn Store) -> Result<Vec<Self>> {
         let listed = list_whole(store, "label").map_err(|cause| Error::store(store, cause))?;
-        let mut names: Vec<Self> = listed.iter().filter_map(|object| Self::parse(&object.name)).collect();
+        let mut names: Vec<Self> = listed
+            .iter()
+            .filter_map(|object| Self::parse(&object.name))
+            .collect();
         names.sort_by_key(|name| std::cmp::Reverse(name.number));
         names.dedup();
         Ok(names)
@@ -159,13 +216,22 @@ impl Name {
     /// The newest label in a store.
     pub fn find(store: &dyn Store) -> Result<Self> {
         let listed = list_whole(store, "label");
-        let newest =
-            listed.iter().flatten().filter_map(|object| Self::parse(&object.name)).max_by_key(|name| name.number);
+        let newest = listed
+            .iter()
+            .flatten()
+            .filter_map(|object| Self::parse(&object.name))
+            .max_by_key(|name| name.number);
         newest.ok_or_else(|| {
-            match listed.err().filter(|cause| *cause != annal_store::Error::Gone).map_or_else(|| store.contents(), Err)
+            match listed
+                .err()
+                .filter(|cause| *cause != annal_store::Error::Gone)
+                .map_or_else(|| store.contents(), Err)
             {
                 Err(cause) => Error::store(store, cause),
-                Ok(contents) => Error::NotAVolume { location: store.location().to_owned(), contents },
+                Ok(contents) => Error::NotAVolume {
+                    location: store.location().to_owned(),
+                    contents,
+                },
             }
         })
     }
@@ -189,11 +255,15 @@ impl Sealed {
 
     /// What is wrong with either copy.
     pub fn faults(store: &dyn Store, name: Name) -> impl Iterator<Item = (String, Error)> {
-        COPIES.into_iter().filter_map(move |copy| Some((name.object(copy), Self::read_copy(store, name, copy).err()?)))
+        COPIES.into_iter().filter_map(move |copy| {
+            Some((name.object(copy), Self::read_copy(store, name, copy).err()?))
+        })
     }
 
     fn read_copy(store: &dyn Store, name: Name, copy: char) -> Result<Self> {
-        let bytes = store.get(&name.object(copy)).map_err(|cause| Error::store(store, cause))?;
+        let bytes = store
+            .get(&name.object(copy))
+            .map_err(|cause| Error::store(store, cause))?;
         let damaged = || Error::Damaged(format!("the label of {} is damaged", store.location()));
         // The checksum tells damage from a wrong passphrase and from a newer format.
         let (bytes, _) = bytes
@@ -201,8 +271,12 @@ impl Sealed {
             .filter(|(bytes, sum)| blake3::hash(bytes) == **sum)
             .ok_or_else(damaged)?;
         let header = Header::parse(bytes, Kind::Label).map_err(|error| match error {
-            annal_seal::Error::Version(version) => Error::Unsupported(format!("format version {version}")),
-            annal_seal::Error::Algorithms(number) => Error::Unsupported(format!("the algorithms {number}")),
+            annal_seal::Error::Version(version) => {
+                Error::Unsupported(format!("format version {version}"))
+            }
+            annal_seal::Error::Algorithms(number) => {
+                Error::Unsupported(format!("the algorithms {number}"))
+            }
             _ => damaged(),
         })?;
         let (public, frame): (&[u8], &[u8]) = decode(&bytes[annal_seal::HEADER_BYTES..])?;
@@ -210,33 +284,95 @@ impl Sealed {
             return Err(damaged());
         }
         // A feature may change how the slots are written.
-        Public { features: decode(public)?, slots: Vec::new() }.check_features(false)?;
-        let (public_hash, public): (_, Public) = (blake3::hash(public).into(), decode(public)?);
+        Public {
+            features: decode(public)?,
+            slots: Vec::new(),
+        }
+        .check_features(false)?;
+        let public_hash = blake3::hash(public).into();
+        let public: Public = decode(public)?;
         let is_sound = public.slots.len() <= MAX_SLOTS;
-        is_sound.then(|| Self { name, header, public, public_hash, frame: frame.to_vec() }).ok_or_else(damaged)
+        if is_sound {
+            Ok(Self {
+                name,
+                header,
+                public,
+                public_hash,
+                frame: frame.to_vec(),
+            })
+        } else {
+            Err(damaged())
+        }
+    }
+
+    /// The private part, if it is sealed under a key generation that `keys` has.
+    pub fn peek(&self, keys: &Keyring) -> Result<Option<Private>> {
+        let Ok(plain) = keys
+            .reopen(self.header)
+            .and_then(|segment| segment.open(0, &self.frame))
+        else {
+            return Ok(None);
+        };
+        let (_, _, private): ([u8; 32], StoreId, Private) = decode(&Zeroizing::new(plain))?;
+        Ok(Some(private))
     }
 
     pub fn open_with(&self, passphrase: &[u8]) -> Result<(Label, OpenSlot)> {
-        let slot = self.public.slots.iter().find_map(|slot| slot.open(self.name.volume, passphrase));
-        let slot = slot.ok_or(if self.public.slots.is_empty() { Error::Destroyed } else { Error::WrongPassphrase })?;
+        let slot = self
+            .public
+            .slots
+            .iter()
+            .find_map(|slot| slot.open(self.name.volume, passphrase));
+        let slot = slot.ok_or(if self.public.slots.is_empty() {
+            Error::Destroyed
+        } else {
+            Error::WrongPassphrase
+        })?;
         Ok((self.open(&slot)?, slot))
     }
 
     pub fn open(&self, slot: &OpenSlot) -> Result<Label> {
-        let key = self.public.slots.iter().find_map(|listed| slot.unwrap_key(listed)).ok_or(Error::WrongPassphrase)?;
+        let key = self
+            .public
+            .slots
+            .iter()
+            .find_map(|listed| slot.unwrap_key(listed))
+            .ok_or(Error::WrongPassphrase)?;
         let forged = || Error::Damaged("the volume's label does not pass authentication".into());
-        let plain = Zeroizing::new(key.segment(self.header).open(0, &self.frame).map_err(|_| forged())?);
+        let plain = Zeroizing::new(
+            key.segment(self.header)
+                .open(0, &self.frame)
+                .map_err(|_| forged())?,
+        );
         let (public_hash, store, private): ([u8; 32], StoreId, Private) = decode(&plain)?;
-        let named = Name { volume: self.header.volume(), store, number: private.number };
-        let pinned = private.generations.first().is_some_and(|first| slot.pins(first));
+        let named = Name {
+            volume: self.header.volume(),
+            store,
+            number: private.number,
+        };
+        let pinned = private
+            .generations
+            .first()
+            .is_some_and(|first| slot.pins(first));
         if !pinned || public_hash != self.public_hash || named != self.name {
             return Err(forged());
         }
-        let members = private.seats.iter().filter(|seat| seat.role == Role::Member).count();
-        if private.slot_names.len() != self.public.slots.len() || check_shape(members, private.need.into()).is_err() {
-            return Err(Error::Damaged("the volume's label contradicts itself".into()));
+        let members = private
+            .entries
+            .iter()
+            .filter(|entry| entry.role == Role::Member)
+            .count();
+        if private.slot_names.len() != self.public.slots.len()
+            || check_shape(members, private.need.into()).is_err()
+        {
+            return Err(Error::Damaged(
+                "the volume's label contradicts itself".into(),
+            ));
         }
-        Ok(Label { public: self.public.clone(), private })
+        Ok(Label {
+            public: self.public.clone(),
+            private,
+        })
     }
 }
 
@@ -246,10 +382,12 @@ pub(crate) const MAX_SLOTS: usize = 32;
 const FORMAT_2: &str = "format 2";
 
 impl Public {
-    /// Lists what this version writes, and drops what it will not keep up. Returns whether that changed anything.
+    /// Lists what this version writes, and drops what it will not keep up. Returns whether that
+    /// changed anything.
     pub fn claim_features(&mut self) -> bool {
         let before = self.features.clone();
-        self.features.retain(|(_, unaware)| *unaware != Unaware::MayIgnore);
+        self.features
+            .retain(|(_, unaware)| *unaware != Unaware::MayIgnore);
         if self.features.iter().all(|(name, _)| name != FORMAT_2) {
             self.features.push((FORMAT_2.into(), Unaware::MustRefuse));
         }
@@ -258,9 +396,16 @@ impl Public {
 
     /// Refuses by name a feature that forbids this use.
     pub fn check_features(&self, writing: bool) -> Result<()> {
-        let forbids = |unaware| unaware == Unaware::MustRefuse || (writing && unaware == Unaware::MayRead);
-        match self.features.iter().find(|(name, unaware)| name != FORMAT_2 && forbids(*unaware)) {
-            Some((name, Unaware::MayRead)) => Err(Error::Unsupported(format!("the feature {name:?} for writing"))),
+        let forbids =
+            |unaware| unaware == Unaware::MustRefuse || (writing && unaware == Unaware::MayRead);
+        match self
+            .features
+            .iter()
+            .find(|(name, unaware)| name != FORMAT_2 && forbids(*unaware))
+        {
+            Some((name, Unaware::MayRead)) => Err(Error::Unsupported(format!(
+                "the feature {name:?} for writing"
+            ))),
             Some((name, _)) => Err(Error::Unsupported(format!("the feature {name:?}"))),
             None => Ok(()),
         }
@@ -268,70 +413,56 @@ impl Public {
 }
 
 impl Label {
-    /// A number that no other label has: the writer's epoch, a count, and random bits in case two had that epoch.
+    /// A number that no other label has: the writer's epoch, a count, and random bits in case two
+    /// had that epoch.
     pub fn number_after(last: u64, epoch: u32, env: &Env) -> Result<u64> {
-        let number = (last.max(u64::from(epoch) << 32) | 0xffff) + 1 + u64::from(u16::from_le_bytes(env.random()));
+        let number = (last.max(u64::from(epoch) << 32) | 0xffff)
+            + 1
+            + u64::from(u16::from_le_bytes(env.random()));
         Some(number)
             .filter(|number| number >> 32 == u64::from(epoch))
-            .ok_or(Error::Invalid("mount again before changing keys or stores once more".into()))
+            .ok_or(Error::Invalid(
+                "mount again before changing keys or stores once more".into(),
+            ))
     }
 
-    /// Fails if a store's label shows that it went on without the stores of this one. Returns false if that label is
-    /// under a key generation that this one lacks. Then only its records tell whether it did, or a change was cut short.
-    pub fn require_same_history(&self, keys: &Keyring, member: &Member, name: Name) -> Result<bool> {
-        let Some(sealed) =
-            (name.number != self.private.number).then(|| Sealed::read(&*member.store, name).ok()).flatten()
-        else {
-            return Ok(true);
+    pub fn write_as(
+        &self,
+        keys: &Keyring,
+        store: &dyn Store,
+        id: StoreId,
+    ) -> annal_store::Result<()> {
+        let name = Name {
+            volume: keys.volume(),
+            store: id,
+            number: self.private.number,
         };
-        let plain = keys.reopen(sealed.header).and_then(|segment| segment.open(0, &sealed.frame)).map(Zeroizing::new);
-        let Ok(plain) = plain else { return Ok(false) };
-        let (.., theirs): ([u8; 32], StoreId, Private) = decode(&plain)?;
-        let is_seated = |evicted: &Seat| self.private.seats.iter().any(|seat| seat.store == evicted.store);
-        if theirs.evicted.iter().any(is_seated) {
-            return Err(Error::Diverged(member.store.location().to_owned()));
-        }
-        Ok(true)
-    }
-
-    /// Writes this label to a store that has an older one, or lacks a copy of it.
-    pub fn bring_up_to_date(&self, keys: &Keyring, fence: &Fence, member: &Member) -> Result<()> {
-        let name = crate::open::identify(member, keys.volume())?;
-        if name.number < self.private.number
-            || (name.number == self.private.number && Sealed::faults(&*member.store, name).next().is_some())
-        {
-            fence.confirm(member)?;
-            self.write(keys, member)?;
-        }
-        fence.confirm(member)
-    }
-
-    /// Writes both copies, and removes older labels.
-    pub fn write(&self, keys: &Keyring, member: &Member) -> Result<()> {
-        self.write_as(keys, &*member.store, member.seat.store).map_err(|cause| member.error(cause))
-    }
-
-    pub fn write_as(&self, keys: &Keyring, store: &dyn Store, id: StoreId) -> annal_store::Result<()> {
-        let name = Name { volume: keys.volume(), store: id, number: self.private.number };
         let public = encode(&self.public);
-        let plain = Zeroizing::new(encode(&(blake3::hash(&public).as_bytes(), id, &self.private)));
+        let plain = Zeroizing::new(encode(&(
+            blake3::hash(&public).as_bytes(),
+            id,
+            &self.private,
+        )));
         let generation = self.private.generations.len() - 1;
         let header = keys.fresh_header(Kind::Label, generation as u32);
         let mut frame = Vec::new();
-        self.private.generations[generation].segment(header).seal(&plain, &mut frame);
+        self.private.generations[generation]
+            .segment(header)
+            .seal(&plain, &mut frame);
         // The keys must not sit in ordinary memory while a store is slow.
         drop(plain);
         let mut bytes = [header.as_bytes(), &encode(&(public, frame))].concat();
         bytes.extend(*blake3::hash(&bytes).as_bytes());
         store.put(&name.object(COPIES[0]), &[&bytes])?;
         for object in list_whole(store, "label")? {
-            if Name::parse(&object.name)
-                .is_some_and(|old| old.number < name.number || (old.number == name.number && old.store != id))
-            {
+            if Name::parse(&object.name).is_some_and(|old| {
+                old.number < name.number || (old.number == name.number && old.store != id)
+            }) {
                 store.delete(&object.name)?;
             }
         }
-        // This sync also makes the deletions durable, so a power cut cannot bring back a slot that was removed.
+        // This sync also makes the deletions durable, so a power cut cannot bring back a slot that
+        // was removed.
         store.put(&name.object(COPIES[1]), &[&bytes])
     }
 }
@@ -347,17 +478,27 @@ mod tests {
 
     #[test]
     fn an_unknown_feature_is_ignored_or_refused_by_name() {
-        for (unaware, reads, writes) in
-            [(Unaware::MayIgnore, true, true), (Unaware::MayRead, true, false), (Unaware::MustRefuse, false, false)]
-        {
+        for (unaware, reads, writes) in [
+            (Unaware::MayIgnore, true, true),
+            (Unaware::MayRead, true, false),
+            (Unaware::MustRefuse, false, false),
+        ] {
             let scratch = tempfile::tempdir().unwrap();
-            let [store, state] =
-                ["store", "state"].map(|name| Arc::new(Folder::new(&scratch.path().join(name))) as Arc<dyn Store>);
+            let [store, state] = ["store", "state"]
+                .map(|name| Arc::new(Folder::new(&scratch.path().join(name))) as Arc<dyn Store>);
             state.prepare().unwrap();
-            crate::create(&Env::system(), std::slice::from_ref(&store), 1, Settings::default(), b"key", Cost::LEAST)
-                .unwrap();
+            crate::create(
+                &Env::system(),
+                std::slice::from_ref(&store),
+                1,
+                Settings::default(),
+                b"key",
+                Cost::LEAST,
+            )
+            .unwrap();
             let open = |mode| {
-                let (stores, connect) = (vec![store.clone()], Arc::new(|_: &str| unreachable!()));
+                let stores = vec![store.clone()];
+                let connect = Arc::new(|_: &str| unreachable!());
                 Log::open(Open {
                     env: Env::system(),
                     stores,
@@ -376,10 +517,20 @@ mod tests {
             let fences = store.list("fence");
             for (mode, opens) in [
                 (Mode::Read, reads),
-                (Mode::Write { owner: Owner::default(), take_over: false, degraded: false }, writes),
+                (
+                    Mode::Write {
+                        owner: Owner::default(),
+                        take_over: false,
+                        degraded: false,
+                    },
+                    writes,
+                ),
             ] {
                 let refusal = open(mode).err().map(|error| error.to_string());
-                assert_eq!(refusal.map(|text| text.contains("\"holograms\"")), (!opens).then_some(true));
+                assert_eq!(
+                    refusal.map(|text| text.contains("\"holograms\"")),
+                    (!opens).then_some(true)
+                );
             }
             assert_eq!(store.list("fence") == fences, !writes);
             let features = open(Mode::Read).map(|(log, _)| log.label().public.features.len());

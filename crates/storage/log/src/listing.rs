@@ -1,7 +1,8 @@
 //! Listings that are known not to have stopped short.
 //!
-//! A server lists in pages, and a faulty one or a proxy can end early without saying so. The shelves that decide which
-//! state is the newest therefore hold an object that sorts after all others.
+//! A server lists in pages, and a faulty one or a proxy can end early without saying so. The
+//! shelves that decide which state is the newest therefore hold an object that sorts after all
+//! others.
 
 use annal_store::{Error, Listed, Result, Store};
 
@@ -15,7 +16,10 @@ fn last_name(shelf: &str) -> String {
 /// Makes a location ready to be a store.
 pub(crate) fn prepare(store: &dyn Store) -> Result<()> {
     store.prepare()?;
-    SHELVES.iter().filter(|_| !store.is_local()).try_for_each(|shelf| store.put(&last_name(shelf), &[b"end"]))
+    for shelf in SHELVES.iter().filter(|_| !store.is_local()) {
+        store.put(&last_name(shelf), &[b"end"])?;
+    }
+    Ok(())
 }
 
 pub(crate) fn list_whole(store: &dyn Store, shelf: &str) -> Result<Vec<Listed>> {

@@ -1,4 +1,5 @@
-//! The newest record that this machine has seen, kept apart from the index so that a rollback is noticed.
+//! The newest record that this machine has seen, kept apart from the index so that a rollback is
+//! noticed.
 
 use annal_store::Store;
 use serde::{Deserialize, Serialize};
@@ -20,7 +21,11 @@ pub(crate) struct Marker {
 impl Marker {
     pub fn at(terms: &[Term], number: u64) -> Option<Self> {
         let term = terms.iter().rfind(|term| term.first <= number)?;
-        Some(Self { epoch: term.epoch, writer: term.writer, number })
+        Some(Self {
+            epoch: term.epoch,
+            writer: term.writer,
+            number,
+        })
     }
 
     /// A marker that cannot be read is an error, since ignoring it would switch the protection off.
@@ -35,20 +40,34 @@ impl Marker {
     /// Best effort: a full state directory must not stop the volume.
     pub fn save(&self, state: &dyn Store) {
         if let Err(cause) = state.put(NAME, &[&encode(self)]) {
-            tracing::warn!("cannot record the volume's position: {}", Error::store(state, cause));
+            tracing::warn!(
+                "cannot record the volume's position: {}",
+                Error::store(state, cause)
+            );
         }
     }
 
     pub fn clear(state: &dyn Store) -> Result<()> {
-        state.delete(NAME).map_err(|cause| Error::store(state, cause))
+        state
+            .delete(NAME)
+            .map_err(|cause| Error::store(state, cause))
     }
 
     /// Fails unless the journal that has these terms and this tip passes through the marked record.
     pub fn check(&self, terms: &[Term], tip: &Head) -> Result<()> {
-        let passes = match terms.iter().position(|term| (term.epoch, term.writer) == (self.epoch, self.writer)) {
+        let passes = match terms
+            .iter()
+            .position(|term| (term.epoch, term.writer) == (self.epoch, self.writer))
+        {
             Some(at) => self.number < terms.get(at + 1).map_or(tip.number + 1, |next| next.first),
-            None => terms.first().is_some_and(|oldest| self.epoch < oldest.epoch && self.number < oldest.first),
+            None => terms
+                .first()
+                .is_some_and(|oldest| self.epoch < oldest.epoch && self.number < oldest.first),
         };
-        if passes { Ok(()) } else { Err(Error::RolledBack { seen: self.number }) }
+        if passes {
+            Ok(())
+        } else {
+            Err(Error::RolledBack { seen: self.number })
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The stores of an open volume: which are answering, and how many must agree.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,21 +9,46 @@ use annal_env::Env;
 use annal_env::sync::{Condvar, Mutex};
 use annal_store::{Lock, Space, Store};
 
-use crate::journal::Lane;
-use crate::label::{Label, Role, Seat};
-use crate::{Error, Result, Spread};
+use crate::label::{Label, Role, StoreEntry};
+use crate::record::{Hash, Head, Record};
+use crate::{Error, ObjectId, Result, Spread, StoreRole, StoreStatus};
 
-/// How long a store may keep the others waiting, once they are enough, before work goes on without it.
+/// How long a store may keep the others waiting, once they are enough, before work goes on without
+/// it.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(crate) struct Member {
-    pub seat: Seat,
+    pub entry: StoreEntry,
     pub store: Arc<dyn Store>,
     pub health: Mutex<Health>,
     pub lane: Mutex<Lane>,
     /// For a copy.
-    pub shipped: Mutex<Option<crate::copy::Shipped>>,
+    pub shipped: Mutex<Option<Shipped>>,
     lock: Mutex<Option<Box<dyn Send + Sync>>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Outgoing {
+    pub record: Arc<Record>,
+    pub starts_object: bool,
+}
+
+/// One store's part of the journal.
+#[derive(Default)]
+pub(crate) struct Lane {
+    pub waiting: Vec<Outgoing>,
+    pub busy: bool,
+    /// The object being appended to, and its length.
+    pub object: Option<(String, u64)>,
+    pub queued: u64,
+    pub written: u64,
+}
+
+/// What a copy is known to hold. It is forgotten after an error.
+pub(crate) struct Shipped {
+    pub objects: HashMap<ObjectId, u64>,
+    /// The newest record.
+    pub tip: Option<(Head, Hash)>,
 }
 
 #[derive(Default)]
@@ -40,53 +66,12 @@ pub(crate) struct Health {
     /// Calls that have not returned. A store that hangs gets no more.
     calls: usize,
     measuring: bool,
-    /// Until then, reads go to it only if the other stores fail. It may just be busy, so writes still do.
+    /// Until then, reads go to it only if the other stores fail. It may just be busy, so writes
+    /// still do.
     pub slow_until: Option<Duration>,
     pub errors: u64,
     pub last_error: Option<String>,
     pub space: Option<Space>,
-}
-
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub struct StoreStatus {
-    pub location: String,
-    pub role: StoreRole,
-    pub answering: bool,
-    pub behind: bool,
-    pub lag_bytes: u64,
-    /// When a scrub last finished with it present. The log does not know, and leaves it empty.
-    pub last_scrub: Option<annal_env::WallNanos>,
-    pub errors: u64,
-    pub last_error: Option<String>,
-    /// Whether it is known to keep what is deleted.
-    #[serde(default)]
-    pub versioned: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum StoreRole {
-    Member,
-    Leaving,
-    Copy,
-    Evicted,
-}
-
-impl StoreStatus {
-    pub(crate) fn evicted(location: &str) -> Self {
-        let (location, role) = (location.to_owned(), StoreRole::Evicted);
-        Self {
-            location,
-            role,
-            answering: false,
-            behind: true,
-            lag_bytes: 0,
-            last_scrub: None,
-            errors: 0,
-            last_error: None,
-            versioned: false,
-        }
-    }
 }
 
 /// A call to a store that is under way.
@@ -114,7 +99,7 @@ impl Member {
 
     pub fn is_idle(&self) -> bool {
         let calls = self.health.lock().calls;
-        calls == 0 && !self.lane.lock().is_busy()
+        calls == 0 && !self.lane.lock().busy
     }
 
     /// A store that is full still answers.
@@ -130,12 +115,12 @@ impl Member {
         health.absences += 1;
     }
 
-    pub fn new(seat: Seat, store: Arc<dyn Store>) -> Arc<Self> {
-        if seat.role != Role::Copy {
+    pub fn new(entry: StoreEntry, store: Arc<dyn Store>) -> Arc<Self> {
+        if entry.role != Role::Copy {
             store.be_patient();
         }
         Arc::new(Self {
-            seat,
+            entry,
             store,
             health: Mutex::default(),
             lane: Mutex::default(),
@@ -167,7 +152,12 @@ impl Member {
     }
 
     pub fn set_too_slow(&self) {
-        self.leave(self.error(annal_store::Error::Failed("it does not answer in time".into())), true);
+        self.leave(
+            self.error(annal_store::Error::Failed(
+                "it does not answer in time".into(),
+            )),
+            true,
+        );
     }
 
     fn leave(&self, error: Error, is_late: bool) {
@@ -190,11 +180,13 @@ impl Member {
         if self.lock.lock().is_some() {
             return Ok(Some(true));
         }
-        Ok(match self.store.lock().map_err(|cause| self.error(cause))? {
-            Lock::Held(guard) => Some(self.lock.lock().replace(guard).is_none()),
-            Lock::Busy => Some(false),
-            Lock::Unsupported => None,
-        })
+        Ok(
+            match self.store.lock().map_err(|cause| self.error(cause))? {
+                Lock::Held(guard) => Some(self.lock.lock().replace(guard).is_none()),
+                Lock::Busy => Some(false),
+                Lock::Unsupported => None,
+            },
+        )
     }
 
     pub fn unlock(&self) {
@@ -205,7 +197,7 @@ impl Member {
         let health = self.health.lock();
         StoreStatus {
             location: self.store.location().to_owned(),
-            role: match label.private.role_of(self) {
+            role: match label.private.role_of(self.entry.store) {
                 Some(Role::Member) => StoreRole::Member,
                 Some(Role::Copy) => StoreRole::Copy,
                 _ => StoreRole::Leaving,
@@ -232,14 +224,38 @@ pub(crate) struct Members {
 
 impl Members {
     /// The stores that a label lists. Those that `known` has keep their state.
-    pub fn of(env: &Env, label: &Label, known: Option<&Self>, store_of: impl Fn(&Seat) -> Arc<dyn Store>) -> Self {
-        let member = |seat: &Seat| {
-            let known = known.into_iter().flat_map(Self::everyone).find(|member| member.seat.store == seat.store);
-            known.cloned().unwrap_or_else(|| Member::new(seat.clone(), store_of(seat)))
+    pub fn of(
+        env: &Env,
+        label: &Label,
+        known: Option<&Self>,
+        store_of: impl Fn(&StoreEntry) -> Arc<dyn Store>,
+    ) -> Self {
+        let member = |entry: &StoreEntry| {
+            let known = known
+                .into_iter()
+                .flat_map(Self::everyone)
+                .find(|member| member.entry.store == entry.store);
+            known
+                .cloned()
+                .unwrap_or_else(|| Member::new(entry.clone(), store_of(entry)))
         };
-        let with_role = |role| label.private.seats.iter().filter(|seat| seat.role == role).map(member).collect();
+        let with_role = |role| {
+            label
+                .private
+                .entries
+                .iter()
+                .filter(|entry| entry.role == role)
+                .map(member)
+                .collect()
+        };
         let [all, leaving, copies] = [Role::Member, Role::Leaving, Role::Copy].map(with_role);
-        Self { env: env.clone(), all, leaving, copies, need: label.private.need.into() }
+        Self {
+            env: env.clone(),
+            all,
+            leaving,
+            copies,
+            need: label.private.need.into(),
+        }
     }
 
     pub fn everyone(&self) -> impl Iterator<Item = &Arc<Member>> {
@@ -247,15 +263,24 @@ impl Members {
     }
 
     /// The store for each shard.
-    pub fn holders<'a>(&'a self, spread: &'a Spread) -> impl Iterator<Item = Option<&'a Arc<Member>>> {
-        spread.seats.iter().map(|seat| self.seated(*seat))
+    pub fn holders<'a>(
+        &'a self,
+        spread: &'a Spread,
+    ) -> impl Iterator<Item = Option<&'a Arc<Member>>> {
+        spread.holders.iter().map(|entry| self.numbered(*entry))
     }
 
     /// Where an object is now: a copy that has become the volume holds the earlier objects whole.
     pub fn as_held<'a>(&self, spread: &'a Spread) -> Cow<'a, Spread> {
-        let heir = self.all.iter().chain(&self.leaving).find(|member| member.seat.holds_whole);
+        let heir = self
+            .all
+            .iter()
+            .chain(&self.leaving)
+            .find(|member| member.entry.holds_whole);
         let heir = heir.filter(|_| self.holders(spread).all(|holder| holder.is_none()));
-        heir.map_or(Cow::Borrowed(spread), |heir| Cow::Owned(spread.whole_in(heir.seat.number)))
+        heir.map_or(Cow::Borrowed(spread), |heir| {
+            Cow::Owned(spread.whole_in(heir.entry.number))
+        })
     }
 
     /// Any two sets of this size share a store, and each can rebuild the volume.
@@ -264,15 +289,27 @@ impl Members {
     }
 
     pub fn reads_promptly(&self, member: &Member) -> bool {
-        member.is_readable() && member.health.lock().slow_until.is_none_or(|until| self.env.steady() >= until)
+        member.is_readable()
+            && member
+                .health
+                .lock()
+                .slow_until
+                .is_none_or(|until| self.env.steady() >= until)
     }
 
     pub fn up(&self) -> Vec<Arc<Member>> {
-        self.all.iter().filter(|member| member.is_up()).cloned().collect()
+        self.all
+            .iter()
+            .filter(|member| member.is_up())
+            .cloned()
+            .collect()
     }
 
-    pub fn seated(&self, seat: u16) -> Option<&Arc<Member>> {
-        self.all.iter().chain(&self.leaving).find(|member| member.seat.number == seat)
+    pub fn numbered(&self, entry: u16) -> Option<&Arc<Member>> {
+        self.all
+            .iter()
+            .chain(&self.leaving)
+            .find(|member| member.entry.number == entry)
     }
 
     /// Runs `call` on every store that is up, and fails unless a quorum succeeds.
@@ -281,11 +318,15 @@ impl Members {
         call: impl Fn(&Member) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<(Arc<Member>, T)>> {
         let answers = self.on_each(self.up(), self.quorum(), call);
-        if answers.len() < self.quorum() { Err(self.shortage(self.quorum(), answers.len())) } else { Ok(answers) }
+        if answers.len() < self.quorum() {
+            Err(self.shortage(self.quorum(), answers.len()))
+        } else {
+            Ok(answers)
+        }
     }
 
-    /// Runs `call` on the given stores at once, and returns the successes. A store that fails is set away, as is one
-    /// that is still working well after `enough` others have succeeded.
+    /// Runs `call` on the given stores at once, and returns the successes. A store that fails is
+    /// set away, as is one that is still working well after `enough` others have succeeded.
     pub fn on_each<T: Send + 'static>(
         &self,
         asked: Vec<Arc<Member>>,
@@ -309,26 +350,35 @@ impl Members {
         for (index, member) in asked.iter().map(Member::begin_call).enumerate() {
             let shared = shared.clone();
             let work = move || {
-                let answer = shared.2(&member).map_err(|error| member.set_away(error)).ok();
+                let answer = shared.2(&member)
+                    .map_err(|error| member.set_away(error))
+                    .ok();
                 drop(member);
                 if let Some(slot) = shared.0.lock().get_mut(index) {
                     *slot = Some(answer);
                 }
                 shared.1.notify_one();
             };
-            if self.everyone().count() == 1 && limit.is_none() { work() } else { self.env.spawn(work) }
+            if self.everyone().count() == 1 && limit.is_none() {
+                work()
+            } else {
+                self.env.spawn(work)
+            }
         }
         let mut answers = shared.0.lock();
         let open = |answers: &[Option<Option<T>>]| answers.iter().any(Option::is_none);
-        let short =
-            |answers: &mut Vec<Option<Option<T>>>| open(answers) && answers.iter().flatten().flatten().count() < enough;
+        let short = |answers: &mut Vec<Option<Option<T>>>| {
+            open(answers) && answers.iter().flatten().flatten().count() < enough
+        };
         match limit {
             Some(limit) => _ = shared.1.wait_while_for(&mut answers, short, limit),
             None => shared.1.wait_while(&mut answers, short),
         }
         // A link that is slow for every store is not the fault of the last one to finish.
         let patience = PATIENCE + limit.map_or(self.env.steady() - started, |_| Duration::ZERO);
-        shared.1.wait_while_for(&mut answers, |answers| open(answers), patience);
+        shared
+            .1
+            .wait_while_for(&mut answers, |answers| open(answers), patience);
         let answers = std::mem::take(&mut *answers);
         let mut successes = Vec::new();
         for (member, answer) in asked.into_iter().zip(answers) {
@@ -343,7 +393,11 @@ impl Members {
 
     /// The error for too few answers: the one cause that explains it, or else all of them.
     pub fn shortage(&self, needed: usize, answered: usize) -> Error {
-        let causes: Vec<Error> = self.all.iter().filter_map(|member| member.health.lock().away.clone()).collect();
+        let causes: Vec<Error> = self
+            .all
+            .iter()
+            .filter_map(|member| member.health.lock().away.clone())
+            .collect();
         let decisive = |error: &&Error| {
             self.all.len() == 1
                 || matches!(error, Error::NotExclusive(_))
@@ -351,8 +405,16 @@ impl Members {
                 || **error == Error::Replaced
         };
         causes.iter().find(decisive).cloned().unwrap_or_else(|| {
-            let causes = causes.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
-            Error::TooFewStores { needed, answered, causes }
+            let causes = causes
+                .iter()
+                .map(Error::to_string)
+                .collect::<Vec<_>>()
+                .join("; ");
+            Error::TooFewStores {
+                needed,
+                answered,
+                causes,
+            }
         })
     }
 
@@ -362,12 +424,17 @@ impl Members {
                 && member.is_readable()
                 && !std::mem::replace(&mut member.health.lock().measuring, true)
         };
-        self.on_each(self.all.iter().filter(begin).cloned().collect(), 0, |member| {
-            let space = member.store.space();
-            let mut health = member.health.lock();
-            (health.space, health.measuring) = (space.unwrap_or(health.space), false);
-            Ok(())
-        });
+        self.on_each(
+            self.all.iter().filter(begin).cloned().collect(),
+            0,
+            |member| {
+                let space = member.store.space();
+                let mut health = member.health.lock();
+                health.space = space.unwrap_or(health.space);
+                health.measuring = false;
+                Ok(())
+            },
+        );
     }
 
     /// Every store takes an equal share, so the smallest decides.
@@ -379,7 +446,10 @@ impl Members {
             .filter_map(|member| member.health.lock().space)
             .collect();
         let free_bytes = spaces.iter().map(|space| space.free_bytes).min()?;
-        let with_reserve = spaces.iter().map(|space| space.free_bytes + space.reserve_bytes).min()?;
+        let with_reserve = spaces
+            .iter()
+            .map(|space| space.free_bytes + space.reserve_bytes)
+            .min()?;
         Some(Space {
             total_bytes: spaces.iter().map(|space| space.total_bytes).min()? * self.need as u64,
             free_bytes: free_bytes * self.need as u64,

@@ -23,40 +23,68 @@ pub struct Survey {
 pub(crate) fn list_shards(member: &Member) -> Result<HashMap<ObjectId, u64>> {
     let mut shards = HashMap::new();
     for shelf in [Shelf::Pack, Shelf::Run] {
-        let listed = member.store.list(shelf.name()).map_err(|cause| member.error(cause))?;
-        shards.extend(listed.iter().filter_map(|object| Some((ObjectId::parse(&object.name)?, object.bytes))));
+        let listed = member
+            .store
+            .list(shelf.name())
+            .map_err(|cause| member.error(cause))?;
+        shards.extend(
+            listed
+                .iter()
+                .filter_map(|object| Some((ObjectId::parse(&object.name)?, object.bytes))),
+        );
     }
     Ok(shards)
 }
 
 impl Log {
-    /// Returns once the object is durable. Until a record names it, it is a stray that a later writer removes.
+    /// Returns once the object is durable. Until a record names it, it is a stray that a later
+    /// writer removes.
     pub fn put_object(&self, shelf: Shelf, object: &Bytes) -> Result<Spread> {
-        let id = ObjectId { shelf, epoch: self.writer()?.epoch, random: self.env.random() };
+        let id = ObjectId {
+            shelf,
+            epoch: self.writer()?.epoch,
+            random: self.env.random(),
+        };
         let members = self.members_with_quorum()?;
-        let mut seats: Vec<u16> = members.all.iter().map(|member| member.seat.number).collect();
+        let mut holders: Vec<u16> = members
+            .all
+            .iter()
+            .map(|member| member.entry.number)
+            .collect();
         // Healthy reads go to the first shards, so each object starts at another store.
-        seats.rotate_left(usize::from(id.random[0]) % members.all.len());
+        holders.rotate_left(usize::from(id.random[0]) % members.all.len());
         let spread = Spread {
             id,
             bytes: object.len().try_into().expect("an object is under 4 GiB"),
             need: members.need as u8,
-            seats,
+            holders,
         };
-        let written = members.on_quorum(self.shard_writer(&spread, object)).inspect_err(|_| self.delete_object(id))?;
-        for member in
-            members.all.iter().filter(|member| written.iter().all(|(holder, ())| !Arc::ptr_eq(holder, member)))
-        {
+        let written = members
+            .on_quorum(self.shard_writer(&spread, object))
+            .inspect_err(|_| self.delete_object(id))?;
+        for member in members.all.iter().filter(|member| {
+            written
+                .iter()
+                .all(|(holder, ())| !Arc::ptr_eq(holder, member))
+        }) {
             member.miss(spread.shard_bytes());
         }
         Ok(spread)
     }
 
-    /// Like [`Self::put_object`], for an object that is to replace another: it fails unless every store takes its shard.
+    /// Like [`Self::put_object`], for an object that is to replace another: it fails unless every
+    /// store takes its shard.
     pub fn put_whole_object(&self, shelf: Shelf, object: &Bytes) -> Result<Spread> {
         let members = self.members();
-        let absences = || members.all.iter().map(|member| member.health.lock().absences).sum::<u64>();
-        let (before, shortage) = (absences(), || members.shortage(members.all.len(), members.up().len()));
+        let absences = || {
+            members
+                .all
+                .iter()
+                .map(|member| member.health.lock().absences)
+                .sum::<u64>()
+        };
+        let before = absences();
+        let shortage = || members.shortage(members.all.len(), members.up().len());
         if members.up().len() < members.all.len() {
             return Err(shortage());
         }
@@ -68,27 +96,54 @@ impl Log {
         Ok(spread)
     }
 
-    pub(crate) fn shard_writer(&self, spread: &Spread, object: &Bytes) -> impl Fn(&Member) -> Result<()> + use<> {
-        let (spread, shards, volume) = (spread.clone(), spread.encode(object), self.keys.volume());
+    pub(crate) fn shard_writer(
+        &self,
+        spread: &Spread,
+        object: &Bytes,
+    ) -> impl Fn(&Member) -> Result<()> + use<> {
+        let shards = spread.encode(object);
+        let spread = spread.clone();
+        let volume = self.keys.volume();
         move |member| {
-            let index = spread.seats.iter().position(|seat| *seat == member.seat.number).expect("it has a seat");
-            let parts = [&spread.front(volume, index, &shards[index]), &shards[index][..]];
-            member.store.put(&spread.id.name(), &parts).map_err(|cause| member.error(cause))
+            let index = spread
+                .holders
+                .iter()
+                .position(|entry| *entry == member.entry.number)
+                .expect("it holds a shard");
+            let parts = [
+                &spread.front(volume, index, &shards[index]),
+                &shards[index][..],
+            ];
+            member
+                .store
+                .put(&spread.id.name(), &parts)
+                .map_err(|cause| member.error(cause))
         }
     }
 
     /// Best effort. Call it only once an acknowledged record has made the object needless.
     pub fn delete_object(&self, id: ObjectId) {
         let members = self.members();
-        let asked = members.all.iter().chain(&members.leaving).filter(|member| member.is_readable()).cloned().collect();
-        let done = members
-            .on_each(asked, 0, move |member| member.store.delete(&id.name()).map_err(|cause| member.error(cause)));
+        let asked = members
+            .all
+            .iter()
+            .chain(&members.leaving)
+            .filter(|member| member.is_readable())
+            .cloned()
+            .collect();
+        let done = members.on_each(asked, 0, move |member| {
+            member
+                .store
+                .delete(&id.name())
+                .map_err(|cause| member.error(cause))
+        });
         if done.len() < members.all.len() + members.leaving.len() {
             self.delete_later(id);
         }
     }
 
-    /// Leaves an object to [`Self::remove_strays`]. The change that made it needless need not be durable yet.
+    /// Leaves an object to [`Self::remove_strays`]. The change that made it needless need not be
+    /// durable yet.
     pub fn delete_later(&self, id: ObjectId) {
         let mut undeleted = self.undeleted.lock();
         if undeleted.len() < UNDELETED_KEPT {
@@ -100,9 +155,9 @@ impl Log {
     pub fn is_well_spread(&self, spread: &Spread) -> bool {
         let members = self.members();
         let spread = members.as_held(spread);
-        let is_seated = |member: &Arc<Member>| spread.seats.contains(&member.seat.number);
+        let is_seated = |member: &Arc<Member>| spread.holders.contains(&member.entry.number);
         usize::from(spread.need) == members.need
-            && spread.seats.len() == members.all.len()
+            && spread.holders.len() == members.all.len()
             && members.all.iter().all(is_seated)
     }
 
@@ -124,7 +179,10 @@ impl Log {
 
     /// Whether a store that is up has been away, and may lack something.
     pub fn has_returned_store(&self) -> bool {
-        self.members().up().iter().any(|member| member.health.lock().behind)
+        self.members()
+            .up()
+            .iter()
+            .any(|member| member.health.lock().behind)
     }
 
     /// Notes which stores are up. Finish whatever is being written, and then call [`Survey::list`].
@@ -134,17 +192,26 @@ impl Log {
             (member, absences, HashMap::new())
         };
         let undeleted = self.undeleted.lock().clone();
-        Survey { listings: self.members().up().into_iter().map(begin).collect(), undeleted }
+        Survey {
+            listings: self.members().up().into_iter().map(begin).collect(),
+            undeleted,
+        }
     }
 
-    /// Removes what earlier writers stored and never named, and what this one could not delete. `live` must be complete.
+    /// Removes what earlier writers stored and never named, and what this one could not delete.
+    /// `live` must be complete.
     pub fn remove_strays(&self, survey: &Survey, live: &HashSet<ObjectId>) -> Result<()> {
-        let (epoch, undeleted) = (self.writer()?.epoch, &survey.undeleted);
-        let is_stray = |id: &&ObjectId| (id.epoch < epoch || undeleted.contains(id)) && !live.contains(id);
+        let epoch = self.writer()?.epoch;
+        let undeleted = &survey.undeleted;
+        let is_stray =
+            |id: &&ObjectId| (id.epoch < epoch || undeleted.contains(id)) && !live.contains(id);
         for (member, _, shards) in &survey.listings {
             let mut strays: Vec<&ObjectId> = shards.keys().filter(is_stray).collect();
             strays.sort();
-            strays.iter().try_for_each(|id| member.store.delete(&id.name())).map_err(|cause| member.error(cause))?;
+            strays
+                .iter()
+                .try_for_each(|id| member.store.delete(&id.name()))
+                .map_err(|cause| member.error(cause))?;
         }
         Ok(())
     }
@@ -152,9 +219,12 @@ impl Log {
     /// Whether a surveyed store lacks its shard of this object. If so, that store counts as behind.
     pub fn is_lacking(&self, survey: &Survey, spread: &Spread) -> bool {
         let members = self.members();
-        let (spread, mut lacking) = (members.as_held(spread), false);
-        for (member, _, shards) in
-            survey.listings.iter().filter(|(member, ..)| spread.seats.contains(&member.seat.number))
+        let spread = members.as_held(spread);
+        let mut lacking = false;
+        for (member, _, shards) in survey
+            .listings
+            .iter()
+            .filter(|(member, ..)| spread.holders.contains(&member.entry.number))
         {
             if shards.get(&spread.id) != Some(&spread.stored_shard_bytes()) {
                 member.health.lock().behind = true;
@@ -167,16 +237,23 @@ impl Log {
 
 impl Survey {
     pub fn list(&mut self) -> Result<()> {
-        let list = |member: &Member| list_shards(member).inspect_err(|error: &Error| member.set_away(error.clone()));
-        self.listings.iter_mut().try_for_each(|(member, _, shards)| list(member).map(|listed| *shards = listed))
+        let list = |member: &Member| {
+            list_shards(member).inspect_err(|error: &Error| member.set_away(error.clone()))
+        };
+        for (member, _, shards) in self.listings.iter_mut() {
+            list(member).map(|listed| *shards = listed)?;
+        }
+        Ok(())
     }
 
-    /// Everything that was lacking has been written. Stores that have stayed up meanwhile have caught up.
+    /// Everything that was lacking has been written. Stores that have stayed up meanwhile have
+    /// caught up.
     pub fn conclude(self) {
         for (member, absences, _) in self.listings {
             let mut health = member.health.lock();
             if health.absences == absences {
-                (health.behind, health.lag_bytes) = (false, 0);
+                health.behind = false;
+                health.lag_bytes = 0;
             }
         }
     }

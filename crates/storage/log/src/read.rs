@@ -1,4 +1,5 @@
-//! Reading a range of an object: from one shard if that works, and otherwise from any that rebuild it.
+//! Reading a range of an object: from one shard if that works, and otherwise from any that rebuild
+//! it.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -30,7 +31,8 @@ impl Log {
     ) -> Result<()> {
         let members = self.members();
         let held = &*members.as_held(spread);
-        let (name, is_follower) = (spread.id.name(), self.is_follower());
+        let name = spread.id.name();
+        let is_follower = self.is_follower();
         let mut reader = Reader {
             members: &members,
             spread: held,
@@ -41,10 +43,15 @@ impl Log {
             has_left_behind: false,
             waits_for_all: false,
         };
-        let liars = if held.has_spare() { held.seats.len() } else { 0 };
+        let liars = if held.has_spare() {
+            held.holders.len()
+        } else {
+            0
+        };
         // A checksum stops accidents only. A store that lies is found by leaving out each in turn.
-        let mut ways =
-            [Way::Quick, Way::Checked(None)].into_iter().chain((0..liars).map(|liar| Way::Checked(Some(liar))));
+        let mut ways = [Way::Quick, Way::Checked(None)]
+            .into_iter()
+            .chain((0..liars).map(|liar| Way::Checked(Some(liar))));
         let mut accepted = false;
         while offset + buffer.len() <= spread.bytes as usize
             && !accepted
@@ -59,15 +66,24 @@ impl Log {
             }
             accepted = filled && authentic(buffer);
             if filled && !accepted && !std::mem::replace(&mut reader.damaged, true) {
-                members.holders(held).flatten().for_each(|member| member.store.distrust(&reader.name));
+                for member in members.holders(held).flatten() {
+                    member.store.distrust(&reader.name);
+                }
             }
-            // Without enough shards there is nobody to leave out, and a store that hangs is asked once only.
-            if !filled && (matches!(way, Way::Checked(None)) || (reader.failure.is_some() && !held.has_spare())) {
+            // Without enough shards there is nobody to leave out, and a store that hangs is asked
+            // once only.
+            if !filled
+                && (matches!(way, Way::Checked(None))
+                    || (reader.failure.is_some() && !held.has_spare()))
+            {
                 break;
             }
         }
         if !accepted && offset + buffer.len() <= spread.bytes as usize {
-            accepted = members.copies.iter().any(|copy| read_copy(copy, spread, offset, buffer) && authentic(buffer));
+            accepted = members
+                .copies
+                .iter()
+                .any(|copy| read_copy(copy, spread, offset, buffer) && authentic(buffer));
         }
         if reader.damaged {
             self.suspect(spread.id);
@@ -75,17 +91,20 @@ impl Log {
         match reader.failure {
             _ if accepted => Ok(()),
             Some(failure) => Err(failure),
-            None if is_follower && !reader.damaged => {
-                Err(Error::Damaged(format!("{} is missing, or the writer has just replaced it", reader.name)))
-            }
+            None if is_follower && !reader.damaged => Err(Error::Damaged(format!(
+                "{} is missing, or the writer has just replaced it",
+                reader.name
+            ))),
             None => Err(Error::Damaged(format!("{} is damaged", reader.name))),
         }
     }
 }
 
 fn read_copy(copy: &Member, spread: &Spread, offset: usize, buffer: &mut [u8]) -> bool {
-    let offset = spread.whole_in(copy.seat.number).data_offset() + offset;
-    copy.store.read_at(&spread.id.name(), offset as u64, buffer, Reading::Direct).is_ok()
+    let offset = spread.whole_in(copy.entry.number).data_offset() + offset;
+    copy.store
+        .read_at(&spread.id.name(), offset as u64, buffer, Reading::Direct)
+        .is_ok()
 }
 
 struct Reader<'a> {
@@ -105,13 +124,17 @@ impl Reader<'_> {
     fn read(&mut self, way: Way, mut offset: usize, mut buffer: &mut [u8]) -> bool {
         let size = self.spread.shard_bytes();
         while !buffer.is_empty() {
-            let (index, start) = (offset / size, offset % size);
+            let index = offset / size;
+            let start = offset % size;
             let end = match way {
                 Way::Quick => size,
                 Way::Checked(_) => self.spread.block_range(start / BLOCK_BYTES).end,
             };
-            let piece = buffer.split_off_mut(..(end - start).min(buffer.len())).expect("it was limited");
-            let direct = matches!(way, Way::Quick) && self.fetch(way, index, self.spread.data_offset() + start, piece);
+            let piece = buffer
+                .split_off_mut(..(end - start).min(buffer.len()))
+                .expect("it was limited");
+            let direct = matches!(way, Way::Quick)
+                && self.fetch(way, index, self.spread.data_offset() + start, piece);
             if !direct && !self.rebuild(way, index, start, piece) {
                 return false;
             }
@@ -122,26 +145,34 @@ impl Reader<'_> {
 
     fn rebuild(&mut self, way: Way, wanted: usize, start: usize, piece: &mut [u8]) -> bool {
         thread_local!(static PARTS: RefCell<Vec<Column>> = RefCell::default());
-        let (spread, need) = (self.spread, usize::from(self.spread.need));
+        let spread = self.spread;
+        let need = usize::from(self.spread.need);
         let range = match way {
             Way::Quick => {
                 start / COLUMN_BYTES * COLUMN_BYTES
-                    ..(start + piece.len()).next_multiple_of(COLUMN_BYTES).min(spread.shard_bytes())
+                    ..(start + piece.len())
+                        .next_multiple_of(COLUMN_BYTES)
+                        .min(spread.shard_bytes())
             }
             Way::Checked(_) => spread.block_range(start / BLOCK_BYTES),
         };
         // Stores that are away are asked last, since they may hang.
-        let mut order: Vec<usize> =
-            (0..spread.seats.len()).filter(|index| *index != wanted || matches!(way, Way::Checked(_))).collect();
+        let mut order: Vec<usize> = (0..spread.holders.len())
+            .filter(|index| *index != wanted || matches!(way, Way::Checked(_)))
+            .collect();
         order.sort_by_key(|index| {
             (
-                !self.members.seated(spread.seats[*index]).is_some_and(|member| self.members.reads_promptly(member)),
+                !self
+                    .members
+                    .numbered(spread.holders[*index])
+                    .is_some_and(|member| self.members.reads_promptly(member)),
                 *index != wanted,
             )
         });
         PARTS.with(|parts| {
             let parts = &mut *parts.borrow_mut();
-            let (columns, mut found) = (range.len().div_ceil(COLUMN_BYTES), Vec::new());
+            let columns = range.len().div_ceil(COLUMN_BYTES);
+            let mut found = Vec::new();
             parts.resize(parts.len().max(need * columns), [0; COLUMN_BYTES]);
             for index in order {
                 let part = parts[found.len() * columns..][..columns].as_flattened_mut();
@@ -162,16 +193,34 @@ impl Reader<'_> {
         })
     }
 
-    fn fetch_range(&mut self, way: Way, index: usize, range: &Range<usize>, data: &mut [u8]) -> bool {
+    fn fetch_range(
+        &mut self,
+        way: Way,
+        index: usize,
+        range: &Range<usize>,
+        data: &mut [u8],
+    ) -> bool {
         if !self.fetch(way, index, self.spread.data_offset() + range.start, data) {
             return false;
         }
-        let (block, mut checksum) = (range.start / BLOCK_BYTES, [0; 4]);
+        let block = range.start / BLOCK_BYTES;
+        let mut checksum = [0; 4];
         matches!(way, Way::Quick)
-            || self.fetch(way, index, self.spread.checksum_offset(block), &mut checksum) && {
+            || self.fetch(
+                way,
+                index,
+                self.spread.checksum_offset(block),
+                &mut checksum,
+            ) && {
                 let matches = checksum == self.spread.checksum(index, block, data);
-                if let Some(member) = self.members.seated(self.spread.seats[index]).filter(|_| !matches) {
-                    member.count_error(&member.error(StoreError::Failed(format!("{} is damaged", self.name))));
+                if let Some(member) = self
+                    .members
+                    .numbered(self.spread.holders[index])
+                    .filter(|_| !matches)
+                {
+                    member.count_error(
+                        &member.error(StoreError::Failed(format!("{} is damaged", self.name))),
+                    );
                     self.damaged = true;
                 }
                 matches
@@ -179,25 +228,34 @@ impl Reader<'_> {
     }
 
     fn fetch(&mut self, way: Way, index: usize, offset: usize, buffer: &mut [u8]) -> bool {
-        let Some(member) = self.members.seated(self.spread.seats[index]) else { return false };
-        let (offset, others_will_do) = (offset as u64, self.spread.has_spare() && self.members.reads_promptly(member));
+        let Some(member) = self.members.numbered(self.spread.holders[index]) else {
+            return false;
+        };
+        let offset = offset as u64;
+        let others_will_do = self.spread.has_spare() && self.members.reads_promptly(member);
         let result = match way {
             Way::Checked(Some(liar)) if liar == index => return false,
             Way::Checked(_) if others_will_do && !self.waits_for_all => {
                 self.fetch_in_time(member, offset, buffer, Reading::Direct)
             }
-            Way::Checked(_) => member.store.read_at(&self.name, offset, buffer, Reading::Direct),
+            Way::Checked(_) => member
+                .store
+                .read_at(&self.name, offset, buffer, Reading::Direct),
             Way::Quick if others_will_do => {
-                let ready = member.store.read_at(&self.name, offset, buffer, Reading::IfReady);
+                let ready = member
+                    .store
+                    .read_at(&self.name, offset, buffer, Reading::IfReady);
                 ready.or_else(|_| self.fetch_in_time(member, offset, buffer, Reading::Cached))
             }
             Way::Quick if self.spread.has_spare() => return false,
-            Way::Quick => member.store.read_at(&self.name, offset, buffer, Reading::Cached),
+            Way::Quick => member
+                .store
+                .read_at(&self.name, offset, buffer, Reading::Cached),
         };
         let Err(cause) = result else { return true };
         let error = member.error(cause.clone());
         match cause {
-            // The writer deletes what it has merged or repacked, and tells no follower.
+            // The writer deletes what it has compacted or repacked, and tells no follower.
             StoreError::NotFound if self.is_follower && member.is_readable() => {}
             StoreError::NotFound | StoreError::Short if member.is_readable() => {
                 member.count_error(&error);
@@ -214,7 +272,8 @@ impl Reader<'_> {
             _ => {
                 // A bad sector looks like this, and writing the shard again cures it.
                 member.count_error(&error);
-                (self.damaged, self.failure) = (true, Some(error));
+                self.damaged = true;
+                self.failure = Some(error);
             }
         }
         false
@@ -233,9 +292,13 @@ impl Reader<'_> {
         let call = member.begin_call();
         let name = self.name.clone();
         let mut bytes = vec![0; buffer.len()];
-        self.members
-            .env
-            .spawn(move || promised.fulfil(call.store.read_at(&name, offset, &mut bytes, how).map(|()| bytes)));
+        self.members.env.spawn(move || {
+            promised.fulfil(
+                call.store
+                    .read_at(&name, offset, &mut bytes, how)
+                    .map(|()| bytes),
+            )
+        });
         let Some(bytes) = answer.take_within(PATIENCE) else {
             member.health.lock().slow_until = Some(self.members.env.steady() + 10 * PATIENCE);
             self.has_left_behind = true;

@@ -1,8 +1,8 @@
 //! Reading the journal back: which records count, after any crash or race.
 //!
-//! The tip is the record with the highest epoch and number on a quorum. Every acknowledged record is on a quorum, so
-//! the tip is it or follows it. A record is sent only after the one before was acknowledged, so only the tip can be
-//! torn: any other that is missing is damage, and is reported.
+//! The tip is the record with the highest epoch and number on a quorum. Every acknowledged record
+//! is on a quorum, so the tip is it or follows it. A record is sent only after the one before was
+//! acknowledged, so only the tip can be torn: any other that is missing is damage, and is reported.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -13,16 +13,17 @@ use annal_store::{Error as StoreError, Listed, Reading};
 use serde::{Deserialize, Serialize};
 
 use crate::codec::decode;
-use crate::journal::OBJECT_BYTES;
-use crate::label::StoreId;
+use crate::fence::require_still_a_copy;
+use crate::label::{Name, StoreId};
 use crate::listing::list_whole;
 use crate::members::{Member, Members};
-use crate::record::{Hash, Head, Record, object_name, parse_object_name};
+use crate::record::{Hash, Head, OBJECT_BYTES, Record, object_name, parse_object_name};
 use crate::{Error, Result};
 
 /// How many writers a checkpoint remembers, for telling a rollback from a long absence.
 const TERMS_KEPT: usize = 256;
-/// A writer may trim the journal while it is being read. The next look finds the checkpoint that allowed it.
+/// A writer may trim the journal while it is being read. The next look finds the checkpoint that
+/// allowed it.
 const ATTEMPTS: usize = 3;
 const PARALLEL_READS: usize = 16;
 const DISK_BLOCK_BYTES: usize = 4096;
@@ -37,7 +38,11 @@ pub(crate) struct Term {
 
 pub(crate) fn note_term(terms: &mut Vec<Term>, head: &Head) {
     if terms.last().is_none_or(|last| last.epoch < head.epoch) {
-        terms.push(Term { epoch: head.epoch, writer: head.writer, first: head.number });
+        terms.push(Term {
+            epoch: head.epoch,
+            writer: head.writer,
+            first: head.number,
+        });
         terms.drain(..terms.len().saturating_sub(TERMS_KEPT));
     }
 }
@@ -61,7 +66,10 @@ pub struct Recovered {
 impl Recovered {
     /// The bodies that were appended after the checkpoint's cut, oldest first.
     pub fn into_changes(self) -> impl Iterator<Item = Result<Vec<u8>>> {
-        let changes = self.records.into_iter().filter(|record| record.head.checkpoint != record.head.number);
+        let changes = self
+            .records
+            .into_iter()
+            .filter(|record| record.head.checkpoint != record.head.number);
         changes.map(move |record| record.body(&self.keys))
     }
 }
@@ -70,7 +78,8 @@ impl Recovered {
 pub(crate) struct Chain {
     pub records: Vec<Arc<Record>>,
     pub holdings: Vec<(Arc<Member>, Holding)>,
-    /// After a salvage: a checkpoint from beyond the damage, with the same base. The runs of an earlier one may be gone.
+    /// After a salvage: a checkpoint from beyond the damage, with the same base. The runs of an
+    /// earlier one may be gone.
     pub stand_in: Option<Arc<Record>>,
 }
 
@@ -86,19 +95,27 @@ pub(crate) struct Holding {
 
 type Found = HashMap<Hash, Arc<Record>>;
 
-/// Reads journals, and remembers what it has read, so that a second look fetches only what has changed.
+/// Reads journals, and remembers what it has read, so that a second look fetches only what has
+/// changed.
 pub(crate) struct Scanner {
     keys: Arc<Keyring>,
     found: Mutex<Found>,
-    /// For each store and object: its length, and the head of each record in it, with whether the record is whole.
+    /// For each store and object: its length, and the head of each record in it, with whether the
+    /// record is whole.
     objects: Mutex<HashMap<StoreId, HashMap<String, Scanned>>>,
 }
 
 type Scanned = (u64, Vec<(Hash, Head, bool)>);
 
 impl Chain {
-    /// Reads at least `enough` stores. With `salvage`, the chain ends before damage instead of failing.
-    pub fn read(members: &Members, scanner: &Arc<Scanner>, enough: usize, salvage: bool) -> Result<Self> {
+    /// Reads at least `enough` stores. With `salvage`, the chain ends before damage instead of
+    /// failing.
+    pub fn read(
+        members: &Members,
+        scanner: &Arc<Scanner>,
+        enough: usize,
+        salvage: bool,
+    ) -> Result<Self> {
         let mut attempt = 1;
         loop {
             let shared = scanner.clone();
@@ -109,16 +126,26 @@ impl Chain {
             }
             // Only what the stores that answered hold now may count.
             let held = |(hash, _): &(&Hash, &Arc<Record>)| {
-                holdings.iter().any(|(_, holding)| holding.heads.contains_key(*hash))
+                holdings
+                    .iter()
+                    .any(|(_, holding)| holding.heads.contains_key(*hash))
             };
-            let mut found: Found =
-                scanner.found.lock().iter().filter(held).map(|(hash, record)| (*hash, record.clone())).collect();
+            let mut found: Found = scanner
+                .found
+                .lock()
+                .iter()
+                .filter(held)
+                .map(|(hash, record)| (*hash, record.clone()))
+                .collect();
             if attempt == ATTEMPTS {
                 scanner.fill_from_copies(members, &mut found);
             }
             match link(&found, salvage && attempt == ATTEMPTS) {
                 Ok(chain) => {
-                    scanner.found.lock().retain(|_, record| record.head.number >= chain.records[0].head.number);
+                    scanner
+                        .found
+                        .lock()
+                        .retain(|_, record| record.head.number >= chain.records[0].head.number);
                     return Ok(Self { holdings, ..chain });
                 }
                 Err(error) if attempt == ATTEMPTS => return Err(error),
@@ -128,35 +155,65 @@ impl Chain {
         }
     }
 
-    /// Gives a store the records that it lacks, and for a new writer, which has no `cut` yet, those that it may not have
-    /// synced. No object spans the cut, where the journal is going to be trimmed.
-    pub fn copy_to(&self, member: &Member, epoch: u32, holding: Option<&Holding>, cut: Option<u64>) -> Result<()> {
+    /// Gives a store the records that it lacks, and for a new writer, which has no `cut` yet, those
+    /// that it may not have synced. No object spans the cut, where the journal is going to be
+    /// trimmed.
+    pub fn copy_to(
+        &self,
+        member: &Member,
+        epoch: u32,
+        holding: Option<&Holding>,
+        cut: Option<u64>,
+    ) -> Result<()> {
         let lacks = |record: &Arc<Record>| {
             holding.is_none_or(|holding| {
-                !holding.records.contains(&record.hash) || (cut.is_none() && holding.unsure.contains(&record.hash))
+                !holding.records.contains(&record.hash)
+                    || (cut.is_none() && holding.unsure.contains(&record.hash))
             })
         };
-        // The copies run on to the tip, because they may replace an object of this epoch that starts where they do.
-        let first = self.records.iter().position(lacks).unwrap_or(self.records.len());
+        // The copies run on to the tip, because they may replace an object of this epoch that
+        // starts where they do.
+        let first = self
+            .records
+            .iter()
+            .position(lacks)
+            .unwrap_or(self.records.len());
         let records: Vec<_> = self.records[first..]
             .iter()
             .filter(|record| lacks(record) || record.head.epoch == epoch)
             .cloned()
             .collect();
-        let (before, after) = records.split_at(records.partition_point(|record| Some(record.head.number) < cut));
-        [after, before].iter().try_for_each(|records| self.copy_range_to(member, epoch, records))
+        let (before, after) =
+            records.split_at(records.partition_point(|record| Some(record.head.number) < cut));
+        for records in [after, before].iter() {
+            self.copy_range_to(member, epoch, records)?;
+        }
+        Ok(())
     }
 
-    pub fn copy_range_to(&self, member: &Member, epoch: u32, records: &[Arc<Record>]) -> Result<()> {
+    pub fn copy_range_to(
+        &self,
+        member: &Member,
+        epoch: u32,
+        records: &[Arc<Record>],
+    ) -> Result<()> {
         let mut size = 0;
         let same_object = |before: &Arc<Record>, _: &Arc<Record>| {
-            size = if size < OBJECT_BYTES { size + before.bytes.len() as u64 } else { 0 };
+            size = if size < OBJECT_BYTES {
+                size + before.bytes.len() as u64
+            } else {
+                0
+            };
             size > 0
         };
-        records.chunk_by(same_object).try_for_each(|batch| {
+        for batch in records.chunk_by(same_object) {
             let parts: Vec<&[u8]> = batch.iter().map(|record| &record.bytes[..]).collect();
-            member.store.put(&object_name(epoch, batch[0].head.number), &parts).map_err(|cause| member.error(cause))
-        })
+            member
+                .store
+                .put(&object_name(epoch, batch[0].head.number), &parts)
+                .map_err(|cause| member.error(cause))?;
+        }
+        Ok(())
     }
 
     pub fn tip(&self) -> &Record {
@@ -166,127 +223,217 @@ impl Chain {
     /// The newest checkpoint, with its terms brought up to the tip.
     pub fn checkpoint(&self, keys: &Keyring) -> Result<Checkpoint> {
         let number = self.tip().head.checkpoint;
-        let record = self.stand_in.as_ref().or(self.records.iter().find(|record| record.head.number == number));
-        let mut checkpoint: Checkpoint = decode(&record.ok_or(Error::JournalGap(number))?.body(keys)?)?;
-        checkpoint.terms.retain(|term| term.first <= self.tip().head.number);
-        self.records.iter().for_each(|record| note_term(&mut checkpoint.terms, &record.head));
+        let record = self.stand_in.as_ref().or(self
+            .records
+            .iter()
+            .find(|record| record.head.number == number));
+        let mut checkpoint: Checkpoint =
+            decode(&record.ok_or(Error::JournalGap(number))?.body(keys)?)?;
+        checkpoint
+            .terms
+            .retain(|term| term.first <= self.tip().head.number);
+        for record in self.records.iter() {
+            note_term(&mut checkpoint.terms, &record.head);
+        }
         Ok(checkpoint)
     }
 }
 
 impl Scanner {
     pub fn new(keys: &Arc<Keyring>) -> Arc<Self> {
-        Arc::new(Self { keys: keys.clone(), found: Mutex::default(), objects: Mutex::default() })
+        Arc::new(Self {
+            keys: keys.clone(),
+            found: Mutex::default(),
+            objects: Mutex::default(),
+        })
     }
 
-    /// Takes the objects that were understood to their last byte. Another may be under a key that came later.
+    /// Takes the objects that were understood to their last byte. Another may be under a key that
+    /// came later.
     pub fn inherit(&self, earlier: &Self) {
         if earlier.keys.volume() != self.keys.volume() {
             return;
         }
-        let (mut objects, found) = (earlier.objects.lock().clone(), earlier.found.lock().clone());
+        let mut objects = earlier.objects.lock().clone();
+        let found = earlier.found.lock().clone();
         let length = |(hash, _, is_whole): &(Hash, Head, bool)| {
-            found.get(hash).filter(|_| *is_whole).map(|record| record.bytes.len() as u64)
+            found
+                .get(hash)
+                .filter(|_| *is_whole)
+                .map(|record| record.bytes.len() as u64)
         };
         for objects in objects.values_mut() {
-            objects.retain(|_, (bytes, records)| records.iter().map(length).sum::<Option<u64>>() == Some(*bytes));
+            objects.retain(|_, (bytes, records)| {
+                records.iter().map(length).sum::<Option<u64>>() == Some(*bytes)
+            });
         }
-        (*self.objects.lock(), *self.found.lock()) = (objects, found);
+        *self.objects.lock() = objects;
+        *self.found.lock() = found;
     }
 
-    /// Has the newest object in each folder read again, since NFS may go on listing it with an old length.
+    /// Has the newest object in each folder read again, since NFS may go on listing it with an old
+    /// length.
     pub fn doubt_appended(&self, members: &Members) {
         let mut objects = self.objects.lock();
         for member in members.all.iter().filter(|member| member.store.is_local()) {
-            let Some(objects) = objects.get_mut(&member.seat.store) else { continue };
-            objects.keys().max().cloned().inspect(|newest| _ = objects.remove(newest));
+            let Some(objects) = objects.get_mut(&member.entry.store) else {
+                continue;
+            };
+            if let Some(newest) = objects.keys().max().cloned() {
+                objects.remove(&newest);
+            }
         }
     }
 
-    /// `None` if the object has been trimmed since it was listed. The chain then has a gap, and is read again.
-    fn read_object(&self, member: &Member, listed: &Listed, salvage: bool) -> Result<Option<Scanned>> {
+    /// `None` if the object has been trimmed since it was listed. The chain then has a gap, and is
+    /// read again.
+    fn read_object(
+        &self,
+        member: &Member,
+        listed: &Listed,
+        salvage: bool,
+    ) -> Result<Option<Scanned>> {
         let object = match member.store.get(&listed.name) {
             Err(StoreError::NotFound) => return Ok(None),
-            Err(StoreError::Failed(_)) if salvage && member.store.is_local() => read_around_bad_blocks(member, listed),
+            Err(StoreError::Failed(_)) if salvage && member.store.is_local() => {
+                read_around_bad_blocks(member, listed)
+            }
             object => object.map_err(|cause| member.error(cause))?,
         };
         let note = |record: Record| {
-            let (seen, mut found) = ((record.hash, record.head, record.is_whole()), self.found.lock());
-            if found.get(&record.hash).is_none_or(|known| !known.is_whole()) {
+            let seen = (record.hash, record.head, record.is_whole());
+            let mut found = self.found.lock();
+            if found
+                .get(&record.hash)
+                .is_none_or(|known| !known.is_whole())
+            {
                 found.insert(record.hash, Arc::new(record));
             }
             seen
         };
-        Ok(Some((object.len() as u64, Record::scan(&self.keys, &object).map(note).collect())))
+        Ok(Some((
+            object.len() as u64,
+            Record::scan(&self.keys, &object).map(note).collect(),
+        )))
     }
 
     fn scan(&self, member: &Member, salvage: bool) -> Result<Holding> {
-        let mut listed = list_whole(&*member.store, "journal").map_err(|cause| member.error(cause))?;
-        let mut objects = self.objects.lock().remove(&member.seat.store).unwrap_or_default();
-        objects.retain(|name, (bytes, _)| listed.binary_search(&Listed { name: name.clone(), bytes: *bytes }).is_ok());
-        listed.retain(|object| parse_object_name(&object.name).is_some() && !objects.contains_key(&object.name));
+        let mut listed =
+            list_whole(&*member.store, "journal").map_err(|cause| member.error(cause))?;
+        let mut objects = self
+            .objects
+            .lock()
+            .remove(&member.entry.store)
+            .unwrap_or_default();
+        objects.retain(|name, (bytes, _)| {
+            listed
+                .binary_search(&Listed {
+                    name: name.clone(),
+                    bytes: *bytes,
+                })
+                .is_ok()
+        });
+        listed.retain(|object| {
+            parse_object_name(&object.name).is_some() && !objects.contains_key(&object.name)
+        });
         let read = |part: &[Listed]| {
             part.iter()
-                .map(|object| Ok((object.name.clone(), self.read_object(member, object, salvage)?)))
+                .map(|object| {
+                    Ok((
+                        object.name.clone(),
+                        self.read_object(member, object, salvage)?,
+                    ))
+                })
                 .collect::<Result<Vec<_>>>()
         };
         // S3 has an object for each flush, and a round trip for each object.
         let parts = if member.store.is_local() {
             vec![read(&listed)]
         } else {
-            self.keys.env().map_in_parallel(listed.chunks(listed.len() / PARALLEL_READS + 1).collect(), read)
+            self.keys.env().map_in_parallel(
+                listed.chunks(listed.len() / PARALLEL_READS + 1).collect(),
+                read,
+            )
         };
         for part in parts {
-            objects.extend(part?.into_iter().filter_map(|(name, scanned)| Some((name, scanned?))));
+            objects.extend(
+                part?
+                    .into_iter()
+                    .filter_map(|(name, scanned)| Some((name, scanned?))),
+            );
         }
         let mut holding = Holding::default();
         for (_, records) in objects.values() {
-            let mut whole = records.iter().filter(|(.., whole)| *whole).map(|(hash, ..)| *hash);
-            holding.heads.extend(records.iter().map(|(hash, head, _)| (*hash, *head)));
+            let mut whole = records
+                .iter()
+                .filter(|(.., whole)| *whole)
+                .map(|(hash, ..)| *hash);
+            holding
+                .heads
+                .extend(records.iter().map(|(hash, head, _)| (*hash, *head)));
             holding.records.extend(whole.clone());
-            holding.unsure.extend(whole.next_back().filter(|_| member.store.is_local()));
+            holding
+                .unsure
+                .extend(whole.next_back().filter(|_| member.store.is_local()));
         }
-        self.objects.lock().insert(member.seat.store, objects);
+        self.objects.lock().insert(member.entry.store, objects);
         Ok(holding)
     }
 
-    /// Adds the records of off-site copies, which may bridge a gap. Only the stores say where the journal ends: a copy
-    /// trails them, or has been made a volume of its own.
+    /// Adds the records of off-site copies, which may bridge a gap. Only the stores say where the
+    /// journal ends: a copy trails them, or has been made a volume of its own.
     fn fill_from_copies(&self, members: &Members, found: &mut Found) {
         let place = |record: &Record| (record.head.epoch, record.head.number);
         let end = found.values().map(|record| place(record)).max();
         for copy in &members.copies {
             let scanner = Self::new(&self.keys);
-            if crate::copy::require_still_a_copy(copy).is_ok() && scanner.scan(copy, false).is_ok() {
+            if require_still_a_copy(copy).is_ok() && scanner.scan(copy, false).is_ok() {
                 let records = std::mem::take(&mut *scanner.found.lock());
-                found.extend(records.into_iter().filter(|(_, record)| record.is_whole() && Some(place(record)) < end));
+                found.extend(
+                    records
+                        .into_iter()
+                        .filter(|(_, record)| record.is_whole() && Some(place(record)) < end),
+                );
             }
         }
     }
 
     /// Fails if a store that is not one of the volume's holds changes that are not in these terms.
     pub fn require_not_diverged(&self, former: &Member, terms: &[Term]) -> Result<()> {
-        if crate::label::Name::find(&*former.store)?.volume != self.keys.volume() {
+        if Name::find(&*former.store)?.volume != self.keys.volume() {
             return Ok(());
         }
         let holding = Self::new(&self.keys).scan(former, false)?;
         // Records that do not open are under a key generation that the other side began.
-        let is_sealed_off = holding.heads.is_empty()
-            && !list_whole(&*former.store, "journal").map_err(|cause| former.error(cause))?.is_empty();
+        let is_unreadable = holding.heads.is_empty()
+            && !list_whole(&*former.store, "journal")
+                .map_err(|cause| former.error(cause))?
+                .is_empty();
         let is_foreign = |head: &Head| match terms
             .iter()
             .position(|term| (term.epoch, term.writer) == (head.epoch, head.writer))
         {
             // A replaced writer can leave one record that was never acknowledged.
-            Some(at) => terms.get(at + 1).is_some_and(|next| head.number > next.first && head.changed >= next.first),
+            Some(at) => terms
+                .get(at + 1)
+                .is_some_and(|next| head.number > next.first && head.changed >= next.first),
             None => {
-                // A writer's first record may name a new label, and may never have been acknowledged.
-                let is_not_first = || holding.heads.get(&head.previous).is_none_or(|before| before.epoch == head.epoch);
-                terms.first().is_some_and(|oldest| head.epoch >= oldest.epoch)
-                    && (head.checkpoint == head.number || (head.changed == head.number && is_not_first()))
+                // A writer's first record may name a new label, and may never have been
+                // acknowledged.
+                let is_not_first = || {
+                    holding
+                        .heads
+                        .get(&head.previous)
+                        .is_none_or(|before| before.epoch == head.epoch)
+                };
+                terms
+                    .first()
+                    .is_some_and(|oldest| head.epoch >= oldest.epoch)
+                    && (head.checkpoint == head.number
+                        || (head.changed == head.number && is_not_first()))
             }
         };
-        if is_sealed_off || holding.heads.values().any(is_foreign) {
+        if is_unreadable || holding.heads.values().any(is_foreign) {
             Err(Error::Diverged(former.store.location().to_owned()))
         } else {
             Ok(())
@@ -297,8 +444,16 @@ impl Scanner {
 /// What cannot be read is left as zeros, and so shows as damage.
 fn read_around_bad_blocks(member: &Member, listed: &Listed) -> Vec<u8> {
     let mut object = vec![0; listed.bytes.min(4 * OBJECT_BYTES) as usize];
-    for (offset, block) in (0..).step_by(DISK_BLOCK_BYTES).zip(object.chunks_mut(DISK_BLOCK_BYTES)) {
-        if (0..ATTEMPTS).all(|_| member.store.read_at(&listed.name, offset, block, Reading::Direct).is_err()) {
+    for (offset, block) in (0..)
+        .step_by(DISK_BLOCK_BYTES)
+        .zip(object.chunks_mut(DISK_BLOCK_BYTES))
+    {
+        if (0..ATTEMPTS).all(|_| {
+            member
+                .store
+                .read_at(&listed.name, offset, block, Reading::Direct)
+                .is_err()
+        }) {
             block.fill(0);
         }
     }
@@ -308,23 +463,40 @@ fn read_around_bad_blocks(member: &Member, listed: &Listed) -> Vec<u8> {
 /// The chain, without its holdings.
 fn link(found: &Found, salvage: bool) -> Result<Chain> {
     let mut candidates: Vec<&Arc<Record>> = found.values().collect();
-    candidates.sort_by_key(|record| std::cmp::Reverse((record.head.epoch, record.head.number, record.hash)));
-    let newest_checkpoint =
-        candidates.iter().copied().find(|record| record.is_whole() && record.head.checkpoint == record.head.number);
+    candidates.sort_by_key(|record| {
+        std::cmp::Reverse((record.head.epoch, record.head.number, record.hash))
+    });
+    let newest_checkpoint = candidates
+        .iter()
+        .copied()
+        .find(|record| record.is_whole() && record.head.checkpoint == record.head.number);
     let mut gap = None;
     for tip in candidates {
         if gap.is_some_and(|gap| tip.head.number >= gap) {
             continue;
         }
-        let stand_in = newest_checkpoint.filter(|later| gap.is_some() && tip.head.number < later.head.number);
+        let stand_in =
+            newest_checkpoint.filter(|later| gap.is_some() && tip.head.number < later.head.number);
         let base = stand_in.map(|later| later.head.base);
         if base > Some(tip.head.number) {
             break;
         }
-        match if gap.is_some() && !tip.is_whole() { Err(tip.head.number) } else { walk_back(found, tip, base) } {
+        match if gap.is_some() && !tip.is_whole() {
+            Err(tip.head.number)
+        } else {
+            walk_back(found, tip, base)
+        } {
             Ok(hashes) => {
-                let records = hashes.iter().rev().map(|hash| found[hash].clone()).collect();
-                return Ok(Chain { records, holdings: Vec::new(), stand_in: stand_in.cloned() });
+                let records = hashes
+                    .iter()
+                    .rev()
+                    .map(|hash| found[hash].clone())
+                    .collect();
+                return Ok(Chain {
+                    records,
+                    holdings: Vec::new(),
+                    stand_in: stand_in.cloned(),
+                });
             }
             Err(number) if salvage => gap = Some(number),
             Err(number) => return Err(Error::JournalGap(number)),
@@ -332,17 +504,31 @@ fn link(found: &Found, salvage: bool) -> Result<Chain> {
     }
     // None of the changes after the checkpoint can be had.
     let alone = newest_checkpoint.ok_or(Error::JournalGap(gap.unwrap_or(1)))?;
-    Ok(Chain { records: vec![alone.clone()], holdings: Vec::new(), stand_in: Some(alone.clone()) })
+    Ok(Chain {
+        records: vec![alone.clone()],
+        holdings: Vec::new(),
+        stand_in: Some(alone.clone()),
+    })
 }
 
-/// The hashes from `tip` back to `base` or else its own, or the number of the first record on the way that is not whole.
-fn walk_back(found: &Found, tip: &Record, base: Option<u64>) -> std::result::Result<Vec<Hash>, u64> {
+/// The hashes from `tip` back to `base` or else its own, or the number of the first record on the
+/// way that is not whole.
+fn walk_back(
+    found: &Found,
+    tip: &Record,
+    base: Option<u64>,
+) -> std::result::Result<Vec<Hash>, u64> {
     let before = |record: &Record| {
-        let previous = found.get(&record.head.previous).filter(|previous| previous.is_whole());
-        previous.map(|previous| &**previous).ok_or(record.head.number.saturating_sub(1).max(1))
+        let previous = found
+            .get(&record.head.previous)
+            .filter(|previous| previous.is_whole());
+        previous
+            .map(|previous| &**previous)
+            .ok_or(record.head.number.saturating_sub(1).max(1))
     };
     let mut record = if tip.is_whole() { tip } else { before(tip)? };
-    let (base, mut hashes) = (base.unwrap_or(record.head.base), vec![record.hash]);
+    let base = base.unwrap_or(record.head.base);
+    let mut hashes = vec![record.hash];
     while record.head.number > base {
         record = before(record)?;
         hashes.push(record.hash);

@@ -82,7 +82,11 @@ impl Serialize for Secret {
 impl<'a> Deserialize<'a> for Secret {
     fn deserialize<D: Deserializer<'a>>(from: D) -> std::result::Result<Self, D::Error> {
         let bytes = from.deserialize_tuple(32, locked::Bytes)?;
-        if bytes.len() == 32 { Ok(Self(bytes)) } else { Err(serde::de::Error::invalid_length(bytes.len(), &"32")) }
+        if bytes.len() == 32 {
+            Ok(Self(bytes))
+        } else {
+            Err(serde::de::Error::invalid_length(bytes.len(), &"32"))
+        }
     }
 }
 
@@ -100,23 +104,32 @@ impl Keyring {
 
     pub fn new(volume: VolumeId, generations: Vec<Secret>, env: Env) -> Self {
         assert!(!generations.is_empty());
-        Self { volume, env, generations: RwLock::new(generations) }
+        Self {
+            volume,
+            env,
+            generations: RwLock::new(generations),
+        }
     }
 
     pub fn volume(&self) -> VolumeId {
         self.volume
     }
 
-    /// Takes on a longer list of generations. New segments use its last. Returns false if it is not this one's sequel.
+    /// Takes on a longer list of generations. New segments use its last. Returns false if it is not
+    /// this one's sequel.
     pub fn extend(&self, generations: &[Secret]) -> bool {
         let mut known = self.generations.write();
         let (same, new) = generations.split_at(known.len().min(generations.len()));
-        let is_sequel = same.iter().map(Secret::bytes).eq(known.iter().map(Secret::bytes));
+        let is_sequel = same
+            .iter()
+            .map(Secret::bytes)
+            .eq(known.iter().map(Secret::bytes));
         known.extend(new.iter().filter(|_| is_sequel).cloned());
         is_sequel
     }
 
-    /// A key for naming things. It stays the same through all generations, so that equal things keep equal names.
+    /// A key for naming things. It stays the same through all generations, so that equal things
+    /// keep equal names.
     pub fn naming_key(&self, purpose: &str) -> Secret {
         self.generations.read()[0].derive(purpose)
     }
@@ -142,7 +155,9 @@ impl Keyring {
             return Err(Error::Forged);
         }
         let generations = self.generations.read();
-        let key = generations.get(header.generation() as usize).ok_or(Error::Generation(header.generation()))?;
+        let key = generations
+            .get(header.generation() as usize)
+            .ok_or(Error::Generation(header.generation()))?;
         Ok(key.segment(header))
     }
 
@@ -155,7 +170,8 @@ impl Keyring {
     }
 
     pub fn open_whole(&self, kind: Kind, bytes: &[u8]) -> Result<Vec<u8>> {
-        self.reopen(Header::parse(bytes, kind)?)?.open(HEADER_BYTES as u64, &bytes[HEADER_BYTES..])
+        self.reopen(Header::parse(bytes, kind)?)?
+            .open(HEADER_BYTES as u64, &bytes[HEADER_BYTES..])
     }
 }
 
@@ -164,7 +180,11 @@ mod tests {
     use super::*;
 
     fn keyring(volume: u8, key: u8) -> Keyring {
-        Keyring::new(VolumeId([volume; 16]), vec![Secret::made_by(|| [key; 32])], Env::system())
+        Keyring::new(
+            VolumeId([volume; 16]),
+            vec![Secret::made_by(|| [key; 32])],
+            Env::system(),
+        )
     }
 
     #[test]
@@ -183,18 +203,36 @@ mod tests {
     fn a_frame_is_bound_to_its_volume_kind_segment_and_offset() {
         let keys = keyring(1, 1);
         let sealed = keys.seal_whole(Kind::Run, b"words");
-        let (header, frame) = (Header::parse(&sealed, Kind::Run).unwrap(), &sealed[HEADER_BYTES..]);
+        let header = Header::parse(&sealed, Kind::Run).unwrap();
+        let frame = &sealed[HEADER_BYTES..];
         assert!(keyring(2, 1).open_whole(Kind::Run, &sealed).is_err());
         assert!(keys.open_whole(Kind::Pack, &sealed).is_err());
-        assert!(keys.begin(Kind::Run).open(HEADER_BYTES as u64, frame).is_err());
-        assert!(keys.reopen(header).unwrap().open(HEADER_BYTES as u64 + 1, frame).is_err());
+        assert!(
+            keys.begin(Kind::Run)
+                .open(HEADER_BYTES as u64, frame)
+                .is_err()
+        );
+        assert!(
+            keys.reopen(header)
+                .unwrap()
+                .open(HEADER_BYTES as u64 + 1, frame)
+                .is_err()
+        );
     }
 
     #[test]
     fn an_old_key_does_not_open_a_new_generation() {
-        let (old, new) = (keyring(1, 1), keyring(1, 1));
+        let old = keyring(1, 1);
+        let new = keyring(1, 1);
         new.extend(&[Secret::made_by(|| [1; 32]), Secret::made_by(|| [2; 32])]);
-        assert_eq!(old.open_whole(Kind::Run, &new.seal_whole(Kind::Run, b"new")), Err(Error::Generation(1)));
-        assert_eq!(new.open_whole(Kind::Run, &old.seal_whole(Kind::Run, b"old")).unwrap(), b"old");
+        assert_eq!(
+            old.open_whole(Kind::Run, &new.seal_whole(Kind::Run, b"new")),
+            Err(Error::Generation(1))
+        );
+        assert_eq!(
+            new.open_whole(Kind::Run, &old.seal_whole(Kind::Run, b"old"))
+                .unwrap(),
+            b"old"
+        );
     }
 }

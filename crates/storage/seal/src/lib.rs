@@ -1,7 +1,8 @@
 //! Keys, key slots and sealed segments.
 //!
-//! Everything stored is a [`Segment`]: a plain header with a random salt, then frames sealed under a key that only
-//! this header yields. One key with random nonces was rejected, since a volume can outlive the 2^32 frames that allows.
+//! Everything stored is a [`Segment`]: a plain header with a random salt, then frames sealed under
+//! a key that only this header yields. One key with random nonces was rejected, since a volume can
+//! outlive the 2^32 frames that allows.
 
 mod keyring;
 mod locked;
@@ -11,7 +12,7 @@ mod slot;
 pub use keyring::{Keyring, Secret, VolumeId};
 pub use locked::{Locked, keep_out_of_swap};
 pub use segment::{HEADER_BYTES, Header, Kind, Segment, TAG_BYTES};
-pub use slot::{Cost, OpenSlot, Slot};
+pub use slot::{Cost, OpenSlot, Slot, Stretched, Stretching};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -1,13 +1,15 @@
 //! Memory for secrets, which the kernel never writes to swap.
 //!
-//! Locking the whole process was rejected: an ordinary user may lock only 8 MiB, and the allocator could no longer give
-//! memory back. So secrets share a few locked pages, and the copies that using one leaves on the stack are wiped.
+//! Locking the whole process was rejected: an ordinary user may lock only 8 MiB, and the allocator
+//! could no longer give memory back. So secrets share a few locked pages, and the copies that using
+//! one leaves on the stack are wiped.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use annal_env::sync::Mutex;
+// The slots belong to the process and not to a volume, so no test schedules their lock.
+use parking_lot::Mutex;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use zeroize::{Zeroize, Zeroizing};
@@ -36,18 +38,24 @@ impl Locked {
             keep_out_of_swap(pages);
             free.extend(pages.chunks_exact_mut(size));
         }
-        Self { slot: free.pop().expect("there is a page of them"), bytes }
+        Self {
+            slot: free.pop().expect("there is a page of them"),
+            bytes,
+        }
     }
 }
 
 /// Locks the pages that hold these bytes, for as long as the process lives.
 #[expect(unsafe_code)]
 pub fn keep_out_of_swap(bytes: &[u8]) {
-    // SAFETY: it changes only how the kernel treats these pages, which are mapped since they are borrowed.
+    // SAFETY: it changes only how the kernel treats these pages, which are mapped since they are
+    // borrowed.
     if unsafe { libc::mlock(bytes.as_ptr().cast(), bytes.len()) } != 0 {
         static WARNING: std::sync::Once = std::sync::Once::new();
         let error = std::io::Error::last_os_error();
-        WARNING.call_once(|| tracing::warn!("cannot keep keys out of swap ({error}); raise `ulimit -l`"));
+        WARNING.call_once(|| {
+            tracing::warn!("cannot keep keys out of swap ({error}); raise `ulimit -l`")
+        });
     }
 }
 
@@ -141,7 +149,10 @@ impl<'a> Visitor<'a> for Bytes {
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut sequence: A) -> Result<Locked, A::Error> {
         // It must not grow, which would leave a copy behind.
-        let room = sequence.size_hint().unwrap_or(usize::MAX).min(MAX_RECEIVED_BYTES);
+        let room = sequence
+            .size_hint()
+            .unwrap_or(usize::MAX)
+            .min(MAX_RECEIVED_BYTES);
         let mut bytes = Zeroizing::new(Vec::with_capacity(room));
         while let Some(byte) = sequence.next_element()? {
             if bytes.len() == room {

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use crate::locked::wiping_stack;
 use crate::{Error, Result, Secret, VolumeId};
 
-/// A later version must still make headers of version 1 for slots and shards, where they are derived and not parsed.
+/// A later version must still make headers of version 1 for slots and shards, where they are
+/// derived and not parsed.
 const FORMAT_VERSION: u16 = 1;
 pub const HEADER_BYTES: usize = 56;
 pub const TAG_BYTES: usize = 16;
@@ -34,15 +35,32 @@ pub struct Header(#[serde(with = "serde_bytes")] [u8; HEADER_BYTES]);
 
 impl Header {
     pub fn new(kind: Kind, volume: VolumeId, generation: u32, salt: [u8; 24]) -> Self {
-        let fields: [&[u8]; 4] = [&Self::prefix(kind), &volume.0, &generation.to_le_bytes(), &salt];
-        Self(fields.concat().try_into().expect("the fields fill a header"))
+        let fields: [&[u8]; 4] = [
+            &Self::prefix(kind),
+            &volume.0,
+            &generation.to_le_bytes(),
+            &salt,
+        ];
+        Self(
+            fields
+                .concat()
+                .try_into()
+                .expect("the fields fill a header"),
+        )
     }
 
     /// The bytes that every header of this kind starts with.
     pub fn prefix(kind: Kind) -> [u8; 12] {
-        let fields: [&[u8]; 4] =
-            [MAGIC, &FORMAT_VERSION.to_le_bytes(), &(kind as u16).to_le_bytes(), &ALGORITHMS.to_le_bytes()];
-        fields.concat().try_into().expect("the fields fill a prefix")
+        let fields: [&[u8]; 4] = [
+            MAGIC,
+            &FORMAT_VERSION.to_le_bytes(),
+            &(kind as u16).to_le_bytes(),
+            &ALGORITHMS.to_le_bytes(),
+        ];
+        fields
+            .concat()
+            .try_into()
+            .expect("the fields fill a prefix")
     }
 
     /// Reads the header at the start of `bytes`. Only opening a frame proves it genuine.
@@ -56,7 +74,11 @@ impl Header {
         if header.starts_with(MAGIC) && algorithms != ALGORITHMS {
             return Err(Error::Algorithms(algorithms));
         }
-        if header.starts_with(&Self::prefix(kind)) { Ok(Self(*header)) } else { Err(Error::Forged) }
+        if header.starts_with(&Self::prefix(kind)) {
+            Ok(Self(*header))
+        } else {
+            Err(Error::Forged)
+        }
     }
 
     pub fn volume(&self) -> VolumeId {
@@ -72,8 +94,8 @@ impl Header {
     }
 }
 
-/// The key of one segment. A frame's nonce is its offset, so a frame opens only where it was sealed, and no offset
-/// may be sealed twice.
+/// The key of one segment. A frame's nonce is its offset, so a frame opens only where it was
+/// sealed, and no offset may be sealed twice.
 pub struct Segment {
     header: Header,
     key: Secret,
@@ -81,14 +103,19 @@ pub struct Segment {
 
 impl Segment {
     pub(crate) fn new(parent: &Secret, header: Header) -> Self {
-        Self { header, key: Secret::made_by(|| blake3::keyed_hash(parent.bytes(), &header.0).into()) }
+        Self {
+            header,
+            key: Secret::made_by(|| blake3::keyed_hash(parent.bytes(), &header.0).into()),
+        }
     }
 
-    /// The library keeps an expanded key in memory that cannot be locked, and wipes it when it is dropped. So it is
-    /// expanded anew for each frame.
+    /// The library keeps an expanded key in memory that cannot be locked, and wipes it when it is
+    /// dropped. So it is expanded anew for each frame.
     fn with_cipher<T>(&self, work: impl FnOnce(&LessSafeKey) -> T) -> T {
         wiping_stack::<{ 8 << 10 }, _>(|| {
-            work(&LessSafeKey::new(UnboundKey::new(&AES_256_GCM, self.key.bytes()).expect("a 256-bit key")))
+            work(&LessSafeKey::new(
+                UnboundKey::new(&AES_256_GCM, self.key.bytes()).expect("a 256-bit key"),
+            ))
         })
     }
 
@@ -99,8 +126,10 @@ impl Segment {
     /// Appends a frame to `segment`, which holds this segment from its first byte.
     pub fn seal(&self, plain: &[u8], segment: &mut Vec<u8>) {
         let nonce = nonce(segment.len() as u64);
-        self.with_cipher(|cipher| cipher.seal_out_of_place_append(nonce, Aad::empty(), plain, &[], segment))
-            .expect("a frame of legal size");
+        self.with_cipher(|cipher| {
+            cipher.seal_out_of_place_append(nonce, Aad::empty(), plain, &[], segment)
+        })
+        .expect("a frame of legal size");
     }
 
     /// Opens the frame that was sealed at `offset` into `plain`, which is [`TAG_BYTES`] shorter.
@@ -109,8 +138,10 @@ impl Segment {
             return Err(Error::Forged);
         }
         let (sealed, tag) = frame.split_at(plain.len());
-        self.with_cipher(|cipher| cipher.open_separate_gather(nonce(offset), Aad::empty(), sealed, tag, plain))
-            .map_err(|_| Error::Forged)
+        self.with_cipher(|cipher| {
+            cipher.open_separate_gather(nonce(offset), Aad::empty(), sealed, tag, plain)
+        })
+        .map_err(|_| Error::Forged)
     }
 
     pub fn open(&self, offset: u64, frame: &[u8]) -> Result<Vec<u8>> {

@@ -1,6 +1,7 @@
 //! A cache of S3's blocks on the local disk, with readahead.
 //!
-//! It holds the bytes as they are stored, so it is sealed like them, and whoever reads it authenticates what it gets.
+//! It holds the bytes as they are stored, so it is sealed like them, and whoever reads it
+//! authenticates what it gets.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::{self, File};
@@ -41,7 +42,8 @@ struct State {
     bytes: u64,
     fetching: HashSet<BlockId>,
     requests_ahead: usize,
-    /// For each object that is being read: the furthest block so far, and how many in a row led to it.
+    /// For each object that is being read: the furthest block so far, and how many in a row led to
+    /// it.
     streams: HashMap<u64, (u64, u64)>,
 }
 
@@ -73,13 +75,20 @@ impl State {
 }
 
 impl Cache {
-    /// Takes over what an earlier run left in `folder`. If that cannot be written, every read goes to the store.
+    /// Takes over what an earlier run left in `folder`. If that cannot be written, every read goes
+    /// to the store.
     pub fn open(folder: &Path, capacity_bytes: u64, env: Env) -> Arc<Self> {
-        let cache =
-            Self { folder: folder.to_owned(), capacity_bytes, env, state: Mutex::default(), fetched: Condvar::new() };
+        let cache = Self {
+            folder: folder.to_owned(),
+            capacity_bytes,
+            env,
+            state: Mutex::default(),
+            fetched: Condvar::new(),
+        };
         let _ = fs::create_dir_all(folder);
         let block = |entry: fs::DirEntry| {
-            let (name, metadata) = (entry.file_name().into_string().ok()?, entry.metadata().ok()?);
+            let name = entry.file_name().into_string().ok()?;
+            let metadata = entry.metadata().ok()?;
             let (object, block) = name.split_once('-')?;
             Some((
                 metadata.modified().ok()?,
@@ -87,9 +96,16 @@ impl Cache {
                 metadata.len(),
             ))
         };
-        let mut found: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(block).collect();
+        let mut found: Vec<_> = fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(block)
+            .collect();
         found.sort();
-        found.into_iter().for_each(|(_, id, size)| cache.admit(id, size));
+        for (_, id, size) in found {
+            cache.admit(id, size);
+        }
         Arc::new(cache)
     }
 
@@ -98,7 +114,8 @@ impl Cache {
     }
 
     fn admit(&self, id: BlockId, size: u64) {
-        let (mut state, mut evicted) = (self.state.lock(), Vec::new());
+        let mut state = self.state.lock();
+        let mut evicted = Vec::new();
         state.touch(id, size);
         while state.bytes > self.capacity_bytes
             && let Some((_, &oldest)) = state.by_use.first_key_value()
@@ -107,12 +124,20 @@ impl Cache {
             evicted.push(oldest);
         }
         drop(state);
-        evicted.into_iter().for_each(|id| _ = fs::remove_file(self.path(id)));
+        for id in evicted {
+            let _ = fs::remove_file(self.path(id));
+        }
     }
 
     pub(crate) fn discard(&self, s3: &S3, name: &str) {
-        let (object, mut state) = (object_id(s3, name), self.state.lock());
-        for id in state.blocks.range((object, 0)..=(object, u64::MAX)).map(|(id, _)| *id).collect::<Vec<_>>() {
+        let object = object_id(s3, name);
+        let mut state = self.state.lock();
+        for id in state
+            .blocks
+            .range((object, 0)..=(object, u64::MAX))
+            .map(|(id, _)| *id)
+            .collect::<Vec<_>>()
+        {
             state.forget(id);
             let _ = fs::remove_file(self.path(id));
         }
@@ -129,35 +154,60 @@ impl Cache {
     ) -> Result<()> {
         let object = object_id(s3, name);
         while !buffer.is_empty() {
-            let (id, start) = ((object, offset / BLOCK_BYTES), offset % BLOCK_BYTES);
-            let part =
-                buffer.split_off_mut(..buffer.len().min((BLOCK_BYTES - start) as usize)).expect("it was limited");
+            let id = (object, offset / BLOCK_BYTES);
+            let start = offset % BLOCK_BYTES;
+            let part = buffer
+                .split_off_mut(..buffer.len().min((BLOCK_BYTES - start) as usize))
+                .expect("it was limited");
             self.read_ahead(s3, name, id);
             let mut state = self.state.lock();
-            self.fetched.wait_while(&mut state, |state| wait && state.fetching.contains(&id));
-            let held = state.blocks.get(&id).map(|(size, _)| *size).inspect(|size| state.touch(id, *size));
+            self.fetched
+                .wait_while(&mut state, |state| wait && state.fetching.contains(&id));
+            let held = state
+                .blocks
+                .get(&id)
+                .map(|(size, _)| *size)
+                .inspect(|size| state.touch(id, *size));
             drop(state);
-            if held.is_none() || File::open(self.path(id)).and_then(|file| file.read_exact_at(part, start)).is_err() {
+            if held.is_none()
+                || File::open(self.path(id))
+                    .and_then(|file| file.read_exact_at(part, start))
+                    .is_err()
+            {
                 if !wait {
                     return Err(Error::NotFound);
                 }
                 self.state.lock().fetching.insert(id);
                 let block = self.fetch(s3, name, id, 1)?;
-                part.copy_from_slice(block.get(start as usize..start as usize + part.len()).ok_or(Error::Short)?);
+                part.copy_from_slice(
+                    block
+                        .get(start as usize..start as usize + part.len())
+                        .ok_or(Error::Short)?,
+                );
             }
             offset += part.len() as u64;
         }
         Ok(())
     }
 
-    /// The window doubles with each block that follows the one before, so a random read fetches nothing extra.
+    /// The window doubles with each block that follows the one before, so a random read fetches
+    /// nothing extra.
     fn read_ahead(self: &Arc<Self>, s3: &Arc<S3>, name: &str, (object, block): BlockId) {
         let mut state = self.state.lock();
         if state.streams.len() > STREAMS_KEPT {
             state.streams.clear();
         }
         // A reader that comes to the start of a pack has usually just left another.
-        let at_start = if block == 0 { state.streams.values().map(|(_, run)| *run).max().unwrap_or(0) } else { 0 };
+        let at_start = if block == 0 {
+            state
+                .streams
+                .values()
+                .map(|(_, run)| *run)
+                .max()
+                .unwrap_or(0)
+        } else {
+            0
+        };
         let run = match state.streams.get(&object) {
             Some(&(furthest, _)) if block <= furthest && block + 2 > furthest => return,
             Some(&(furthest, run)) if block == furthest + 1 => run + 1,
@@ -170,13 +220,16 @@ impl Cache {
             .range((object, block)..=(object, u64::MAX))
             .find(|(_, (size, _))| *size < BLOCK_BYTES)
             .map_or(u64::MAX, |(last, _)| last.1 + 1);
-        let (mut next, mut requests) = (block + 1, Vec::new());
+        let mut next = block + 1;
+        let mut requests = Vec::new();
         while next <= block + window && next < end && state.requests_ahead < REQUESTS_AHEAD {
             let count = (0..BLOCKS_PER_REQUEST.min(window))
                 .take_while(|ahead| state.lacks((object, next + ahead)))
                 .count() as u64;
             if count > 0 {
-                state.fetching.extend((next..next + count).map(|block| (object, block)));
+                state
+                    .fetching
+                    .extend((next..next + count).map(|block| (object, block)));
                 state.requests_ahead += 1;
                 requests.push((next, count));
             }
@@ -184,9 +237,12 @@ impl Cache {
         }
         drop(state);
         for (first, count) in requests {
-            let (cache, s3, name) = (self.clone(), s3.clone(), name.to_owned());
+            let cache = self.clone();
+            let s3 = s3.clone();
+            let name = name.to_owned();
             self.env.spawn(move || {
-                let _a_reader_that_needs_it_asks_again = cache.fetch(&s3, &name, (object, first), count);
+                let _a_reader_that_needs_it_asks_again =
+                    cache.fetch(&s3, &name, (object, first), count);
                 cache.state.lock().requests_ahead -= 1;
             });
         }
@@ -195,10 +251,14 @@ impl Cache {
     /// Fetches blocks that the caller has marked as being fetched.
     fn fetch(&self, s3: &S3, name: &str, (object, first): BlockId, count: u64) -> Result<Bytes> {
         let fetched = s3.get_range(name, first * BLOCK_BYTES..(first + count) * BLOCK_BYTES);
-        let mut blocks = fetched.iter().flat_map(|bytes| bytes.chunks(BLOCK_BYTES as usize));
+        let mut blocks = fetched
+            .iter()
+            .flat_map(|bytes| bytes.chunks(BLOCK_BYTES as usize));
         for id in (first..first + count).map(|block| (object, block)) {
             match blocks.next().filter(|_| self.capacity_bytes >= BLOCK_BYTES) {
-                Some(bytes) if fs::write(self.path(id), bytes).is_ok() => self.admit(id, bytes.len() as u64),
+                Some(bytes) if fs::write(self.path(id), bytes).is_ok() => {
+                    self.admit(id, bytes.len() as u64)
+                }
                 Some(_) => _ = fs::remove_file(self.path(id)),
                 None => {}
             }

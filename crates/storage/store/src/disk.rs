@@ -1,4 +1,5 @@
-//! The system calls under a folder store, as an interface, so that a simulated disk can lose what was not synced.
+//! The system calls under a folder store, as an interface, so that a simulated disk can lose what
+//! was not synced.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -12,7 +13,14 @@ use rustix::io::Errno;
 use crate::{Lock, Space};
 
 /// NFS, CIFS, SMB2, 9P, Ceph and FUSE. A folder's lock there says nothing of other machines.
-const SHARED_FILE_SYSTEMS: [u32; 6] = [0x6969, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x00c3_6400, 0x6573_5546];
+const SHARED_FILE_SYSTEMS: [u32; 6] = [
+    0x6969,
+    0xff53_4d42,
+    0xfe53_4d42,
+    0x0102_1997,
+    0x00c3_6400,
+    0x6573_5546,
+];
 
 /// A tree of files. Paths are relative to its root, which is the empty path.
 pub trait Disk: Send + Sync {
@@ -45,6 +53,8 @@ pub trait File: Send + Sync {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     /// Takes space from the disk without writing to it.
     fn allocate(&self, bytes: u64) -> io::Result<()>;
+    /// Gives back all but this much of what was allocated.
+    fn truncate(&self, bytes: u64) -> io::Result<()>;
     /// Makes the content and length durable, but not the name.
     fn sync(&self) -> io::Result<()>;
 }
@@ -53,9 +63,18 @@ pub trait File: Send + Sync {
 impl Disk for PathBuf {
     fn make_folder(&self, path: &str) -> io::Result<()> {
         let path = self.join(path);
-        let missing = path.ancestors().take_while(|folder| !folder.exists()).count();
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-        path.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+        let missing = path
+            .ancestors()
+            .take_while(|folder| !folder.exists())
+            .count();
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&path)?;
+        path.ancestors()
+            .skip(1)
+            .take(missing)
+            .try_for_each(sync_folder)
     }
 
     fn sync_folder(&self, path: &str) -> io::Result<()> {
@@ -67,7 +86,10 @@ impl Disk for PathBuf {
         for entry in fs::read_dir(self.join(path))? {
             let entry = entry?;
             match entry.metadata() {
-                Ok(metadata) => found.push((entry.file_name().to_string_lossy().into_owned(), metadata.len())),
+                Ok(metadata) => found.push((
+                    entry.file_name().to_string_lossy().into_owned(),
+                    metadata.len(),
+                )),
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 Err(error) => return Err(error),
             }
@@ -84,17 +106,24 @@ impl Disk for PathBuf {
 
     fn open(&self, path: &str, access: Access) -> io::Result<Arc<dyn File>> {
         let mut options = fs::File::options();
-        options.read(true).write(access != Access::Read).create_new(access == Access::CreateNew).mode(0o600);
+        options
+            .read(true)
+            .write(access != Access::Read)
+            .create_new(access == Access::CreateNew)
+            .mode(0o600);
         Ok(Arc::new(options.open(self.join(path))?))
     }
 
     fn rename(&self, from: &str, to: &str, replace: bool) -> io::Result<()> {
-        let (from, to) = (self.join(from), self.join(to));
+        let from = self.join(from);
+        let to = self.join(to);
         if replace {
             return fs::rename(from, to);
         }
         match rustix::fs::renameat_with(CWD, &from, CWD, &to, RenameFlags::NOREPLACE) {
-            Err(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP) => rename_without_the_flag(&from, &to),
+            Err(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP) => {
+                rename_without_the_flag(&from, &to)
+            }
             result => Ok(result?),
         }
     }
@@ -105,8 +134,13 @@ impl Disk for PathBuf {
 
     fn space(&self) -> io::Result<Space> {
         let stat = rustix::fs::statvfs(self)?;
-        let [total_bytes, free_bytes] = [stat.f_blocks, stat.f_bavail].map(|blocks| blocks * stat.f_frsize);
-        Ok(Space { total_bytes, free_bytes, reserve_bytes: 0 })
+        let [total_bytes, free_bytes] =
+            [stat.f_blocks, stat.f_bavail].map(|blocks| blocks * stat.f_frsize);
+        Ok(Space {
+            total_bytes,
+            free_bytes,
+            reserve_bytes: 0,
+        })
     }
 
     fn lock(&self) -> io::Result<Lock> {
@@ -122,12 +156,15 @@ impl Disk for PathBuf {
     }
 }
 
-/// NFS cannot be told not to replace a name, but its links are exclusive. exFAT through FUSE has no links either, so
-/// there it comes down to a look and a rename, which two callers in a race can both pass.
+/// NFS cannot be told not to replace a name, but its links are exclusive. exFAT through FUSE has no
+/// links either, so there it comes down to a look and a rename, which two callers in a race can
+/// both pass.
 fn rename_without_the_flag(from: &Path, to: &Path) -> io::Result<()> {
     match rustix::fs::link(from, to) {
         Ok(()) => fs::remove_file(from),
-        Err(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP) if to.try_exists()? => Err(ErrorKind::AlreadyExists.into()),
+        Err(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP) if to.try_exists()? => {
+            Err(ErrorKind::AlreadyExists.into())
+        }
         Err(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP) => fs::rename(from, to),
         Err(errno) => Err(errno.into()),
     }
@@ -148,8 +185,12 @@ impl File for fs::File {
 
     fn read_if_cached(&self, offset: u64, buffer: &mut [u8]) -> bool {
         let wanted = buffer.len();
-        rustix::io::preadv2(self, &mut [io::IoSliceMut::new(buffer)], offset, rustix::io::ReadWriteFlags::NOWAIT)
-            == Ok(wanted)
+        rustix::io::preadv2(
+            self,
+            &mut [io::IoSliceMut::new(buffer)],
+            offset,
+            rustix::io::ReadWriteFlags::NOWAIT,
+        ) == Ok(wanted)
     }
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -157,7 +198,16 @@ impl File for fs::File {
     }
 
     fn allocate(&self, bytes: u64) -> io::Result<()> {
-        Ok(rustix::fs::fallocate(self, FallocateFlags::empty(), 0, bytes)?)
+        Ok(rustix::fs::fallocate(
+            self,
+            FallocateFlags::empty(),
+            0,
+            bytes,
+        )?)
+    }
+
+    fn truncate(&self, bytes: u64) -> io::Result<()> {
+        self.set_len(bytes)
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -13,10 +13,13 @@ use crate::{Contents, Error, Listed, Lock, Reading, Result, SHELVES, Space, Stor
 
 /// Objects are written here and then renamed, so a name on a shelf always leads to a whole object.
 const STAGING: &str = "staging";
-/// Space that is given back when the disk fills, so that the volume can still be mounted and cleaned up.
+/// Space that is given back when the disk fills, so that the volume can still be mounted and
+/// cleaned up.
 const RESERVE: &str = "reserve";
 /// It takes a quarter of what is free, within these. The most holds an open pack and a checkpoint.
 const RESERVE_BYTES: std::ops::RangeInclusive<u64> = 16 << 20..=64 << 20;
+/// For the blocks that a new name takes, and for rounding.
+const RELEASE_SLACK_BYTES: u64 = 256 << 10;
 const OPEN_FILES: usize = 64;
 
 pub struct Folder {
@@ -44,14 +47,22 @@ impl Folder {
         }
     }
 
-    /// For copies that can be fetched again: nothing is synced, so a crash may leave an object damaged.
+    /// For copies that can be fetched again: nothing is synced, so a crash may leave an object
+    /// damaged.
     pub fn disposable(self) -> Self {
-        Self { durable: false, ..self }
+        Self {
+            durable: false,
+            ..self
+        }
     }
 
     fn write_object(&self, name: &str, parts: &[&[u8]], replace: bool) -> Result<()> {
         let mut result = self.stage_and_rename(name, parts, replace);
-        if result.as_ref().is_err_and(is_full) && self.durable && self.disk.remove(RESERVE).is_ok() {
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
+        while result.as_ref().is_err_and(is_full)
+            && self.durable
+            && self.release_reserve(bytes as u64).is_ok()
+        {
             result = self.stage_and_rename(name, parts, replace);
         }
         self.forget_handles(name);
@@ -70,12 +81,20 @@ impl Folder {
                 file => break (staged, file?),
             }
         };
-        // A crash before the rename leaves only a staged file, which the next holder of the lock removes.
-        if let Err(error) = self.write(&*file, 0, parts).and_then(|()| self.disk.rename(&staged, name, replace)) {
+        // A crash before the rename leaves only a staged file, which the next holder of the lock
+        // removes.
+        if let Err(error) = self
+            .write(&*file, 0, parts)
+            .and_then(|()| self.disk.rename(&staged, name, replace))
+        {
             let _ = self.disk.remove(&staged);
             return Err(error);
         }
-        if self.durable { self.disk.sync_folder(shelf_of(name)) } else { Ok(()) }
+        if self.durable {
+            self.disk.sync_folder(shelf_of(name))
+        } else {
+            Ok(())
+        }
     }
 
     fn write(&self, file: &dyn File, mut offset: u64, parts: &[&[u8]]) -> io::Result<()> {
@@ -86,9 +105,25 @@ impl Folder {
         if self.durable { file.sync() } else { Ok(()) }
     }
 
+    /// Frees room for one object. Whatever filled the disk would take any more than that.
+    fn release_reserve(&self, bytes: u64) -> io::Result<()> {
+        let reserve = self.disk.open(RESERVE, Access::Write)?;
+        match reserve.size()?.checked_sub(bytes + RELEASE_SLACK_BYTES) {
+            Some(left) => reserve.truncate(left),
+            None => self.disk.remove(RESERVE),
+        }
+    }
+
     fn space_with_reserve(&self) -> io::Result<Space> {
-        let reserve_bytes = self.disk.open(RESERVE, Access::Read).and_then(|file| file.size()).unwrap_or(0);
-        Ok(Space { reserve_bytes, ..self.disk.space()? })
+        let reserve_bytes = self
+            .disk
+            .open(RESERVE, Access::Read)
+            .and_then(|file| file.size())
+            .unwrap_or(0);
+        Ok(Space {
+            reserve_bytes,
+            ..self.disk.space()?
+        })
     }
 
     fn forget_handles(&self, name: &str) {
@@ -101,7 +136,9 @@ impl Folder {
     /// Tells a missing object from a missing store.
     fn explain(&self, name: &str, error: io::Error) -> Error {
         match error.kind() {
-            ErrorKind::NotFound if !self.disk.exists(shelf_of(name)).unwrap_or(false) => Error::Gone,
+            ErrorKind::NotFound if !self.disk.exists(shelf_of(name)).unwrap_or(false) => {
+                Error::Gone
+            }
             _ => error.into(),
         }
     }
@@ -135,7 +172,11 @@ impl Store for Folder {
 
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()> {
         // Staging needs space, and a full disk must still say that the name is taken.
-        if self.exists(name)? { Err(Error::Exists) } else { self.write_object(name, &[bytes], false) }
+        if self.exists(name)? {
+            Err(Error::Exists)
+        } else {
+            self.write_object(name, &[bytes], false)
+        }
     }
 
     fn is_local(&self) -> bool {
@@ -146,11 +187,20 @@ impl Store for Folder {
         let held = self.appender.lock().take().filter(|(open, _)| open == name);
         let (name, file) = match held {
             Some(held) => held,
-            None => (name.to_owned(), self.disk.open(name, Access::Write).map_err(|error| self.explain(name, error))?),
+            None => (
+                name.to_owned(),
+                self.disk
+                    .open(name, Access::Write)
+                    .map_err(|error| self.explain(name, error))?,
+            ),
         };
         self.write(&*file, offset, parts)?;
-        // An open file takes writes even after it was deleted or replaced by a copy, and those would be lost.
-        let named = self.disk.open(&name, Access::Read).map_err(|error| self.explain(&name, error))?;
+        // An open file takes writes even after it was deleted or replaced by a copy, and those
+        // would be lost.
+        let named = self
+            .disk
+            .open(&name, Access::Read)
+            .map_err(|error| self.explain(&name, error))?;
         if named.size()? != offset + parts.iter().map(|part| part.len() as u64).sum::<u64>() {
             return Err(Error::Failed(format!("{name} has been replaced")));
         }
@@ -159,7 +209,10 @@ impl Store for Folder {
     }
 
     fn get(&self, name: &str) -> Result<Vec<u8>> {
-        let file = self.disk.open(name, Access::Read).map_err(|error| self.explain(name, error))?;
+        let file = self
+            .disk
+            .open(name, Access::Read)
+            .map_err(|error| self.explain(name, error))?;
         let size = file.size()?;
         if size > crate::MAX_OBJECT_BYTES {
             return Err(Error::too_large(name));
@@ -178,11 +231,14 @@ impl Store for Folder {
                 .map(drop)
                 .ok_or(Error::NotFound);
         }
-        let file = self.readers.get_or_insert_with(name, || self.disk.open(name, Access::Read));
-        file.and_then(|file| file.read_at(offset, buffer)).map_err(|error| {
-            self.readers.remove(name);
-            self.explain(name, error)
-        })
+        let file = self
+            .readers
+            .get_or_insert_with(name, || self.disk.open(name, Access::Read));
+        file.and_then(|file| file.read_at(offset, buffer))
+            .map_err(|error| {
+                self.readers.remove(name);
+                self.explain(name, error)
+            })
     }
 
     fn distrust(&self, name: &str) {
@@ -201,16 +257,30 @@ impl Store for Folder {
             ErrorKind::NotFound | ErrorKind::NotADirectory => Error::Gone,
             _ => error.into(),
         })?;
-        let mut listed: Vec<_> =
-            names.into_iter().map(|(name, bytes)| Listed { name: format!("{shelf}/{name}"), bytes }).collect();
+        let mut listed: Vec<_> = names
+            .into_iter()
+            .map(|(name, bytes)| Listed {
+                name: format!("{shelf}/{name}"),
+                bytes,
+            })
+            .collect();
         listed.sort();
         Ok(listed)
     }
 
     fn delete(&self, name: &str) -> Result<()> {
-        let result = self.disk.remove(name).map_err(|error| self.explain(name, error));
+        let result = self
+            .disk
+            .remove(name)
+            .map_err(|error| self.explain(name, error));
         self.forget_handles(name);
-        result.or_else(|error| if error == Error::NotFound { Ok(()) } else { Err(error) })
+        result.or_else(|error| {
+            if error == Error::NotFound {
+                Ok(())
+            } else {
+                Err(error)
+            }
+        })
     }
 
     fn space(&self) -> Result<Option<Space>> {
@@ -235,13 +305,17 @@ impl Store for Folder {
 
     /// Best effort: a disk without room for a reserve, or without `fallocate`, still works.
     fn keep_reserve(&self) {
-        if let Ok(Space { free_bytes, reserve_bytes: 0, .. }) = self.space_with_reserve()
-            && self.durable
-            && free_bytes / 4 >= *RESERVE_BYTES.start()
-            && self.disk.exists(STAGING).unwrap_or(false)
-            && let Ok(file) = self.disk.open(RESERVE, Access::CreateNew)
-        {
-            let _ = file.allocate((free_bytes / 4).min(*RESERVE_BYTES.end()));
+        let Ok(space) = self.space_with_reserve() else {
+            return;
+        };
+        let wanted = ((space.free_bytes + space.reserve_bytes) / 4).min(*RESERVE_BYTES.end());
+        let is_due = wanted >= *RESERVE_BYTES.start() && wanted > space.reserve_bytes;
+        if !is_due || !self.durable || !self.disk.exists(STAGING).unwrap_or(false) {
+            return;
+        }
+        let reserve = self.disk.open(RESERVE, Access::Write);
+        if let Ok(file) = reserve.or_else(|_| self.disk.open(RESERVE, Access::CreateNew)) {
+            let _ = file.allocate(wanted);
         }
     }
 }
@@ -251,7 +325,10 @@ fn shelf_of(name: &str) -> &str {
 }
 
 fn is_full(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+    )
 }
 
 impl From<io::Error> for Error {

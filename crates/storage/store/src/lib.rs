@@ -1,7 +1,8 @@
 //! Places that hold named objects and may fail.
 //!
-//! A store knows no keys and no other store. Names have the form `shelf/name`, where the shelf is one of [`SHELVES`].
-//! `object_store`'s local backend was rejected for folders because it cannot append and does not sync.
+//! A store knows no keys and no other store. Names have the form `shelf/name`, where the shelf is
+//! one of [`SHELVES`]. `object_store`'s local backend was rejected for folders because it cannot
+//! append and does not sync.
 
 mod cache;
 pub mod disk;
@@ -18,7 +19,8 @@ pub const SHELVES: [&str; 5] = ["label", "fence", "journal", "pack", "run"];
 /// No object is larger, so a reader may refuse to load one that is.
 pub const MAX_OBJECT_BYTES: u64 = 1 << 30;
 
-/// Why a store did not do what was asked. After any error but the first two, a write may or may not have landed.
+/// Why a store did not do what was asked. After any error but the first two, a write may or may not
+/// have landed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("the object does not exist")]
@@ -39,7 +41,9 @@ pub enum Error {
 
 impl Error {
     fn too_large(name: &str) -> Self {
-        Self::Failed(format!("{name} is larger than any object that annal writes"))
+        Self::Failed(format!(
+            "{name} is larger than any object that annal writes"
+        ))
     }
 }
 
@@ -94,22 +98,23 @@ pub trait Store: Send + Sync {
 
     fn contents(&self) -> Result<Contents>;
 
-    /// Makes the location ready to hold objects. Nothing else creates it, so that the empty folder left by an
-    /// unplugged disk is never written to.
+    /// Makes the location ready to hold objects. Nothing else creates it, so that the empty folder
+    /// left by an unplugged disk is never written to.
     fn prepare(&self) -> Result<()>;
 
     /// Writes an object, whole or not at all, in place of any other of that name.
     fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()>;
 
-    /// Like `put`, but fails with [`Error::Exists`] if the name is taken. Of two calls that race, some servers and
-    /// file systems let both succeed.
+    /// Like `put`, but fails with [`Error::Exists`] if the name is taken. Of two calls that race,
+    /// some servers and file systems let both succeed.
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()>;
 
     /// Whether it can append and lock, and calls cost no money.
     fn is_local(&self) -> bool;
 
-    /// Extends an object that is `offset` bytes long. A crash may leave any part of the new bytes. After an error
-    /// the object must not be appended to again: a later sync could succeed without writing what this one lost.
+    /// Extends an object that is `offset` bytes long. A crash may leave any part of the new bytes.
+    /// After an error the object must not be appended to again: a later sync could succeed without
+    /// writing what this one lost.
     fn append(&self, name: &str, offset: u64, parts: &[&[u8]]) -> Result<()>;
 
     fn get(&self, name: &str) -> Result<Vec<u8>>;
@@ -135,13 +140,16 @@ pub trait Store: Send + Sync {
     /// Tries for a lock that the system releases when its holder dies.
     fn lock(&self) -> Result<Lock>;
 
-    /// Clears away what earlier writers left half done. Only a new writer calls this, on a store that it knows.
+    /// Clears away what earlier writers left half done. Only a new writer calls this, on a store
+    /// that it knows.
     fn tidy(&self) -> Result<()>;
 
-    /// Sets space aside for a full disk, if there is none and there is room. Only a writer calls this.
+    /// Sets space aside for a full disk, if there is none and there is room. Only a writer calls
+    /// this.
     fn keep_reserve(&self) {}
 
-    /// Says that programs wait for this store, so that its calls should outlast a longer outage than a command's do.
+    /// Says that programs wait for this store, so that its calls should outlast a longer outage
+    /// than a command's do.
     fn be_patient(&self) {}
 
     /// Whether its answers to writes have shown that it keeps what is deleted.

@@ -39,7 +39,8 @@ pub(crate) fn to_text(attribute: &[u8]) -> Option<String> {
 
 pub(crate) struct Parsed {
     pub attribute: Vec<u8>,
-    /// Users and groups that have no number in the text or on this machine. Their entries are left out.
+    /// Users and groups that have no number in the text or on this machine. Their entries are left
+    /// out.
     pub unknown: Vec<Vec<u8>>,
 }
 
@@ -50,8 +51,9 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
-    /// Takes GNU tar's form, with an entry on each line, and that of star and bsdtar, with commas and a number after
-    /// each name. `mode` supplies the entries that every ACL has, if they are missing.
+    /// Takes GNU tar's form, with an entry on each line, and that of star and bsdtar, with commas
+    /// and a number after each name. `mode` supplies the entries that every ACL has, if they are
+    /// missing.
     pub fn parse(&mut self, text: &[u8], mode: u16) -> Option<Parsed> {
         // Linux wants the entries in this order.
         let mut entries = BTreeMap::new();
@@ -59,7 +61,10 @@ impl Parser {
         let lines = crate::header::text(text).split(|byte| *byte == b'\n');
         let uncommented = lines.filter_map(|line| line.split(|byte| *byte == b'#').next());
         for entry in uncommented.flat_map(|line| line.split(|byte| *byte == b',')) {
-            let fields: Vec<&[u8]> = entry.split(|byte| *byte == b':').map(<[u8]>::trim_ascii).collect();
+            let fields: Vec<&[u8]> = entry
+                .split(|byte| *byte == b':')
+                .map(<[u8]>::trim_ascii)
+                .collect();
             let fields = match &fields[..] {
                 [b"default" | b"d", rest @ ..] => rest,
                 all => all,
@@ -92,7 +97,9 @@ impl Parser {
             }
         }
         for (tag, shift) in [(OWNER, 6), (OWNING_GROUP, 3), (OTHERS, 0)] {
-            entries.entry((tag, NOBODY_NAMED)).or_insert(mode >> shift & 7);
+            entries
+                .entry((tag, NOBODY_NAMED))
+                .or_insert(mode >> shift & 7);
         }
         if entries.len() > 3 {
             entries.entry((MASK, NOBODY_NAMED)).or_insert(mode >> 3 & 7);
@@ -137,9 +144,13 @@ fn unquote(mut quoted: &[u8]) -> Vec<u8> {
     loop {
         let (byte, rest) = match quoted {
             [] => return name,
-            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
-                ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
-            }
+            [
+                b'\\',
+                a @ b'0'..=b'3',
+                b @ b'0'..=b'7',
+                c @ b'0'..=b'7',
+                rest @ ..,
+            ] => ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest),
             [b'\\', byte @ b'\\', rest @ ..] | [byte, rest @ ..] => (*byte, rest),
         };
         name.push(byte);
@@ -153,10 +164,12 @@ mod tests {
 
     #[test]
     fn each_programs_text_gives_the_same_acl() {
-        let expected = "user::rw-\nuser:0:r--\nuser:77:rwx\ngroup::---\ngroup:5:-w-\nmask::rw-\nother::r--\n";
+        let expected =
+            "user::rw-\nuser:0:r--\nuser:77:rwx\ngroup::---\ngroup:5:-w-\nmask::rw-\nother::r--\n";
         for text in [
             expected,
-            "user::rw-\nuser:root:r--\nuser:77:rwx\t#effective:rw-\ngroup::---\ngroup:5:-w-\nmask::rw-\nother::r--\n",
+            "user::rw-\nuser:root:r--\nuser:77:rwx\t#effective:rw-\ngroup::---\ngroup:5:-w-\n\
+             mask::rw-\nother::r--\n",
             "user::rw-,group::---,other::r--,user:root:rwx:77,user:0:r--,group:elsewhere:-w-:5,mask::rw-",
             "default:u:0:r,default:u:77:rwx,default:g:5:w,default:g::-,default:other:r",
         ] {
@@ -171,7 +184,10 @@ mod tests {
     fn an_unknown_name_does_not_give_the_masks_rights_to_the_group() {
         let text = b"user::rw-,user:nobody-has-this-name:rw-,group::---,mask::rw-,other::---";
         let parsed = Parser::default().parse(text, 0o660).unwrap();
-        assert_eq!(to_text(&parsed.attribute).unwrap(), "user::rw-\ngroup::---\nmask::rw-\nother::---\n");
+        assert_eq!(
+            to_text(&parsed.attribute).unwrap(),
+            "user::rw-\ngroup::---\nmask::rw-\nother::---\n"
+        );
         assert_eq!(parsed.unknown, [b"nobody-has-this-name"]);
     }
 }

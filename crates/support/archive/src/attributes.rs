@@ -1,4 +1,5 @@
-//! Extended attributes, ACLs and SELinux labels as pax records. Each has several spellings, and no program reads all.
+//! Extended attributes, ACLs and SELinux labels as pax records. Each has several spellings, and no
+//! program reads all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -14,8 +15,10 @@ const XATTR: &[u8] = b"SCHILY.xattr.";
 /// bsdtar's own: the name as in a URL, and the value in base 64.
 const ENCODED_XATTR: &[u8] = b"LIBARCHIVE.xattr.";
 const ENCODED_IN_NAMES: &AsciiSet = &CONTROLS.add(b' ').add(b'%').add(b'=');
-const ACLS: [(&str, &[u8]); 2] =
-    [("SCHILY.acl.access", b"system.posix_acl_access"), ("SCHILY.acl.default", b"system.posix_acl_default")];
+const ACLS: [(&str, &[u8]); 2] = [
+    ("SCHILY.acl.access", b"system.posix_acl_access"),
+    ("SCHILY.acl.default", b"system.posix_acl_default"),
+];
 const LABEL_RECORD: &str = "RHT.security.selinux";
 const LABEL_XATTR: &[u8] = b"security.selinux";
 
@@ -26,7 +29,11 @@ pub(crate) fn write(records: &mut Vec<u8>, xattrs: &Xattrs) {
         // bsdtar does not undo GNU tar's escapes.
         if escaped != *name {
             let encoded = percent_encode(name, ENCODED_IN_NAMES).to_string();
-            pax::put(records, &[ENCODED_XATTR, encoded.as_bytes()].concat(), BASE64_NOPAD.encode(value).as_bytes());
+            pax::put(
+                records,
+                &[ENCODED_XATTR, encoded.as_bytes()].concat(),
+                BASE64_NOPAD.encode(value).as_bytes(),
+            );
         }
         if let Some((key, _)) = ACLS.iter().find(|(_, own)| own == name)
             && let Some(text) = acl::to_text(value)
@@ -34,7 +41,8 @@ pub(crate) fn write(records: &mut Vec<u8>, xattrs: &Xattrs) {
             pax::put(records, key.as_bytes(), text.as_bytes());
         }
         if name == LABEL_XATTR {
-            // With its final zero byte, which GNU tar passes over, since bsdtar stores this record as it is.
+            // With its final zero byte, which GNU tar passes over, since bsdtar stores this record
+            // as it is.
             pax::put(records, LABEL_RECORD.as_bytes(), value);
         }
     }
@@ -49,22 +57,35 @@ pub(crate) fn read(
 ) -> io::Result<Xattrs> {
     let mut xattrs = BTreeMap::new();
     // bsdtar writes both records, and encodes the name in both.
-    let encoded: BTreeSet<&[u8]> = records.iter().filter_map(|(key, _)| key.strip_prefix(ENCODED_XATTR)).collect();
+    let encoded: BTreeSet<&[u8]> = records
+        .iter()
+        .filter_map(|(key, _)| key.strip_prefix(ENCODED_XATTR))
+        .collect();
     for (key, value) in records {
-        if let Some(name) = key.strip_prefix(XATTR).filter(|name| !encoded.contains(name)) {
+        if let Some(name) = key
+            .strip_prefix(XATTR)
+            .filter(|name| !encoded.contains(name))
+        {
             xattrs.insert(unescape(name), value.clone());
         } else if let Some(name) = key.strip_prefix(ENCODED_XATTR) {
             let unpadded = value.split(|byte| *byte == b'=').next().unwrap_or_default();
-            let value = BASE64_NOPAD.decode(unpadded).map_err(|_| malformed("an attribute is not in base 64"))?;
+            let value = BASE64_NOPAD
+                .decode(unpadded)
+                .map_err(|_| malformed("an attribute is not in base 64"))?;
             xattrs.insert(percent_decode(name).collect(), value);
         }
     }
     for (key, name) in ACLS {
         // The attribute is preferred, since it has numbers where the text may have names.
         if let Some(text) = pax::find(records, key).filter(|_| !xattrs.contains_key(name)) {
-            let parsed = acls.parse(text, mode).ok_or_else(|| malformed("an ACL does not parse"))?;
+            let parsed = acls
+                .parse(text, mode)
+                .ok_or_else(|| malformed("an ACL does not parse"))?;
             for name in parsed.unknown {
-                left_out.insert(format!("ACL entries for \"{}\", who is unknown on this machine", name.escape_ascii()));
+                left_out.insert(format!(
+                    "ACL entries for \"{}\", who is unknown on this machine",
+                    name.escape_ascii()
+                ));
             }
             xattrs.insert(name.to_vec(), parsed.attribute);
         }
@@ -74,12 +95,15 @@ pub(crate) fn read(
     }
     if let Some(label) = pax::find(records, LABEL_RECORD) {
         // libselinux stores a label with its final zero byte.
-        xattrs.entry(LABEL_XATTR.to_vec()).or_insert_with(|| [header::text(label), b"\0"].concat());
+        xattrs
+            .entry(LABEL_XATTR.to_vec())
+            .or_insert_with(|| [header::text(label), b"\0"].concat());
     }
     Ok(xattrs.into_iter().collect())
 }
 
-/// GNU tar's way to have `=` in a name. A `%` that cannot be misread stays as it is, for the sake of bsdtar.
+/// GNU tar's way to have `=` in a name. A `%` that cannot be misread stays as it is, for the sake
+/// of bsdtar.
 fn escape(name: &[u8]) -> Vec<u8> {
     let mut key = Vec::new();
     for (at, byte) in name.iter().enumerate() {
@@ -112,12 +136,30 @@ mod tests {
 
     #[test]
     fn awkward_names_come_back_as_they_were() {
-        for name in ["user.a=b", "user.100%", "user.%3D", "user.%25=", "user.%41 =", "user.%=%", "user.%20"] {
+        for name in [
+            "user.a=b",
+            "user.100%",
+            "user.%3D",
+            "user.%25=",
+            "user.%41 =",
+            "user.%=%",
+            "user.%20",
+        ] {
             let xattrs = vec![(name.as_bytes().to_vec(), b"\0\n".to_vec())];
             let mut header = Vec::new();
             write(&mut header, &xattrs);
             let records = pax::parse(&header).unwrap();
-            assert_eq!(read(&records, 0, &mut acl::Parser::default(), &mut BTreeSet::new()).unwrap(), xattrs, "{name}");
+            assert_eq!(
+                read(
+                    &records,
+                    0,
+                    &mut acl::Parser::default(),
+                    &mut BTreeSet::new()
+                )
+                .unwrap(),
+                xattrs,
+                "{name}"
+            );
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The listings that GNU tar's incremental dumps have for each folder.
 //!
-//! A later dump holds only what changed, and names the rest. A mirror of its members alone would delete that rest.
+//! A later dump holds only what changed, and names the rest. A mirror of its members alone would
+//! delete that rest.
 
 use annal_fs::{Kind, Member, Time};
 
@@ -23,12 +24,20 @@ pub(crate) struct Dump {
 impl Dump {
     /// Each entry of a listing is a letter, a name and a zero byte.
     pub fn enter(&mut self, folder: &[u8], listing: Vec<u8>) {
-        let place = |name: &[u8]| if name.is_empty() { TEMPORARY.to_vec() } else { normal(name) };
+        let place = |name: &[u8]| {
+            if name.is_empty() {
+                TEMPORARY.to_vec()
+            } else {
+                normal(name)
+            }
+        };
         let mut from = None;
         for entry in listing.split(|byte| *byte == 0) {
             match entry {
                 [b'R', name @ ..] => from = Some(place(name)),
-                [b'T', name @ ..] => self.renames.extend(from.take().map(|from| (from, place(name)))),
+                [b'T', name @ ..] => self
+                    .renames
+                    .extend(from.take().map(|from| (from, place(name)))),
                 _ => {}
             }
         }

@@ -1,4 +1,5 @@
-//! Reading a folder of this machine. Everything is reached from its parent's descriptor, and no link is followed.
+//! Reading a folder of this machine. Everything is reached from its parent's descriptor, and no
+//! link is followed.
 
 use std::collections::HashMap;
 use std::io;
@@ -44,7 +45,12 @@ impl FolderSource {
     /// `avoided` are paths like `/a/b` from the root.
     pub fn new(root: OwnedFd, one_file_system: bool, avoided: Vec<Vec<u8>>) -> io::Result<Self> {
         let device = fs::fstat(&root)?.st_dev;
-        let levels = vec![Level { folder: root, path: Vec::new(), names: vec![b".".to_vec()], visited: 0 }];
+        let levels = vec![Level {
+            folder: root,
+            path: Vec::new(),
+            names: vec![b".".to_vec()],
+            visited: 0,
+        }];
         Ok(Self {
             levels,
             current: None,
@@ -70,16 +76,27 @@ impl FolderSource {
             FileType::Unknown => return Err(io::Error::other("it is of an unknown kind")),
         };
         let has_names = stat.st_nlink > 1 && kind != Kind::Folder;
-        let first_name = has_names
-            .then(|| self.first_names.entry((stat.st_dev, stat.st_ino)).or_insert_with(|| path.clone()).clone());
+        let first_name = has_names.then(|| {
+            self.first_names
+                .entry((stat.st_dev, stat.st_ino))
+                .or_insert_with(|| path.clone())
+                .clone()
+        });
         let member = Member {
             kind,
             mode: (stat.st_mode & 0o7777) as u16,
             uid: stat.st_uid,
             gid: stat.st_gid,
             device: stat.st_rdev as u32,
-            size: if kind == Kind::File { stat.st_size as u64 } else { 0 },
-            modified: Time { seconds: stat.st_mtime, nanos: stat.st_mtime_nsec as u32 },
+            size: if kind == Kind::File {
+                stat.st_size as u64
+            } else {
+                0
+            },
+            modified: Time {
+                seconds: stat.st_mtime,
+                nanos: stat.st_mtime_nsec as u32,
+            },
             target: if kind == Kind::Symlink {
                 fs::readlinkat(folder, &name[..], Vec::new())?.into_bytes()
             } else {
@@ -90,14 +107,20 @@ impl FolderSource {
             stamp: stamp(&stat),
             path: path.clone(),
         };
-        self.current = Some(Current { name, path, stat, opened: None, position: (0, 0) });
+        self.current = Some(Current {
+            name,
+            path,
+            stat,
+            opened: None,
+            position: (0, 0),
+        });
         Ok(member)
     }
 
     /// For a file or a folder.
     fn open(&mut self) -> io::Result<(&mut Current, &mut Vec<u8>)> {
-        let (current, folder) =
-            (self.current.as_mut().ok_or(Errno::BADF)?, &self.levels.last().ok_or(Errno::BADF)?.folder);
+        let current = self.current.as_mut().ok_or(Errno::BADF)?;
+        let folder = &self.levels.last().ok_or(Errno::BADF)?.folder;
         if current.opened.is_none() {
             let open = |flags| {
                 fs::openat(
@@ -107,9 +130,20 @@ impl FolderSource {
                     Mode::empty(),
                 )
             };
-            let opened = open(OFlags::NOATIME)
-                .or_else(|errno| if errno == Errno::PERM { open(OFlags::RDONLY) } else { Err(errno) })?;
-            let identity = |stat: &Stat| (stat.st_dev, stat.st_ino, FileType::from_raw_mode(stat.st_mode));
+            let opened = open(OFlags::NOATIME).or_else(|errno| {
+                if errno == Errno::PERM {
+                    open(OFlags::RDONLY)
+                } else {
+                    Err(errno)
+                }
+            })?;
+            let identity = |stat: &Stat| {
+                (
+                    stat.st_dev,
+                    stat.st_ino,
+                    FileType::from_raw_mode(stat.st_mode),
+                )
+            };
             // Opening a folder may set off an automount.
             if identity(&current.stat).2 != FileType::Directory
                 && identity(&fs::fstat(&opened)?) != identity(&current.stat)
@@ -122,9 +156,11 @@ impl FolderSource {
     }
 }
 
-/// A change just after this look could get the same change time, so a recent one vouches for nothing.
+/// A change just after this look could get the same change time, so a recent one vouches for
+/// nothing.
 fn stamp(stat: &Stat) -> u64 {
-    let changed = UNIX_EPOCH + Duration::new(stat.st_ctime.max(0) as u64, stat.st_ctime_nsec as u32);
+    let changed =
+        UNIX_EPOCH + Duration::new(stat.st_ctime.max(0) as u64, stat.st_ctime_nsec as u32);
     let grain = Duration::from_millis(if stat.st_ctime_nsec == 0 { 2000 } else { 50 });
     let fields = [
         stat.st_ino,
@@ -134,8 +170,14 @@ fn stamp(stat: &Stat) -> u64 {
         stat.st_mtime as u64,
         stat.st_mtime_nsec,
     ];
-    let is_settled = SystemTime::now().duration_since(changed).is_ok_and(|age| age > grain);
-    if is_settled { xxhash_rust::xxh3::xxh3_64(fields.map(u64::to_le_bytes).as_flattened()).max(1) } else { 0 }
+    let is_settled = SystemTime::now()
+        .duration_since(changed)
+        .is_ok_and(|age| age > grain);
+    if is_settled {
+        xxhash_rust::xxh3::xxh3_64(fields.map(u64::to_le_bytes).as_flattened()).max(1)
+    } else {
+        0
+    }
 }
 
 impl MemberSource for FolderSource {
@@ -151,40 +193,68 @@ impl MemberSource for FolderSource {
                 continue;
             };
             level.visited += 1;
-            let path = if name == b"." { Vec::new() } else { [&level.path[..], b"/", &name].concat() };
-            return Ok(Some(self.examine(name, path.clone()).map_err(|error| (path, error))));
+            let path = if name == b"." {
+                Vec::new()
+            } else {
+                [&level.path[..], b"/", &name].concat()
+            };
+            return Ok(Some(
+                self.examine(name, path.clone())
+                    .map_err(|error| (path, error)),
+            ));
         }
         Ok(None)
     }
 
     fn names(&mut self) -> io::Result<&[Vec<u8>]> {
-        if self.one_file_system && self.current.as_ref().is_some_and(|current| current.stat.st_dev != self.device) {
+        if self.one_file_system
+            && self
+                .current
+                .as_ref()
+                .is_some_and(|current| current.stat.st_dev != self.device)
+        {
             return Ok(&[]);
         }
         let current = self.open()?.0;
-        let (folder, path) = (current.opened.take().expect("it was opened"), current.path.clone());
-        let entries = fs::Dir::read_from(&folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
+        let folder = current.opened.take().expect("it was opened");
+        let path = current.path.clone();
+        let entries =
+            fs::Dir::read_from(&folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
         let mut names: Vec<Vec<u8>> = entries.collect::<io::Result<_>>()?;
         let is_avoided = |name: &[u8]| {
-            self.avoided
-                .iter()
-                .any(|avoided| avoided.strip_prefix(&path[..]).and_then(|rest| rest.strip_prefix(b"/")) == Some(name))
+            self.avoided.iter().any(|avoided| {
+                avoided
+                    .strip_prefix(&path[..])
+                    .and_then(|rest| rest.strip_prefix(b"/"))
+                    == Some(name)
+            })
         };
         names.retain(|name| name != b"." && name != b".." && !is_avoided(name));
         names.sort();
         self.current = None;
-        self.levels.push(Level { folder, path, names, visited: 0 });
+        self.levels.push(Level {
+            folder,
+            path,
+            names,
+            visited: 0,
+        });
         Ok(&self.levels[self.levels.len() - 1].names)
     }
 
     fn xattrs(&mut self) -> io::Result<Xattrs> {
-        let (current, folder) =
-            (self.current.as_ref().ok_or(Errno::BADF)?, &self.levels.last().ok_or(Errno::BADF)?.folder);
-        // A link or a device cannot be opened without effect, and no call takes a folder and a name.
-        let by_path = [format!("/proc/self/fd/{}/", folder.as_raw_fd()).as_bytes(), &current.name].concat();
+        let current = self.current.as_ref().ok_or(Errno::BADF)?;
+        let folder = &self.levels.last().ok_or(Errno::BADF)?.folder;
+        // A link or a device cannot be opened without effect, and no call takes a folder and a
+        // name.
+        let by_path = [
+            format!("/proc/self/fd/{}/", folder.as_raw_fd()).as_bytes(),
+            &current.name,
+        ]
+        .concat();
         let is_file = FileType::from_raw_mode(current.stat.st_mode) == FileType::RegularFile;
         let (file, scratch) = if is_file {
-            self.open().map(|(current, scratch)| (current.opened.as_ref(), scratch))?
+            self.open()
+                .map(|(current, scratch)| (current.opened.as_ref(), scratch))?
         } else {
             (None, &mut self.scratch)
         };
@@ -192,9 +262,19 @@ impl MemberSource for FolderSource {
             Some(file) => fs::flistxattr(file, &mut scratch[..]),
             None => fs::llistxattr(&by_path[..], &mut scratch[..]),
         };
-        let listed = listed.or_else(|errno| if errno == Errno::OPNOTSUPP { Ok(0) } else { Err(errno) })?;
-        let (names, mut xattrs) = (scratch[..listed].to_vec(), Vec::new());
-        for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
+        let listed = listed.or_else(|errno| {
+            if errno == Errno::OPNOTSUPP {
+                Ok(0)
+            } else {
+                Err(errno)
+            }
+        })?;
+        let names = scratch[..listed].to_vec();
+        let mut xattrs = Vec::new();
+        for name in names
+            .split(|byte| *byte == 0)
+            .filter(|name| !name.is_empty())
+        {
             match file
                 .map(|file| fs::fgetxattr(file, name, &mut scratch[..]))
                 .unwrap_or_else(|| fs::lgetxattr(&by_path[..], name, &mut scratch[..]))
@@ -208,21 +288,32 @@ impl MemberSource for FolderSource {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<Option<(u64, usize)>> {
-        let Current { stat, opened, position: (offset, end), .. } = self.open()?.0;
-        let (file, size) = (opened.as_ref().expect("it was opened"), stat.st_size as u64);
+        let Current {
+            stat,
+            opened,
+            position: (offset, end),
+            ..
+        } = self.open()?.0;
+        let file = opened.as_ref().expect("it was opened");
+        let size = stat.st_size as u64;
         if offset == end && *offset < size {
             let may_have_holes = stat.st_blocks as u64 * 512 < size || size > buffer.len() as u64;
-            (*offset, *end) = match may_have_holes.then(|| fs::seek(file, SeekFrom::Data(*offset))) {
+            (*offset, *end) = match may_have_holes.then(|| fs::seek(file, SeekFrom::Data(*offset)))
+            {
                 Some(Ok(start)) => (
                     start.min(size),
-                    fs::seek(file, SeekFrom::Hole(start))?.clamp(start.saturating_add(1).min(size), size),
+                    fs::seek(file, SeekFrom::Hole(start))?
+                        .clamp(start.saturating_add(1).min(size), size),
                 ),
                 Some(Err(Errno::NXIO)) if fs::fstat(file)?.st_size >= stat.st_size => (size, size),
                 _ => (*offset, size),
             };
         }
         let wanted = (*end - *offset).min(buffer.len() as u64) as usize;
-        match (wanted > 0).then(|| rustix::io::pread(file, &mut buffer[..wanted], *offset)).transpose()? {
+        match (wanted > 0)
+            .then(|| rustix::io::pread(file, &mut buffer[..wanted], *offset))
+            .transpose()?
+        {
             // What was read of a file that has grown is taken to be its start.
             None => match fs::fstat(file)? {
                 now if now.st_size > stat.st_size
@@ -234,7 +325,10 @@ impl MemberSource for FolderSource {
                 _ => Err(io::Error::other("it was changed while it was read")),
             },
             Some(0) => Err(io::Error::other("it shrank while it was read")),
-            Some(bytes) => Ok(Some((std::mem::replace(offset, *offset + bytes as u64), bytes))),
+            Some(bytes) => Ok(Some((
+                std::mem::replace(offset, *offset + bytes as u64),
+                bytes,
+            ))),
         }
     }
 }

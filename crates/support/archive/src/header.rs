@@ -23,16 +23,22 @@ pub(crate) fn number<T: TryFrom<i128>>(field: &[u8]) -> io::Result<T> {
         [first @ 0x80..=0xff, rest @ ..] => {
             // The second bit is the sign.
             let top = i128::from((*first << 1).cast_signed() >> 1);
-            rest.iter().fold(top, |value, byte| value << 8 | i128::from(*byte))
+            rest.iter()
+                .fold(top, |value, byte| value << 8 | i128::from(*byte))
         }
         _ => {
             // Some old programs let the field before this one run over by its final zero byte.
             let digits = text(field.strip_prefix(b"\0").unwrap_or(field)).trim_ascii_start();
-            let digits = digits.split(u8::is_ascii_whitespace).next().unwrap_or_default();
+            let digits = digits
+                .split(u8::is_ascii_whitespace)
+                .next()
+                .unwrap_or_default();
             if !digits.iter().all(|digit| matches!(digit, b'0'..=b'7')) {
                 return Err(bad_number());
             }
-            digits.iter().fold(0, |value, digit| value << 3 | i128::from(digit - b'0'))
+            digits
+                .iter()
+                .fold(0, |value, digit| value << 3 | i128::from(digit - b'0'))
         }
     };
     T::try_from(value).map_err(|_| bad_number())
@@ -59,15 +65,21 @@ pub(crate) fn text(field: &[u8]) -> &[u8] {
 
 /// Whether its checksum is right. SunOS and HP-UX added the bytes up as signed numbers.
 pub(crate) fn is_header(block: &[u8; BLOCK_BYTES]) -> bool {
-    let Ok(recorded) = number::<i32>(&block[CHECKSUM]) else { return false };
+    let Ok(recorded) = number::<i32>(&block[CHECKSUM]) else {
+        return false;
+    };
     let mut blanked = *block;
     blanked[CHECKSUM].fill(b' ');
     let unsigned: i32 = blanked.iter().map(|byte| i32::from(*byte)).sum();
-    let signed: i32 = blanked.iter().map(|byte| i32::from(byte.cast_signed())).sum();
+    let signed: i32 = blanked
+        .iter()
+        .map(|byte| i32::from(byte.cast_signed()))
+        .sum();
     recorded == unsigned || recorded == signed
 }
 
-/// Whether it has the magic of ustar and pax, whatever its version. GNU's own format uses the prefix for other things.
+/// Whether it has the magic of ustar and pax, whatever its version. GNU's own format uses the
+/// prefix for other things.
 pub(crate) fn is_posix(header: &Header) -> bool {
     header.as_bytes()[MAGIC] == *b"ustar\0"
 }
@@ -75,7 +87,11 @@ pub(crate) fn is_posix(header: &Header) -> bool {
 pub(crate) fn path(header: &Header) -> Vec<u8> {
     let name = text(&header.as_old().name);
     let prefix = text(&header.as_bytes()[PREFIX]);
-    if is_posix(header) && !prefix.is_empty() { [prefix, b"/", name].concat() } else { name.to_vec() }
+    if is_posix(header) && !prefix.is_empty() {
+        [prefix, b"/", name].concat()
+    } else {
+        name.to_vec()
+    }
 }
 
 #[cfg(test)]
@@ -93,9 +109,12 @@ mod tests {
 
     #[test]
     fn numbers_as_other_programs_write_them() {
-        for (field, value) in
-            [(b"\0\0\0\0\0\0\0\0", 0), (b"        ", 0), (b"   644 \0", 0o644), (b"\x00000017 ", 0o17)]
-        {
+        for (field, value) in [
+            (b"\0\0\0\0\0\0\0\0", 0),
+            (b"        ", 0),
+            (b"   644 \0", 0o644),
+            (b"\x00000017 ", 0o17),
+        ] {
             assert_eq!(number::<u32>(field).unwrap(), value);
         }
         assert!(number::<u32>(b"0000648\0").is_err());

@@ -2,8 +2,9 @@
 //!
 //! What GNU tar reads is read. What is written is read alike by GNU tar, bsdtar and busybox.
 //!
-//! The `tar` crate gives the layout of headers. Its reader and builder were rejected: they fill holes with zeros, know
-//! nothing of the pax form of sparse files, and refuse numbers that GNU tar takes.
+//! The `tar` crate gives the layout of headers. Its reader and builder were rejected: they fill
+//! holes with zeros, know nothing of the pax form of sparse files, and refuse numbers that GNU tar
+//! takes.
 
 mod acl;
 mod attributes;
@@ -45,8 +46,11 @@ fn cut_short() -> io::Error {
     malformed("it is cut short, or is not a tar")
 }
 
-/// A name in a tar as a member's path: without `.` or doubled slashes. A `..` stays, for the importer to refuse.
+/// A name in a tar as a member's path: without `.` or doubled slashes. A `..` stays, for the
+/// importer to refuse.
 fn normal(path: &[u8]) -> Vec<u8> {
-    let names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty() && *name != b".");
+    let names = path
+        .split(|byte| *byte == b'/')
+        .filter(|name| !name.is_empty() && *name != b".");
     names.flat_map(|name| [b"/", name].concat()).collect()
 }

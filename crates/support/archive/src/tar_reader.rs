@@ -9,7 +9,9 @@ use tar::Header;
 use crate::dump::Dump;
 use crate::header::{self, bad_number, is_header};
 use crate::pax::{self, Records};
-use crate::{BLOCK_BYTES, acl, attributes, compression, cut_short, fill, malformed, normal, padding, sparse};
+use crate::{
+    BLOCK_BYTES, acl, attributes, compression, cut_short, fill, malformed, normal, padding, sparse,
+};
 
 /// For everything that describes one member, and for what global headers say together.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
@@ -88,18 +90,26 @@ impl TarSource {
         Ok(Some(Header::from_byte_slice(&block).clone()))
     }
 
-    /// After the first block of zeros. A compressed stream has its checksum at its very end, and members may be hidden
-    /// by a header that was wiped, or by joining tars with `cat`. Taking the start for the whole would delete them.
+    /// After the first block of zeros. A compressed stream has its checksum at its very end, and
+    /// members may be hidden by a header that was wiped, or by joining tars with `cat`. Taking the
+    /// start for the whole would delete them.
     fn read_to_the_end(&mut self) -> io::Result<()> {
         let mut block = Vec::new();
         let mut is_second = true;
-        while (&mut self.input).take(BLOCK_BYTES as u64).read_to_end(&mut block)? > 0 {
+        while (&mut self.input)
+            .take(BLOCK_BYTES as u64)
+            .read_to_end(&mut block)?
+            > 0
+        {
             block.resize(BLOCK_BYTES, 0);
             if block != ZEROS {
                 if is_second || block.first_chunk().is_some_and(is_header) {
-                    return Err(malformed("something follows its end: it is damaged, or is several tars"));
+                    return Err(malformed(
+                        "something follows its end: it is damaged, or is several tars",
+                    ));
                 }
-                self.left_out.insert("what follows the end of the tar".into());
+                self.left_out
+                    .insert("what follows the end of the tar".into());
             }
             is_second = false;
             block.clear();
@@ -115,16 +125,26 @@ impl TarSource {
         while let Some(header) = self.header()? {
             let [kind] = header.as_old().linkflag;
             if !b"xXgLKV".contains(&kind) {
-                return Ok(Some((header, [long_names, self.global.clone(), own].concat())));
+                return Ok(Some((
+                    header,
+                    [long_names, self.global.clone(), own].concat(),
+                )));
             }
             let size: u64 = header::number(&header.as_old().size)?;
-            described = described.saturating_add(size).saturating_add(BLOCK_BYTES as u64);
-            let global: usize = self.global.iter().map(|(key, value)| key.len() + value.len() + RECORD_BYTES).sum();
+            described = described
+                .saturating_add(size)
+                .saturating_add(BLOCK_BYTES as u64);
+            let global: usize = self
+                .global
+                .iter()
+                .map(|(key, value)| key.len() + value.len() + RECORD_BYTES)
+                .sum();
             if described.saturating_add(global as u64) > MAX_HEADER_BYTES {
                 return Err(malformed("a member's headers are larger than 4 MiB"));
             }
             let body = self.body(size)?;
-            let parsed = || pax::parse(&body).ok_or_else(|| malformed("a pax header does not parse"));
+            let parsed =
+                || pax::parse(&body).ok_or_else(|| malformed("a pax header does not parse"));
             match kind {
                 b'L' => long_names.push((b"path".to_vec(), header::text(&body).to_vec())),
                 b'K' => long_names.push((b"linkpath".to_vec(), header::text(&body).to_vec())),
@@ -135,20 +155,25 @@ impl TarSource {
                 _ => {}
             }
         }
-        if own.is_empty() && long_names.is_empty() { Ok(None) } else { Err(cut_short()) }
+        if own.is_empty() && long_names.is_empty() {
+            Ok(None)
+        } else {
+            Err(cut_short())
+        }
     }
 
     fn add_global(&mut self, new: Records) -> io::Result<()> {
         if new.len() * RECORD_BYTES > MAX_HEADER_BYTES as usize {
             return Err(malformed("a global header has too many records"));
         }
-        self.global.retain(|(key, _)| new.iter().all(|(replaced, _)| replaced != key));
+        self.global
+            .retain(|(key, _)| new.iter().all(|(replaced, _)| replaced != key));
         self.global.extend(new);
         Ok(())
     }
 
-    /// Links, folders and devices have no data, but some programs give them a size all the same, and a few then write
-    /// that much. Only the next block tells which it is.
+    /// Links, folders and devices have no data, but some programs give them a size all the same,
+    /// and a few then write that much. Only the next block tells which it is.
     fn pass_claimed_data(&mut self, size: u64) -> io::Result<()> {
         if size > 0 {
             let block = self.block()?;
@@ -162,11 +187,18 @@ impl TarSource {
     }
 
     /// Reads what follows a member's header, up to a file's data.
-    fn begin_data(&mut self, member: &Member, header: &Header, records: &Records) -> io::Result<()> {
+    fn begin_data(
+        &mut self,
+        member: &Member,
+        header: &Header,
+        records: &Records,
+    ) -> io::Result<()> {
         let mut stored: u64 = number(records, "size", &header.as_old().size)?;
         if header.as_old().linkflag == *b"D" {
             if stored > MAX_LISTING_BYTES {
-                return Err(malformed("the names in one of its folders take more than 128 MiB"));
+                return Err(malformed(
+                    "the names in one of its folders take more than 128 MiB",
+                ));
             }
             let listing = self.body(stored)?;
             self.dump.enter(&member.path, listing);
@@ -184,19 +216,31 @@ impl TarSource {
 }
 
 fn whole_blocks(bytes: u64) -> io::Result<u64> {
-    bytes.checked_next_multiple_of(BLOCK_BYTES as u64).ok_or_else(bad_number)
+    bytes
+        .checked_next_multiple_of(BLOCK_BYTES as u64)
+        .ok_or_else(bad_number)
 }
 
 /// From a pax record if there is one, and otherwise from the header's field.
 fn number<T: TryFrom<i128>>(records: &Records, key: &str, field: &[u8]) -> io::Result<T> {
-    let Some(digits) = pax::find(records, key) else { return header::number(field) };
+    let Some(digits) = pax::find(records, key) else {
+        return header::number(field);
+    };
     let value = pax::number(digits).ok_or_else(bad_number)?;
     T::try_from(value.into()).map_err(|_| bad_number())
 }
 
 fn device(header: &Header, records: &Records) -> io::Result<u32> {
-    let major = number(records, "SCHILY.devmajor", &header.as_bytes()[header::DEVICE_MAJOR])?;
-    let minor = number(records, "SCHILY.devminor", &header.as_bytes()[header::DEVICE_MINOR])?;
+    let major = number(
+        records,
+        "SCHILY.devmajor",
+        &header.as_bytes()[header::DEVICE_MAJOR],
+    )?;
+    let minor = number(
+        records,
+        "SCHILY.devminor",
+        &header.as_bytes()[header::DEVICE_MINOR],
+    )?;
     u32::try_from(rustix::fs::makedev(major, minor)).map_err(|_| bad_number())
 }
 
@@ -223,10 +267,17 @@ fn member(header: &Header, records: &Records) -> io::Result<Member> {
     };
     let modified = match pax::find(records, "mtime") {
         Some(text) => pax::parse_time(text).ok_or_else(bad_number)?,
-        None => Time { seconds: header::number(&fields.mtime)?, nanos: 0 },
+        None => Time {
+            seconds: header::number(&fields.mtime)?,
+            nanos: 0,
+        },
     };
     // Other systems give links a mode, and Linux does not.
-    let mode = if kind == Kind::Symlink { 0o777 } else { (header::number::<u64>(&fields.mode)? & 0o7777) as u16 };
+    let mode = if kind == Kind::Symlink {
+        0o777
+    } else {
+        (header::number::<u64>(&fields.mode)? & 0o7777) as u16
+    };
     let is_device = matches!(kind, Kind::CharacterDevice | Kind::BlockDevice);
     Ok(Member {
         path: normal(&path),
@@ -234,10 +285,18 @@ fn member(header: &Header, records: &Records) -> io::Result<Member> {
         mode,
         uid: number(records, "uid", &fields.uid)?,
         gid: number(records, "gid", &fields.gid)?,
-        device: if is_device { device(header, records)? } else { 0 },
+        device: if is_device {
+            device(header, records)?
+        } else {
+            0
+        },
         size: 0,
         modified,
-        target: if kind == Kind::Symlink { link.to_vec() } else { Vec::new() },
+        target: if kind == Kind::Symlink {
+            link.to_vec()
+        } else {
+            Vec::new()
+        },
         same_as: (type_flag == b'1').then(|| normal(link)),
         unchanged_from: None,
         stamp: 0,
@@ -255,7 +314,9 @@ impl MemberSource for TarSource {
         if let Some(member) = self.dump.next_unchanged() {
             return Ok(Some(Ok(member)));
         }
-        let Some((header, records)) = self.headers()? else { return Ok(None) };
+        let Some((header, records)) = self.headers()? else {
+            return Ok(None);
+        };
         let mut member = member(&header, &records)?;
         self.begin_data(&member, &header, &records)?;
         member.size = self.map.file_size;
@@ -275,16 +336,23 @@ impl MemberSource for TarSource {
     }
 
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<Option<(u64, usize)>> {
-        let Some(region) = self.map.regions.pop_front() else { return Ok(None) };
+        let Some(region) = self.map.regions.pop_front() else {
+            return Ok(None);
+        };
         let bytes = (region.end - region.start).min(buffer.len() as u64);
         fill(&mut self.input, &mut buffer[..bytes as usize])?;
         // The map was checked against the member's size.
         self.unread -= bytes;
         if region.start + bytes < region.end {
-            self.map.regions.push_front(region.start + bytes..region.end);
+            self.map
+                .regions
+                .push_front(region.start + bytes..region.end);
         } else if self.map.is_padded {
             let rest_of_block = self.unread % BLOCK_BYTES as u64;
-            fill(&mut self.input, &mut [0; BLOCK_BYTES][..rest_of_block as usize])?;
+            fill(
+                &mut self.input,
+                &mut [0; BLOCK_BYTES][..rest_of_block as usize],
+            )?;
             self.unread -= rest_of_block;
         }
         Ok(Some((region.start, bytes as usize)))
@@ -306,13 +374,24 @@ mod tests {
 
     #[test]
     fn garbled_input_never_panics() {
-        let mut file = member(&Header::new_ustar(), &vec![(b"path".to_vec(), vec![b'n'; 150])]).unwrap();
+        let mut file = member(
+            &Header::new_ustar(),
+            &vec![(b"path".to_vec(), vec![b'n'; 150])],
+        )
+        .unwrap();
         file.size = 1 << 20;
-        let regions: Vec<_> = (0..6).map(|piece| piece * 9000..piece * 9000 + 10).collect();
+        let regions: Vec<_> = (0..6)
+            .map(|piece| piece * 9000..piece * 9000 + 10)
+            .collect();
         let mut whole = Vec::new();
         let mut tar = TarWriter::new(&mut whole, Sparse::Always);
-        for part in tar.begin(&file, &vec![(b"user.a=".to_vec(), vec![1])], &regions).unwrap().unwrap() {
-            tar.data(&vec![1; (part.end - part.start) as usize]).unwrap();
+        for part in tar
+            .begin(&file, &vec![(b"user.a=".to_vec(), vec![1])], &regions)
+            .unwrap()
+            .unwrap()
+        {
+            tar.data(&vec![1; (part.end - part.start) as usize])
+                .unwrap();
         }
         tar.finish().unwrap();
         read_all(whole.clone()).unwrap();
@@ -332,8 +411,13 @@ mod tests {
             }
             let _ = read_all(garbled);
         }
-        for start in [&b"\x1f\x9d\x90"[..], b"\x1f\x9d\x09", b"\x5d\0\0\x01\0", b"LZIP\x01\x10", b"\x89LZO\0\r\n\x1a\n"]
-        {
+        for start in [
+            &b"\x1f\x9d\x90"[..],
+            b"\x1f\x9d\x09",
+            b"\x5d\0\0\x01\0",
+            b"LZIP\x01\x10",
+            b"\x89LZO\0\r\n\x1a\n",
+        ] {
             for _ in 0..100 {
                 let noise = std::iter::repeat_with(|| rng.u8(..) & rng.u8(..)).take(600);
                 assert!(read_all(start.iter().copied().chain(noise).collect()).is_err());

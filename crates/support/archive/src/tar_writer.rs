@@ -1,11 +1,13 @@
 //! Writing a tar that GNU tar, bsdtar and busybox read alike.
 //!
-//! It is pax, with three of GNU's forms where one of those programs would misread pax and report success:
+//! It is pax, with three of GNU's forms where one of those programs would misread pax and report
+//! success:
 //!
-//! - A long name has a header of its own. Names in pax records are converted to the reader's locale, and busybox skips
-//!   the records if they take more than 4 KiB.
+//! - A long name has a header of its own. Names in pax records are converted to the reader's
+//!   locale, and busybox skips the records if they take more than 4 KiB.
 //! - A large number is also in its field, in base 256. busybox reads no numbers from records.
-//! - A sparse file has the type `S`, at which busybox fails. Of the pax form it makes a file with the wrong name and bytes.
+//! - A sparse file has the type `S`, at which busybox fails. Of the pax form it makes a file with
+//!   the wrong name and bytes.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -22,7 +24,8 @@ const ZEROS_PER_FILE: u64 = 32 << 20;
 /// The most that it writes for all files, beyond as much again as their data.
 const ZEROS_PER_TAR: u64 = 1 << 30;
 
-/// When holes are left out of a tar. Otherwise they are written as zeros, which every program reads.
+/// When holes are left out of a tar. Otherwise they are written as zeros, which every program
+/// reads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Sparse {
     /// When they are large.
@@ -45,11 +48,19 @@ pub struct TarWriter<W> {
 
 impl<W: Write> TarWriter<W> {
     pub fn new(output: W, sparse: Sparse) -> Self {
-        Self { output, sparse, spare_zeros: ZEROS_PER_TAR, has_begun: false, unwritten: 0, padding: 0 }
+        Self {
+            output,
+            sparse,
+            spare_zeros: ZEROS_PER_TAR,
+            has_begun: false,
+            unwritten: 0,
+            padding: 0,
+        }
     }
 
-    /// `regions` are the parts of a file that are not holes. Returns the parts that must be given to [`Self::data`],
-    /// which may be more. Returns `None`, and writes nothing, for a socket, which a tar cannot hold.
+    /// `regions` are the parts of a file that are not holes. Returns the parts that must be given
+    /// to [`Self::data`], which may be more. Returns `None`, and writes nothing, for a socket,
+    /// which a tar cannot hold.
     pub fn begin(
         &mut self,
         member: &Member,
@@ -66,7 +77,11 @@ impl<W: Write> TarWriter<W> {
             Kind::CharacterDevice => EntryType::Char,
             Kind::BlockDevice => EntryType::Block,
         };
-        let parts = if kind == EntryType::Regular { self.choose_parts(regions, member.size) } else { Vec::new() };
+        let parts = if kind == EntryType::Regular {
+            self.choose_parts(regions, member.size)
+        } else {
+            Vec::new()
+        };
         let size = total(&parts);
         let mut header = Header::new_ustar();
         let mut rest_of_map = Vec::new();
@@ -91,8 +106,15 @@ impl<W: Write> TarWriter<W> {
         if kind == EntryType::Directory {
             path.push(b'/');
         }
-        let link = member.same_as.as_deref().map_or(member.target.clone(), relative);
-        self.put_name(&mut header.as_old_mut().linkname, &link, EntryType::GNULongLink)?;
+        let link = member
+            .same_as
+            .as_deref()
+            .map_or(member.target.clone(), relative);
+        self.put_name(
+            &mut header.as_old_mut().linkname,
+            &link,
+            EntryType::GNULongLink,
+        )?;
         self.put_name(&mut header.as_old_mut().name, &path, EntryType::GNULongName)?;
 
         self.put_header(header, size)?;
@@ -106,14 +128,21 @@ impl<W: Write> TarWriter<W> {
         let holes = file_size - data;
         self.spare_zeros = self.spare_zeros.saturating_add(data);
         match self.sparse {
-            Sparse::Auto if holes <= ZEROS_PER_FILE.min(self.spare_zeros) => self.spare_zeros -= holes,
+            Sparse::Auto if holes <= ZEROS_PER_FILE.min(self.spare_zeros) => {
+                self.spare_zeros -= holes
+            }
             Sparse::Auto | Sparse::Always => return aligned,
             Sparse::Never => {}
         }
         std::iter::once(0..file_size).collect()
     }
 
-    fn put_name(&mut self, field: &mut [u8; NAME_BYTES], name: &[u8], long_kind: EntryType) -> io::Result<()> {
+    fn put_name(
+        &mut self,
+        field: &mut [u8; NAME_BYTES],
+        name: &[u8],
+        long_kind: EntryType,
+    ) -> io::Result<()> {
         let fitting = name.len().min(NAME_BYTES);
         field[..fitting].copy_from_slice(&name[..fitting]);
         if fitting < name.len() {
@@ -149,12 +178,13 @@ impl<W: Write> TarWriter<W> {
 
     pub fn finish(mut self) -> io::Result<()> {
         assert_eq!(self.unwritten, 0, "the last member is whole");
-        self.output.write_all(&vec![0; self.padding + 2 * BLOCK_BYTES])?;
+        self.output
+            .write_all(&vec![0; self.padding + 2 * BLOCK_BYTES])?;
         self.output.flush()
     }
 
-    /// Ends a tar that lacks members. Most programs take one that stops between two members for whole, so this stops
-    /// within one.
+    /// Ends a tar that lacks members. Most programs take one that stops between two members for
+    /// whole, so this stops within one.
     pub fn abandon(mut self) -> io::Result<()> {
         if self.has_begun && self.unwritten == 0 {
             self.put_header(extension(EntryType::GNULongName, BLOCK_BYTES), 0)?;
@@ -185,21 +215,34 @@ fn extension(kind: EntryType, size: usize) -> Header {
 fn put_numbers(header: &mut Header, member: &Member, size: u64) -> Vec<u8> {
     let mut records = Vec::new();
     let is_sparse = header.entry_type() == EntryType::GNUSparse;
-    put_number(&mut header.as_mut_bytes()[header::DEVICE_MAJOR], rustix::fs::major(member.device.into()));
-    put_number(&mut header.as_mut_bytes()[header::DEVICE_MINOR], rustix::fs::minor(member.device.into()));
+    put_number(
+        &mut header.as_mut_bytes()[header::DEVICE_MAJOR],
+        rustix::fs::major(member.device.into()),
+    );
+    put_number(
+        &mut header.as_mut_bytes()[header::DEVICE_MINOR],
+        rustix::fs::minor(member.device.into()),
+    );
     let fields = header.as_old_mut();
     put_number(&mut fields.mode, member.mode);
     // For a sparse file, bsdtar would take a record for the size with the holes.
     if !put_number(&mut fields.size, size) && !is_sparse {
         pax::put(&mut records, b"size", size.to_string().as_bytes());
     }
-    for (key, field, id) in [(b"uid", &mut fields.uid, member.uid), (b"gid", &mut fields.gid, member.gid)] {
+    for (key, field, id) in [
+        (b"uid", &mut fields.uid, member.uid),
+        (b"gid", &mut fields.gid, member.gid),
+    ] {
         if !put_number(field, id) {
             pax::put(&mut records, key, id.to_string().as_bytes());
         }
     }
     if !put_number(&mut fields.mtime, member.modified.seconds) || member.modified.nanos != 0 {
-        pax::put(&mut records, b"mtime", pax::show_time(member.modified).as_bytes());
+        pax::put(
+            &mut records,
+            b"mtime",
+            pax::show_time(member.modified).as_bytes(),
+        );
     }
     records
 }

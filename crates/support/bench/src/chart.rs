@@ -2,7 +2,11 @@
 
 use crate::table::Table;
 
-const SYSTEMS: [(&str, &str); 3] = [("gocryptfs", "#8a94a0"), ("securefs", "#c3c9d0"), ("annal", "#1769c2")];
+const SYSTEMS: [(&str, &str); 3] = [
+    ("gocryptfs", "#8a94a0"),
+    ("securefs", "#c3c9d0"),
+    ("annal", "#1769c2"),
+];
 const LEFT: f64 = 210.0;
 const LONGEST: f64 = 400.0;
 const BAR: usize = 13;
@@ -20,13 +24,26 @@ pub fn draw(table: &Table) -> String {
         ),
     ];
     for (number, row) in table.rows.iter().enumerate() {
-        let (top, times) = (32 + number * ROW, SYSTEMS.map(|(name, _)| table.median(row, name).unwrap_or(0.0)));
-        let (slowest, title) = (times.into_iter().fold(f64::EPSILON, f64::max), row.replace('`', ""));
-        lines.push(format!(r#"<text x="200" y="{}" font-size="13" text-anchor="end">{title}</text>"#, top + 23));
+        let top = 32 + number * ROW;
+        let times = SYSTEMS.map(|(name, _)| table.median(row, name).unwrap_or(0.0));
+        let slowest = times.into_iter().fold(f64::EPSILON, f64::max);
+        let title = row.replace('`', "");
+        lines.push(format!(
+            r#"<text x="200" y="{}" font-size="13" text-anchor="end">{title}</text>"#,
+            top + 23
+        ));
         for (at, ((name, colour), time)) in SYSTEMS.iter().zip(times).enumerate() {
-            let (y, width) = (top + at * BAR, (time / slowest * LONGEST).round());
-            lines.push(format!(r#"<rect x="{LEFT}" y="{y}" width="{width}" height="{}" fill="{colour}"/>"#, BAR - 2));
-            lines.push(format!(r#"<text x="{}" y="{}">{time:.2} {name}</text>"#, LEFT + width + 5.0, y + 9));
+            let y = top + at * BAR;
+            let width = (time / slowest * LONGEST).round();
+            lines.push(format!(
+                r#"<rect x="{LEFT}" y="{y}" width="{width}" height="{}" fill="{colour}"/>"#,
+                BAR - 2
+            ));
+            lines.push(format!(
+                r#"<text x="{}" y="{}">{time:.2} {name}</text>"#,
+                LEFT + width + 5.0,
+                y + 9
+            ));
         }
     }
     lines.join("\n") + "\n</svg>\n"

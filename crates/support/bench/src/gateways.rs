@@ -25,7 +25,11 @@ type Workloads = &'static [(&'static str, bool, &'static str)];
 
 const WEBDAV: Workloads = &[
     ("WebDAV: put 1 GiB", true, "dav -T $1/big $url/big"),
-    ("WebDAV: get it", false, "test $(dav $url/big -o /dev/null -w '%{size_download}') = $((1 << 30))"),
+    (
+        "WebDAV: get it",
+        false,
+        "test $(dav $url/big -o /dev/null -w '%{size_download}') = $((1 << 30))",
+    ),
     (
         "WebDAV: put 2,000 source files, 4 at a time",
         true,
@@ -34,7 +38,8 @@ const WEBDAV: Workloads = &[
     (
         "WebDAV: list them",
         false,
-        "test $(dav -X PROPFIND -H 'Depth: 1' $url/small/ | grep -o '</D:response>' | wc -l) = 2001",
+        "test $(dav -X PROPFIND -H 'Depth: 1' $url/small/ | grep -o '</D:response>' | wc -l) = \
+         2001",
     ),
     (
         "WebDAV: get them, 4 at a time",
@@ -46,9 +51,21 @@ const WEBDAV: Workloads = &[
 const NFS: Workloads = &[
     ("NFS: write 1 GiB", true, "nfs-cp $1/big \"$(nfs big)\""),
     ("NFS: read it", false, "nfs-cat \"$(nfs big)\" >/dev/null"),
-    ("NFS: write 500 source files", true, "for n in {1..500}; do nfs-cp $1/small/$n \"$(nfs $n)\"; done"),
-    ("NFS: list them", false, "test $(nfs-ls \"$(nfs '')\" | wc -l) = 501"),
-    ("NFS: read them", false, "for n in {1..500}; do nfs-cat \"$(nfs $n)\"; done >/dev/null"),
+    (
+        "NFS: write 500 source files",
+        true,
+        "for n in {1..500}; do nfs-cp $1/small/$n \"$(nfs $n)\"; done",
+    ),
+    (
+        "NFS: list them",
+        false,
+        "test $(nfs-ls \"$(nfs '')\" | wc -l) = 501",
+    ),
+    (
+        "NFS: read them",
+        false,
+        "for n in {1..500}; do nfs-cat \"$(nfs $n)\"; done >/dev/null",
+    ),
 ];
 
 struct Server {
@@ -58,22 +75,31 @@ struct Server {
 
 impl Server {
     fn start(instance: &Instance, is_nfs: bool) -> Result<Self> {
-        let (port, is_annal) =
-            (TcpListener::bind("127.0.0.1:0")?.local_addr()?.port(), instance.system.name == "annal");
-        let start = format!("port={port} export={}{FUNCTIONS}", if is_annal { "team" } else { "" });
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+        let is_annal = instance.system.name == "annal";
+        let start = format!(
+            "port={port} export={}{FUNCTIONS}",
+            if is_annal { "team" } else { "" }
+        );
         // Without its cache, rclone takes no writes over NFS.
         let serve = match (is_annal, is_nfs) {
             (true, false) => "$ANNAL serve team=store --http 127.0.0.1:$port",
             (true, true) => "$ANNAL serve team=store --nfs 127.0.0.1:$port --as guest",
             (false, false) => "rclone serve webdav mnt/ --addr 127.0.0.1:$port --baseurl /dav/team",
             (false, true) => {
-                "rclone serve nfs mnt/ --addr 127.0.0.1:$port --vfs-cache-mode writes --cache-dir $PWD/cache"
+                "rclone serve nfs mnt/ --addr 127.0.0.1:$port --vfs-cache-mode writes \
+                 --cache-dir $PWD/cache"
             }
         };
-        let child = command(instance.home.path(), &format!("{start}exec {serve} &>serve.log"), &[])?
-            .stdout(Stdio::null())
-            .spawn()?;
-        let (server, began) = (Self { child, start }, Instant::now());
+        let child = command(
+            instance.home.path(),
+            &format!("{start}exec {serve} &>serve.log"),
+            &[],
+        )?
+        .stdout(Stdio::null())
+        .spawn()?;
+        let server = Self { child, start };
+        let began = Instant::now();
         while TcpStream::connect(("127.0.0.1", port)).is_err()
             || (is_annal && instance.sh("grep Serving serve.log").is_err())
         {
@@ -88,8 +114,10 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ =
-            rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), rustix::process::Signal::TERM);
+        let _ = rustix::process::kill_process(
+            rustix::process::Pid::from_child(&self.child),
+            rustix::process::Signal::TERM,
+        );
         let _ = self.child.wait();
     }
 }
@@ -103,34 +131,67 @@ pub fn run(options: &Options) -> Result<()> {
     let [plain, encrypted, _] = System::peers();
     let create = "export ANNAL_STATE_DIR=$PWD/state ANNAL_CONFIG_DIR=$PWD/config; $ANNAL init store; $ANNAL --volume store acl set / others rwx
         $ANNAL user add store guest $($ANNAL identity); $ANNAL --volume store share / --rights rw >pass";
-    let annal = System { name: "annal", create: create.into(), mount: String::new(), unmount: "" };
-    let systems = [System { name: PLAIN, ..plain }, System { name: ENCRYPTED, ..encrypted }, annal];
+    let annal = System {
+        name: "annal",
+        create: create.into(),
+        mount: String::new(),
+        unmount: "",
+        program: None,
+    };
+    let systems = [
+        System {
+            name: PLAIN,
+            ..plain
+        },
+        System {
+            name: ENCRYPTED,
+            ..encrypted
+        },
+        annal,
+    ];
     let mut table = Table::default();
     for _ in 0..options.rounds {
         for (workloads, is_nfs) in [(WEBDAV, false), (NFS, true)] {
-            if !options.only.is_empty() && !options.only.iter().any(|part| workloads[0].0.contains(part)) {
+            if !options.only.is_empty()
+                && !options
+                    .only
+                    .iter()
+                    .any(|part| workloads[0].0.contains(part))
+            {
                 continue;
             }
             for system in systems.iter().filter(|system| {
-                options.systems.is_empty() || options.systems.iter().any(|name| system.name.starts_with(name))
+                options.systems.is_empty()
+                    || options
+                        .systems
+                        .iter()
+                        .any(|name| system.name.starts_with(name))
             }) {
                 let mut instance = Instance::new(system, &options.scratch)?;
                 for (name, writes, script) in workloads {
                     instance.remount()?;
                     let server = Server::start(&instance, is_nfs)?;
                     let time = seconds(|| {
-                        sh(instance.home.path(), &format!("{}{script}", server.start), &[inputs.path()])?;
+                        sh(
+                            instance.home.path(),
+                            &format!("{}{script}", server.start),
+                            &[inputs.path()],
+                        )?;
                         if *writes { instance.sync() } else { Ok(()) }
                     })?;
                     table.add(name, system.name, time);
-                    // It is not timed, which favours rclone: what it has acknowledged is only in its cache, in the clear.
-                    instance.sh("while grep -rqs 'Dirty.: true' cache/vfsMeta; do sleep 0.5; done")?;
+                    // It is not timed, which favours rclone: what it has acknowledged is only in
+                    // its cache, in the clear.
+                    instance
+                        .sh("while grep -rqs 'Dirty.: true' cache/vfsMeta; do sleep 0.5; done")?;
                     drop(server);
                     instance.sh("rm -rf cache")?;
                 }
             }
         }
     }
-    table.print("Seconds", "rclone ÷ annal", |row| Some(table.median(row, PLAIN)? / table.median(row, "annal")?));
+    table.print("Seconds", "rclone ÷ annal", |row| {
+        Some(table.median(row, PLAIN)? / table.median(row, "annal")?)
+    });
     Ok(())
 }

@@ -1,9 +1,10 @@
 //! Measures annal beside its peers, in one run on one disk, and prints Markdown tables.
 //!
-//! It drives the built program from outside, as a user would. Timed tests were rejected: a figure means something only
-//! beside a peer's from the same minute.
+//! It drives the built program from outside, as a user would. Timed tests were rejected: a figure
+//! means something only beside a peer's from the same minute.
 
 mod backup;
+mod branches;
 mod chart;
 mod cluster;
 mod costs;
@@ -46,6 +47,9 @@ pub struct Options {
     /// Only the workloads whose names contain one of these
     #[arg(long, global = true, value_delimiter = ',')]
     pub only: Vec<String>,
+    /// The full path of another build of annal, for `peers` and `branches` to measure too
+    #[arg(long, global = true)]
+    pub baseline: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -62,8 +66,11 @@ enum Suite {
     Spread,
     /// A volume on MinIO, beside rclone. Needs `minio` on the PATH
     S3,
-    /// Snapshots, branches, diffs and merges on a volume of a million files, beside one of a thousand
+    /// Snapshots, branches, diffs and merges on a volume of a million files, beside one of a
+    /// thousand
     History,
+    /// What a further mounted branch costs, and saves on one while another is restored
+    Branches,
     /// Importing the tree, beside restic and borg
     Backup,
     /// The size of a volume while SQLite writes to it for ten minutes, with history kept for 30 s
@@ -77,15 +84,19 @@ enum Suite {
         #[arg(long, default_value_t = 20)]
         large: usize,
     },
-    /// The latency of small requests while the volume works in the background, beside that when it is idle
+    /// The latency of small requests while the volume works in the background, beside that when it
+    /// is idle
     Fairness,
     /// A served volume through a relay that adds delay, beside sshfs. Needs root, for sshd
     Network,
-    /// WebDAV and NFS beside `rclone serve`, on a plain folder and on gocryptfs. Needs rclone 1.65 or later on the PATH
+    /// WebDAV and NFS beside `rclone serve`, on a plain folder and on gocryptfs. Needs rclone 1.65
+    /// or later on the PATH
     Gateways,
-    /// Searching the tree's text beside agrep, ugrep and ripgrep, a million names, and a hundred snapshots
+    /// Searching the tree's text beside agrep, ugrep and ripgrep, a million names, and a hundred
+    /// snapshots
     Search,
-    /// How long a kill or a move pauses a client, and what 200 volumes cost three servers. Needs `minio` and `etcd`
+    /// How long a kill or a move pauses a client, and what 200 volumes cost three servers. Needs
+    /// `minio` and `etcd`
     Cluster,
 }
 
@@ -95,6 +106,7 @@ fn main() -> Result<()> {
         Suite::Spread => stores::spread(&options),
         Suite::S3 => stores::s3(&options),
         Suite::History => history::run(&options),
+        Suite::Branches => branches::run(&options),
         Suite::Backup => backup::run(&options),
         Suite::Database => history::database(&options),
         Suite::Scale { files, large } => scale::run(&options, files, large),

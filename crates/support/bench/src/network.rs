@@ -48,8 +48,9 @@ const SSHFS: System = System {
         printf '%s\n' \"HostKey $PWD/host\" \"AuthorizedKeysFile $PWD/user.pub\" 'StrictModes no' 'PidFile none' \
             'PasswordAuthentication no' 'Subsystem sftp internal-sftp' >sshd_config",
     serve: "exec $(command -v sshd) -D -f sshd_config -o ListenAddress=127.0.0.1:$port",
-    mount: "sshfs -p $port -F none -o IdentityFile=$PWD/user,StrictHostKeyChecking=no,UserKnownHostsFile=/dev/null \
-        127.0.0.1:$PWD/store $point &>sshfs.log",
+    mount: "sshfs -p $port -F none -o \
+         IdentityFile=$PWD/user,StrictHostKeyChecking=no,UserKnownHostsFile=/dev/null \
+         127.0.0.1:$PWD/store $point &>sshfs.log",
     unmount: "fusermount3 -u $point; sync -f store",
 };
 
@@ -64,33 +65,50 @@ struct Site {
 impl Site {
     /// With no delay given, there is no relay.
     fn new(system: &'static System, options: &Options, delay_millis: Option<u64>) -> Result<Self> {
-        let (home, port) = (
-            TempDir::with_prefix_in("annal-bench-", &options.scratch)?,
-            TcpListener::bind("127.0.0.1:0")?.local_addr()?.port(),
-        );
+        let home = TempDir::with_prefix_in("annal-bench-", &options.scratch)?;
+        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
         sh(home.path(), &format!("{FUNCTIONS}{}", system.prepare), &[])?;
-        let server = command(home.path(), &format!("{FUNCTIONS}port={port}; {}", system.serve), &[])?
-            .stdout(Stdio::null())
-            .spawn()?;
-        let (mut site, began) = (Self { system, home, server, port }, Instant::now());
+        let server = command(
+            home.path(),
+            &format!("{FUNCTIONS}port={port}; {}", system.serve),
+            &[],
+        )?
+        .stdout(Stdio::null())
+        .spawn()?;
+        let mut site = Self {
+            system,
+            home,
+            server,
+            port,
+        };
+        let began = Instant::now();
         while let Err(error) = TcpStream::connect(("127.0.0.1", port)) {
             if began.elapsed() > Duration::from_secs(30) {
                 return Err(error.into());
             }
             std::thread::sleep(Duration::from_millis(20));
         }
-        site.port = delay_millis.map_or(Ok(port), |delay| relay::start(port, Duration::from_millis(delay)))?;
+        site.port = delay_millis.map_or(Ok(port), |delay| {
+            relay::start(port, Duration::from_millis(delay))
+        })?;
         Ok(site)
     }
 
     fn sh(&self, point: &str, script: &str) -> Result<String> {
-        sh(self.home.path(), &format!("{FUNCTIONS}port={}; point={point}; {script}", self.port), &[])
+        sh(
+            self.home.path(),
+            &format!("{FUNCTIONS}port={}; point={point}; {script}", self.port),
+            &[],
+        )
     }
 
     /// Each mount starts with empty caches.
     fn mount(&self, user: &str, point: &str) -> Result<PathBuf> {
-        self.sh(point, &format!("user={user}; mkdir -p $point; {}", self.system.mount))
-            .map(|_| self.home.path().join(point))
+        self.sh(
+            point,
+            &format!("user={user}; mkdir -p $point; {}", self.system.mount),
+        )
+        .map(|_| self.home.path().join(point))
     }
 
     /// Times `work` on a new mount, until that is unmounted.
@@ -107,8 +125,11 @@ impl Site {
 
     fn round_trips(&self, root: &Path, script: &str) -> Result<f64> {
         let so_far = || -> Result<f64> {
-            let status: serde_json::Value = serde_json::from_str(&sh(root, "$ANNAL status . --json", &[])?)?;
-            Ok(status["server"]["round_trips"].as_f64().ok_or("the status has no round trips")?)
+            let status: serde_json::Value =
+                serde_json::from_str(&sh(root, "$ANNAL status . --json", &[])?)?;
+            Ok(status["server"]["round_trips"]
+                .as_f64()
+                .ok_or("the status has no round trips")?)
         };
         let before = so_far()?;
         sh(root, script, &[])?;
@@ -118,11 +139,20 @@ impl Site {
     fn unpack_and_read(&self, tar: &Path, mut add: impl FnMut(&str, f64)) -> Result<()> {
         add(
             "unpack and unmount",
-            self.time_writing(|root| sh(root, "mkdir tree; tar -xf $1 -C tree --no-same-owner", &[tar]).map(drop))?,
+            self.time_writing(|root| {
+                sh(
+                    root,
+                    "mkdir tree; tar -xf $1 -C tree --no-same-owner",
+                    &[tar],
+                )
+                .map(drop)
+            })?,
         );
         add(
             "cold read by a second client",
-            self.reading(|root| seconds(|| read_tree(&root.join("tree"), &mut vec![0; 128 << 10])))?,
+            self.reading(|root| {
+                seconds(|| read_tree(&root.join("tree"), &mut vec![0; 128 << 10]))
+            })?,
         );
         Ok(())
     }
@@ -132,7 +162,10 @@ impl Drop for Site {
     fn drop(&mut self) {
         let _ = self.sh(
             "",
-            &format!("for point in $(findmnt -rno TARGET | grep ^$PWD/); do {} || true; done", self.system.unmount),
+            &format!(
+                "for point in $(findmnt -rno TARGET | grep ^$PWD/); do {} || true; done",
+                self.system.unmount
+            ),
         );
         let _ = self.server.kill().and(self.server.wait());
     }
@@ -140,16 +173,24 @@ impl Drop for Site {
 
 pub fn run(options: &Options) -> Result<()> {
     let inputs = Inputs::prepare(options)?;
-    let parts =
-        [("tree", tree as fn(&Options, &Inputs) -> _), ("small", small_tree), ("large", large_file), ("crowd", crowd)];
-    parts
+    let parts = [
+        ("tree", tree as fn(&Options, &Inputs) -> _),
+        ("small", small_tree),
+        ("large", large_file),
+        ("crowd", crowd),
+    ];
+    for (_, part) in parts
         .iter()
         .filter(|(name, _)| options.only.is_empty() || options.only.iter().any(|only| only == name))
-        .try_for_each(|(_, part)| part(options, &inputs))
+    {
+        part(options, &inputs)?;
+    }
+    Ok(())
 }
 
 fn tree(options: &Options, inputs: &Inputs) -> Result<()> {
-    let (folder, mut table) = (inputs.folder.path(), Table::default());
+    let folder = inputs.folder.path();
+    let mut table = Table::default();
     let deepest = sh(
         folder,
         r"cd $1; find . -type f -size -32k ! -empty -printf '%d %p\n' | sort -n | sed -n '$s/^[0-9]* //p'",
@@ -157,41 +198,69 @@ fn tree(options: &Options, inputs: &Inputs) -> Result<()> {
     )?;
     for (column, delay) in (0..options.rounds).flat_map(|_| DELAYS) {
         let site = Site::new(&ANNAL, options, Some(delay))?;
-        site.unpack_and_read(&folder.join("tree.tar"), |row, time| table.add(&format!("{row} (s)"), column, time))?;
-        let trips = site.reading(|root| site.round_trips(root, &format!("cat 'tree/{}'", deepest.trim_end())))?;
-        table.add(&format!("a cold file {} folders deep (round trips)", deepest.matches('/').count()), column, trips);
+        site.unpack_and_read(&folder.join("tree.tar"), |row, time| {
+            table.add(&format!("{row} (s)"), column, time)
+        })?;
+        let trips = site.reading(|root| {
+            site.round_trips(root, &format!("cat 'tree/{}'", deepest.trim_end()))
+        })?;
+        table.add(
+            &format!(
+                "a cold file {} folders deep (round trips)",
+                deepest.matches('/').count()
+            ),
+            column,
+            trips,
+        );
         site.time_writing(|root| sh(root, "cp -r $1/origin/.git tree", &[folder]).map(drop))?;
         site.reading(|root| {
             // The first runs bring git's index up to date.
-            sh(root, "git -C tree status -s; sleep 5; git -C tree status -s; sleep 5", &[])?;
+            sh(
+                root,
+                "git -C tree status -s; sleep 5; git -C tree status -s; sleep 5",
+                &[],
+            )?;
             let mut trips = 0.0;
-            let time = seconds(|| site.round_trips(root, "git -C tree status -s").map(|count| trips = count))?;
+            let time = seconds(|| {
+                site.round_trips(root, "git -C tree status -s")
+                    .map(|count| trips = count)
+            })?;
             table.add("a warm `git status` (s)", column, time);
             table.add("a warm `git status` (round trips)", column, trips);
             Ok(())
         })?;
     }
     table.print("", "50 ms ÷ 0 ms", |row| {
-        Some(table.median(row, DELAYS[1].0)? / table.median(row, DELAYS[0].0)?).filter(|_| row.ends_with("(s)"))
+        Some(table.median(row, DELAYS[1].0)? / table.median(row, DELAYS[0].0)?)
+            .filter(|_| row.ends_with("(s)"))
     });
     Ok(())
 }
 
 fn beside_sshfs(table: &Table, heading: &str) {
-    table.print(heading, "sshfs ÷ annal", |row| Some(table.median(row, SSHFS.name)? / table.median(row, ANNAL.name)?));
+    table.print(heading, "sshfs ÷ annal", |row| {
+        Some(table.median(row, SSHFS.name)? / table.median(row, ANNAL.name)?)
+    });
 }
 
 fn small_tree(options: &Options, inputs: &Inputs) -> Result<()> {
-    let (folder, mut table) = (inputs.folder.path(), Table::default());
+    let folder = inputs.folder.path();
+    let mut table = Table::default();
     let script = format!(
-        "(cd $1; find . | sort | sed -n 1,{SMALL_TREE_ENTRIES}p) | tar -cf small.tar -C $1 --no-recursion -T -"
+        "(cd $1; find . | sort | sed -n 1,{SMALL_TREE_ENTRIES}p) | tar -cf small.tar -C $1 \
+         --no-recursion -T -"
     );
     sh(folder, &script, &[&options.tree.canonicalize()?])?;
     for system in (0..options.rounds).flat_map(|_| [&SSHFS, &ANNAL]) {
         let site = Site::new(system, options, Some(DELAYS[1].1))?;
-        site.unpack_and_read(&folder.join("small.tar"), |row, time| table.add(row, system.name, time))?;
+        site.unpack_and_read(&folder.join("small.tar"), |row, time| {
+            table.add(row, system.name, time)
+        })?;
     }
-    beside_sshfs(&table, &format!("{SMALL_TREE_ENTRIES} entries at 50 ms (s)"));
+    beside_sshfs(
+        &table,
+        &format!("{SMALL_TREE_ENTRIES} entries at 50 ms (s)"),
+    );
     Ok(())
 }
 
@@ -216,9 +285,15 @@ fn large_file(options: &Options, inputs: &Inputs) -> Result<()> {
 
 /// One user browses while another copies, and then a hundred clients work at once.
 fn crowd(options: &Options, inputs: &Inputs) -> Result<()> {
-    let (site, mut table) = (Site::new(&ANNAL, options, None)?, Table::default());
+    let site = Site::new(&ANNAL, options, None)?;
+    let mut table = Table::default();
     site.time_writing(|root| {
-        sh(root, "mkdir tree; tar -xf $1/tree.tar -C tree --no-same-owner; seq 400 | xargs mkdir; for n in $(seq 400); do echo $n >$n/f; done", &[inputs.folder.path()])?;
+        sh(
+            root,
+            "mkdir tree; tar -xf $1/tree.tar -C tree --no-same-owner; seq 400 | xargs mkdir; \
+             for n in $(seq 400); do echo $n >$n/f; done",
+            &[inputs.folder.path()],
+        )?;
         write_file(&root.join("big"), &inputs.noise)
     })?;
     // Each version is a question for the server, whatever has been cached.
@@ -229,17 +304,31 @@ fn crowd(options: &Options, inputs: &Inputs) -> Result<()> {
         times.sort_by(f64::total_cmp);
         Ok(times[times.len() * 99 / 100] * 1e3)
     };
-    table.add("99th percentile of opening an old version, alone (ms)", "annal", site.reading(browse)?);
+    table.add(
+        "99th percentile of opening an old version, alone (ms)",
+        "annal",
+        site.reading(browse)?,
+    );
     let copier = site.mount("one", "a")?;
-    let mut copying =
-        command(&copier, "while [ ! -e ../stop ]; do dd if=big of=copy bs=1M iflag=direct status=none; done", &[])?
-            .spawn()?;
+    let mut copying = command(
+        &copier,
+        "while [ ! -e ../stop ]; do dd if=big of=copy bs=1M iflag=direct status=none; done",
+        &[],
+    )?
+    .spawn()?;
     let beside = site.reading(browse);
     site.sh("a", "touch stop")?;
     copying.wait()?;
-    table.add("the same, while another user copies 1 GiB (ms)", "annal", beside?);
+    table.add(
+        "the same, while another user copies 1 GiB (ms)",
+        "annal",
+        beside?,
+    );
     site.sh("a", ANNAL.unmount)?;
-    (0..CLIENTS).try_for_each(|client| site.mount(["one", "two"][client % 2], &format!("c{client}")).map(drop))?;
+    for client in 0..CLIENTS {
+        site.mount(["one", "two"][client % 2], &format!("c{client}"))
+            .map(drop)?;
+    }
     let work = format!(
         "for n in $(seq 0 {}); do (cd c$n; ls -lR tree >/dev/null; head -c 20M /dev/urandom >$((n + 1))/noise; cp -r $((n + 101)) $((n + 1))
             dd if=big of=/dev/null bs=1M skip=$((n * 10)) count=20 status=none; echo $n >>400/log; sync .) & jobs+=($!); done

@@ -15,9 +15,14 @@ pub fn start(target: u16, round_trip: Duration) -> std::io::Result<u16> {
     std::thread::spawn(move || {
         for near in listener.incoming().flatten() {
             let both_ways = |far: TcpStream| {
-                carry(near.try_clone()?, far.try_clone()?, round_trip / 2).and(carry(far, near, round_trip / 2))
+                carry(near.try_clone()?, far.try_clone()?, round_trip / 2).and(carry(
+                    far,
+                    near,
+                    round_trip / 2,
+                ))
             };
-            let _the_client_will_say = TcpStream::connect(("127.0.0.1", target)).and_then(both_ways);
+            let _the_client_will_say =
+                TcpStream::connect(("127.0.0.1", target)).and_then(both_ways);
         }
     });
     Ok(port)
@@ -29,7 +34,9 @@ fn carry(mut from: TcpStream, mut to: TcpStream, delay: Duration) -> std::io::Re
     std::thread::spawn(move || {
         let mut buffer = vec![0; PIECE_BYTES];
         while let Ok(read @ 1..) = from.read(&mut buffer)
-            && queue.send((Instant::now() + delay, buffer[..read].to_vec())).is_ok()
+            && queue
+                .send((Instant::now() + delay, buffer[..read].to_vec()))
+                .is_ok()
         {}
     });
     std::thread::spawn(move || {

@@ -19,7 +19,11 @@ impl Drop for Process {
 pub fn sh(folder: &Path, script: &str, arguments: &[&Path]) -> Result<String> {
     let done = command(folder, script, arguments)?.output()?;
     if !done.status.success() {
-        return Err(format!("`{script}` failed: {}", String::from_utf8_lossy(&done.stderr)).into());
+        return Err(format!(
+            "`{script}` failed: {}",
+            String::from_utf8_lossy(&done.stderr)
+        )
+        .into());
     }
     Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }
@@ -27,8 +31,15 @@ pub fn sh(folder: &Path, script: &str, arguments: &[&Path]) -> Result<String> {
 pub fn command(folder: &Path, script: &str, arguments: &[&Path]) -> Result<Command> {
     let program = std::env::current_exe()?.with_file_name("annal");
     let mut command = Command::new("bash");
-    command.args(["-euo", "pipefail", "-c", script, "bench"]).args(arguments).current_dir(folder);
-    command.env("ANNAL", program).env("ANNAL_PASSPHRASE", "benchmark").env("LC_ALL", "C").stdin(Stdio::null());
+    command
+        .args(["-euo", "pipefail", "-c", script, "bench"])
+        .args(arguments)
+        .current_dir(folder);
+    command
+        .env("ANNAL", program)
+        .env("ANNAL_PASSPHRASE", "benchmark")
+        .env("LC_ALL", "C")
+        .stdin(Stdio::null());
     // These are for the MinIO that the benchmark starts.
     command.envs([
         ("AWS_ACCESS_KEY_ID", "benchmark"),

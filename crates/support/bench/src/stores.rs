@@ -21,7 +21,8 @@ fn time_read(instance: &Instance) -> Result<f64> {
     seconds(|| read_file(&instance.root().join("big"), &mut vec![0; 1 << 20]))
 }
 
-/// The first read after a large write mostly measures how fast the machine finds free pages, so this is the second.
+/// The first read after a large write mostly measures how fast the machine finds free pages, so
+/// this is the second.
 fn time_second_read(instance: &mut Instance) -> Result<f64> {
     instance.remount()?;
     time_read(instance)?;
@@ -30,18 +31,31 @@ fn time_second_read(instance: &mut Instance) -> Result<f64> {
 }
 
 pub fn spread(options: &Options) -> Result<()> {
-    let (noise, mut table) = (noise(GIB, 1), Table::default());
-    let systems = [System::annal("one folder", "store/0"), System::annal("4 of 6", "store/0 store/{1..5} --need 4")];
+    let noise = noise(GIB, 1);
+    let mut table = Table::default();
+    let systems = [
+        System::annal("one folder", "store/0"),
+        System::annal("4 of 6", "store/0 store/{1..5} --need 4"),
+    ];
     for system in (0..options.rounds).flat_map(|_| &systems) {
         let mut instance = Instance::new(system, &options.scratch)?;
         table.add(WRITE, system.name, time_write(&instance, &noise)?);
         table.add(READ, system.name, time_second_read(&mut instance)?);
-        let bytes: f64 = instance.sh("du -sb --exclude reserve store | cut -f1")?.trim().parse()?;
+        let bytes: f64 = instance
+            .sh("du -sb --exclude reserve store | cut -f1")?
+            .trim()
+            .parse()?;
         instance.sh("rm -rf store/[12]")?;
-        table.add("read it with two of the six gone (s)", system.name, time_second_read(&mut instance)?);
+        table.add(
+            "read it with two of the six gone (s)",
+            system.name,
+            time_second_read(&mut instance)?,
+        );
         table.add("space (MiB)", system.name, bytes / f64::from(1 << 20));
     }
-    table.print("", "ratio", |row| Some(table.median(row, "4 of 6")? / table.median(row, "one folder")?));
+    table.print("", "ratio", |row| {
+        Some(table.median(row, "4 of 6")? / table.median(row, "one folder")?)
+    });
     Ok(())
 }
 
@@ -59,17 +73,26 @@ pub fn start_minio(folder: &Path) -> Result<(Process, String)> {
         ("MINIO_ROOT_PASSWORD", "benchmark"),
         ("MINIO_PROMETHEUS_AUTH_TYPE", "public"),
     ]);
-    let minio = Process(command.envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")]).spawn()?);
+    let minio = Process(
+        command
+            .envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off")])
+            .spawn()?,
+    );
     sh(
         folder,
-        &format!("timeout 30 sh -c 'until curl -sf http://{address}/minio/health/cluster; do sleep 0.2; done'"),
+        &format!(
+            "timeout 30 sh -c 'until curl -sf http://{address}/minio/health/cluster; do sleep \
+             0.2; done'"
+        ),
         &[],
     )?;
     Ok((minio, format!("http://{address}")))
 }
 
 pub fn s3(options: &Options) -> Result<()> {
-    let (noise, mut table, tree) = (noise(GIB, 1), Table::default(), options.tree.canonicalize()?);
+    let noise = noise(GIB, 1);
+    let mut table = Table::default();
+    let tree = options.tree.canonicalize()?;
     for _ in 0..options.rounds {
         let folder = tempfile::TempDir::with_prefix_in("annal-bench-", &options.scratch)?;
         let (_minio, endpoint) = start_minio(folder.path())?;
@@ -77,14 +100,19 @@ pub fn s3(options: &Options) -> Result<()> {
         write_file(&folder.path().join("big"), &noise)?;
         run("tar -cf tree.tar -C $1 .; sync -f .")?;
         let rclone = format!(
-            "env -u AWS_CA_BUNDLE rclone --config /dev/null --s3-provider Minio --s3-env-auth --s3-endpoint {endpoint}"
+            "env -u AWS_CA_BUNDLE rclone --config /dev/null --s3-provider Minio --s3-env-auth \
+             --s3-endpoint {endpoint}"
         );
         table.add(
             WRITE,
             "rclone",
             seconds(|| run(&format!("{rclone} copyto big :s3:bucket/plain; sync -f .")).map(drop))?,
         );
-        table.add(READ, "rclone", seconds(|| run(&format!("{rclone} copyto :s3:bucket/plain back")).map(drop))?);
+        table.add(
+            READ,
+            "rclone",
+            seconds(|| run(&format!("{rclone} copyto :s3:bucket/plain back")).map(drop))?,
+        );
 
         let mut instance = Instance::new(
             &System::annal("annal", &format!("s3://bucket/volume?endpoint={endpoint}")),
@@ -95,13 +123,24 @@ pub fn s3(options: &Options) -> Result<()> {
         table.add(READ, "annal", time_read(&instance)?);
         // The server counts, so that retries are included.
         let count = format!(
-            "curl -sf {endpoint}/minio/metrics/v3/api/requests | awk '/^minio_api_requests_total/ {{ n += $2 }} END {{ print n }}'"
+            "curl -sf {endpoint}/minio/metrics/v3/api/requests | awk \
+             '/^minio_api_requests_total/ {{ n += $2 }} END {{ print n }}'"
         );
         let before: f64 = run(&count)?.trim().parse()?;
-        sh(&instance.root(), "tar -xf $1", &[&folder.path().join("tree.tar")])?;
+        sh(
+            &instance.root(),
+            "tar -xf $1",
+            &[&folder.path().join("tree.tar")],
+        )?;
         instance.unmount()?;
-        table.add("requests to unpack the tree and unmount", "annal", run(&count)?.trim().parse::<f64>()? - before);
+        table.add(
+            "requests to unpack the tree and unmount",
+            "annal",
+            run(&count)?.trim().parse::<f64>()? - before,
+        );
     }
-    table.print("", "rclone ÷ annal", |row| Some(table.median(row, "rclone")? / table.median(row, "annal")?));
+    table.print("", "rclone ÷ annal", |row| {
+        Some(table.median(row, "rclone")? / table.median(row, "annal")?)
+    });
     Ok(())
 }

@@ -16,6 +16,8 @@ pub struct System {
     pub create: String,
     pub mount: String,
     pub unmount: &'static str,
+    /// Another build of annal, for `$ANNAL`.
+    pub program: Option<PathBuf>,
 }
 
 impl System {
@@ -27,7 +29,17 @@ impl System {
             create: format!("ANNAL_STATE_DIR=state $ANNAL init {stores}"),
             mount: format!("ANNAL_STATE_DIR=state $ANNAL mount {first} mnt"),
             unmount: "$ANNAL unmount mnt",
+            program: None,
         }
+    }
+
+    /// The build that `--baseline` names.
+    pub fn baseline(options: &crate::Options) -> Option<Self> {
+        let program = Some(options.baseline.clone()?);
+        Some(Self {
+            program,
+            ..Self::annal("baseline", "store")
+        })
     }
 
     pub fn peers() -> [Self; 3] {
@@ -36,6 +48,7 @@ impl System {
             create: create.into(),
             mount: mount.into(),
             unmount,
+            program: None,
         };
         let unmount = "fusermount3 -u mnt";
         [
@@ -49,7 +62,8 @@ impl System {
             system(
                 "securefs",
                 "securefs create --pass benchmark store",
-                "securefs mount -b --log log --pass benchmark $PWD/store $PWD/mnt &>/dev/null; timeout 20 sh -c 'until mountpoint -q mnt; do sleep 0.05; done'",
+                "securefs mount -b --log log --pass benchmark $PWD/store $PWD/mnt &>/dev/null; \
+                 timeout 20 sh -c 'until mountpoint -q mnt; do sleep 0.05; done'",
                 unmount,
             ),
         ]
@@ -65,16 +79,26 @@ pub struct Instance {
 
 impl Instance {
     pub fn new(system: &System, scratch: &Path) -> Result<Self> {
-        let instance =
-            Self { system: system.clone(), home: TempDir::with_prefix_in("annal-bench-", scratch)?, peak_bytes: 0 };
-        for script in ["mkdir store mnt; echo benchmark >pass", &system.create, &system.mount] {
+        let instance = Self {
+            system: system.clone(),
+            home: TempDir::with_prefix_in("annal-bench-", scratch)?,
+            peak_bytes: 0,
+        };
+        for script in [
+            "mkdir store mnt; echo benchmark >pass",
+            &system.create,
+            &system.mount,
+        ] {
             instance.sh(script)?;
         }
         Ok(instance)
     }
 
     pub fn sh(&self, script: &str) -> Result<String> {
-        sh(self.home.path(), script, &[])
+        match &self.system.program {
+            Some(program) => sh(self.home.path(), &format!("ANNAL=$1; {script}"), &[program]),
+            None => sh(self.home.path(), script, &[]),
+        }
     }
 
     pub fn root(&self) -> PathBuf {
@@ -136,6 +160,12 @@ pub fn peak_bytes(pid: &str) -> Result<u64> {
 /// `field` is a line of the process's status.
 pub fn memory_bytes(pid: &str, field: &str) -> Result<u64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse::<u64>().ok());
+    let kib = status.lines().find_map(|line| {
+        line.strip_prefix(field)?
+            .split_whitespace()
+            .nth(1)?
+            .parse::<u64>()
+            .ok()
+    });
     Ok(kib.ok_or("the kernel does not report memory")? << 10)
 }

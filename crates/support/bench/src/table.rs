@@ -19,8 +19,12 @@ impl Table {
     }
 
     pub fn median(&self, row: &str, column: &str) -> Option<f64> {
-        let mut samples: Vec<f64> =
-            self.samples.iter().filter(|(r, c, _)| r == row && c == column).map(|sample| sample.2).collect();
+        let mut samples: Vec<f64> = self
+            .samples
+            .iter()
+            .filter(|(r, c, _)| r == row && c == column)
+            .map(|sample| sample.2)
+            .collect();
         samples.sort_by(f64::total_cmp);
         samples.get(samples.len() / 2).copied()
     }
@@ -42,10 +46,17 @@ impl Table {
             )
         };
         for row in &self.rows {
-            let cells = self.columns.iter().map(|column| self.median(row, column)).chain([ratio(row)]);
+            let cells = self
+                .columns
+                .iter()
+                .map(|column| self.median(row, column))
+                .chain([ratio(row)]);
             println!(
                 "| {row} | {} |",
-                cells.map(|cell| cell.map_or(String::new(), figure)).collect::<Vec<_>>().join(" | ")
+                cells
+                    .map(|cell| cell.map_or(String::new(), figure))
+                    .collect::<Vec<_>>()
+                    .join(" | ")
             );
         }
     }

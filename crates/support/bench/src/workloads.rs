@@ -16,7 +16,8 @@ const RANDOM_PAGES: usize = 5000;
 
 /// What the workloads read.
 pub struct Inputs {
-    /// Holds `tree.tar`, `commits.sql`, a git repository `origin` of the tree, and a C project `project.tar`.
+    /// Holds `tree.tar`, `commits.sql`, a git repository `origin` of the tree, and a C project
+    /// `project.tar`.
     pub folder: tempfile::TempDir,
     pub noise: Vec<u8>,
 }
@@ -72,8 +73,18 @@ pub const WORKLOADS: [Workload; 12] = [
         writes: false,
         run: |root, _| read_file(&root.join("big"), &mut vec![0; 1 << 20]),
     },
-    Workload { name: "5,000 random 4 KiB reads", after: Some(WRITE), writes: false, run: random_reads },
-    Workload { name: "5,000 random 4 KiB writes", after: Some(WRITE), writes: true, run: random_writes },
+    Workload {
+        name: "5,000 random 4 KiB reads",
+        after: Some(WRITE),
+        writes: false,
+        run: random_reads,
+    },
+    Workload {
+        name: "5,000 random 4 KiB writes",
+        after: Some(WRITE),
+        writes: true,
+        run: random_writes,
+    },
     Workload {
         name: "1,000 SQLite commits",
         after: None,
@@ -84,15 +95,32 @@ pub const WORKLOADS: [Workload; 12] = [
         name: "`git clone` and `git status`",
         after: None,
         writes: true,
-        run: |root, inputs| script(root, inputs, "git clone -q --no-hardlinks $1/origin clone; git -C clone status -s"),
+        run: |root, inputs| {
+            script(
+                root,
+                inputs,
+                "git clone -q --no-hardlinks $1/origin clone; git -C clone status -s",
+            )
+        },
     },
     Workload {
         name: "build 200 C files",
         after: None,
         writes: true,
-        run: |root, inputs| script(root, inputs, "tar -xf $1/project.tar; make -s -j2 -C project"),
+        run: |root, inputs| {
+            script(
+                root,
+                inputs,
+                "tar -xf $1/project.tar; make -s -j2 -C project",
+            )
+        },
     },
-    Workload { name: "8 writers, 500 `fsync`s each", after: None, writes: true, run: syncing_writers },
+    Workload {
+        name: "8 writers, 500 `fsync`s each",
+        after: None,
+        writes: true,
+        run: syncing_writers,
+    },
 ];
 
 const PREPARE: &str = r#"
@@ -122,43 +150,70 @@ impl Inputs {
     pub fn prepare(options: &Options) -> Result<Self> {
         let folder = tempfile::TempDir::with_prefix_in("annal-bench-", &options.scratch)?;
         sh(folder.path(), PREPARE, &[&options.tree.canonicalize()?])?;
-        Ok(Self { folder, noise: noise(GIB, 1) })
+        Ok(Self {
+            folder,
+            noise: noise(GIB, 1),
+        })
     }
 }
 
 pub fn run(options: &Options, chart: Option<&Path>) -> Result<()> {
-    let (inputs, mut table) = (Inputs::prepare(options)?, Table::default());
-    let asked =
-        |workload: &&Workload| options.only.is_empty() || options.only.iter().any(|part| workload.name.contains(part));
+    let inputs = Inputs::prepare(options)?;
+    let mut table = Table::default();
+    let asked = |workload: &&Workload| {
+        options.only.is_empty() || options.only.iter().any(|part| workload.name.contains(part))
+    };
     let needed = |workload: &&Workload| {
-        asked(workload) || WORKLOADS.iter().filter(asked).any(|later| later.after == Some(workload.name))
+        asked(workload)
+            || WORKLOADS
+                .iter()
+                .filter(asked)
+                .any(|later| later.after == Some(workload.name))
     };
     let mut systems = System::peers().to_vec();
+    systems.extend(System::baseline(options));
     systems.push(System::annal("annal", "store"));
     systems.retain(|system| {
-        options.systems.is_empty() || options.systems.iter().any(|start| system.name.starts_with(start))
+        options.systems.is_empty()
+            || options
+                .systems
+                .iter()
+                .any(|start| system.name.starts_with(start))
     });
     let mut peak_bytes = 0;
     for system in (0..options.rounds).flat_map(|_| &systems) {
         let mut instance = Instance::new(system, &options.scratch)?;
         for workload in WORKLOADS.iter().filter(needed) {
             instance.remount()?;
-            table.add(workload.name, system.name, seconds(|| workload.perform(&instance, &inputs))?);
+            table.add(
+                workload.name,
+                system.name,
+                seconds(|| workload.perform(&instance, &inputs))?,
+            );
         }
         instance.measure_memory()?;
-        peak_bytes = peak_bytes.max(instance.peak_bytes);
+        if system.program.is_none() {
+            peak_bytes = peak_bytes.max(instance.peak_bytes);
+        }
     }
     table.print("Seconds", "faster peer ÷ annal", |row| {
-        let peers = ["gocryptfs", "securefs"].iter().filter_map(|peer| table.median(row, peer));
+        let peers = ["gocryptfs", "securefs"]
+            .iter()
+            .filter_map(|peer| table.median(row, peer));
         Some(peers.min_by(f64::total_cmp)? / table.median(row, "annal")?)
     });
     println!("\nannal's peak memory: {} MiB", peak_bytes >> 20);
-    chart.map_or(Ok(()), |path| Ok(std::fs::write(path, crate::chart::draw(&table))?))
+    match chart {
+        Some(path) => Ok(std::fs::write(path, crate::chart::draw(&table))?),
+        None => Ok(()),
+    }
 }
 
 pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut file = File::create(path)?;
-    Ok(bytes.chunks(1 << 20).try_for_each(|chunk| file.write_all(chunk))?)
+    Ok(bytes
+        .chunks(1 << 20)
+        .try_for_each(|chunk| file.write_all(chunk))?)
 }
 
 pub fn read_file(path: &Path, buffer: &mut [u8]) -> Result<()> {
@@ -184,7 +239,8 @@ fn random_offsets(seed: u64) -> impl Iterator<Item = usize> {
 }
 
 fn random_reads(root: &Path, inputs: &Inputs) -> Result<()> {
-    let (file, mut page) = (File::open(root.join("big"))?, [0; PAGE]);
+    let file = File::open(root.join("big"))?;
+    let mut page = [0; PAGE];
     for offset in random_offsets(2) {
         file.read_exact_at(&mut page, offset as u64)?;
         if page != inputs.noise[offset..offset + PAGE] {
@@ -197,7 +253,9 @@ fn random_reads(root: &Path, inputs: &Inputs) -> Result<()> {
 fn random_writes(root: &Path, inputs: &Inputs) -> Result<()> {
     let file = File::options().write(true).open(root.join("big"))?;
     let mut pages = random_offsets(3).zip(random_offsets(4));
-    Ok(pages.try_for_each(|(to, from)| file.write_all_at(&inputs.noise[from..from + PAGE], to as u64))?)
+    Ok(pages.try_for_each(|(to, from)| {
+        file.write_all_at(&inputs.noise[from..from + PAGE], to as u64)
+    })?)
 }
 
 fn syncing_writers(root: &Path, inputs: &Inputs) -> Result<()> {
@@ -211,7 +269,11 @@ fn syncing_writers(root: &Path, inputs: &Inputs) -> Result<()> {
             .try_for_each(|page| file.write_all(page).and_then(|()| file.sync_data()))
     };
     std::thread::scope(|scope| {
-        let writers: Vec<_> = (0..8).map(|writer| scope.spawn(move || write(writer))).collect();
-        Ok(writers.into_iter().try_for_each(|writer| writer.join().expect("it does not panic"))?)
+        let writers: Vec<_> = (0..8)
+            .map(|writer| scope.spawn(move || write(writer)))
+            .collect();
+        Ok(writers
+            .into_iter()
+            .try_for_each(|writer| writer.join().expect("it does not panic"))?)
     })
 }

@@ -1,8 +1,8 @@
 //! Any pattern, at any costs: Wu and Manber's method on Glushkov's automaton.
 //!
-//! Each class or assertion of the pattern is a *position*, and position 0 is the start. For each cost up to the limit, a
-//! set of bits holds the positions that the text so far can have led to. Most positions are followed by the next one,
-//! which a shift does for all at once.
+//! Each class or assertion of the pattern is a *position*, and position 0 is the start. For each
+//! cost up to the limit, a set of bits holds the positions that the text so far can have led to.
+//! Most positions are followed by the next one, which a shift does for all at once.
 
 use regex_syntax::hir::Look;
 
@@ -33,7 +33,8 @@ enum Mask {
     Editable,
     /// A character may be inserted after it.
     Stays,
-    /// It is reached only by an insertion. One follows each exact part, within which there are none.
+    /// It is reached only by an insertion. One follows each exact part, within which there are
+    /// none.
     Gap,
     Accepts,
 }
@@ -69,7 +70,12 @@ fn insert(set: &mut [u64], position: usize) {
 
 /// Its positions, and about how many of them jump.
 fn count(node: &Node) -> (usize, usize) {
-    let all = |parts: &[Node]| parts.iter().map(count).fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
+    let all = |parts: &[Node]| {
+        parts
+            .iter()
+            .map(count)
+            .fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1))
+    };
     let (own, (positions, jumps)) = match node {
         Node::Class(_) | Node::Look(_) => return (1, 0),
         Node::Sequence(parts) => return all(parts),
@@ -81,7 +87,10 @@ fn count(node: &Node) -> (usize, usize) {
 }
 
 fn words_for(positions: usize) -> usize {
-    [1, 2, 4, 16].into_iter().find(|words| words * 64 >= positions).unwrap_or(64)
+    [1, 2, 4, 16]
+        .into_iter()
+        .find(|words| words * 64 >= positions)
+        .unwrap_or(64)
 }
 
 /// About how many steps a character can take.
@@ -92,14 +101,26 @@ pub(crate) fn worst_steps(tree: &Node, errors: u8) -> usize {
 
 impl<'a> Builder<'a> {
     fn position(&mut self, masks: &[Mask]) -> Fragment {
-        masks.iter().for_each(|mask| insert(&mut self.masks[*mask as usize], self.positions));
+        for mask in masks.iter() {
+            insert(&mut self.masks[*mask as usize], self.positions);
+        }
         self.positions += 1;
-        Fragment { first: vec![self.positions - 1], last: vec![self.positions - 1], may_be_empty: false }
+        Fragment {
+            first: vec![self.positions - 1],
+            last: vec![self.positions - 1],
+            may_be_empty: false,
+        }
     }
 
     fn link(&mut self, sources: &[usize], targets: &[usize]) {
-        for (source, target) in sources.iter().flat_map(|source| targets.iter().map(move |target| (*source, *target))) {
-            let mask = [Mask::Loops, Mask::Steps].get(target.wrapping_sub(source)).copied().unwrap_or(Mask::Jumps);
+        for (source, target) in sources
+            .iter()
+            .flat_map(|source| targets.iter().map(move |target| (*source, *target)))
+        {
+            let mask = [Mask::Loops, Mask::Steps]
+                .get(target.wrapping_sub(source))
+                .copied()
+                .unwrap_or(Mask::Jumps);
             insert(&mut self.masks[mask as usize], source);
             insert(&mut self.follows[source * self.words..], target);
         }
@@ -107,23 +128,43 @@ impl<'a> Builder<'a> {
 
     fn join(&mut self, mut before: Fragment, mut after: Fragment) -> Fragment {
         self.link(&before.last, &after.first);
-        before.first.extend(after.first.iter().filter(|_| before.may_be_empty));
-        after.last.extend(before.last.iter().filter(|_| after.may_be_empty));
-        Fragment { first: before.first, last: after.last, may_be_empty: before.may_be_empty && after.may_be_empty }
+        before
+            .first
+            .extend(after.first.iter().filter(|_| before.may_be_empty));
+        after
+            .last
+            .extend(before.last.iter().filter(|_| after.may_be_empty));
+        Fragment {
+            first: before.first,
+            last: after.last,
+            may_be_empty: before.may_be_empty && after.may_be_empty,
+        }
     }
 
     fn add(&mut self, node: &'a Node, is_exact: bool) -> Fragment {
-        let empty = |may_be_empty| Fragment { first: Vec::new(), last: Vec::new(), may_be_empty };
+        let empty = |may_be_empty| Fragment {
+            first: Vec::new(),
+            last: Vec::new(),
+            may_be_empty,
+        };
         match node {
             Node::Class(class) => {
                 self.classes.push((self.positions, class));
-                self.position(if is_exact { &[] } else { &[Mask::Editable, Mask::Stays] })
+                self.position(if is_exact {
+                    &[]
+                } else {
+                    &[Mask::Editable, Mask::Stays]
+                })
             }
             Node::Look(look) => {
-                let known = self.looks.iter().position(|(known, _)| known == look).unwrap_or_else(|| {
-                    self.looks.push((*look, vec![0; self.words]));
-                    self.looks.len() - 1
-                });
+                let known = self
+                    .looks
+                    .iter()
+                    .position(|(known, _)| known == look)
+                    .unwrap_or_else(|| {
+                        self.looks.push((*look, vec![0; self.words]));
+                        self.looks.len() - 1
+                    });
                 insert(&mut self.looks[known].1, self.positions);
                 self.position(if is_exact { &[] } else { &[Mask::Stays] })
             }
@@ -135,17 +176,30 @@ impl<'a> Builder<'a> {
                 let one = self.add(part, is_exact);
                 all.first.extend(one.first);
                 all.last.extend(one.last);
-                Fragment { may_be_empty: all.may_be_empty || one.may_be_empty, ..all }
+                Fragment {
+                    may_be_empty: all.may_be_empty || one.may_be_empty,
+                    ..all
+                }
             }),
-            Node::Optional(inner) => Fragment { may_be_empty: true, ..self.add(inner, is_exact) },
+            Node::Optional(inner) => Fragment {
+                may_be_empty: true,
+                ..self.add(inner, is_exact)
+            },
             Node::Repeated(inner) => {
                 let fragment = self.add(inner, is_exact);
                 self.link(&fragment.last, &fragment.first);
                 fragment
             }
             Node::Exact(inner) => {
-                let (exact, gap) = (self.add(inner, true), self.position(&[Mask::Gap, Mask::Stays]));
-                self.join(exact, Fragment { may_be_empty: true, ..gap })
+                let exact = self.add(inner, true);
+                let gap = self.position(&[Mask::Gap, Mask::Stays]);
+                self.join(
+                    exact,
+                    Fragment {
+                        may_be_empty: true,
+                        ..gap
+                    },
+                )
             }
         }
     }
@@ -168,70 +222,140 @@ impl Automaton {
             classes: Vec::new(),
             looks: Vec::new(),
         };
-        let (start, pattern) = (builder.position(&[Mask::Stays]), builder.add(tree, false));
+        let start = builder.position(&[Mask::Stays]);
+        let pattern = builder.add(tree, false);
         let whole = builder.join(start, pattern);
-        let Builder { mut masks, follows, classes, looks, .. } = builder;
-        whole.last.iter().for_each(|position| insert(&mut masks[Mask::Accepts as usize], *position));
-        Self { alphabet: Alphabet::new(&classes, words), words, masks, follows, looks, costs }
+        let Builder {
+            mut masks,
+            follows,
+            classes,
+            looks,
+            ..
+        } = builder;
+        for position in whole.last.iter() {
+            insert(&mut masks[Mask::Accepts as usize], *position);
+        }
+        Self {
+            alphabet: Alphabet::new(&classes, words),
+            words,
+            masks,
+            follows,
+            looks,
+            costs,
+        }
     }
 
-    /// Tells `ended` of each place where a match ends, with its least cost, for as long as that returns true.
-    pub fn run(&self, record: &[u8], reading: Reading, errors: u8, ended: &mut dyn FnMut(usize, u8) -> bool) {
+    /// Tells `ended` of each place where a match ends, with its least cost, for as long as that
+    /// returns true.
+    pub fn run(
+        &self,
+        record: &[u8],
+        reading: Reading,
+        errors: u8,
+        ended: &mut dyn FnMut(usize, u8) -> bool,
+    ) {
         let levels = usize::from(errors) + 1;
         let is_simple = self.words == 1 && self.looks.is_empty() && self.costs == Costs::default();
         // With the sizes and costs known to the compiler, the usual cases run in registers.
         match (self.words, levels) {
-            (_, 1) if is_simple => self.run_in::<1, true>(&mut [Default::default(); 1], record, reading, ended),
-            (_, 2) if is_simple => self.run_in::<1, true>(&mut [Default::default(); 2], record, reading, ended),
-            (_, 3) if is_simple => self.run_in::<1, true>(&mut [Default::default(); 3], record, reading, ended),
-            (_, 4) if is_simple => self.run_in::<1, true>(&mut [Default::default(); 4], record, reading, ended),
-            (1, _) => self.run_in::<1, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended),
-            (2, _) => self.run_in::<2, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended),
-            (4, _) => self.run_in::<4, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended),
-            (16, _) => self.run_in::<16, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended),
+            (_, 1) if is_simple => {
+                self.run_in::<1, true>(&mut [Default::default(); 1], record, reading, ended)
+            }
+            (_, 2) if is_simple => {
+                self.run_in::<1, true>(&mut [Default::default(); 2], record, reading, ended)
+            }
+            (_, 3) if is_simple => {
+                self.run_in::<1, true>(&mut [Default::default(); 3], record, reading, ended)
+            }
+            (_, 4) if is_simple => {
+                self.run_in::<1, true>(&mut [Default::default(); 4], record, reading, ended)
+            }
+            (1, _) => {
+                self.run_in::<1, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended)
+            }
+            (2, _) => {
+                self.run_in::<2, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended)
+            }
+            (4, _) => {
+                self.run_in::<4, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended)
+            }
+            (16, _) => {
+                self.run_in::<16, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended)
+            }
             _ => self.run_in::<64, false>(&mut vec![[[0; _]; 2]; levels], record, reading, ended),
         }
     }
 
-    /// Each of the `levels` has the positions that are reached at its cost, and those that may follow them.
+    /// Each of the `levels` has the positions that are reached at its cost, and those that may
+    /// follow them.
     #[inline(always)]
     fn run_in<const WORDS: usize, const IS_SIMPLE: bool>(
         &self,
         levels: &mut [[[u64; WORDS]; 2]],
         record: &[u8],
-        Reading { from: mut at, is_backward, is_anchored, patience }: Reading,
+        Reading {
+            from: mut at,
+            is_backward,
+            is_anchored,
+            patience,
+        }: Reading,
         ended: &mut dyn FnMut(usize, u8) -> bool,
     ) {
         let [steps, loops, jumps, editable, stays, gap, accepts]: [[u64; WORDS]; 7] =
             self.masks.each_ref().map(|mask| mask.as_chunks().0[0]);
-        let Costs { insertion, deletion, substitution } = if IS_SIMPLE { Costs::default() } else { self.costs };
-        let (nothing, rows) = ([[0; WORDS]; 2], self.follows.as_chunks::<WORDS>().0);
+        let Costs {
+            insertion,
+            deletion,
+            substitution,
+        } = if IS_SIMPLE {
+            Costs::default()
+        } else {
+            self.costs
+        };
+        let nothing = [[0; WORDS]; 2];
+        let rows = self.follows.as_chunks::<WORDS>().0;
         let cheaper = |levels: &[_], level: usize, cost: u8| {
-            level.checked_sub(cost.into()).map_or(nothing, |level| levels[level])
+            level
+                .checked_sub(cost.into())
+                .map_or(nothing, |level| levels[level])
         };
         let follow = |set: &[u64; WORDS]| {
-            let carry = |word: usize| word.checked_sub(1).map_or(0, |lower| (set[lower] & steps[lower]) >> 63);
-            let mut next = combine(|word| (set[word] & steps[word]) << 1 | carry(word) | set[word] & loops[word]);
+            let carry = |word: usize| {
+                word.checked_sub(1)
+                    .map_or(0, |lower| (set[lower] & steps[lower]) >> 63)
+            };
+            let mut next = combine(|word| {
+                (set[word] & steps[word]) << 1 | carry(word) | set[word] & loops[word]
+            });
             for word in 0..WORDS {
                 let mut jumping = set[word] & jumps[word];
                 while jumping != 0 {
                     let row = &rows[word * 64 + jumping.trailing_zeros() as usize];
-                    (next, jumping) = (combine::<WORDS>(|word| next[word] | row[word]), jumping & (jumping - 1));
+                    next = combine::<WORDS>(|word| next[word] | row[word]);
+                    jumping = jumping & (jumping - 1);
                 }
             }
             next
         };
-        let meets = |a: &[u64; WORDS], b: &[u64; WORDS]| (0..WORDS).fold(0, |any, word| any | a[word] & b[word]) != 0;
-        let (mut start, mut last_end) = (1, None);
+        let meets = |a: &[u64; WORDS], b: &[u64; WORDS]| {
+            (0..WORDS).fold(0, |any, word| any | a[word] & b[word]) != 0
+        };
+        let mut start = 1;
+        let mut last_end = None;
         loop {
             let mut holding = [0; WORDS];
-            for (_, set) in self.looks.iter().filter(|(look, _)| !IS_SIMPLE && text::holds(*look, record, at)) {
+            for (_, set) in self
+                .looks
+                .iter()
+                .filter(|(look, _)| !IS_SIMPLE && text::holds(*look, record, at))
+            {
                 holding = combine(|word| holding[word] | set[word]);
             }
             // What is reached without reading: by a deletion, or by an assertion that holds here.
             for level in 0..levels.len() {
                 let [_, deleted] = cheaper(levels, level, deletion);
-                let mut reached = combine(|word| levels[level][0][word] | deleted[word] & editable[word]);
+                let mut reached =
+                    combine(|word| levels[level][0][word] | deleted[word] & editable[word]);
                 reached[0] |= start;
                 let mut next = follow(&reached);
                 while !IS_SIMPLE && meets(&next, &combine(|word| holding[word] & !reached[word])) {
@@ -242,7 +366,10 @@ impl Automaton {
             }
             let [widest, _] = levels[levels.len() - 1];
             if meets(&widest, &accepts) {
-                let cost = levels.iter().filter(|[reached, _]| !meets(reached, &accepts)).count();
+                let cost = levels
+                    .iter()
+                    .filter(|[reached, _]| !meets(reached, &accepts))
+                    .count();
                 if !ended(at, cost as u8) {
                     return;
                 }
@@ -250,12 +377,21 @@ impl Automaton {
             } else if last_end.is_some_and(|end| at.abs_diff(end) > patience) {
                 return;
             }
-            let read = if is_backward { text::last(&record[..at]) } else { text::first(&record[at..]) };
-            let Some((symbol, bytes)) = read.filter(|_| !is_anchored || meets(&widest, &widest)) else { return };
-            (at, start) = (if is_backward { at - bytes } else { at + bytes }, u64::from(!is_anchored));
+            let read = if is_backward {
+                text::last(&record[..at])
+            } else {
+                text::first(&record[at..])
+            };
+            let Some((symbol, bytes)) = read.filter(|_| !is_anchored || meets(&widest, &widest))
+            else {
+                return;
+            };
+            at = if is_backward { at - bytes } else { at + bytes };
+            start = u64::from(!is_anchored);
             let takes = self.alphabet.set::<WORDS>(symbol);
             for level in (0..levels.len()).rev() {
-                let ([_, next], [_, substituted]) = (levels[level], cheaper(levels, level, substitution));
+                let [_, next] = levels[level];
+                let [_, substituted] = cheaper(levels, level, substitution);
                 let [stayed, left] = cheaper(levels, level, insertion);
                 levels[level][0] = combine(|word| {
                     let inserted = stayed[word] & stays[word] | left[word] & gap[word];

@@ -6,12 +6,14 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use encoding_rs::Encoding;
+
 use crate::Search;
 
 pub(crate) const BLOCK_BYTES: usize = 256 << 10;
 /// A delimiter that is longer may be missed where two reads meet.
 const MAX_DELIMITER_BYTES: usize = 4096;
-const UTF8_MARK: &[u8] = b"\xef\xbb\xbf";
+const LONGEST_MARK_BYTES: usize = 3;
 
 #[derive(Default)]
 pub(crate) struct Block {
@@ -33,7 +35,8 @@ impl Block {
     pub fn record_at(&self, at: usize) -> Range<usize> {
         let text = self.text();
         let Some(starts) = &self.starts else {
-            let end = memchr::memchr(b'\n', &text[at..]).map_or(text.len(), |newline| at + newline + 1);
+            let end =
+                memchr::memchr(b'\n', &text[at..]).map_or(text.len(), |newline| at + newline + 1);
             return memchr::memrchr(b'\n', &text[..at]).map_or(0, |newline| newline + 1)..end;
         };
         let next = starts.partition_point(|start| *start <= at);
@@ -41,13 +44,12 @@ impl Block {
     }
 }
 
-pub(crate) fn is_utf16(start: &[u8]) -> bool {
-    matches!(start, [0xff, 0xfe, ..] | [0xfe, 0xff, ..])
-}
-
 /// As UTF-8 without its byte order mark, if it has one. Otherwise it stays as it is.
 pub fn decoded(reader: impl Read) -> impl Read {
-    encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(reader)
+    encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(reader)
 }
 
 pub(crate) struct Blocks<'a> {
@@ -62,7 +64,8 @@ pub(crate) struct Blocks<'a> {
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// What has been read of the next record. After the first block it starts with a byte of the one before.
+    /// What has been read of the next record. After the first block it starts with a byte of the
+    /// one before.
     rest: Vec<u8>,
     has_begun: bool,
     read_bytes: u64,
@@ -76,17 +79,25 @@ pub(crate) struct Part {
 }
 
 impl Search<'_> {
-    /// As in grep, a zero byte ends a line of a binary file, which may have no other line ends. Returns whether it has one.
+    /// As in grep, a zero byte ends a line of a binary file, which may have no other line ends.
+    /// Returns whether it has one.
     pub(crate) fn end_lines_at_zeros(&self, bytes: &mut [u8]) -> bool {
         let is_binary = !self.is_text && memchr::memchr(0, bytes).is_some();
         if is_binary {
-            bytes.iter_mut().for_each(|byte| *byte = if *byte == 0 { b'\n' } else { *byte });
+            for byte in bytes.iter_mut() {
+                *byte = if *byte == 0 { b'\n' } else { *byte };
+            }
         }
         is_binary
     }
 
     fn require_short(&self, record_bytes: usize) -> io::Result<()> {
-        let cause = || format!("it has a line or record of more than {} MiB", self.max_record_bytes >> 20);
+        let cause = || {
+            format!(
+                "it has a line or record of more than {} MiB",
+                self.max_record_bytes >> 20
+            )
+        };
         if record_bytes > self.max_record_bytes {
             Err(io::Error::new(ErrorKind::FileTooLarge, cause()))
         } else {
@@ -97,16 +108,22 @@ impl Search<'_> {
 
 impl Part {
     pub fn read(self, search: &Search, mut buffer: Vec<u8>) -> io::Result<Block> {
-        let (mut filled, mut is_binary) = (0, false);
+        let mut filled = 0;
+        let mut is_binary = false;
         loop {
             let wanted = (BLOCK_BYTES + 1024).max(filled + filled / 4);
             buffer.resize(buffer.len().max(wanted), 0);
-            let (known, read) =
-                (filled, self.file.read_at(&mut buffer[filled..wanted], self.offset - 1 + filled as u64)?);
+            let known = filled;
+            let read = self
+                .file
+                .read_at(&mut buffer[filled..wanted], self.offset - 1 + filled as u64)?;
             filled += read;
             is_binary |= search.end_lines_at_zeros(&mut buffer[known..filled]);
-            let after_newline = |from: usize, to: usize| Some(from + memchr::memchr(b'\n', buffer.get(from..to)?)? + 1);
-            let end = after_newline(known.max(BLOCK_BYTES), filled).or((read == 0).then_some(filled));
+            let after_newline = |from: usize, to: usize| {
+                Some(from + memchr::memchr(b'\n', buffer.get(from..to)?)? + 1)
+            };
+            let end =
+                after_newline(known.max(BLOCK_BYTES), filled).or((read == 0).then_some(filled));
             let records = match (after_newline(0, filled.min(BLOCK_BYTES)), end) {
                 (Some(start), Some(end)) => start..end,
                 (None, _) if read == 0 || filled >= BLOCK_BYTES => 0..0,
@@ -115,7 +132,13 @@ impl Part {
                     continue;
                 }
             };
-            return Ok(Block { buffer, records, starts: None, is_binary, is_last: self.is_last });
+            return Ok(Block {
+                buffer,
+                records,
+                starts: None,
+                is_binary,
+                is_last: self.is_last,
+            });
         }
     }
 }
@@ -123,10 +146,18 @@ impl Part {
 impl Blocks<'_> {
     /// The next part, if the rest can be read in parts. That is known after the first block.
     pub fn next_part(&mut self) -> Option<Part> {
-        let (file, size) = self.file.as_ref().filter(|_| self.search.matcher.delimiter.is_none())?;
-        let offset = self.state.read_bytes - std::mem::take(&mut self.state.rest).len().saturating_sub(1) as u64;
+        let (file, size) = self
+            .file
+            .as_ref()
+            .filter(|_| self.search.matcher.delimiter.is_none())?;
+        let offset = self.state.read_bytes
+            - std::mem::take(&mut self.state.rest).len().saturating_sub(1) as u64;
         self.state.read_bytes = offset + BLOCK_BYTES as u64;
-        Some(Part { file: file.clone(), offset, is_last: self.state.read_bytes >= *size })
+        Some(Part {
+            file: file.clone(),
+            offset,
+            is_last: self.state.read_bytes >= *size,
+        })
     }
 
     /// Reads at least once. Returns false at the end.
@@ -137,11 +168,15 @@ impl Blocks<'_> {
         while *filled < buffer.len() {
             match self.reader.read(&mut buffer[*filled..]) {
                 Ok(0) => return Ok(false),
-                Ok(bytes) => (*filled, self.state.read_bytes) = (*filled + bytes, self.state.read_bytes + bytes as u64),
+                Ok(bytes) => {
+                    *filled += bytes;
+                    self.state.read_bytes += bytes as u64;
+                }
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) => return Err(error),
             }
-            let may_be_a_mark = !self.state.has_begun && *filled < UTF8_MARK.len() && buffer[0] >= UTF8_MARK[0];
+            let may_be_a_mark =
+                !self.state.has_begun && *filled < LONGEST_MARK_BYTES && !buffer[0].is_ascii();
             if self.is_live && !may_be_a_mark {
                 break;
             }
@@ -152,40 +187,52 @@ impl Blocks<'_> {
     /// Like [`Self::read`], and it obeys a byte order mark.
     fn read_text(&mut self, buffer: &mut Vec<u8>, filled: &mut usize) -> io::Result<bool> {
         let has_more = self.read(buffer, filled)?;
-        if std::mem::replace(&mut self.state.has_begun, true) {
+        let is_first = !std::mem::replace(&mut self.state.has_begun, true);
+        if !is_first || Encoding::for_bom(&buffer[..*filled]).is_none() {
             return Ok(has_more);
-        } else if is_utf16(&buffer[..*filled]) {
-            let (start, rest) =
-                (buffer[..std::mem::take(filled)].to_vec(), std::mem::replace(&mut self.reader, Box::new(io::empty())));
-            (self.reader, self.file) = (Box::new(decoded(Cursor::new(start).chain(rest))), None);
-            return self.read(buffer, filled);
-        } else if buffer[..*filled].starts_with(UTF8_MARK) {
-            buffer.copy_within(UTF8_MARK.len()..*filled, 0);
-            *filled -= UTF8_MARK.len();
         }
-        Ok(has_more)
+        // Offsets in the decoded text are not the file's, so threads can no longer each read a
+        // part.
+        self.file = None;
+        let start = Cursor::new(buffer[..std::mem::take(filled)].to_vec());
+        let rest = std::mem::replace(&mut self.reader, Box::new(io::empty()));
+        self.reader = Box::new(decoded(start.chain(rest)));
+        self.read(buffer, filled)
     }
 
     pub fn next(&mut self, mut buffer: Vec<u8>) -> io::Result<Block> {
         let rest = std::mem::take(&mut self.state.rest);
-        let (start, mut filled) = (rest.len().min(1), rest.len());
+        let start = rest.len().min(1);
+        let mut filled = rest.len();
         buffer.resize(buffer.len().max(filled), 0);
         buffer[..filled].copy_from_slice(&rest);
-        let (mut starts, mut searched, mut is_binary) = (vec![0], start, false);
+        let mut starts = vec![0];
+        let mut searched = start;
+        let mut is_binary = false;
         loop {
             let known = filled;
             let is_last = !self.read_text(&mut buffer, &mut filled)?;
             is_binary |= self.search.end_lines_at_zeros(&mut buffer[known..filled]);
-            let lines_end = memchr::memrchr(b'\n', &buffer[known..filled]).map(|newline| known + newline + 1);
+            let lines_end =
+                memchr::memrchr(b'\n', &buffer[known..filled]).map(|newline| known + newline + 1);
             let end = match &self.search.matcher.delimiter {
                 None => lines_end.unwrap_or(start),
                 Some((regex, ends_record)) => {
                     // A match that touches the end of what has come may yet grow, or fail.
-                    let settled = lines_end.unwrap_or(0).max(filled.saturating_sub(MAX_DELIMITER_BYTES));
-                    let found = regex.find_iter(regex_automata::Input::new(&buffer[..filled]).range(searched..));
+                    let settled = lines_end
+                        .unwrap_or(0)
+                        .max(filled.saturating_sub(MAX_DELIMITER_BYTES));
+                    let found = regex
+                        .find_iter(regex_automata::Input::new(&buffer[..filled]).range(searched..));
                     for found in found.take_while(|found| is_last || found.end() < settled) {
-                        let edge = if *ends_record { found.end() } else { found.start() } - start;
-                        starts.extend((starts.last() < Some(&edge)).then_some(edge));
+                        let edge = if *ends_record {
+                            found.end()
+                        } else {
+                            found.start()
+                        } - start;
+                        if starts.last() < Some(&edge) {
+                            starts.push(edge);
+                        }
                         searched = found.end();
                     }
                     searched = searched.max(filled.saturating_sub(2 * MAX_DELIMITER_BYTES));
@@ -196,7 +243,13 @@ impl Blocks<'_> {
                 let end = if is_last { filled } else { end };
                 self.state.rest = buffer[end.saturating_sub(1)..filled].to_vec();
                 let starts = self.search.matcher.delimiter.is_some().then_some(starts);
-                return Ok(Block { buffer, records: start..end, starts, is_binary, is_last });
+                return Ok(Block {
+                    buffer,
+                    records: start..end,
+                    starts,
+                    is_binary,
+                    is_last,
+                });
             }
             self.search.require_short(filled)?;
         }

@@ -1,4 +1,5 @@
-//! Eight words as one vector, for each kind of processor. Compilers do not reliably find that out by themselves.
+//! Eight words as one vector, for each kind of processor. Compilers do not reliably find that out
+//! by themselves.
 
 pub(crate) const LANES: usize = 8;
 
@@ -14,7 +15,8 @@ pub(crate) trait Lanes: Copy {
     fn planes(bytes: &[u8; 64]) -> [u64; 8];
 }
 
-/// Work that can be done with any of them. It must be inlined, to be compiled for their instructions.
+/// Work that can be done with any of them. It must be inlined, to be compiled for their
+/// instructions.
 pub(crate) trait Work {
     fn run<L: Lanes>(self);
 }
@@ -46,9 +48,18 @@ impl Lanes for [u64; LANES] {
 
     fn planes(bytes: &[u8; 64]) -> [u64; 8] {
         // The product has the lowest bit of each byte in its highest byte.
-        let gather = |word: u64| (word & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56;
-        let words = bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
-        std::array::from_fn(|bit| words.clone().rfold(0, |plane, word| plane << 8 | gather(word >> bit)))
+        let gather =
+            |word: u64| (word & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+        let words = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|word| u64::from_le_bytes(*word));
+        std::array::from_fn(|bit| {
+            words
+                .clone()
+                .rfold(0, |plane, word| plane << 8 | gather(word >> bit))
+        })
     }
 }
 
@@ -58,7 +69,10 @@ pub(crate) fn paths<W: Work>() -> impl Iterator<Item = fn(W)> {
     let vectorised = x86::paths();
     #[cfg(not(target_arch = "x86_64"))]
     let vectorised = [None];
-    vectorised.into_iter().flatten().chain([W::run::<[u64; LANES]> as fn(W)])
+    vectorised
+        .into_iter()
+        .flatten()
+        .chain([W::run::<[u64; LANES]> as fn(W)])
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -80,9 +94,14 @@ mod x86 {
             work.run::<Avx2>()
         }
 
-        // SAFETY: each is offered only if the processor has the instructions that it was compiled for.
-        let [avx512, avx2]: [fn(W); 2] = [|work| unsafe { avx512(work) }, |work| unsafe { avx2(work) }];
-        [is_x86_feature_detected!("avx512bw").then_some(avx512), is_x86_feature_detected!("avx2").then_some(avx2)]
+        // SAFETY: each is offered only if the processor has the instructions that it was compiled
+        // for.
+        let [avx512, avx2]: [fn(W); 2] =
+            [|work| unsafe { avx512(work) }, |work| unsafe { avx2(work) }];
+        [
+            is_x86_feature_detected!("avx512bw").then_some(avx512),
+            is_x86_feature_detected!("avx2").then_some(avx2),
+        ]
     }
 
     #[derive(Clone, Copy)]
@@ -91,8 +110,8 @@ mod x86 {
     #[derive(Clone, Copy)]
     struct Avx2([__m256i; 2]);
 
-    // SAFETY: the two types are named only in the functions above, so their instructions are there. They, eight words and
-    // 64 bytes all have one size, and any bits are a value of each.
+    // SAFETY: the two types are named only in the functions above, so their instructions are there.
+    // They, eight words and 64 bytes all have one size, and any bits are a value of each.
     macro_rules! lanes {
         ($type:ident, [$($part:tt),*], $and:ident, $or:ident, $and_not:ident, $add:ident, $add_bytes:ident, $top_bits:expr) => {
             impl Lanes for $type {

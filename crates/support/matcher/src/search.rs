@@ -1,7 +1,8 @@
 //! Searching many sources on several threads, with the results in order.
 //!
-//! A thread reads the next block of the earliest source that has one to give, or else opens the next source, and then
-//! scans what it has read while that is still in its cache. Whoever finishes the block that is due reports it.
+//! A thread reads the next block of the earliest source that has one to give, or else opens the
+//! next source, and then scans what it has read while that is still in its cache. Whoever finishes
+//! the block that is due reports it.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -81,7 +82,7 @@ struct Shared<'a, T, I, S> {
     buffers: Vec<Vec<u8>>,
 }
 
-struct Crew<'a, T, I, S, O> {
+struct Pool<'a, T, I, S, O> {
     search: Search<'a>,
     shared: Mutex<Shared<'a, T, I, S>>,
     changed: Condvar,
@@ -90,7 +91,9 @@ struct Crew<'a, T, I, S, O> {
 
 impl<'a> Search<'a> {
     pub fn new(matcher: &'a Matcher) -> Self {
-        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(8);
+        let threads = std::thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(8);
         Self {
             matcher,
             inverts: false,
@@ -106,7 +109,8 @@ impl<'a> Search<'a> {
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.abandoned.is_some_and(|abandoned| abandoned.load(Ordering::Relaxed))
+        self.abandoned
+            .is_some_and(|abandoned| abandoned.load(Ordering::Relaxed))
     }
 
     pub fn run<T: Send + Sync>(
@@ -125,10 +129,17 @@ impl<'a> Search<'a> {
             is_stopped: false,
             buffers: Vec::new(),
         };
-        let crew = Crew { search: self, shared: Mutex::new(shared), changed: Condvar::new(), open };
+        let pool = Pool {
+            search: self,
+            shared: Mutex::new(shared),
+            changed: Condvar::new(),
+            open,
+        };
         std::thread::scope(|scope| {
-            (1..self.threads).for_each(|_| _ = std::thread::Builder::new().spawn_scoped(scope, || crew.work()));
-            crew.work();
+            for _ in 1..self.threads {
+                let _ = std::thread::Builder::new().spawn_scoped(scope, || pool.work());
+            }
+            pool.work();
         });
     }
 }
@@ -139,15 +150,19 @@ impl<'a, T, I, S> Shared<'a, T, I, S> {
     }
 }
 
-impl<'a, T, I, S, O> Crew<'a, T, I, S, O>
+impl<'a, T, I, S, O> Pool<'a, T, I, S, O>
 where
     I: Iterator<Item = T>,
     S: FnMut(&T, Event) -> Flow,
     O: Fn(&T) -> io::Result<Source<'a>>,
 {
     fn work(&self) {
-        let (shared, mut idle_turns) = (&mut self.shared.lock(), 0);
-        while !(shared.is_stopped || self.search.is_abandoned() || shared.has_all && shared.jobs.is_empty()) {
+        let shared = &mut self.shared.lock();
+        let mut idle_turns = 0;
+        while !(shared.is_stopped
+            || self.search.is_abandoned()
+            || shared.has_all && shared.jobs.is_empty())
+        {
             if self.report(shared) || self.read_on(shared) || self.open_next(shared) {
                 self.changed.notify_all();
                 idle_turns = 0;
@@ -161,20 +176,37 @@ where
     }
 
     fn has_room(&self, shared: &Shared<'a, T, I, S>) -> bool {
-        shared.jobs.iter().map(|job| job.results.len()).sum::<usize>() < BLOCKS_AHEAD * self.search.threads
+        shared
+            .jobs
+            .iter()
+            .map(|job| job.results.len())
+            .sum::<usize>()
+            < BLOCKS_AHEAD * self.search.threads
     }
 
     fn report(&self, shared: &mut MutexGuard<Shared<'a, T, I, S>>) -> bool {
-        let is_ready = shared.jobs.front().is_some_and(|job| matches!(job.results.front(), Some(Some(_))));
-        let Some((mut sink, mut reporter)) = shared.sink.take_if(|_| is_ready) else { return false };
-        let (input, result) = (shared.jobs[0].input.clone(), shared.jobs[0].results[0].take().expect("it is ready"));
+        let is_ready = shared
+            .jobs
+            .front()
+            .is_some_and(|job| matches!(job.results.front(), Some(Some(_))));
+        let Some((mut sink, mut reporter)) = shared.sink.take_if(|_| is_ready) else {
+            return false;
+        };
+        let input = shared.jobs[0].input.clone();
+        let result = shared.jobs[0].results[0].take().expect("it is ready");
         let (flow, buffer) = MutexGuard::unlocked(shared, || {
             let (end, buffer) = match result {
                 Err(error) => (Err(error), Vec::new()),
                 Ok(scanned) => {
                     let mut report = || {
-                        reporter.report(&self.search, &scanned, &mut |record| sink(&input, Event::Record(record)))?;
-                        if scanned.block.is_last { Flow::Break(Stop::Source) } else { sink(&input, Event::Pause) }
+                        reporter.report(&self.search, &scanned, &mut |record| {
+                            sink(&input, Event::Record(record))
+                        })?;
+                        if scanned.block.is_last {
+                            Flow::Break(Stop::Source)
+                        } else {
+                            sink(&input, Event::Pause)
+                        }
                     };
                     match report() {
                         Flow::Break(Stop::Source) => (Ok(()), scanned.block.buffer),
@@ -182,47 +214,72 @@ where
                     }
                 }
             };
-            (Flow::Break(sink(&input, Event::End(end)).break_value().unwrap_or(Stop::Source)), buffer)
+            (
+                Flow::Break(
+                    sink(&input, Event::End(end))
+                        .break_value()
+                        .unwrap_or(Stop::Source),
+                ),
+                buffer,
+            )
         });
         shared.jobs[0].results.pop_front();
         shared.jobs[0].reported += 1;
         if let Flow::Break(stop) = flow {
             shared.jobs.pop_front();
-            (shared.due, shared.is_stopped, reporter) = (shared.due + 1, stop == Stop::All, Reporter::default());
+            shared.due += 1;
+            shared.is_stopped = stop == Stop::All;
+            reporter = Reporter::default();
         }
-        shared.buffers.extend(Some(buffer).filter(|buffer| buffer.len() <= 2 * BLOCK_BYTES));
+        shared
+            .buffers
+            .extend(Some(buffer).filter(|buffer| buffer.len() <= 2 * BLOCK_BYTES));
         shared.sink = Some((sink, reporter));
         true
     }
 
     fn read_on(&self, shared: &mut MutexGuard<Shared<'a, T, I, S>>) -> bool {
-        let (has_room, due) = (self.has_room(shared), shared.due);
+        let has_room = self.has_room(shared);
+        let due = shared.due;
         let Some((number, mut blocks)) = shared.jobs.iter_mut().find_map(|job| {
             let is_awaited = job.number == due && job.results.is_empty();
-            Some((job.number, job.blocks.take_if(|blocks| is_awaited || (has_room && !blocks.is_live))?))
+            Some((
+                job.number,
+                job.blocks
+                    .take_if(|blocks| is_awaited || (has_room && !blocks.is_live))?,
+            ))
         }) else {
             return false;
         };
         let search = &self.search;
         match blocks.next_part() {
             Some(part) => {
-                shared.job(number).expect("it was just seen").blocks = Some(blocks).filter(|_| !part.is_last);
-                self.take_block(shared, number, |buffer| Ok((part.read(search, buffer)?, None)));
+                shared.job(number).expect("it was just seen").blocks =
+                    Some(blocks).filter(|_| !part.is_last);
+                self.take_block(shared, number, |buffer| {
+                    Ok((part.read(search, buffer)?, None))
+                });
             }
-            None => self.take_block(shared, number, |buffer| Ok((blocks.next(buffer)?, Some(blocks)))),
+            None => self.take_block(shared, number, |buffer| {
+                Ok((blocks.next(buffer)?, Some(blocks)))
+            }),
         }
         true
     }
 
     fn open_next(&self, shared: &mut MutexGuard<Shared<'a, T, I, S>>) -> bool {
-        let has_room = self.has_room(shared) && shared.jobs.len() < BLOCKS_AHEAD * self.search.threads;
-        let Some(mut inputs) = shared.inputs.take_if(|_| has_room) else { return false };
+        let has_room =
+            self.has_room(shared) && shared.jobs.len() < BLOCKS_AHEAD * self.search.threads;
+        let Some(mut inputs) = shared.inputs.take_if(|_| has_room) else {
+            return false;
+        };
         let Some(input) = MutexGuard::unlocked(shared, || inputs.next()).map(Arc::new) else {
             shared.has_all = true;
             return true;
         };
         let number = shared.opened;
-        (shared.inputs, shared.opened) = (Some(inputs), number + 1);
+        shared.inputs = Some(inputs);
+        shared.opened = number + 1;
         shared.jobs.push_back(Job {
             number,
             input: input.clone(),
@@ -237,10 +294,20 @@ where
                 Source::File(file, size) => {
                     let file = Arc::new(file);
                     // Some, like those in /proc, have more than their size.
-                    (Box::new(file.clone()), false, (size > BLOCK_BYTES as u64).then_some((file, size)))
+                    (
+                        Box::new(file.clone()),
+                        false,
+                        (size > BLOCK_BYTES as u64).then_some((file, size)),
+                    )
                 }
             };
-            let mut blocks = Blocks { search: self.search, reader, is_live, file, state: Default::default() };
+            let mut blocks = Blocks {
+                search: self.search,
+                reader,
+                is_live,
+                file,
+                state: Default::default(),
+            };
             Ok((blocks.next(buffer)?, Some(blocks)))
         });
         true
@@ -253,7 +320,8 @@ where
         number: usize,
         read: impl FnOnce(Vec<u8>) -> io::Result<(Block, Option<Blocks<'a>>)>,
     ) {
-        let (buffer, job) = (shared.buffers.pop().unwrap_or_default(), shared.job(number).expect("it was just seen"));
+        let buffer = shared.buffers.pop().unwrap_or_default();
+        let job = shared.job(number).expect("it was just seen");
         let place = job.reported + job.results.len();
         job.results.push_back(None);
         self.changed.notify_all();

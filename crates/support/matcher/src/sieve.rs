@@ -1,7 +1,9 @@
-//! A filter for pieces that have classes or errors, which is bit-parallel along the text and not along the pattern.
+//! A filter for pieces that have classes or errors, which is bit-parallel along the text and not
+//! along the pattern.
 //!
-//! A word has one bit for each of 64 bytes, and a vector has several words. Words overlap by the longest match of a
-//! piece, so that none needs a carry from its neighbour. Every byte beyond ASCII raises an alarm.
+//! A word has one bit for each of 64 bytes, and a vector has several words. Words overlap by the
+//! longest match of a piece, so that none needs a carry from its neighbour. Every byte beyond ASCII
+//! raises an alarm.
 
 use crate::lanes::{self, LANES, Lanes, Work};
 use crate::pattern::Class;
@@ -34,10 +36,12 @@ struct Scan<'a> {
 
 fn halves(class: &Class) -> Vec<(u8, u16)> {
     let mut lows = [0; 8];
-    class
+    for byte in class
         .iter()
         .flat_map(|(first, last)| *first..0x80.min(last + 1))
-        .for_each(|byte| lows[byte as usize / 16] |= 1 << (byte % 16));
+    {
+        lows[byte as usize / 16] |= 1 << (byte % 16);
+    }
     (0..).zip(lows).filter(|(_, lows)| *lows != 0).collect()
 }
 
@@ -47,8 +51,8 @@ fn decode<L: Lanes, const VALUES: usize>(planes: &[[u64; LANES]]) -> [L; VALUES]
     let mut values = [L::of([u64::MAX; LANES]); VALUES];
     for (bit, plane) in planes.iter().enumerate() {
         for value in 0..1 << bit {
-            (values[value], values[value | 1 << bit]) =
-                (values[value].without(L::of(*plane)), values[value].and(L::of(*plane)));
+            values[value | 1 << bit] = values[value].and(L::of(*plane));
+            values[value] = values[value].without(L::of(*plane));
         }
     }
     values
@@ -59,10 +63,14 @@ fn decode<L: Lanes, const VALUES: usize>(planes: &[[u64; LANES]]) -> [L; VALUES]
 fn ends_of<L: Lanes, const LEVELS: usize>(piece: &[u8], members: &[L; MAX_CLASSES]) -> L {
     let mut ends = [L::of([u64::MAX; LANES]); LEVELS];
     for class in piece {
-        let (member, before) = (members[usize::from(*class) % MAX_CLASSES], ends);
+        let member = members[usize::from(*class) % MAX_CLASSES];
+        let before = ends;
         ends[0] = before[0].shifted().and(member);
         for level in 1..LEVELS {
-            let edited = before[level - 1].or(ends[level - 1]).shifted().or(before[level - 1]);
+            let edited = before[level - 1]
+                .or(ends[level - 1])
+                .shifted()
+                .or(before[level - 1]);
             ends[level] = before[level].shifted().and(member).or(edited);
         }
     }
@@ -71,23 +79,48 @@ fn ends_of<L: Lanes, const LEVELS: usize>(piece: &[u8], members: &[L; MAX_CLASSE
 
 impl Sieve {
     pub fn new(pieces: &[Piece]) -> Option<Self> {
-        let (mut classes, mut numbered) = (Vec::new(), Vec::new());
+        let mut classes = Vec::new();
+        let mut numbered = Vec::new();
         for piece in pieces {
             let mut number = |class| {
-                let known = classes.iter().position(|known| *known == class).unwrap_or(classes.len());
-                classes.extend((known == classes.len()).then_some(class));
+                let known = classes
+                    .iter()
+                    .position(|known| *known == class)
+                    .unwrap_or(classes.len());
+                if known == classes.len() {
+                    classes.push(class);
+                }
                 (known < MAX_CLASSES).then_some(known as u8)
             };
-            numbered.push((piece.classes.iter().map(halves).map(&mut number).collect::<Option<_>>()?, piece.budget));
+            numbered.push((
+                piece
+                    .classes
+                    .iter()
+                    .map(halves)
+                    .map(&mut number)
+                    .collect::<Option<_>>()?,
+                piece.budget,
+            ));
         }
-        let overlap = pieces.iter().map(|piece| piece.classes.len() + piece.budget).max()?;
-        Some(Self { classes, pieces: numbered, overlap })
+        let overlap = pieces
+            .iter()
+            .map(|piece| piece.classes.len() + piece.budget)
+            .max()?;
+        Some(Self {
+            classes,
+            pieces: numbered,
+            overlap,
+        })
     }
 
     /// Sets a bit for each byte where a piece may end, with [`Self::stride`] bytes in each word.
     pub fn scan(&self, text: &[u8]) -> Vec<u64> {
         let mut alarms = Vec::with_capacity(text.len() / self.stride() + 2 * LANES);
-        lanes::paths().next().expect("one is portable")(Scan { sieve: self, text, alarms: &mut alarms });
+        lanes::paths().next().expect("one is portable")(Scan {
+            sieve: self,
+            text,
+            alarms: &mut alarms,
+        });
         alarms
     }
 
@@ -99,30 +132,51 @@ impl Sieve {
 impl Work for Scan<'_> {
     #[inline(always)]
     fn run<L: Lanes>(self) {
-        let (Self { sieve, text, alarms }, nothing) = (self, L::of([0; LANES]));
-        let (stride, mut members, mut padded) = (sieve.stride(), [nothing; MAX_CLASSES], [0; BATCH_BYTES]);
+        let Self {
+            sieve,
+            text,
+            alarms,
+        } = self;
+        let nothing = L::of([0; LANES]);
+        let stride = sieve.stride();
+        let mut members = [nothing; MAX_CLASSES];
+        let mut padded = [0; BATCH_BYTES];
         for start in (0..text.len()).step_by(stride * LANES) {
-            let whole = start.checked_sub(sieve.overlap).and_then(|from| text[from..].first_chunk());
+            let whole = start
+                .checked_sub(sieve.overlap)
+                .and_then(|from| text[from..].first_chunk());
             let batch: &[u8; BATCH_BYTES] = whole.unwrap_or_else(|| {
-                let (lack, from) = (sieve.overlap.saturating_sub(start), start.saturating_sub(sieve.overlap));
-                padded =
-                    std::array::from_fn(|at| *at.checked_sub(lack).and_then(|at| text.get(from + at)).unwrap_or(&0));
+                let lack = sieve.overlap.saturating_sub(start);
+                let from = start.saturating_sub(sieve.overlap);
+                padded = std::array::from_fn(|at| {
+                    *at.checked_sub(lack)
+                        .and_then(|at| text.get(from + at))
+                        .unwrap_or(&0)
+                });
                 &padded
             });
             let mut planes = [[0; LANES]; 8];
             for lane in 0..LANES {
-                let words = L::planes(batch[lane * stride..].first_chunk().expect("a stride is less than a word"));
-                planes.iter_mut().zip(words).for_each(|(plane, word)| plane[lane] = word);
+                let words = L::planes(
+                    batch[lane * stride..]
+                        .first_chunk()
+                        .expect("a stride is less than a word"),
+                );
+                for (plane, word) in planes.iter_mut().zip(words) {
+                    plane[lane] = word;
+                }
             }
             // Memory turns words into vectors faster than shuffles do.
             let planes = std::hint::black_box(&planes);
-            let (lows, highs) = (decode::<L, 16>(&planes[..4]), decode::<L, 8>(&planes[4..7]));
+            let lows = decode::<L, 16>(&planes[..4]);
+            let highs = decode::<L, 8>(&planes[4..7]);
             for (member, class) in members.iter_mut().zip(&sieve.classes) {
                 let mut all = nothing;
                 for (high, mut wanted) in class.iter().copied() {
                     let mut low = nothing;
                     while wanted != 0 {
-                        (low, wanted) = (low.or(lows[wanted.trailing_zeros() as usize]), wanted & (wanted - 1));
+                        low = low.or(lows[wanted.trailing_zeros() as usize]);
+                        wanted = wanted & (wanted - 1);
                     }
                     all = all.or(low.and(highs[usize::from(high) % 8]));
                 }
@@ -147,13 +201,27 @@ fn every_path_raises_the_same_alarms() {
     let rng = &mut fastrand::Rng::with_seed(1);
     for _ in 0..200 {
         let class = |rng: &mut fastrand::Rng| Class::from([(rng.u32(96..99), rng.u32(99..101))]);
-        let piece = Piece { classes: (0..rng.usize(4..=12)).map(|_| class(rng)).collect(), budget: rng.usize(..4) };
-        let text: Vec<u8> =
-            (0..rng.usize(..3000)).map(|_| if rng.bool() { rng.u8(96..104) } else { rng.u8(..140) }).collect();
+        let piece = Piece {
+            classes: (0..rng.usize(4..=12)).map(|_| class(rng)).collect(),
+            budget: rng.usize(..4),
+        };
+        let text: Vec<u8> = (0..rng.usize(..3000))
+            .map(|_| {
+                if rng.bool() {
+                    rng.u8(96..104)
+                } else {
+                    rng.u8(..140)
+                }
+            })
+            .collect();
         let sieve = &Sieve::new(&[piece]).unwrap();
         for path in 0..lanes::paths::<Scan>().count() {
             let mut alarms = Vec::new();
-            lanes::paths().nth(path).unwrap()(Scan { sieve, text: &text, alarms: &mut alarms });
+            lanes::paths().nth(path).unwrap()(Scan {
+                sieve,
+                text: &text,
+                alarms: &mut alarms,
+            });
             assert_eq!(alarms, sieve.scan(&text));
         }
     }

@@ -1,16 +1,19 @@
-//! A text that grows, cut down to what a search could report, so that each version costs only what was added to it.
+//! A text that grows, cut down to what a search could report, so that each version costs only what
+//! was added to it.
 
 use crate::Search;
 
 /// What is added is cut down once there is this much of it, or as much as there was before.
 const PENDING_BYTES: usize = 1 << 10;
 
-/// Searching it gives the records of the whole text. It needs a search that [can digest](Search::can_digest) the text.
+/// Searching it gives the records of the whole text. It needs a search that [can
+/// digest](Search::can_digest) the text.
 #[derive(Clone)]
 pub struct Summary {
     /// One empty line stands for each run of lines that do not matter.
     text: Vec<u8>,
-    /// The number that each line has in the whole text. The last line has no end yet, and may be empty.
+    /// The number that each line has in the whole text. The last line has no end yet, and may be
+    /// empty.
     numbers: Vec<u64>,
     /// How much of the text has been cut down.
     digested: usize,
@@ -20,7 +23,12 @@ pub struct Summary {
 
 impl Default for Summary {
     fn default() -> Self {
-        Self { text: Vec::new(), numbers: vec![1], digested: 0, is_complete: false }
+        Self {
+            text: Vec::new(),
+            numbers: vec![1],
+            digested: 0,
+            is_complete: false,
+        }
     }
 }
 
@@ -49,7 +57,8 @@ impl Summary {
             return;
         }
         let last = self.numbers[self.numbers.len() - 1];
-        self.numbers.extend(last + 1..=last + line_ends(search, part) as u64);
+        self.numbers
+            .extend(last + 1..=last + line_ends(search, part) as u64);
         self.text.extend(part);
         if self.text.len() - self.digested >= PENDING_BYTES.max(self.digested) {
             self.cut_down(search);
@@ -72,7 +81,8 @@ impl Summary {
         self.numbers.push(old_numbers[line]);
         self.digested = self.text.len();
         // With these to spare, the last record that is wanted and its context are whole lines.
-        self.is_complete = digest.selected as u64 > search.most.saturating_add(search.after as u64 + 1);
+        self.is_complete =
+            digest.selected as u64 > search.most.saturating_add(search.after as u64 + 1);
     }
 }
 

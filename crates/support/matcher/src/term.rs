@@ -8,8 +8,14 @@ use crate::myers::Myers;
 use crate::pattern::Node;
 use crate::{Costs, text};
 
-const FORWARD: Reading = Reading { from: 0, is_backward: false, is_anchored: false, patience: usize::MAX };
-/// After so many spans in one record, the longest match is looked for only so far. Otherwise `a|a#z` would be quadratic.
+const FORWARD: Reading = Reading {
+    from: 0,
+    is_backward: false,
+    is_anchored: false,
+    patience: usize::MAX,
+};
+/// After so many spans in one record, the longest match is looked for only so far. Otherwise
+/// `a|a#z` would be quadratic.
 const IMPATIENT: (usize, usize) = (64, 256);
 
 /// Of many patterns few are ever tried, so each way to match is built when it is first needed.
@@ -24,24 +30,38 @@ pub(crate) struct Term {
 
 impl Term {
     pub fn new(tree: Node, errors: u8, costs: Costs) -> Self {
-        Self { tree, errors, costs, plain: OnceLock::new(), forward: OnceLock::new(), backward: OnceLock::new() }
+        Self {
+            tree,
+            errors,
+            costs,
+            plain: OnceLock::new(),
+            forward: OnceLock::new(),
+            backward: OnceLock::new(),
+        }
     }
 
     fn forward(&self) -> &Automaton {
-        self.forward.get_or_init(|| Automaton::new(&self.tree, self.costs).into())
+        self.forward
+            .get_or_init(|| Automaton::new(&self.tree, self.costs).into())
     }
 
     /// Stops at the first cost that is `enough`.
     fn least_cost(&self, record: &[u8], enough: u8) -> Option<u8> {
-        let plain = || Myers::new(&self.tree).filter(|_| self.costs == Costs::default()).map(Box::new);
+        let plain = || {
+            Myers::new(&self.tree)
+                .filter(|_| self.costs == Costs::default())
+                .map(Box::new)
+        };
         if let Some(plain) = self.plain.get_or_init(plain) {
-            return Some(plain.distance(record, enough.into()) as u8).filter(|cost| *cost <= self.errors);
+            return Some(plain.distance(record, enough.into()) as u8)
+                .filter(|cost| *cost <= self.errors);
         }
         let mut least = None;
-        self.forward().run(record, FORWARD, self.errors, &mut |_, cost| {
-            least = Some(cost.min(least.unwrap_or(cost)));
-            cost > enough
-        });
+        self.forward()
+            .run(record, FORWARD, self.errors, &mut |_, cost| {
+                least = Some(cost.min(least.unwrap_or(cost)));
+                cost > enough
+            });
         least
     }
 
@@ -53,14 +73,21 @@ impl Term {
         self.least_cost(record, 0)
     }
 
-    /// Gives a function from a place to the next span. With no errors these are grep's, leftmost and longest. With some, a match gives way to a better one that it
-    /// overlaps, and ends where it costs least.
+    /// Gives a function from a place to the next span. With no errors these are grep's, leftmost
+    /// and longest. With some, a match gives way to a better one that it overlaps, and ends where
+    /// it costs least.
     pub fn spans<'a>(&'a self, record: &'a [u8]) -> impl FnMut(usize) -> Option<Range<usize>> {
-        let backward = self.backward.get_or_init(|| Automaton::new(&self.tree.reversed(), self.costs).into());
+        let backward = self
+            .backward
+            .get_or_init(|| Automaton::new(&self.tree.reversed(), self.costs).into());
         let mut costs_from = vec![None; record.len() + 1];
         backward.run(
             record,
-            Reading { from: record.len(), is_backward: true, ..FORWARD },
+            Reading {
+                from: record.len(),
+                is_backward: true,
+                ..FORWARD
+            },
             self.errors,
             &mut |at, cost| {
                 costs_from[at] = Some(cost);
@@ -74,16 +101,28 @@ impl Term {
                 .and_then(|(_, bytes)| costs_from[at + bytes]?.checked_add(self.costs.insertion));
             next.is_some() && next == costs_from[*at]
         };
-        starts.filter(is_padded).collect::<Vec<_>>().into_iter().for_each(|at| costs_from[at] = None);
+        for at in starts.filter(is_padded).collect::<Vec<_>>() {
+            costs_from[at] = None;
+        }
         let mut count = 0;
         move |mut from| {
             count += 1;
-            let patience = if count > IMPATIENT.0 { IMPATIENT.1 } else { usize::MAX };
+            let patience = if count > IMPATIENT.0 {
+                IMPATIENT.1
+            } else {
+                usize::MAX
+            };
             let end_of = |from: usize| {
-                let (mut end, cost) = (from, costs_from[from].expect("a match starts there"));
+                let mut end = from;
+                let cost = costs_from[from].expect("a match starts there");
                 self.forward().run(
                     record,
-                    Reading { from, is_anchored: true, patience, ..FORWARD },
+                    Reading {
+                        from,
+                        is_anchored: true,
+                        patience,
+                        ..FORWARD
+                    },
                     cost,
                     &mut |at, _| {
                         end = at;

@@ -10,27 +10,47 @@ pub(crate) const INVALID: Symbol = char::MAX as Symbol + 1;
 #[inline]
 pub(crate) fn first(text: &[u8]) -> Option<(Symbol, usize)> {
     let byte = *text.first()?;
-    Some(if byte.is_ascii() { (byte.into(), 1) } else { first_beyond_ascii(text) })
+    Some(if byte.is_ascii() {
+        (byte.into(), 1)
+    } else {
+        first_beyond_ascii(text)
+    })
 }
 
 fn first_beyond_ascii(text: &[u8]) -> (Symbol, usize) {
     let bytes = text[0].leading_ones() as usize;
-    let valid = text.get(..bytes).and_then(|bytes| str::from_utf8(bytes).ok()?.chars().next());
-    valid.map_or((INVALID + Symbol::from(text[0]), 1), |character| (character.into(), bytes))
+    let valid = text
+        .get(..bytes)
+        .and_then(|bytes| str::from_utf8(bytes).ok()?.chars().next());
+    valid.map_or((INVALID + Symbol::from(text[0]), 1), |character| {
+        (character.into(), bytes)
+    })
 }
 
 pub(crate) fn last(text: &[u8]) -> Option<(Symbol, usize)> {
-    let ending = |bytes| first(&text[text.len().checked_sub(bytes)?..]).filter(|(_, length)| *length == bytes);
+    let ending = |bytes| {
+        first(&text[text.len().checked_sub(bytes)?..]).filter(|(_, length)| *length == bytes)
+    };
     let single = ending(1)?;
-    Some(if single.0 < INVALID { single } else { (2..=4).find_map(ending).unwrap_or(single) })
+    Some(if single.0 < INVALID {
+        single
+    } else {
+        (2..=4).find_map(ending).unwrap_or(single)
+    })
 }
 
 pub(crate) fn symbols(mut text: &[u8]) -> impl Iterator<Item = Symbol> {
-    std::iter::from_fn(move || first(text).inspect(|(_, bytes)| text = &text[*bytes..]).map(|(symbol, _)| symbol))
+    std::iter::from_fn(move || {
+        first(text)
+            .inspect(|(_, bytes)| text = &text[*bytes..])
+            .map(|(symbol, _)| symbol)
+    })
 }
 
 pub(crate) fn bytes_of(symbol: Symbol) -> Vec<u8> {
-    char::from_u32(symbol).map_or(vec![symbol as u8], |character| character.to_string().into_bytes())
+    char::from_u32(symbol).map_or(vec![symbol as u8], |character| {
+        character.to_string().into_bytes()
+    })
 }
 
 /// Whether an assertion holds at a place in a record.
@@ -39,9 +59,12 @@ pub(crate) fn holds(look: Look, record: &[u8], at: usize) -> bool {
     let is_word = |found: Option<(Symbol, usize)>| {
         found
             .and_then(|(symbol, _)| char::from_u32(symbol))
-            .is_some_and(|character| character.is_ascii_alphanumeric() || regex_syntax::is_word_character(character))
+            .is_some_and(|character| {
+                character.is_ascii_alphanumeric() || regex_syntax::is_word_character(character)
+            })
     };
-    let (left, right) = (|| is_word(last(before)), || is_word(first(after)));
+    let left = || is_word(last(before));
+    let right = || is_word(first(after));
     match look {
         Look::Start => before.is_empty(),
         Look::End => after.is_empty(),

@@ -1,4 +1,5 @@
-//! A store that behaves as S3 does: it cannot append or lock, and when things go wrong its listings stop short.
+//! A store that behaves as S3 does: it cannot append or lock, and when things go wrong its listings
+//! stop short.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -30,10 +31,24 @@ impl Store for Bucket {
 
     fn contents(&self) -> Result<Contents> {
         let listed = |shelf| {
-            self.folder.list(shelf).or_else(|error| if error == Error::Gone { Ok(Vec::new()) } else { Err(error) })
+            self.folder.list(shelf).or_else(|error| {
+                if error == Error::Gone {
+                    Ok(Vec::new())
+                } else {
+                    Err(error)
+                }
+            })
         };
-        let objects = annal_store::SHELVES.map(listed).into_iter().collect::<Result<Vec<_>>>()?.concat();
-        Ok(if objects.is_empty() { Contents::Empty } else { Contents::Something })
+        let objects = annal_store::SHELVES
+            .map(listed)
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?
+            .concat();
+        Ok(if objects.is_empty() {
+            Contents::Empty
+        } else {
+            Contents::Something
+        })
     }
 
     fn prepare(&self) -> Result<()> {
@@ -41,7 +56,8 @@ impl Store for Bucket {
     }
 
     fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()> {
-        self.prepare().and_then(|()| self.atomically(|| self.folder.put(name, parts)))
+        self.prepare()
+            .and_then(|()| self.atomically(|| self.folder.put(name, parts)))
     }
 
     /// A client that retries a write whose reply was lost is told that the object exists.
@@ -53,7 +69,11 @@ impl Store for Bucket {
         } else {
             self.put(name, &[bytes])?;
         }
-        if self.life.rng.one_in(4) { Err(Error::Exists) } else { Ok(()) }
+        if self.life.rng.one_in(4) {
+            Err(Error::Exists)
+        } else {
+            Ok(())
+        }
     }
 
     fn is_local(&self) -> bool {
@@ -80,7 +100,8 @@ impl Store for Bucket {
     }
 
     fn list(&self, shelf: &str) -> Result<Vec<Listed>> {
-        let (mut listed, rng) = (self.folder.list(shelf)?, &self.life.rng);
+        let mut listed = self.folder.list(shelf)?;
+        let rng = &self.life.rng;
         if self.life.failures.load(Relaxed) > 0 && rng.one_in(3) {
             listed.truncate(rng.below(listed.len() + 1));
         }

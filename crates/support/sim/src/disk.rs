@@ -18,7 +18,8 @@ struct Content {
     bytes: Vec<u8>,
     /// Files are only ever appended to, so this much of the start is safe.
     synced: usize,
-    /// After a failed sync the kernel takes the pages for clean, and later syncs succeed without writing them.
+    /// After a failed sync the kernel takes the pages for clean, and later syncs succeed without
+    /// writing them.
     doomed: bool,
 }
 
@@ -37,9 +38,11 @@ pub struct SimDisk {
     platter: Mutex<Platter>,
     /// Whether its store behaves as S3 does.
     pub is_bucket: AtomicBool,
-    /// Whether creating a name is a look and then a write, which two processes can both pass. It then has no lock either.
+    /// Whether creating a name is a look and then a write, which two processes can both pass. It
+    /// then has no lock either.
     pub is_racy: AtomicBool,
-    /// Syncs of files and folders whose path starts with this do nothing, to show that the tests notice.
+    /// Syncs of files and folders whose path starts with this do nothing, to show that the tests
+    /// notice.
     pub ignored_syncs: Mutex<Option<(bool, &'static str)>>,
 }
 
@@ -81,7 +84,8 @@ impl Life {
 
     /// Runs `work` with no failure and no interruption.
     pub(crate) fn undisturbed<T>(&self, work: impl FnOnce() -> T) -> T {
-        let (failures, interruption) = (self.failures.swap(0, Relaxed), self.interruption.lock().take());
+        let failures = self.failures.swap(0, Relaxed);
+        let interruption = self.interruption.lock().take();
         let result = work();
         self.failures.store(failures, Relaxed);
         *self.interruption.lock() = interruption;
@@ -111,14 +115,26 @@ impl Life {
 
 impl SimDisk {
     pub fn port(self: &Arc<Self>, life: &Arc<Life>) -> Arc<dyn Disk> {
-        Arc::new(Port { disk: self.clone(), life: life.clone() })
+        Arc::new(Port {
+            disk: self.clone(),
+            life: life.clone(),
+        })
     }
 
     /// Each name and each sector that was not synced is kept or lost by chance.
     pub fn cut_power(&self, rng: &Rng) {
         let mut platter = self.platter.lock();
-        let Platter { names, durable_names, .. } = &mut *platter;
-        for name in names.keys().chain(durable_names.keys()).cloned().collect::<BTreeSet<_>>() {
+        let Platter {
+            names,
+            durable_names,
+            ..
+        } = &mut *platter;
+        for name in names
+            .keys()
+            .chain(durable_names.keys())
+            .cloned()
+            .collect::<BTreeSet<_>>()
+        {
             if rng.one_in(2) {
                 match names.get(&name) {
                     Some(file) => durable_names.insert(name, file.clone()),
@@ -130,31 +146,48 @@ impl SimDisk {
         for file in names.values() {
             let file = &mut *file.lock();
             if rng.one_in(2) {
-                file.bytes.truncate(file.synced + rng.below(file.bytes.len() - file.synced + 1));
+                file.bytes
+                    .truncate(file.synced + rng.below(file.bytes.len() - file.synced + 1));
             }
             if !rng.one_in(3) {
-                file.bytes[file.synced..]
+                for sector in file.bytes[file.synced..]
                     .chunks_mut(SECTOR_BYTES)
                     .filter(|_| rng.one_in(2))
-                    .for_each(|sector| sector.fill(0));
+                {
+                    sector.fill(0);
+                }
             }
-            (file.synced, file.doomed) = (file.bytes.len(), false);
+            file.synced = file.bytes.len();
+            file.doomed = false;
         }
     }
 
     /// Flips a bit, cuts short or deletes one object that `eligible` accepts, and returns its name.
     pub fn rot(&self, rng: &Rng, eligible: impl Fn(&str) -> bool) -> Option<String> {
         let mut platter = self.platter.lock();
-        let names: Vec<String> =
-            platter.names.keys().filter(|name| name.contains('/') && eligible(name)).cloned().collect();
+        let names: Vec<String> = platter
+            .names
+            .keys()
+            .filter(|name| name.contains('/') && eligible(name))
+            .cloned()
+            .collect();
         let name = names.get(rng.below(names.len().max(1)))?.clone();
         let file = platter.names[&name].clone();
         let file = &mut *file.lock();
         let at = rng.below(file.bytes.len().max(1));
         match rng.below(8) {
-            0 => _ = (platter.names.remove(&name), platter.durable_names.remove(&name)),
+            0 => {
+                _ = (
+                    platter.names.remove(&name),
+                    platter.durable_names.remove(&name),
+                )
+            }
             1 => file.bytes.truncate(at),
-            _ => file.bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << rng.below(8)),
+            _ => {
+                for byte in file.bytes.iter_mut().skip(at).take(1) {
+                    *byte ^= 1 << rng.below(8);
+                }
+            }
         }
         file.synced = file.synced.min(file.bytes.len());
         Some(name)
@@ -163,10 +196,23 @@ impl SimDisk {
     /// Replaces what this disk holds by a copy of what another holds now.
     pub fn copy_from(&self, other: &Self) {
         let other = other.platter.lock();
-        let copy = |file: &Content| Arc::new(Mutex::new(Content { synced: file.bytes.len(), ..file.clone() }));
-        let names: Names = other.names.iter().map(|(name, file)| (name.clone(), copy(&file.lock()))).collect();
-        *self.platter.lock() =
-            Platter { folders: other.folders.clone(), durable_names: names.clone(), names, holder: None };
+        let copy = |file: &Content| {
+            Arc::new(Mutex::new(Content {
+                synced: file.bytes.len(),
+                ..file.clone()
+            }))
+        };
+        let names: Names = other
+            .names
+            .iter()
+            .map(|(name, file)| (name.clone(), copy(&file.lock())))
+            .collect();
+        *self.platter.lock() = Platter {
+            folders: other.folders.clone(),
+            durable_names: names.clone(),
+            names,
+            holder: None,
+        };
     }
 
     pub fn copy_of(other: &Self) -> Self {
@@ -179,9 +225,27 @@ impl SimDisk {
         self.copy_from(&Self::default());
     }
 
+    /// Adds a file that is already durable.
+    pub fn add_file(&self, path: &str, bytes: Vec<u8>) {
+        let mut platter = self.platter.lock();
+        let file = Arc::new(Mutex::new(Content {
+            synced: bytes.len(),
+            bytes,
+            doomed: false,
+        }));
+        platter.folders.insert(parent(path).into());
+        platter.durable_names.insert(path.into(), file.clone());
+        platter.names.insert(path.into(), file);
+    }
+
     /// Every file, with its bytes.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
-        self.platter.lock().names.iter().map(|(name, file)| (name.clone(), file.lock().bytes.clone())).collect()
+        self.platter
+            .lock()
+            .names
+            .iter()
+            .map(|(name, file)| (name.clone(), file.lock().bytes.clone()))
+            .collect()
     }
 }
 
@@ -198,20 +262,33 @@ impl Port {
         let calls = life.calls.fetch_add(1, Relaxed);
         let due = life.interruption.lock().take_if(|(at, _)| *at <= calls);
         // Another process does not share this one's thread-local buffers.
-        due.into_iter().for_each(|(_, meanwhile)| std::thread::spawn(meanwhile).join().unwrap());
+        if let Some((_, meanwhile)) = due {
+            std::thread::spawn(meanwhile).join().unwrap();
+        }
         let fails = life.rng.below(1000) < life.failures.load(Relaxed) as usize;
         if life.is_dead()
-            || life.unreachable.lock().iter().any(|disk| Arc::ptr_eq(disk, &self.disk))
+            || life
+                .unreachable
+                .lock()
+                .iter()
+                .any(|disk| Arc::ptr_eq(disk, &self.disk))
             || (fails && life.rng.one_in(2))
         {
             return Err(io::Error::other("simulated failure"));
         }
         let result = effect(&mut self.disk.platter.lock());
-        if fails { Err(io::Error::other("simulated loss of the reply")) } else { result }
+        if fails {
+            Err(io::Error::other("simulated loss of the reply"))
+        } else {
+            result
+        }
     }
 
     fn ignores_sync(&self, of_folder: bool, path: &str) -> bool {
-        self.disk.ignored_syncs.lock().is_some_and(|(folders, start)| folders == of_folder && path.starts_with(start))
+        self.disk
+            .ignored_syncs
+            .lock()
+            .is_some_and(|(folders, start)| folders == of_folder && path.starts_with(start))
     }
 }
 
@@ -221,21 +298,31 @@ fn parent(path: &str) -> &str {
 
 impl Platter {
     fn require(&self, folder: &str) -> io::Result<()> {
-        if folder.is_empty() || self.folders.contains(folder) { Ok(()) } else { Err(ErrorKind::NotFound.into()) }
+        if folder.is_empty() || self.folders.contains(folder) {
+            Ok(())
+        } else {
+            Err(ErrorKind::NotFound.into())
+        }
     }
 }
 
 impl Disk for Port {
     fn make_folder(&self, path: &str) -> io::Result<()> {
-        self.call(|platter| Ok(platter.folders.insert(path.into()))).map(drop)
+        self.call(|platter| Ok(platter.folders.insert(path.into())))
+            .map(drop)
     }
 
     fn sync_folder(&self, path: &str) -> io::Result<()> {
         self.call(|platter| {
             if !self.ignores_sync(true, path) {
                 platter.durable_names.retain(|name, _| parent(name) != path);
-                let within = platter.names.iter().filter(|(name, _)| parent(name) == path);
-                platter.durable_names.extend(within.map(|(name, file)| (name.clone(), file.clone())));
+                let within = platter
+                    .names
+                    .iter()
+                    .filter(|(name, _)| parent(name) == path);
+                platter
+                    .durable_names
+                    .extend(within.map(|(name, file)| (name.clone(), file.clone())));
             }
             platter.require(path)
         })
@@ -243,12 +330,18 @@ impl Disk for Port {
 
     fn list(&self, path: &str) -> io::Result<Vec<(String, u64)>> {
         self.call(|platter| {
-            let files = platter.names.iter().map(|(name, file)| (name, file.lock().bytes.len() as u64));
-            let within =
-                files.chain(platter.folders.iter().map(|name| (name, 0))).filter(|(name, _)| parent(name) == path);
-            platter
-                .require(path)
-                .map(|()| within.map(|(name, size)| (name.rsplit('/').next().unwrap().into(), size)).collect())
+            let files = platter
+                .names
+                .iter()
+                .map(|(name, file)| (name, file.lock().bytes.len() as u64));
+            let within = files
+                .chain(platter.folders.iter().map(|name| (name, 0)))
+                .filter(|(name, _)| parent(name) == path);
+            platter.require(path).map(|()| {
+                within
+                    .map(|(name, size)| (name.rsplit('/').next().unwrap().into(), size))
+                    .collect()
+            })
         })
     }
 
@@ -260,17 +353,25 @@ impl Disk for Port {
         let content = self.call(|platter| match (platter.names.get(path), access) {
             (Some(_), Access::CreateNew) => Err(ErrorKind::AlreadyExists.into()),
             (Some(file), _) => Ok(file.clone()),
-            (None, Access::CreateNew) => {
-                platter.require(parent(path)).map(|()| platter.names.entry(path.into()).or_default().clone())
-            }
+            (None, Access::CreateNew) => platter
+                .require(parent(path))
+                .map(|()| platter.names.entry(path.into()).or_default().clone()),
             (None, _) => Err(ErrorKind::NotFound.into()),
         })?;
-        Ok(Arc::new(OpenFile { port: self.clone(), path: path.into(), content }))
+        Ok(Arc::new(OpenFile {
+            port: self.clone(),
+            path: path.into(),
+            content,
+        }))
     }
 
     fn rename(&self, from: &str, to: &str, replace: bool) -> io::Result<()> {
         if !replace && self.disk.is_racy.load(Relaxed) {
-            return if self.exists(to)? { Err(ErrorKind::AlreadyExists.into()) } else { self.rename(from, to, true) };
+            return if self.exists(to)? {
+                Err(ErrorKind::AlreadyExists.into())
+            } else {
+                self.rename(from, to, true)
+            };
         }
         self.call(|platter| {
             platter.require(parent(to))?;
@@ -284,11 +385,23 @@ impl Disk for Port {
     }
 
     fn remove(&self, path: &str) -> io::Result<()> {
-        self.call(|platter| platter.names.remove(path).map(drop).ok_or(ErrorKind::NotFound.into()))
+        self.call(|platter| {
+            platter
+                .names
+                .remove(path)
+                .map(drop)
+                .ok_or(ErrorKind::NotFound.into())
+        })
     }
 
     fn space(&self) -> io::Result<Space> {
-        self.call(|_| Ok(Space { total_bytes: 1 << 40, free_bytes: 1 << 39, reserve_bytes: 0 }))
+        self.call(|_| {
+            Ok(Space {
+                total_bytes: 1 << 40,
+                free_bytes: 1 << 39,
+                reserve_bytes: 0,
+            })
+        })
     }
 
     fn lock(&self) -> io::Result<Lock> {
@@ -296,7 +409,11 @@ impl Disk for Port {
             return Ok(Lock::Unsupported);
         }
         self.call(|platter| {
-            if platter.holder.as_ref().is_some_and(|(guard, life)| guard.strong_count() > 0 && !life.is_dead()) {
+            if platter
+                .holder
+                .as_ref()
+                .is_some_and(|(guard, life)| guard.strong_count() > 0 && !life.is_dead())
+            {
                 return Ok(Lock::Busy);
             }
             let guard = Arc::new(());
@@ -314,7 +431,8 @@ struct OpenFile {
 
 impl File for OpenFile {
     fn size(&self) -> io::Result<u64> {
-        self.port.call(|_| Ok(self.content.lock().bytes.len() as u64))
+        self.port
+            .call(|_| Ok(self.content.lock().bytes.len() as u64))
     }
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
@@ -336,7 +454,11 @@ impl File for OpenFile {
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.port.call(|_| {
             let content = &mut self.content.lock().bytes;
-            assert!(offset as usize >= content.len(), "{} is overwritten", self.path);
+            assert!(
+                offset as usize >= content.len(),
+                "{} is overwritten",
+                self.path
+            );
             content.resize(offset as usize, 0);
             content.extend(bytes);
             Ok(())
@@ -345,6 +467,10 @@ impl File for OpenFile {
 
     fn allocate(&self, _: u64) -> io::Result<()> {
         self.port.call(|_| Ok(()))
+    }
+
+    fn truncate(&self, _: u64) -> io::Result<()> {
+        unreachable!("this disk is never full")
     }
 
     fn sync(&self) -> io::Result<()> {

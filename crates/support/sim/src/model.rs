@@ -1,4 +1,5 @@
-//! What a volume should do, written as plainly as possible: everything in memory, and every path's versions in a list.
+//! What a volume should do, written as plainly as possible: everything in memory, and every path's
+//! versions in a list.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -49,7 +50,8 @@ pub struct Model {
 }
 
 fn is_below(path: &str, folder: &str) -> bool {
-    path.strip_prefix(folder).is_some_and(|rest| rest.starts_with('/'))
+    path.strip_prefix(folder)
+        .is_some_and(|rest| rest.starts_with('/'))
 }
 
 fn parent(path: &str) -> &str {
@@ -59,12 +61,25 @@ fn parent(path: &str) -> &str {
 impl Model {
     /// One that starts from what a volume has, with no history and nothing open.
     pub fn learn(driver: &Driver<impl annal_fs::FileSystem>) -> Result<Self> {
-        let (mut model, tree) = (Self::default(), driver.tree("")?);
-        for (path, Summary { kind, mode, xattr, first_name, .. }) in tree {
+        let mut model = Self::default();
+        let tree = driver.tree("")?;
+        for (
+            path,
+            Summary {
+                kind,
+                mode,
+                xattr,
+                first_name,
+                ..
+            },
+        ) in tree
+        {
             let node = if path == first_name {
                 model.make(&path, kind, mode, &driver.read(&path)?)?
             } else {
-                model.entry(&first_name).and_then(|first| model.name(&path, first.node).map(|()| first.node))?
+                model
+                    .entry(&first_name)
+                    .and_then(|first| model.name(&path, first.node).map(|()| first.node))?
             };
             model.nodes[node].xattr = xattr;
             model.save(node, vec![path]);
@@ -73,7 +88,10 @@ impl Model {
     }
 
     pub fn paths(&self) -> Vec<(String, Kind)> {
-        self.entries.iter().map(|(path, entry)| (path.clone(), self.nodes[entry.node].kind)).collect()
+        self.entries
+            .iter()
+            .map(|(path, entry)| (path.clone(), self.nodes[entry.node].kind))
+            .collect()
     }
 
     pub fn handle_size(&self, handle: usize) -> Option<usize> {
@@ -82,8 +100,13 @@ impl Model {
 
     pub fn tree(&self) -> Tree {
         let summary = |entry: &Entry| {
-            let (node, names) = (&self.nodes[entry.node], self.names_of(entry.node));
-            let links = if node.kind == Kind::Folder { 0 } else { names.len() as u32 };
+            let node = &self.nodes[entry.node];
+            let names = self.names_of(entry.node);
+            let links = if node.kind == Kind::Folder {
+                0
+            } else {
+                names.len() as u32
+            };
             Summary {
                 kind: node.kind,
                 mode: node.mode,
@@ -93,19 +116,33 @@ impl Model {
                 xattr: node.xattr,
             }
         };
-        self.entries.iter().map(|(path, entry)| (path.clone(), summary(entry))).collect()
+        self.entries
+            .iter()
+            .map(|(path, entry)| (path.clone(), summary(entry)))
+            .collect()
     }
 
     /// Every path that has versions, with the kind and digest of each.
     pub fn versions(&self) -> BTreeMap<String, Vec<(Kind, u64)>> {
-        let listed = |versions: &Vec<Version>| versions.iter().map(|version| (version.kind, version.digest)).collect();
-        self.history.iter().map(|(path, versions)| (path.clone(), listed(versions))).collect()
+        let listed = |versions: &Vec<Version>| {
+            versions
+                .iter()
+                .map(|version| (version.kind, version.digest))
+                .collect()
+        };
+        self.history
+            .iter()
+            .map(|(path, versions)| (path.clone(), listed(versions)))
+            .collect()
     }
 
     /// The volume has ticked.
     pub fn tick(&mut self) {
         for node in 0..self.nodes.len() {
-            if self.nodes[node].unsaved_since.is_some_and(|since| self.now >= since + FIVE_SECONDS) {
+            if self.nodes[node]
+                .unsaved_since
+                .is_some_and(|since| self.now >= since + FIVE_SECONDS)
+            {
                 self.settle(node);
             }
         }
@@ -113,21 +150,31 @@ impl Model {
 
     /// Every open file gets a version.
     pub fn settle_all(&mut self) {
-        (0..self.nodes.len()).for_each(|node| self.settle(node));
+        for node in 0..self.nodes.len() {
+            self.settle(node);
+        }
     }
 
     /// The process has ended.
     pub fn close_all(&mut self) {
-        std::mem::take(&mut self.handles).into_values().for_each(|node| self.settle(node));
+        for node in std::mem::take(&mut self.handles).into_values() {
+            self.settle(node);
+        }
     }
 
     pub fn apply(&mut self, op: &Op) -> Result<()> {
         match op {
-            Op::Mkdir(path) => self.make(path, Kind::Folder, 0o755, b"").map(|node| self.settle(node)),
-            Op::Symlink(path, target) => {
-                self.make(path, Kind::Symlink, 0o777, target.as_bytes()).map(|node| self.settle(node))
-            }
-            Op::Open { handle, path, truncate } => {
+            Op::Mkdir(path) => self
+                .make(path, Kind::Folder, 0o755, b"")
+                .map(|node| self.settle(node)),
+            Op::Symlink(path, target) => self
+                .make(path, Kind::Symlink, 0o777, target.as_bytes())
+                .map(|node| self.settle(node)),
+            Op::Open {
+                handle,
+                path,
+                truncate,
+            } => {
                 let node = if self.entries.contains_key(path) {
                     self.file(path)?
                 } else {
@@ -149,19 +196,45 @@ impl Model {
                 }
                 Ok(())
             }
-            Op::Write { handle, offset, bytes, pattern } => {
-                self.write(*handle, *offset, &pattern_bytes(*pattern, *bytes))
-            }
-            Op::Resize(handle, size) => self.open(*handle).map(|node| self.change(node).resize(*size, 0)),
-            Op::Punch { handle, offset, bytes } => self
+            Op::Write {
+                handle,
+                offset,
+                bytes,
+                pattern,
+            } => self.write(*handle, *offset, &pattern_bytes(*pattern, *bytes)),
+            Op::Resize(handle, size) => self
                 .open(*handle)
-                .map(|node| self.change(node).iter_mut().skip(*offset).take(*bytes).for_each(|byte| *byte = 0)),
-            Op::Copy { from, from_offset, handle, offset, bytes } => {
-                let source = self
-                    .file(from)
-                    .and_then(|node| if node == self.open(*handle)? { Err(Errno::INVAL) } else { Ok(node) })?;
-                let copied: Vec<u8> =
-                    self.nodes[source].bytes.iter().skip(*from_offset).take(*bytes).copied().collect();
+                .map(|node| self.change(node).resize(*size, 0)),
+            Op::Punch {
+                handle,
+                offset,
+                bytes,
+            } => self.open(*handle).map(|node| {
+                for byte in self.change(node).iter_mut().skip(*offset).take(*bytes) {
+                    *byte = 0;
+                }
+            }),
+            Op::Copy {
+                from,
+                from_offset,
+                handle,
+                offset,
+                bytes,
+            } => {
+                let source = self.file(from).and_then(|node| {
+                    if node == self.open(*handle)? {
+                        Err(Errno::INVAL)
+                    } else {
+                        Ok(node)
+                    }
+                })?;
+                let copied: Vec<u8> = self.nodes[source]
+                    .bytes
+                    .iter()
+                    .skip(*from_offset)
+                    .take(*bytes)
+                    .copied()
+                    .collect();
                 self.write(*handle, *offset, &copied)
             }
             Op::Truncate(path, size) => self.file(path).map(|node| {
@@ -172,7 +245,10 @@ impl Model {
             Op::Chmod(path, mode) => self.file(path).map(|node| self.nodes[node].mode = *mode),
             Op::Xattr(path, value) => {
                 let node = self.file(path)?;
-                std::mem::replace(&mut self.nodes[node].xattr, *value).or(*value).map(drop).ok_or(Errno::NODATA)
+                std::mem::replace(&mut self.nodes[node].xattr, *value)
+                    .or(*value)
+                    .map(drop)
+                    .ok_or(Errno::NODATA)
             }
             Op::Link(from, to) => {
                 let node = self.file(from)?;
@@ -197,11 +273,14 @@ impl Model {
     }
 
     fn is_folder(&self, path: &str) -> bool {
-        self.entry(path).is_ok_and(|entry| self.nodes[entry.node].kind == Kind::Folder)
+        self.entry(path)
+            .is_ok_and(|entry| self.nodes[entry.node].kind == Kind::Folder)
     }
 
     fn file(&self, path: &str) -> Result<usize> {
-        Some(self.entry(path)?.node).filter(|node| self.nodes[*node].kind == Kind::File).ok_or(Errno::INVAL)
+        Some(self.entry(path)?.node)
+            .filter(|node| self.nodes[*node].kind == Kind::File)
+            .ok_or(Errno::INVAL)
     }
 
     fn open(&self, handle: usize) -> Result<usize> {
@@ -209,7 +288,11 @@ impl Model {
     }
 
     fn names_of(&self, node: usize) -> Vec<String> {
-        self.entries.iter().filter(|(_, entry)| entry.node == node).map(|(path, _)| path.clone()).collect()
+        self.entries
+            .iter()
+            .filter(|(_, entry)| entry.node == node)
+            .map(|(path, _)| path.clone())
+            .collect()
     }
 
     fn require_removable(&self, path: &str, as_folder: bool) -> Result<()> {
@@ -225,7 +308,14 @@ impl Model {
         if self.entries.contains_key(path) {
             return Err(Errno::EXIST);
         }
-        self.entries.insert(path.into(), Entry { node, created: Some(self.now), has_version: false });
+        self.entries.insert(
+            path.into(),
+            Entry {
+                node,
+                created: Some(self.now),
+                has_version: false,
+            },
+        );
         Ok(())
     }
 
@@ -279,7 +369,8 @@ impl Model {
     }
 
     fn rename(&mut self, from: &str, to: &str, how: Rename) -> Result<()> {
-        let (source, target) = (self.entry(from)?, self.entry(to).ok());
+        let source = self.entry(from)?;
+        let target = self.entry(to).ok();
         match (how, target) {
             (Rename::NoReplace, Some(_)) => return Err(Errno::EXIST),
             (Rename::Exchange, None) => return Err(Errno::NOENT),
@@ -287,50 +378,86 @@ impl Model {
             (Rename::Replace, Some(_)) if self.is_folder(from) != self.is_folder(to) => {
                 self.require_removable(to, self.is_folder(from))?
             }
-            _ if is_below(to, from) || (how == Rename::Exchange && is_below(from, to)) => return Err(Errno::INVAL),
+            _ if is_below(to, from) || (how == Rename::Exchange && is_below(from, to)) => {
+                return Err(Errno::INVAL);
+            }
             (Rename::Replace, Some(_)) => self.require_removable(to, self.is_folder(from))?,
             _ => {}
         }
-        [source].iter().chain(&target).for_each(|entry| self.settle(entry.node));
+        for entry in [source].iter().chain(&target) {
+            self.settle(entry.node);
+        }
         let before = self.clone();
-        let moves = if how == Rename::Exchange { vec![(from, to), (to, from)] } else { vec![(from, to)] };
-        self.entries.retain(|path, _| ![from, to].iter().any(|top| path == top || is_below(path, top)));
+        let moves = if how == Rename::Exchange {
+            vec![(from, to), (to, from)]
+        } else {
+            vec![(from, to)]
+        };
+        self.entries.retain(|path, _| {
+            ![from, to]
+                .iter()
+                .any(|top| path == top || is_below(path, top))
+        });
         for (from, to) in moves {
             let entry = before.entries[from];
-            self.entries.insert(to.into(), Entry { created: None, ..entry });
+            self.entries.insert(
+                to.into(),
+                Entry {
+                    created: None,
+                    ..entry
+                },
+            );
             let node = &before.nodes[entry.node];
             if before.history.contains_key(to) {
                 self.save(entry.node, vec![to.into()]);
             } else {
                 let temporary = node.kind != Kind::Folder && self.now < node.born + FIVE_SECONDS;
                 let since = entry.created.filter(|_| temporary);
-                let own = before.history[from].iter().filter(|version| Some(version.added) >= since);
+                let own = before.history[from]
+                    .iter()
+                    .filter(|version| Some(version.added) >= since);
                 self.history.insert(to.into(), own.copied().collect());
                 if since.is_some() {
                     continue;
                 }
             }
             self.carry_below(&before, from, to);
-            for (path, entry) in before.entries.iter().filter(|(path, _)| is_below(path, from)) {
+            for (path, entry) in before
+                .entries
+                .iter()
+                .filter(|(path, _)| is_below(path, from))
+            {
                 self.entries.insert(path.replacen(from, to, 1), *entry);
             }
         }
         Ok(())
     }
 
-    /// Each name in a folder that moves continues its history, or adds to the one that is already there.
+    /// Each name in a folder that moves continues its history, or adds to the one that is already
+    /// there.
     fn carry_below(&mut self, before: &Self, from: &str, to: &str) {
         if before.history.contains_key(to) && !before.is_folder(from) {
             return;
         }
-        for (path, versions) in before.history.iter().filter(|(path, _)| parent(path) == from) {
+        for (path, versions) in before
+            .history
+            .iter()
+            .filter(|(path, _)| parent(path) == from)
+        {
             let new = path.replacen(from, to, 1);
             let saved = before.entry(path).is_ok_and(|entry| entry.has_version);
             let last = versions[versions.len() - 1];
             match self.history.get_mut(&new) {
                 None => _ = self.history.insert(new.clone(), versions.clone()),
-                Some(there) if saved && (last.kind == Kind::Folder || there[there.len() - 1].save != last.save) => {
-                    there.push(Version { added: self.now, ..last })
+                Some(there)
+                    if saved
+                        && (last.kind == Kind::Folder
+                            || there[there.len() - 1].save != last.save) =>
+                {
+                    there.push(Version {
+                        added: self.now,
+                        ..last
+                    })
                 }
                 Some(_) => {}
             }

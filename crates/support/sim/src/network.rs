@@ -1,4 +1,5 @@
-//! A server, its clients, and the lines between them. Frames move, and time passes, whenever a client waits.
+//! A server, its clients, and the lines between them. Frames move, and time passes, whenever a
+//! client waits.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use annal_client::{Options, Remote};
 use annal_fs::NodeId;
 use annal_server::{Connection, Served};
 use annal_volume::{TeamChange, Volume};
-use annal_wire::{PublicKey, View};
+use annal_wire::{Attachment, PublicKey};
 use parking_lot::Mutex;
 
 use crate::rival::Rival;
@@ -18,7 +19,8 @@ const STEP: Duration = Duration::from_millis(10);
 const STEPS_PER_TICK: u64 = 20;
 const STEPS_PER_SECOND: u64 = 100;
 
-/// How one client's line behaves. Each fault happens once in so many steps or frames, or with 0 never.
+/// How one client's line behaves. Each fault happens once in so many steps or frames, or with 0
+/// never.
 #[derive(Clone, Copy, Default)]
 pub struct Line {
     /// The most that a frame takes, to the server and back from it.
@@ -39,7 +41,8 @@ struct Client {
     connection: Option<(Arc<Connection>, u64)>,
     /// To the server, and from it.
     flying: [Frames; 2],
-    /// After a cut, the server may still get frames of the old connection, even after those of a new one.
+    /// After a cut, the server may still get frames of the old connection, even after those of a
+    /// new one.
     stragglers: Vec<(Arc<Connection>, Frames)>,
 }
 
@@ -65,16 +68,29 @@ fn happens(rng: &Rng, one_in: usize) -> bool {
 
 impl Client {
     fn cut(&mut self) {
-        let Some((connection, number)) = self.connection.take() else { return };
+        let Some((connection, number)) = self.connection.take() else {
+            return;
+        };
         let [sent, _] = std::mem::take(&mut self.flying);
         self.remote.disconnected(number);
-        self.stragglers.extend((!self.line.is_down).then_some((connection, sent)));
+        if !self.line.is_down {
+            self.stragglers.push((connection, sent));
+        }
     }
 
     fn connect(&mut self, served: &Arc<Served>) {
-        let view = View { marker: Some(b"@@".to_vec().into()), ..View::default() };
-        let connected = served.connect(&annal_server::Claim::Key(self.key, None), &view, self.remote.session());
-        match connected.and_then(|(connection, welcome)| Ok((connection, self.remote.connected(welcome)?))) {
+        let view = Attachment {
+            marker: Some(b"@@".to_vec().into()),
+            ..Attachment::default()
+        };
+        let connected = served.connect(
+            &annal_server::Claim::Key(self.key, None),
+            &view,
+            self.remote.session(),
+        );
+        match connected
+            .and_then(|(connection, welcome)| Ok((connection, self.remote.connected(welcome)?)))
+        {
             Ok(connection) => self.connection = Some(connection),
             Err(refusal) => self.remote.refused(refusal),
         }
@@ -82,7 +98,9 @@ impl Client {
 
     fn step(&mut self, served: &Arc<Served>, rng: &Rng, now: Duration) {
         self.stragglers.retain_mut(|(connection, frames)| {
-            frames.pop_front_if(|_| rng.one_in(3)).inspect(|(_, frame)| connection.receive(frame));
+            if let Some((_, frame)) = frames.pop_front_if(|_| rng.one_in(3)) {
+                connection.receive(&frame);
+            }
             !frames.is_empty() && !rng.one_in(20)
         });
         if self.line.is_down || happens(rng, self.line.cut_one_in) {
@@ -90,19 +108,29 @@ impl Client {
         } else if self.connection.is_none() && rng.one_in(5) {
             self.connect(served);
         }
-        let Some((connection, number)) = self.connection.clone() else { return };
+        let Some((connection, number)) = self.connection.clone() else {
+            return;
+        };
         let mut send = |way: usize, mut frame: Vec<u8>| {
             if happens(rng, self.line.garble_one_in) {
                 garble(rng, &mut frame);
             }
-            self.flying[way].push_back((now + self.line.delays[way] * rng.below(11) as u32 / 10, frame));
+            self.flying[way].push_back((
+                now + self.line.delays[way] * rng.below(11) as u32 / 10,
+                frame,
+            ));
         };
-        std::iter::from_fn(|| self.remote.next_frame(number, false)).for_each(|frame| send(0, frame));
-        std::iter::from_fn(|| connection.next_frame(false)).for_each(|frame| send(1, frame));
+        for frame in std::iter::from_fn(|| self.remote.next_frame(number, false)) {
+            send(0, frame);
+        }
+        for frame in std::iter::from_fn(|| connection.next_frame(false)) {
+            send(1, frame);
+        }
         let is_over = connection.is_over();
         let [up, down] = &mut self.flying;
-        std::iter::from_fn(|| up.pop_front_if(|(due, _)| *due <= now))
-            .for_each(|(_, frame)| connection.receive(&frame));
+        for (_, frame) in std::iter::from_fn(|| up.pop_front_if(|(due, _)| *due <= now)) {
+            connection.receive(&frame);
+        }
         let is_understood = std::iter::from_fn(|| down.pop_front_if(|(due, _)| *due <= now))
             .all(|(_, frame)| self.remote.receive(&frame));
         if !is_understood || (is_over && down.is_empty()) {
@@ -125,35 +153,55 @@ impl Network {
     }
 
     fn run_on(world: &World, (server, served): (Process, Arc<Served>), test: impl FnOnce(&Self)) {
-        let state =
-            State { server, served, clients: Vec::new(), rivals: Vec::new(), steps: 0, crash_one_in: 0, crashes: 0 };
-        let network = Self { world: world.clone(), state: Arc::new(Mutex::new(state)) };
+        let state = State {
+            server,
+            served,
+            clients: Vec::new(),
+            rivals: Vec::new(),
+            steps: 0,
+            crash_one_in: 0,
+            crashes: 0,
+        };
+        let network = Self {
+            world: world.clone(),
+            state: Arc::new(Mutex::new(state)),
+        };
         let stepped = network.clone();
         world.interleaving(move || stepped.step(), || test(&network));
     }
 
     fn start(world: &World) -> (Process, Arc<Served>) {
         let server = world.mount();
-        let served = Served::new(server.volume.clone(), world.rng.pick(&[4000, 64 << 20, 64 << 20]));
+        let served = Served::new(
+            server.volume.clone(),
+            world.rng.pick(&[4000, 64 << 20, 64 << 20]),
+        );
         (server, served)
     }
 
     fn step(&self) {
         // Whoever has the state is the server at work, and has only offered to give way.
-        let Some(mut state) = self.state.try_lock() else { return };
-        let (state, rng) = (&mut *state, &self.world.rng);
+        let Some(mut state) = self.state.try_lock() else {
+            return;
+        };
+        let state = &mut *state;
+        let rng = &self.world.rng;
         self.world.advance(STEP);
         state.steps += 1;
         if happens(rng, state.crash_one_in) {
             self.restart(state);
         }
-        state.clients.iter_mut().for_each(|client| client.step(&state.served, rng, self.world.elapsed()));
+        for client in state.clients.iter_mut() {
+            client.step(&state.served, rng, self.world.elapsed());
+        }
         for rival in &mut state.rivals {
             rival.step();
         }
         if state.steps.is_multiple_of(STEPS_PER_TICK) {
             state.served.tick();
-            state.clients.iter().for_each(|client| client.remote.tick());
+            for client in state.clients.iter() {
+                client.remote.tick();
+            }
         }
         if state.steps.is_multiple_of(STEPS_PER_SECOND) {
             state.server.volume.tick();
@@ -184,13 +232,20 @@ impl Network {
     pub fn crash_and_only_read(&self) {
         let state = &mut *self.state.lock();
         self.stop(state);
-        state.server = self.world.open(&self.world.life(), 0, annal_log::Mode::Read).unwrap();
+        state.server = self
+            .world
+            .open(&self.world.life(), 0, annal_log::Mode::Read)
+            .unwrap();
         state.served = Served::new(state.server.volume.clone(), 64 << 20);
     }
 
     /// Whether the server is cut off from its stores.
     pub fn set_stores_away(&self, are_away: bool) {
-        self.state.lock().server.life.cut_off(if are_away { self.world.disks.clone() } else { Vec::new() });
+        self.state.lock().server.life.cut_off(if are_away {
+            self.world.disks.clone()
+        } else {
+            Vec::new()
+        });
     }
 
     pub fn crash_one_in(&self, steps: usize) {
@@ -209,10 +264,21 @@ impl Network {
 
     /// Adds the user `uN`, where N counts the clients from 0, and gives them a mount.
     pub fn join(&self, is_admin: bool, line: Line) -> Driver<Remote> {
-        let (mut state, env) = (self.state.lock(), self.world.env());
-        let (name, key) = (format!("u{}", state.clients.len()), PublicKey(env.random()));
-        let change = TeamChange::AddUser { name, key: key.0, is_admin };
-        state.server.volume.team().change_team(&state.server.driver.caller, &change).unwrap();
+        let mut state = self.state.lock();
+        let env = self.world.env();
+        let name = format!("u{}", state.clients.len());
+        let key = PublicKey(env.random());
+        let change = TeamChange::AddUser {
+            name,
+            key: key.0,
+            is_admin,
+        };
+        state
+            .server
+            .volume
+            .team()
+            .change_team(&state.server.driver.caller, &change)
+            .unwrap();
         let remote = Remote::new(Options {
             is_resident: false,
             env,
@@ -235,13 +301,23 @@ impl Network {
         driver
     }
 
-    /// Adds a client that wants a node back as soon as it has had to give it up. It does not outlast a crash.
+    /// Adds a client that wants a node back as soon as it has had to give it up. It does not
+    /// outlast a crash.
     pub fn add_rival(&self, node: NodeId) {
         let mut state = self.state.lock();
         let claim = annal_server::Claim::Keeper((0, 0), "rival".into());
         let session = u128::from_le_bytes(self.world.env().random());
-        let (connection, _) = state.served.connect(&claim, &View::default(), session).unwrap();
+        let (connection, _) = state
+            .served
+            .connect(&claim, &Attachment::default(), session)
+            .unwrap();
         state.rivals.push(Rival::new(connection, node));
+    }
+
+    /// Puts a frame of the test's own on a client's line.
+    pub fn inject(&self, client: usize, is_to_server: bool, frame: &[u8]) {
+        let way = usize::from(!is_to_server);
+        self.state.lock().clients[client].flying[way].push_back((Duration::ZERO, frame.to_vec()));
     }
 
     pub fn set_line(&self, client: usize, line: Line) {
@@ -249,6 +325,8 @@ impl Network {
     }
 
     pub fn pass(&self, time: Duration) {
-        (0..time.div_duration_f32(STEP) as usize).for_each(|_| self.world.env().give_way());
+        for _ in 0..time.div_duration_f32(STEP) as usize {
+            self.world.env().give_way();
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! A client that contends for a node. A real one would need a thread of its own, which a simulation does not have.
+//! A client that contends for a node. A real one would need a thread of its own, which a simulation
+//! does not have.
 
 use std::sync::Arc;
 
@@ -14,7 +15,11 @@ pub(crate) struct Rival {
 
 impl Rival {
     pub fn new(connection: Arc<Connection>, node: NodeId) -> Self {
-        let rival = Self { connection, node, last_change: 0 };
+        let rival = Self {
+            connection,
+            node,
+            last_change: 0,
+        };
         rival.ask();
         rival
     }
@@ -24,8 +29,15 @@ impl Rival {
     }
 
     fn ask(&self) {
-        let steps = vec![Step::Own(Wanted { nodes: vec![self.node], ..Wanted::default() })];
-        self.send(&ToServer::Group { tag: self.last_change, owner: None, steps });
+        let steps = vec![Step::Own(Wanted {
+            nodes: vec![self.node],
+            ..Wanted::default()
+        })];
+        self.send(&ToServer::Group {
+            tag: self.last_change,
+            owner: None,
+            steps,
+        });
     }
 
     pub fn step(&mut self) {
@@ -34,9 +46,18 @@ impl Rival {
             if let Some(ToClient::Recall { id, .. }) = decode(&frame) {
                 self.last_change += 1;
                 let change = Change::Return(id);
-                let numbered =
-                    Numbered { number: self.last_change, time: Time::default(), owner: None, aside: None, change };
-                self.send(&ToServer::Changes { resumes: false, sync: false, changes: vec![numbered] });
+                let numbered = Numbered {
+                    number: self.last_change,
+                    time: Time::default(),
+                    owner: None,
+                    aside: None,
+                    change,
+                };
+                self.send(&ToServer::Changes {
+                    resumes: false,
+                    sync: false,
+                    changes: vec![numbered],
+                });
                 self.ask();
             }
         }

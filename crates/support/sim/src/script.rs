@@ -51,7 +51,9 @@ impl Op {
     pub fn handle(&self) -> Option<usize> {
         match *self {
             Self::Close(handle) | Self::Resize(handle, _) => Some(handle),
-            Self::Write { handle, .. } | Self::Punch { handle, .. } | Self::Copy { handle, .. } => Some(handle),
+            Self::Write { handle, .. } | Self::Punch { handle, .. } | Self::Copy { handle, .. } => {
+                Some(handle)
+            }
             _ => None,
         }
     }
@@ -61,8 +63,14 @@ impl Op {
 pub(crate) fn pattern_bytes(pattern: u64, count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];
     fastrand::Rng::with_seed(pattern).fill(&mut bytes);
-    let mask = if pattern.is_multiple_of(2) { 0x06 } else { 0xff };
-    bytes.iter_mut().for_each(|byte| *byte = *byte & mask | 1);
+    let mask = if pattern.is_multiple_of(2) {
+        0x06
+    } else {
+        0xff
+    };
+    for byte in bytes.iter_mut() {
+        *byte = *byte & mask | 1;
+    }
     bytes
 }
 
@@ -76,12 +84,19 @@ pub struct Script {
 
 impl Script {
     pub fn new(rng: &Rng) -> Self {
-        Self { rng: rng.clone(), planned: VecDeque::new(), sizes: &[8, 200, 300, 5000, 20_000, 70_000] }
+        Self {
+            rng: rng.clone(),
+            planned: VecDeque::new(),
+            sizes: &[8, 200, 300, 5000, 20_000, 70_000],
+        }
     }
 
     /// Some writes are large enough to be cut in several pieces.
     pub fn with_large_files(self) -> Self {
-        Self { sizes: &[8, 200, 300, 5000, 70_000, 70_000, 5 << 20], ..self }
+        Self {
+            sizes: &[8, 200, 300, 5000, 70_000, 70_000, 5 << 20],
+            ..self
+        }
     }
 
     /// There are few names, so that they are often reused.
@@ -91,34 +106,70 @@ impl Script {
         }
         let rng = &self.rng;
         let paths = model.paths();
-        let of_kind =
-            |kind| paths.iter().filter(|(_, found)| *found == kind).map(|(path, _)| path.clone()).collect::<Vec<_>>();
-        let (folders, files) = (of_kind(Kind::Folder), of_kind(Kind::File));
-        let shallow: Vec<String> =
-            folders.iter().filter(|path| path.len() < 6).cloned().chain([String::new()]).collect();
+        let of_kind = |kind| {
+            paths
+                .iter()
+                .filter(|(_, found)| *found == kind)
+                .map(|(path, _)| path.clone())
+                .collect::<Vec<_>>()
+        };
+        let folders = of_kind(Kind::Folder);
+        let files = of_kind(Kind::File);
+        let shallow: Vec<String> = folders
+            .iter()
+            .filter(|path| path.len() < 6)
+            .cloned()
+            .chain([String::new()])
+            .collect();
         let any = || format!("{}/{}", rng.pick(&shallow), rng.pick(&["a", "b", "c", "d"]));
-        let among = |choices: &[String]| if choices.is_empty() || rng.one_in(10) { any() } else { rng.pick(choices) };
+        let among = |choices: &[String]| {
+            if choices.is_empty() || rng.one_in(10) {
+                any()
+            } else {
+                rng.pick(choices)
+            }
+        };
         let size = || rng.below(rng.pick(self.sizes));
         let handle = rng.below(HANDLES);
-        let write = |offset| Op::Write { handle, offset, bytes: 1 + size(), pattern: rng.below(12) as u64 };
+        let write = |offset| Op::Write {
+            handle,
+            offset,
+            bytes: 1 + size(),
+            pattern: rng.below(12) as u64,
+        };
         let Some(length) = model.handle_size(handle) else {
             return match rng.below(16) {
                 0..=4 => {
                     self.planned.extend([write(0), Op::Close(handle)]);
-                    Op::Open { handle, path: any(), truncate: true }
+                    Op::Open {
+                        handle,
+                        path: any(),
+                        truncate: true,
+                    }
                 }
-                5 => Op::Open { handle, path: among(&files), truncate: false },
+                5 => Op::Open {
+                    handle,
+                    path: among(&files),
+                    truncate: false,
+                },
                 6 | 7 => Op::Mkdir(any()),
                 8 => Op::Unlink(among(&files)),
                 9 => Op::Rmdir(among(&folders)),
                 10 | 11 => Op::Rename(
                     among(&files),
                     any(),
-                    rng.pick(&[Rename::Replace, Rename::Replace, Rename::NoReplace, Rename::Exchange]),
+                    rng.pick(&[
+                        Rename::Replace,
+                        Rename::Replace,
+                        Rename::NoReplace,
+                        Rename::Exchange,
+                    ]),
                 ),
-                12 | 13 => {
-                    Op::Rename(among(&folders), any(), rng.pick(&[Rename::Replace, Rename::Replace, Rename::Exchange]))
-                }
+                12 | 13 => Op::Rename(
+                    among(&folders),
+                    any(),
+                    rng.pick(&[Rename::Replace, Rename::Replace, Rename::Exchange]),
+                ),
                 _ => match rng.below(5) {
                     0 => Op::Symlink(any(), rng.pick(&["x", "y/z"]).into()),
                     1 => Op::Link(among(&files), any()),
@@ -128,12 +179,25 @@ impl Script {
                 },
             };
         };
-        let place = || rng.pick(&[0, length, rng.below(length + 1), length + size()]).min(6 << 20);
+        let place = || {
+            rng.pick(&[0, length, rng.below(length + 1), length + size()])
+                .min(6 << 20)
+        };
         match rng.below(10) {
             0..=4 => write(place()),
             5 => Op::Resize(handle, place()),
-            6 => Op::Punch { handle, offset: place(), bytes: 1 + size() },
-            7 => Op::Copy { from: among(&files), from_offset: size() / 4, handle, offset: place(), bytes: size() },
+            6 => Op::Punch {
+                handle,
+                offset: place(),
+                bytes: 1 + size(),
+            },
+            7 => Op::Copy {
+                from: among(&files),
+                from_offset: size() / 4,
+                handle,
+                offset: place(),
+                bytes: size(),
+            },
             _ => Op::Close(handle),
         }
     }

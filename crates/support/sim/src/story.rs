@@ -11,7 +11,8 @@ pub struct Story {
     pub world: World,
     /// The states since the last that is sure to be durable, each with when it began.
     possible: Vec<(Duration, Model)>,
-    /// Moments, each with the tree of then. The first `durable_past` of them are sure to be durable.
+    /// Moments, each with the tree of then. The first `durable_past` of them are sure to be
+    /// durable.
     past: Vec<(String, Tree)>,
     durable_past: usize,
     ever: Vec<Model>,
@@ -35,7 +36,8 @@ impl Story {
 
     /// Works until the process dies or has done enough.
     pub fn work(&mut self, process: &mut Process, steps: usize, failing: bool) {
-        let (world, mut script) = (self.world.clone(), Script::new(&self.world.rng));
+        let world = self.world.clone();
+        let mut script = Script::new(&self.world.rng);
         for _ in 0..steps {
             let mut model = self.possible.last().unwrap().1.clone();
             let op = script.next(&model);
@@ -50,7 +52,8 @@ impl Story {
             match world.rng.below(20) {
                 0 => self.past.push((moment, model.tree())),
                 1 | 2 => match process.volume.sync() {
-                    // One that was killed during the call has answered nobody, although its code ran on without that store.
+                    // One that was killed during the call has answered nobody, although its code
+                    // ran on without that store.
                     Ok(()) if process.life.is_dead() => {}
                     Ok(()) => self.all_is_durable(),
                     Err(error) => assert!(failing || process.life.is_dead(), "{error}"),
@@ -64,27 +67,43 @@ impl Story {
             if process.life.is_dead() {
                 return;
             }
-            let too_old =
-                self.possible.iter().rposition(|(began, _)| *began + Duration::from_secs(5) <= world.elapsed());
-            self.possible.drain(..too_old.filter(|_| !failing).unwrap_or(0));
+            let too_old = self
+                .possible
+                .iter()
+                .rposition(|(began, _)| *began + Duration::from_secs(5) <= world.elapsed());
+            self.possible
+                .drain(..too_old.filter(|_| !failing).unwrap_or(0));
         }
     }
 
     /// Finds which of the possible states the volume has, and goes on from there.
     pub fn recognise(&mut self, process: &Process) {
         let tree = process.driver.tree("").unwrap();
-        let found = self.possible.iter().rev().find(|(_, model)| model.tree() == tree);
-        let mut model = found.unwrap_or_else(|| panic!("a state that never was, or is too old: {tree:?}")).1.clone();
+        let found = self
+            .possible
+            .iter()
+            .rev()
+            .find(|(_, model)| model.tree() == tree);
+        let mut model = found
+            .unwrap_or_else(|| panic!("a state that never was, or is too old: {tree:?}"))
+            .1
+            .clone();
         model.close_all();
         self.possible = vec![(self.world.elapsed(), model)];
         self.past.truncate(self.durable_past);
         for (moment, tree) in self.past.iter().rev().take(3) {
-            assert_eq!(process.driver.tree(&format!("/.@@{moment}")).as_ref(), Ok(tree), "at {moment}");
+            assert_eq!(
+                process.driver.tree(&format!("/.@@{moment}")).as_ref(),
+                Ok(tree),
+                "at {moment}"
+            );
         }
     }
 
     pub fn crash(&self, process: Option<Process>) {
-        process.inspect(|process| process.life.kill());
+        if let Some(process) = &process {
+            process.life.kill();
+        }
         let rng = &self.world.rng;
         if !rng.one_in(3) {
             self.world.cut_power();

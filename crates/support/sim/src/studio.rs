@@ -24,10 +24,12 @@ pub struct Studio {
 }
 
 impl Workbench {
-    /// Does one operation that `is_wanted`, on the volume and the model. With faults about, it may fail on the volume.
+    /// Does one operation that `is_wanted`, on the volume and the model. With faults about, it may
+    /// fail on the volume.
     pub fn step(&mut self, world: &World, is_wanted: impl Fn(&Op) -> bool) -> Result<(), Errno> {
-        let op =
-            std::iter::repeat_with(|| self.script.next(&self.model)).find(is_wanted).expect("there is no end to them");
+        let op = std::iter::repeat_with(|| self.script.next(&self.model))
+            .find(is_wanted)
+            .expect("there is no end to them");
         self.model.now = world.elapsed();
         match self.driver.apply(&op) {
             Err(errno @ (Errno::IO | Errno::ROFS)) => return Err(errno),
@@ -45,7 +47,8 @@ impl Workbench {
     /// For after a command, once its result has been checked.
     pub fn learn(&mut self, world: &World) {
         self.driver.close_all();
-        (self.model, self.script) = (Model::learn(&self.driver).unwrap(), Script::new(&world.rng));
+        self.model = Model::learn(&self.driver).unwrap();
+        self.script = Script::new(&world.rng);
     }
 }
 
@@ -59,9 +62,14 @@ impl Studio {
             snapshots: BTreeMap::new(),
             names_given: world.rng.below(1 << 30),
         };
-        volume.branches().unwrap().iter().for_each(|branch| studio.open(&branch.name));
+        for branch in volume.branches().unwrap().iter() {
+            studio.open(&branch.name);
+        }
         for snapshot in volume.snapshots() {
-            studio.snapshots.insert(snapshot.name.clone(), studio.tree_at("main", &snapshot.name).unwrap());
+            studio.snapshots.insert(
+                snapshot.name.clone(),
+                studio.tree_at("main", &snapshot.name).unwrap(),
+            );
         }
         studio
     }
@@ -69,7 +77,14 @@ impl Studio {
     fn open(&mut self, name: &str) {
         let driver = Driver::on_branch(&self.volume, name).unwrap();
         let model = Model::learn(&driver).unwrap();
-        self.branches.insert(name.into(), Workbench { driver, model, script: Script::new(&self.world.rng) });
+        self.branches.insert(
+            name.into(),
+            Workbench {
+                driver,
+                model,
+                script: Script::new(&self.world.rng),
+            },
+        );
     }
 
     fn new_name(&mut self) -> String {
@@ -78,11 +93,17 @@ impl Studio {
     }
 
     pub fn any_branch(&self) -> String {
-        self.world.rng.pick(&self.branches.keys().cloned().collect::<Vec<_>>())
+        self.world
+            .rng
+            .pick(&self.branches.keys().cloned().collect::<Vec<_>>())
     }
 
     pub fn any_snapshot(&self) -> Option<String> {
-        (!self.snapshots.is_empty()).then(|| self.world.rng.pick(&self.snapshots.keys().cloned().collect::<Vec<_>>()))
+        (!self.snapshots.is_empty()).then(|| {
+            self.world
+                .rng
+                .pick(&self.snapshots.keys().cloned().collect::<Vec<_>>())
+        })
     }
 
     pub fn bench(&mut self, branch: &str) -> &mut Workbench {
@@ -99,19 +120,27 @@ impl Studio {
 
     pub fn work(&mut self, branch: &str, steps: usize, is_wanted: impl Fn(&Op) -> bool) {
         let world = self.world.clone();
-        (0..steps).for_each(|_| self.bench(branch).step(&world, &is_wanted).unwrap());
+        for _ in 0..steps {
+            self.bench(branch).step(&world, &is_wanted).unwrap();
+        }
     }
 
     pub fn snapshot(&mut self, branch: &str) -> String {
-        let (name, bench) = (self.new_name(), &self.branches[branch]);
+        let name = self.new_name();
+        let bench = &self.branches[branch];
         bench.driver.files.tools().create_snapshot(&name).unwrap();
         self.snapshots.insert(name.clone(), bench.model.tree());
         name
     }
 
     pub fn branch(&mut self, parent: &str, from: Option<&str>) -> String {
-        let (name, driver) = (self.new_name(), &self.branches[parent].driver);
-        driver.files.tools().create_branch(&driver.caller, &name, from, None).unwrap();
+        let name = self.new_name();
+        let driver = &self.branches[parent].driver;
+        driver
+            .files
+            .tools()
+            .create_branch(&driver.caller, &name, from, None)
+            .unwrap();
         self.open(&name);
         name
     }
@@ -122,7 +151,12 @@ impl Studio {
         self.volume.writer().unwrap().delete_branch(name).unwrap();
     }
 
-    pub fn restore(&self, branch: &str, source: &str, to: Option<&str>) -> annal_volume::Result<Outcome> {
+    pub fn restore(
+        &self,
+        branch: &str,
+        source: &str,
+        to: Option<&str>,
+    ) -> annal_volume::Result<Outcome> {
         let Driver { files, caller, .. } = &self.branches[branch].driver;
         files.tools().restore(
             caller,
@@ -135,7 +169,13 @@ impl Studio {
 
     pub fn undo(&self, branch: &str, change: u64) -> annal_volume::Result<Outcome> {
         let Driver { files, caller, .. } = &self.branches[branch].driver;
-        files.tools().undo(caller, (b"", change), None, &Selection::default(), &mut |_| true)
+        files.tools().undo(
+            caller,
+            (b"", change),
+            None,
+            &Selection::default(),
+            &mut |_| true,
+        )
     }
 
     pub fn merge(
@@ -144,20 +184,29 @@ impl Studio {
         source: &str,
         prefer: Option<Prefer>,
     ) -> annal_volume::Result<(Outcome, Vec<Note>)> {
-        let (Driver { files, caller, .. }, mut notes) = (&self.branches[target].driver, Vec::new());
-        let outcome = files.tools().merge(caller, (b"", source), prefer, &Selection::default(), &mut |note| {
-            notes.push(note);
-            true
-        });
+        let Driver { files, caller, .. } = &self.branches[target].driver;
+        let mut notes = Vec::new();
+        let outcome = files.tools().merge(
+            caller,
+            (b"", source),
+            prefer,
+            &Selection::default(),
+            &mut |note| {
+                notes.push(note);
+                true
+            },
+        );
         outcome.map(|outcome| (outcome, notes))
     }
 
     /// Every branch and snapshot holds what it should, and nothing refers to what is gone.
     pub fn verify(&self) {
-        self.branches.iter().for_each(|(name, bench)| assert_eq!(self.tree(name), bench.model.tree(), "on {name}"));
-        self.snapshots
-            .iter()
-            .for_each(|(name, tree)| assert_eq!(self.tree_at("main", name).as_ref(), Ok(tree), "in {name}"));
+        for (name, bench) in self.branches.iter() {
+            assert_eq!(self.tree(name), bench.model.tree(), "on {name}");
+        }
+        for (name, tree) in self.snapshots.iter() {
+            assert_eq!(self.tree_at("main", name).as_ref(), Ok(tree), "in {name}");
+        }
         let report = self.volume.check(false, &mut |_, _| true).unwrap();
         assert!(report.is_whole(), "{report:?}");
     }

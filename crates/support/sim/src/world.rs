@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
-use annal_env::{Clock, Env, Random, Threads, Waiter, WallNanos, Work};
+use annal_env::{Clock, Env, Threads, Waiter, WallNanos, Work};
 use annal_fs::Caller;
 use annal_log::{Chunking, Cost, Log, Mode, Open, Owner, Settings};
 use annal_store::{Folder, Store};
@@ -12,36 +12,9 @@ use annal_volume::{Files, FilesOptions, Resources, Volume};
 use parking_lot::Mutex;
 
 use crate::bucket::Bucket;
-use crate::{Driver, Life, SimDisk};
+use crate::{Driver, Life, Rng, SimDisk};
 
 pub const PASSPHRASE: &[u8] = b"simulated";
-
-#[derive(Clone)]
-pub struct Rng(Arc<Mutex<fastrand::Rng>>);
-
-impl Rng {
-    pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(fastrand::Rng::with_seed(seed))))
-    }
-
-    pub fn below(&self, limit: usize) -> usize {
-        self.0.lock().usize(..limit)
-    }
-
-    pub fn one_in(&self, count: usize) -> bool {
-        self.below(count) == 0
-    }
-
-    pub fn pick<T: Clone>(&self, choices: &[T]) -> T {
-        choices[self.below(choices.len())].clone()
-    }
-}
-
-impl Random for Rng {
-    fn fill(&self, bytes: &mut [u8]) {
-        self.0.lock().fill(bytes);
-    }
-}
 
 #[derive(Default)]
 struct SimClock {
@@ -62,13 +35,16 @@ impl Clock for SimClock {
     }
 
     fn give_way(&self) {
-        let Some(mut other) = self.meanwhile.lock().take() else { return };
+        let Some(mut other) = self.meanwhile.lock().take() else {
+            return;
+        };
         other();
         *self.meanwhile.lock() = Some(other);
     }
 }
 
-/// Work runs on the one thread that there is, as soon as it is started. Whoever waits lets the test's others in.
+/// Work runs on the one thread that there is, as soon as it is started. Whoever waits lets the
+/// test's others in.
 struct Inline(Arc<SimClock>);
 
 impl Threads for Inline {
@@ -114,7 +90,12 @@ pub struct Process {
 impl World {
     /// A new volume, which any `need` of its `stores` rebuild.
     pub fn new(seed: u64, stores: usize, need: usize) -> Self {
-        Self::with_disks(seed, (0..stores).map(|_| Arc::default()).collect(), stores, need)
+        Self::with_disks(
+            seed,
+            (0..stores).map(|_| Arc::default()).collect(),
+            stores,
+            need,
+        )
     }
 
     /// The volume is on the first `stores` of the disks.
@@ -131,14 +112,32 @@ impl World {
         };
         let life = world.life();
         let stores: Vec<_> = (0..stores).map(|disk| world.store(disk, &life)).collect();
-        let settings = Settings { chunking: Chunking { min_bytes: 1024, average_bytes: 4096, max_bytes: 40_000 } };
-        annal_log::create(&world.env(), &stores, need, settings, PASSPHRASE, Cost::LEAST).unwrap();
+        let settings = Settings {
+            chunking: Chunking {
+                min_bytes: 1024,
+                average_bytes: 4096,
+                max_bytes: 40_000,
+            },
+        };
+        annal_log::create(
+            &world.env(),
+            &stores,
+            need,
+            settings,
+            PASSPHRASE,
+            Cost::LEAST,
+        )
+        .unwrap();
         world.mount().volume.close().unwrap();
         world
     }
 
     pub fn env(&self) -> Env {
-        Env::new(self.clock.clone(), Arc::new(self.rng.clone()), self.threads.clone())
+        Env::new(
+            self.clock.clone(),
+            Arc::new(self.rng.clone()),
+            self.threads.clone(),
+        )
     }
 
     pub fn life(&self) -> Arc<Life> {
@@ -148,7 +147,11 @@ impl World {
     pub fn store(&self, disk: usize, life: &Arc<Life>) -> Arc<dyn Store> {
         let folder = Folder::on_disk(&disk.to_string(), self.disks[disk].port(life));
         if self.disks[disk].is_bucket.load(Relaxed) {
-            Arc::new(Bucket { folder, life: life.clone(), is_racy: self.disks[disk].is_racy.load(Relaxed) })
+            Arc::new(Bucket {
+                folder,
+                life: life.clone(),
+                is_racy: self.disks[disk].is_racy.load(Relaxed),
+            })
         } else {
             Arc::new(folder)
         }
@@ -156,11 +159,43 @@ impl World {
 
     /// The same stores, seen from a machine that has never had the volume.
     pub fn elsewhere(&self) -> Self {
-        Self { state: Arc::default(), ..self.clone() }
+        Self {
+            state: Arc::default(),
+            ..self.clone()
+        }
+    }
+
+    /// Copies of the stores and the clock, on a new machine whose choices start from `seed`.
+    pub fn copy(&self, seed: u64) -> Self {
+        let clock = Arc::new(SimClock::default());
+        clock
+            .elapsed
+            .store(self.clock.elapsed.load(Relaxed), Relaxed);
+        Self {
+            rng: Rng::new(seed),
+            threads: Arc::new(Inline(clock.clone())),
+            clock,
+            disks: self
+                .disks
+                .iter()
+                .map(|disk| Arc::new(SimDisk::copy_of(disk)))
+                .collect(),
+            state: Arc::default(),
+            memory_bytes: self.memory_bytes,
+        }
+    }
+
+    /// Processes that start from now on get their threads from here.
+    pub fn with_threads(self, threads: Arc<dyn Threads>) -> Self {
+        Self { threads, ..self }
     }
 
     pub fn writer(take_over: bool) -> Mode {
-        Mode::Write { owner: Owner::default(), take_over, degraded: false }
+        Mode::Write {
+            owner: Owner::default(),
+            take_over,
+            degraded: false,
+        }
     }
 
     /// Opens for writing, with nothing going wrong.
@@ -168,7 +203,12 @@ impl World {
         self.open(&self.life(), 0, Self::writer(false)).unwrap()
     }
 
-    pub fn open(&self, life: &Arc<Life>, through: usize, mode: Mode) -> annal_volume::Result<Process> {
+    pub fn open(
+        &self,
+        life: &Arc<Life>,
+        through: usize,
+        mode: Mode,
+    ) -> annal_volume::Result<Process> {
         self.open_with(life, through, |open| open.mode = mode)
     }
 
@@ -178,13 +218,17 @@ impl World {
 
     fn opening(&self, life: &Arc<Life>, through: usize) -> Open<'static> {
         self.state_store(&self.life()).prepare().unwrap();
-        let (world, connecting) = (self.clone(), life.clone());
+        let world = self.clone();
+        let connecting = life.clone();
         Open {
             env: self.env(),
             stores: vec![self.store(through, life)],
             connect: Arc::new(move |location| match location.parse() {
                 Ok(disk) if disk < world.disks.len() => world.store(disk, &connecting),
-                _ => Arc::new(Folder::on_disk(location, Arc::<SimDisk>::default().port(&connecting))),
+                _ => Arc::new(Folder::on_disk(
+                    location,
+                    Arc::<SimDisk>::default().port(&connecting),
+                )),
             }),
             state: Arc::new(self.state_store(life)),
             passphrase: PASSPHRASE,
@@ -196,7 +240,11 @@ impl World {
 
     /// Without the layers above it.
     pub fn open_log(&self, mode: Mode) -> (Arc<Log>, annal_log::Recovered) {
-        Log::open(Open { mode, ..self.opening(&self.life(), 0) }).unwrap()
+        Log::open(Open {
+            mode,
+            ..self.opening(&self.life(), 0)
+        })
+        .unwrap()
     }
 
     pub fn open_with(
@@ -207,11 +255,20 @@ impl World {
     ) -> annal_volume::Result<Process> {
         let mut open = self.opening(life, through);
         adjust(&mut open);
-        let resources =
-            Resources { memory_bytes: self.memory_bytes, mirror: Arc::new(self.state_store(life).disposable()) };
+        let resources = Resources {
+            memory_bytes: self.memory_bytes,
+            mirror: Arc::new(self.state_store(life).disposable()),
+        };
         let volume = Volume::open(Log::open(open)?, resources, &Caller::new(0, 0, Vec::new()))?;
-        let driver = Driver::new(Arc::new(Files::new(volume.clone(), FilesOptions::default())?));
-        Ok(Process { life: life.clone(), volume, driver })
+        let driver = Driver::new(Arc::new(Files::new(
+            volume.clone(),
+            FilesOptions::default(),
+        )?));
+        Ok(Process {
+            life: life.clone(),
+            volume,
+            driver,
+        })
     }
 
     pub fn advance(&self, by: Duration) {
@@ -227,7 +284,11 @@ impl World {
     }
 
     /// Runs `work`, and `other` wherever that would let another thread in.
-    pub fn interleaving<T>(&self, other: impl FnMut() + Send + 'static, work: impl FnOnce() -> T) -> T {
+    pub fn interleaving<T>(
+        &self,
+        other: impl FnMut() + Send + 'static,
+        work: impl FnOnce() -> T,
+    ) -> T {
         *self.clock.meanwhile.lock() = Some(Box::new(other));
         let result = work();
         self.clock.meanwhile.lock().take();
@@ -248,14 +309,19 @@ impl World {
         self.clock.steady()
     }
 
-    /// The present instant, as it is written after `@@`. The clock then moves on, so that later changes are later.
+    /// The present instant, as it is written after `@@`. The clock then moves on, so that later
+    /// changes are later.
     pub fn moment(&self) -> String {
-        let now = jiff::Timestamp::from_nanosecond(self.clock.wall().into()).unwrap().to_string();
+        let now = jiff::Timestamp::from_nanosecond(self.clock.wall().into())
+            .unwrap()
+            .to_string();
         self.advance(Duration::from_millis(2));
         now
     }
 
     pub fn cut_power(&self) {
-        self.disks.iter().chain([&self.state]).for_each(|disk| disk.cut_power(&self.rng));
+        for disk in self.disks.iter().chain([&self.state]) {
+            disk.cut_power(&self.rng);
+        }
     }
 }

@@ -4,7 +4,7 @@ use annal_fs::Rights;
 use annal_volume::{Explanation, RuleInfo, ShareInfo, ShareOrder};
 use serde::{Deserialize, Serialize};
 
-use crate::{Audit, Command, Concern, Needs, Permission, Reply};
+use crate::{Audit, Command, Concern, Needs, Permission};
 
 #[derive(Serialize, Deserialize)]
 pub struct SetRule {

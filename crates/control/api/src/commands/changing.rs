@@ -36,7 +36,10 @@ impl Command for Restore {
     }
 
     fn needs(&self) -> Needs {
-        Needs { writes: !self.selection.dry_run, concern: Concern::Content }
+        Needs {
+            writes: !self.selection.dry_run,
+            concern: Concern::Content,
+        }
     }
 
     fn audit(&self) -> Audit {
@@ -69,12 +72,21 @@ impl Command for Merge {
     }
 
     fn needs(&self) -> Needs {
-        Needs { writes: !self.selection.dry_run, concern: Concern::Content }
+        Needs {
+            writes: !self.selection.dry_run,
+            concern: Concern::Content,
+        }
     }
 
     fn audit(&self) -> Audit {
         let about = Some(self.path.clone());
-        unless_dry_run(&self.selection, Audit::Always { detail: self.branch.clone(), about })
+        unless_dry_run(
+            &self.selection,
+            Audit::Always {
+                detail: self.branch.clone(),
+                about,
+            },
+        )
     }
 }
 
@@ -103,12 +115,21 @@ impl Command for Undo {
     }
 
     fn needs(&self) -> Needs {
-        Needs { writes: !self.selection.dry_run, concern: Concern::Content }
+        Needs {
+            writes: !self.selection.dry_run,
+            concern: Concern::Content,
+        }
     }
 
     fn audit(&self) -> Audit {
         let about = Some(self.path.clone());
-        unless_dry_run(&self.selection, Audit::Always { detail: self.change.to_string(), about })
+        unless_dry_run(
+            &self.selection,
+            Audit::Always {
+                detail: self.change.to_string(),
+                about,
+            },
+        )
     }
 }
 
@@ -142,7 +163,13 @@ impl Command for Import {
 
     fn audit(&self) -> Audit {
         let about = Some(self.path.clone());
-        unless_dry_run(&self.selection, Audit::Always { detail: String::new(), about })
+        unless_dry_run(
+            &self.selection,
+            Audit::Always {
+                detail: String::new(),
+                about,
+            },
+        )
     }
 }
 
@@ -159,7 +186,11 @@ pub struct ImportSource {
 }
 
 fn unless_dry_run(selection: &Selection, audit: Audit) -> Audit {
-    if selection.dry_run { Audit::Never } else { audit }
+    if selection.dry_run {
+        Audit::Never
+    } else {
+        audit
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -175,7 +206,10 @@ impl Reply for ChangeReply {
     fn shown_to(self, viewer: &Viewer) -> Option<Self> {
         match self {
             Self::Note(_) => Some(self),
-            Self::Outcome(outcome) => Some(Self::Outcome(Outcome { path: viewer.path(&outcome.path)?, ..outcome })),
+            Self::Outcome(outcome) => Some(Self::Outcome(Outcome {
+                path: viewer.path(&outcome.path)?,
+                ..outcome
+            })),
             Self::NothingFreed(_) => viewer.is_admin.then_some(self),
         }
     }

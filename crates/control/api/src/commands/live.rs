@@ -25,7 +25,11 @@ impl Command for Watch {
     }
 
     fn permission(&self) -> Permission<'_> {
-        if self.cursor.is_some() { Permission::AnyoneWithPast } else { Permission::Anyone }
+        if self.cursor.is_some() {
+            Permission::AnyoneWithPast
+        } else {
+            Permission::Anyone
+        }
     }
 
     fn paths(&mut self) -> Vec<&mut Vec<u8>> {
@@ -47,7 +51,8 @@ pub enum WatchReply {
     Event(FolderChange, String),
     /// The cursor that it has come to, though it had nothing to tell.
     Reached(String),
-    /// All that there is for now has been told. It also finds out whether anyone is still listening.
+    /// All that there is for now has been told. It also finds out whether anyone is still
+    /// listening.
     Pause,
 }
 
@@ -92,7 +97,8 @@ impl Command for Trace {
     }
 }
 
-/// After each period: the load of each user, then of the busiest files, and then how many operations were missed.
+/// After each period: the load of each user, then of the busiest files, and then how many
+/// operations were missed.
 #[derive(Serialize, Deserialize)]
 pub struct Top {
     pub period: Duration,
@@ -140,7 +146,8 @@ pub enum Sample<T> {
     Taken(T),
     /// How many operations came too fast to be recorded.
     Missed(u64),
-    /// All that there is for now has been told. It also finds out whether anyone is still listening.
+    /// All that there is for now has been told. It also finds out whether anyone is still
+    /// listening.
     Pause,
 }
 

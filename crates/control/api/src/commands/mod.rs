@@ -1,5 +1,5 @@
-//! The commands. A new one needs a type here, its name in [`with_commands`](crate::with_commands), a handler in the
-//! daemon, and its flags.
+//! The commands. A new one needs a type here, its name in [`with_commands`](crate::with_commands),
+//! a handler in the daemon, and its flags.
 
 mod access;
 mod changing;
@@ -66,6 +66,7 @@ macro_rules! with_commands {
             ShowUserQuota,
             Top,
             Trace,
+            TryKey,
             Undo,
             Watch,
             Where,

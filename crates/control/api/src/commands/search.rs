@@ -20,7 +20,11 @@ impl Command for Grep {
     }
 
     fn permission(&self) -> Permission<'_> {
-        if self.order.history.is_some() { Permission::AnyoneWithPast } else { Permission::Anyone }
+        if self.order.history.is_some() {
+            Permission::AnyoneWithPast
+        } else {
+            Permission::Anyone
+        }
     }
 
     fn paths(&mut self) -> Vec<&mut Vec<u8>> {
@@ -81,10 +85,18 @@ pub enum GrepReply {
 impl Reply for GrepReply {
     fn shown_to(self, viewer: &Viewer) -> Option<Self> {
         Some(match self {
-            Self::Lines { of, lines, is_last } => {
-                Self::Lines { of: TextInfo { path: viewer.path(&of.path)?, ..of }, lines, is_last }
-            }
-            Self::Unreadable { path, reason } => Self::Unreadable { path: viewer.path(&path)?, reason },
+            Self::Lines { of, lines, is_last } => Self::Lines {
+                of: TextInfo {
+                    path: viewer.path(&of.path)?,
+                    ..of
+                },
+                lines,
+                is_last,
+            },
+            Self::Unreadable { path, reason } => Self::Unreadable {
+                path: viewer.path(&path)?,
+                reason,
+            },
             Self::Pause => Self::Pause,
         })
     }
@@ -111,7 +123,11 @@ impl Command for Find {
     }
 
     fn permission(&self) -> Permission<'_> {
-        if self.history { Permission::AnyoneWithPast } else { Permission::Anyone }
+        if self.history {
+            Permission::AnyoneWithPast
+        } else {
+            Permission::Anyone
+        }
     }
 
     fn paths(&mut self) -> Vec<&mut Vec<u8>> {
@@ -164,7 +180,10 @@ pub struct Found(pub Vec<(Vec<u8>, bool)>);
 
 impl Reply for Found {
     fn shown_to(self, viewer: &Viewer) -> Option<Self> {
-        let shown = self.0.into_iter().filter_map(|(path, is_gone)| Some((viewer.path(&path)?, is_gone)));
+        let shown = self
+            .0
+            .into_iter()
+            .filter_map(|(path, is_gone)| Some((viewer.path(&path)?, is_gone)));
         Some(Self(shown.collect()))
     }
 

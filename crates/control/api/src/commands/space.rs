@@ -3,8 +3,9 @@
 use annal_volume::{Collected, Forgotten, Policy, SpaceUse};
 use serde::{Deserialize, Serialize};
 
+use super::Proof;
 use crate::text::show_size;
-use crate::{Audit, Command, Concern, Needs, Passphrase, Permission};
+use crate::{Audit, Command, Concern, Needs, Permission};
 
 #[derive(Serialize, Deserialize)]
 pub struct ShowLimits;
@@ -128,7 +129,10 @@ impl Command for SetHistory {
     fn audit(&self) -> Audit {
         let switch = if self.off { "off" } else { "on" };
         let detail = format!("{switch} {}", flag_if(self.glob.is_some(), "--glob"));
-        Audit::Durably { detail, about: Some(self.path.clone()) }
+        Audit::Durably {
+            detail,
+            about: Some(self.path.clone()),
+        }
     }
 }
 
@@ -143,7 +147,7 @@ pub struct Forget {
     pub path: Vec<u8>,
     pub keeps_present: bool,
     /// Being at a mounted volume's keyboard must not be enough to erase its past.
-    pub passphrase: Passphrase,
+    pub proof: Proof,
 }
 
 impl Command for Forget {
@@ -193,7 +197,10 @@ impl Command for Collect {
     }
 
     fn needs(&self) -> Needs {
-        Needs { writes: !self.dry_run, concern: Concern::Names }
+        Needs {
+            writes: !self.dry_run,
+            concern: Concern::Names,
+        }
     }
 
     fn audit(&self) -> Audit {

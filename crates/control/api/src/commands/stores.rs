@@ -1,9 +1,10 @@
 //! Commands for the health, stores and keys of a volume.
 
+use annal_log::{Stretched, Stretching};
 use annal_volume::{Report, Status};
 use serde::{Deserialize, Serialize};
 
-use crate::{Audit, Command, Concern, DaemonInfo, Needs, Passphrase, Permission, Reply, Viewer};
+use crate::{Audit, Command, Concern, DaemonInfo, Needs, Permission, Reply, Viewer};
 
 #[derive(Serialize, Deserialize)]
 pub struct ShowStatus;
@@ -78,11 +79,18 @@ impl Command for Check {
     }
 
     fn needs(&self) -> Needs {
-        Needs { writes: self.repair, concern: Concern::Stores }
+        Needs {
+            writes: self.repair,
+            concern: Concern::Stores,
+        }
     }
 
     fn audit(&self) -> Audit {
-        if self.repair { Audit::always("--repair") } else { Audit::Never }
+        if self.repair {
+            Audit::always("--repair")
+        } else {
+            Audit::Never
+        }
     }
 }
 
@@ -122,28 +130,90 @@ impl Command for ChangeStores {
 
 #[derive(Serialize, Deserialize)]
 pub enum StoreOrder {
-    Add { location: String, need: Option<usize> },
+    Add {
+        location: String,
+        need: Option<usize>,
+    },
     AddCopy(String),
-    Remove { location: String, need: Option<usize> },
-    Replace { old: String, new: String },
+    Remove {
+        location: String,
+        need: Option<usize>,
+    },
+    Replace {
+        old: String,
+        new: String,
+    },
     Need(usize),
 }
 
 impl StoreOrder {
     pub fn new_location(&self) -> Option<&str> {
         match self {
-            Self::Add { location, .. } | Self::AddCopy(location) | Self::Replace { new: location, .. } => {
-                Some(location)
-            }
+            Self::Add { location, .. }
+            | Self::AddCopy(location)
+            | Self::Replace { new: location, .. } => Some(location),
             Self::Remove { .. } | Self::Need(_) => None,
         }
+    }
+}
+
+/// That the caller has a passphrase of the volume. One who has just opened the volume with it needs
+/// none.
+pub type Proof = Option<Stretched>;
+
+/// The steps to a [`Proof`]: how to stretch a passphrase, and whether that opens a slot.
+#[derive(Serialize, Deserialize)]
+pub struct TryKey(pub Proof);
+
+impl Command for TryKey {
+    type Reply = KeyTried;
+
+    fn name(&self) -> &'static str {
+        "key"
+    }
+
+    /// Only an admin is told anything. It is the command that follows which refuses the others.
+    fn permission(&self) -> Permission<'_> {
+        Permission::Anyone
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Stores)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct KeyTried {
+    pub stretchings: Vec<Stretching>,
+    pub opens: bool,
+}
+
+impl Reply for KeyTried {
+    fn shown_to(self, viewer: &Viewer) -> Option<Self> {
+        Some(if viewer.is_admin {
+            self
+        } else {
+            Self::default()
+        })
+    }
+
+    fn user(&self) -> Option<u32> {
+        None
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct ManageKeys {
     /// Being at a mounted volume's keyboard must not be enough to take it over.
-    pub passphrase: Passphrase,
+    pub proof: Proof,
     pub order: KeyOrder,
 }
 
@@ -163,14 +233,19 @@ impl Command for ManageKeys {
     }
 
     fn needs(&self) -> Needs {
-        Needs { writes: !matches!(self.order, KeyOrder::List), concern: Concern::Stores }
+        Needs {
+            writes: !matches!(self.order, KeyOrder::List),
+            concern: Concern::Stores,
+        }
     }
 
     fn audit(&self) -> Audit {
         match &self.order {
             KeyOrder::List => Audit::Never,
             KeyOrder::Add { name, .. } => Audit::always(format!("add {name}")),
-            KeyOrder::Change { name, .. } => Audit::always(format!("change {}", name.as_deref().unwrap_or_default())),
+            KeyOrder::Change { name, .. } => {
+                Audit::always(format!("change {}", name.as_deref().unwrap_or_default()))
+            }
             KeyOrder::Remove(name) => Audit::always(format!("remove {name}")),
             KeyOrder::Recovery(_) => Audit::always("recovery"),
             KeyOrder::Destroy => Audit::always("destroy"),
@@ -181,10 +256,16 @@ impl Command for ManageKeys {
 #[derive(Serialize, Deserialize)]
 pub enum KeyOrder {
     List,
-    Add { name: String, new: Passphrase },
-    Change { name: Option<String>, new: Passphrase },
+    Add {
+        name: String,
+        new: Stretched,
+    },
+    Change {
+        name: Option<String>,
+        new: Stretched,
+    },
     Remove(String),
-    Recovery(Passphrase),
+    Recovery(Stretched),
     Destroy,
 }
 

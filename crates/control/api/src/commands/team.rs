@@ -3,7 +3,7 @@
 use annal_volume::{AuditEntry, GroupInfo, TeamChange, UserInfo};
 use serde::{Deserialize, Serialize};
 
-use crate::{Audit, Command, Concern, Needs, Permission, Reply};
+use crate::{Audit, Command, Concern, Needs, Permission};
 
 #[derive(Serialize, Deserialize)]
 pub struct ListUsers;

@@ -17,13 +17,18 @@ use crate::{AnyCommand, Command, Failure, Message, Notice, Result, Sink, identit
 const SCHEME: &str = "annal://";
 
 pub fn is_url(typed: &OsStr) -> bool {
-    typed.as_encoded_bytes().get(..SCHEME.len()).is_some_and(|start| start.eq_ignore_ascii_case(SCHEME.as_bytes()))
+    typed
+        .as_encoded_bytes()
+        .get(..SCHEME.len())
+        .is_some_and(|start| start.eq_ignore_ascii_case(SCHEME.as_bytes()))
 }
 
 pub fn is_volume_name(name: &str) -> bool {
     name.len() <= 64
         && name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
 /// Whether it is `HOST:PORT`.
@@ -36,7 +41,11 @@ pub fn is_host(host: &str) -> bool {
 
 /// Its hosts, and its volume's name.
 pub fn parse(url: &str) -> Option<(Vec<String>, String)> {
-    let (hosts, name) = url.get(SCHEME.len()..)?.trim_end().trim_end_matches('/').split_once('/')?;
+    let (hosts, name) = url
+        .get(SCHEME.len()..)?
+        .trim_end()
+        .trim_end_matches('/')
+        .split_once('/')?;
     (hosts.split(',').all(is_host) && is_volume_name(name))
         .then(|| (hosts.split(',').map(Into::into).collect(), name.into()))
 }
@@ -88,33 +97,52 @@ pub(crate) fn exchange<R: DeserializeOwned>(
     }
     identity::remember(&address.hosts, address.server_key);
     let lost = |error| {
-        Failure::new(format!("the server stopped answering: {error}"), "see whether it took effect, and try again")
-            .passing(is_in_cluster)
+        Failure::new(
+            format!("the server stopped answering: {error}"),
+            "see whether it took effect, and try again",
+        )
+        .passing(is_in_cluster)
     };
-    let (close, Channel { mut sender, receiver, .. }) = (channel.closer(), channel);
-    sender.send(&serde_json::to_vec(&command).expect("a command has no maps")).map_err(lost)?;
+    let close = channel.closer();
+    let Channel {
+        mut sender,
+        receiver,
+        ..
+    } = channel;
+    sender
+        .send(&serde_json::to_vec(&command).expect("a command has no maps"))
+        .map_err(lost)?;
     let upload = match command {
-        AnyCommand::Import(Import { source, selection, .. }) => {
-            Some(upload::Upload::new(source, mount_point, &selection)?)
-        }
+        AnyCommand::Import(Import {
+            source, selection, ..
+        }) => Some(upload::Upload::new(source, mount_point, &selection)?),
         _ => None,
     };
     let mut waiting = upload.map(|upload| (upload, sender));
     let mut sending = None;
-    let answered = hear(BufReader::new(Incoming(receiver, io::Cursor::default())), &mut |message| {
-        let Message::Notice(Notice::Stamps { stamps, is_last }) = message else { return sink(message) };
-        if let Some((upload, _)) = &mut waiting {
-            upload.known.extend(&stamps);
-        }
-        if let Some((upload, sender)) = waiting.take_if(|_| is_last) {
-            sending = Some(std::thread::spawn(|| upload.send(sender)));
-        }
-        true
-    });
+    let answered = hear(
+        BufReader::new(Incoming(receiver, io::Cursor::default())),
+        &mut |message| {
+            let Message::Notice(Notice::Stamps { stamps, is_last }) = message else {
+                return sink(message);
+            };
+            if let Some((upload, _)) = &mut waiting {
+                upload.known.extend(&stamps);
+            }
+            if let Some((upload, sender)) = waiting.take_if(|_| is_last) {
+                sending = Some(std::thread::spawn(|| upload.send(sender)));
+            }
+            true
+        },
+    );
     close();
     answered.map_err(lost)??;
-    // It may wait for a pipe long after the server has refused, so it is joined only if all went well.
-    for note in sending.and_then(|thread| thread.join().ok()).unwrap_or_default() {
+    // It may wait for a pipe long after the server has refused, so it is joined only if all went
+    // well.
+    for note in sending
+        .and_then(|thread| thread.join().ok())
+        .unwrap_or_default()
+    {
         sink(Message::Notice(Notice::LeftOut(note)));
     }
     Ok(())
@@ -127,7 +155,10 @@ mod tests {
     #[test]
     fn urls() {
         let hosts = vec!["a.example:7".to_owned(), "[::1]:8".into()];
-        assert_eq!(parse("ANNAL://a.example:7,[::1]:8/team/"), Some((hosts, "team".into())));
+        assert_eq!(
+            parse("ANNAL://a.example:7,[::1]:8/team/"),
+            Some((hosts, "team".into()))
+        );
         for url in [
             "",
             "a/team",

@@ -1,6 +1,7 @@
 //! The source of an import, on its way to a server.
 //!
-//! The server first says which files it has, and then only listens, so the whole costs one round trip.
+//! The server first says which files it has, and then only listens, so the whole costs one round
+//! trip.
 
 use std::collections::HashSet;
 use std::io;
@@ -51,10 +52,23 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub fn new(source: ImportSource, mount_point: Option<&Path>, selection: &Selection) -> Result<Self> {
+    pub fn new(
+        source: ImportSource,
+        mount_point: Option<&Path>,
+        selection: &Selection,
+    ) -> Result<Self> {
         crate::source::require_outside(&source, mount_point)?;
-        let own = mount_point.map(Into::into).into_iter().chain([state::root()?]).collect();
-        Ok(Self { source, own, excludes: Excludes::new(&selection.exclude)?, known: HashSet::new() })
+        let own = mount_point
+            .map(Into::into)
+            .into_iter()
+            .chain([state::root()?])
+            .collect();
+        Ok(Self {
+            source,
+            own,
+            excludes: Excludes::new(&selection.exclude)?,
+            known: HashSet::new(),
+        })
     }
 
     /// Returns what the user should be told.
@@ -68,17 +82,27 @@ impl Upload {
                 true
             },
             |source, _| {
-                Ok(self.send_all(source, &mut |part| to.send(&encode(&part))).map_err(|error| error.to_string()))
+                Ok(self
+                    .send_all(source, &mut |part| to.send(&encode(&part)))
+                    .map_err(|error| error.to_string()))
             },
         );
-        let cause = sent.unwrap_or_else(|failure| Err(failure.cause().into())).err();
+        let cause = sent
+            .unwrap_or_else(|failure| Err(failure.cause().into()))
+            .err();
         let _ = to.send(&encode(&Part::End(cause)));
         notes
     }
 
-    fn send_all(&self, source: &mut dyn MemberSource, send: &mut dyn FnMut(Part) -> io::Result<()>) -> io::Result<()> {
+    fn send_all(
+        &self,
+        source: &mut dyn MemberSource,
+        send: &mut dyn FnMut(Part) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut buffer = vec![0; DATA_BYTES];
-        send(Part::Begin { is_ordered: source.is_ordered() })?;
+        send(Part::Begin {
+            is_ordered: source.is_ordered(),
+        })?;
         while let Some(found) = source.next()? {
             let member = match found {
                 Ok(member) if self.excludes.covers(&member.path) => continue,
@@ -88,15 +112,20 @@ impl Upload {
                     continue;
                 }
             };
-            let (kind, is_known) = (member.kind, stamp_of(&member).is_some_and(|stamp| self.known.contains(&stamp)));
+            let kind = member.kind;
+            let is_known = stamp_of(&member).is_some_and(|stamp| self.known.contains(&stamp));
             send(Part::Member(member))?;
             let mut send_rest = || {
                 if is_known {
-                    return Err(io::Error::other("it was changed in the volume during the import"));
+                    return Err(io::Error::other(
+                        "it was changed in the volume during the import",
+                    ));
                 }
                 send(Part::Xattrs(source.xattrs()?))?;
                 if kind == Kind::Folder && source.is_ordered() {
-                    source.names()?.chunks(NAMES_PER_PART).try_for_each(|names| send(Part::Names(names.to_vec())))?;
+                    for names in source.names()?.chunks(NAMES_PER_PART) {
+                        send(Part::Names(names.to_vec()))?;
+                    }
                 }
                 while kind == Kind::File
                     && let Some((offset, bytes)) = source.read(&mut buffer)?
@@ -105,7 +134,8 @@ impl Upload {
                 }
                 Ok(())
             };
-            let last = send_rest().map_or_else(|error| Part::Failed(error.to_string()), |()| Part::Done);
+            let last =
+                send_rest().map_or_else(|error| Part::Failed(error.to_string()), |()| Part::Done);
             send(last)?;
         }
         Ok(())
@@ -126,7 +156,14 @@ pub struct Arriving<'a> {
 
 impl<'a> Arriving<'a> {
     pub fn new(from: &'a mut Receiver, is_welcome: &'a dyn Fn() -> bool) -> Self {
-        let mut source = Self { from, is_welcome, is_ordered: false, held: None, names: Vec::new(), unentered: None };
+        let mut source = Self {
+            from,
+            is_welcome,
+            is_ordered: false,
+            held: None,
+            names: Vec::new(),
+            unentered: None,
+        };
         match source.take() {
             Part::Begin { is_ordered } => source.is_ordered = is_ordered,
             part => source.held = Some(part),
@@ -135,10 +172,14 @@ impl<'a> Arriving<'a> {
     }
 
     fn take(&mut self) -> Part {
-        self.held.take().unwrap_or_else(|| match self.from.receive(MAX_FRAME_TO_SERVER_BYTES) {
-            Ok(frame) => decode(&frame).unwrap_or(Part::End(Some("a frame does not parse".into()))),
-            Err(error) => Part::End(Some(error.to_string())),
-        })
+        self.held
+            .take()
+            .unwrap_or_else(|| match self.from.receive(MAX_FRAME_TO_SERVER_BYTES) {
+                Ok(frame) => {
+                    decode(&frame).unwrap_or(Part::End(Some("a frame does not parse".into())))
+                }
+                Err(error) => Part::End(Some(error.to_string())),
+            })
     }
 
     /// The next part of the current member, or `None` at its end.
@@ -147,7 +188,9 @@ impl<'a> Arriving<'a> {
             part @ (Part::Xattrs(_) | Part::Names(_) | Part::Data(..)) => Ok(Some(part)),
             part => match self.held.insert(part) {
                 Part::Done => Ok(None),
-                Part::Failed(cause) | Part::End(Some(cause)) => Err(io::Error::other(cause.clone())),
+                Part::Failed(cause) | Part::End(Some(cause)) => {
+                    Err(io::Error::other(cause.clone()))
+                }
                 _ => Err(io::ErrorKind::InvalidData.into()),
             },
         }
@@ -162,14 +205,23 @@ impl MemberSource for Arriving<'_> {
     fn next(&mut self) -> io::Result<Option<Found>> {
         loop {
             let found = match self.take() {
-                Part::End(_) if !(self.is_welcome)() => return Err(io::ErrorKind::PermissionDenied.into()),
-                Part::End(cause) => return cause.map_or(Ok(None), |cause| Err(io::Error::other(cause))),
+                Part::End(_) if !(self.is_welcome)() => {
+                    return Err(io::ErrorKind::PermissionDenied.into());
+                }
+                Part::End(cause) => {
+                    return cause.map_or(Ok(None), |cause| Err(io::Error::other(cause)));
+                }
                 Part::Member(member) => Ok(member),
                 Part::Unreadable(path, cause) => Err((path, io::Error::other(cause))),
                 _ => continue,
             };
-            let path = found.as_ref().map_or_else(|(path, _)| path, |member| &member.path);
-            let below = self.unentered.as_ref().and_then(|folder| path.strip_prefix(&folder[..]));
+            let path = found
+                .as_ref()
+                .map_or_else(|(path, _)| path, |member| &member.path);
+            let below = self
+                .unentered
+                .as_ref()
+                .and_then(|folder| path.strip_prefix(&folder[..]));
             if below.is_none_or(|rest| !rest.starts_with(b"/")) {
                 self.unentered = self.is_ordered.then(|| path.clone());
                 return Ok(Some(found));
@@ -182,7 +234,10 @@ impl MemberSource for Arriving<'_> {
         self.names.clear();
         while let Some(part) = self.within()? {
             if let Part::Names(names) = part {
-                bytes += names.iter().map(|name| size_of_val(name) + name.len()).sum::<usize>();
+                bytes += names
+                    .iter()
+                    .map(|name| size_of_val(name) + name.len())
+                    .sum::<usize>();
                 self.names.extend(names);
             }
             if bytes > MAX_NAMES_BYTES {

@@ -1,5 +1,5 @@
-//! Passing an open file with a request. The daemon cannot open it through `/proc`: that fails for a socket, for another
-//! user's pipe, and for any process that keeps its memory from being dumped.
+//! Passing an open file with a request. The daemon cannot open it through `/proc`: that fails for a
+//! socket, for another user's pipe, and for any process that keeps its memory from being dumped.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
 };
 
 use crate::commands::Import;
@@ -15,14 +16,27 @@ use crate::{AnyCommand, Request};
 
 /// Sends the file that belongs to a request, if it has one. The request must follow.
 pub fn send(stream: &UnixStream, request: &Request) -> io::Result<()> {
-    let Request::Ask { command: AnyCommand::Import(Import { source, .. }), .. } = request else { return Ok(()) };
-    let Some(opened) = &source.opened else { return Ok(()) };
+    let Request::Ask {
+        command: AnyCommand::Import(Import { source, .. }),
+        ..
+    } = request
+    else {
+        return Ok(());
+    };
+    let Some(opened) = &source.opened else {
+        return Ok(());
+    };
     let descriptors = [opened.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
     // A descriptor needs a byte to travel with, and JSON may start with a space.
-    rustix::net::sendmsg(stream, &[IoSlice::new(b" ")], &mut ancillary, SendFlags::NOSIGNAL)?;
+    rustix::net::sendmsg(
+        stream,
+        &[IoSlice::new(b" ")],
+        &mut ancillary,
+        SendFlags::NOSIGNAL,
+    )?;
     Ok(())
 }
 
@@ -34,11 +48,18 @@ pub struct Receiver<'a> {
 
 impl<'a> Receiver<'a> {
     pub fn new(stream: &'a UnixStream) -> Self {
-        Self { stream, received: None }
+        Self {
+            stream,
+            received: None,
+        }
     }
 
     pub fn complete(self, mut request: Request) -> Request {
-        if let Request::Ask { command: AnyCommand::Import(Import { source, .. }), .. } = &mut request {
+        if let Request::Ask {
+            command: AnyCommand::Import(Import { source, .. }),
+            ..
+        } = &mut request
+        {
             source.opened = self.received;
         }
         request
@@ -50,7 +71,12 @@ impl Read for Receiver<'_> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let buffers = &mut [IoSliceMut::new(out)];
-        let message = rustix::net::recvmsg(self.stream, buffers, &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
+        let message = rustix::net::recvmsg(
+            self.stream,
+            buffers,
+            &mut ancillary,
+            RecvFlags::CMSG_CLOEXEC,
+        )?;
         for part in ancillary.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = part {
                 self.received = descriptors.last();

@@ -1,4 +1,5 @@
-//! How a command talks to a daemon: one request, then replies until the last, as lines of JSON on a local socket.
+//! How a command talks to a daemon: one request, then replies until the last, as lines of JSON on a
+//! local socket.
 //!
 //! Each end checks who the other is.
 
@@ -20,7 +21,8 @@ use serde::de::DeserializeOwned;
 
 use crate::message::{hear, receive, send};
 use crate::{
-    Command, DaemonReply, Failure, Message, Notice, Outbox, Request, Result, Sink, Viewpoint, remote, this_user,
+    Command, DaemonReply, Failure, Message, Notice, Outbox, Request, Result, Sink, Viewpoint,
+    remote, this_user,
 };
 
 pub use address::new_socket_name;
@@ -32,7 +34,8 @@ const MAX_CONNECTIONS: usize = 32;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn peer(stream: &UnixStream) -> io::Result<Caller> {
-    // A process that this pid namespace cannot see has the number 0, which rustix's type cannot hold.
+    // A process that this pid namespace cannot see has the number 0, which rustix's type cannot
+    // hold.
     let peer = nix::sys::socket::getsockopt(stream, nix::sys::socket::sockopt::PeerCredentials)?;
     Ok(Caller::process(peer.uid(), peer.gid(), peer.pid() as u32))
 }
@@ -57,21 +60,35 @@ impl Client {
         let stream = address::connect(socket).ok()?;
         let pid = Pid::from_raw(peer(&stream).ok()?.pid as i32);
         let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-        let client = Self { socket: socket.to_owned(), uid, process };
-        client.exchange_on(stream, &Request::Hello, &mut |_: Message<DaemonReply>| true).is_ok().then_some(client)
+        let client = Self {
+            socket: socket.to_owned(),
+            uid,
+            process,
+        };
+        client
+            .exchange_on(stream, &Request::Hello, &mut |_: Message<DaemonReply>| true)
+            .is_ok()
+            .then_some(client)
     }
 
-    /// For one that has stored everything. Until it has ended it has files open in the stores, and their disk cannot
-    /// be taken away.
+    /// For one that has stored everything. Until it has ended it has files open in the stores, and
+    /// their disk cannot be taken away.
     pub fn await_end(&self) {
         if let Some(process) = &self.process {
-            let timeout = Timespec { tv_sec: 5, tv_nsec: 0 };
+            let timeout = Timespec {
+                tv_sec: 5,
+                tv_nsec: 0,
+            };
             let _ = rustix::event::poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&timeout));
         }
     }
 
     /// For any request but a command.
-    pub fn request(&self, request: &Request, mut accept: impl FnMut(DaemonReply) -> bool) -> Result<()> {
+    pub fn request(
+        &self,
+        request: &Request,
+        mut accept: impl FnMut(DaemonReply) -> bool,
+    ) -> Result<()> {
         self.exchange(request, &mut |message| match message {
             Message::Reply(reply) => accept(reply),
             Message::Notice(_) | Message::Output(_) => true,
@@ -79,10 +96,22 @@ impl Client {
     }
 
     /// The daemon of a remote mount sends the command on to its server.
-    pub fn ask<C: Command>(&self, through: Viewpoint, command: C, sink: Sink<C::Reply>) -> Result<()> {
-        let request = Request::Ask { through, command: command.into() };
-        let Some(address) = self.ask_or_refer(&request, sink)? else { return Ok(()) };
-        let Request::Ask { through, command } = request else { unreachable!("it was made above") };
+    pub fn ask<C: Command>(
+        &self,
+        through: Viewpoint,
+        command: C,
+        sink: Sink<C::Reply>,
+    ) -> Result<()> {
+        let request = Request::Ask {
+            through,
+            command: command.into(),
+        };
+        let Some(address) = self.ask_or_refer(&request, sink)? else {
+            return Ok(());
+        };
+        let Request::Ask { through, command } = request else {
+            unreachable!("it was made above")
+        };
         let mount_point = match &through {
             Viewpoint::Mount(point) => Some(point.0.as_path()),
             Viewpoint::Branch(_) => None,
@@ -91,7 +120,11 @@ impl Client {
     }
 
     /// Returns the address of the server to ask instead, if the daemon is that of a remote mount.
-    pub fn ask_or_refer<R: DeserializeOwned>(&self, request: &Request, sink: Sink<R>) -> Result<Option<Address>> {
+    pub fn ask_or_refer<R: DeserializeOwned>(
+        &self,
+        request: &Request,
+        sink: Sink<R>,
+    ) -> Result<Option<Address>> {
         let mut elsewhere = None;
         self.exchange(request, &mut |message| match message {
             Message::Notice(Notice::Elsewhere(address)) => {
@@ -104,7 +137,8 @@ impl Client {
     }
 
     fn exchange<R: DeserializeOwned>(&self, request: &Request, sink: Sink<R>) -> Result<()> {
-        let exchanged = address::connect(&self.socket).and_then(|stream| self.exchange_on(stream, request, sink));
+        let exchanged = address::connect(&self.socket)
+            .and_then(|stream| self.exchange_on(stream, request, sink));
         exchanged.map_err(|error| {
             Failure::new(
                 format!("the daemon stopped answering: {error}"),
@@ -143,24 +177,35 @@ pub fn listen(socket: &str, state_root: &Path, handler: Arc<dyn Handler>) -> io:
 }
 
 fn accept(listener: UnixListener, handler: Arc<dyn Handler>) -> io::Result<()> {
-    std::thread::Builder::new().name("annal-control".into()).spawn(move || {
-        let mut connections: Vec<(u32, std::thread::JoinHandle<()>)> = Vec::new();
-        for stream in listener.incoming().flatten() {
-            let Ok(caller) = peer(&stream) else { continue };
-            connections.retain(|(_, thread)| !thread.is_finished());
-            if connections.iter().filter(|(uid, _)| *uid == caller.uid).count() >= MAX_CONNECTIONS {
-                let refusal = Failure::new(
-                    format!("{MAX_CONNECTIONS} of your commands are already running on this volume"),
-                    "wait for one to finish",
-                );
-                Outbox::answer(&stream, |_| Err(refusal));
-                continue;
+    std::thread::Builder::new()
+        .name("annal-control".into())
+        .spawn(move || {
+            let mut connections: Vec<(u32, std::thread::JoinHandle<()>)> = Vec::new();
+            for stream in listener.incoming().flatten() {
+                let Ok(caller) = peer(&stream) else { continue };
+                connections.retain(|(_, thread)| !thread.is_finished());
+                if connections
+                    .iter()
+                    .filter(|(uid, _)| *uid == caller.uid)
+                    .count()
+                    >= MAX_CONNECTIONS
+                {
+                    let refusal = Failure::new(
+                        format!(
+                            "{MAX_CONNECTIONS} of your commands are already running on this volume"
+                        ),
+                        "wait for one to finish",
+                    );
+                    Outbox::answer(&stream, |_| Err(refusal));
+                    continue;
+                }
+                let uid = caller.uid;
+                let handler = handler.clone();
+                let thread = std::thread::Builder::new()
+                    .spawn(move || serve(Arc::new(stream), &caller, &*handler));
+                connections.extend(thread.ok().map(|thread| (uid, thread)));
             }
-            let (uid, handler) = (caller.uid, handler.clone());
-            let thread = std::thread::Builder::new().spawn(move || serve(Arc::new(stream), &caller, &*handler));
-            connections.extend(thread.ok().map(|thread| (uid, thread)));
-        }
-    })?;
+        })?;
     Ok(())
 }
 
@@ -186,7 +231,9 @@ fn serve(stream: Arc<UnixStream>, caller: &Caller, handler: &dyn Handler) {
         )
     };
     Outbox::answer(&*stream, |outbox| match request.map_err(unknown)? {
-        request @ Request::Ask { .. } => while_connected(stream.clone(), || handler.handle(caller, request, outbox)),
+        request @ Request::Ask { .. } => {
+            while_connected(stream.clone(), || handler.handle(caller, request, outbox))
+        }
         request => handler.handle(caller, request, outbox),
     });
     handler.answered();

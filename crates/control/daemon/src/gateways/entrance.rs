@@ -21,8 +21,15 @@ const MAX_QUESTIONS: usize = 16;
 
 /// Where its commands go.
 enum Route {
-    Local { files: Arc<Files>, state_root: PathBuf },
-    Served { served: Arc<Served>, visitor: Arc<Visitor>, state_root: PathBuf },
+    Local {
+        files: Arc<Files>,
+        state_root: PathBuf,
+    },
+    Served {
+        served: Arc<Served>,
+        visitor: Arc<Visitor>,
+        state_root: PathBuf,
+    },
     Remote(Box<annal_client::Address>),
 }
 
@@ -57,7 +64,15 @@ fn keeper() -> annal_fs::Caller {
 
 impl Entrance {
     fn new(volume: &str, user: String, is_read_only: bool, tree: Tree, route: Route) -> Self {
-        Self { volume: volume.into(), user, place: Vec::new(), is_read_only, tree, route, questions: 0.into() }
+        Self {
+            volume: volume.into(),
+            user,
+            place: Vec::new(),
+            is_read_only,
+            tree,
+            route,
+            questions: 0.into(),
+        }
     }
 
     /// If it is to a volume that is served here.
@@ -68,29 +83,58 @@ impl Entrance {
         }
     }
 
-    pub(super) fn send<C: Handle>(&self, command: C, sink: annal_api::Sink<C::Reply>) -> Result<()> {
+    pub(super) fn send<C: Handle>(
+        &self,
+        command: C,
+        sink: annal_api::Sink<C::Reply>,
+    ) -> Result<()> {
         match &self.route {
             Route::Local { files, state_root } => {
                 let through = Viewpoint::Mount(MountPoint(PathBuf::new()));
                 let mounts = vec![(PathBuf::new(), files.clone())];
-                let context = Context { mounts, ..Context::new(files.volume(), keeper(), through, state_root) };
+                let context = Context {
+                    mounts,
+                    ..Context::new(files.volume(), keeper(), through, state_root)
+                };
                 answer(&context, command, sink)
             }
-            Route::Served { served, visitor, state_root } => {
-                answer(&visitors::context_of(state_root, served, visitor, None)?, command, sink)
-            }
+            Route::Served {
+                served,
+                visitor,
+                state_root,
+            } => answer(
+                &visitors::context_of(state_root, served, visitor, None)?,
+                command,
+                sink,
+            ),
             Route::Remote(address) => remote::ask(address, command, sink),
         }
     }
 
     /// To a volume that is mounted by this process.
-    pub fn local(name: &str, volume: &Arc<Volume>, state_root: &Path, options: FilesOptions) -> Result<Self> {
+    pub fn local(
+        name: &str,
+        volume: &Arc<Volume>,
+        state_root: &Path,
+        options: FilesOptions,
+    ) -> Result<Self> {
         let is_read_only = options.read_only || options.at.is_some() || !volume.log().is_writable();
-        let (files, caller, state_root) =
-            (Arc::new(Files::new(volume.clone(), options)?), keeper(), state_root.to_owned());
-        let tree = Tree { files: files.clone(), caller: caller.clone(), shortcuts: Arc::new(Beside(files.clone())) };
+        let files = Arc::new(Files::new(volume.clone(), options)?);
+        let caller = keeper();
+        let state_root = state_root.to_owned();
+        let tree = Tree {
+            files: files.clone(),
+            caller: caller.clone(),
+            shortcuts: Arc::new(Beside(files.clone())),
+        };
         let user = user_name(caller.uid);
-        Ok(Self::new(name, user, is_read_only, tree, Route::Local { files, state_root }))
+        Ok(Self::new(
+            name,
+            user,
+            is_read_only,
+            tree,
+            Route::Local { files, state_root },
+        ))
     }
 
     /// To a volume that is served by this process, on a branch if one is named.
@@ -102,30 +146,44 @@ impl Entrance {
     ) -> std::result::Result<Self, annal_wire::Refusal> {
         let view = resident::view(branch);
         let visitor = Arc::new(Visitor::admit(&served.volume, claim.clone(), &view)?);
-        let (standing, tree, branch) =
-            (visitor.standing()?, resident::enter(served, claim, view, MEMORY_BYTES)?, visitor.files.branch());
+        let principal = visitor.principal()?;
+        let tree = resident::enter(served, claim, view, MEMORY_BYTES)?;
+        let branch = visitor.files.branch();
         let root = served
             .volume
             .team()
-            .visible_path(&standing.caller, branch, annal_volume::Ino(visitor.root.0))
+            .visible_path(&principal.caller, branch, annal_volume::Ino(visitor.root.0))
             .ok()
             .flatten()
             .unwrap_or_default();
         let is_read_only = visitor.read_only || !served.volume.log().is_writable();
-        let route = Route::Served { served: served.clone(), visitor, state_root: state_root.to_owned() };
+        let route = Route::Served {
+            served: served.clone(),
+            visitor,
+            state_root: state_root.to_owned(),
+        };
         let place = [format!("/{name}/{}", branch.0).as_bytes(), &root].concat();
-        Ok(Self { place, ..Self::new(name, standing.name.clone(), is_read_only, tree, route) })
+        Ok(Self {
+            place,
+            ..Self::new(name, principal.name.clone(), is_read_only, tree, route)
+        })
     }
 
     /// To a volume that is served elsewhere.
     pub fn remote(name: &str, mut address: annal_client::Address) -> Result<Self> {
-        address.view = annal_wire::View {
+        address.view = annal_wire::Attachment {
             at: address.view.at,
             read_only: address.view.read_only,
             ..resident::view(address.view.branch)
         };
         let (tree, report) = resident::dial(address.clone(), 8 * MEMORY_BYTES)?;
-        Ok(Self::new(name, report.user, report.read_only, tree, Route::Remote(Box::new(address))))
+        Ok(Self::new(
+            name,
+            report.user,
+            report.read_only,
+            tree,
+            Route::Remote(Box::new(address)),
+        ))
     }
 }
 
@@ -150,11 +208,18 @@ impl Door for Entrance {
         self.is_read_only
     }
 
-    fn answer(&self, question: &str, parameters: &Parameters, sink: Sink) -> std::result::Result<(), Problem> {
+    fn answer(
+        &self,
+        question: &str,
+        parameters: &Parameters,
+        sink: Sink,
+    ) -> std::result::Result<(), Problem> {
         let answered = match self.questions.fetch_add(1, Ordering::Relaxed) {
-            MAX_QUESTIONS.. => {
-                Err(Problem::new(429, format!("{MAX_QUESTIONS} requests with this token are running"), "wait for one"))
-            }
+            MAX_QUESTIONS.. => Err(Problem::new(
+                429,
+                format!("{MAX_QUESTIONS} requests with this token are running"),
+                "wait for one",
+            )),
             _ => questions::answer(self, question, parameters, sink),
         };
         self.questions.fetch_sub(1, Ordering::Relaxed);

@@ -1,11 +1,11 @@
 //! The page's questions, as commands. Times are milliseconds, and paths are percent-encoded.
 
 use annal_api::commands::{
-    ChangeReply, Diff, DiffReply, Export, Find, Found, ListBranches, ListSnapshots, Log, LogReply, Restore, ShowLimits,
-    ShowStatus, StatusReply, Undo, Watch, WatchReply,
+    ChangeReply, Diff, DiffReply, Export, Find, Found, ListBranches, ListSnapshots, Log, LogReply,
+    Restore, ShowLimits, ShowStatus, StatusReply, Undo, Watch, WatchReply,
 };
 use annal_api::text::printable;
-use annal_api::{Message, MountPoint, Notice, Reply, Spot, Viewpoint};
+use annal_api::{Message, MountPoint, Notice, Spot, Viewpoint};
 use annal_volume::{Difference, Note, Selection, Status};
 use annal_web::{Door, Parameters, Problem, Sink, encode_path};
 use serde_json::{Value, json};
@@ -29,18 +29,30 @@ pub(super) fn millis(nanos: i64) -> i64 {
 
 /// Words for a part of the tree that an answer does not cover.
 pub(super) fn left_out(note: &Note) -> Option<String> {
-    let (Note::Unreadable { path, reason } | Note::Skipped { path, reason }) = note else { return None };
-    Some(format!("{}: {reason}", printable(path.get(1..).unwrap_or(b"."))))
+    let (Note::Unreadable { path, reason } | Note::Skipped { path, reason }) = note else {
+        return None;
+    };
+    Some(format!(
+        "{}: {reason}",
+        printable(path.get(1..).unwrap_or(b"."))
+    ))
 }
 
 /// An entrance sees the volume from one place only.
 fn spot(path: Vec<u8>) -> Spot {
-    Spot { through: Viewpoint::Mount(MountPoint(Default::default())), path }
+    Spot {
+        through: Viewpoint::Mount(MountPoint(Default::default())),
+        path,
+    }
 }
 
 impl Entrance {
     /// That `accept` has had enough is no error.
-    fn stream<C: Handle>(&self, command: C, mut accept: impl FnMut(Message<C::Reply>) -> bool) -> Result<()> {
+    fn stream<C: Handle>(
+        &self,
+        command: C,
+        mut accept: impl FnMut(Message<C::Reply>) -> bool,
+    ) -> Result<()> {
         let mut is_wanted = true;
         let asked = self.send(command, &mut |message| {
             is_wanted = is_wanted && accept(message);
@@ -49,7 +61,11 @@ impl Entrance {
         if is_wanted { Ok(asked?) } else { Ok(()) }
     }
 
-    pub(super) fn ask<C: Handle>(&self, command: C, mut accept: impl FnMut(C::Reply) -> bool) -> Result<()> {
+    pub(super) fn ask<C: Handle>(
+        &self,
+        command: C,
+        mut accept: impl FnMut(C::Reply) -> bool,
+    ) -> Result<()> {
         self.stream(command, |message| match message {
             Message::Reply(reply) => accept(reply),
             Message::Notice(_) | Message::Output(_) => true,
@@ -73,14 +89,20 @@ impl Entrance {
     }
 }
 
-pub fn answer(entrance: &Entrance, question: &str, parameters: &Parameters, sink: Sink) -> Result<()> {
-    let (path, free_bytes) = (parameters.path("path")?, || entrance.tree.files.usage().free_bytes);
+pub fn answer(
+    entrance: &Entrance,
+    question: &str,
+    parameters: &Parameters,
+    sink: Sink,
+) -> Result<()> {
+    let path = parameters.path("path")?;
+    let free_bytes = || entrance.tree.files.usage().free_bytes;
     if question == "tar" {
         return tar(entrance, path, sink);
     } else if question == "metrics" {
-        return entrance
-            .status()
-            .map(|status| _ = sink(metrics::describe(entrance.volume(), &status, free_bytes()).into()));
+        let status = entrance.status()?;
+        sink(metrics::describe(entrance.volume(), &status, free_bytes()).into());
+        return Ok(());
     }
     let lines: Lines = &mut |line| sink(format!("{line}\n").into());
     match question {
@@ -89,12 +111,20 @@ pub fn answer(entrance: &Entrance, question: &str, parameters: &Parameters, sink
         "activity" => activity(entrance, &path, parameters, lines),
         "find" => search::find(entrance, parameters, lines),
         "grep" => search::grep(entrance, parameters, lines),
-        "restore" => restore(entrance, parameters).map(|outcome| _ = lines(outcome)),
+        "restore" => {
+            lines(restore(entrance, parameters)?);
+            Ok(())
+        }
         "undo" => undo(entrance, path, parameters).map(lines).map(drop),
-        "kept" => kept(entrance).map(|kept| _ = lines(kept)),
+        "kept" => {
+            lines(kept(entrance)?);
+            Ok(())
+        }
         "status" => {
             let mut status = entrance.status()?;
-            status.stores.iter_mut().for_each(|store| store.last_scrub = store.last_scrub.map(millis));
+            for store in status.stores.iter_mut() {
+                store.last_scrub = store.last_scrub.map(millis);
+            }
             let mut object = json!(status);
             object["free_bytes"] = free_bytes().into();
             lines(object);
@@ -102,32 +132,55 @@ pub fn answer(entrance: &Entrance, question: &str, parameters: &Parameters, sink
         }
         "watch" => {
             let mut has_changed = false;
-            entrance.ask(Watch { path, cursor: None, existing: false }, |reply| {
-                has_changed |= matches!(reply, WatchReply::Event(..));
-                !matches!(reply, WatchReply::Pause) || lines(json!({ "changed": std::mem::take(&mut has_changed) }))
-            })
+            entrance.ask(
+                Watch {
+                    path,
+                    cursor: None,
+                    existing: false,
+                },
+                |reply| {
+                    has_changed |= matches!(reply, WatchReply::Event(..));
+                    !matches!(reply, WatchReply::Pause)
+                        || lines(json!({ "changed": std::mem::take(&mut has_changed) }))
+                },
+            )
         }
-        _ => Err(Problem::new(404, "the server knows no such question", "reload the page")),
+        _ => Err(Problem::new(
+            404,
+            "the server knows no such question",
+            "reload the page",
+        )),
     }
 }
 
 /// A download has nowhere else to say what it lacks, so that goes in a last member.
 fn tar(entrance: &Entrance, path: Vec<u8>, sink: Sink) -> Result<()> {
-    let (mut end, mut lacks) = (Vec::new(), String::new());
-    entrance.stream(Export { path, sparse: annal_archive::Sparse::Auto }, |message| {
-        if let Message::Reply(note) = &message
-            && lacks.len() < MAX_DIFF_BYTES
-        {
-            lacks.extend(left_out(note).map(|line| line + "\n"));
-        }
-        let Message::Output(bytes) = message else { return true };
-        end.extend(bytes);
-        let kept = end.split_off(end.len().saturating_sub(TAR_END_BYTES));
-        sink(std::mem::replace(&mut end, kept))
-    })?;
+    let mut end = Vec::new();
+    let mut lacks = String::new();
+    entrance.stream(
+        Export {
+            path,
+            sparse: annal_archive::Sparse::Auto,
+        },
+        |message| {
+            if let Message::Reply(note) = &message
+                && lacks.len() < MAX_DIFF_BYTES
+            {
+                lacks.extend(left_out(note).map(|line| line + "\n"));
+            }
+            let Message::Output(bytes) = message else {
+                return true;
+            };
+            end.extend(bytes);
+            let kept = end.split_off(end.len().saturating_sub(TAR_END_BYTES));
+            sink(std::mem::replace(&mut end, kept))
+        },
+    )?;
     if !lacks.is_empty() {
-        let (size, modified) = (lacks.len() as u64, annal_fs::Time::from_nanos(annal_env::Env::system().wall()));
-        let (path, kind) = (b"/LEFT-OUT-OF-THIS-DOWNLOAD.txt".to_vec(), annal_fs::Kind::File);
+        let size = lacks.len() as u64;
+        let modified = annal_fs::Time::from_nanos(annal_env::Env::system().wall());
+        let path = b"/LEFT-OUT-OF-THIS-DOWNLOAD.txt".to_vec();
+        let kind = annal_fs::Kind::File;
         let member = annal_fs::Member {
             path,
             kind,
@@ -144,9 +197,12 @@ fn tar(entrance: &Entrance, path: Vec<u8>, sink: Sink) -> Result<()> {
         };
         end.clear();
         let mut tar = annal_archive::TarWriter::new(&mut end, annal_archive::Sparse::Auto);
-        let written =
-            tar.begin(&member, &Vec::new(), std::slice::from_ref(&(0..size))).and_then(|_| tar.data(lacks.as_bytes()));
-        written.and_then(|()| tar.finish()).expect("memory takes every write");
+        let written = tar
+            .begin(&member, &Vec::new(), std::slice::from_ref(&(0..size)))
+            .and_then(|_| tar.data(lacks.as_bytes()));
+        written
+            .and_then(|()| tar.finish())
+            .expect("memory takes every write");
     }
     sink(end);
     Ok(())
@@ -154,18 +210,28 @@ fn tar(entrance: &Entrance, path: Vec<u8>, sink: Sink) -> Result<()> {
 
 fn versions(entrance: &Entrance, path: Vec<u8>, lines: Lines) -> Result<()> {
     let mut names = std::collections::HashMap::new();
-    entrance.stream(Log { path, deleted: false, limit: Some(MAX_VERSIONS) }, |message| match message {
-        Message::Notice(Notice::Name(user, name)) => names.insert(user, name).is_none(),
-        Message::Reply(LogReply::Version(own)) => lines(json!({
-            "version": own.number, "time": millis(own.time), "kind": own.kind, "size": own.size,
-            "user": names.get(&own.user), "path": own.path.as_deref().map(encode_path),
-        })),
-        _ => true,
-    })
+    entrance.stream(
+        Log {
+            path,
+            deleted: false,
+            limit: Some(MAX_VERSIONS),
+        },
+        |message| match message {
+            Message::Notice(Notice::Name(user, name)) => names.insert(user, name).is_none(),
+            Message::Reply(LogReply::Version(own)) => lines(json!({
+                "version": own.number, "time": millis(own.time), "kind": own.kind, "size": own.size,
+                "user": names.get(&own.user), "path": own.path.as_deref().map(encode_path),
+            })),
+            _ => true,
+        },
+    )
 }
 
 fn diff(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Result<()> {
-    let new = parameters.text("new").map(|_| parameters.path("new").map(spot)).transpose()?;
+    let new = parameters
+        .text("new")
+        .map(|_| parameters.path("new").map(spot))
+        .transpose()?;
     let mut bytes = 0;
     entrance.ask(Diff { old: parameters.path("old")?, new, with_patches: true }, |reply| {
 let patch = match reply {
@@ -190,14 +256,18 @@ let (status, from, path) = match &patch.difference {
     })
 }
 
-/// How many names differ across each of some spans, newest first. A diff counts only what the user may see, and costs
-/// the same in a thinned past.
+/// How many names differ across each of some spans, newest first. A diff counts only what the user
+/// may see, and costs the same in a thinned past.
 fn activity(entrance: &Entrance, path: &[u8], parameters: &Parameters, lines: Lines) -> Result<()> {
-    let (from, to, bars): (u64, u64, i64) =
-        (parameters.number("from")?, parameters.number("to")?, parameters.number("bars")?);
-    let (from, to, bars) = (from.min(1 << 47) as i64, to.min(1 << 47) as i64, bars.clamp(1, MAX_BARS));
+    let from: u64 = parameters.number("from")?;
+    let to: u64 = parameters.number("to")?;
+    let bars: i64 = parameters.number("bars")?;
+    let from = from.min(1 << 47) as i64;
+    let to = to.min(1 << 47) as i64;
+    let bars = bars.clamp(1, MAX_BARS);
     let at = |bar: i64| {
-        let time = jiff::Timestamp::from_millisecond(from + (to - from) * bar / bars).unwrap_or_default();
+        let time =
+            jiff::Timestamp::from_millisecond(from + (to - from) * bar / bars).unwrap_or_default();
         [format!("/.@@{time}").as_bytes(), path].concat()
     };
     for bar in (0..bars).rev() {
@@ -211,7 +281,11 @@ fn activity(entrance: &Entrance, path: &[u8], parameters: &Parameters, lines: Li
 
 fn count_changes(entrance: &Entrance, old: Vec<u8>, new: Vec<u8>) -> usize {
     let mut changes = 0;
-    let diff = Diff { old: old.clone(), new: Some(spot(new.clone())), with_patches: false };
+    let diff = Diff {
+        old: old.clone(),
+        new: Some(spot(new.clone())),
+        with_patches: false,
+    };
     let compared = entrance.ask(diff, |reply| {
         changes += usize::from(matches!(reply, DiffReply::Note(Note::Differs(_))));
         changes < CHANGES_PER_BAR
@@ -226,10 +300,17 @@ fn count_changes(entrance: &Entrance, old: Vec<u8>, new: Vec<u8>) -> usize {
             syntax: annal_matcher::Syntax::Glob,
             ..Default::default()
         };
-        let listed = entrance.ask(Find { path, pattern, history: false }, |Found(found)| {
-            changes += found.len();
-            changes < CHANGES_PER_BAR
-        });
+        let listed = entrance.ask(
+            Find {
+                path,
+                pattern,
+                history: false,
+            },
+            |Found(found)| {
+                changes += found.len();
+                changes < CHANGES_PER_BAR
+            },
+        );
         if listed.is_ok() {
             break;
         }
@@ -239,15 +320,38 @@ fn count_changes(entrance: &Entrance, old: Vec<u8>, new: Vec<u8>) -> usize {
 
 fn restore(entrance: &Entrance, parameters: &Parameters) -> Result<Value> {
     let missing = || Problem::new(400, "it names no destination", "reload the page");
-    let destination = Some(parameters.text("destination").ok_or_else(missing).and(parameters.path("destination"))?);
+    let destination = Some(
+        parameters
+            .text("destination")
+            .ok_or_else(missing)
+            .and(parameters.path("destination"))?,
+    );
     let source = spot(parameters.path("source")?);
-    change(entrance, Restore { source, destination, needs_folder: false, selection: Selection::default() })
+    change(
+        entrance,
+        Restore {
+            source,
+            destination,
+            needs_folder: false,
+            selection: Selection::default(),
+        },
+    )
 }
 
 fn undo(entrance: &Entrance, path: Vec<u8>, parameters: &Parameters) -> Result<Value> {
     let number = parameters.number("change")?;
-    let prefer = parameters.text("anyway").map(|_| annal_volume::Prefer::Theirs);
-    change(entrance, Undo { path, change: number, prefer, selection: Selection::default() })
+    let prefer = parameters
+        .text("anyway")
+        .map(|_| annal_volume::Prefer::Theirs);
+    change(
+        entrance,
+        Undo {
+            path,
+            change: number,
+            prefer,
+            selection: Selection::default(),
+        },
+    )
 }
 
 fn change(entrance: &Entrance, command: impl Handle<Reply = ChangeReply>) -> Result<Value> {
@@ -271,10 +375,19 @@ fn change(entrance: &Entrance, command: impl Handle<Reply = ChangeReply>) -> Res
 }
 
 fn kept(entrance: &Entrance) -> Result<Value> {
-    let limits = entrance.ask_all(ShowLimits)?.pop().ok_or(annal_fs::Errno::IO)?;
+    let limits = entrance
+        .ask_all(ShowLimits)?
+        .pop()
+        .ok_or(annal_fs::Errno::IO)?;
     let describe = |name, time, from| json!({ "name": name, "time": millis(time), "from": from });
-    let branches = entrance.ask_all(ListBranches)?.into_iter().map(|own| describe(own.name, own.time, own.from));
-    let snapshots = entrance.ask_all(ListSnapshots)?.into_iter().map(|own| describe(own.name, own.time, own.branch));
+    let branches = entrance
+        .ask_all(ListBranches)?
+        .into_iter()
+        .map(|own| describe(own.name, own.time, own.from));
+    let snapshots = entrance
+        .ask_all(ListSnapshots)?
+        .into_iter()
+        .map(|own| describe(own.name, own.time, own.branch));
     Ok(json!({
         "policy": limits.policy.to_string(),
         "quota_bytes": limits.quota_bytes,

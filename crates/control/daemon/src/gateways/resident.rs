@@ -7,7 +7,7 @@ use annal_client::{Line, Options, Remote};
 use annal_fs::{Acting, FileSystem, NodeId};
 use annal_gate::{Shortcuts, Tree};
 use annal_server::{Claim, Connection, Served};
-use annal_wire::{Refusal, View};
+use annal_wire::{Attachment, Refusal};
 use parking_lot::Mutex;
 
 const MARKER: &[u8] = b"@@";
@@ -22,8 +22,8 @@ struct Client {
 impl Shortcuts for Client {
     fn read(&self, node: NodeId, offset: u64, out: &mut [u8]) -> Option<annal_fs::Result<usize>> {
         let connection = self.connection.lock().clone();
-        let connection =
-            connection.filter(|connection| self.remote.is_same_on_server(node) && !connection.is_over())?;
+        let connection = connection
+            .filter(|connection| self.remote.is_same_on_server(node) && !connection.is_over())?;
         let _acting = Acting::new(Some(connection.visitor().author));
         Some(connection.visitor().files.read(node, offset, out))
     }
@@ -43,31 +43,61 @@ impl Shortcuts for Client {
 
 impl Drop for Client {
     fn drop(&mut self) {
-        let _what_was_promised_has_been_synced = self.remote.report().is_connected.then(|| self.remote.drain());
+        let _what_was_promised_has_been_synced = self
+            .remote
+            .report()
+            .is_connected
+            .then(|| self.remote.drain());
         self.remote.leave();
     }
 }
 
 impl Client {
     fn new(memory_bytes: usize, is_resident: bool) -> Self {
-        let (env, timeout, marker) = (annal_env::Env::system(), Duration::from_secs(120), Some(MARKER.to_vec()));
-        let options =
-            Options { env, memory_bytes, disk: None, timeout, marker, shown_owner: Some((0, 0)), is_resident };
-        Self { remote: Remote::new(options), connection: Arc::default() }
+        let env = annal_env::Env::system();
+        let timeout = Duration::from_secs(120);
+        let marker = Some(MARKER.to_vec());
+        let options = Options {
+            env,
+            memory_bytes,
+            disk: None,
+            timeout,
+            marker,
+            shown_owner: Some((0, 0)),
+            is_resident,
+        };
+        Self {
+            remote: Remote::new(options),
+            connection: Arc::default(),
+        }
     }
 
     fn into_tree(self) -> Tree {
-        Tree { files: self.remote.clone(), caller: annal_fs::Caller::new(0, 0, Vec::new()), shortcuts: Arc::new(self) }
+        Tree {
+            files: self.remote.clone(),
+            caller: annal_fs::Caller::new(0, 0, Vec::new()),
+            shortcuts: Arc::new(self),
+        }
     }
 }
 
-pub fn view(branch: Option<String>) -> View {
-    View { branch, marker: Some(MARKER.to_vec().into()), ..View::default() }
+pub fn view(branch: Option<String>) -> Attachment {
+    Attachment {
+        branch,
+        marker: Some(MARKER.to_vec().into()),
+        ..Attachment::default()
+    }
 }
 
-pub fn enter(served: &Arc<Served>, claim: Claim, view: View, memory_bytes: usize) -> Result<Tree, Refusal> {
+pub fn enter(
+    served: &Arc<Served>,
+    claim: Claim,
+    view: Attachment,
+    memory_bytes: usize,
+) -> Result<Tree, Refusal> {
     let client = Client::new(memory_bytes, true);
-    let (served, last) = (served.clone(), client.connection.clone());
+    let served = served.clone();
+    let last = client.connection.clone();
     client.remote.stay_connected(move |session| {
         let (connection, welcome) = served.connect(&claim, &view, session)?;
         let [sending, receiving] = [connection.clone(), connection.clone()];
@@ -89,8 +119,14 @@ pub fn enter(served: &Arc<Served>, claim: Claim, view: View, memory_bytes: usize
 }
 
 /// The same, for a server elsewhere.
-pub fn dial(address: annal_client::Address, memory_bytes: usize) -> Result<(Tree, annal_client::Report), Refusal> {
+pub fn dial(
+    address: annal_client::Address,
+    memory_bytes: usize,
+) -> Result<(Tree, annal_client::Report), Refusal> {
     let client = Client::new(memory_bytes, false);
-    let report = client.remote.dial(address).map(|()| client.remote.report())?;
+    let report = client
+        .remote
+        .dial(address)
+        .map(|()| client.remote.report())?;
     Ok((client.into_tree(), report))
 }

@@ -1,4 +1,5 @@
-//! The page's searches. What is typed is plain text in any case, and a result links to a name and not to a moment.
+//! The page's searches. What is typed is plain text in any case, and a result links to a name and
+//! not to a moment.
 
 use annal_api::commands::{Find, Found, Grep, GrepOrder, GrepReply, Line};
 use annal_api::patterns;
@@ -19,7 +20,8 @@ const CONTEXT_BYTES: usize = 160;
 
 /// The pattern, and whether to search the past too.
 fn wanted(parameters: &Parameters) -> Result<(annal_matcher::Query, bool)> {
-    let patterns = patterns::in_each_form(vec![parameters.text("words").unwrap_or_default().into()]);
+    let patterns =
+        patterns::in_each_form(vec![parameters.text("words").unwrap_or_default().into()]);
     let pattern = annal_matcher::Query {
         patterns,
         syntax: Syntax::Literal,
@@ -34,14 +36,25 @@ fn wanted(parameters: &Parameters) -> Result<(annal_matcher::Query, bool)> {
 fn name_of(entrance: &Entrance, path: &[u8], has_moments: bool) -> Value {
     let names: Vec<&[u8]> = annal_gate::names(path).collect();
     let plain = |(at, name): (usize, &&'_ [u8])| {
-        let end = name.windows(2).rposition(|pair| pair == b"@@").filter(|_| has_moments);
-        let is_moment = |end: &usize| &name[end + 2..] == b"all" || &name[..*end] == b"." || at == names.len() - 1;
+        let end = name
+            .windows(2)
+            .rposition(|pair| pair == b"@@")
+            .filter(|_| has_moments);
+        let is_moment = |end: &usize| {
+            &name[end + 2..] == b"all" || &name[..*end] == b"." || at == names.len() - 1
+        };
         Some(&name[..end.filter(is_moment).unwrap_or(name.len())])
             .filter(|own| *own != b".")
             .map(|own| [b"/", own].concat())
     };
-    let path = names.iter().enumerate().filter_map(plain).collect::<Vec<_>>().concat();
-    let is_gone = has_moments && matches!(entrance.tree.walk(&path), Err(Errno::NOENT | Errno::NOTDIR));
+    let path = names
+        .iter()
+        .enumerate()
+        .filter_map(plain)
+        .collect::<Vec<_>>()
+        .concat();
+    let is_gone =
+        has_moments && matches!(entrance.tree.walk(&path), Err(Errno::NOENT | Errno::NOTDIR));
     json!({ "path": encode_path(&path), "is_gone": is_gone })
 }
 
@@ -60,10 +73,20 @@ fn limited(lines: Lines<'_>, mut left: usize) -> impl FnMut(Value) -> bool {
 }
 
 pub fn find(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Result<()> {
-    let ((pattern, history), mut offer) = (wanted(parameters)?, limited(lines, MAX_NAMES));
-    entrance.ask(Find { path: Vec::new(), pattern, history }, |Found(found)| {
-        found.into_iter().all(|(path, is_gone)| offer(name_of(entrance, &path, is_gone)))
-    })
+    let (pattern, history) = wanted(parameters)?;
+    let mut offer = limited(lines, MAX_NAMES);
+    entrance.ask(
+        Find {
+            path: Vec::new(),
+            pattern,
+            history,
+        },
+        |Found(found)| {
+            found
+                .into_iter()
+                .all(|(path, is_gone)| offer(name_of(entrance, &path, is_gone)))
+        },
+    )
 }
 
 /// In parts, of which every second matches.
@@ -71,17 +94,27 @@ fn excerpt(matcher: &Matcher, line: &Line) -> Value {
     let text = matcher.text_of(&line.bytes);
     let spans = matcher.spans(text);
     let first = spans.first().cloned().unwrap_or_default();
-    let (start, end) = (first.start.saturating_sub(CONTEXT_BYTES), text.len().min(first.end + CONTEXT_BYTES));
-    let inner = spans.iter().filter(|span| span.end <= end).flat_map(|span| [span.start, span.end]);
+    let start = first.start.saturating_sub(CONTEXT_BYTES);
+    let end = text.len().min(first.end + CONTEXT_BYTES);
+    let inner = spans
+        .iter()
+        .filter(|span| span.end <= end)
+        .flat_map(|span| [span.start, span.end]);
     let cuts: Vec<usize> = [start].into_iter().chain(inner).chain([end]).collect();
-    let parts: Vec<_> = cuts.windows(2).map(|cut| String::from_utf8_lossy(&text[cut[0]..cut[1]])).collect();
+    let parts: Vec<_> = cuts
+        .windows(2)
+        .map(|cut| String::from_utf8_lossy(&text[cut[0]..cut[1]]))
+        .collect();
     json!({ "number": line.number, "parts": parts })
 }
 
 pub fn grep(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Result<()> {
-    let ((pattern, history), mut offer, mut excerpts) = (wanted(parameters)?, limited(lines, MAX_TEXTS), Vec::new());
-    let (matcher, history, (include, exclude)) =
-        (patterns::compile(&pattern)?, history.then(Default::default), Default::default());
+    let (pattern, history) = wanted(parameters)?;
+    let mut offer = limited(lines, MAX_TEXTS);
+    let mut excerpts = Vec::new();
+    let matcher = patterns::compile(&pattern)?;
+    let history = history.then(Default::default);
+    let (include, exclude) = Default::default();
     let order = GrepOrder {
         pattern,
         history,
@@ -93,24 +126,35 @@ pub fn grep(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Resul
         is_text: false,
         most: LINES_PER_TEXT,
     };
-    entrance.ask(Grep { path: Vec::new(), order }, |reply| {
-        let (of, lines, is_last) = match reply {
-            GrepReply::Lines { of, lines, is_last } => (of, lines, is_last),
-            GrepReply::Unreadable { path, reason } => {
-                return offer(json!({ "left_out": left_out(&Note::Unreadable { path, reason }) }));
+    entrance.ask(
+        Grep {
+            path: Vec::new(),
+            order,
+        },
+        |reply| {
+            let (of, lines, is_last) = match reply {
+                GrepReply::Lines { of, lines, is_last } => (of, lines, is_last),
+                GrepReply::Unreadable { path, reason } => {
+                    return offer(
+                        json!({ "left_out": left_out(&Note::Unreadable { path, reason }) }),
+                    );
+                }
+                GrepReply::Pause => return true,
+            };
+            excerpts.extend(
+                lines
+                    .iter()
+                    .filter(|line| line.is_selected && !line.is_binary)
+                    .map(|line| excerpt(&matcher, line)),
+            );
+            if !is_last || excerpts.is_empty() {
+                return true;
             }
-            GrepReply::Pause => return true,
-        };
-        excerpts.extend(
-            lines.iter().filter(|line| line.is_selected && !line.is_binary).map(|line| excerpt(&matcher, line)),
-        );
-        if !is_last || excerpts.is_empty() {
-            return true;
-        }
-        let mut text = name_of(entrance, &of.path, of.version.is_some());
-        (text["version"], text["time"]) =
-            (json!(of.version.map(|(number, _)| number)), json!(of.version.map(|(_, time)| millis(time))));
-        text["lines"] = std::mem::take(&mut excerpts).into();
-        offer(text)
-    })
+            let mut text = name_of(entrance, &of.path, of.version.is_some());
+            text["version"] = json!(of.version.map(|(number, _)| number));
+            text["time"] = json!(of.version.map(|(_, time)| millis(time)));
+            text["lines"] = std::mem::take(&mut excerpts).into();
+            offer(text)
+        },
+    )
 }

@@ -7,7 +7,10 @@ use annal_volume::{Note, Notes, Outcome};
 use crate::{Context, Handle, Replies};
 
 /// Passes on what a change tells as it goes, and then what it has done.
-pub(super) fn report(replies: &Replies<ChangeReply>, change: impl FnOnce(Notes) -> Result<Outcome>) -> Result<()> {
+pub(super) fn report(
+    replies: &Replies<ChangeReply>,
+    change: impl FnOnce(Notes) -> Result<Outcome>,
+) -> Result<()> {
     let outcome = change(&mut |note| match note {
         Note::Progress { done, total } => replies.progress(done, total),
         note => replies.send(ChangeReply::Note(note)),
@@ -31,24 +34,44 @@ impl Handle for Restore {
         }
         let from = context.files_through(&self.source.through)?;
         let source = (from.names(), &self.source.path[..]);
-        report(replies, |notes| Ok(files.tools().restore(caller, source, destination, &self.selection, notes)?))
+        report(replies, |notes| {
+            Ok(files
+                .tools()
+                .restore(caller, source, destination, &self.selection, notes)?)
+        })
     }
 }
 
 impl Handle for Merge {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
-        let Self { path, branch, prefer, selection } = self;
+        let Self {
+            path,
+            branch,
+            prefer,
+            selection,
+        } = self;
         let files = context.files()?;
         report(replies, |notes| {
-            Ok(files.tools().merge(&context.caller, (&path, &branch), prefer, &selection, notes)?)
+            Ok(files
+                .tools()
+                .merge(&context.caller, (&path, &branch), prefer, &selection, notes)?)
         })
     }
 }
 
 impl Handle for Undo {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
-        let Self { path, change, prefer, selection } = self;
+        let Self {
+            path,
+            change,
+            prefer,
+            selection,
+        } = self;
         let files = context.files()?;
-        report(replies, |notes| Ok(files.tools().undo(&context.caller, (&path, change), prefer, &selection, notes)?))
+        report(replies, |notes| {
+            Ok(files
+                .tools()
+                .undo(&context.caller, (&path, change), prefer, &selection, notes)?)
+        })
     }
 }

@@ -1,8 +1,9 @@
 //! Searching a volume where it is, so that each distinct content is scanned once.
 //!
-//! One thread lists the files or versions, others scan them, and the caller's sends what they find. A content that has
-//! been met is answered from what was found in it. Of a large one that has not, only the new pieces are read. Of
-//! a version that only adds to the one before, only that much is even listed.
+//! One thread lists the files or versions, others scan them, and the caller's sends what they find.
+//! A content that has been met is answered from what was found in it. Of a large one that has not,
+//! only the new pieces are read. Of a version that only adds to the one before, only that much is
+//! even listed.
 
 use std::io::{self, Cursor, Read};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -37,8 +38,11 @@ struct Turn(u32);
 
 impl Turn {
     fn take(user: u32) -> Result<Self> {
-        let (mut searchers, (in_all, each)) = (SEARCHERS.lock(), SEARCHES_AT_ONCE);
-        if searchers.len() >= in_all || searchers.iter().filter(|other| **other == user).count() >= each {
+        let mut searchers = SEARCHERS.lock();
+        let (in_all, each) = SEARCHES_AT_ONCE;
+        if searchers.len() >= in_all
+            || searchers.iter().filter(|other| **other == user).count() >= each
+        {
             return Err(Failure::new(
                 format!("at most {each} searches run at once for a user, and {in_all} in all"),
                 "wait for one to finish",
@@ -52,7 +56,9 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let mut searchers = SEARCHERS.lock();
-        searchers.iter().position(|user| *user == self.0).map(|own| searchers.swap_remove(own));
+        if let Some(own) = searchers.iter().position(|user| *user == self.0) {
+            searchers.swap_remove(own);
+        }
     }
 }
 
@@ -63,7 +69,10 @@ type Memo = Arc<OnceLock<Vec<Line>>>;
 struct ByBytes;
 
 fn weight(lines: &[Line]) -> usize {
-    lines.iter().map(|line| size_of::<Line>() + line.bytes.len()).sum()
+    lines
+        .iter()
+        .map(|line| size_of::<Line>() + line.bytes.len())
+        .sum()
 }
 
 /// A weight must stay as it was when it went in.
@@ -120,9 +129,12 @@ struct Reader<'a, P> {
 impl<P: Iterator<Item = annal_volume::Result<Piece>>> Read for Reader<'_, P> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if self.piece.position() == self.piece.get_ref().len() as u64 {
-            let Some(piece) = self.pieces.next().transpose().map_err(io::Error::other)? else { return Ok(0) };
+            let Some(piece) = self.pieces.next().transpose().map_err(io::Error::other)? else {
+                return Ok(0);
+            };
             let read = |out: &mut [u8]| self.text.read(piece, out).map_err(io::Error::other);
-            let (search, mut bytes) = (&self.scanner.search, Vec::new());
+            let search = &self.scanner.search;
+            let mut bytes = Vec::new();
             if self.digests {
                 self.scanner.digest(&self.text, piece)?.write_to(&mut bytes);
                 self.digests = piece.offset > 0 || search.can_digest(&bytes);
@@ -153,12 +165,21 @@ impl<'a> Scanner<'a> {
         if text.continues && self.search.can_digest(b"") {
             *growing = self.extend(before, &text);
         }
-        let Some(Growing { summary, .. }) = growing else { return self.job_for_whole(text) };
+        let Some(Growing { summary, .. }) = growing else {
+            return self.job_for_whole(text);
+        };
         let summary = Some(Arc::new(summary.clone()));
-        Job { text, content: 0, memo: Memo::default(), is_repeat: false, summary }
+        Job {
+            text,
+            content: 0,
+            memo: Memo::default(),
+            is_repeat: false,
+            summary,
+        }
     }
 
-    /// `None` if the summary gets too large, or cannot be made. Reading the whole text then says why.
+    /// `None` if the summary gets too large, or cannot be made. Reading the whole text then says
+    /// why.
     fn extend(&self, Growing { mut summary, bytes }: Growing, text: &Arc<Text>) -> Option<Growing> {
         // Each job in the queue has a copy.
         let limit = self.search.max_record_bytes / TEXTS_QUEUED;
@@ -174,11 +195,17 @@ impl<'a> Scanner<'a> {
                 self.digest(text, piece).ok()?.write_to(&mut part);
             }
             summary.append(&self.search, &part);
-            if summary.weight() > limit || !self.search.can_digest(summary.text()) || self.search.is_abandoned() {
+            if summary.weight() > limit
+                || !self.search.can_digest(summary.text())
+                || self.search.is_abandoned()
+            {
                 return None;
             }
         }
-        Some(Growing { summary, bytes: text.size() })
+        Some(Growing {
+            summary,
+            bytes: text.size(),
+        })
     }
 
     fn digest(&self, text: &Text, piece: Piece) -> io::Result<Arc<Digest>> {
@@ -189,48 +216,89 @@ impl<'a> Scanner<'a> {
     fn job_for_whole(&self, text: Arc<Text>) -> Job {
         let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
         // If it is damaged, reading it will say so.
-        let is_whole =
-            text.pieces().try_for_each(|piece| piece.map(|piece| hasher.update(&piece.identity.to_le_bytes()))).is_ok();
+        let is_whole = text
+            .pieces()
+            .try_for_each(|piece| piece.map(|piece| hasher.update(&piece.identity.to_le_bytes())))
+            .is_ok();
         let content = if is_whole { hasher.digest128() } else { 0 };
         let known = self.memos.get(&content).filter(|_| is_whole);
-        let (is_repeat, memo) = (known.is_some(), known.unwrap_or_default().0);
+        let is_repeat = known.is_some();
+        let memo = known.unwrap_or_default().0;
         if !is_repeat {
             self.memos.insert(content, (memo.clone(), 0));
         }
-        Job { text, content, memo, is_repeat, summary: None }
+        Job {
+            text,
+            content,
+            memo,
+            is_repeat,
+            summary: None,
+        }
     }
 
     fn open(&'a self, job: &Job) -> io::Result<Source<'a>> {
         if let Some(summary) = &job.summary {
-            return Ok(Source::Reader(Box::new(Cursor::new(summary.text().to_vec()))));
+            return Ok(Source::Reader(Box::new(Cursor::new(
+                summary.text().to_vec(),
+            ))));
         }
-        let (text, digests) = (job.text.clone(), job.text.size() >= DIGESTED_FROM_BYTES && self.search.can_digest(b""));
-        let pieces = text.pieces().take(if job.is_repeat { 0 } else { usize::MAX });
-        Ok(Source::Reader(Box::new(Reader { scanner: self, text, pieces, digests, piece: Cursor::default() })))
+        let text = job.text.clone();
+        let digests = job.text.size() >= DIGESTED_FROM_BYTES && self.search.can_digest(b"");
+        let pieces = text
+            .pieces()
+            .take(if job.is_repeat { 0 } else { usize::MAX });
+        Ok(Source::Reader(Box::new(Reader {
+            scanner: self,
+            text,
+            pieces,
+            digests,
+            piece: Cursor::default(),
+        })))
     }
 
     fn send(&self, reply: GrepReply) -> Flow {
-        self.replies.send(reply).map_or(Flow::Break(Stop::All), Flow::Continue)
+        self.replies
+            .send(reply)
+            .map_or(Flow::Break(Stop::All), Flow::Continue)
     }
 
     fn hear(&'a self, tally: &mut Tally, job: &Job, event: Event) -> Flow {
         let send = |lines: &[Line], is_last| {
-            self.send(GrepReply::Lines { of: job.text.info.clone(), lines: lines.to_vec(), is_last })
+            self.send(GrepReply::Lines {
+                of: job.text.info.clone(),
+                lines: lines.to_vec(),
+                is_last,
+            })
         };
         match (event, job.memo.get()) {
             (Event::Pause, _) => Flow::Continue(()),
             (Event::Record(record), _) => {
-                let Record { is_selected, is_adjacent, is_binary, .. } = record;
+                let Record {
+                    is_selected,
+                    is_adjacent,
+                    is_binary,
+                    ..
+                } = record;
                 tally.lines.push(Line {
                     bytes: record.bytes.to_vec(),
-                    number: job.summary.as_ref().map_or(record.line, |summary| summary.line_number(record.line)),
+                    number: job
+                        .summary
+                        .as_ref()
+                        .map_or(record.line, |summary| summary.line_number(record.line)),
                     is_selected,
                     is_adjacent,
                     is_binary,
                 });
                 tally.bytes += weight(&tally.lines[tally.lines.len() - 1..]);
-                if tally.bytes > if tally.has_sent { REPLY_BYTES } else { REMEMBERED_BYTES } {
-                    (tally.bytes, tally.has_sent) = (0, true);
+                if tally.bytes
+                    > if tally.has_sent {
+                        REPLY_BYTES
+                    } else {
+                        REMEMBERED_BYTES
+                    }
+                {
+                    tally.bytes = 0;
+                    tally.has_sent = true;
                     send(&std::mem::take(&mut tally.lines), false)?;
                 }
                 Flow::Continue(())
@@ -243,18 +311,35 @@ impl<'a> Scanner<'a> {
                 }
             }
             (Event::End(_), None) if job.is_repeat => {
-                let again =
-                    Job { text: job.text.clone(), memo: job.memo.clone(), is_repeat: false, summary: None, ..*job };
-                self.run(Search { threads: 1, ..self.search }, &mut [again].into_iter())
+                let again = Job {
+                    text: job.text.clone(),
+                    memo: job.memo.clone(),
+                    is_repeat: false,
+                    summary: None,
+                    ..*job
+                };
+                self.run(
+                    Search {
+                        threads: 1,
+                        ..self.search
+                    },
+                    &mut [again].into_iter(),
+                )
             }
             (Event::End(result), _) => {
-                let Tally { lines, has_sent, bytes } = std::mem::take(tally);
+                let Tally {
+                    lines,
+                    has_sent,
+                    bytes,
+                } = std::mem::take(tally);
                 if has_sent || !lines.is_empty() {
                     send(&lines, true)?;
                 }
                 if let Err(error) = result {
-                    return self
-                        .send(GrepReply::Unreadable { path: job.text.info.path.clone(), reason: error.to_string() });
+                    return self.send(GrepReply::Unreadable {
+                        path: job.text.info.path.clone(),
+                        reason: error.to_string(),
+                    });
                 } else if !has_sent && job.summary.is_none() && job.memo.set(lines).is_ok() {
                     self.memos.insert(job.content, (job.memo.clone(), bytes));
                 }
@@ -264,7 +349,8 @@ impl<'a> Scanner<'a> {
     }
 
     fn run(&'a self, search: Search<'a>, jobs: &mut (dyn Iterator<Item = Job> + Send)) -> Flow {
-        let (mut tally, mut last) = (Tally::default(), Flow::Continue(()));
+        let mut tally = Tally::default();
+        let mut last = Flow::Continue(());
         search.run(
             jobs,
             |job| self.open(job),
@@ -284,17 +370,33 @@ impl Handle for Grep {
     }
 }
 
-fn grep(context: &Context, files: &Files, path: &[u8], order: &GrepOrder, replies: &Replies<GrepReply>) -> Result<()> {
+fn grep(
+    context: &Context,
+    files: &Files,
+    path: &[u8],
+    order: &GrepOrder,
+    replies: &Replies<GrepReply>,
+) -> Result<()> {
     let _turn = Turn::take(context.author())?;
-    let GrepOrder { inverts, before, after, is_text, most, .. } = *order;
+    let GrepOrder {
+        inverts,
+        before,
+        after,
+        is_text,
+        most,
+        ..
+    } = *order;
     if before.max(after) > MAX_CONTEXT_LINES {
         return Err(Failure::new(
             format!("at most {MAX_CONTEXT_LINES} lines of context come from a volume"),
             "ask for fewer",
         ));
     }
-    let (matcher, names) = (patterns::compile(&order.pattern)?, Names::new(&order.include, &order.exclude)?);
-    let (share, caller, _kept) = (context.volume.memory_bytes() / 32, &context.caller, files.names().keep_texts());
+    let matcher = patterns::compile(&order.pattern)?;
+    let names = Names::new(&order.include, &order.exclude)?;
+    let share = context.volume.memory_bytes() / 32;
+    let caller = &context.caller;
+    let _kept = files.names().keep_texts();
     let is_abandoned = &Arc::new(AtomicBool::new(false));
     let search = Search {
         abandoned: Some(&**is_abandoned),
@@ -307,18 +409,24 @@ fn grep(context: &Context, files: &Files, path: &[u8], order: &GrepOrder, replie
         max_record_bytes: share,
         ..Search::new(&matcher)
     };
-    let ((sender, outgoing), (jobs, waiting)) = (mpsc::sync_channel(1), mpsc::sync_channel(TEXTS_QUEUED));
-    let (memos, digests) = (
-        Cache::with_weighter(share / 512, share as u64, ByBytes),
-        Cache::with_weighter(share / 512, share as u64, ByBytes),
-    );
-    let scanner = Arc::new(Scanner { search, memos, digests, replies: sender });
+    let (sender, outgoing) = mpsc::sync_channel(1);
+    let (jobs, waiting) = mpsc::sync_channel(TEXTS_QUEUED);
+    let memos = Cache::with_weighter(share / 512, share as u64, ByBytes);
+    let digests = Cache::with_weighter(share / 512, share as u64, ByBytes);
+    let scanner = Arc::new(Scanner {
+        search,
+        memos,
+        digests,
+        replies: sender,
+    });
     std::thread::scope(|scope| {
         let lister = scanner.clone();
         let listing = scope.spawn(move || {
             let mut growing = None;
             let accept = &mut |text: Text| {
-                !search.is_abandoned() && (!names.take(&text.name) || jobs.send(lister.job(text, &mut growing)).is_ok())
+                !search.is_abandoned()
+                    && (!names.take(&text.name)
+                        || jobs.send(lister.job(text, &mut growing)).is_ok())
             };
             // This thread may read for long without finding a text to offer.
             let has_gone = is_abandoned.clone();
@@ -326,20 +434,28 @@ fn grep(context: &Context, files: &Files, path: &[u8], order: &GrepOrder, replie
                 move || has_gone.load(Ordering::Relaxed),
                 || match &order.history {
                     Some(span) => files.names().texts_ever(caller, path, span, accept),
-                    None => files.names().texts(caller, path, accept, &mut |note| match note {
-                        Note::Unreadable { path, reason } => {
-                            lister.send(GrepReply::Unreadable { path, reason }).is_continue()
-                        }
-                        _ => true,
-                    }),
+                    None => files
+                        .names()
+                        .texts(caller, path, accept, &mut |note| match note {
+                            Note::Unreadable { path, reason } => lister
+                                .send(GrepReply::Unreadable { path, reason })
+                                .is_continue(),
+                            _ => true,
+                        }),
                 },
             )
         });
         scope.spawn(move || _ = scanner.run(search, &mut waiting.into_iter()));
         let next = || {
-            outgoing.recv_timeout(Duration::from_secs(1)).or_else(|error| {
-                if error == mpsc::RecvTimeoutError::Timeout { Ok(GrepReply::Pause) } else { Err(error) }
-            })
+            outgoing
+                .recv_timeout(Duration::from_secs(1))
+                .or_else(|error| {
+                    if error == mpsc::RecvTimeoutError::Timeout {
+                        Ok(GrepReply::Pause)
+                    } else {
+                        Err(error)
+                    }
+                })
         };
         replies.send_all(std::iter::from_fn(|| next().ok()));
         is_abandoned.store(true, Ordering::Relaxed);

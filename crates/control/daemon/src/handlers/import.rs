@@ -16,16 +16,26 @@ impl Handle for Import {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         let files = context.files()?;
         let imported = report(replies, |notes| match &context.visit {
-            // The source that a visitor names is on their machine, and must never be looked for on this one.
+            // The source that a visitor names is on their machine, and must never be looked for on
+            // this one.
             Some(visit) => {
                 let Some(receiver) = &visit.receiver else {
-                    return Err(Failure::new("there is nothing to import from", "use `annal import`"));
+                    return Err(Failure::new(
+                        "there is nothing to import from",
+                        "use `annal import`",
+                    ));
                 };
                 send_stamps(context, &files, &self.path, replies);
                 let is_welcome = || context.is_welcome();
                 let receiver = &mut receiver.borrow_mut();
                 let source = &mut Arriving::new(receiver, &is_welcome);
-                Ok(files.tools().import(&context.caller, source, &self.path, &self.selection, notes)?)
+                Ok(files.tools().import(
+                    &context.caller,
+                    source,
+                    &self.path,
+                    &self.selection,
+                    notes,
+                )?)
             }
             None => import_from_here(context, &files, &self, notes),
         });
@@ -41,13 +51,35 @@ impl Handle for Import {
     }
 }
 
-fn import_from_here(context: &Context, files: &Files, import: &Import, notes: Notes) -> Result<Outcome> {
-    let mut own: Vec<PathBuf> = context.mounts.iter().map(|(point, _)| point.clone()).collect();
+fn import_from_here(
+    context: &Context,
+    files: &Files,
+    import: &Import,
+    notes: Notes,
+) -> Result<Outcome> {
+    let mut own: Vec<PathBuf> = context
+        .mounts
+        .iter()
+        .map(|(point, _)| point.clone())
+        .collect();
     source::require_outside(&import.source, own.iter().map(PathBuf::as_path))?;
-    own.extend(context.volume.log().stores().into_iter().map(|store| PathBuf::from(store.location)));
+    own.extend(
+        context
+            .volume
+            .log()
+            .stores()
+            .into_iter()
+            .map(|store| PathBuf::from(store.location)),
+    );
     own.push(context.state_root.to_owned());
     source::read(&import.source, &own, notes, |members, notes| {
-        Ok(files.tools().import(&context.caller, members, &import.path, &import.selection, notes)?)
+        Ok(files.tools().import(
+            &context.caller,
+            members,
+            &import.path,
+            &import.selection,
+            notes,
+        )?)
     })
 }
 
@@ -59,9 +91,17 @@ fn send_stamps(context: &Context, files: &Files, path: &[u8], replies: &Replies<
         if stamps.len() < STAMPS_PER_NOTICE {
             return Ok(true);
         }
-        Ok(replies.notice(Notice::Stamps { stamps: std::mem::take(&mut stamps), is_last: false }))
+        Ok(replies.notice(Notice::Stamps {
+            stamps: std::mem::take(&mut stamps),
+            is_last: false,
+        }))
     };
     // After an error it sends more than it had to, and nothing is lost.
-    let _ = files.tools().export(&context.caller, path, accept, &mut |_| true);
-    replies.notice(Notice::Stamps { stamps, is_last: true });
+    let _ = files
+        .tools()
+        .export(&context.caller, path, accept, &mut |_| true);
+    replies.notice(Notice::Stamps {
+        stamps,
+        is_last: true,
+    });
 }

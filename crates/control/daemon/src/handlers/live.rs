@@ -13,7 +13,8 @@ use crate::{Context, Handle, Replies};
 /// Looking costs a lock. Being woken was rejected: every change would pay for it, watched or not.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 const PAUSE_EVERY: Duration = Duration::from_secs(2);
-const PERIODS: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(60);
+const PERIODS: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_secs(60);
 const FILES_COUNTED: usize = 20_000;
 const FILES_LISTED: usize = 20;
 
@@ -67,7 +68,12 @@ fn tell_all<R>(replies: &Replies<R>, all: Vec<R>) -> Looked {
 impl Handle for Watch {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         let files = context.files()?;
-        let mut feed = files.names().feed(&context.caller, &self.path, self.cursor.as_deref(), self.existing)?;
+        let mut feed = files.names().feed(
+            &context.caller,
+            &self.path,
+            self.cursor.as_deref(),
+            self.existing,
+        )?;
         let mut marked: Option<Instant> = None;
         keep_looking(
             context,
@@ -102,7 +108,10 @@ fn require_daemon(context: &Context) -> Result<()> {
     if context.has_daemon() {
         return Ok(());
     }
-    Err(Failure::new("the volume is neither mounted nor served here", "name a mount, or the volume's URL"))
+    Err(Failure::new(
+        "the volume is neither mounted nor served here",
+        "name a mount, or the volume's URL",
+    ))
 }
 
 impl Handle for Trace {
@@ -143,7 +152,10 @@ fn add_to(load: &mut Load, operation: &Operation) {
 impl Handle for Top {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         if !PERIODS.contains(&self.period) {
-            return Err(Failure::new("the interval is from 100ms to 1m", "give one like 2s"));
+            return Err(Failure::new(
+                "the interval is from 100ms to 1m",
+                "give one like 2s",
+            ));
         }
         require_daemon(context)?;
         let files = context.files()?;
@@ -158,8 +170,14 @@ impl Handle for Top {
                 let (operations, dropped) = tap.take(caller);
                 missed += dropped;
                 for operation in operations {
-                    for key in [(operation.user, None), (operation.user, Some(operation.path.clone()))] {
-                        if key.1.is_none() || loads.len() < FILES_COUNTED || loads.contains_key(&key) {
+                    for key in [
+                        (operation.user, None),
+                        (operation.user, Some(operation.path.clone())),
+                    ] {
+                        if key.1.is_none()
+                            || loads.len() < FILES_COUNTED
+                            || loads.contains_key(&key)
+                        {
                             add_to(loads.entry(key).or_default(), &operation);
                         }
                     }
@@ -168,9 +186,16 @@ impl Handle for Top {
                     return Ok(Looked::Nothing);
                 }
                 due = Instant::now().max(due + self.period);
-                let mut loads: Vec<Load> =
-                    loads.drain().map(|((user, path), load)| Load { user, path, ..load }).collect();
-                loads.sort_by_key(|load| (load.path.is_some(), std::cmp::Reverse(load.working + load.waiting)));
+                let mut loads: Vec<Load> = loads
+                    .drain()
+                    .map(|((user, path), load)| Load { user, path, ..load })
+                    .collect();
+                loads.sort_by_key(|load| {
+                    (
+                        load.path.is_some(),
+                        std::cmp::Reverse(load.working + load.waiting),
+                    )
+                });
                 loads.truncate(loads.partition_point(|load| load.path.is_none()) + FILES_LISTED);
                 let mut samples: Vec<_> = loads.into_iter().map(Sample::Taken).collect();
                 samples.push(Sample::Missed(std::mem::take(&mut missed)));

@@ -1,7 +1,9 @@
 //! Snapshots and branches.
 
 use annal_api::Result;
-use annal_api::commands::{CreateBranch, CreateSnapshot, DeleteBranch, DeleteSnapshot, ListBranches, ListSnapshots};
+use annal_api::commands::{
+    CreateBranch, CreateSnapshot, DeleteBranch, DeleteSnapshot, ListBranches, ListSnapshots,
+};
 
 use crate::{Context, Handle, Replies};
 
@@ -34,7 +36,12 @@ impl Handle for ListBranches {
 impl Handle for CreateBranch {
     fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
         let files = context.files()?;
-        Ok(files.tools().create_branch(&context.caller, &self.name, self.from.as_deref(), self.lasts)?)
+        Ok(files.tools().create_branch(
+            &context.caller,
+            &self.name,
+            self.from.as_deref(),
+            self.lasts,
+        )?)
     }
 }
 

@@ -31,11 +31,25 @@ impl Handle for Find {
         let files = context.files()?;
         in_batches(replies, |offer| {
             if self.history {
-                return files.names().find_ever(&context.caller, &self.path, &|name| matcher.is_match(name), offer);
+                return files.names().find_ever(
+                    &context.caller,
+                    &self.path,
+                    &|name| matcher.is_match(name),
+                    offer,
+                );
             }
-            let judge =
-                &mut |_: &[u8], name: &[u8], _| if matcher.is_match(name) { Verdict::Take } else { Verdict::Pass };
-            files.names().find(&context.caller, &self.path, judge, &mut |path| offer(path, false))
+            let judge = &mut |_: &[u8], name: &[u8], _| {
+                if matcher.is_match(name) {
+                    Verdict::Take
+                } else {
+                    Verdict::Pass
+                }
+            };
+            files
+                .names()
+                .find(&context.caller, &self.path, judge, &mut |path| {
+                    offer(path, false)
+                })
         })
     }
 }
@@ -43,16 +57,34 @@ impl Handle for Find {
 impl Handle for Where {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         if self.words.len() > MAX_WORDS {
-            return Err(Failure::new(format!("it takes at most {MAX_WORDS} words"), "give fewer"));
+            return Err(Failure::new(
+                format!("it takes at most {MAX_WORDS} words"),
+                "give fewer",
+            ));
         }
-        let words = self.words.into_iter().map(matcher_of_word).collect::<Result<Vec<_>>>()?;
+        let words = self
+            .words
+            .into_iter()
+            .map(matcher_of_word)
+            .collect::<Result<Vec<_>>>()?;
         let judge = &mut |above: &[u8], name: &[u8], kind| {
-            let has_all = kind == Kind::Folder && words.iter().all(|word| word.is_match(name) || word.is_match(above));
-            if has_all { Verdict::TakeAlone } else { Verdict::Pass }
+            let has_all = kind == Kind::Folder
+                && words
+                    .iter()
+                    .all(|word| word.is_match(name) || word.is_match(above));
+            if has_all {
+                Verdict::TakeAlone
+            } else {
+                Verdict::Pass
+            }
         };
         let files = context.files()?;
         in_batches(replies, |offer| {
-            files.names().find(&context.caller, &self.path, judge, &mut |path| offer(path, false))
+            files
+                .names()
+                .find(&context.caller, &self.path, judge, &mut |path| {
+                    offer(path, false)
+                })
         })
     }
 }

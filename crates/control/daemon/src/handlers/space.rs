@@ -9,7 +9,11 @@ use annal_volume::Volume;
 use crate::{Context, Handle, Replies};
 
 fn limits(volume: &Volume) -> Limits {
-    Limits { policy: volume.policy(), quota_bytes: volume.quota(), stored_bytes: volume.status().stored_bytes }
+    Limits {
+        policy: volume.policy(),
+        quota_bytes: volume.quota(),
+        stored_bytes: volume.status().stored_bytes,
+    }
 }
 
 impl Handle for ShowLimits {
@@ -40,7 +44,12 @@ impl Handle for SetQuota {
 impl Handle for SetHistory {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         let files = context.files()?;
-        let folders = files.tools().set_history(&context.caller, &self.path, self.off, self.glob.as_deref())?;
+        let folders = files.tools().set_history(
+            &context.caller,
+            &self.path,
+            self.off,
+            self.glob.as_deref(),
+        )?;
         replies.send(Switched { folders });
         Ok(())
     }
@@ -48,10 +57,14 @@ impl Handle for SetHistory {
 
 impl Handle for Forget {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
-        context.volume.log().slot_of(&self.passphrase)?;
+        context.slot_of(&self.proof)?;
         let paused = context.pause_clients()?;
-        let forgotten =
-            context.files()?.erase(&context.caller, &self.path, self.keeps_present, &mut replies.progress_bar())?;
+        let forgotten = context.files()?.erase(
+            &context.caller,
+            &self.path,
+            self.keeps_present,
+            &mut replies.progress_bar(),
+        )?;
         drop(paused);
         replies.send(forgotten);
         Ok(())

@@ -22,7 +22,9 @@ impl Handle for ShowStatus {
 
 impl Handle for Check {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
-        let report = context.volume.check(self.repair, &mut |done, total| replies.progress(done, total))?;
+        let report = context.volume.check(self.repair, &mut |done, total| {
+            replies.progress(done, total)
+        })?;
         replies.send(report);
         Ok(())
     }
@@ -31,12 +33,18 @@ impl Handle for Check {
 impl Handle for ChangeStores {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         if let Some(new) = self.0.new_location()
-            && let Some((point, _)) = context.mounts.iter().find(|(point, _)| stores::overlap(new, point))
+            && let Some((point, _)) = context
+                .mounts
+                .iter()
+                .find(|(point, _)| stores::overlap(new, point))
         {
             return Err(stores::overlap_failure(new, point));
         }
         let change = store_change(context.volume, self.0)?;
-        context.volume.writer()?.change_stores(change, &mut replies.progress_bar())?;
+        context
+            .volume
+            .writer()?
+            .change_stores(change, &mut replies.progress_bar())?;
         replies.send(context.volume.status());
         Ok(())
     }
@@ -44,8 +52,11 @@ impl Handle for ChangeStores {
 
 fn store_change(volume: &Volume, order: StoreOrder) -> Result<StoreChange> {
     let log = volume.log();
-    let nested =
-        |new: &&str| log.stores().iter().any(|store| store.location != *new && stores::overlap(&store.location, new));
+    let nested = |new: &&str| {
+        log.stores()
+            .iter()
+            .any(|store| store.location != *new && stores::overlap(&store.location, new))
+    };
     if let Some(new) = order.new_location().filter(nested) {
         return Err(Failure::new(
             format!("{new} and one of the volume's stores are inside one another"),
@@ -53,10 +64,16 @@ fn store_change(volume: &Volume, order: StoreOrder) -> Result<StoreChange> {
         ));
     }
     Ok(match order {
-        StoreOrder::Add { location, need } => StoreChange::Add { store: log.connect(&location)?, need },
+        StoreOrder::Add { location, need } => StoreChange::Add {
+            store: log.connect(&location)?,
+            need,
+        },
         StoreOrder::AddCopy(location) => StoreChange::AddCopy(log.connect(&location)?),
         StoreOrder::Remove { location, need } => StoreChange::Remove { location, need },
-        StoreOrder::Replace { old, new } => StoreChange::Replace { location: old, store: log.connect(&new)? },
+        StoreOrder::Replace { old, new } => StoreChange::Replace {
+            location: old,
+            store: log.connect(&new)?,
+        },
         StoreOrder::Need(need) => StoreChange::Need(need),
     })
 }

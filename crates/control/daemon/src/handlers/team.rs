@@ -23,14 +23,20 @@ impl Handle for ListGroups {
 impl Handle for ChangeTeam {
     fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
         let _paused = context.pause_clients()?;
-        Ok(context.volume.team().change_team(&context.caller, &self.0)?)
+        Ok(context
+            .volume
+            .team()
+            .change_team(&context.caller, &self.0)?)
     }
 }
 
 impl Handle for ShowUserQuota {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         let (quota_bytes, used_bytes) = context.volume.team().usage_of(&self.user)?;
-        replies.send(UserQuota { quota_bytes, used_bytes });
+        replies.send(UserQuota {
+            quota_bytes,
+            used_bytes,
+        });
         Ok(())
     }
 }
@@ -40,7 +46,10 @@ impl Handle for ListAudit {
         let wanted = self.user.map(|user| user.to_lowercase());
         let mut left = self.limit.unwrap_or(u64::MAX);
         let mut accept = |entry: AuditEntry| {
-            if wanted.as_ref().is_some_and(|wanted| *wanted != context.name_of(entry.user).to_lowercase()) {
+            if wanted
+                .as_ref()
+                .is_some_and(|wanted| *wanted != context.name_of(entry.user).to_lowercase())
+            {
                 return true;
             }
             if left == 0 {
@@ -49,6 +58,9 @@ impl Handle for ListAudit {
             left -= 1;
             replies.send(entry)
         };
-        Ok(context.files()?.sharing().audit(&context.caller, self.since.as_deref(), &mut accept)?)
+        Ok(context
+            .files()?
+            .sharing()
+            .audit(&context.caller, self.since.as_deref(), &mut accept)?)
     }
 }

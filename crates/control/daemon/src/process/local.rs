@@ -7,8 +7,8 @@ use annal_api::commands::{KeyOrder, ManageKeys};
 use annal_api::socket::Handler;
 use annal_api::state::VolumeState;
 use annal_api::{
-    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, MountOrder, Outbox, Request, Result, Viewpoint, WebOrder,
-    mounts, socket, stores,
+    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, MountOrder, Outbox, Request, Result,
+    Viewpoint, WebOrder, mounts, socket, stores,
 };
 use annal_fs::Caller;
 use annal_fuse::Connection;
@@ -77,10 +77,16 @@ impl Daemon {
 
     fn mount(self: &Arc<Self>, order: MountOrder, is_first: bool) -> Result<()> {
         let volume = &self.session.volume;
-        if let Some(store) = volume.log().stores().iter().find(|store| stores::overlap(&store.location, &order.point)) {
+        if let Some(store) = volume
+            .log()
+            .stores()
+            .iter()
+            .find(|store| stores::overlap(&store.location, &order.point))
+        {
             return Err(stores::overlap_failure(&store.location, &order.point));
         }
-        let read_only = order.view.read_only || order.view.at.is_some() || !volume.log().is_writable();
+        let read_only =
+            order.view.read_only || order.view.at.is_some() || !volume.log().is_writable();
         let marker = order.view.marker.clone();
         let files = Arc::new(Files::new(
             volume.clone(),
@@ -99,31 +105,57 @@ impl Daemon {
             allow_other: order.view.allow_other,
             volatile: volume.log().is_follower(),
             shared: false,
+            threads: if is_first {
+                annal_fuse::threads_for(volume.memory_bytes())
+            } else {
+                annal_fuse::FEW_THREADS
+            },
             for_kernel: order.view.mount_options.clone(),
         };
-        let (daemon, ended) = (self.clone(), files.clone());
+        let daemon = self.clone();
+        let ended = files.clone();
         let mut state = self.state.lock();
         if state.mounts.is_empty() && !is_first {
-            return Err(Failure::new("the volume is being unmounted", "try again in a moment"));
-        }
-        // Each mount has its own caches and locks in the kernel, which know nothing of the other's writes.
-        if let Some(other) = state.mounts.iter().find(|mount| mount.files.shares_branch_with(&files)) {
-            let hint = "use that mount, bind it with `mount --bind`, add --branch, or name a store and add --read-only";
             return Err(Failure::new(
-                format!("the volume is in use: this branch is mounted at {}", other.order.point.display()),
+                "the volume is being unmounted",
+                "try again in a moment",
+            ));
+        }
+        // Each mount has its own caches and locks in the kernel, which know nothing of the other's
+        // writes.
+        if let Some(other) = state
+            .mounts
+            .iter()
+            .find(|mount| mount.files.shares_branch_with(&files))
+        {
+            let hint = "use that mount, bind it with `mount --bind`, add --branch, or name a store and \
+                 add --read-only";
+            return Err(Failure::new(
+                format!(
+                    "the volume is in use: this branch is mounted at {}",
+                    other.order.point.display()
+                ),
                 hint,
             ));
         }
-        let kernel = annal_fuse::mount(files.clone(), &order.point, options, move || daemon.remove(&ended))
-            .map_err(|error| mount_failure(&order, error))?;
-        state.mounts.push(Mount { order, files, kernel: Arc::new(kernel) });
+        let kernel = annal_fuse::mount(files.clone(), &order.point, options, move || {
+            daemon.remove(&ended)
+        })
+        .map_err(|error| mount_failure(&order, error))?;
+        state.mounts.push(Mount {
+            order,
+            files,
+            kernel: Arc::new(kernel),
+        });
         Ok(())
     }
 
     fn remove(&self, files: &Arc<Files>) {
         files.detach();
         let mut state = self.state.lock();
-        state.mounts.retain(|mount| !Arc::ptr_eq(&mount.files, files));
+        state
+            .mounts
+            .retain(|mount| !Arc::ptr_eq(&mount.files, files));
         self.changed.notify_all();
     }
 
@@ -132,7 +164,12 @@ impl Daemon {
     }
 
     fn mount_at(&self, point: &Path) -> Option<Mount> {
-        self.state.lock().mounts.iter().find(|mount| mount.order.point == point).cloned()
+        self.state
+            .lock()
+            .mounts
+            .iter()
+            .find(|mount| mount.order.point == point)
+            .cloned()
     }
 
     /// Whether the kernel has any of its mounts. This is exact as soon as `umount` has returned.
@@ -161,13 +198,24 @@ impl Daemon {
     }
 
     fn unmount(&self, point: &Path) -> Result<()> {
-        let Mount { files, kernel, .. } = self.mount_at(point).ok_or_else(super::not_the_original)?;
-        // While the stores fail, the mount stays, since it is the only way to the changes that they lack.
+        let Mount { files, kernel, .. } =
+            self.mount_at(point).ok_or_else(super::not_the_original)?;
+        // While the stores fail, the mount stays, since it is the only way to the changes that they
+        // lack.
         self.sync()?;
-        self.state.lock().unmounting.push(std::thread::current().id());
+        self.state
+            .lock()
+            .unmounting
+            .push(std::thread::current().id());
         super::unmount(point)?;
-        let is_mounted = |state: &mut State| state.mounts.iter().any(|mount| Arc::ptr_eq(&mount.files, &files));
-        self.changed.wait_while_for(&mut self.state.lock(), is_mounted, LET_GO_WITHIN);
+        let is_mounted = |state: &mut State| {
+            state
+                .mounts
+                .iter()
+                .any(|mount| Arc::ptr_eq(&mount.files, &files))
+        };
+        self.changed
+            .wait_while_for(&mut self.state.lock(), is_mounted, LET_GO_WITHIN);
         kernel.stop();
         self.remove(&files);
         Ok(())
@@ -176,14 +224,19 @@ impl Daemon {
     /// For after an unmount.
     fn store_the_rest(&self, outbox: &mut Outbox) -> Result<()> {
         let volume = &self.session.volume;
-        let stored = if self.is_in_use() { volume.sync() } else { volume.close() };
+        let stored = if self.is_in_use() {
+            volume.sync()
+        } else {
+            volume.close()
+        };
         let hint = if volume.log().is_writable() {
             "the daemon keeps trying until the stores are back"
         } else {
             "mount again to see what the other writer has"
         };
         stored.map_err(|error| {
-            Failure::new(error, hint).during("it is unmounted, but its last changes were not stored")
+            Failure::new(error, hint)
+                .during("it is unmounted, but its last changes were not stored")
         })?;
         let points = self.mounts().into_iter().map(|mount| mount.order.point);
         outbox.reply(DaemonReply::Daemon(DaemonInfo::of_this_process(points)));
@@ -194,17 +247,33 @@ impl Daemon {
     fn browse(&self, through: &Viewpoint, order: &WebOrder, tell: Tell) -> Result<()> {
         let find = |point: &Path| self.mount_at(point).map(|mount| mount.order);
         let (options, point) = match through {
-            Viewpoint::Branch(branch) => (FilesOptions { branch: branch.clone(), ..Default::default() }, None),
+            Viewpoint::Branch(branch) => (
+                FilesOptions {
+                    branch: branch.clone(),
+                    ..Default::default()
+                },
+                None,
+            ),
             Viewpoint::Mount(point) => {
-                let MountOrder { point, view } = find(&point.0).ok_or_else(super::not_the_original)?;
+                let MountOrder { point, view } =
+                    find(&point.0).ok_or_else(super::not_the_original)?;
                 (
-                    FilesOptions { branch: view.branch, at: view.at, read_only: view.read_only, ..Default::default() },
+                    FilesOptions {
+                        branch: view.branch,
+                        at: view.at,
+                        read_only: view.read_only,
+                        ..Default::default()
+                    },
                     Some(point),
                 )
             }
         };
-        let is_mounted =
-            || point.as_ref().map_or_else(|| !self.state.lock().mounts.is_empty(), |point| find(point).is_some());
+        let is_mounted = || {
+            point.as_ref().map_or_else(
+                || !self.state.lock().mounts.is_empty(),
+                |point| find(point).is_some(),
+            )
+        };
         gateways::browse(
             Entrance::local(&order.name, &self.session.volume, &self.state_root, options)?,
             order,
@@ -213,29 +282,62 @@ impl Daemon {
         )
     }
 
-    fn answer(&self, caller: &Caller, through: Viewpoint, command: AnyCommand, outbox: &mut Outbox) -> Result<()> {
+    fn answer(
+        &self,
+        caller: &Caller,
+        through: Viewpoint,
+        command: AnyCommand,
+        outbox: &mut Outbox,
+    ) -> Result<()> {
         let is_admin = super::is_admin(caller);
-        let may_use =
-            |order: &MountOrder| is_admin || (order.view.allow_other && mounts::is_reachable(&order.point, caller));
-        let usable = self.mounts().into_iter().filter(|mount| may_use(&mount.order));
-        let mounts: Vec<_> = usable.map(|mount| (mount.order.point, mount.files)).collect();
+        let may_use = |order: &MountOrder| {
+            is_admin || (order.view.allow_other && mounts::is_reachable(&order.point, caller))
+        };
+        let usable = self
+            .mounts()
+            .into_iter()
+            .filter(|mount| may_use(&mount.order));
+        let mounts: Vec<_> = usable
+            .map(|mount| (mount.order.point, mount.files))
+            .collect();
         if !mounts.is_empty() && command.needs().concern == Concern::Content {
             self.write_back();
         }
-        let destroys = matches!(command, AnyCommand::ManageKeys(ManageKeys { order: KeyOrder::Destroy, .. }));
-        let caller = if is_admin { caller.as_admin() } else { caller.clone() };
-        let context = Context { mounts, ..Context::new(&self.session.volume, caller, through, &self.state_root) };
+        let destroys = matches!(
+            command,
+            AnyCommand::ManageKeys(ManageKeys {
+                order: KeyOrder::Destroy,
+                ..
+            })
+        );
+        let caller = if is_admin {
+            caller.as_admin()
+        } else {
+            caller.clone()
+        };
+        let context = Context {
+            mounts,
+            ..Context::new(&self.session.volume, caller, through, &self.state_root)
+        };
         dispatch(&context, command, outbox)?;
         // This process holds the last copy of the keys.
         if destroys {
-            self.state.lock().unmounting.push(std::thread::current().id());
+            self.state
+                .lock()
+                .unmounting
+                .push(std::thread::current().id());
             self.detach_all();
         }
         Ok(())
     }
 
     fn stop(&self) {
-        super::await_last_changes(|| self.mounts().iter().map(|mount| mount.kernel.changes()).sum());
+        super::await_last_changes(|| {
+            self.mounts()
+                .iter()
+                .map(|mount| mount.kernel.changes())
+                .sum()
+        });
         self.detach_all();
     }
 
@@ -254,8 +356,9 @@ impl Mounted for Daemon {
     }
 
     fn run(&self) {
-        self.changed
-            .wait_while(&mut self.state.lock(), |state| !state.mounts.is_empty() || !state.unmounting.is_empty());
+        self.changed.wait_while(&mut self.state.lock(), |state| {
+            !state.mounts.is_empty() || !state.unmounting.is_empty()
+        });
         super::close(&self.session.volume);
         if self.own_state.writer().as_ref() == Some(&self.socket) {
             self.own_state.clear_writer();
@@ -269,7 +372,7 @@ impl Handler for Daemon {
         match request {
             Request::Hello if self.is_in_use() => Ok(()),
             Request::Hello => super::await_own_end(),
-            Request::Mount { .. }
+            Request::Mount(_)
             | Request::Unmount { .. }
             | Request::Browse { .. }
             | Request::Hold
@@ -280,21 +383,26 @@ impl Handler for Daemon {
             }
             Request::Hold => {
                 self.sync()?;
-                self.state.lock().unmounting.push(std::thread::current().id());
+                self.state
+                    .lock()
+                    .unmounting
+                    .push(std::thread::current().id());
                 super::await_hangup(outbox);
                 Ok(())
             }
             Request::Unmounted => self.store_the_rest(outbox),
-            Request::Browse { through, order } => self.browse(&through, &order, &mut |reply| outbox.reply(reply)),
+            Request::Browse { through, order } => {
+                self.browse(&through, &order, &mut |reply| outbox.reply(reply))
+            }
             Request::Unmount { point } => {
                 self.unmount(&point)?;
                 self.store_the_rest(outbox)
             }
-            Request::Mount { order, passphrase } => {
-                if let Some(passphrase) = passphrase {
-                    self.session.volume.log().slot_of(&passphrase)?;
-                }
-                self.itself.upgrade().expect("it is being called").mount(order, false)?;
+            Request::Mount(order) => {
+                self.itself
+                    .upgrade()
+                    .expect("it is being called")
+                    .mount(order, false)?;
                 outbox.reply(DaemonReply::Daemon(DaemonInfo::of_this_process([])));
                 Ok(())
             }
@@ -303,7 +411,10 @@ impl Handler for Daemon {
     }
 
     fn answered(&self) {
-        self.state.lock().unmounting.retain(|thread| *thread != std::thread::current().id());
+        self.state
+            .lock()
+            .unmounting
+            .retain(|thread| *thread != std::thread::current().id());
         self.changed.notify_all();
     }
 }

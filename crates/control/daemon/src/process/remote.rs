@@ -8,8 +8,8 @@ use annal_api::commands::StatusReply;
 use annal_api::socket::Handler;
 use annal_api::state::VolumeState;
 use annal_api::{
-    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, MountOrder, Notice, Outbox, Request, Result, identity,
-    mounts, socket, this_user,
+    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, MountOrder, Notice, Outbox, Request,
+    Result, identity, mounts, socket, this_user,
 };
 use annal_client::{Address, DiskCache, Options, Remote};
 use annal_env::Env;
@@ -61,9 +61,17 @@ impl Plan {
 impl Daemon {
     /// Returns once the mount can be used.
     pub fn start(plan: Plan, order: MountOrder) -> Result<Arc<Self>> {
-        let (env, user, state, address) = (Env::system(), this_user(), plan.state(), plan.address);
+        let env = Env::system();
+        let user = this_user();
+        let state = plan.state();
+        let address = plan.address;
         state.prepare()?;
-        let disk = DiskCache::open(&state.cache_path(), plan.cache_bytes, address.identity.seed(), env.clone());
+        let disk = DiskCache::open(
+            &state.cache_path(),
+            plan.cache_bytes,
+            address.identity.seed(),
+            env.clone(),
+        );
         let remote = Remote::new(Options {
             env,
             memory_bytes: plan.memory_bytes as usize,
@@ -86,18 +94,37 @@ impl Daemon {
             state: Mutex::default(),
             changed: Condvar::new(),
         });
-        daemon.mount().inspect_err(|_| daemon.remote.leave()).map(|()| daemon)
+        daemon
+            .mount()
+            .inspect_err(|_| daemon.remote.leave())
+            .map(|()| daemon)
     }
 
     fn mount(self: &Arc<Self>) -> Result<()> {
-        self.remote.attributes(NodeId::ROOT).map_err(|errno| self.failure(errno, "try again"))?;
-        let (source, stopped, ended) = (self.socket.clone(), self.clone(), self.clone());
+        self.remote
+            .attributes(NodeId::ROOT)
+            .map_err(|errno| self.failure(errno, "try again"))?;
+        let source = self.socket.clone();
+        let stopped = self.clone();
+        let ended = self.clone();
         socket::listen(&source, &self.state_root, self.clone()).map_err(super::out_of_resources)?;
         super::on_signal(move || stopped.stop())?;
-        let (read_only, allow_other) = (self.remote.report().read_only, self.order.view.allow_other);
+        let read_only = self.remote.report().read_only;
+        let allow_other = self.order.view.allow_other;
         let for_kernel = self.order.view.mount_options.clone();
-        let options = annal_fuse::Options { source, read_only, allow_other, volatile: false, shared: true, for_kernel };
-        let kernel = annal_fuse::mount(self.remote.clone(), &self.order.point, options, move || ended.end())
+        let options = annal_fuse::Options {
+            source,
+            read_only,
+            allow_other,
+            volatile: false,
+            shared: true,
+            for_kernel,
+            threads: annal_fuse::threads_for(self.remote.memory_bytes()),
+        };
+        let kernel =
+            annal_fuse::mount(self.remote.clone(), &self.order.point, options, move || {
+                ended.end()
+            })
             .map_err(|error| mount_failure(&self.order, error))?;
         self.kernel.get_or_init(|| kernel);
         Ok(())
@@ -129,31 +156,48 @@ impl Daemon {
         match report.refusal {
             Some(refusal) if refusal.is_denial => refusal.into(),
             Some(refusal) => Failure::new(refusal.cause, hint),
-            None if report.is_connected => Failure::new(format!("the server failed: {errno}"), hint),
+            None if report.is_connected => {
+                Failure::new(format!("the server failed: {errno}"), hint)
+            }
             None => Failure::new("the server cannot be reached", hint),
         }
     }
 
     /// Fails only if changes remain that the server may yet take.
     fn send_all(&self) -> Result<()> {
-        let (synced, report) = (self.remote.sync(), self.remote.report());
+        let synced = self.remote.sync();
+        let report = self.remote.report();
         if report.pending_bytes == 0 || report.refusal.is_some_and(|refusal| refusal.is_denial) {
             return Ok(());
         }
         if report.awaits_room {
             let hint = "this mount has the only copy of them; free some space, and try again";
-            return Err(Failure::new("the volume has no room for some changes", hint));
+            return Err(Failure::new(
+                "the volume has no room for some changes",
+                hint,
+            ));
         }
         synced.map_err(|errno| {
-            self.failure(errno, "this mount has the only copy of its last changes; try again once the server is back")
+            self.failure(
+                errno,
+                "this mount has the only copy of its last changes; try again once the server is \
+                 back",
+            )
         })
     }
 
     fn unmount(&self) -> Result<()> {
         self.sync()?;
-        self.state.lock().unmounting.push(std::thread::current().id());
+        self.state
+            .lock()
+            .unmounting
+            .push(std::thread::current().id());
         super::unmount(&self.order.point)?;
-        self.changed.wait_while_for(&mut self.state.lock(), |state| !state.has_ended, LET_GO_WITHIN);
+        self.changed.wait_while_for(
+            &mut self.state.lock(),
+            |state| !state.has_ended,
+            LET_GO_WITHIN,
+        );
         self.kernel().stop();
         self.end();
         self.send_the_rest()
@@ -161,18 +205,22 @@ impl Daemon {
 
     /// The server first gets what this mount has changed, so that whoever asks there finds it.
     fn refer_to_server(&self, outbox: &mut Outbox) -> Result<()> {
-        self.remote.drain().map_err(|errno| self.failure(errno, "try again once the server is back"))?;
+        self.remote
+            .drain()
+            .map_err(|errno| self.failure(errno, "try again once the server is back"))?;
         outbox.notice(Notice::Elsewhere(Box::new(self.address.clone())));
         Ok(())
     }
 
     /// For after an unmount.
     fn send_the_rest(&self) -> Result<()> {
-        self.send_all().map_err(|failure| failure.during("it is unmounted, but its last changes were not stored"))?;
+        self.send_all().map_err(|failure| {
+            failure.during("it is unmounted, but its last changes were not stored")
+        })?;
         match self.remote.report() {
-            report if report.pending_bytes > 0 => {
-                Err(self.failure(Errno::ACCESS, "").during("it is unmounted, and its last changes are lost"))
-            }
+            report if report.pending_bytes > 0 => Err(self
+                .failure(Errno::ACCESS, "")
+                .during("it is unmounted, and its last changes are lost")),
             _ => Ok(()),
         }
     }
@@ -180,18 +228,25 @@ impl Daemon {
 
 impl Mounted for Daemon {
     fn warning(&self) -> Option<String> {
-        let is_unasked = self.remote.report().read_only && !self.order.view.read_only && self.order.view.at.is_none();
-        (is_unasked && self.address.token.is_none()).then(|| "the server has the volume read-only".into())
+        let is_unasked = self.remote.report().read_only
+            && !self.order.view.read_only
+            && self.order.view.at.is_none();
+        (is_unasked && self.address.token.is_none())
+            .then(|| "the server has the volume read-only".into())
     }
 
     fn run(&self) {
-        self.changed.wait_while(&mut self.state.lock(), |state| !state.has_ended || !state.unmounting.is_empty());
+        self.changed.wait_while(&mut self.state.lock(), |state| {
+            !state.has_ended || !state.unmounting.is_empty()
+        });
         while let Err(failure) = self.send_all() {
             tracing::error!("cannot store the last changes: {}", failure.cause());
             std::thread::sleep(super::RETRY_CLOSE_EVERY);
         }
         self.remote.leave();
-        self.disk.as_ref().inspect(|disk| disk.flush());
+        if let Some(disk) = &self.disk {
+            disk.flush();
+        }
     }
 }
 
@@ -199,12 +254,18 @@ impl Handler for Daemon {
     fn handle(&self, caller: &Caller, request: Request, outbox: &mut Outbox) -> Result<()> {
         let is_admin = super::is_admin(caller);
         let point = &self.order.point;
-        let may_look = is_admin || (self.order.view.allow_other && mounts::is_reachable(point, caller));
+        let may_look =
+            is_admin || (self.order.view.allow_other && mounts::is_reachable(point, caller));
         match request {
             Request::Hello if self.kernel().has_ended() => super::await_own_end(),
             Request::Hello => Ok(()),
-            Request::Ask { command: AnyCommand::ShowStatus(_), .. } if may_look => {
-                outbox.reply(StatusReply::Daemon(DaemonInfo::of_this_process([point.clone()])));
+            Request::Ask {
+                command: AnyCommand::ShowStatus(_),
+                ..
+            } if may_look => {
+                outbox.reply(StatusReply::Daemon(DaemonInfo::of_this_process([
+                    point.clone()
+                ])));
                 outbox.reply(StatusReply::Link(self.address.url(), self.remote.report()));
                 if is_admin && self.remote.report().is_connected {
                     outbox.notice(Notice::Elsewhere(Box::new(self.address.clone())));
@@ -214,7 +275,10 @@ impl Handler for Daemon {
             _ if !is_admin => Err(not_an_admin()),
             Request::Hold => {
                 self.sync()?;
-                self.state.lock().unmounting.push(std::thread::current().id());
+                self.state
+                    .lock()
+                    .unmounting
+                    .push(std::thread::current().id());
                 super::await_hangup(outbox);
                 Ok(())
             }
@@ -237,12 +301,15 @@ impl Handler for Daemon {
                 }
                 self.refer_to_server(outbox)
             }
-            Request::Browse { .. } | Request::Mount { .. } => self.refer_to_server(outbox),
+            Request::Browse { .. } | Request::Mount(_) => self.refer_to_server(outbox),
         }
     }
 
     fn answered(&self) {
-        self.state.lock().unmounting.retain(|thread| *thread != std::thread::current().id());
+        self.state
+            .lock()
+            .unmounting
+            .retain(|thread| *thread != std::thread::current().id());
         self.changed.notify_all();
     }
 }

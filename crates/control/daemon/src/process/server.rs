@@ -19,7 +19,8 @@ use crate::gateways::{Entrance, Gateways, Tell};
 use crate::{Context, Plan, Session, gateways, health, visitors};
 
 pub(super) const TICK: Duration = Duration::from_millis(200);
-/// How long a server that is stopping waits for what its clients have written. They keep the rest for the next one.
+/// How long a server that is stopping waits for what its clients have written. They keep the rest
+/// for the next one.
 const LAST_CHANGES_WITHIN: Duration = Duration::from_secs(5);
 
 /// Has the allocator give back what the calling thread no longer uses.
@@ -35,8 +36,8 @@ pub struct Offered {
     own_state: VolumeState,
 }
 
-/// Leaves the plan the volume's part of its memory, and returns the clients'. The quarter that is left is for each
-/// connection's threads and buffers.
+/// Leaves the plan the volume's part of its memory, and returns the clients'. The quarter that is
+/// left is for each connection's threads and buffers.
 pub(super) fn share_out(plan: &mut Plan) -> usize {
     plan.options.memory = plan.options.memory / 8 * 3;
     plan.options.memory as usize
@@ -46,16 +47,27 @@ impl Offered {
     /// The plan's memory is for the volume and its clients together.
     pub fn open(name: Option<&str>, mut plan: Plan, passphrase: &[u8]) -> Result<Arc<Self>> {
         let clients_bytes = share_out(&mut plan);
-        let (own_state, session, socket) = (plan.state()?, plan.open(passphrase)?, socket::new_socket_name());
+        let own_state = plan.state()?;
+        let session = plan.open(passphrase)?;
+        let socket = socket::new_socket_name();
         let served = Served::new(session.volume.clone(), clients_bytes);
-        let offered =
-            Arc::new(Self { name: name.map(Into::into), session, served, state_root: plan.state_root, own_state });
+        let offered = Arc::new(Self {
+            name: name.map(Into::into),
+            session,
+            served,
+            state_root: plan.state_root,
+            own_state,
+        });
         socket::listen(&socket, &offered.state_root, offered.clone())
             .map_err(super::out_of_resources)
             .inspect_err(|_| _ = offered.close())?;
         let volume = &offered.session.volume;
-        super::trouble(volume).inspect(|trouble| tracing::warn!("{}: {trouble}", name.unwrap_or_default()));
-        plan.options.on_health.inspect(|command| health::watch(Arc::downgrade(volume), command.clone()));
+        if let Some(trouble) = super::trouble(volume) {
+            tracing::warn!("{}: {trouble}", name.unwrap_or_default());
+        }
+        if let Some(command) = &plan.options.on_health {
+            health::watch(Arc::downgrade(volume), command.clone());
+        }
         if volume.log().is_writable() {
             offered.own_state.set_writer(&socket);
         }
@@ -70,9 +82,15 @@ impl Offered {
         is_wanted: &dyn Fn() -> bool,
         tell: Tell,
     ) -> Result<()> {
-        let (user, branch) = (this_user(), if let Viewpoint::Branch(branch) = through { branch.clone() } else { None });
+        let user = this_user();
+        let branch = if let Viewpoint::Branch(branch) = through {
+            branch.clone()
+        } else {
+            None
+        };
         let claim = Claim::Keeper((user.uid, user.gid), user_name(user.uid));
-        let entrance = Entrance::served(&order.name, &self.served, &self.state_root, (claim, branch))?;
+        let entrance =
+            Entrance::served(&order.name, &self.served, &self.state_root, (claim, branch))?;
         gateways::browse(entrance, order, is_wanted, tell)
     }
 
@@ -91,18 +109,36 @@ impl Handler for Offered {
         match request {
             Request::Hello => Ok(()),
             _ if !super::is_admin(caller) => Err(not_an_admin()),
-            Request::Mount { .. } | Request::Unmount { .. } | Request::Hold | Request::Unmounted => Err(Failure::new(
-                format!("the volume is being served, by process {}", std::process::id()),
-                self.name.as_ref().map_or("end `annal web` first, and run it on the mount".into(), |name| {
-                    format!("mount it as annal://HOST:PORT/{name}")
-                }),
-            )),
+            Request::Mount(_) | Request::Unmount { .. } | Request::Hold | Request::Unmounted => {
+                Err(Failure::new(
+                    format!(
+                        "the volume is being served, by process {}",
+                        std::process::id()
+                    ),
+                    self.name.as_ref().map_or(
+                        "end `annal web` first, and run it on the mount".into(),
+                        |name| format!("mount it as annal://HOST:PORT/{name}"),
+                    ),
+                ))
+            }
             Request::Browse { through, order } => {
                 self.browse(&through, &order, &|| true, &mut |reply| outbox.reply(reply))
             }
             Request::Ask { through, command } => {
-                let context = Context::new(&self.session.volume, caller.as_admin(), through, &self.state_root);
-                dispatch(&Context { served: Some(&self.served), ..context }, command, outbox)
+                let context = Context::new(
+                    &self.session.volume,
+                    caller.as_admin(),
+                    through,
+                    &self.state_root,
+                );
+                dispatch(
+                    &Context {
+                        served: Some(&self.served),
+                        ..context
+                    },
+                    command,
+                    outbox,
+                )
             }
         }
     }
@@ -111,7 +147,9 @@ impl Handler for Offered {
 pub(super) fn keep_time(volumes: Vec<Arc<Offered>>) {
     std::thread::spawn(move || {
         loop {
-            volumes.iter().for_each(|volume| volume.served.tick());
+            for volume in volumes.iter() {
+                volume.served.tick();
+            }
             std::thread::sleep(TICK);
         }
     });
@@ -143,25 +181,45 @@ pub fn run(
     let (stop, is_stopped) = mpsc::channel();
     super::on_signal(move || _ = stop.send(()))?;
     let state_root = state::root()?;
-    let named: BTreeMap<String, Arc<Served>> =
-        volumes.iter().filter_map(|volume| Some((volume.name.clone()?, volume.served.clone()))).collect();
+    let named: BTreeMap<String, Arc<Served>> = volumes
+        .iter()
+        .filter_map(|volume| Some((volume.name.clone()?, volume.served.clone())))
+        .collect();
     keep_time(volumes.to_vec());
-    let _running =
-        others.start(&named, &state_root).inspect_err(|_| volumes.iter().for_each(|volume| _ = volume.close()))?;
+    let _running = others.start(&named, &state_root).inspect_err(|_| {
+        for volume in volumes.iter() {
+            volume.close();
+        }
+    })?;
     if let Some((identity, socket)) = own {
-        listen(Arc::new(named), identity, socket, state_root, release_memory);
+        listen(
+            Arc::new(named),
+            identity,
+            socket,
+            state_root,
+            release_memory,
+        );
     }
     ready();
     super::tell_systemd_ready();
     let _ = is_stopped.recv();
     let are_stored = std::thread::scope(|scope| {
-        let closing: Vec<_> = volumes.iter().map(|volume| scope.spawn(|| volume.close())).collect();
-        closing.into_iter().all(|thread| thread.join().unwrap_or(false))
+        let closing: Vec<_> = volumes
+            .iter()
+            .map(|volume| scope.spawn(|| volume.close()))
+            .collect();
+        closing
+            .into_iter()
+            .all(|thread| thread.join().unwrap_or(false))
     });
-    are_stored.then_some(()).ok_or_else(|| {
-        Failure::new(
-            "the last changes were not stored",
-            "see the lines above; clients send them again to the next server",
-        )
-    })
+    if are_stored {
+        Ok(())
+    } else {
+        Err({
+            Failure::new(
+                "the last changes were not stored",
+                "see the lines above; clients send them again to the next server",
+            )
+        })
+    }
 }

@@ -16,15 +16,36 @@ fn until_signal() -> Result<impl Fn() -> bool> {
 }
 
 pub fn of_served(address: Address, order: &WebOrder, tell: Tell) -> Result<()> {
-    gateways::browse(Entrance::remote(&order.name, address)?, order, &until_signal()?, tell)
+    gateways::browse(
+        Entrance::remote(&order.name, address)?,
+        order,
+        &until_signal()?,
+        tell,
+    )
 }
 
 /// Other commands reach the volume through this process meanwhile.
-pub fn of_stored(plan: &Plan, passphrase: &[u8], (through, order): (&Viewpoint, &WebOrder), tell: Tell) -> Result<()> {
+pub fn of_stored(
+    plan: &Plan,
+    passphrase: &[u8],
+    (through, order): (&Viewpoint, &WebOrder),
+    tell: Tell,
+) -> Result<()> {
     let is_wanted = until_signal()?;
-    let offered = Offered::open(None, Plan { writing: true, ..plan.clone() }, passphrase)?;
+    let offered = Offered::open(
+        None,
+        Plan {
+            writing: true,
+            ..plan.clone()
+        },
+        passphrase,
+    )?;
     super::server::keep_time(vec![offered.clone()]);
     let browsed = offered.browse(through, order, &is_wanted, tell);
     let unstored = || Failure::new("the last changes were not stored", "run `annal check`");
-    offered.close().then_some(()).ok_or_else(unstored).and(browsed)
+    offered
+        .close()
+        .then_some(())
+        .ok_or_else(unstored)
+        .and(browsed)
 }

@@ -2,8 +2,8 @@
 
 use annal_fs::{Errno, Kind, Xattrs};
 use annal_rows::{
-    Body, Change, Database, Entry, Event, Ino, Inode, Name, Placed, Result, RowKey, Rule, Seq, Side, Table,
-    Transaction, View,
+    Body, Change, Database, Entry, Event, Ino, Inode, Name, Placed, Result, RowKey, Rule, Seq,
+    Side, Table, Transaction, View,
 };
 
 use super::Editor;
@@ -34,7 +34,11 @@ pub enum Data {
 impl Blueprint {
     /// For a copy that shares its content.
     pub fn of(db: &Database, view: &View, side: &Side) -> Result<Self> {
-        Ok(Self { inode: side.inode.clone(), xattrs: db.xattrs((view, side))?, data: Data::Of(view.clone(), side.ino) })
+        Ok(Self {
+            inode: side.inode.clone(),
+            xattrs: db.xattrs((view, side))?,
+            data: Data::Of(view.clone(), side.ino),
+        })
     }
 }
 
@@ -46,12 +50,33 @@ fn take_on(
     blueprint: &Blueprint,
     is_draft: bool,
 ) -> Result<()> {
-    let Inode { mode, uid, gid, device, accessed, modified, origin, .. } = blueprint.inode;
-    *inode = Inode { mode, uid, gid, device, accessed, modified, origin, changed: transaction.now(), ..inode.clone() };
+    let Inode {
+        mode,
+        uid,
+        gid,
+        device,
+        accessed,
+        modified,
+        origin,
+        ..
+    } = blueprint.inode;
+    *inode = Inode {
+        mode,
+        uid,
+        gid,
+        device,
+        accessed,
+        modified,
+        origin,
+        changed: transaction.now(),
+        ..inode.clone()
+    };
     if inode.kind != Kind::Folder && !matches!(blueprint.data, Data::Unchanged) {
-        (inode.size, inode.allocated, inode.body) =
-            (blueprint.inode.size, blueprint.inode.allocated, blueprint.inode.body.clone());
-        // A draft's number is that of the moment that it began with, which may have written this file too.
+        inode.size = blueprint.inode.size;
+        inode.allocated = blueprint.inode.allocated;
+        inode.body = blueprint.inode.body.clone();
+        // A draft's number is that of the moment that it began with, which may have written this
+        // file too.
         inode.written = if is_draft { Seq::ZERO } else { transaction.seq };
         if inode.body == Body::Extents {
             inode.layouts = (inode.layouts + 1).max(transaction.seq.0 * LAYOUTS_PER_SEQ);
@@ -61,10 +86,9 @@ fn take_on(
         let old = transaction.view.xattr(ino, inode, &name)?;
         transaction.store_xattr(ino, inode, &name, old.as_deref(), None)?;
     }
-    blueprint
-        .xattrs
-        .iter()
-        .try_for_each(|(name, value)| transaction.store_xattr(ino, inode, name, None, Some(value)))?;
+    for (name, value) in blueprint.xattrs.iter() {
+        transaction.store_xattr(ino, inode, name, None, Some(value))?;
+    }
     transaction.put_inode(ino, inode);
     Ok(())
 }
@@ -76,21 +100,41 @@ impl Editor<'_> {
 
     /// Makes an inode. Without a name it is the root of a tree that only a draft has.
     pub fn create(&mut self, name: Option<&Name>, ino: Ino, blueprint: &Blueprint) -> Result<()> {
-        let (kind, is_draft) = (blueprint.inode.kind, self.is_draft);
+        let kind = blueprint.inode.kind;
+        let is_draft = self.is_draft;
         let ruled = |name| matches_off_glob(self.db, &self.view, name);
         let off = kind == Kind::Folder
-            && (blueprint.inode.history_off.is_some() || name.filter(|_| !is_draft).map_or(Ok(false), ruled)?);
+            && (blueprint.inode.history_off.is_some()
+                || name.filter(|_| !is_draft).map_or(Ok(false), ruled)?);
         let is_ruled = |_: &&Name| !is_draft && self.db.catalog().roster.count > 0;
-        let replaced =
-            name.filter(is_ruled).map(|name| self.before.entry(name.folder, &name.name)).transpose()?.flatten();
-        let source = if let Data::Of(_, source) = &blueprint.data { Some(*source) } else { None };
+        let replaced = name
+            .filter(is_ruled)
+            .map(|name| self.before.entry(name.folder, &name.name))
+            .transpose()?
+            .flatten();
+        let source = if let Data::Of(_, source) = &blueprint.data {
+            Some(*source)
+        } else {
+            None
+        };
         let inode = self.step(|transaction| {
             // A merge may bring back an inode whose abandoned layouts still have rows.
-            let (new, layouts) = (Inode::new(kind, 0, blueprint.inode.born), transaction.seq.0 * LAYOUTS_PER_SEQ);
-            let mut inode = Inode { home: name.cloned().unwrap_or_default(), written: transaction.seq, layouts, ..new };
+            let new = Inode::new(kind, 0, blueprint.inode.born);
+            let layouts = transaction.seq.0 * LAYOUTS_PER_SEQ;
+            let mut inode = Inode {
+                home: name.cloned().unwrap_or_default(),
+                written: transaction.seq,
+                layouts,
+                ..new
+            };
             transaction.mark_history(ino, &mut inode, off);
             // What replaces a file, or is made again, must not be unguarded.
-            for earlier in replaced.filter(|old| old.kind == kind).map(|old| old.ino).into_iter().chain(source) {
+            for earlier in replaced
+                .filter(|old| old.kind == kind)
+                .map(|old| old.ino)
+                .into_iter()
+                .chain(source)
+            {
                 if let rules @ [_, ..] = &transaction.view.rules(earlier)?[..] {
                     transaction.put(RowKey::new(Table::Rules).number(ino), rules);
                     break;
@@ -98,7 +142,15 @@ impl Editor<'_> {
             }
             take_on(transaction, ino, &mut inode, blueprint, is_draft)?;
             if let Some(name) = name {
-                transaction.replace_entry(name, None, Some(Entry { ino, kind, renamed: true }))?;
+                transaction.replace_entry(
+                    name,
+                    None,
+                    Some(Entry {
+                        ino,
+                        kind,
+                        renamed: true,
+                    }),
+                )?;
                 transaction.add_event(name, Event::Saved(transaction.save(ino, &inode)));
                 transaction.changes.push(Change::Linked(ino, name.clone()));
             }
@@ -108,13 +160,22 @@ impl Editor<'_> {
         self.write_extents(ino, &inode, blueprint)
     }
 
-    /// Changes an inode where it is, so that a program which is writing it goes on in the same file. One that is only
-    /// being read gets new content as an editor gives it, in a new inode, since a running program or library would
-    /// crash if its bytes changed.
+    /// Changes an inode where it is, so that a program which is writing it goes on in the same
+    /// file. One that is only being read gets new content as an editor gives it, in a new inode,
+    /// since a running program or library would crash if its bytes changed.
     pub fn update(&mut self, ino: Ino, blueprint: &Blueprint) -> Result<()> {
         let ino = self.successor(ino);
-        let changes_content = !matches!(blueprint.data, Data::Unchanged) && blueprint.inode.kind == Kind::File;
-        if changes_content && self.branch.state.lock().open.get(&ino).is_some_and(OpenFile::is_only_read) {
+        let changes_content =
+            !matches!(blueprint.data, Data::Unchanged) && blueprint.inode.kind == Kind::File;
+        if changes_content
+            && self
+                .branch
+                .state
+                .lock()
+                .open
+                .get(&ino)
+                .is_some_and(OpenFile::is_only_read)
+        {
             return self.replace(ino, blueprint);
         }
         let is_draft = self.is_draft;
@@ -129,7 +190,9 @@ impl Editor<'_> {
             for name in transaction.view.names(ino, &inode) {
                 transaction.add_event(&name?, Event::Saved(transaction.save(ino, &inode)));
             }
-            transaction.changes.extend([Change::Written(ino), Change::Saved(ino)]);
+            transaction
+                .changes
+                .extend([Change::Written(ino), Change::Saved(ino)]);
             Ok(inode)
         })?;
         self.write_extents(ino, &inode, blueprint)
@@ -154,7 +217,11 @@ impl Editor<'_> {
             }
         }
         self.replaced.insert(old, new);
-        if rules.is_empty() { Ok(()) } else { self.set_rules(new, &rules) }
+        if rules.is_empty() {
+            Ok(())
+        } else {
+            self.set_rules(new, &rules)
+        }
     }
 
     pub fn set_rules(&mut self, ino: Ino, rules: &[Rule]) -> Result<()> {
@@ -170,18 +237,27 @@ impl Editor<'_> {
         match &blueprint.data {
             _ if inode.body != Body::Extents => Ok(()),
             Data::Unchanged => Ok(()),
-            Data::New(extents) => {
-                extents.chunks(EXTENTS_PER_STEP).try_for_each(|part| self.put_extents(ino, inode.layouts, part))
+            Data::New(extents) => extents
+                .chunks(EXTENTS_PER_STEP)
+                .try_for_each(|part| self.put_extents(ino, inode.layouts, part)),
+            Data::Of(view, source) => {
+                self.copy_extents((view, *source, &blueprint.inode), ino, inode.layouts)
             }
-            Data::Of(view, source) => self.copy_extents((view, *source, &blueprint.inode), ino, inode.layouts),
         }
     }
 
-    pub fn copy_extents(&mut self, (view, source, inode): (&View, Ino, &Inode), ino: Ino, layout: u64) -> Result<()> {
+    pub fn copy_extents(
+        &mut self,
+        (view, source, inode): (&View, Ino, &Inode),
+        ino: Ino,
+        layout: u64,
+    ) -> Result<()> {
         let mut offset = 0;
         loop {
             let extents = self.db.extents_after(view, source, inode, offset)?;
-            let Some(last) = extents.last() else { return Ok(()) };
+            let Some(last) = extents.last() else {
+                return Ok(());
+            };
             offset = last.end();
             self.put_extents(ino, layout, &extents)?;
         }
@@ -189,9 +265,9 @@ impl Editor<'_> {
 
     fn put_extents(&mut self, ino: Ino, layout: u64, extents: &[Placed]) -> Result<()> {
         self.step(|transaction| {
-            extents
-                .iter()
-                .for_each(|placed| transaction.put(RowKey::extent(ino, layout, placed.end()), &placed.extent));
+            for placed in extents.iter() {
+                transaction.put(RowKey::extent(ino, layout, placed.end()), &placed.extent);
+            }
             Ok(())
         })
     }
@@ -200,25 +276,45 @@ impl Editor<'_> {
         let ino = self.successor(ino);
         self.step(|transaction| {
             let kind = transaction.add_name(ino, name)?.kind;
-            transaction.replace_entry(name, None, Some(Entry { ino, kind, renamed: true }))
+            transaction.replace_entry(
+                name,
+                None,
+                Some(Entry {
+                    ino,
+                    kind,
+                    renamed: true,
+                }),
+            )
         })
     }
 
     /// Frees a name. Its inode must then be given to [`Self::attach`] or [`Self::release`].
     pub fn detach(&mut self, name: &Name, how: Event) -> Result<Entry> {
         self.step(|transaction| {
-            let entry = transaction.view.entry(name.folder, &name.name)?.ok_or(Errno::NOENT)?;
+            let entry = transaction
+                .view
+                .entry(name.folder, &name.name)?
+                .ok_or(Errno::NOENT)?;
             transaction.add_event(name, how);
-            transaction.replace_entry(name, Some(entry), None).map(|()| entry)
+            transaction
+                .replace_entry(name, Some(entry), None)
+                .map(|()| entry)
         })
     }
 
     pub fn attach(&mut self, entry: Entry, from: &Name, to: &Name) -> Result<()> {
-        let (before, entry) = (self.before.clone(), Entry { renamed: true, ..entry });
+        let before = self.before.clone();
+        let entry = Entry {
+            renamed: true,
+            ..entry
+        };
         self.step(|transaction| {
             transaction.replace_entry(to, None, Some(entry))?;
             transaction.move_inode((Seq::ZERO, entry), from, to, &before)?;
-            let moved = Inode { last_kept: transaction.seq, ..transaction.inode(entry.ino)? };
+            let moved = Inode {
+                last_kept: transaction.seq,
+                ..transaction.inode(entry.ino)?
+            };
             transaction.put_inode(entry.ino, &moved);
             Ok(())
         })
@@ -227,7 +323,10 @@ impl Editor<'_> {
     pub fn release(&mut self, ino: Ino, name: &Name) -> Result<()> {
         let is_open = self.branch.state.lock().open.contains_key(&ino);
         let was_last = self.step(|transaction| {
-            let inode = Inode { last_kept: transaction.seq, ..transaction.inode(ino)? };
+            let inode = Inode {
+                last_kept: transaction.seq,
+                ..transaction.inode(ino)?
+            };
             transaction.put_inode(ino, &inode);
             transaction.drop_name(ino, name, is_open)
         })?;

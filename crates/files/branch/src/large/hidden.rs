@@ -10,13 +10,18 @@ impl Branches {
     /// Runs `work` on a hidden branch of the present, which is then deleted.
     pub fn draft<T>(&self, view: &View, work: impl FnOnce(&mut Editor) -> Result<T>) -> Result<T> {
         let (before, held) = self.db.freeze(view)?;
-        let id = self.db.edit_catalog(|catalog| catalog.add_branch(&before, BranchState::Draft, (0, None)))?;
+        let id = self
+            .db
+            .edit_catalog(|catalog| catalog.add_branch(&before, BranchState::Draft, (0, None)))?;
         drop(held);
         let branch = self.get(id);
         let mut editor = Editor::new(&branch, before, 0, Need::Rows);
         editor.is_draft = true;
         // Its rows are all born at its start, so none leaves history.
-        editor.stamp = Some(Stamp { seq: editor.before.until(), time: editor.began });
+        editor.stamp = Some(Stamp {
+            seq: editor.before.until(),
+            time: editor.began,
+        });
         let result = work(&mut editor);
         if let Err(error) = self.drop_draft(id) {
             tracing::warn!("a draft is left to a later collection: {error}");
@@ -31,8 +36,14 @@ impl Branches {
             Ok(())
         })?;
         // A collection that is marking may count on meeting these rows.
-        let Some(_no_collection) = db.collecting.try_lock() else { return Ok(()) };
-        for row in db.tables.present.sweep(&RowKey::of_branch(id), size_of::<BranchId>()) {
+        let Some(_no_collection) = db.collecting.try_lock() else {
+            return Ok(());
+        };
+        for row in db
+            .tables
+            .present
+            .sweep(&RowKey::of_branch(id), size_of::<BranchId>())
+        {
             let key = row?.key;
             db.engine.admit_step(Need::Nothing)?;
             db.commit(|_, batch| batch.put_present(&key, None));
@@ -40,7 +51,8 @@ impl Branches {
         self.drop_branches(&[id])
     }
 
-    /// Makes a hidden base, which is `start` with what `work` does to it. `record` must pin it, and takes effect with it.
+    /// Makes a hidden base, which is `start` with what `work` does to it. `record` must pin it, and
+    /// takes effect with it.
     pub fn derive_base(
         &self,
         start: &View,
@@ -49,9 +61,13 @@ impl Branches {
         record: impl FnOnce(&mut CatalogEdit, Pin) + 'static,
     ) -> Result<Pin> {
         let id = self.db.edit_catalog(|catalog| {
-            // Going on from the newest base of a hidden branch keeps repeated merges from nesting branches ever deeper.
+            // Going on from the newest base of a hidden branch keeps repeated merges from nesting
+            // branches ever deeper.
             let top = start.top();
-            let state = catalog.branches.get(&top.branch).map(|branch| &branch.state);
+            let state = catalog
+                .branches
+                .get(&top.branch)
+                .map(|branch| &branch.state);
             if state != Some(&BranchState::Base { newest: top.until }) {
                 return catalog.add_branch(start, BranchState::Draft, (0, None));
             }
@@ -61,7 +77,9 @@ impl Branches {
         let made = self.get(id).large_transaction(0, need, |editor| {
             work(editor)?;
             editor.finish = Some(Box::new(move |catalog, seq| {
-                catalog.change_branch(id, |branch| branch.state = BranchState::Base { newest: seq });
+                catalog.change_branch(id, |branch| {
+                    branch.state = BranchState::Base { newest: seq }
+                });
                 record(catalog, (id, seq));
             }));
             Ok((id, editor.seq()))

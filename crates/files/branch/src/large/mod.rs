@@ -1,10 +1,12 @@
 //! Transactions too large for memory.
 //!
-//! One is written in steps that all carry its sequence number, and that flushes store as they come. Readers meanwhile
-//! see its branch at the moment before, and other changes to that branch wait at a *gate*. Its last step shows it.
-//! Staging it elsewhere and copying it in was rejected: the copy has the same problem.
+//! One is written in steps that all carry its sequence number, and that flushes store as they come.
+//! Readers meanwhile see its branch at the moment before, and other changes to that branch wait at
+//! a *gate*. Its last step shows it. Staging it elsewhere and copying it in was rejected: the copy
+//! has the same problem.
 //!
-//! Slow work, such as reading an import, is first done on a *draft*: a hidden branch, which holds up nobody.
+//! Slow work, such as reading an import, is first done on a *draft*: a hidden branch, which holds
+//! up nobody.
 
 mod edits;
 mod hidden;
@@ -18,7 +20,8 @@ use annal_env::WallNanos;
 use annal_env::sync::atomic::Ordering;
 use annal_fs::Stale;
 use annal_rows::{
-    CatalogEdit, Change, Database, Ino, Ledger, Moment, Result, Seq, Stamp, Transaction, View, require_wanted,
+    CatalogEdit, Change, Database, Ino, Ledger, Moment, Result, Seq, Stamp, Transaction, View,
+    require_wanted,
 };
 
 use crate::{Branch, Branches, Writer};
@@ -38,7 +41,8 @@ pub struct Editor<'a> {
     pub view: View,
     /// Without them.
     pub before: View,
-    /// It takes a number only once it needs one, so that a command which changes nothing leaves no moment.
+    /// It takes a number only once it needs one, so that a command which changes nothing leaves no
+    /// moment.
     stamp: Option<Stamp>,
     began: WallNanos,
     user: u32,
@@ -83,7 +87,9 @@ impl<'a> Editor<'a> {
     }
 
     fn stamp(&mut self) -> Stamp {
-        *self.stamp.get_or_insert_with(|| self.db.stage(&self.view, self.user))
+        *self
+            .stamp
+            .get_or_insert_with(|| self.db.stage(&self.view, self.user))
     }
 
     /// The transaction's number.
@@ -121,7 +127,16 @@ impl<'a> Editor<'a> {
 
     fn write_part(&mut self, Stamp { seq, time }: Stamp) {
         let changes = std::mem::take(&mut self.changes);
-        self.db.write_part(seq, self.parts, &Moment { time, branch: self.branch.id(), user: self.user, changes });
+        self.db.write_part(
+            seq,
+            self.parts,
+            &Moment {
+                time,
+                branch: self.branch.id(),
+                user: self.user,
+                changes,
+            },
+        );
         self.parts += 1;
     }
 
@@ -133,7 +148,10 @@ impl<'a> Editor<'a> {
         // Even with no rows it takes a number, so that two merges are always in some order.
         let stamp = self.stamp();
         self.write_part(stamp);
-        let finish = self.finish.take().map(|finish| move |catalog: &mut CatalogEdit| finish(catalog, stamp.seq));
+        let finish = self
+            .finish
+            .take()
+            .map(|finish| move |catalog: &mut CatalogEdit| finish(catalog, stamp.seq));
         let mut writer = Writer::new(self.branch, self.branch.state.lock());
         self.db.show_staged(&self.view, self.added_inodes, finish)?;
         for ino in &self.nameless {
@@ -163,8 +181,8 @@ impl Drop for Gate<'_> {
 }
 
 impl Branch {
-    /// Runs `work` as one transaction, which is durable and seen by every mount when this returns. It comes with its
-    /// number, unless it changed nothing.
+    /// Runs `work` as one transaction, which is durable and seen by every mount when this returns.
+    /// It comes with its number, unless it changed nothing.
     pub fn large_transaction<T>(
         &self,
         user: u32,
@@ -187,7 +205,10 @@ impl Branch {
         let attempt = work(&mut editor).and_then(|result| {
             require_wanted()?;
             // Holding its moment keeps its changes where they are until they have been announced.
-            let held = editor.stamp.map(|stamp| db.hold(&self.view.at(stamp.seq))).transpose()?;
+            let held = editor
+                .stamp
+                .map(|stamp| db.hold(&self.view.at(stamp.seq)))
+                .transpose()?;
             Ok((result, editor.commit()?, held))
         });
         if attempt.is_err()
@@ -196,10 +217,15 @@ impl Branch {
             tracing::warn!("cannot take back a change yet: {error}");
         }
         drop(gate);
-        self.shared.large_transactions.fetch_add(1, Ordering::Relaxed);
+        self.shared
+            .large_transactions
+            .fetch_add(1, Ordering::Relaxed);
 
         let (result, seq, _held) = attempt?;
-        let announced = seq.map_or(Ok(()), |seq| self.announce(seq, last_ino));
+        let announced = match seq {
+            Some(seq) => self.announce(seq, last_ino),
+            None => Ok(()),
+        };
         db.sync()?;
         announced?;
         Ok((result, seq))
@@ -241,7 +267,11 @@ impl Branches {
     /// The branches with a large transaction that a failure or a crash cut short.
     fn abandoned(&self) -> Vec<Arc<Branch>> {
         let staged = self.db.read_ledger(Ledger::staged_branches);
-        staged.into_iter().map(|id| self.get(id)).filter(|branch| !branch.is_gated()).collect()
+        staged
+            .into_iter()
+            .map(|id| self.get(id))
+            .filter(|branch| !branch.is_gated())
+            .collect()
     }
 
     pub fn has_abandoned(&self) -> bool {

@@ -20,7 +20,12 @@ pub struct NewStream<'a> {
 impl<'a> NewStream<'a> {
     /// For a file that will have this size.
     pub fn new(db: &'a Database, size: u64) -> Self {
-        Self { db, id: None, inline: (size <= INLINE_BYTES).then(Vec::new), extents: Vec::new() }
+        Self {
+            db,
+            id: None,
+            inline: (size <= INLINE_BYTES).then(Vec::new),
+            extents: Vec::new(),
+        }
     }
 
     /// Offsets must rise, and stay within the size.
@@ -34,7 +39,11 @@ impl<'a> NewStream<'a> {
         for part in bytes.chunks(APPENDED_BYTES) {
             engine.admit_step(Need::Content(part.len()))?;
             let stream = *self.id.get_or_insert_with(|| engine.content.begin_stream());
-            let extent = Extent { stream, offset: engine.content.append(stream, part), bytes: part.len() as u64 };
+            let extent = Extent {
+                stream,
+                offset: engine.content.append(stream, part),
+                bytes: part.len() as u64,
+            };
             match self.extents.last_mut().filter(|last| last.end() == start) {
                 Some(last) => last.extent.bytes += extent.bytes,
                 None => self.extents.push(Placed { start, extent }),
@@ -46,10 +55,10 @@ impl<'a> NewStream<'a> {
 
     /// Makes it an inode's content, and returns the extents that need rows.
     pub fn fill(&mut self, inode: &mut Inode) -> Data {
-        inode.allocated = self
-            .inline
-            .as_ref()
-            .map_or_else(|| self.extents.iter().map(|placed| placed.extent.bytes).sum(), |held| held.len() as u64);
+        inode.allocated = self.inline.as_ref().map_or_else(
+            || self.extents.iter().map(|placed| placed.extent.bytes).sum(),
+            |held| held.len() as u64,
+        );
         inode.body = match &self.extents[..] {
             [] => Body::Inline(self.inline.take().unwrap_or_default()),
             [Placed { start: 0, extent }] => Body::Single(*extent),
@@ -61,6 +70,8 @@ impl<'a> NewStream<'a> {
 
 impl Drop for NewStream<'_> {
     fn drop(&mut self) {
-        self.id.into_iter().for_each(|id| self.db.engine.content.end_stream(id));
+        if let Some(id) = self.id {
+            self.db.engine.content.end_stream(id);
+        }
     }
 }

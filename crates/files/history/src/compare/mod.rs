@@ -56,8 +56,19 @@ pub struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
-    pub fn walk(&self, path: &[u8], old: Option<Side>, new: Option<Side>, visitor: &mut dyn Visitor) -> Result<()> {
-        let delta = |old, new| Delta { path: path.to_vec(), old, new, moved_from: None };
+    pub fn walk(
+        &self,
+        path: &[u8],
+        old: Option<Side>,
+        new: Option<Side>,
+        visitor: &mut dyn Visitor,
+    ) -> Result<()> {
+        let delta = |old, new| Delta {
+            path: path.to_vec(),
+            old,
+            new,
+            moved_from: None,
+        };
         match (old, new) {
             (Some(old), Some(new)) if old.inode.kind != new.inode.kind => {
                 self.visit(&delta(Some(old), None), visitor)?;
@@ -70,7 +81,10 @@ impl Comparison<'_> {
 
     fn visit(&self, delta: &Delta, visitor: &mut dyn Visitor) -> Result<()> {
         if delta.path.len() > MAX_PATH_BYTES {
-            return Err(declined("a path in it is longer than 8 KiB", "name a folder further down"));
+            return Err(declined(
+                "a path in it is longer than 8 KiB",
+                "name a folder further down",
+            ));
         }
         if visitor.enter(delta)? && delta.is_folder() {
             stacker::maybe_grow(128 << 10, 2 << 20, || self.visit_inside(delta, visitor))?;
@@ -85,7 +99,10 @@ impl Comparison<'_> {
             && folder == same
         {
             return dirty.names_in(folder).try_for_each(|name| {
-                let find = |view| self.db.read(view, |view| Side::find(view, &Name::new(folder, name)));
+                let find = |view| {
+                    self.db
+                        .read(view, |view| Side::find(view, &Name::new(folder, name)))
+                };
                 let old = find(self.old)?;
                 let new = find(self.new)?;
                 self.pair(&path::join(&delta.path, name), old, new, visitor)
@@ -94,14 +111,23 @@ impl Comparison<'_> {
         let mut cookie = Some(0);
         while let Some(after) = cookie {
             let page = |view, folder: Option<Ino>| {
-                folder.map_or(Ok(Vec::new()), |folder| self.db.page(view, folder, after, SORTED_ENTRIES))
+                folder.map_or(Ok(Vec::new()), |folder| {
+                    self.db.page(view, folder, after, SORTED_ENTRIES)
+                })
             };
             let pages = [page(self.old, folders[0])?, page(self.new, folders[1])?];
-            cookie = pages.iter().filter_map(|page| Some(page.get(SORTED_ENTRIES - 1)?.0)).min();
+            cookie = pages
+                .iter()
+                .filter_map(|page| Some(page.get(SORTED_ENTRIES - 1)?.0))
+                .min();
             let mut names: BTreeMap<Vec<u8>, [Option<Entry>; 2]> = BTreeMap::new();
             for (side, page) in pages.into_iter().enumerate() {
-                let within = page.into_iter().filter(|(at, ..)| cookie.is_none_or(|last| *at <= last));
-                within.for_each(|(_, name, entry)| names.entry(name).or_default()[side] = Some(entry));
+                let within = page
+                    .into_iter()
+                    .filter(|(at, ..)| cookie.is_none_or(|last| *at <= last));
+                for (_, name, entry) in within {
+                    names.entry(name).or_default()[side] = Some(entry);
+                }
             }
             for (name, entries) in names {
                 let side = |view, at: usize| {
@@ -110,58 +136,119 @@ impl Comparison<'_> {
                         .map(|(folder, entry)| Side::of(view, Name::new(folder, &name), entry))
                         .transpose()
                 };
-                self.pair(&path::join(&delta.path, &name), side(self.old, 0)?, side(self.new, 1)?, visitor)?;
+                self.pair(
+                    &path::join(&delta.path, &name),
+                    side(self.old, 0)?,
+                    side(self.new, 1)?,
+                    visitor,
+                )?;
             }
         }
         Ok(())
     }
 
     /// A rename is visited where it arrived.
-    fn pair(&self, path: &[u8], mut old: Option<Side>, new: Option<Side>, visitor: &mut dyn Visitor) -> Result<()> {
+    fn pair(
+        &self,
+        path: &[u8],
+        mut old: Option<Side>,
+        new: Option<Side>,
+        visitor: &mut dyn Visitor,
+    ) -> Result<()> {
         if old.as_ref().map(|old| old.ino) == new.as_ref().map(|new| new.ino) {
             return self.walk(path, old, new, visitor);
         }
-        if old.as_ref().map_or(Ok(None), |old| self.moved(old.ino))?.is_some() {
+        if old
+            .as_ref()
+            .map_or(Ok(None), |old| self.moved(old.ino))?
+            .is_some()
+        {
             old = None;
         }
         let Some((source, from)) = new.as_ref().map_or(Ok(None), |new| self.moved(new.ino))? else {
             return self.walk(path, old, new, visitor);
         };
         self.walk(path, old, None, visitor)?;
-        self.visit(&Delta { path: path.to_vec(), old: Some(source), new, moved_from: Some(from) }, visitor)
+        self.visit(
+            &Delta {
+                path: path.to_vec(),
+                old: Some(source),
+                new,
+                moved_from: Some(from),
+            },
+            visitor,
+        )
     }
 
-    /// The old entry and path of an inode that has one name in each tree. A file counts only if it replaced nothing and
-    /// nothing replaced it, since an editor saves by renaming and the history belongs to the name.
+    /// The old entry and path of an inode that has one name in each tree. A file counts only if it
+    /// replaced nothing and nothing replaced it, since an editor saves by renaming and the history
+    /// belongs to the name.
     fn moved(&self, ino: Ino) -> Result<Option<(Side, Vec<u8>)>> {
-        let Some((old_root, new_root)) = self.roots else { return Ok(None) };
-        let single = |view: &View| Ok::<_, Error>(view.linked_inode(ino)?.filter(|inode| !inode.has_other_names()));
-        let Some((old, _)) = single(self.old)?.zip(single(self.new)?) else { return Ok(None) };
-        let Some((from, to)) = path_below(self.old, old_root, ino)?.zip(path_below(self.new, new_root, ino)?) else {
+        let Some((old_root, new_root)) = self.roots else {
+            return Ok(None);
+        };
+        let single = |view: &View| {
+            Ok::<_, Error>(
+                view.linked_inode(ino)?
+                    .filter(|inode| !inode.has_other_names()),
+            )
+        };
+        let Some((old, _)) = single(self.old)?.zip(single(self.new)?) else {
+            return Ok(None);
+        };
+        let Some((from, to)) =
+            path_below(self.old, old_root, ino)?.zip(path_below(self.new, new_root, ino)?)
+        else {
             return Ok(None);
         };
         let is_free = |view: &View, root, path: &[u8]| {
             let found = view.walk(&[&view.path_of(root)?, path].concat());
             Ok::<_, Error>(unless(Errno::NODATA, found)?.is_some_and(|found| found.is_none()))
         };
-        let counts =
-            old.kind == Kind::Folder || (is_free(self.new, new_root, &from)? && is_free(self.old, old_root, &to)?);
-        Ok(counts.then(|| (Side { name: old.home.clone(), ino, inode: old }, from)))
+        let counts = old.kind == Kind::Folder
+            || (is_free(self.new, new_root, &from)? && is_free(self.old, old_root, &to)?);
+        Ok(counts.then(|| {
+            (
+                Side {
+                    name: old.home.clone(),
+                    ino,
+                    inode: old,
+                },
+                from,
+            )
+        }))
     }
 }
 
 /// An inode's path from a folder above it, unless it is where history is off.
 fn path_below(view: &View, root: Ino, ino: Ino) -> Result<Option<Vec<u8>>> {
     let chain = unless(Errno::NOENT, view.ancestry(ino))?.unwrap_or_default();
-    let Some(depth @ 1..) = chain.iter().position(|(ancestor, _)| *ancestor == root) else { return Ok(None) };
-    let is_off = chain[1..depth].iter().any(|(_, folder)| folder.history_off.is_some());
-    Ok((!is_off)
-        .then(|| chain[..depth].iter().rev().fold(Vec::new(), |path, (_, inode)| path::join(&path, &inode.home.name))))
+    let Some(depth @ 1..) = chain.iter().position(|(ancestor, _)| *ancestor == root) else {
+        return Ok(None);
+    };
+    let is_off = chain[1..depth]
+        .iter()
+        .any(|(_, folder)| folder.history_off.is_some());
+    Ok((!is_off).then(|| {
+        chain[..depth]
+            .iter()
+            .rev()
+            .fold(Vec::new(), |path, (_, inode)| {
+                path::join(&path, &inode.home.name)
+            })
+    }))
 }
 
 /// Visits everything in one tree, as if it had been added.
 pub fn walk_tree(db: &Database, view: &View, root: Side, visitor: &mut dyn Visitor) -> Result<()> {
-    Comparison { db, old: view, new: view, dirty: None, roots: None }.walk(b"", None, Some(root), visitor)
+    Comparison {
+        db,
+        old: view,
+        new: view,
+        dirty: None,
+        roots: None,
+    }
+    .walk(b"", None, Some(root), visitor)
 }
 
 impl<F: FnMut(&Delta) -> Result<bool>> Visitor for F {

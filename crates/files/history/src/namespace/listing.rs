@@ -21,15 +21,26 @@ type Offer<'a> = &'a mut dyn FnMut(&[u8], u64, &Version, &Item) -> Result<bool>;
 /// Sorts by age, whatever the clock did.
 pub(super) fn version_name(version: &Version) -> String {
     let time = Timestamp::from_nanosecond(version.save.time.into()).unwrap_or_default();
-    format!("{:08}_{}", version.number, time.strftime("%Y-%m-%dT%H%M%SZ"))
+    format!(
+        "{:08}_{}",
+        version.number,
+        time.strftime("%Y-%m-%dT%H%M%SZ")
+    )
 }
 
 pub(super) fn version_number(name: &[u8]) -> Option<u64> {
-    std::str::from_utf8(name).ok()?.split_once('_')?.0.parse().ok().filter(|number| *number > 0)
+    std::str::from_utf8(name)
+        .ok()?
+        .split_once('_')?
+        .0
+        .parse()
+        .ok()
+        .filter(|number| *number > 0)
 }
 
 impl Namespace {
-    /// An entry here gets its node only when it is looked up, so the listing gives the folder's own.
+    /// An entry here gets its node only when it is looked up, so the listing gives the folder's
+    /// own.
     pub fn list_made(
         &self,
         caller: &Caller,
@@ -38,37 +49,72 @@ impl Namespace {
         cookie: u64,
         accept: &mut dyn FnMut(Listed) -> bool,
     ) -> Result<()> {
-        let mut offer = |name: &[u8], cookie, kind| accept(Listed { name, cookie, node, kind, lookup: None });
+        let mut offer = |name: &[u8], cookie, kind| {
+            accept(Listed {
+                name,
+                cookie,
+                node,
+                kind,
+                lookup: None,
+            })
+        };
         match &window.target {
             Target::Versions(view, _) => {
-                let (listed, question) = (cookie.max(DOTS) - DOTS, self.question(view, &window.path));
-                let lineage = question.lineage(|lineage| listed > 0 && lineage.last_number() > listed)?;
-                for version in &lineage.versions[lineage.versions.partition_point(|version| version.number <= listed)..]
+                let listed = cookie.max(DOTS) - DOTS;
+                let question = self.question(view, &window.path);
+                let lineage =
+                    question.lineage(|lineage| listed > 0 && lineage.last_number() > listed)?;
+                for version in &lineage.versions[lineage
+                    .versions
+                    .partition_point(|version| version.number <= listed)..]
                 {
-                    let is_shown = |item: Item| unless(Errno::ACCESS, self.require_in(caller, &item, SEARCH));
-                    let is_kept =
-                        unless(Errno::NOENT, question.item_of(version))?.map_or(Ok(None), is_shown)?.is_some();
-                    if is_kept && !offer(version_name(version).as_bytes(), version.number + DOTS, version.save.kind) {
+                    let is_shown =
+                        |item: Item| unless(Errno::ACCESS, self.require_in(caller, &item, SEARCH));
+                    let is_kept = unless(Errno::NOENT, question.item_of(version))?
+                        .map_or(Ok(None), is_shown)?
+                        .is_some();
+                    if is_kept
+                        && !offer(
+                            version_name(version).as_bytes(),
+                            version.number + DOTS,
+                            version.save.kind,
+                        )
+                    {
                         break;
                     }
                 }
                 Ok(())
             }
             Target::All(view, _) => {
-                let mut offer = |name: &[u8], cookie, _: &Version, item: &Item| Ok(offer(name, cookie, item.kind));
+                let mut offer = |name: &[u8], cookie, _: &Version, item: &Item| {
+                    Ok(offer(name, cookie, item.kind))
+                };
                 self.list_all(caller, view, &self.all_path(window)?, cookie, &mut offer)
             }
             _ => Err(Errno::NOTDIR.into()),
         }
     }
 
-    /// Offers each name that a folder has held with its cookie, and the last of its versions that is kept.
-    pub fn list_all(&self, caller: &Caller, view: &View, path: &[u8], mut cookie: u64, offer: Offer) -> Result<()> {
+    /// Offers each name that a folder has held with its cookie, and the last of its versions that
+    /// is kept.
+    pub fn list_all(
+        &self,
+        caller: &Caller,
+        view: &View,
+        path: &[u8],
+        mut cookie: u64,
+        offer: Offer,
+    ) -> Result<()> {
         if view.until() == NOW && cookie <= DOTS {
             self.history.settle_all()?;
         }
         let view = &view.at(self.db.end_of(view));
-        let folders: BTreeSet<Ino> = view.lineage(path)?.tenures.iter().map(|tenure| tenure.ino).collect();
+        let folders: BTreeSet<Ino> = view
+            .lineage(path)?
+            .tenures
+            .iter()
+            .map(|tenure| tenure.ino)
+            .collect();
         loop {
             let mut names = BTreeSet::new();
             for folder in &folders {
@@ -82,9 +128,14 @@ impl Namespace {
                 cookie = next;
                 let path = path::join(path, &name);
                 let lineage = tracer.trace(&path, view.until())?;
-                let last = self.question(view, &path).first_kept(lineage.versions.iter().rev());
-                let Some((version, item)) = unless(Errno::NOENT, last)? else { continue };
-                let visible = unless(Errno::ACCESS, self.require_in(caller, &item, READ))?.is_some();
+                let last = self
+                    .question(view, &path)
+                    .first_kept(lineage.versions.iter().rev());
+                let Some((version, item)) = unless(Errno::NOENT, last)? else {
+                    continue;
+                };
+                let visible =
+                    unless(Errno::ACCESS, self.require_in(caller, &item, READ))?.is_some();
                 if visible && !offer(&name, cookie, &version, &item)? {
                     return Ok(());
                 }
@@ -93,12 +144,26 @@ impl Namespace {
     }
 }
 
-/// Adds the names after `cookie` that have events in a folder, keeping only the first page of `names`.
-fn names_with_events(view: &View, folder: Ino, cookie: u64, names: &mut BTreeSet<(u64, Vec<u8>)>) -> Result<()> {
+/// Adds the names after `cookie` that have events in a folder, keeping only the first page of
+/// `names`.
+fn names_with_events(
+    view: &View,
+    folder: Ino,
+    cookie: u64,
+    names: &mut BTreeSet<(u64, Vec<u8>)>,
+) -> Result<()> {
     for layer in view.layers.iter() {
-        let mut from = RowKey::new(Table::Event).on(layer.branch).number(folder).number(cookie.saturating_add(1));
+        let mut from = RowKey::new(Table::Event)
+            .on(layer.branch)
+            .number(folder)
+            .number(cookie.saturating_add(1));
         // One seek for each name steps over its versions.
-        while let Some(row) = view.tables.history.scan_prefix(&from, RowKey::prefix_bytes(1)).next() {
+        while let Some(row) = view
+            .tables
+            .history
+            .scan_prefix(&from, RowKey::prefix_bytes(1))
+            .next()
+        {
             let key = RowKey(row?.key);
             let found = (key.cookie_after(cookie)?, key.name_after(2).to_vec());
             names.insert(found.clone());

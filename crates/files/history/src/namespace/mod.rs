@@ -1,7 +1,8 @@
 //! A branch's present and its past as the nodes of one tree.
 //!
-//! Each spelling of a moment that the kernel holds is a *window*. A node number is a window's number and an inode
-//! number, so the files below a window cost no memory, keep their hard links, and never collide with the present's.
+//! Each spelling of a moment that the kernel holds is a *window*. A node number is a window's
+//! number and an inode number, so the files below a window cost no memory, keep their hard links,
+//! and never collide with the present's.
 
 mod access;
 mod listing;
@@ -35,7 +36,8 @@ pub struct FilesOptions {
     pub at: Option<String>,
     /// Where the root appears on this machine, if it does.
     pub mount_point: Option<PathBuf>,
-    /// For a client, what it takes for the root. Its node numbers of the past are unlikely to be an earlier one's.
+    /// For a client, what it takes for the root. Its node numbers of the past are unlikely to be an
+    /// earlier one's.
     pub served_root: Option<NodeId>,
     /// For the holder of a token, the first moment that they may see.
     pub past_starts: u64,
@@ -69,7 +71,9 @@ pub struct Namespace {
 
 impl Watcher for Namespace {
     fn invalidate(&self, stale: Stale) {
-        self.observer.get().inspect(|observer| observer(stale, Origin::Command));
+        if let Some(observer) = self.observer.get() {
+            observer(stale, Origin::Command);
+        }
     }
 
     fn release_idle(&self) {
@@ -85,10 +89,14 @@ impl Watcher for Namespace {
         let mut names: Vec<Name> = names.iter().map(|name| (*name).clone()).collect();
         let mut stale = Vec::new();
         for ino in inodes {
-            let Some(inode) = self.base.find_inode(*ino)? else { continue };
+            let Some(inode) = self.base.find_inode(*ino)? else {
+                continue;
+            };
             stale.push(Stale::Node(ino.node()));
             if *ino != ROOT {
-                names.extend(self.db.read(&self.base, |base| base.names(*ino, &inode).collect::<Result<Vec<_>>>())?);
+                names.extend(self.db.read(&self.base, |base| {
+                    base.names(*ino, &inode).collect::<Result<Vec<_>>>()
+                })?);
             }
         }
         for Name { folder, name } in names {
@@ -108,7 +116,9 @@ impl Watcher for Namespace {
 impl Namespace {
     pub fn new(history: &Arc<History>, options: FilesOptions) -> Result<Arc<Self>> {
         let db = history.db.clone();
-        let branch = db.catalog().require_branch(options.branch.as_deref().unwrap_or("main"))?;
+        let branch = db
+            .catalog()
+            .require_branch(options.branch.as_deref().unwrap_or("main"))?;
         let present = db.present_of(branch);
         let (base, _base_held) = match &options.at {
             Some(moment) => db.freeze(&history.moment(&present, moment)?)?,
@@ -152,7 +162,9 @@ impl Namespace {
 
     /// Tells the front end of what a call has made stale, beyond what that implies.
     pub fn report(&self, stale: Vec<Stale>) {
-        let Some(observer) = self.observer.get() else { return };
+        let Some(observer) = self.observer.get() else {
+            return;
+        };
         for stale in stale {
             observer(stale, Origin::Call);
         }

@@ -44,7 +44,11 @@ impl Namespace {
         if may_be_erased && window.target.item().view.find_inode(ino)?.is_none() {
             return Err(Errno::STALE.into());
         }
-        Ok(if ino == Ino::NONE { Node::Made(window) } else { Node::Past(window, ino) })
+        Ok(if ino == Ino::NONE {
+            Node::Made(window)
+        } else {
+            Node::Past(window, ino)
+        })
     }
 
     /// The view and inode behind a node, if it has one.
@@ -64,7 +68,12 @@ impl Namespace {
     }
 
     pub fn question<'a>(&'a self, view: &'a View, path: &'a [u8]) -> Question<'a> {
-        Question { history: &self.history, view, path, past_starts: Seq(self.options.past_starts) }
+        Question {
+            history: &self.history,
+            view,
+            path,
+            past_starts: Seq(self.options.past_starts),
+        }
     }
 
     /// As [`annal_fs::FileSystem::lookup`].
@@ -74,16 +83,25 @@ impl Namespace {
             self.node(folder)?;
             let found = self.db.following(|| self.lookup_present(ino, name))?;
             if found.is_some() || self.split_moment(name).is_none() {
-                return Ok(Lookup { found, cacheable: true });
+                return Ok(Lookup {
+                    found,
+                    cacheable: true,
+                });
             }
         }
         let found = unless(Errno::NOENT, self.lookup_past(caller, folder, name))?;
         if found.is_none() && name.len() > MAX_NAME_BYTES {
             return Err(Errno::NAMETOOLONG.into());
         }
-        let surplus = self.windows.lock().surplus(self.db.env().steady(), self.options.mount_point.as_deref());
+        let surplus = self
+            .windows
+            .lock()
+            .surplus(self.db.env().steady(), self.options.mount_point.as_deref());
         self.report(surplus);
-        Ok(Lookup { found, cacheable: false })
+        Ok(Lookup {
+            found,
+            cacheable: false,
+        })
     }
 
     pub fn forget(&self, node: NodeId, lookups: u64) {
@@ -100,22 +118,32 @@ impl Namespace {
         if let Some(inode) = self.base.find_inode(ino)? {
             return Ok(inode.attributes(node));
         }
-        // The kernel can hold a deleted node without having it open: a working directory, or a pipe.
+        // The kernel can hold a deleted node without having it open: a working directory, or a
+        // pipe.
         let last = self.base.last_inode(ino)?.ok_or(Errno::NOENT)?;
-        Ok(Attributes { links: 0, ..last.attributes(node) })
+        Ok(Attributes {
+            links: 0,
+            ..last.attributes(node)
+        })
     }
 
     fn lookup_present(&self, folder: Ino, name: &[u8]) -> Result<Option<Attributes>> {
         self.db.read(&self.base, |view| {
-            let Some(entry) = view.entry(folder, name)? else { return Ok(None) };
-            Ok(Some(view.named_inode(entry.ino)?.attributes(entry.ino.node())))
+            let Some(entry) = view.entry(folder, name)? else {
+                return Ok(None);
+            };
+            Ok(Some(
+                view.named_inode(entry.ino)?.attributes(entry.ino.node()),
+            ))
         })
     }
 
     /// Looks up a name in a folder of the past, or a name with a moment in any folder.
     fn lookup_past(&self, caller: &Caller, folder: NodeId, name: &[u8]) -> Result<Attributes> {
-        let (node, sees_past) = (self.node(folder)?, caller.guest.as_ref().is_none_or(|guest| guest.sees_past));
-        // A name is joined to paths below, so it must be one name, and of a length that one could have.
+        let node = self.node(folder)?;
+        let sees_past = caller.guest.as_ref().is_none_or(|guest| guest.sees_past);
+        // A name is joined to paths below, so it must be one name, and of a length that one could
+        // have.
         let own = self.split_moment(name).map_or(name, |(base, _)| base);
         if name.contains(&b'/')
             || name.contains(&0)
@@ -135,7 +163,9 @@ impl Namespace {
             Node::Past(window, ino) => self.lookup_entry(caller, folder, window, *ino, name),
             Node::Made(window) => self.lookup_made(caller, folder, window, name),
         };
-        let Some((base, moment)) = self.split_moment(name).filter(|_| sees_past && plain == Err(Errno::NOENT.into()))
+        let Some((base, moment)) = self
+            .split_moment(name)
+            .filter(|_| sees_past && plain == Err(Errno::NOENT.into()))
         else {
             return plain;
         };
@@ -143,7 +173,12 @@ impl Namespace {
         let spot = self.spot(&node)?;
         let path = match base {
             b"." => spot.path,
-            b".." if caller.guest.as_ref().is_some_and(|guest| guest.root != NodeId::ROOT) => {
+            b".."
+                if caller
+                    .guest
+                    .as_ref()
+                    .is_some_and(|guest| guest.root != NodeId::ROOT) =>
+            {
                 return Err(Errno::NOENT.into());
             }
             b".." => path::split(&spot.path).ok_or(Errno::NOENT)?.0.to_vec(),
@@ -152,7 +187,13 @@ impl Namespace {
         let target = self.question(&spot.view, &path).resolve(&steps)?;
         self.open_window(
             caller,
-            Window { parent: folder, spelling: name.to_vec(), depth: spot.depth + 1, path, target },
+            Window {
+                parent: folder,
+                spelling: name.to_vec(),
+                depth: spot.depth + 1,
+                path,
+                target,
+            },
         )
     }
 
@@ -165,40 +206,73 @@ impl Namespace {
         name: &[u8],
     ) -> Result<Attributes> {
         self.require_now(caller, window, folder, acl::SEARCH)?;
-        let entry = window.target.item().view.entry(folder, name)?.ok_or(Errno::NOENT)?;
+        let entry = window
+            .target
+            .item()
+            .view
+            .entry(folder, name)?
+            .ok_or(Errno::NOENT)?;
         let number = split_node(node).0;
         let attributes = self.describe(number, window, entry.ino)?;
         self.windows.lock().count(number, 1);
         Ok(attributes)
     }
 
-    fn lookup_made(&self, caller: &Caller, folder: NodeId, window: &Window, name: &[u8]) -> Result<Attributes> {
+    fn lookup_made(
+        &self,
+        caller: &Caller,
+        folder: NodeId,
+        window: &Window,
+        name: &[u8],
+    ) -> Result<Attributes> {
         let (path, target) = match &window.target {
             Target::All(view, _) => {
                 let path = path::join(&self.all_path(window)?, name);
                 let item = self.question(view, &path).last_item(|_| true)?;
-                (path, if item.kind == Kind::Folder { Target::All(view.clone(), item) } else { Target::Item(item) })
+                (
+                    path,
+                    if item.kind == Kind::Folder {
+                        Target::All(view.clone(), item)
+                    } else {
+                        Target::Item(item)
+                    },
+                )
             }
             Target::Versions(view, _) => {
                 let number = version_number(name).ok_or(Errno::NOENT)?;
                 let question = self.question(view, &window.path);
                 let lineage = question.lineage(|lineage| lineage.last_number() >= number)?;
-                let listed = lineage.position(number).map(|at| version_name(&lineage.versions[at]));
-                listed.filter(|listed| listed.as_bytes() == name).ok_or(Errno::NOENT)?;
-                (window.path.clone(), question.resolve(&[Step::Version(number)])?)
+                let listed = lineage
+                    .position(number)
+                    .map(|at| version_name(&lineage.versions[at]));
+                listed
+                    .filter(|listed| listed.as_bytes() == name)
+                    .ok_or(Errno::NOENT)?;
+                (
+                    window.path.clone(),
+                    question.resolve(&[Step::Version(number)])?,
+                )
             }
             _ => return Err(Errno::NOTDIR.into()),
         };
         self.open_window(
             caller,
-            Window { parent: folder, spelling: name.to_vec(), depth: window.depth + 1, path, target },
+            Window {
+                parent: folder,
+                spelling: name.to_vec(),
+                depth: window.depth + 1,
+                path,
+                target,
+            },
         )
     }
 
     /// The path of an `all` folder in its own view, where it may have had another.
     pub(super) fn all_path(&self, window: &Window) -> Result<Vec<u8>> {
         match &window.target {
-            Target::All(view, item) if view.layers == item.view.layers && view.until() != self.base.until() => {
+            Target::All(view, item)
+                if view.layers == item.view.layers && view.until() != self.base.until() =>
+            {
                 view.path_of(item.ino)
             }
             _ => Ok(window.path.clone()),
@@ -209,21 +283,31 @@ impl Namespace {
         match node {
             Node::Base(ino) => {
                 let path = self.base.path_of(*ino)?;
-                Ok(Spot { view: self.base.clone(), depth: path::names(&path).count(), path })
+                Ok(Spot {
+                    view: self.base.clone(),
+                    depth: path::names(&path).count(),
+                    path,
+                })
             }
             Node::Past(window, ino) => {
                 let view = window.target.item().view.clone();
-                let (path, root) = (view.path_of(*ino)?, view.path_of(window.root())?);
+                let path = view.path_of(*ino)?;
+                let root = view.path_of(window.root())?;
                 Ok(Spot {
                     view,
-                    depth: window.depth + path::names(&path).count().saturating_sub(path::names(&root).count()),
+                    depth: window.depth
+                        + path::names(&path)
+                            .count()
+                            .saturating_sub(path::names(&root).count()),
                     path,
                 })
             }
             Node::Made(window) => match &window.target {
-                Target::All(view, _) => {
-                    Ok(Spot { view: view.clone(), path: self.all_path(window)?, depth: window.depth })
-                }
+                Target::All(view, _) => Ok(Spot {
+                    view: view.clone(),
+                    path: self.all_path(window)?,
+                    depth: window.depth,
+                }),
                 _ => Err(Errno::NOENT.into()),
             },
         }
@@ -231,16 +315,23 @@ impl Namespace {
 
     fn open_window(&self, caller: &Caller, window: Window) -> Result<Attributes> {
         self.require_way_to(caller, &window.target)?;
-        let (number, window) =
-            self.windows.lock().admit(window, caller.pid, &self.db, self.options.mount_point.as_deref())?;
-        let described =
-            self.require_way_to(caller, &window.target).and_then(|()| self.describe(number, &window, window.root()));
+        let (number, window) = self.windows.lock().admit(
+            window,
+            caller.pid,
+            &self.db,
+            self.options.mount_point.as_deref(),
+        )?;
+        let described = self
+            .require_way_to(caller, &window.target)
+            .and_then(|()| self.describe(number, &window, window.root()));
         described.inspect_err(|_| self.windows.lock().count(number, -1))
     }
 
     pub fn describe(&self, number: u32, window: &Window, ino: Ino) -> Result<Attributes> {
         let item = window.target.item();
-        let inode = item.view.named_inode(if ino == Ino::NONE { item.ino } else { ino })?;
+        let inode = item
+            .view
+            .named_inode(if ino == Ino::NONE { item.ino } else { ino })?;
         let attributes = inode.attributes(join_node(number, ino));
         let made = |kind, mode, size| Attributes {
             kind,

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use annal_fs::{Caller, Errno, Kind, NodeId};
 use annal_rows::acl::{READ, SEARCH};
-use annal_rows::{BranchId, Error, Hold, Ino, Inode, Judge, Result, Side, View, declined, path, unless};
+use annal_rows::{
+    BranchId, Error, Hold, Ino, Inode, Judge, Result, Side, View, declined, path, unless,
+};
 
 use super::{Namespace, Node, Window};
 use crate::moment::MOMENT_FORMS;
@@ -24,7 +26,9 @@ impl Walk<'_> {
 
 impl Drop for Walk<'_> {
     fn drop(&mut self) {
-        self.nodes.iter().for_each(|node| self.names.forget(*node, 1));
+        for node in self.nodes.iter() {
+            self.names.forget(*node, 1);
+        }
     }
 }
 
@@ -50,7 +54,10 @@ impl Subject<'_> {
         };
         self.view.require(caller, ino, inode, wanted)?;
         if let (Some(guest), None) = (&caller.guest, &self.window)
-            && !self.names.cap_on_base(&mut Judge::new(guest), ino)?.has(annal_fs::Rights(wanted as u8))
+            && !self
+                .names
+                .cap_on_base(&mut Judge::new(guest), ino)?
+                .has(annal_fs::Rights(wanted as u8))
         {
             return Err(Errno::ACCESS.into());
         }
@@ -69,40 +76,67 @@ impl Subject<'_> {
 impl Namespace {
     /// Follows a path from the root, through moments but not through symbolic links.
     pub fn walk(&self, caller: &Caller, path: &[u8]) -> Result<Walk<'_>> {
-        let mut walk = Walk { names: self, nodes: Vec::new() };
+        let mut walk = Walk {
+            names: self,
+            nodes: Vec::new(),
+        };
         for name in path::names(path) {
             self.require(caller, walk.end(), SEARCH)?;
-            walk.nodes.push(self.lookup(caller, walk.end(), name)?.found.ok_or(Errno::NOENT)?.node);
+            walk.nodes.push(
+                self.lookup(caller, walk.end(), name)?
+                    .found
+                    .ok_or(Errno::NOENT)?
+                    .node,
+            );
         }
         Ok(walk)
     }
 
     /// What the kernel would check against a node's attributes.
     pub fn require(&self, caller: &Caller, node: NodeId, wanted: u16) -> Result<()> {
-        let Some((view, ino)) = self.inode_of(node)? else { return Ok(()) };
+        let Some((view, ino)) = self.inode_of(node)? else {
+            return Ok(());
+        };
         view.require(caller, ino, &view.inode(ino)?, wanted)
     }
 
     pub fn subject(&self, caller: &Caller, path: &[u8]) -> Result<Subject<'_>> {
-        let walk = self.walk(caller, path).map_err(|error| self.explain(path, error))?;
+        let walk = self
+            .walk(caller, path)
+            .map_err(|error| self.explain(path, error))?;
         let (view, ino, path, window) = match self.node(walk.end())? {
             Node::Base(ino) => (self.base.clone(), ino, path.to_vec(), None),
             Node::Past(window, ino) => {
                 let item = window.target.item();
-                // The rest was named entry by entry, so that a hard link keeps the name that was asked for.
+                // The rest was named entry by entry, so that a hard link keeps the name that was
+                // asked for.
                 let names: Vec<&[u8]> = path::names(path).collect();
                 let below = names[window.depth.min(names.len())..].iter();
                 let path = below.fold(window.path.clone(), |path, name| path::join(&path, name));
                 (item.view.clone(), ino, path, Some(window))
             }
             Node::Made(_) => {
-                return Err(declined("it is a list of versions or names, and not one moment", MOMENT_FORMS));
+                return Err(declined(
+                    "it is a list of versions or names, and not one moment",
+                    MOMENT_FORMS,
+                ));
             }
         };
         let (view, _held) = self.db.freeze(&view)?;
         let inode = view.inode(ino)?;
-        let root = Side { name: inode.home.clone(), ino, inode };
-        Ok(Subject { names: self, view, root, path, window, _held })
+        let root = Side {
+            name: inode.home.clone(),
+            ino,
+            inode,
+        };
+        Ok(Subject {
+            names: self,
+            view,
+            root,
+            path,
+            window,
+            _held,
+        })
     }
 
     pub fn find_subject(&self, caller: &Caller, path: &[u8]) -> Result<Option<Subject<'_>>> {
@@ -111,18 +145,25 @@ impl Namespace {
 
     /// Says more, if a path with a moment in it was not found.
     pub fn explain(&self, path: &[u8], error: Error) -> Error {
-        let (db, now) = (&self.db, local_time(&self.db));
+        let db = &self.db;
+        let now = local_time(&self.db);
         let moments = path::names(path).filter_map(|name| self.split_moment(name));
-        let steps: Vec<_> = moments.flat_map(|(_, text)| parse_steps(text, &now).unwrap_or_default()).collect();
+        let steps: Vec<_> = moments
+            .flat_map(|(_, text)| parse_steps(text, &now).unwrap_or_default())
+            .collect();
         let is_known = |name: &str| {
             let catalog = db.catalog();
             catalog.snapshot_named(name).is_some() || catalog.branch_named(name).is_some()
         };
-        match steps.iter().find(|step| matches!(step, Step::Name(name) if !is_known(name))) {
+        match steps
+            .iter()
+            .find(|step| matches!(step, Step::Name(name) if !is_known(name)))
+        {
             _ if error != Errno::NOENT.into() => error,
-            Some(Step::Name(name)) => {
-                declined(format!("{name:?} is not a moment, a snapshot or a branch"), MOMENT_FORMS)
-            }
+            Some(Step::Name(name)) => declined(
+                format!("{name:?} is not a moment, a snapshot or a branch"),
+                MOMENT_FORMS,
+            ),
             _ => steps
                 .iter()
                 .find_map(Step::why_absent)
@@ -134,7 +175,10 @@ impl Namespace {
     pub fn branch_to_change(&self) -> Result<BranchId> {
         self.db.log().require_writable()?;
         if !self.is_changeable() {
-            return Err(declined("this mount is read-only", "name a path in a mount that can be written"));
+            return Err(declined(
+                "this mount is read-only",
+                "name a path in a mount that can be written",
+            ));
         }
         Ok(self.base.branch())
     }
@@ -146,7 +190,10 @@ impl Namespace {
             reached = path::join(&reached, name);
             if self.split_moment(name).is_some() && self.base.walk(&reached)?.is_none() {
                 return Err(declined(
-                    format!("{} is in the past, which cannot be changed", path::show(&reached)),
+                    format!(
+                        "{} is in the past, which cannot be changed",
+                        path::show(&reached)
+                    ),
                     "name it without a moment",
                 ));
             }

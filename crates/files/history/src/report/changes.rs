@@ -48,32 +48,48 @@ pub struct WatchedFolder<'a> {
 impl Namespace {
     /// Whether a path names a folder, at the moment that it names.
     pub fn is_folder(&self, caller: &Caller, path: &[u8]) -> bool {
-        self.subject(caller, path).is_ok_and(|subject| subject.root.is_folder())
+        self.subject(caller, path)
+            .is_ok_and(|subject| subject.root.is_folder())
     }
 
     /// Offers the changes below a folder, newest first, as far back as every moment is kept.
-    pub fn changes(&self, caller: &Caller, path: &[u8], accept: &mut dyn FnMut(FolderChange) -> bool) -> Result<()> {
+    pub fn changes(
+        &self,
+        caller: &Caller,
+        path: &[u8],
+        accept: &mut dyn FnMut(FolderChange) -> bool,
+    ) -> Result<()> {
         let db = &self.db;
         self.history.settle_all()?;
         let subject = self.subject(caller, path)?;
         subject.require_readable(caller, subject.root.ino, &subject.root.inode)?;
-        let (view, mut end) = (&subject.view, subject.view.until());
+        let view = &subject.view;
+        let mut end = subject.view.until();
         while end > db.catalog().kept.horizon {
-            let (start, mut page) = (end.saturating_sub(MOMENTS_PER_PAGE), std::collections::VecDeque::new());
+            let start = end.saturating_sub(MOMENTS_PER_PAGE);
+            let mut page = std::collections::VecDeque::new();
             for row in db.tables.moments(start + 1) {
                 let (seq, mut moment) = row?;
                 if seq > end {
                     break;
                 } else if view.at(seq).top().branch == moment.branch {
                     page.extend(
-                        std::mem::take(&mut moment.changes).into_iter().map(|change| (seq, moment.clone(), change)),
+                        std::mem::take(&mut moment.changes)
+                            .into_iter()
+                            .map(|change| (seq, moment.clone(), change)),
                     );
                     page.drain(..page.len().saturating_sub(CHANGES_PER_PAGE));
                 }
             }
             for (seq, moment, change) in page.into_iter().rev() {
-                let Some(_held) = unless(Errno::STALE, db.hold(&view.at(seq - 1)))? else { return Ok(()) };
-                let folder = WatchedFolder { view, ino: Some(subject.root.ino), path: &subject.path };
+                let Some(_held) = unless(Errno::STALE, db.hold(&view.at(seq - 1)))? else {
+                    return Ok(());
+                };
+                let folder = WatchedFolder {
+                    view,
+                    ino: Some(subject.root.ino),
+                    path: &subject.path,
+                };
                 if !self
                     .describe_change(caller, &folder, (seq, &moment, &change))?
                     .into_iter()
@@ -87,14 +103,19 @@ impl Namespace {
         Ok(())
     }
 
-    /// What a change means to a caller who follows a folder, each with its inode. A file's has one for each name.
+    /// What a change means to a caller who follows a folder, each with its inode. A file's has one
+    /// for each name.
     pub fn describe_change(
         &self,
         caller: &Caller,
         folder: &WatchedFolder,
         (seq, moment, change): (Seq, &Moment, &Change),
     ) -> Result<Vec<(FolderChange, Ino)>> {
-        Ok(unless(Errno::NOENT, self.describe_kept_change(caller, folder, (seq, moment, change)))?.unwrap_or_default())
+        Ok(unless(
+            Errno::NOENT,
+            self.describe_kept_change(caller, folder, (seq, moment, change)),
+        )?
+        .unwrap_or_default())
     }
 
     fn describe_kept_change(
@@ -103,14 +124,28 @@ impl Namespace {
         folder: &WatchedFolder,
         (seq, moment, change): (Seq, &Moment, &Change),
     ) -> Result<Vec<(FolderChange, Ino)>> {
-        let (before, after) = (folder.view.at(seq - 1), folder.view.at(seq));
+        let before = folder.view.at(seq - 1);
+        let after = folder.view.at(seq);
         let has_version = |name: &Name| {
-            let key = after.tables.name_key(Table::Event, name.folder, &name.name).on(moment.branch).number(seq);
+            let key = after
+                .tables
+                .name_key(Table::Event, name.folder, &name.name)
+                .on(moment.branch)
+                .number(seq);
             Ok::<_, Error>(after.tables.history.get(&key)?.is_some())
         };
-        let names = |ino: Ino| after.names(ino, &after.inode(ino)?).take(NAMES_DESCRIBED).collect::<Result<Vec<_>>>();
+        let names = |ino: Ino| {
+            after
+                .names(ino, &after.inode(ino)?)
+                .take(NAMES_DESCRIBED)
+                .collect::<Result<Vec<_>>>()
+        };
         let arrival = |ino: Ino| {
-            Ok::<_, Error>(if after.inode(ino)?.kind == Kind::Folder { Action::Mkdir } else { Action::Save })
+            Ok::<_, Error>(if after.inode(ino)?.kind == Kind::Folder {
+                Action::Mkdir
+            } else {
+                Action::Save
+            })
         };
         let is_exchange = |from: &Name, to: &Name| {
             let at = |view: &View, name: &Name| {
@@ -136,40 +171,61 @@ impl Namespace {
                 (Action::Attr, &after, names(*ino)?, None)
             }
             Change::Unlinked(_, name)
-                if after.get(after.tables.name_key(Table::Entry, name.folder, &name.name))?.is_none() =>
+                if after
+                    .get(after.tables.name_key(Table::Entry, name.folder, &name.name))?
+                    .is_none() =>
             {
                 (Action::Delete, &before, vec![name.clone()], None)
             }
             Change::Renamed { ino, .. } if Some(*ino) == folder.ino => return Ok(Vec::new()),
-            // Half of an exchange replaces what had the name, which has not gone the way of a rename.
+            // Half of an exchange replaces what had the name, which has not gone the way of a
+            // rename.
             Change::Renamed { ino, from, to } if is_exchange(from, to)? => {
                 (arrival(*ino)?, &after, vec![to.clone()], None)
             }
-            Change::Renamed { from, to, .. } => (Action::Rename, &after, vec![to.clone()], Some(from)),
+            Change::Renamed { from, to, .. } => {
+                (Action::Rename, &after, vec![to.clone()], Some(from))
+            }
             _ => return Ok(Vec::new()),
         };
         let mut described = Vec::new();
         for name in names {
-            let from = from.map(|from| self.place(caller, folder, &before, from)).transpose()?;
-            let (action, (is_inside, path), from) = match (self.place(caller, folder, view, &name)?, from) {
-                (Some((is_inside, to)), Some(Some((was_inside, from)))) => {
-                    (action, (is_inside || was_inside, to), Some(from))
-                }
-                // To whoever cannot see one end of a rename, it is an arrival or a deletion.
-                (Some(to), Some(None)) => (arrival(change.ino())?, to, None),
-                (None, Some(Some(from))) => (Action::Delete, from, None),
-                (Some(to), None) => (action, to, None),
-                (None, _) => continue,
-            };
-            let (time, user, moment) = (moment.time, moment.user, self.spell_moment(&after));
-            described
-                .extend(is_inside.then_some((FolderChange { time, user, action, path, from, moment }, change.ino())));
+            let from = from
+                .map(|from| self.place(caller, folder, &before, from))
+                .transpose()?;
+            let (action, (is_inside, path), from) =
+                match (self.place(caller, folder, view, &name)?, from) {
+                    (Some((is_inside, to)), Some(Some((was_inside, from)))) => {
+                        (action, (is_inside || was_inside, to), Some(from))
+                    }
+                    // To whoever cannot see one end of a rename, it is an arrival or a deletion.
+                    (Some(to), Some(None)) => (arrival(change.ino())?, to, None),
+                    (None, Some(Some(from))) => (Action::Delete, from, None),
+                    (Some(to), None) => (action, to, None),
+                    (None, _) => continue,
+                };
+            let time = moment.time;
+            let user = moment.user;
+            let moment = self.spell_moment(&after);
+            if is_inside {
+                described.push((
+                    FolderChange {
+                        time,
+                        user,
+                        action,
+                        path,
+                        from,
+                        moment,
+                    },
+                    change.ino(),
+                ));
+            }
         }
         Ok(described)
     }
 
-    /// Whether a name was inside a folder, and its path; or `None` if it is not to be shown. The folder may have had another
-    /// path then, or another folder this one's.
+    /// Whether a name was inside a folder, and its path; or `None` if it is not to be shown. The
+    /// folder may have had another path then, or another folder this one's.
     fn place(
         &self,
         caller: &Caller,
@@ -178,22 +234,39 @@ impl Namespace {
         name: &Name,
     ) -> Result<Option<(bool, Vec<u8>)>> {
         if name.name.is_empty() {
-            return Ok(path::names(folder.path).next().is_none().then(|| (true, folder.path.to_vec())));
+            return Ok(path::names(folder.path)
+                .next()
+                .is_none()
+                .then(|| (true, folder.path.to_vec())));
         }
-        let (path, chain) = (view.path_to(name)?, view.ancestry(name.folder)?);
+        let path = view.path_to(name)?;
+        let chain = view.ancestry(name.folder)?;
         let depth = chain.iter().position(|(ino, _)| Some(*ino) == folder.ino);
-        let own = depth.map(|depth| view.path_of(chain[depth].0)).transpose()?;
+        let own = depth
+            .map(|depth| view.path_of(chain[depth].0))
+            .transpose()?;
         let rest = path::below(&path, own.as_deref().unwrap_or(folder.path));
-        let is_inside = rest.is_some() && chain.iter().all(|(_, above)| above.history_off.is_none());
+        let is_inside =
+            rest.is_some() && chain.iter().all(|(_, above)| above.history_off.is_none());
         // Each name that is shown takes the right to list its folder, then and now.
         let shown = rest.map_or(1, |rest| path::names(rest).count().max(1));
         let present = self.db.present_of(folder.view.branch());
-        let may_list = chain.iter().take(shown).filter(|_| !caller.is_root()).try_for_each(|(ino, _)| {
-            view.require_reach(caller, *ino, READ | SEARCH)?;
-            unless(Errno::NOENT, present.require_reach(caller, *ino, READ | SEARCH)).map(drop)
-        });
+        let may_list = chain
+            .iter()
+            .take(shown)
+            .filter(|_| !caller.is_root())
+            .try_for_each(|(ino, _)| {
+                view.require_reach(caller, *ino, READ | SEARCH)?;
+                unless(
+                    Errno::NOENT,
+                    present.require_reach(caller, *ino, READ | SEARCH),
+                )
+                .map(drop)
+            });
         let path = rest.map_or(path.clone(), |rest| [folder.path, rest].concat());
-        Ok(unless(Errno::ACCESS, may_list)?.filter(|()| is_inside || folder.ino.is_some()).map(|()| (is_inside, path)))
+        Ok(unless(Errno::ACCESS, may_list)?
+            .filter(|()| is_inside || folder.ino.is_some())
+            .map(|()| (is_inside, path)))
     }
 
     /// Whether a small transaction both made a file and saved it.

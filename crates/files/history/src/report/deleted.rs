@@ -41,8 +41,8 @@ impl Batch {
 }
 
 impl Namespace {
-    /// Offers the last version of each name that is gone from a folder or from the folders below it, with its path. The
-    /// last to go comes first.
+    /// Offers the last version of each name that is gone from a folder or from the folders below
+    /// it, with its path. The last to go comes first.
     pub fn deleted(
         &self,
         caller: &Caller,
@@ -63,7 +63,9 @@ impl Namespace {
             })?;
             for ((_, gone), version) in batch.names.into_iter().rev() {
                 let number = format!("v{}", version.number);
-                let path = self.marker().map(|marker| [&gone, marker, number.as_bytes()].concat());
+                let path = self
+                    .marker()
+                    .map(|marker| [&gone, marker, number.as_bytes()].concat());
                 if !accept(gone, VersionInfo { path, ..version }) {
                     return Ok(());
                 }
@@ -84,32 +86,58 @@ impl Namespace {
     ) -> Result<()> {
         let view = &subject.view;
         let present = self.db.present_of(view.branch());
-        walk_tree(&self.db, view, subject.root.clone(), &mut |delta: &Delta| {
-            let Some(folder) = delta.new.as_ref().filter(|side| side.is_folder() && !subject.lacks(side)) else {
-                return Ok(false);
-            };
-            if unless(Errno::ACCESS, subject.require_readable(caller, folder.ino, &folder.inode))?.is_none() {
-                return Ok(false);
-            }
-            self.list_all(caller, view, &view.path_of(folder.ino)?, 0, &mut |name, _, version, item| {
-                let is_elsewhere = subject.window.is_none()
-                    && present
-                        .linked_inode(item.ino)?
-                        .is_some_and(|inode| inode.kind == Kind::Folder || inode.written == version.save.written);
-                if view.entry(folder.ino, name)?.is_none() && !is_elsewhere {
-                    let info = VersionInfo {
-                        number: version.number,
-                        time: version.save.time,
-                        kind: item.kind,
-                        size: item.view.named_inode(item.ino)?.size,
-                        user: version.save.user,
-                        path: None,
-                    };
-                    visit((version.left, path::join(&[path, &delta.path].concat(), name)), info);
+        walk_tree(
+            &self.db,
+            view,
+            subject.root.clone(),
+            &mut |delta: &Delta| {
+                let Some(folder) = delta
+                    .new
+                    .as_ref()
+                    .filter(|side| side.is_folder() && !subject.lacks(side))
+                else {
+                    return Ok(false);
+                };
+                if unless(
+                    Errno::ACCESS,
+                    subject.require_readable(caller, folder.ino, &folder.inode),
+                )?
+                .is_none()
+                {
+                    return Ok(false);
                 }
+                self.list_all(
+                    caller,
+                    view,
+                    &view.path_of(folder.ino)?,
+                    0,
+                    &mut |name, _, version, item| {
+                        let is_elsewhere = subject.window.is_none()
+                            && present.linked_inode(item.ino)?.is_some_and(|inode| {
+                                inode.kind == Kind::Folder || inode.written == version.save.written
+                            });
+                        if view.entry(folder.ino, name)?.is_none() && !is_elsewhere {
+                            let info = VersionInfo {
+                                number: version.number,
+                                time: version.save.time,
+                                kind: item.kind,
+                                size: item.view.named_inode(item.ino)?.size,
+                                user: version.save.user,
+                                path: None,
+                            };
+                            visit(
+                                (
+                                    version.left,
+                                    path::join(&[path, &delta.path].concat(), name),
+                                ),
+                                info,
+                            );
+                        }
+                        Ok(true)
+                    },
+                )?;
                 Ok(true)
-            })?;
-            Ok(true)
-        })
+            },
+        )
     }
 }

@@ -21,11 +21,17 @@ pub struct VersionInfo {
 
 impl Namespace {
     /// The nearest folder above a path that exists. It decides which view the path is in.
-    pub fn deepest_folder<'a>(&self, caller: &Caller, mut path: &'a [u8]) -> Result<(&'a [u8], Walk<'_>)> {
+    pub fn deepest_folder<'a>(
+        &self,
+        caller: &Caller,
+        mut path: &'a [u8],
+    ) -> Result<(&'a [u8], Walk<'_>)> {
         loop {
             path = path::split(path).map_or(&[], |(parent, _)| parent);
             match self.walk(caller, path) {
-                Ok(walk) if self.attributes(walk.end())?.kind == Kind::Folder => return Ok((path, walk)),
+                Ok(walk) if self.attributes(walk.end())?.kind == Kind::Folder => {
+                    return Ok((path, walk));
+                }
                 Ok(_) | Err(Error::Refused(Errno::NOENT | Errno::NOTDIR)) => {}
                 Err(error) => return Err(error),
             }
@@ -34,52 +40,90 @@ impl Namespace {
 
     /// The versions of a path, oldest first. It need not exist any more, and nor need its folder.
     pub fn versions(&self, caller: &Caller, path: &[u8]) -> Result<Vec<VersionInfo>> {
-        // The versions on a branch, or up to a snapshot, are those of the same path below that root.
+        // The versions on a branch, or up to a snapshot, are those of the same path below that
+        // root.
         if let Some((folder, (name, moment))) =
             path::split(path).and_then(|(folder, name)| Some((folder, self.split_moment(name)?)))
-            && let Some([Step::Name(named), ..]) = parse_steps(moment, &local_time(&self.db)).as_deref()
+            && let Some([Step::Name(named), ..]) =
+                parse_steps(moment, &local_time(&self.db)).as_deref()
             && name != b"."
             && self.base.walk(folder)?.is_some()
             && self.base.walk(path)?.is_none()
         {
             let marker = self.options.marker.as_deref().unwrap_or_default();
             return self
-                .versions(caller, &[b"/.", marker, named.as_bytes(), folder, b"/", name].concat())
+                .versions(
+                    caller,
+                    &[b"/.", marker, named.as_bytes(), folder, b"/", name].concat(),
+                )
                 .map_err(|error| self.explain(path, error));
         }
         // A version stands for its file, unless there is a real entry of that name.
-        let base = path::split(path).and_then(|(folder, name)| Some(path::join(folder, self.split_moment(name)?.0)));
-        let is_past = || self.walk(caller, path).is_ok_and(|walk| split_node(walk.end()).0 != 0);
-        let path = base.as_deref().filter(|_| is_past()).map_or(path, |base| base.strip_suffix(b"/.").unwrap_or(base));
+        let base = path::split(path)
+            .and_then(|(folder, name)| Some(path::join(folder, self.split_moment(name)?.0)));
+        let is_past = || {
+            self.walk(caller, path)
+                .is_ok_and(|walk| split_node(walk.end()).0 != 0)
+        };
+        let path = base
+            .as_deref()
+            .filter(|_| is_past())
+            .map_or(path, |base| base.strip_suffix(b"/.").unwrap_or(base));
         let (folder, walk) = self.deepest_folder(caller, path)?;
         self.require(caller, walk.end(), SEARCH)?;
         let spot = self.spot(&self.node(walk.end())?)?;
         let marker = self.options.marker.as_deref();
-        // A folder that is gone is reached through `all`, and so is each folder that was last of its name in it.
-        let (mut spelling, mut path, rest) = (folder.to_vec(), spot.path, &path[folder.len()..]);
+        // A folder that is gone is reached through `all`, and so is each folder that was last of
+        // its name in it.
+        let mut spelling = folder.to_vec();
+        let rest = &path[folder.len()..];
+        let mut path = spot.path;
         let mut names = path::names(rest).enumerate().peekable();
         while let Some((depth, name)) = names.next() {
-            (spelling, path) = (path::join(&spelling, name), path::join(&path, name));
-            let last_kind = || Ok::<_, Error>(spot.view.lineage(&path)?.versions.last().map(|last| last.save.kind));
+            spelling = path::join(&spelling, name);
+            path = path::join(&path, name);
+            let last_kind = || {
+                Ok::<_, Error>(
+                    spot.view
+                        .lineage(&path)?
+                        .versions
+                        .last()
+                        .map(|last| last.save.kind),
+                )
+            };
             if names.peek().is_some() && (depth == 0 || last_kind()? != Some(Kind::Folder)) {
                 spelling.extend([marker.unwrap_or_default(), b"all"].concat());
             }
         }
         let opening = |marker: &[u8], number| {
-            [if spelling.is_empty() { b"/." } else { &spelling[..] }, marker, format!("v{number}").as_bytes()].concat()
+            [
+                if spelling.is_empty() {
+                    b"/."
+                } else {
+                    &spelling[..]
+                },
+                marker,
+                format!("v{number}").as_bytes(),
+            ]
+            .concat()
         };
         let question = self.question(&spot.view, &path);
-        // A version that has gone on elsewhere can outlast every moment of the folders that it was saved in.
+        // A version that has gone on elsewhere can outlast every moment of the folders that it was
+        // saved in.
         let has_way = path::split(&spelling).is_none_or(|(way, _)| {
             way == folder
-                || self
-                    .walk(caller, way)
-                    .is_ok_and(|walk| self.attributes(walk.end()).is_ok_and(|found| found.kind == Kind::Folder))
+                || self.walk(caller, way).is_ok_and(|walk| {
+                    self.attributes(walk.end())
+                        .is_ok_and(|found| found.kind == Kind::Folder)
+                })
         });
         let mut versions = Vec::new();
         let mut is_any_denied = false;
         for version in &question.lineage(|_| false)?.versions {
-            let (Some(item), number) = (unless(Errno::NOENT, question.item_of(version))?, version.number) else {
+            let (Some(item), number) = (
+                unless(Errno::NOENT, question.item_of(version))?,
+                version.number,
+            ) else {
                 continue;
             };
             match self.require_in(caller, &item, SEARCH) {
@@ -92,12 +136,23 @@ impl Namespace {
             let size = item.view.named_inode(item.ino)?.size;
             let by_moment = |marker: &[u8]| {
                 Ok::<_, Error>(
-                    [&b"/."[..], marker, self.spell_moment(&item.view).as_bytes(), &item.view.path_of(item.ino)?[..]]
-                        .concat(),
+                    [
+                        &b"/."[..],
+                        marker,
+                        self.spell_moment(&item.view).as_bytes(),
+                        &item.view.path_of(item.ino)?[..],
+                    ]
+                    .concat(),
                 )
             };
             let path = marker
-                .map(|marker| if has_way { Ok(opening(marker, number)) } else { by_moment(marker) })
+                .map(|marker| {
+                    if has_way {
+                        Ok(opening(marker, number))
+                    } else {
+                        by_moment(marker)
+                    }
+                })
                 .transpose()?;
             versions.push(VersionInfo {
                 number,
@@ -120,6 +175,10 @@ impl Namespace {
                 "`annal history on` keeps later ones",
             ));
         }
-        if versions.is_empty() { Err(Errno::NOENT.into()) } else { Ok(versions) }
+        if versions.is_empty() {
+            Err(Errno::NOENT.into())
+        } else {
+            Ok(versions)
+        }
     }
 }

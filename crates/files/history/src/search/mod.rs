@@ -1,5 +1,5 @@
-//! Going through names, contents and changes for whoever searches or watches. It knows no patterns, and offers a
-//! caller only what they could have found by listing and reading.
+//! Going through names, contents and changes for whoever searches or watches. It knows no patterns,
+//! and offers a caller only what they could have found by listing and reading.
 
 mod feed;
 mod growth;

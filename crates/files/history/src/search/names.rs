@@ -27,7 +27,8 @@ struct Finder<'a> {
     view: &'a View,
     judge: Judge<'a>,
     accept: &'a mut dyn FnMut(&[u8]) -> bool,
-    /// The folders that lead here, each with whether it may be listed. Few have a match, so that is found out late.
+    /// The folders that lead here, each with whether it may be listed. Few have a match, so that is
+    /// found out late.
     way: Vec<(Ino, Option<bool>)>,
 }
 
@@ -36,10 +37,16 @@ impl Finder<'_> {
         for (ino, may_list) in self.way.iter_mut().filter(|_| !self.caller.is_root()) {
             let check = || {
                 self.view.require_reach(self.caller, *ino, READ | SEARCH)?;
-                self.subject.require_readable(self.caller, *ino, &self.subject.view.inode(*ino)?)
+                self.subject
+                    .require_readable(self.caller, *ino, &self.subject.view.inode(*ino)?)
             };
-            let is_allowed =
-                || Ok::<_, Error>(unless(Errno::NOENT, unless(Errno::ACCESS, check()))?.flatten().is_some());
+            let is_allowed = || {
+                Ok::<_, Error>(
+                    unless(Errno::NOENT, unless(Errno::ACCESS, check()))?
+                        .flatten()
+                        .is_some(),
+                )
+            };
             if !*may_list.insert(may_list.map_or_else(is_allowed, Ok)?) {
                 return Ok(false);
             }
@@ -49,10 +56,16 @@ impl Finder<'_> {
 
     fn go_through(&mut self, folder: Ino, path: &[u8]) -> Result<()> {
         if path.len() > MAX_PATH_BYTES {
-            return Err(declined("a path in it is longer than 8 KiB", "name a folder further down"));
+            return Err(declined(
+                "a path in it is longer than 8 KiB",
+                "name a folder further down",
+            ));
         }
         self.way.push((folder, None));
-        let (mut cookie, mut names, mut page, mut wanted) = (Some(0), Vec::new(), Vec::new(), Vec::new());
+        let mut cookie = Some(0);
+        let mut names = Vec::new();
+        let mut page = Vec::new();
+        let mut wanted = Vec::new();
         while let Some(after) = cookie.take() {
             let unchanging = self.names.db.lock_to_read(self.view)?;
             names.clear();
@@ -65,7 +78,8 @@ impl Finder<'_> {
             drop(unchanging);
             unless(Errno::NODATA, read)?;
             for (name, Entry { ino, kind, .. }) in page.drain(..) {
-                let (name, is_folder) = (&names[name], kind == Kind::Folder);
+                let name = &names[name];
+                let is_folder = kind == Kind::Folder;
                 let verdict = (self.judge)(path, name, kind);
                 if verdict != Verdict::Pass || is_folder {
                     wanted.push((
@@ -85,7 +99,9 @@ impl Finder<'_> {
                 if is_taken && self.may_be_shown()? && !(self.accept)(&path) {
                     return Err(Error::Stopped);
                 }
-                inside.map_or(Ok(()), |ino| stacker::maybe_grow(128 << 10, 2 << 20, || self.go_through(ino, &path)))?;
+                if let Some(ino) = inside {
+                    stacker::maybe_grow(128 << 10, 2 << 20, || self.go_through(ino, &path))?;
+                }
             }
         }
         self.way.pop();
@@ -108,12 +124,22 @@ impl Namespace {
         }
         subject.require_readable(caller, subject.root.ino, &subject.root.inode)?;
         // A moment, even the newest, would have to step over the history.
-        let view = if subject.window.is_none() { &self.base } else { &subject.view };
-        let (judge, accept) =
-            (&mut |folder: &[u8], name: &[u8], kind| judge(folder, name, kind), &mut |below: &[u8]| {
-                accept([path, below].concat())
-            });
-        let mut finder = Finder { names: self, caller, subject, view, judge, accept, way: Vec::new() };
+        let view = if subject.window.is_none() {
+            &self.base
+        } else {
+            &subject.view
+        };
+        let judge = &mut |folder: &[u8], name: &[u8], kind| judge(folder, name, kind);
+        let accept = &mut |below: &[u8]| accept([path, below].concat());
+        let mut finder = Finder {
+            names: self,
+            caller,
+            subject,
+            view,
+            judge,
+            accept,
+            way: Vec::new(),
+        };
         unless_stopped(finder.go_through(subject.root.ino, b"")).map(drop)
     }
 }

@@ -1,11 +1,14 @@
-//! A file's content as pieces that are known by what they hold, so that a reader need not read the same twice.
+//! A file's content as pieces that are known by what they hold, so that a reader need not read the
+//! same twice.
 
 use std::sync::Arc;
 
 use annal_env::WallNanos;
 use annal_fs::{Caller, Errno, Kind};
 use annal_log::codec::encode;
-use annal_rows::{Body, Database, Error, Extent, Hold, Ino, Inode, Result, View, path, unless, unless_stopped};
+use annal_rows::{
+    Body, Database, Error, Extent, Hold, Ino, Inode, Result, View, path, unless, unless_stopped,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Delta, Namespace, Note, Notes, tell, walk_tree};
@@ -20,7 +23,8 @@ const HOLE_BYTES: u64 = 4096;
 pub struct TextInfo {
     /// From the root. It opens this content, unless moments are switched off.
     pub path: Vec<u8>,
-    /// Its number, and when it was saved. The present, where that is searched by itself, has neither.
+    /// Its number, and when it was saved. The present, where that is searched by itself, has
+    /// neither.
     pub version: Option<(u64, WallNanos)>,
 }
 
@@ -46,8 +50,15 @@ pub struct Piece {
 }
 
 impl Text {
-    pub(super) fn new(db: &Arc<Database>, view: &View, ino: Ino, path: &[u8], info: TextInfo) -> Result<Self> {
-        let (_held, name) = (db.hold(view)?, path::names(path).next_back().unwrap_or_default().to_vec());
+    pub(super) fn new(
+        db: &Arc<Database>,
+        view: &View,
+        ino: Ino,
+        path: &[u8],
+        info: TextInfo,
+    ) -> Result<Self> {
+        let _held = db.hold(view)?;
+        let name = path::names(path).next_back().unwrap_or_default().to_vec();
         Ok(Self {
             info,
             name,
@@ -67,7 +78,9 @@ impl Text {
     /// `out` is as long as the piece.
     pub fn read(&self, piece: Piece, out: &mut [u8]) -> Result<()> {
         self.db.env().rest();
-        self.db.read_at(&self.view, self.ino, piece.offset, out).map(drop)
+        self.db
+            .read_at(&self.view, self.ino, piece.offset, out)
+            .map(drop)
     }
 
     /// All of it, in order.
@@ -76,7 +89,10 @@ impl Text {
     }
 
     /// The rest of it, after the text that it [continues](Self::continues), whose size is `offset`.
-    pub fn pieces_from(self: &Arc<Self>, mut offset: u64) -> impl Iterator<Item = Result<Piece>> + Send + use<> {
+    pub fn pieces_from(
+        self: &Arc<Self>,
+        mut offset: u64,
+    ) -> impl Iterator<Item = Result<Piece>> + Send + use<> {
         let text = self.clone();
         let page = move || {
             let mut pieces = Vec::new();
@@ -92,31 +108,56 @@ impl Text {
         let tagged = |what: &[u8]| u128::from_le_bytes(self.view.tables.tag(what));
         let hole = |offset: u64, end: u64| {
             let bytes = (end - offset).min(HOLE_BYTES);
-            (bytes > 0).then_some(Piece { identity: bytes.into(), offset, bytes: bytes as usize })
+            (bytes > 0).then_some(Piece {
+                identity: bytes.into(),
+                offset,
+                bytes: bytes as usize,
+            })
         };
         if let (Body::Inline(start), 0) = (&self.inode.body, offset) {
-            pieces.extend((!start.is_empty()).then(|| Piece {
-                identity: tagged(&encode(&(0, start))),
-                offset,
-                bytes: start.len(),
-            }));
+            if !start.is_empty() {
+                pieces.push(Piece {
+                    identity: tagged(&encode(&(0, start))),
+                    offset,
+                    bytes: start.len(),
+                });
+            }
             offset = start.len() as u64;
         }
-        let extents = self.db.extents_after(&self.view, self.ino, &self.inode, offset)?;
-        let Some(start) = extents.first().map(|first| first.start.max(offset)).filter(|start| *start < self.size())
+        let extents = self
+            .db
+            .extents_after(&self.view, self.ino, &self.inode, offset)?;
+        let Some(start) = extents
+            .first()
+            .map(|first| first.start.max(offset))
+            .filter(|start| *start < self.size())
         else {
             pieces.extend(hole(offset.min(self.size()), self.size()));
             return Ok(self.size());
         };
-        for placed in extents.iter().filter_map(|placed| placed.clip(start, self.size().min(start + PAGE_BYTES))) {
-            let Extent { stream, offset: first, bytes } = placed.extent;
+        for placed in extents
+            .iter()
+            .filter_map(|placed| placed.clip(start, self.size().min(start + PAGE_BYTES)))
+        {
+            let Extent {
+                stream,
+                offset: first,
+                bytes,
+            } = placed.extent;
             pieces.extend(hole(offset, placed.start));
             offset = placed.start;
-            self.db.engine.content.visit_chunks(stream, first..first + bytes, &mut |chunk| {
-                pieces.push(Piece { identity: chunk.identity(), offset, bytes: chunk.part.len() });
-                offset += chunk.part.len() as u64;
-                Ok(())
-            })?;
+            self.db
+                .engine
+                .content
+                .visit_chunks(stream, first..first + bytes, &mut |chunk| {
+                    pieces.push(Piece {
+                        identity: chunk.identity(),
+                        offset,
+                        bytes: chunk.part.len(),
+                    });
+                    offset += chunk.part.len() as u64;
+                    Ok(())
+                })?;
             while let Some(rest) = placed.clip(offset, offset + PIECE_BYTES) {
                 pieces.push(Piece {
                     identity: tagged(&encode(&(1, rest.extent))),
@@ -139,20 +180,50 @@ impl Namespace {
         accept: &mut dyn FnMut(Text) -> bool,
         notes: Notes,
     ) -> Result<()> {
-        let (db, subject) = (&self.db, self.subject(caller, path)?);
+        let db = &self.db;
+        let subject = self.subject(caller, path)?;
         subject.require_readable(caller, subject.root.ino, &subject.root.inode)?;
-        let walked = walk_tree(db, &subject.view, subject.root.clone(), &mut |delta: &Delta| {
-            let (side, path) = (delta.new.as_ref().expect("it is one tree"), [path, &delta.path].concat());
-            if unless(Errno::ACCESS, subject.require_readable(caller, side.ino, &side.inode))?.is_none() {
-                return tell(notes, Note::Unreadable { path, reason: "permission denied".into() }).map(|()| false);
-            }
-            let text = || Text::new(db, &subject.view, side.ino, &side.name.name, TextInfo { path, version: None });
-            if side.inode.kind != Kind::File || accept(text()?) {
-                Ok(!subject.lacks(side))
-            } else {
-                Err(Error::Stopped)
-            }
-        });
+        let walked = walk_tree(
+            db,
+            &subject.view,
+            subject.root.clone(),
+            &mut |delta: &Delta| {
+                let side = delta.new.as_ref().expect("it is one tree");
+                let path = [path, &delta.path].concat();
+                if unless(
+                    Errno::ACCESS,
+                    subject.require_readable(caller, side.ino, &side.inode),
+                )?
+                .is_none()
+                {
+                    return tell(
+                        notes,
+                        Note::Unreadable {
+                            path,
+                            reason: "permission denied".into(),
+                        },
+                    )
+                    .map(|()| false);
+                }
+                let text = || {
+                    Text::new(
+                        db,
+                        &subject.view,
+                        side.ino,
+                        &side.name.name,
+                        TextInfo {
+                            path,
+                            version: None,
+                        },
+                    )
+                };
+                if side.inode.kind != Kind::File || accept(text()?) {
+                    Ok(!subject.lacks(side))
+                } else {
+                    Err(Error::Stopped)
+                }
+            },
+        );
         unless_stopped(walked).map(drop)
     }
 

@@ -58,41 +58,73 @@ impl Collector {
         let seen = catalog.kept.seen;
         drop(catalog);
 
-        let advanced = |time: WallNanos, since: Duration| time.saturating_add((uptime - since).as_nanos() as WallNanos);
+        let advanced = |time: WallNanos, since: Duration| {
+            time.saturating_add((uptime - since).as_nanos() as WallNanos)
+        };
         let stored = doubt.map_or(seen, |doubt| doubt.expected);
-        let last = *anchor.believed.get_or_insert(Believed { time: stored, uptime, slack: LONGEST_ABSENCE, seq });
+        let last = *anchor.believed.get_or_insert(Believed {
+            time: stored,
+            uptime,
+            slack: LONGEST_ABSENCE,
+            seq,
+        });
         let expected = advanced(last.time, last.uptime);
         let previous = anchor.read.replace((now, uptime));
-        let has_just_jumped = previous.is_some_and(|(time, at)| now.abs_diff(advanced(time, at)) > SLACK as u64);
+        let has_just_jumped =
+            previous.is_some_and(|(time, at)| now.abs_diff(advanced(time, at)) > SLACK as u64);
         let is_as_expected = (-SLACK..=last.slack).contains(&now.saturating_sub(expected));
         let course = doubt.map(|doubt| course(&doubt, now, has_just_jumped));
 
         let verdict = match (doubt, course) {
             (_, Some(Course::Confirmed)) => Verdict::Believed { was_wrong: false },
             (Some(doubt), Some(Course::Steady | Course::ConfirmedBeforeGap)) if is_vouched_for => {
-                Verdict::Believed { was_wrong: !doubt.is_ahead() }
+                Verdict::Believed {
+                    was_wrong: !doubt.is_ahead(),
+                }
             }
-            _ if is_vouched_for || seen == 0 || is_as_expected => Verdict::Believed { was_wrong: doubt.is_some() },
+            _ if is_vouched_for || seen == 0 || is_as_expected => Verdict::Believed {
+                was_wrong: doubt.is_some(),
+            },
             (_, Some(Course::Steady)) => return Ok(()),
             (Some(doubt), Some(Course::ConfirmedBeforeGap)) => {
-                anchor.believed = Some(Believed { time: doubt.found, uptime, slack: LONGEST_ABSENCE, seq });
-                Verdict::Doubted(Doubt { after: seq, expected: doubt.found, found: now })
+                anchor.believed = Some(Believed {
+                    time: doubt.found,
+                    uptime,
+                    slack: LONGEST_ABSENCE,
+                    seq,
+                });
+                Verdict::Doubted(Doubt {
+                    after: seq,
+                    expected: doubt.found,
+                    found: now,
+                })
             }
-            _ => Verdict::Doubted(Doubt { after: last.seq, expected, found: now }),
+            _ => Verdict::Doubted(Doubt {
+                after: last.seq,
+                expected,
+                found: now,
+            }),
         };
         if let Verdict::Believed { .. } = verdict {
-            anchor.believed = Some(Believed { time: now, uptime, slack: SLACK, seq });
+            anchor.believed = Some(Believed {
+                time: now,
+                uptime,
+                slack: SLACK,
+                seq,
+            });
             if doubt.is_none() && now.abs_diff(seen) < NOTE_EVERY as u64 {
                 return Ok(());
             }
         }
-        self.db.seal();
+        self.db.close_moment();
         self.db.edit_catalog(|catalog| {
             catalog.change_kept(|kept| match verdict {
                 Verdict::Doubted(new) => {
-                    // A clock that has left the time which it had jumped to dated the moments since then wrongly.
+                    // A clock that has left the time which it had jumped to dated the moments since
+                    // then wrongly.
                     if let (Some(old), Some(Course::Left)) = (doubt, course) {
-                        kept.redated.push((old.after, seq, old.expected.max(now.min(old.found))));
+                        kept.redated
+                            .push((old.after, seq, old.expected.max(now.min(old.found))));
                         kept.doubt = Some(Doubt { after: seq, ..new });
                     } else {
                         kept.doubt = Some(new);
@@ -105,7 +137,11 @@ impl Collector {
                     kept.seen = now;
                     // A time that was once believed may have been far ahead.
                     kept.horizon_time = kept.horizon_time.min(now);
-                    kept.collected = if seen == 0 { now } else { kept.collected.min(now) };
+                    kept.collected = if seen == 0 {
+                        now
+                    } else {
+                        kept.collected.min(now)
+                    };
                 }
             });
             Ok(())
@@ -136,12 +172,22 @@ enum Verdict {
 }
 
 pub fn retention_pause(db: &Database) -> Option<String> {
-    let show =
-        |time: WallNanos| Timestamp::from_nanosecond(time.into()).unwrap_or_default().strftime("%Y-%m-%dT%H:%MZ");
+    let show = |time: WallNanos| {
+        Timestamp::from_nanosecond(time.into())
+            .unwrap_or_default()
+            .strftime("%Y-%m-%dT%H:%MZ")
+    };
     let doubt = db.catalog().kept.doubt?;
-    let gap = format!("the clock went from {} to {}", show(doubt.expected), show(doubt.found));
+    let gap = format!(
+        "the clock went from {} to {}",
+        show(doubt.expected),
+        show(doubt.found)
+    );
     Some(if may_be_confirmed(&doubt) {
-        format!("{gap}; if that is right, history ages again after a day, or at `annal gc --trust-clock`")
+        format!(
+            "{gap}; if that is right, history ages again after a day, or at `annal gc \
+             --trust-clock`"
+        )
     } else {
         format!("{gap}; set it right, or if it is, run `annal gc --trust-clock`")
     })

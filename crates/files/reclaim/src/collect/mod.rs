@@ -1,7 +1,8 @@
 //! Letting go of the past.
 //!
-//! Retention first records which moments are kept. Only then are the rows that none of them sees deleted, and only
-//! once that is durable, the content that no row refers to. Each stage can be cut short, and leaves garbage at worst.
+//! Retention first records which moments are kept. Only then are the rows that none of them sees
+//! deleted, and only once that is durable, the content that no row refers to. Each stage can be cut
+//! short, and leaves garbage at worst.
 
 mod clock;
 mod defragment;
@@ -30,12 +31,14 @@ pub use retention::next_kept;
 pub use thin::Lifetimes;
 
 const SECOND: WallNanos = 1_000_000_000;
-/// A collection that nobody asked for waits this many times as long as the last one took, unless the volume has
-/// grown since by as much as was in use, is about to be full, or has got back a store that it had to do without.
+/// A collection that nobody asked for waits this many times as long as the last one took, unless
+/// the volume has grown since by as much as was in use, is about to be full, or has got back a
+/// store that it had to do without.
 const REST_PER_WORK: u32 = 10;
 /// Growth by this much, and by a quarter, starts one early if some folder keeps no history.
 const GROWTH_BYTES: u64 = 256 << 20;
-/// How many events a routine collection goes through at least, for each transaction since the last one.
+/// How many events a routine collection goes through at least, for each transaction since the last
+/// one.
 const EVENTS_PER_TRANSACTION: u64 = 2;
 /// With fewer transactions than this meanwhile, it goes through them all.
 const BUSY_TRANSACTIONS: u64 = 256;
@@ -61,18 +64,21 @@ struct LastRun {
     looked: WallNanos,
     rests_until: Duration,
     rests_when_pressed_until: Duration,
-    /// While one runs that nobody asked for, the fewest bytes that have been stored since its start.
+    /// While one runs that nobody asked for, the fewest bytes that have been stored since its
+    /// start.
     began_with: Option<u64>,
     seq: Seq,
     stored_bytes: u64,
-    /// The rows and content that the last sweep found in use, which is what the cost of the next follows.
+    /// The rows and content that the last sweep found in use, which is what the cost of the next
+    /// follows.
     live_bytes: Option<u64>,
 }
 
 impl LastRun {
     fn size(&self) -> u64 {
         let stored_bytes = self.began_with.unwrap_or(self.stored_bytes);
-        self.live_bytes.map_or(stored_bytes, |live| live.min(stored_bytes))
+        self.live_bytes
+            .map_or(stored_bytes, |live| live.min(stored_bytes))
     }
 }
 
@@ -92,7 +98,8 @@ struct Pass<'a> {
     collector: &'a Collector,
     /// As it was at the start. Whatever has been pinned since is something that this keeps too.
     catalog: Catalog,
-    /// The newest moment at the start that no large transaction could still change. Later rows are left alone.
+    /// The newest moment at the start that no large transaction could still change. Later rows are
+    /// left alone.
     newest: Seq,
 }
 
@@ -104,7 +111,12 @@ pub fn estimate_collection(db: &Database) -> Result<Collected> {
     let _one_at_a_time = db.collecting.lock();
     let before = stored_bytes(db)?;
     let freed_bytes = reclaimable_bytes(db)?.min(before);
-    Ok(Collected { freed_bytes, stored_bytes: before - freed_bytes, paused: retention_pause(db), unfinished: None })
+    Ok(Collected {
+        freed_bytes,
+        stored_bytes: before - freed_bytes,
+        paused: retention_pause(db),
+        unfinished: None,
+    })
 }
 
 fn stored_bytes(db: &Database) -> Result<u64> {
@@ -125,7 +137,9 @@ impl Collector {
             last: Mutex::default(),
             next_name: Mutex::default(),
         };
-        collector.db.end_branches(|branch| branch.state == BranchState::Draft)?;
+        collector
+            .db
+            .end_branches(|branch| branch.state == BranchState::Draft)?;
         collector.end_expired_branches()?;
         if let Err(error) = collector.resume_forgetting(false) {
             tracing::warn!("cannot finish forgetting yet: {error}");
@@ -155,50 +169,75 @@ impl Collector {
             freed_bytes: before.saturating_sub(stored_bytes),
             stored_bytes,
             paused: retention_pause(db),
-            unfinished: left.map(Error::from).or(unforgotten).map(|error| error.to_string()),
+            unfinished: left
+                .map(Error::from)
+                .or(unforgotten)
+                .map(|error| error.to_string()),
         })
     }
 
-    /// Collects if that is due. [`Self::tick`] calls it, and so should a command that does not stay for a tick.
+    /// Collects if that is due. [`Self::tick`] calls it, and so should a command that does not stay
+    /// for a tick.
     pub fn collect_if_due(&self) -> Result<()> {
-        let (Some(_one_at_a_time), env) = (self.db.collecting.try_lock(), self.db.env()) else { return Ok(()) };
+        let (Some(_one_at_a_time), env) = (self.db.collecting.try_lock(), self.db.env()) else {
+            return Ok(());
+        };
         if !self.collection_is_due() {
             return Ok(());
         }
-        let (began, used_before) = (env.steady(), self.db.engine.used_bytes());
+        let began = env.steady();
+        let used_before = self.db.engine.used_bytes();
         self.last.lock().began_with = Some(used_before);
         let result = self.apply_retention().and_then(|()| {
             let has_unkept = self.db.tables.any_off() && self.db.newest() != self.last.lock().seq;
-            let has_garbage =
-                has_unkept || self.db.engine.can_resume_reclaiming() || self.db.catalog().kept.unswept > 0;
-            if has_garbage { self.sweep(Thoroughness::Routine, &mut |_, _| {}).map(drop) } else { Ok(()) }
+            let has_garbage = has_unkept
+                || self.db.engine.can_resume_reclaiming()
+                || self.db.catalog().kept.unswept > 0;
+            if has_garbage {
+                self.sweep(Thoroughness::Routine, &mut |_, _| {}).map(drop)
+            } else {
+                Ok(())
+            }
         });
         let rest = |times| {
             env.steady()
-                + ((env.steady() - began) * times).max(Duration::from_secs(if result.is_ok() { 1 } else { 30 }))
+                + ((env.steady() - began) * times).max(Duration::from_secs(if result.is_ok() {
+                    1
+                } else {
+                    30
+                }))
         };
         let mut last = self.last.lock();
-        (last.rests_until, last.rests_when_pressed_until, last.began_with) = (rest(REST_PER_WORK), rest(0), None);
+        last.rests_until = rest(REST_PER_WORK);
+        last.rests_when_pressed_until = rest(0);
+        last.began_with = None;
         // What was written meanwhile counts as growth.
-        (last.looked, last.stored_bytes) = (env.wall(), used_before.min(self.db.engine.used_bytes()));
+        last.looked = env.wall();
+        last.stored_bytes = used_before.min(self.db.engine.used_bytes());
         result
     }
 
     fn collection_is_due(&self) -> bool {
-        let (env, last) = (self.db.env(), *self.last.lock());
+        let env = self.db.env();
+        let last = *self.last.lock();
         if env.steady() >= last.rests_when_pressed_until && self.db.engine.can_resume_reclaiming() {
             return true;
         }
         let catalog = self.db.catalog();
         let every = (catalog.settings.policy.all_nanos() / 8).clamp(5 * SECOND, 3600 * SECOND);
-        let waited = env.wall().abs_diff(last.looked.max(catalog.kept.collected)).try_into().unwrap_or(WallNanos::MAX);
+        let waited = env
+            .wall()
+            .abs_diff(last.looked.max(catalog.kept.collected))
+            .try_into()
+            .unwrap_or(WallNanos::MAX);
         let has_grown_by = |bytes| self.has_grown(last.stored_bytes, bytes);
         let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
         let may_have_garbage = catalog.kept.unswept > 0 || self.db.tables.any_off();
         let size = last.size();
-        let has_rested =
-            env.steady() >= last.rests_until || (env.steady() >= last.rests_when_pressed_until && has_grown_by(size));
-        has_rested && (waited >= every || has_garbage || (may_have_garbage && has_grown_by(size / 4)))
+        let has_rested = env.steady() >= last.rests_until
+            || (env.steady() >= last.rests_when_pressed_until && has_grown_by(size));
+        has_rested
+            && (waited >= every || has_garbage || (may_have_garbage && has_grown_by(size / 4)))
     }
 
     /// Whether the volume has grown by `bytes`, and by an amount that matters.
@@ -210,23 +249,31 @@ impl Collector {
     /// Starts what is due. Call it every second.
     pub fn tick(self: &Arc<Self>) -> Result<()> {
         self.end_expired_branches()?;
-        // Growth counts from the lowest point, since the index shrinks only some time after a collection.
-        let (used, mut last) = (self.db.engine.used_bytes(), self.last.lock());
-        (last.stored_bytes, last.began_with) =
-            (last.stored_bytes.min(used), last.began_with.map(|bytes| bytes.min(used)));
-        let (began_with, size) = (last.began_with, last.size());
+        // Growth counts from the lowest point, since the index shrinks only some time after a
+        // collection.
+        let used = self.db.engine.used_bytes();
+        let mut last = self.last.lock();
+        last.stored_bytes = last.stored_bytes.min(used);
+        last.began_with = last.began_with.map(|bytes| bytes.min(used));
+        let began_with = last.began_with;
+        let size = last.size();
         drop(last);
-        // If it went on giving way to writers that outrun it, each collection would take longer than the last.
+        // If it went on giving way to writers that outrun it, each collection would take longer
+        // than the last.
         if began_with.is_some_and(|bytes| self.has_grown(bytes, size / 4)) {
             self.db.env().hurry(HURRY_FOR);
         }
         if self.branches.has_abandoned() || self.collection_is_due() {
             let collector = self.clone();
             self.db.engine.start_collection(move || {
-                let unfinished =
-                    collector.branches.take_back_abandoned().and_then(|()| collector.resume_forgetting(false));
+                let unfinished = collector
+                    .branches
+                    .take_back_abandoned()
+                    .and_then(|()| collector.resume_forgetting(false));
                 // A purge counts as a collection, so it would put retention off if it came first.
-                unfinished.and(collector.collect_if_due()).and(collector.resume_purging())
+                unfinished
+                    .and(collector.collect_if_due())
+                    .and(collector.resume_purging())
             });
         }
         Ok(())
@@ -236,22 +283,39 @@ impl Collector {
         let clock = self.db.env().wall();
         self.watch_clock()?; // It may have jumped just before that read it.
         let now = self.db.catalog().kept.trusted_time(clock);
-        for name in
-            self.db.end_branches(|branch| branch.expires.zip(now).is_some_and(|(expires, now)| expires <= now))?
-        {
-            self.team.note_command(AuditResult::Ok, 0, ("branch expire", &name), None);
+        for name in self.db.end_branches(|branch| {
+            branch
+                .expires
+                .zip(now)
+                .is_some_and(|(expires, now)| expires <= now)
+        })? {
+            self.team
+                .note_command(AuditResult::Ok, 0, ("branch expire", &name), None);
         }
         Ok(())
     }
 
-    /// Deletes all that no kept moment sees. Call it with collections excluded. Returns why some of that is left.
-    pub(crate) fn sweep(&self, how: Thoroughness, progress: Progress) -> Result<Option<annal_log::Error>> {
+    /// Deletes all that no kept moment sees. Call it with collections excluded. Returns why some of
+    /// that is left.
+    pub(crate) fn sweep(
+        &self,
+        how: Thoroughness,
+        progress: Progress,
+    ) -> Result<Option<annal_log::Error>> {
         let db = &*self.db;
         db.log().require_writable()?;
-        let (newest, catalog) = db.read_ledger(|ledger| (ledger.seal_settled(), db.catalog().clone()));
-        let pass = Pass { db, collector: self, catalog, newest };
+        let (newest, catalog) =
+            db.read_ledger(|ledger| (ledger.close_settled_moment(), db.catalog().clone()));
+        let pass = Pass {
+            db,
+            collector: self,
+            catalog,
+            newest,
+        };
         for branch in self.branches.in_use() {
-            if pass.catalog.branches.contains_key(&branch.id()) && !pass.catalog.is_live(branch.id()) {
+            if pass.catalog.branches.contains_key(&branch.id())
+                && !pass.catalog.is_live(branch.id())
+            {
                 branch.drop_open_files();
             }
         }
@@ -263,7 +327,13 @@ impl Collector {
         let left = self.sweep_content(how, progress)?;
 
         let is_gone = |id: &BranchId| pass.catalog.reach(*id).is_none();
-        let gone: Vec<BranchId> = pass.catalog.branches.keys().copied().filter(is_gone).collect();
+        let gone: Vec<BranchId> = pass
+            .catalog
+            .branches
+            .keys()
+            .copied()
+            .filter(is_gone)
+            .collect();
         for branch in &gone {
             pass.drop_events_of(*branch)?;
         }
@@ -284,25 +354,35 @@ impl Collector {
         Ok(left)
     }
 
-    /// Each name that has ever existed has events, so a whole pass over them would put the next collection off for ever
-    /// longer. Beside busy writers a routine one goes through a number that keeps step with their work.
+    /// Each name that has ever existed has events, so a whole pass over them would put the next
+    /// collection off for ever longer. Beside busy writers a routine one goes through a number that
+    /// keeps step with their work.
     fn enough_events(&self, how: Thoroughness, newest: Seq) -> impl Fn(u64) -> bool {
         let share = EVENTS_PER_TRANSACTION * newest.0.saturating_sub(self.last.lock().seq.0);
         let transactions = || self.db.newest();
-        let (seq, used) = (transactions(), self.db.engine.used_bytes());
+        let seq = transactions();
+        let used = self.db.engine.used_bytes();
         let is_busy = move || transactions() > seq + BUSY_TRANSACTIONS || self.has_grown(used, 0);
         move |count| how == Thoroughness::Routine && count >= share && is_busy()
     }
 
-    fn sweep_content(&self, how: Thoroughness, progress: Progress) -> Result<Option<annal_log::Error>> {
+    fn sweep_content(
+        &self,
+        how: Thoroughness,
+        progress: Progress,
+    ) -> Result<Option<annal_log::Error>> {
         let db = &self.db;
         let frontier = db.engine.content.frontier(&self.branches.settled_streams());
-        // While these are held no row vanishes, so whatever a later row copies from an earlier one is met there. They
-        // come after the frontier, so that every byte before that which a row needs has a row that is held.
+        // While these are held no row vanishes, so whatever a later row copies from an earlier one
+        // is met there. They come after the frontier, so that every byte before that which a row
+        // needs has a row that is held.
         let held: Vec<Hold> = db.read_ledger(|ledger| {
-            let newest = ledger.seal();
+            let newest = ledger.close_moment();
             let branches: Vec<BranchId> = db.catalog().branches.keys().copied().collect();
-            branches.into_iter().flat_map(|branch| db.hold(&db.present_of(branch).at(newest))).collect()
+            branches
+                .into_iter()
+                .flat_map(|branch| db.hold(&db.present_of(branch).at(newest)))
+                .collect()
         });
         let row_bytes = Cell::new(0);
         let roots = |mark: &mut dyn FnMut(_, _)| {
@@ -318,7 +398,13 @@ impl Collector {
             Ok(())
         };
         let effort = (how, db.memory_bytes / 8);
-        let reclaimed = db.engine.collect_content((frontier, held), &roots, &|| db.pace(false), effort, progress)?;
+        let reclaimed = db.engine.collect_content(
+            (frontier, held),
+            &roots,
+            &|| db.pace(false),
+            effort,
+            progress,
+        )?;
         self.last.lock().live_bytes = Some(row_bytes.get() + reclaimed.live_bytes);
         Ok(reclaimed.left)
     }

@@ -1,4 +1,5 @@
-//! Folding the changes of thinned moments onto the next kept one, so that a diff still costs only its changes.
+//! Folding the changes of thinned moments onto the next kept one, so that a diff still costs only
+//! its changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,9 +15,14 @@ const CHANGES_PER_PART: usize = 2048;
 
 impl Pass<'_> {
     pub(super) fn fold_moments(&self) -> Result<()> {
-        let (kept, mut after) = (&self.catalog.kept, Seq::ZERO);
-        let older =
-            kept.points.iter().map(|point| point.seq).chain(self.catalog.pins.all()).filter(|seq| *seq < kept.horizon);
+        let kept = &self.catalog.kept;
+        let mut after = Seq::ZERO;
+        let older = kept
+            .points
+            .iter()
+            .map(|point| point.seq)
+            .chain(self.catalog.pins.all())
+            .filter(|seq| *seq < kept.horizon);
         for seq in older.chain([kept.horizon]).collect::<BTreeSet<_>>() {
             let mut from = RowKey::moment(after + 1, 0).to_vec();
             while let Some(next) = self.fold(&from, after, seq)? {
@@ -27,36 +33,55 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Folds some of the moments between two that are kept onto the second. Returns the key to go on from.
+    /// Folds some of the moments between two that are kept onto the second. Returns the key to go
+    /// on from.
     fn fold(&self, from: &[u8], after: Seq, onto: Seq) -> Result<Option<Vec<u8>>> {
-        let (db, history) = (self.db, &self.db.tables.history);
-        let (mut keys, mut touched) = (Vec::new(), BTreeMap::<BranchId, BTreeSet<Ino>>::new());
+        let db = self.db;
+        let history = &self.db.tables.history;
+        let mut keys = Vec::new();
+        let mut touched = BTreeMap::<BranchId, BTreeSet<Ino>>::new();
         let mut changes = 0;
-        for row in history.scan(from, &RowKey::moment(onto.max(after + 1), 0)).take(ROWS_PER_FOLD) {
+        for row in history
+            .scan(from, &RowKey::moment(onto.max(after + 1), 0))
+            .take(ROWS_PER_FOLD)
+        {
             let row = row?;
             let moment: Moment = decode(&row.value)?;
-            touched.entry(moment.branch).or_default().extend(moment.changes.iter().map(Change::ino));
+            touched
+                .entry(moment.branch)
+                .or_default()
+                .extend(moment.changes.iter().map(Change::ino));
             keys.push(row.key);
             changes += moment.changes.len();
             if changes > 16 * ROWS_PER_FOLD {
                 break;
             }
         }
-        let Some(next) = keys.last().map(|last| [last, &[0][..]].concat()) else { return Ok(None) };
-        let (mut own, mut next_part) = (None, 0);
+        let Some(next) = keys.last().map(|last| [last, &[0][..]].concat()) else {
+            return Ok(None);
+        };
+        let mut own = None;
+        let mut next_part = 0;
         for row in history.scan_prefix(&RowKey::moment(onto, 0), RowKey::prefix_bytes(1)) {
             let row = row?;
             let part: Moment = decode(&row.value)?;
             if let Some(inos) = touched.get_mut(&part.branch) {
-                part.changes.iter().for_each(|change| _ = inos.remove(&change.ino()));
+                for change in part.changes.iter() {
+                    inos.remove(&change.ino());
+                }
             }
-            (own, next_part) = (own.or(Some(part)), RowKey(row.key).number_at(1) + 1);
+            own = own.or(Some(part));
+            next_part = RowKey(row.key).number_at(1) + 1;
         }
         let own = own.ok_or_else(|| damaged("a kept moment has no row"))?;
         let mut parts = Vec::new();
         for (branch, inos) in touched {
             let changes = self.still_seen(branch, inos, after, onto)?;
-            parts.extend(changes.chunks(CHANGES_PER_PART).map(|part| Moment { branch, changes: part.to_vec(), ..own }));
+            parts.extend(changes.chunks(CHANGES_PER_PART).map(|part| Moment {
+                branch,
+                changes: part.to_vec(),
+                ..own
+            }));
         }
         let no_reading = db.folding.write();
         db.commit(|_, batch| {
@@ -64,7 +89,8 @@ impl Pass<'_> {
                 batch.put_history(&RowKey::moment(onto, number), Some(encode(&part).into()));
             }
         });
-        // A crash here leaves changes that are listed twice. Each commit is short, since every writer waits for it.
+        // A crash here leaves changes that are listed twice. Each commit is short, since every
+        // writer waits for it.
         for keys in keys.chunks(ROWS_PER_COMMIT) {
             db.commit(|_, batch| {
                 for key in keys {
@@ -78,15 +104,33 @@ impl Pass<'_> {
     }
 
     /// Those of a branch's inodes that its kept moments on either side have.
-    fn still_seen(&self, branch: BranchId, inos: BTreeSet<Ino>, after: Seq, onto: Seq) -> Result<Vec<Change>> {
+    fn still_seen(
+        &self,
+        branch: BranchId,
+        inos: BTreeSet<Ino>,
+        after: Seq,
+        onto: Seq,
+    ) -> Result<Vec<Change>> {
         let view = View::new(&self.db.tables, self.catalog.layers(branch));
-        let Some(later) = self.catalog.first_kept(&view, onto) else { return Ok(Vec::new()) };
-        let sides: Vec<View> =
-            self.catalog.last_kept(&view, after).into_iter().chain([later]).map(|seq| view.at(seq)).collect();
+        let Some(later) = self.catalog.first_kept(&view, onto) else {
+            return Ok(Vec::new());
+        };
+        let sides: Vec<View> = self
+            .catalog
+            .last_kept(&view, after)
+            .into_iter()
+            .chain([later])
+            .map(|seq| view.at(seq))
+            .collect();
         let mut changes = Vec::new();
         for ino in inos {
-            let seen = sides.iter().map(|side| side.get(RowKey::inode(ino))).collect::<Result<Vec<_>>>()?;
-            changes.extend(seen.iter().any(Option::is_some).then_some(Change::Touched(ino)));
+            let seen = sides
+                .iter()
+                .map(|side| side.get(RowKey::inode(ino)))
+                .collect::<Result<Vec<_>>>()?;
+            if seen.iter().any(Option::is_some) {
+                changes.push(Change::Touched(ino));
+            }
         }
         Ok(changes)
     }

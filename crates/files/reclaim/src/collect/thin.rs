@@ -16,7 +16,11 @@ pub struct Lifetimes<'a> {
 
 impl<'a> Lifetimes<'a> {
     pub fn new(tables: &'a Tables, catalog: &'a Catalog) -> Self {
-        Self { tables, catalog, layouts: None }
+        Self {
+            tables,
+            catalog,
+            layouts: None,
+        }
     }
 
     pub fn end_of(&mut self, row: &Swept) -> Result<Seq> {
@@ -24,29 +28,36 @@ impl<'a> Lifetimes<'a> {
             return Ok(row.died);
         }
         let file = (row.key.branch(), row.key.owner());
-        if self.layouts.as_ref().is_none_or(|(known, _)| *known != file) {
+        if self
+            .layouts
+            .as_ref()
+            .is_none_or(|(known, _)| *known != file)
+        {
             let mut ends = HashMap::new();
             // A change to a branch's extents always comes with a row for the inode on that branch.
             for row in self.tables.sweep(&RowKey::inode(file.1).on(file.0)) {
                 let row = row?;
-                if let Some(inode) = row
-                    .inode()?
-                    .filter(|inode| inode.body == Body::Extents && self.catalog.sees(file.0, row.born, row.died))
-                {
+                if let Some(inode) = row.inode()?.filter(|inode| {
+                    inode.body == Body::Extents && self.catalog.sees(file.0, row.born, row.died)
+                }) {
                     let end = ends.entry(inode.layouts).or_default();
                     *end = row.died.max(*end);
                 }
             }
             self.layouts = Some((file, ends));
         }
-        let end = self.layouts.as_ref().and_then(|(_, ends)| ends.get(&row.key.number_at(1)));
+        let end = self
+            .layouts
+            .as_ref()
+            .and_then(|(_, ends)| ends.get(&row.key.number_at(1)));
         Ok(end.map_or(Seq::ZERO, |end| row.died.min(*end)))
     }
 }
 
 impl Pass<'_> {
     pub(super) fn thin_rows(&self) -> Result<()> {
-        let (db, tables) = (self.db, &self.db.tables);
+        let db = self.db;
+        let tables = &self.db.tables;
         let mut lifetimes = Lifetimes::new(tables, &self.catalog);
         for row in tables.sweep(&[]) {
             let row = row?;
@@ -57,7 +68,8 @@ impl Pass<'_> {
                 && !self.catalog.is_draft(branch);
             // Nothing needs any row of a branch that is about to be dropped, however new.
             let is_gone = self.catalog.reach(branch).is_none();
-            let is_dead = is_gone || (is_settled && !self.catalog.sees(branch, row.born, lifetimes.end_of(&row)?));
+            let is_dead = is_gone
+                || (is_settled && !self.catalog.sees(branch, row.born, lifetimes.end_of(&row)?));
             if is_dead {
                 self.collector.branches.get(branch).amend(&row, None)?;
             }

@@ -21,8 +21,8 @@ pub(super) struct Prints {
     inline: HashSet<u64>,
 }
 
-/// Calls `visit` with each fingerprint of a row's content, and whether that is a chunk's. It leaves out the chunks that
-/// the same file has shown before, and all of them without `shown`.
+/// Calls `visit` with each fingerprint of a row's content, and whether that is a chunk's. It leaves
+/// out the chunks that the same file has shown before, and all of them without `shown`.
 fn visit_prints(
     db: &Database,
     row: &Swept,
@@ -33,16 +33,26 @@ fn visit_prints(
         && let (Kind::File, Body::Inline(held)) = (inode.kind, &inode.body)
         && !held.is_empty()
     {
-        visit(u64::from_le_bytes(*blake3::hash(held).as_bytes().first_chunk().expect("a hash is longer")), false);
+        visit(
+            u64::from_le_bytes(
+                *blake3::hash(held)
+                    .as_bytes()
+                    .first_chunk()
+                    .expect("a hash is longer"),
+            ),
+            false,
+        );
     }
     if let Some((extent, shown)) = row.extent()?.zip(shown) {
         // What is damaged can still be forgotten.
         let key = (row.key.branch(), row.key.owner(), extent.stream);
         let _ = shown.visit_rest(key, (extent.offset, extent.bytes), |range| {
-            db.engine.content.visit_chunks(extent.stream, range, &mut |chunk| {
-                visit(chunk.fingerprint, true);
-                Ok(())
-            })
+            db.engine
+                .content
+                .visit_chunks(extent.stream, range, &mut |chunk| {
+                    visit(chunk.fingerprint, true);
+                    Ok(())
+                })
         });
     }
     Ok(())
@@ -50,43 +60,73 @@ fn visit_prints(
 
 impl Prints {
     pub fn of(db: &Database, scope: &Erasure) -> Result<Self> {
-        let (mut prints, limit) = (Self::default(), db.memory_bytes / 16 / PRINT_BYTES);
+        let mut prints = Self::default();
+        let limit = db.memory_bytes / 16 / PRINT_BYTES;
         let mut shown = Visited::new();
         for row in db.tables.sweep(&[]) {
             let row = row?;
             if scope.inodes.contains(&row.key.owner()) {
-                visit_prints(db, &row, (prints.chunks.len() < limit).then_some(&mut shown), &mut |print, is_chunk| {
-                    let set = if is_chunk { &mut prints.chunks } else { &mut prints.inline };
-                    set.extend((set.len() < limit).then_some(print));
-                })?;
+                visit_prints(
+                    db,
+                    &row,
+                    (prints.chunks.len() < limit).then_some(&mut shown),
+                    &mut |print, is_chunk| {
+                        let set = if is_chunk {
+                            &mut prints.chunks
+                        } else {
+                            &mut prints.inline
+                        };
+                        if set.len() < limit {
+                            set.insert(print);
+                        }
+                    },
+                )?;
             }
         }
         Ok(prints)
     }
 
     pub fn remnants(&self, db: &Database, scope: &Erasure) -> Result<Vec<Remnant>> {
-        let (chunks, mut found) = (db.engine.content.still_stored(&self.chunks)?, BTreeSet::<(BranchId, Ino)>::new());
+        let chunks = db.engine.content.still_stored(&self.chunks)?;
+        let mut found = BTreeSet::<(BranchId, Ino)>::new();
         let mut shown = Visited::new();
         for row in db.tables.sweep(&[]) {
-            let (row, mut matches) = (row?, false);
+            let row = row?;
+            let mut matches = false;
             let ino = row.key.owner();
-            visit_prints(db, &row, (!chunks.is_empty()).then_some(&mut shown), &mut |print, is_chunk| {
-                matches |= if is_chunk { &chunks } else { &self.inline }.contains(&print)
-            })?;
+            visit_prints(
+                db,
+                &row,
+                (!chunks.is_empty()).then_some(&mut shown),
+                &mut |print, is_chunk| {
+                    matches |= if is_chunk { &chunks } else { &self.inline }.contains(&print)
+                },
+            )?;
             let is_spared = scope.spared.contains(&ino) && row.inode()?.is_some();
-            if (is_spared || (matches && !scope.inodes.contains(&ino))) && found.len() < REMNANTS_NAMED {
+            if (is_spared || (matches && !scope.inodes.contains(&ino)))
+                && found.len() < REMNANTS_NAMED
+            {
                 found.insert((row.key.branch(), ino));
             }
         }
-        let (mut remnants, live) = (BTreeSet::new(), db.live_views());
+        let mut remnants = BTreeSet::new();
+        let live = db.live_views();
         for (branch, ino) in found {
             let own = db.present_of(branch);
             // A branch may still have what its parent has deleted.
-            let others = if own.linked_inode(ino)?.is_some() { &[][..] } else { &live };
+            let others = if own.linked_inode(ino)?.is_some() {
+                &[][..]
+            } else {
+                &live
+            };
             for view in [&own].into_iter().chain(others) {
-                let (is_present, name) = (view.linked_inode(ino)?.is_some(), db.catalog().name_of(view.branch()));
-                let path =
-                    if is_present || view.branch() == branch { unless(Errno::NOENT, view.path_of(ino))? } else { None };
+                let is_present = view.linked_inode(ino)?.is_some();
+                let name = db.catalog().name_of(view.branch());
+                let path = if is_present || view.branch() == branch {
+                    unless(Errno::NOENT, view.path_of(ino))?
+                } else {
+                    None
+                };
                 // What has no name left cannot be opened.
                 let path = path.filter(|path| !path.ends_with(b"/"));
                 remnants.extend(path.map(|path| Remnant {

@@ -1,7 +1,7 @@
 //! Erasing a path from everything.
 //!
-//! The order is recorded before anything is touched, and each stage can be done twice, so the next writer finishes one
-//! that was cut short.
+//! The order is recorded before anything is touched, and each stage can be done twice, so the next
+//! writer finishes one that was cut short.
 
 mod bases;
 mod copies;
@@ -99,7 +99,12 @@ impl Collector {
         self.db.log().require_writable()?;
         self.branches.settle_all()?;
         self.db.sync()?;
-        let order = Order { branch, path: path.to_vec(), keeps_present, user };
+        let order = Order {
+            branch,
+            path: path.to_vec(),
+            keeps_present,
+            user,
+        };
         let scope = Erasure::find(&self.db, &order, true)?;
         if scope.is_empty() {
             return Err(Errno::NOENT.into());
@@ -118,12 +123,18 @@ impl Collector {
             drop(alone);
             self.purge(progress).map(|unfinished| (scope, unfinished))
         })?;
-        Ok(Forgotten { erased: scope.inodes.len() as u64, copies: prints.remnants(&self.db, &scope)?, unfinished })
+        Ok(Forgotten {
+            erased: scope.inodes.len() as u64,
+            copies: prints.remnants(&self.db, &scope)?,
+            unfinished,
+        })
     }
 
-    /// Finishes an order that was cut short. Without `purges`, only so far that nothing of it can be seen.
+    /// Finishes an order that was cut short. Without `purges`, only so far that nothing of it can
+    /// be seen.
     pub(crate) fn resume_forgetting(&self, purges: bool) -> Result<()> {
-        // This look is made without the lock, which a long collection may hold. It may meet a stage that is half written.
+        // This look is made without the lock, which a long collection may hold. It may meet a stage
+        // that is half written.
         let has_work = match self.stage() {
             Ok(None) => false,
             Ok(Some(Stage::Purging)) => purges && self.db.engine.has_every_store(),
@@ -151,11 +162,16 @@ impl Collector {
             // No row names it any more, so no command can be reading it.
             Some(Stage::Purging) => {}
         }
-        if purges { self.purge(&mut |_, _| {}).map(drop) } else { Ok(()) }
+        if purges {
+            self.purge(&mut |_, _| {}).map(drop)
+        } else {
+            Ok(())
+        }
     }
 
-    /// Waits for the commands that must not see rows vanish. One whose output sits in a pager may never end, and new
-    /// commands queue behind a waiting writer, so this waits in short turns and then gives up.
+    /// Waits for the commands that must not see rows vanish. One whose output sits in a pager may
+    /// never end, and new commands queue behind a waiting writer, so this waits in short turns and
+    /// then gives up.
     fn exclude_readers(&self) -> Result<RwLockWriteGuard<'_, ()>> {
         for _ in 0..READER_TURNS {
             if let Some(alone) = self.db.erasing.try_write_for(READER_TURN) {
@@ -163,29 +179,47 @@ impl Collector {
             }
             require_wanted()?;
         }
-        Err(declined("a search, import, merge or restore is still running", "let it finish or end it, and try again"))
+        Err(declined(
+            "a search, import, merge or restore is still running",
+            "let it finish or end it, and try again",
+        ))
     }
 
     /// Does not rewrite the index again for as long as that cannot finish the work.
     pub fn resume_purging(&self) -> Result<()> {
-        let is_in_vain = self.purge_awaits_stores.load(Ordering::Relaxed) && self.absent_store().is_some();
+        let is_in_vain =
+            self.purge_awaits_stores.load(Ordering::Relaxed) && self.absent_store().is_some();
         self.resume_forgetting(!is_in_vain)
     }
 
     fn absent_store(&self) -> Option<String> {
-        let is_unreached =
-            |store: &annal_log::StoreStatus| !store.answering || store.role == annal_log::StoreRole::Evicted;
-        self.db.log().stores().into_iter().find(is_unreached).map(|store| store.location)
+        let is_unreached = |store: &annal_log::StoreStatus| {
+            !store.answering || store.role == annal_log::StoreRole::Evicted
+        };
+        self.db
+            .log()
+            .stores()
+            .into_iter()
+            .find(is_unreached)
+            .map(|store| store.location)
     }
 
-    /// An order that has failed before it erased anything must not come back later, and take what is newer than it.
+    /// An order that has failed before it erased anything must not come back later, and take what
+    /// is newer than it.
     fn or_cancel<T>(&self, result: Result<T>) -> Result<T> {
         result.inspect_err(|_| _ = self.record_stage(None))
     }
 
     fn stage(&self) -> Result<Option<Stage>> {
-        let parts = self.db.tables.present.scan_prefix(&RowKey::new(Table::Forgetting), RowKey::prefix_bytes(0));
-        let bytes = parts.map(|row| Ok(row?.value)).collect::<Result<Vec<_>>>()?.concat();
+        let parts = self
+            .db
+            .tables
+            .present
+            .scan_prefix(&RowKey::new(Table::Forgetting), RowKey::prefix_bytes(0));
+        let bytes = parts
+            .map(|row| Ok(row?.value))
+            .collect::<Result<Vec<_>>>()?
+            .concat();
         Ok((!bytes.is_empty()).then(|| decode(&bytes)).transpose()?)
     }
 
@@ -211,7 +245,8 @@ impl Collector {
 
     /// Returns why the stores may still hold something.
     fn purge(&self, progress: Progress) -> Result<Option<String>> {
-        let (engine, mut left) = (&self.db.engine, None);
+        let engine = &self.db.engine;
+        let mut left = None;
         engine.log.recall_stores();
         self.purge_awaits_stores.store(false, Ordering::Relaxed);
         for _ in 0..PURGE_ATTEMPTS {
@@ -222,11 +257,18 @@ impl Collector {
             }
         }
         engine.purge_index()?;
-        self.purge_awaits_stores.store(left.is_none(), Ordering::Relaxed);
+        self.purge_awaits_stores
+            .store(left.is_none(), Ordering::Relaxed);
         // A store that was away may still have what was deleted meanwhile, and so may a copy.
         left = left.or(engine.catch_up(&mut |_, _| {}).err());
-        left = left.or(engine.log.has_trailing_copy().then(|| engine.ship(progress).err()).flatten());
-        let absent = self.absent_store().map(|location| format!("store {location} is absent"));
+        left = left.or(engine
+            .log
+            .has_trailing_copy()
+            .then(|| engine.ship(progress).err())
+            .flatten());
+        let absent = self
+            .absent_store()
+            .map(|location| format!("store {location} is absent"));
         let unfinished = absent.or(left.map(|error| error.to_string()));
         if unfinished.is_none() {
             self.record_stage(None)?;

@@ -1,7 +1,8 @@
 //! Working out what belongs to a path.
 //!
-//! That is every inode that has been at the path or below it, and that ended up there or under an earlier name of the
-//! path. One that went on to live elsewhere is *spared*: it loses only the time that it spent here.
+//! That is every inode that has been at the path or below it, and that ended up there or under an
+//! earlier name of the path. One that went on to live elsewhere is *spared*: it loses only the time
+//! that it spent here.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -10,7 +11,8 @@ use annal_fs::{Errno, Kind};
 use annal_history::Lineages;
 use annal_log::codec::decode;
 use annal_rows::{
-    BranchId, Database, Entry, Event, Ino, NOW, Name, ROOT, Result, RowKey, Seq, Table, View, path, unless,
+    BranchId, Database, Entry, Event, Ino, NOW, Name, ROOT, Result, RowKey, Seq, Table, View, path,
+    unless,
 };
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +29,11 @@ pub(super) struct Home {
 
 impl Home {
     fn covers(&self, view: &View, path: &[u8]) -> bool {
-        let has_left = |(branch, seq)| view.layers.iter().any(|layer| layer.branch == branch && layer.until >= seq);
+        let has_left = |(branch, seq)| {
+            view.layers
+                .iter()
+                .any(|layer| layer.branch == branch && layer.until >= seq)
+        };
         path::below(path, &self.path).is_some() && !self.left.is_some_and(has_left)
     }
 }
@@ -58,14 +64,25 @@ impl Erasure {
         let views = catalog
             .branches
             .keys()
-            .map(|id| (View::new(&db.tables, catalog.layers(*id)), catalog.is_live(*id)))
+            .map(|id| {
+                (
+                    View::new(&db.tables, catalog.layers(*id)),
+                    catalog.is_live(*id),
+                )
+            })
             .collect();
         drop(catalog);
         let mut finder = Finder {
             db,
             order,
             views,
-            scope: Self { homes: vec![Home { path: order.path.clone(), left: None }], ..Self::default() },
+            scope: Self {
+                homes: vec![Home {
+                    path: order.path.clone(),
+                    left: None,
+                }],
+                ..Self::default()
+            },
             takes_present,
         };
         let mut waiting: Vec<(Ino, Kind)> = finder.roots()?.into_iter().collect();
@@ -74,7 +91,12 @@ impl Erasure {
                 continue;
             }
             let belongs = ino == ROOT || finder.ended_at_home(ino)?;
-            if belongs { &mut finder.scope.inodes } else { &mut finder.scope.spared }.insert(ino);
+            if belongs {
+                &mut finder.scope.inodes
+            } else {
+                &mut finder.scope.spared
+            }
+            .insert(ino);
             if kind == Kind::Folder {
                 waiting.extend(finder.ever_in(ino, belongs)?);
             }
@@ -89,14 +111,20 @@ impl Erasure {
     /// Whether a name was at the path or below it, at some time in a range.
     pub fn has_name(&self, folder: Ino, name: &[u8], when: Range<Seq>) -> bool {
         let is_it = |(own, during): &(Name, Range<Seq>)| {
-            own.folder == folder && own.name == name && during.start < when.end && when.start < during.end
+            own.folder == folder
+                && own.name == name
+                && during.start < when.end
+                && when.start < during.end
         };
         self.inodes.contains(&folder) || self.names.iter().any(is_it)
     }
 
     pub fn has_path(&self, path: &[u8]) -> bool {
         path == self.homes[0].path
-            || self.homes.iter().any(|home| path::below(path, &home.path).is_some_and(|rest| !rest.is_empty()))
+            || self
+                .homes
+                .iter()
+                .any(|home| path::below(path, &home.path).is_some_and(|rest| !rest.is_empty()))
     }
 }
 
@@ -109,7 +137,10 @@ impl Finder<'_> {
         let mut roots = BTreeMap::new();
         for (view, _) in &self.views {
             roots.extend(
-                view.lineage(&self.order.path)?.versions.iter().map(|version| (version.save.ino, version.save.kind)),
+                view.lineage(&self.order.path)?
+                    .versions
+                    .iter()
+                    .map(|version| (version.save.ino, version.save.kind)),
             );
             // What another branch has renamed to the path is, on this one, some other file.
             if view.branch() == self.order.branch {
@@ -118,11 +149,18 @@ impl Finder<'_> {
             for tenure in &view.lineage(parent)?.tenures {
                 let found = (Name::new(tenure.ino, name), tenure.from..tenure.until);
                 // Where history is off there are no versions, and only rows.
-                for row in self.db.tables.sweep(&view.tables.name_key(Table::Entry, tenure.ino, name).on(view.branch()))
-                {
+                for row in self.db.tables.sweep(
+                    &view
+                        .tables
+                        .name_key(Table::Entry, tenure.ino, name)
+                        .on(view.branch()),
+                ) {
                     let row = row?;
-                    if !row.payload.is_empty() && row.born < tenure.until && tenure.from < row.died {
-                        roots.extend([decode(&row.payload).map(|entry: Entry| (entry.ino, entry.kind))?]);
+                    if !row.payload.is_empty() && row.born < tenure.until && tenure.from < row.died
+                    {
+                        roots.extend([
+                            decode(&row.payload).map(|entry: Entry| (entry.ino, entry.kind))?
+                        ]);
                     }
                 }
                 if !self.scope.names.contains(&found) {
@@ -133,29 +171,44 @@ impl Finder<'_> {
         Ok(roots)
     }
 
-    /// What a folder has held. If it is spared, only what has left it, since the rest has gone on with it.
+    /// What a folder has held. If it is spared, only what has left it, since the rest has gone on
+    /// with it.
     fn ever_in(&self, folder: Ino, all: bool) -> Result<BTreeMap<Ino, Kind>> {
-        let (tables, mut inside) = (&self.db.tables, BTreeMap::new());
+        let tables = &self.db.tables;
+        let mut inside = BTreeMap::new();
         for (view, _) in &self.views {
             let start = |table| RowKey::new(table).on(view.branch()).number(folder);
             for row in tables.sweep(&start(Table::Entry)) {
                 let row = row?;
                 if !row.payload.is_empty() && (all || row.died != NOW) {
-                    inside.extend([decode(&row.payload).map(|entry: Entry| (entry.ino, entry.kind))?]);
+                    inside.extend([
+                        decode(&row.payload).map(|entry: Entry| (entry.ino, entry.kind))?
+                    ]);
                 }
             }
-            for row in tables.history.scan_prefix(&start(Table::Event), RowKey::prefix_bytes(1)).filter(|_| all) {
-                inside.extend(decode::<Event>(&row?.value)?.save().map(|save| (save.ino, save.kind)));
+            for row in tables
+                .history
+                .scan_prefix(&start(Table::Event), RowKey::prefix_bytes(1))
+                .filter(|_| all)
+            {
+                inside.extend(
+                    decode::<Event>(&row?.value)?
+                        .save()
+                        .map(|save| (save.ino, save.kind)),
+                );
             }
         }
         if !all {
-            let belonging = inside.into_iter().map(|(ino, kind)| Ok(self.ended_at_home(ino)?.then_some((ino, kind))));
+            let belonging = inside
+                .into_iter()
+                .map(|(ino, kind)| Ok(self.ended_at_home(ino)?.then_some((ino, kind))));
             return belonging.filter_map(Result::transpose).collect();
         }
         Ok(inside)
     }
 
-    /// Whether, on every branch, the last names that it had are at the path or at an earlier name of it.
+    /// Whether, on every branch, the last names that it had are at the path or at an earlier name
+    /// of it.
     fn ended_at_home(&self, ino: Ino) -> Result<bool> {
         for (view, is_live) in &self.views {
             // Where a base has it says nothing of where it ended up.
@@ -163,21 +216,32 @@ impl Finder<'_> {
                 continue;
             }
             let is_linked = *is_live && view.linked_inode(ino)?.is_some();
-            let last = if is_linked { Some(view.clone()) } else { self.last_view(view, ino)? };
-            let Some((inode, then)) =
-                last.map_or(Ok(None), |then| then.find_inode(ino).map(|inode| inode.zip(Some(then))))?
+            let last = if is_linked {
+                Some(view.clone())
+            } else {
+                self.last_view(view, ino)?
+            };
+            let Some((inode, then)) = last.map_or(Ok(None), |then| {
+                then.find_inode(ino).map(|inode| inode.zip(Some(then)))
+            })?
             else {
                 continue;
             };
             let names = if inode.links > 0 {
-                self.db.read(&then, |then| then.names(ino, &inode).collect())?
+                self.db
+                    .read(&then, |then| then.names(ino, &inode).collect())?
             } else {
                 vec![inode.home]
             };
             for name in names {
                 let path = unless(Errno::NOENT, then.path_to(&name))?;
                 if (is_linked && !self.takes_present)
-                    || path.is_some_and(|path| self.scope.homes.iter().all(|home| !home.covers(&then, &path)))
+                    || path.is_some_and(|path| {
+                        self.scope
+                            .homes
+                            .iter()
+                            .all(|home| !home.covers(&then, &path))
+                    })
                 {
                     return Ok(false);
                 }
@@ -194,15 +258,21 @@ impl Finder<'_> {
             last = last.max((!row.payload.is_empty()).then_some((row.born, row.died)));
         }
         let kept = |(born, died): (Seq, Seq)| {
-            self.db.catalog().last_kept(view, died - 1).filter(|seq| *seq >= born).unwrap_or(born)
+            self.db
+                .catalog()
+                .last_kept(view, died - 1)
+                .filter(|seq| *seq >= born)
+                .unwrap_or(born)
         };
         Ok(last.map(kept).map(|seq| view.at(seq)))
     }
 }
 
-/// Follows the renames that brought a path's history to it: its own, and those of the folders above it.
+/// Follows the renames that brought a path's history to it: its own, and those of the folders above
+/// it.
 fn add_earlier_homes(view: &View, path: &[u8], homes: &mut Vec<Home>) -> Result<()> {
-    let (mut waiting, mut found) = (vec![(path.to_vec(), NOW)], BTreeSet::new());
+    let mut waiting = vec![(path.to_vec(), NOW)];
+    let mut found = BTreeSet::new();
     while let Some((path, until)) = waiting.pop() {
         for end in (1..=path.len()).filter(|end| path.get(*end).is_none_or(|byte| *byte == b'/')) {
             let lineage = view.at(until).lineage(&path[..end])?;
@@ -211,14 +281,21 @@ fn add_earlier_homes(view: &View, path: &[u8], homes: &mut Vec<Home>) -> Result<
                 .iter()
                 .filter(|_| end < path.len())
                 .filter_map(|tenure| Some((tenure.source.clone()?, tenure.from)));
-            for (source, seq) in
-                lineage.continues.iter().map(|(source, counted)| (source.clone(), counted.end)).chain(brought)
+            for (source, seq) in lineage
+                .continues
+                .iter()
+                .map(|(source, counted)| (source.clone(), counted.end))
+                .chain(brought)
             {
-                let home =
-                    Home { path: [&source, &path[end..]].concat(), left: Some((view.at(seq).top().branch, seq)) };
+                let home = Home {
+                    path: [&source, &path[end..]].concat(),
+                    left: Some((view.at(seq).top().branch, seq)),
+                };
                 if found.insert((home.path.clone(), seq)) {
                     waiting.push((home.path.clone(), seq - 1));
-                    homes.extend((!homes.contains(&home)).then_some(home));
+                    if !homes.contains(&home) {
+                        homes.push(home);
+                    }
                 }
             }
         }

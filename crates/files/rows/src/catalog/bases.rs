@@ -1,8 +1,9 @@
 //! What is remembered about the bases of merges.
 //!
-//! A base is usually a moment that both branches have. Where no moment has just what both share, because a merge left
-//! something out or was undone, or because part of the moment was forgotten, the base is a tree on a hidden branch.
-//! Keeping a base for each path was rejected: a merge follows inodes through renames, and needs one whole tree.
+//! A base is usually a moment that both branches have. Where no moment has just what both share,
+//! because a merge left something out or was undone, or because part of the moment was forgotten,
+//! the base is a tree on a hidden branch. Keeping a base for each path was rejected: a merge
+//! follows inodes through renames, and needs one whole tree.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,8 @@ use super::{BranchState, Catalog, CatalogEdit, Hold};
 use crate::transaction::exactly;
 use crate::{BranchId, Database, Result, RowKey, Seq, Table, View};
 
-/// After this many later merges, one can still be undone, but what it brought then counts as merged.
+/// After this many later merges, one can still be undone, but what it brought then counts as
+/// merged.
 const ADVANCES_KEPT: usize = 1000;
 
 /// A moment of a branch.
@@ -26,7 +28,8 @@ pub struct Bases {
     pub advances: Vec<Advance>,
 }
 
-/// How a transaction on `target` moved the base that it shares with `source`. Undoing it moves the base back.
+/// How a transaction on `target` moved the base that it shares with `source`. Undoing it moves the
+/// base back.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Advance {
     pub target: BranchId,
@@ -39,7 +42,9 @@ pub struct Advance {
 impl Catalog {
     /// Whether a branch only holds bases.
     pub fn is_hidden_base(&self, branch: BranchId) -> bool {
-        self.branches.get(&branch).is_some_and(|branch| matches!(branch.state, BranchState::Base { .. }))
+        self.branches
+            .get(&branch)
+            .is_some_and(|branch| matches!(branch.state, BranchState::Base { .. }))
     }
 
     /// The moment that has the rows of a base.
@@ -49,14 +54,19 @@ impl Catalog {
 
     /// A transaction can be undone while both branches live and the moment before it is kept.
     pub(super) fn is_reversible(&self, advance: &Advance) -> bool {
-        advance.at > self.kept.horizon && self.is_live(advance.target) && self.is_live(advance.source)
+        advance.at > self.kept.horizon
+            && self.is_live(advance.target)
+            && self.is_live(advance.source)
     }
 }
 
 impl CatalogEdit<'_> {
     pub fn change_bases(&mut self, change: impl FnOnce(&mut Bases)) {
         change(&mut self.catalog.bases);
-        self.batch.put_present(&RowKey::new(Table::Bases), Some(exactly(&self.catalog.bases)));
+        self.batch.put_present(
+            &RowKey::new(Table::Bases),
+            Some(exactly(&self.catalog.bases)),
+        );
     }
 
     /// Both of its bases must be held.
@@ -79,8 +89,11 @@ impl CatalogEdit<'_> {
     pub(super) fn drop_unused_bases(&mut self) {
         let mut used = self.bases.clone();
         used.advances.retain(|advance| self.is_reversible(advance));
-        used.stand_ins.retain(|base, _| self.pins.bases.contains(base));
-        if used.advances.len() + used.stand_ins.len() < self.bases.advances.len() + self.bases.stand_ins.len() {
+        used.stand_ins
+            .retain(|base, _| self.pins.bases.contains(base));
+        if used.advances.len() + used.stand_ins.len()
+            < self.bases.advances.len() + self.bases.stand_ins.len()
+        {
             self.change_bases(|bases| *bases = used);
             self.note_garbage();
         }
@@ -104,7 +117,8 @@ impl Catalog {
                 shared.push((branch, seq.min(*other_seq)));
             }
         }
-        // A real moment with the number of a hidden base is the later one, since it was taken after that was made.
+        // A real moment with the number of a hidden base is the later one, since it was taken after
+        // that was made.
         shared.sort_by_key(|(branch, seq)| (*seq, !self.is_hidden_base(*branch)));
         shared
     }
@@ -112,20 +126,32 @@ impl Catalog {
     /// Whether a base is known to have the changes of another moment that `sides` share.
     fn covers(&self, (branch, until): Pin, (other, seq): Pin, sides: [BranchId; 2]) -> bool {
         let layers = self.layers(branch);
-        if layers.iter().any(|layer| layer.branch == other && layer.until.min(until) >= seq.min(until)) {
+        if layers
+            .iter()
+            .any(|layer| layer.branch == other && layer.until.min(until) >= seq.min(until))
+        {
             return true;
         }
         // A hidden base has what the moment that it started from has.
         for layer in layers.iter() {
             let until = layer.until.min(until);
-            let merged_by = |side: BranchId, branch| self.branches.get(&side)?.merged.get(&branch).copied();
-            if merged_by(layer.branch, other).is_some_and(|(merged, at)| merged >= seq && at <= until) {
+            let merged_by =
+                |side: BranchId, branch| self.branches.get(&side)?.merged.get(&branch).copied();
+            if merged_by(layer.branch, other)
+                .is_some_and(|(merged, at)| merged >= seq && at <= until)
+            {
                 return true;
             }
             for side in sides {
-                let Some((_, at)) = merged_by(side, other) else { continue };
-                let came_together = merged_by(side, layer.branch).is_some_and(|(_, same)| same == at);
-                let descends = self.layers(side).iter().any(|own| own.branch == layer.branch);
+                let Some((_, at)) = merged_by(side, other) else {
+                    continue;
+                };
+                let came_together =
+                    merged_by(side, layer.branch).is_some_and(|(_, same)| same == at);
+                let descends = self
+                    .layers(side)
+                    .iter()
+                    .any(|own| own.branch == layer.branch);
                 if came_together || (descends && at <= until) {
                     return true;
                 }
@@ -151,19 +177,27 @@ impl Catalog {
 impl Database {
     pub fn hold_base(&self, pin: Pin) -> Result<Base> {
         let view_of = |(branch, seq): Pin| self.present_of(branch).at(seq);
-        // A stand-in lasts only while its base is pinned, so it is looked up and held in that order.
+        // A stand-in lasts only while its base is pinned, so it is looked up and held in that
+        // order.
         let own = self.hold(&view_of(pin))?;
         let rows = self.catalog().rows_of_base(pin);
         let view = view_of(rows);
         let held = self.hold(&view)?;
-        Ok(Base { pin, view, _held: [own, held] })
+        Ok(Base {
+            pin,
+            view,
+            _held: [own, held],
+        })
     }
 
-    /// The newest moment whose changes both branches have, and those whose changes both have and it may lack.
+    /// The newest moment whose changes both branches have, and those whose changes both have and it
+    /// may lack.
     pub fn merge_bases(&self, ours: BranchId, theirs: BranchId) -> Result<(Base, Vec<Pin>)> {
         let catalog = self.catalog();
         let mut shared = catalog.shared_moments(ours, theirs);
-        shared.retain(|(branch, seq)| catalog.is_kept(&View::new(&self.tables, catalog.layers(*branch)).at(*seq)));
+        shared.retain(|(branch, seq)| {
+            catalog.is_kept(&View::new(&self.tables, catalog.layers(*branch)).at(*seq))
+        });
         // There is none only if a branch has just been deleted.
         let newest = shared.pop().ok_or(annal_fs::Errno::STALE)?;
         shared.retain(|other| !catalog.covers(newest, *other, [ours, theirs]));

@@ -1,6 +1,8 @@
-//! Which moments exist: all from the horizon on, the points that retention picked before it, and those that are pinned.
+//! Which moments exist: all from the horizon on, the points that retention picked before it, and
+//! those that are pinned.
 //!
-//! The set only shrinks, apart from new moments. So whatever has been found to be kept, and is then held, is whole.
+//! The set only shrinks, apart from new moments. So whatever has been found to be kept, and is then
+//! held, is whole.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -46,13 +48,14 @@ pub struct Kept {
     /// A time at which the clock was trusted. It is renewed hourly.
     pub seen: WallNanos,
     pub doubt: Option<Doubt>,
-    /// Moments after the first number and up to the second were made by a wrong clock. They age from the given time.
+    /// Moments after the first number and up to the second were made by a wrong clock. They age
+    /// from the given time.
     pub redated: Vec<(Seq, Seq, WallNanos)>,
 }
 
 impl Kept {
-    /// The latest time that has surely come, by which things may expire. `None` if the clock has gone back, so that
-    /// even the earlier times may have been wrong.
+    /// The latest time that has surely come, by which things may expire. `None` if the clock has
+    /// gone back, so that even the earlier times may have been wrong.
     pub fn trusted_time(&self, clock: WallNanos) -> Option<WallNanos> {
         match self.doubt {
             None => Some(clock),
@@ -85,37 +88,66 @@ impl Pins {
         };
         let held = || self.held.range(range.clone()).map(|(pin, _)| pin);
         [
-            ends(self.lasting.range(range.clone()).next(), self.lasting.range(range.clone()).next_back()),
+            ends(
+                self.lasting.range(range.clone()).next(),
+                self.lasting.range(range.clone()).next_back(),
+            ),
             ends(held().next(), held().next_back()),
         ]
     }
 
     fn first(&self, branch: BranchId, from: Seq, to: Seq) -> Option<Seq> {
-        self.within(branch, from, to).into_iter().flatten().map(|(first, _)| first).min()
+        self.within(branch, from, to)
+            .into_iter()
+            .flatten()
+            .map(|(first, _)| first)
+            .min()
     }
 
     pub fn last(&self, branch: BranchId, to: Seq) -> Option<Seq> {
-        self.within(branch, Seq::ZERO, to).into_iter().flatten().map(|(_, last)| last).max()
+        self.within(branch, Seq::ZERO, to)
+            .into_iter()
+            .flatten()
+            .map(|(_, last)| last)
+            .max()
     }
 
     /// Of all branches.
     pub fn all(&self) -> impl Iterator<Item = Seq> {
-        self.lasting.iter().chain(self.held.keys()).map(|(_, seq)| *seq)
+        self.lasting
+            .iter()
+            .chain(self.held.keys())
+            .map(|(_, seq)| *seq)
     }
 }
 
 impl Catalog {
     /// The last moment that matters on a branch. One that is newer than this catalog is live.
     pub fn reach(&self, branch: BranchId) -> Option<Seq> {
-        if self.is_live(branch) || branch > self.settings.last_branch { Some(NOW) } else { self.pins.last(branch, NOW) }
+        if self.is_live(branch) || branch > self.settings.last_branch {
+            Some(NOW)
+        } else {
+            self.pins.last(branch, NOW)
+        }
     }
 
     /// The first kept moment of a branch's own timeline from `from` up to `to`.
     fn first_on(&self, branch: BranchId, from: Seq, to: Seq) -> Option<Seq> {
-        let (to, points) = (to.min(self.reach(branch)?), &self.kept.points);
-        let point = points.get(points.partition_point(|point| point.seq < from)).map(|point| point.seq);
-        let candidates = [point, Some(from.max(self.kept.horizon)), self.pins.first(branch, from, to)];
-        candidates.into_iter().flatten().min().filter(|seq| *seq <= to)
+        let to = to.min(self.reach(branch)?);
+        let points = &self.kept.points;
+        let point = points
+            .get(points.partition_point(|point| point.seq < from))
+            .map(|point| point.seq);
+        let candidates = [
+            point,
+            Some(from.max(self.kept.horizon)),
+            self.pins.first(branch, from, to),
+        ];
+        candidates
+            .into_iter()
+            .flatten()
+            .min()
+            .filter(|seq| *seq <= to)
     }
 
     /// Whether a kept moment sees a row of a branch.
@@ -125,34 +157,62 @@ impl Catalog {
 
     /// Whether a snapshot sees it.
     pub fn snapshot_sees(&self, branch: BranchId, born: Seq, died: Seq) -> bool {
-        born < died && self.whole.range((branch, born)..(branch, died)).next().is_some()
+        born < died
+            && self
+                .whole
+                .range((branch, born)..(branch, died))
+                .next()
+                .is_some()
     }
 
     /// Whether the start of a branch or the base of a merge does, or else a snapshot.
     pub fn pin_sees(&self, branch: BranchId, born: Seq, died: Seq) -> bool {
-        born < died && self.pins.lasting.range((branch, born)..(branch, died)).next().is_some()
+        born < died
+            && self
+                .pins
+                .lasting
+                .range((branch, born)..(branch, died))
+                .next()
+                .is_some()
     }
 
     /// Each layer of a view, with the first moment that is on its timeline.
     fn spans(view: &View) -> impl Iterator<Item = (Layer, Seq)> {
-        view.layers
-            .iter()
-            .enumerate()
-            .map(|(at, layer)| (*layer, view.layers.get(at + 1).map_or(Seq::ZERO, |older| older.until + 1)))
+        view.layers.iter().enumerate().map(|(at, layer)| {
+            (
+                *layer,
+                view.layers
+                    .get(at + 1)
+                    .map_or(Seq::ZERO, |older| older.until + 1),
+            )
+        })
     }
 
     /// The first kept moment of a view's past, from `seq` on.
     pub fn first_kept(&self, view: &View, seq: Seq) -> Option<Seq> {
-        Self::spans(view).filter_map(|(layer, start)| self.first_on(layer.branch, seq.max(start), layer.until)).min()
+        Self::spans(view)
+            .filter_map(|(layer, start)| self.first_on(layer.branch, seq.max(start), layer.until))
+            .min()
     }
 
     /// The last kept moment of a view's past, up to `seq`.
     pub fn last_kept(&self, view: &View, seq: Seq) -> Option<Seq> {
         let last_on = |(layer, start): (Layer, Seq)| {
-            let (to, points) = (seq.min(layer.until).min(self.reach(layer.branch)?), &self.kept.points);
-            let point = points[..points.partition_point(|point| point.seq <= to)].last().map(|point| point.seq);
-            let candidates = [point, Some(to).filter(|to| *to >= self.kept.horizon), self.pins.last(layer.branch, to)];
-            candidates.into_iter().flatten().max().filter(|seq| *seq >= start)
+            let to = seq.min(layer.until).min(self.reach(layer.branch)?);
+            let points = &self.kept.points;
+            let point = points[..points.partition_point(|point| point.seq <= to)]
+                .last()
+                .map(|point| point.seq);
+            let candidates = [
+                point,
+                Some(to).filter(|to| *to >= self.kept.horizon),
+                self.pins.last(layer.branch, to),
+            ];
+            candidates
+                .into_iter()
+                .flatten()
+                .max()
+                .filter(|seq| *seq >= start)
         };
         Self::spans(view).filter_map(last_on).max()
     }
@@ -182,11 +242,14 @@ impl Drop for Hold {
 }
 
 impl Database {
-    /// The time from which a lifetime that starts now is counted. With a clock that is behind, it would be over as soon
-    /// as that is put right.
+    /// The time from which a lifetime that starts now is counted. With a clock that is behind, it
+    /// would be over as soon as that is put right.
     pub fn latest_likely_time(&self) -> WallNanos {
         let now = self.env().wall();
-        self.catalog().kept.doubt.map_or(now, |doubt| doubt.expected.max(now))
+        self.catalog()
+            .kept
+            .doubt
+            .map_or(now, |doubt| doubt.expected.max(now))
     }
 
     /// Fails with `ESTALE` if the moment has been thinned.
@@ -198,30 +261,48 @@ impl Database {
         // The present needs no pin, and a writer elsewhere would not know of one.
         let is_pinned = |layer: &&Layer| layer.until != NOW && !self.log().is_follower();
         let layers: Arc<[Layer]> = view.layers.iter().filter(is_pinned).copied().collect();
-        layers.iter().for_each(|layer| *catalog.pins.held.entry((layer.branch, layer.until)).or_default() += 1);
-        Ok(Hold { catalog: self.catalog.clone(), layers })
+        for layer in layers.iter() {
+            *catalog
+                .pins
+                .held
+                .entry((layer.branch, layer.until))
+                .or_default() += 1;
+        }
+        Ok(Hold {
+            catalog: self.catalog.clone(),
+            layers,
+        })
     }
 
-    /// A view that stays as it is. For the present, that is this instant with all that has been written.
+    /// A view that stays as it is. For the present, that is this instant with all that has been
+    /// written.
     pub fn freeze(&self, view: &View) -> Result<(View, Hold)> {
         if view.until() != NOW {
             return Ok((view.clone(), self.hold(view)?));
         }
-        // Where history is off, the next transaction keeps what it replaces only if it finds the hold.
+        // Where history is off, the next transaction keeps what it replaces only if it finds the
+        // hold.
         self.read_ledger(|ledger| {
-            let frozen = view.at(ledger.seal().min(view.latch.ceiling())).with_wholeness(true);
+            let frozen = view
+                .at(ledger.close_moment().min(view.latch.ceiling()))
+                .with_wholeness(true);
             let hold = self.hold(&frozen)?;
             Ok((frozen, hold))
         })
     }
 
-    /// Whether a view that was whole when it was made may since have lost what is where history is off.
+    /// Whether a view that was whole when it was made may since have lost what is where history is
+    /// off.
     pub fn may_have_lost_gaps(&self, view: &View) -> bool {
         let unnamed = self.view_at(&view.with_wholeness(false), view.until());
         view.is_whole && view.until() != NOW && unnamed.may_have_gaps()
     }
 
     pub fn require_kept(&self, view: &View) -> Result<()> {
-        if self.catalog().is_kept(view) { Ok(()) } else { Err(Errno::STALE.into()) }
+        if self.catalog().is_kept(view) {
+            Ok(())
+        } else {
+            Err(Errno::STALE.into())
+        }
     }
 }

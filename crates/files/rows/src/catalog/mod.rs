@@ -13,11 +13,13 @@ use std::sync::Arc;
 
 use annal_env::WallNanos;
 use annal_log::codec::decode;
+use annal_matcher::{Matcher, Syntax};
 use serde::{Deserialize, Serialize};
 
 use crate::transaction::exactly;
 use crate::{
-    BranchId, Database, Ino, Layer, Ledger, MAIN, NOW, Result, RowKey, Seq, Table, Tables, View, declined, format1,
+    BranchId, Database, Ino, Layer, Ledger, MAIN, NOW, Result, RowKey, Seq, Table, Tables, View,
+    declined, format1,
 };
 
 pub use bases::{Advance, Base, Bases, Pin};
@@ -34,7 +36,8 @@ pub enum BranchState {
     Draft,
     /// Its rows stay while a snapshot or another branch needs them.
     Deleted,
-    /// It only holds bases of merges, the last of which was made at `newest`. Its rows stay while those are needed.
+    /// It only holds bases of merges, the last of which was made at `newest`. Its rows stay while
+    /// those are needed.
     Base {
         newest: Seq,
     },
@@ -53,7 +56,8 @@ pub struct BranchRecord {
     pub parent: Option<(BranchId, Seq)>,
     pub created: WallNanos,
     pub expires: Option<WallNanos>,
-    /// For each other branch whose changes have reached it by a merge: up to which moment, and at which.
+    /// For each other branch whose changes have reached it by a merge: up to which moment, and at
+    /// which.
     pub merged: BTreeMap<BranchId, (Seq, Seq)>,
 }
 
@@ -85,13 +89,22 @@ pub struct Catalog {
     pub pins: Pins,
     /// The moments of snapshots, which also have what lies where history is off.
     whole: BTreeSet<(BranchId, Seq)>,
-    pub off_globs: Vec<(Ino, globset::GlobMatcher)>,
+    pub off_globs: Vec<(Ino, Arc<Matcher>)>,
+}
+
+/// For the names of folders that have their history off.
+pub fn compile_glob(glob: &str) -> Option<Matcher> {
+    Matcher::of_globs(Syntax::Glob, vec![glob.into()]).ok()
 }
 
 impl Catalog {
     /// Keeps what is held.
     pub(crate) fn reload(&mut self, tables: &Tables, is_format_1: bool) -> annal_log::Result<()> {
-        let rows = |table| tables.present.scan_prefix(&RowKey::new(table), RowKey::prefix_bytes(0));
+        let rows = |table| {
+            tables
+                .present
+                .scan_prefix(&RowKey::new(table), RowKey::prefix_bytes(0))
+        };
         let main = BranchRecord {
             state: BranchState::Named("main".into()),
             parent: None,
@@ -99,17 +112,25 @@ impl Catalog {
             expires: None,
             merged: BTreeMap::new(),
         };
-        let (mut branches, mut snapshots) = (BTreeMap::from([(MAIN, main)]), BTreeMap::new());
+        let mut branches = BTreeMap::from([(MAIN, main)]);
+        let mut snapshots = BTreeMap::new();
         for row in rows(Table::Branch) {
             let row = row?;
-            branches.insert(BranchId(RowKey(row.key).number_at(0) as u32), decode(&row.value)?);
+            branches.insert(
+                BranchId(RowKey(row.key).number_at(0) as u32),
+                decode(&row.value)?,
+            );
         }
         for row in rows(Table::Snapshot) {
             let row = row?;
-            snapshots.insert(String::from_utf8_lossy(RowKey(row.key).name_after(0)).into(), decode(&row.value)?);
+            snapshots.insert(
+                String::from_utf8_lossy(RowKey(row.key).name_after(0)).into(),
+                decode(&row.value)?,
+            );
         }
         let single = |table| tables.present.get(&RowKey::new(table));
-        self.settings = single(Table::Settings)?.map_or(Ok(Settings::default()), |row| decode(&row))?;
+        self.settings =
+            single(Table::Settings)?.map_or(Ok(Settings::default()), |row| decode(&row))?;
         self.roster = match single(Table::Team)? {
             Some(row) if is_format_1 => Arc::new(format1::roster(&row)?),
             Some(row) => decode(&row)?,
@@ -117,27 +138,48 @@ impl Catalog {
         };
         self.kept = single(Table::Kept)?.map_or(Ok(Kept::default()), |row| decode(&row))?;
         self.bases = single(Table::Bases)?.map_or(Ok(Bases::default()), |row| decode(&row))?;
-        if branches.iter().any(|(id, branch)| branch.parent.is_some_and(|(parent, _)| parent >= *id)) {
-            return Err(annal_log::Error::Damaged("a branch is older than its parent".into()));
+        if branches
+            .iter()
+            .any(|(id, branch)| branch.parent.is_some_and(|(parent, _)| parent >= *id))
+        {
+            return Err(annal_log::Error::Damaged(
+                "a branch is older than its parent".into(),
+            ));
         }
         if !self.roster.is_sound() {
-            return Err(annal_log::Error::Damaged("the list of users and shares contradicts itself".into()));
+            return Err(annal_log::Error::Damaged(
+                "the list of users and shares contradicts itself".into(),
+            ));
         }
-        (self.branches, self.snapshots) = (branches, snapshots);
+        self.branches = branches;
+        self.snapshots = snapshots;
         self.derive();
         Ok(())
     }
 
     /// Works out what follows from the rows.
     fn derive(&mut self) {
-        self.whole = self.snapshots.values().map(|snapshot| (snapshot.branch, snapshot.seq)).collect();
+        self.whole = self
+            .snapshots
+            .values()
+            .map(|snapshot| (snapshot.branch, snapshot.seq))
+            .collect();
         let live = || self.branches.iter().filter(|(_, branch)| branch.is_live());
         // A merge's base matters only while two live branches have that branch's changes.
         let mut sharers: BTreeMap<BranchId, usize> = BTreeMap::new();
-        live().flat_map(|(id, _)| self.includes(*id).into_keys()).for_each(|id| *sharers.entry(id).or_default() += 1);
-        let merged = live().flat_map(|(_, branch)| &branch.merged).filter(|(id, _)| sharers[id] > 1);
+        for id in live().flat_map(|(id, _)| self.includes(*id).into_keys()) {
+            *sharers.entry(id).or_default() += 1;
+        }
+        let merged = live()
+            .flat_map(|(_, branch)| &branch.merged)
+            .filter(|(id, _)| sharers[id] > 1);
         let mut bases: BTreeSet<Pin> = merged.map(|(id, (seq, _))| (*id, *seq)).collect();
-        for advance in self.bases.advances.iter().filter(|advance| self.is_reversible(advance)) {
+        for advance in self
+            .bases
+            .advances
+            .iter()
+            .filter(|advance| self.is_reversible(advance))
+        {
             bases.extend([advance.from, advance.to]);
         }
         self.add_forks(&mut bases);
@@ -149,7 +191,7 @@ impl Catalog {
         self.pins.bases = bases;
         self.pins.lasting = lasting;
         let matcher =
-            |(folder, glob): &(Ino, String)| Some((*folder, globset::Glob::new(glob).ok()?.compile_matcher()));
+            |(folder, glob): &(Ino, String)| Some((*folder, Arc::new(compile_glob(glob)?)));
         self.off_globs = self.settings.off_globs.iter().filter_map(matcher).collect();
     }
 
@@ -166,17 +208,31 @@ impl Catalog {
     pub fn layers(&self, branch: BranchId) -> Arc<[Layer]> {
         let older = |layer: &Layer| {
             let (branch, seq) = self.branches.get(&layer.branch)?.parent?;
-            Some(Layer { branch, until: seq.min(layer.until) })
+            Some(Layer {
+                branch,
+                until: seq.min(layer.until),
+            })
         };
         std::iter::successors(Some(Layer { branch, until: NOW }), older).collect()
     }
 
     /// For each branch whose changes this one has, up to which moment.
     pub fn includes(&self, branch: BranchId) -> BTreeMap<BranchId, Seq> {
-        let mut included: BTreeMap<_, _> =
-            self.layers(branch).iter().map(|layer| (layer.branch, layer.until)).collect();
-        for (id, (seq, _)) in self.branches.get(&branch).into_iter().flat_map(|branch| &branch.merged) {
-            included.entry(*id).and_modify(|until| *until = (*until).max(*seq)).or_insert(*seq);
+        let mut included: BTreeMap<_, _> = self
+            .layers(branch)
+            .iter()
+            .map(|layer| (layer.branch, layer.until))
+            .collect();
+        for (id, (seq, _)) in self
+            .branches
+            .get(&branch)
+            .into_iter()
+            .flat_map(|branch| &branch.merged)
+        {
+            included
+                .entry(*id)
+                .and_modify(|until| *until = (*until).max(*seq))
+                .or_insert(*seq);
         }
         included
     }
@@ -184,26 +240,39 @@ impl Catalog {
     /// Whether `target` already has all that `source` started from.
     pub fn has_start_of(&self, target: BranchId, source: BranchId) -> bool {
         let included = self.includes(target);
-        self.layers(source)[1..].iter().all(|layer| included.get(&layer.branch) >= Some(&layer.until))
+        self.layers(source)[1..]
+            .iter()
+            .all(|layer| included.get(&layer.branch) >= Some(&layer.until))
     }
 
     pub fn is_live(&self, branch: BranchId) -> bool {
-        self.branches.get(&branch).is_some_and(BranchRecord::is_live)
+        self.branches
+            .get(&branch)
+            .is_some_and(BranchRecord::is_live)
     }
 
     pub fn is_draft(&self, branch: BranchId) -> bool {
-        self.branches.get(&branch).is_some_and(|branch| branch.state == BranchState::Draft)
+        self.branches
+            .get(&branch)
+            .is_some_and(|branch| branch.state == BranchState::Draft)
     }
 
     pub fn branch_named(&self, name: &str) -> Option<BranchId> {
         let name = normal_name(name);
         let is_it = |branch: &BranchRecord| matches!(&branch.state, BranchState::Named(own) if *own == name);
-        self.branches.iter().find(|(_, branch)| is_it(branch)).map(|(id, _)| *id)
+        self.branches
+            .iter()
+            .find(|(_, branch)| is_it(branch))
+            .map(|(id, _)| *id)
     }
 
     pub fn require_branch(&self, name: &str) -> Result<BranchId> {
-        let missing =
-            || declined(format!("there is no branch named {name:?}"), "`annal branch list` shows the branches");
+        let missing = || {
+            declined(
+                format!("there is no branch named {name:?}"),
+                "`annal branch list` shows the branches",
+            )
+        };
         self.branch_named(name).ok_or_else(missing)
     }
 
@@ -212,7 +281,11 @@ impl Catalog {
     }
 
     pub fn name_of(&self, branch: BranchId) -> Option<String> {
-        if let BranchState::Named(name) = &self.branches.get(&branch)?.state { Some(name.clone()) } else { None }
+        if let BranchState::Named(name) = &self.branches.get(&branch)?.state {
+            Some(name.clone())
+        } else {
+            None
+        }
     }
 }
 
@@ -239,7 +312,11 @@ impl CatalogEdit<'_> {
         edit: impl FnOnce(&mut CatalogEdit) -> Result<T>,
     ) -> Result<T> {
         let catalog = ledger.catalog.clone();
-        let mut editing = CatalogEdit { catalog: &mut catalog.write(), ledger, batch };
+        let mut editing = CatalogEdit {
+            catalog: &mut catalog.write(),
+            ledger,
+            batch,
+        };
         let result = edit(&mut editing)?;
         editing.catalog.derive();
         editing.drop_lapsed_bases();
@@ -248,44 +325,64 @@ impl CatalogEdit<'_> {
     }
 
     pub fn set_branch(&mut self, id: BranchId, branch: Option<BranchRecord>) {
-        self.batch.put_present(&RowKey::new(Table::Branch).number(id), branch.as_ref().map(exactly));
+        self.batch.put_present(
+            &RowKey::new(Table::Branch).number(id),
+            branch.as_ref().map(exactly),
+        );
         self.catalog.branches.remove(&id);
-        self.catalog.branches.extend(branch.map(|branch| (id, branch)));
+        self.catalog
+            .branches
+            .extend(branch.map(|branch| (id, branch)));
     }
 
     pub fn change_branch(&mut self, id: BranchId, change: impl FnOnce(&mut BranchRecord)) {
         let mut branch = self.branches.get(&id).cloned();
-        branch.as_mut().map(change);
+        if let Some(branch) = &mut branch {
+            change(branch);
+        }
         self.set_branch(id, branch);
     }
 
     pub fn set_snapshot(&mut self, name: String, snapshot: Option<Snapshot>) {
-        self.batch.put_present(&RowKey::new(Table::Snapshot).name(name.as_bytes()), snapshot.as_ref().map(exactly));
+        self.batch.put_present(
+            &RowKey::new(Table::Snapshot).name(name.as_bytes()),
+            snapshot.as_ref().map(exactly),
+        );
         self.catalog.snapshots.remove(&name);
-        self.catalog.snapshots.extend(snapshot.map(|snapshot| (name, snapshot)));
+        self.catalog
+            .snapshots
+            .extend(snapshot.map(|snapshot| (name, snapshot)));
     }
 
     pub fn change_settings(&mut self, change: impl FnOnce(&mut Settings)) {
         change(&mut self.catalog.settings);
-        self.batch.put_present(&RowKey::new(Table::Settings), Some(exactly(&self.catalog.settings)));
+        self.batch.put_present(
+            &RowKey::new(Table::Settings),
+            Some(exactly(&self.catalog.settings)),
+        );
     }
 
     pub fn set_roster(&mut self, roster: Roster) {
-        self.batch.put_present(&RowKey::new(Table::Team), Some(exactly(&roster)));
+        self.batch
+            .put_present(&RowKey::new(Table::Team), Some(exactly(&roster)));
         self.catalog.roster = Arc::new(roster);
     }
 
     pub fn change_kept(&mut self, change: impl FnOnce(&mut Kept)) {
         change(&mut self.catalog.kept);
-        self.batch.put_present(&RowKey::new(Table::Kept), Some(exactly(&self.catalog.kept)));
+        self.batch
+            .put_present(&RowKey::new(Table::Kept), Some(exactly(&self.catalog.kept)));
     }
 }
 
 impl Database {
-    /// `edit` must fail before it changes anything, or not at all. Every writer waits meanwhile, so it reads no rows.
+    /// `edit` must fail before it changes anything, or not at all. Every writer waits meanwhile, so
+    /// it reads no rows.
     pub fn edit_catalog<T>(&self, edit: impl FnOnce(&mut CatalogEdit) -> Result<T>) -> Result<T> {
         self.log().require_writable()?;
-        let (result, _) = self.engine.commit(|ledger, batch| CatalogEdit::run(ledger, batch, edit))?;
+        let (result, _) = self
+            .engine
+            .commit(|ledger, batch| CatalogEdit::run(ledger, batch, edit))?;
         Ok(result)
     }
 
@@ -305,9 +402,12 @@ impl Database {
 
     /// A view at an earlier moment, which is whole if a snapshot names it.
     pub fn view_at(&self, view: &View, seq: Seq) -> View {
-        let (then, catalog) = (view.at(seq), self.catalog());
-        let is_named =
-            then.layers.iter().any(|layer| layer.until == seq && catalog.whole.contains(&(layer.branch, seq)));
+        let then = view.at(seq);
+        let catalog = self.catalog();
+        let is_named = then
+            .layers
+            .iter()
+            .any(|layer| layer.until == seq && catalog.whole.contains(&(layer.branch, seq)));
         then.with_wholeness(then.is_whole || is_named)
     }
 

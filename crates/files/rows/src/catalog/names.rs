@@ -38,7 +38,8 @@ pub fn normal_name(name: &str) -> String {
 impl Catalog {
     pub fn require_free(&self, name: &str) -> Result<()> {
         if self.snapshot_named(name).is_some() || self.branch_named(name).is_some() {
-            let hint = "snapshots and branches share their names; choose another, or delete that one";
+            let hint =
+                "snapshots and branches share their names; choose another, or delete that one";
             return Err(declined(format!("the name {name:?} is taken"), hint));
         }
         Ok(())
@@ -55,29 +56,68 @@ impl CatalogEdit<'_> {
     ) -> Result<BranchId> {
         let parent = from.top();
         if self.branches.len() >= MAX_BRANCHES || self.layers(parent.branch).len() >= MAX_DEPTH {
-            let cause = format!("a volume has at most {MAX_BRANCHES} branches, at most {MAX_DEPTH} deep");
+            let cause =
+                format!("a volume has at most {MAX_BRANCHES} branches, at most {MAX_DEPTH} deep");
             return Err(declined(cause, "merge and delete some, and run `annal gc`"));
         }
-        let mut merged = self.branches.get(&parent.branch).map(|parent| parent.merged.clone()).unwrap_or_default();
+        let mut merged = self
+            .branches
+            .get(&parent.branch)
+            .map(|parent| parent.merged.clone())
+            .unwrap_or_default();
         // A base that nothing has pinned may be gone.
-        merged.retain(|id, (seq, at)| *at <= parent.until && self.pins.lasting.contains(&(*id, *seq)));
-        let used_up = || declined("the volume has used up its branch numbers", "copy the files to a new volume");
-        let id = BranchId(self.settings.last_branch.0.checked_add(1).ok_or_else(used_up)?);
+        merged.retain(|id, (seq, at)| {
+            *at <= parent.until && self.pins.lasting.contains(&(*id, *seq))
+        });
+        let used_up = || {
+            declined(
+                "the volume has used up its branch numbers",
+                "copy the files to a new volume",
+            )
+        };
+        let id = BranchId(
+            self.settings
+                .last_branch
+                .0
+                .checked_add(1)
+                .ok_or_else(used_up)?,
+        );
         self.change_settings(|settings| settings.last_branch = id);
-        // Counting the files of a past moment would take a walk, so it starts from the number that there is now.
-        self.ledger.set_inodes(id, self.ledger.inodes_on(from.branch()));
+        // Counting the files of a past moment would take a walk, so it starts from the number that
+        // there is now.
+        self.ledger
+            .set_inodes(id, self.ledger.inodes_on(from.branch()));
         let parent = Some((parent.branch, parent.until));
-        self.set_branch(id, Some(BranchRecord { state, parent, created: times.0, expires: times.1, merged }));
+        self.set_branch(
+            id,
+            Some(BranchRecord {
+                state,
+                parent,
+                created: times.0,
+                expires: times.1,
+                merged,
+            }),
+        );
         Ok(id)
     }
 
     /// Notes that `target` has, from `at` on, all that `source` had at `until`.
     pub fn record_merge(&mut self, target: BranchId, source: BranchId, until: Seq, at: Seq) {
-        let (known, brought) = (self.includes(target), self.includes(source));
+        let known = self.includes(target);
+        let brought = self.includes(source);
         let news = brought.into_iter().map(|(id, seq)| (id, seq.min(until)));
-        let news: Vec<_> = news.filter(|(id, seq)| known.get(id).is_none_or(|known| known < seq)).collect();
-        let news: Vec<_> = news.into_iter().filter(|pin| pin.0 == source || self.pins.lasting.contains(pin)).collect();
-        self.change_branch(target, |branch| branch.merged.extend(news.into_iter().map(|(id, seq)| (id, (seq, at)))));
+        let news: Vec<_> = news
+            .filter(|(id, seq)| known.get(id).is_none_or(|known| known < seq))
+            .collect();
+        let news: Vec<_> = news
+            .into_iter()
+            .filter(|pin| pin.0 == source || self.pins.lasting.contains(pin))
+            .collect();
+        self.change_branch(target, |branch| {
+            branch
+                .merged
+                .extend(news.into_iter().map(|(id, seq)| (id, (seq, at))))
+        });
     }
 
     pub fn note_garbage(&mut self) {
@@ -86,21 +126,38 @@ impl CatalogEdit<'_> {
 
     pub fn delete_branch(&mut self, id: BranchId) {
         self.note_garbage();
-        self.change_branch(id, |branch| (branch.state, branch.merged) = (BranchState::Deleted, Default::default()));
+        self.change_branch(id, |branch| {
+            branch.state = BranchState::Deleted;
+            branch.merged = Default::default();
+        });
     }
 
-    /// The rows of a base that nothing pins may go, so no later branch must be able to pin it again.
+    /// The rows of a base that nothing pins may go, so no later branch must be able to pin it
+    /// again.
     pub(super) fn drop_lapsed_bases(&mut self) {
-        let bases = self
-            .branches
-            .iter()
-            .flat_map(|(id, branch)| branch.merged.iter().map(move |(other, (seq, _))| (*id, *other, *seq)));
-        for (id, other, seq) in
-            bases.filter(|(_, other, seq)| !self.pins.lasting.contains(&(*other, *seq))).collect::<Vec<_>>()
+        let bases = self.branches.iter().flat_map(|(id, branch)| {
+            branch
+                .merged
+                .iter()
+                .map(move |(other, (seq, _))| (*id, *other, *seq))
+        });
+        for (id, other, seq) in bases
+            .filter(|(_, other, seq)| !self.pins.lasting.contains(&(*other, *seq)))
+            .collect::<Vec<_>>()
         {
-            let pinned = self.pins.lasting.range((other, Seq::ZERO)..(other, seq)).next_back().map(|(_, seq)| *seq);
+            let pinned = self
+                .pins
+                .lasting
+                .range((other, Seq::ZERO)..(other, seq))
+                .next_back()
+                .map(|(_, seq)| *seq);
             self.change_branch(id, |branch| match pinned {
-                Some(pinned) => _ = branch.merged.entry(other).and_modify(|(seq, _)| *seq = pinned),
+                Some(pinned) => {
+                    _ = branch
+                        .merged
+                        .entry(other)
+                        .and_modify(|(seq, _)| *seq = pinned)
+                }
                 None => _ = branch.merged.remove(&other),
             });
         }
@@ -121,10 +178,20 @@ impl Database {
         self.edit_catalog(|catalog| {
             catalog.require_free(&name)?;
             if catalog.snapshots.len() >= MAX_SNAPSHOTS {
-                return Err(declined(format!("a volume has at most {MAX_SNAPSHOTS} snapshots"), "delete some"));
+                return Err(declined(
+                    format!("a volume has at most {MAX_SNAPSHOTS} snapshots"),
+                    "delete some",
+                ));
             }
-            let seq = catalog.ledger.seal().min(view.latch.ceiling());
-            catalog.set_snapshot(name, Some(Snapshot { branch: view.branch(), seq, time: self.env().wall() }));
+            let seq = catalog.ledger.close_moment().min(view.latch.ceiling());
+            catalog.set_snapshot(
+                name,
+                Some(Snapshot {
+                    branch: view.branch(),
+                    seq,
+                    time: self.env().wall(),
+                }),
+            );
             Ok(())
         })
     }
@@ -132,7 +199,10 @@ impl Database {
     pub fn delete_snapshot(&self, name: &str) -> Result<()> {
         self.edit_catalog(|catalog| {
             let missing = || {
-                declined(format!("there is no snapshot named {name:?}"), "`annal snapshot list` shows the snapshots")
+                declined(
+                    format!("there is no snapshot named {name:?}"),
+                    "`annal snapshot list` shows the snapshots",
+                )
             };
             catalog.snapshot_named(name).ok_or_else(missing)?;
             catalog.set_snapshot(normal_name(name), None);
@@ -146,10 +216,14 @@ impl Database {
     pub fn delete_branch(&self, name: &str) -> Result<()> {
         let no_new_mount = self.watchers.lock();
         self.edit_catalog(|catalog| match catalog.require_branch(name)? {
-            MAIN => Err(declined("the first branch cannot be deleted", "restore it to what you want instead")),
-            id if no_new_mount.has_branch(id) => {
-                Err(declined(format!("the branch {name:?} is in use"), "unmount it first"))
-            }
+            MAIN => Err(declined(
+                "the first branch cannot be deleted",
+                "restore it to what you want instead",
+            )),
+            id if no_new_mount.has_branch(id) => Err(declined(
+                format!("the branch {name:?} is in use"),
+                "unmount it first",
+            )),
             id => {
                 catalog.delete_branch(id);
                 Ok(())
@@ -160,7 +234,8 @@ impl Database {
         self.sync()
     }
 
-    /// Deletes the branches that `is_over` picks, unless they are in use. Returns the names of those that had one.
+    /// Deletes the branches that `is_over` picks, unless they are in use. Returns the names of
+    /// those that had one.
     pub fn end_branches(&self, is_over: impl Fn(&BranchRecord) -> bool) -> Result<Vec<String>> {
         let no_new_mount = self.watchers.lock();
         let due = |(id, branch): (&BranchId, &BranchRecord)| {
@@ -172,7 +247,9 @@ impl Database {
         }
         self.edit_catalog(|catalog| {
             let names = over.iter().filter_map(|id| catalog.name_of(*id)).collect();
-            over.into_iter().for_each(|id| catalog.delete_branch(id));
+            for id in over {
+                catalog.delete_branch(id);
+            }
             Ok(names)
         })
     }
@@ -193,11 +270,14 @@ impl Database {
     /// Oldest first.
     pub fn branches(&self) -> Result<Vec<BranchInfo>> {
         let founded = View::main(&self.tables).inode(ROOT)?.born.as_nanos() as WallNanos;
-        let (watchers, catalog) = (self.watchers.lock(), self.catalog());
+        let watchers = self.watchers.lock();
+        let catalog = self.catalog();
         let describe = |(id, branch): (&BranchId, &BranchRecord)| {
             Some(BranchInfo {
                 name: catalog.name_of(*id)?,
-                from: branch.parent.and_then(|(parent, _)| catalog.name_of(parent)),
+                from: branch
+                    .parent
+                    .and_then(|(parent, _)| catalog.name_of(parent)),
                 time: if *id == MAIN { founded } else { branch.created },
                 expires: branch.expires,
                 mounted: watchers.is_mounted(*id),

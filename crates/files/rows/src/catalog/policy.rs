@@ -15,7 +15,8 @@ const TIERS: [&str; 6] = ["all", "hourly", "daily", "weekly", "monthly", "yearly
 const FOREVER: u64 = u64::MAX;
 const DAY: u64 = 86_400;
 
-/// For every moment, and for the last of each hour, day, week, month and year: for how many seconds it is kept.
+/// For every moment, and for the last of each hour, day, week, month and year: for how many seconds
+/// it is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policy([u64; 6]);
 
@@ -33,17 +34,23 @@ impl Policy {
 
     pub fn keeps(&self, point: &Point, now: WallNanos) -> bool {
         let age = now.saturating_sub(point.lasted_until);
-        age < self.all_nanos() || (1..TIERS.len()).any(|tier| point.ends >> tier & 1 == 1 && age < nanos(self.0[tier]))
+        age < self.all_nanos()
+            || (1..TIERS.len()).any(|tier| point.ends >> tier & 1 == 1 && age < nanos(self.0[tier]))
     }
 
     /// Whether it would thin something that `other` keeps.
     pub fn is_shorter_than(&self, other: &Self) -> bool {
-        self.0.iter().zip(&other.0).any(|(own, other)| own.max(&self.0[0]) < other)
+        self.0
+            .iter()
+            .zip(&other.0)
+            .any(|(own, other)| own.max(&self.0[0]) < other)
     }
 }
 
 fn nanos(seconds: u64) -> WallNanos {
-    WallNanos::try_from(seconds).unwrap_or(WallNanos::MAX).saturating_mul(1_000_000_000)
+    WallNanos::try_from(seconds)
+        .unwrap_or(WallNanos::MAX)
+        .saturating_mul(1_000_000_000)
 }
 
 /// A bit for each tier whose period, in local time, ends between two times.
@@ -54,7 +61,9 @@ pub fn periods_ended(earlier: WallNanos, later: WallNanos, zone: &TimeZone) -> u
     }
     let periods = |time: WallNanos| {
         let local = zone.to_datetime(Timestamp::from_nanosecond(time.into()).unwrap_or_default());
-        let (year, day, week) = (local.year(), local.day_of_year(), local.date().iso_week_date());
+        let year = local.year();
+        let day = local.day_of_year();
+        let week = local.date().iso_week_date();
         [
             (year, day * 24 + i16::from(local.hour())),
             (year, day),
@@ -63,7 +72,10 @@ pub fn periods_ended(earlier: WallNanos, later: WallNanos, zone: &TimeZone) -> u
             (year, 0),
         ]
     };
-    (1..).zip(periods(earlier).iter().zip(periods(later))).map(|(tier, (a, b))| u8::from(*a != b) << tier).sum()
+    (1..)
+        .zip(periods(earlier).iter().zip(periods(later)))
+        .map(|(tier, (a, b))| u8::from(*a != b) << tier)
+        .sum()
 }
 
 impl FromStr for Policy {
@@ -72,7 +84,8 @@ impl FromStr for Policy {
     fn from_str(text: &str) -> Result<Self, String> {
         let refusal = |part: &str| {
             format!(
-                "{part:?} is not understood; write a list like {}, with each of {} at most once, and spans like 90s, 10m, 2h, 3d, 1w, 6mo, 1y or forever",
+                "{part:?} is not understood; write a list like {}, with each of {} at most \
+                 once, and spans like 90s, 10m, 2h, 3d, 1w, 6mo, 1y or forever",
                 Self::default(),
                 TIERS.join(", ")
             )
@@ -84,9 +97,15 @@ impl FromStr for Policy {
         let mut spans = [None; TIERS.len()];
         for part in text.split(',') {
             let (tier, span) = part.split_once([':', '=']).ok_or_else(|| refusal(part))?;
-            let tier = TIERS.iter().position(|name| *name == tier.trim()).filter(|tier| spans[*tier].is_none());
-            let seconds =
-                if span.trim() == "forever" { Some(FOREVER) } else { parse_span(span).map(|span| span.as_secs()) };
+            let tier = TIERS
+                .iter()
+                .position(|name| *name == tier.trim())
+                .filter(|tier| spans[*tier].is_none());
+            let seconds = if span.trim() == "forever" {
+                Some(FOREVER)
+            } else {
+                parse_span(span).map(|span| span.as_secs())
+            };
             let (tier, seconds) = tier.zip(seconds).ok_or_else(|| refusal(part))?;
             spans[tier] = Some(seconds);
         }
@@ -104,8 +123,16 @@ impl fmt::Display for Policy {
             Some((unit, letter)) => format!("{}{letter}", seconds / unit),
             None => format!("{seconds}s"),
         };
-        let tiers = TIERS.iter().zip(self.0).filter(|(name, seconds)| **name == "all" || *seconds > 0);
-        out.write_str(&tiers.map(|(name, seconds)| format!("{name}:{}", span(seconds))).collect::<Vec<_>>().join(","))
+        let tiers = TIERS
+            .iter()
+            .zip(self.0)
+            .filter(|(name, seconds)| **name == "all" || *seconds > 0);
+        out.write_str(
+            &tiers
+                .map(|(name, seconds)| format!("{name}:{}", span(seconds)))
+                .collect::<Vec<_>>()
+                .join(","),
+        )
     }
 }
 
@@ -118,12 +145,30 @@ mod tests {
         for (text, shown) in [
             ("default", "all:2d,hourly:14d,daily:90d,monthly:forever"),
             (" Daily: 2 weeks, ALL=90s", "all:90s,daily:14d"),
-            ("yearly:forever,weekly:1y", "all:0s,weekly:366d,yearly:forever"),
+            (
+                "yearly:forever,weekly:1y",
+                "all:0s,weekly:366d,yearly:forever",
+            ),
         ] {
             assert_eq!(text.parse::<Policy>().unwrap().to_string(), shown);
         }
-        for text in ["", "all", "all:", "all:7", "all:-1d", "all:1d,all:2d", "often:1d", "all:1d,", "all:1d ago"] {
-            assert!(text.parse::<Policy>().unwrap_err().contains("all:2d,hourly:14d"), "{text}");
+        for text in [
+            "",
+            "all",
+            "all:",
+            "all:7",
+            "all:-1d",
+            "all:1d,all:2d",
+            "often:1d",
+            "all:1d,",
+            "all:1d ago",
+        ] {
+            assert!(
+                text.parse::<Policy>()
+                    .unwrap_err()
+                    .contains("all:2d,hourly:14d"),
+                "{text}"
+            );
         }
     }
 
@@ -131,7 +176,8 @@ mod tests {
     fn periods_end_in_local_time() {
         let zone = TimeZone::posix("IST-5:30").unwrap();
         let ended = |a: &str, b: &str| {
-            let [a, b] = [a, b].map(|text| text.parse::<Timestamp>().unwrap().as_nanosecond() as i64);
+            let [a, b] =
+                [a, b].map(|text| text.parse::<Timestamp>().unwrap().as_nanosecond() as i64);
             periods_ended(a, b, &zone)
         };
         assert_eq!(ended("2026-07-09T11:55Z", "2026-07-09T12:05Z"), 0);

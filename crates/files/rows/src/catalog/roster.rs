@@ -54,7 +54,9 @@ impl Roster {
     pub const STRANGER: u32 = STRANGER;
 
     pub fn new_id(&mut self) -> Result<u32> {
-        if self.users.len() + self.groups.len() + self.shares.len() >= MAX_MEMBERS || self.count >= STRANGER {
+        if self.users.len() + self.groups.len() + self.shares.len() >= MAX_MEMBERS
+            || self.count >= STRANGER
+        {
             return Err(declined(
                 format!("a volume has at most {MAX_MEMBERS} users, groups and shares"),
                 "remove some",
@@ -66,24 +68,44 @@ impl Roster {
 
     pub fn is_sound(&self) -> bool {
         let members = self.groups.values().flatten();
-        self.users.keys().chain(self.groups.keys()).chain(members).all(|id| self.names.contains_key(id))
-            && self.names.keys().chain(self.shares.keys()).all(|id| *id > STRANGER)
+        self.users
+            .keys()
+            .chain(self.groups.keys())
+            .chain(members)
+            .all(|id| self.names.contains_key(id))
+            && self
+                .names
+                .keys()
+                .chain(self.shares.keys())
+                .all(|id| *id > STRANGER)
     }
 
     /// A user or a group. Case does not matter.
     pub fn find(&self, name: &str) -> Option<u32> {
         let name = normal_name(name).to_lowercase();
-        self.users.keys().chain(self.groups.keys()).copied().find(|id| self.names[id].to_lowercase() == name)
+        self.users
+            .keys()
+            .chain(self.groups.keys())
+            .copied()
+            .find(|id| self.names[id].to_lowercase() == name)
     }
 
     pub fn require(&self, name: &str) -> Result<u32> {
         let hint = "`annal user list` and `annal group list` show the names";
-        self.find(name).ok_or_else(|| declined(format!("there is no user or group named {name:?}"), hint))
+        self.find(name)
+            .ok_or_else(|| declined(format!("there is no user or group named {name:?}"), hint))
     }
 
     pub fn require_user(&self, name: &str) -> Result<u32> {
-        let missing = || declined(format!("there is no user named {name:?}"), "`annal user list` shows the users");
-        self.find(name).filter(|id| self.users.contains_key(id)).ok_or_else(missing)
+        let missing = || {
+            declined(
+                format!("there is no user named {name:?}"),
+                "`annal user list` shows the users",
+            )
+        };
+        self.find(name)
+            .filter(|id| self.users.contains_key(id))
+            .ok_or_else(missing)
     }
 
     /// Gives a number to a new user or group.
@@ -91,31 +113,51 @@ impl Roster {
         let name = normal_name(name);
         let is_plain = |character: char| character.is_alphanumeric() || "._-@".contains(character);
         let problem = match name.to_lowercase().as_str() {
-            _ if name.len() > 64 || !name.starts_with(char::is_alphanumeric) || !name.chars().all(is_plain) => {
+            _ if name.len() > 64
+                || !name.starts_with(char::is_alphanumeric)
+                || !name.chars().all(is_plain) =>
+            {
                 "is not up to 64 bytes of letters, digits and . _ - @"
             }
             "others" | "anyone" | "stranger" => "has a meaning of its own",
             _ if self.find(&name).is_some() => "is taken",
-            _ => return self.new_id().inspect(|id| _ = self.names.insert(*id, name)),
+            _ => {
+                let id = self.new_id()?;
+                self.names.insert(id, name);
+                return Ok(id);
+            }
         };
-        Err(declined(format!("the name {name:?} {problem}"), "choose another; users and groups share their names"))
+        Err(declined(
+            format!("the name {name:?} {problem}"),
+            "choose another; users and groups share their names",
+        ))
     }
 
     /// `None` for a number that is a machine's own.
     pub fn name_of(&self, id: u32) -> Option<String> {
         match self.names.get(&id) {
             None if id == STRANGER => Some("stranger".into()),
-            None if (STRANGER..=STRANGER + self.count).contains(&id) => Some(format!("share:{}", id - STRANGER)),
+            None if (STRANGER..=STRANGER + self.count).contains(&id) => {
+                Some(format!("share:{}", id - STRANGER))
+            }
             name => name.cloned(),
         }
     }
 
     /// The groups that someone is in, each with how many memberships away it is.
     pub fn groups_of(&self, member: u32) -> Vec<(u32, u32)> {
-        let (mut found, mut last) = (BTreeMap::new(), BTreeSet::from([member]));
+        let mut found = BTreeMap::new();
+        let mut last = BTreeSet::from([member]);
         for distance in 1.. {
-            let is_next = |(id, group): &(&u32, &Group)| !found.contains_key(*id) && !group.is_disjoint(&last);
-            last = self.groups.iter().filter(is_next).map(|(id, _)| *id).collect();
+            let is_next = |(id, group): &(&u32, &Group)| {
+                !found.contains_key(*id) && !group.is_disjoint(&last)
+            };
+            last = self
+                .groups
+                .iter()
+                .filter(is_next)
+                .map(|(id, _)| *id)
+                .collect();
             if last.is_empty() {
                 break;
             }
@@ -131,7 +173,9 @@ impl Roster {
         Guest {
             user,
             groups: user.map_or(Vec::new(), |user| self.groups_of(user)),
-            ignores_rules: user.and_then(|user| self.users.get(&user)).is_some_and(|user| user.is_admin),
+            ignores_rules: user
+                .and_then(|user| self.users.get(&user))
+                .is_some_and(|user| user.is_admin),
             most: Rights::ALL,
             root: NodeId::ROOT,
             branch: None,
@@ -143,13 +187,22 @@ impl Roster {
     pub fn remove(&mut self, id: u32) {
         self.users.remove(&id);
         self.groups.remove(&id);
-        self.groups.values_mut().for_each(|group| _ = group.remove(&id));
+        for group in self.groups.values_mut() {
+            group.remove(&id);
+        }
         self.shares.retain(|_, share| share.issuer != Some(id));
     }
 
     pub fn require_group(&self, name: &str) -> Result<u32> {
-        let missing = || declined(format!("there is no group named {name:?}"), "`annal group list` shows the groups");
-        self.find(name).filter(|id| self.groups.contains_key(id)).ok_or_else(missing)
+        let missing = || {
+            declined(
+                format!("there is no group named {name:?}"),
+                "`annal group list` shows the groups",
+            )
+        };
+        self.find(name)
+            .filter(|id| self.groups.contains_key(id))
+            .ok_or_else(missing)
     }
 
     pub fn who(&self, name: &str) -> Result<Who> {

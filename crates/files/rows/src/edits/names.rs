@@ -3,12 +3,15 @@
 use annal_fs::{Caller, Errno, FLAGS_XATTR, Kind, MAX_NAME_BYTES, NewNode};
 
 use crate::acl::Acl;
-use crate::{Body, Change, Entry, Event, Ino, Inode, Name, Result, RowKey, Seq, Transaction, View, acl};
+use crate::{
+    Body, Change, Entry, Event, Ino, Inode, Name, Result, RowKey, Seq, Transaction, View, acl,
+};
 
 const MAX_LINKS: u32 = 65_000;
 pub const MAX_TARGET_BYTES: usize = 4095;
 pub const SETGID: u16 = 0o2000;
-/// A file that is renamed this soon after it was created is a temporary, and leaves its first name's past behind.
+/// A file that is renamed this soon after it was created is a temporary, and leaves its first
+/// name's past behind.
 const TEMPORARY_NANOS: i128 = 5_000_000_000;
 
 pub fn check_name(name: &[u8]) -> Result<()> {
@@ -22,41 +25,71 @@ pub fn check_name(name: &[u8]) -> Result<()> {
 
 impl Transaction<'_> {
     pub fn folder(&self, ino: Ino) -> Result<Inode> {
-        Some(self.inode(ino)?).filter(|inode| inode.kind == Kind::Folder).ok_or(Errno::NOTDIR.into())
+        Some(self.inode(ino)?)
+            .filter(|inode| inode.kind == Kind::Folder)
+            .ok_or(Errno::NOTDIR.into())
     }
 
     pub fn require_free(&self, name: &Name) -> Result<()> {
         check_name(&name.name)?;
-        self.view.entry(name.folder, &name.name)?.map_or(Ok(()), |_| Err(Errno::EXIST.into()))
+        match self.view.entry(name.folder, &name.name)? {
+            Some(_) => Err(Errno::EXIST.into()),
+            None => Ok(()),
+        }
     }
 
     /// Changes an entry from `old` to `new`, and its folder's counts and times with it.
-    pub fn replace_entry(&mut self, name: &Name, old: Option<Entry>, new: Option<Entry>) -> Result<()> {
+    pub fn replace_entry(
+        &mut self,
+        name: &Name,
+        old: Option<Entry>,
+        new: Option<Entry>,
+    ) -> Result<()> {
         self.set_entry(name, new);
         if self.keeps_folders {
             return Ok(());
         }
         let mut folder = self.folder(name.folder)?;
-        let is_folder = |entry: Option<Entry>| u32::from(entry.is_some_and(|entry| entry.kind == Kind::Folder));
+        let is_folder =
+            |entry: Option<Entry>| u32::from(entry.is_some_and(|entry| entry.kind == Kind::Folder));
         folder.size = (folder.size + u64::from(new.is_some())).saturating_sub(old.is_some().into());
-        folder.links = folder.links.saturating_sub(is_folder(old)).checked_add(is_folder(new)).ok_or(Errno::MLINK)?;
-        (folder.modified, folder.changed, folder.origin) = (self.now(), self.now(), 0);
+        folder.links = folder
+            .links
+            .saturating_sub(is_folder(old))
+            .checked_add(is_folder(new))
+            .ok_or(Errno::MLINK)?;
+        folder.modified = self.now();
+        folder.changed = self.now();
+        folder.origin = 0;
         self.put_inode(name.folder, &folder);
         Ok(())
     }
 
-    /// Takes one name from an inode, leaving the entry and its event to the caller. Returns whether it was the last.
+    /// Takes one name from an inode, leaving the entry and its event to the caller. Returns whether
+    /// it was the last.
     pub fn drop_name(&mut self, ino: Ino, name: &Name, is_open: bool) -> Result<bool> {
         let mut inode = self.inode(ino)?;
-        // The count is too high in a past from which a name has been forgotten, and so in a branch of that past.
-        if inode.kind == Kind::Folder && inode.size > 0 && self.view.entries(ino, 0).next().transpose()?.is_some() {
+        // The count is too high in a past from which a name has been forgotten, and so in a branch
+        // of that past.
+        if inode.kind == Kind::Folder
+            && inode.size > 0
+            && self.view.entries(ino, 0).next().transpose()?.is_some()
+        {
             return Err(Errno::NOTEMPTY.into());
         }
         self.changes.push(Change::Unlinked(ino, name.clone()));
-        inode.links = if inode.kind == Kind::Folder { 0 } else { inode.links - 1 };
+        inode.links = if inode.kind == Kind::Folder {
+            0
+        } else {
+            inode.links - 1
+        };
         inode.changed = self.now();
         if inode.links > 0 {
-            let leaving = if inode.home == *name { self.view.other_names(ino).next().transpose()? } else { None };
+            let leaving = if inode.home == *name {
+                self.view.other_names(ino).next().transpose()?
+            } else {
+                None
+            };
             inode.home = leaving.clone().unwrap_or(inode.home);
             let leaving = leaving.as_ref().unwrap_or(name);
             self.delete(RowKey::link(ino, leaving.folder, &leaving.name));
@@ -78,7 +111,8 @@ impl Transaction<'_> {
             0 => inode.home = name.clone(),
             _ => self.put(RowKey::link(ino, name.folder, &name.name), &true),
         }
-        (inode.links, inode.changed) = (inode.links + 1, self.now());
+        inode.links += 1;
+        inode.changed = self.now();
         self.put_inode(ino, &inode);
         self.add_event(name, Event::Saved(self.save(ino, &inode)));
         self.changes.push(Change::Linked(ino, name.clone()));
@@ -108,12 +142,17 @@ impl Transaction<'_> {
         }
     }
 
-    /// Gives a new inode what its folder passes on: the group, flags, and a default ACL or else the umask.
+    /// Gives a new inode what its folder passes on: the group, flags, and a default ACL or else the
+    /// umask.
     pub fn inherit(&mut self, ino: Ino, inode: &mut Inode, umask: u16) -> Result<()> {
         let folder = self.folder(inode.home.folder)?;
         if folder.mode & SETGID != 0 {
             inode.gid = folder.gid;
-            inode.mode |= if inode.kind == Kind::Folder { SETGID } else { 0 };
+            inode.mode |= if inode.kind == Kind::Folder {
+                SETGID
+            } else {
+                0
+            };
         }
         if inode.kind == Kind::Symlink {
             return Ok(());
@@ -132,7 +171,13 @@ impl Transaction<'_> {
         let mut access = Acl::parse(&default)?;
         inode.mode &= !0o777 | access.mode();
         access.set_mode(inode.mode);
-        self.store_xattr(ino, inode, acl::ACCESS, None, access.is_extended().then(|| access.to_bytes()).as_deref())
+        self.store_xattr(
+            ino,
+            inode,
+            acl::ACCESS,
+            None,
+            access.is_extended().then(|| access.to_bytes()).as_deref(),
+        )
     }
 
     /// For a name that this transaction has just freed.
@@ -141,15 +186,29 @@ impl Transaction<'_> {
         let inode = self.new_inode(caller, &NewNode::new(kind, 0), name.clone());
         self.put_inode(ino, &inode);
         self.added_inodes += 1;
-        self.replace_entry(name, None, Some(Entry { ino, kind, renamed: false }))?;
+        self.replace_entry(
+            name,
+            None,
+            Some(Entry {
+                ino,
+                kind,
+                renamed: false,
+            }),
+        )?;
         self.add_event(name, Event::Saved(self.save(ino, &inode)));
         self.changes.push(Change::Linked(ino, name.clone()));
         Ok(())
     }
 
-    /// Tells the inode of its new name, and the new name where its history may be continued from. `before` has
-    /// the old name.
-    pub fn move_inode(&mut self, (named_at, entry): (Seq, Entry), from: &Name, to: &Name, before: &View) -> Result<()> {
+    /// Tells the inode of its new name, and the new name where its history may be continued from.
+    /// `before` has the old name.
+    pub fn move_inode(
+        &mut self,
+        (named_at, entry): (Seq, Entry),
+        from: &Name,
+        to: &Name,
+        before: &View,
+    ) -> Result<()> {
         let mut inode = self.inode(entry.ino)?;
         if inode.home == *from {
             inode.home = to.clone();
@@ -160,12 +219,24 @@ impl Transaction<'_> {
         inode.changed = self.now();
         self.put_inode(entry.ino, &inode);
         let age = self.now().as_nanos() - inode.born.as_nanos();
-        let temporary = entry.kind != Kind::Folder && !entry.renamed && (0..TEMPORARY_NANOS).contains(&age);
+        let temporary =
+            entry.kind != Kind::Folder && !entry.renamed && (0..TEMPORARY_NANOS).contains(&age);
         let path = before.path_to(from)?;
         self.moves_folder |= entry.kind == Kind::Folder;
         let since = if temporary { named_at } else { Seq::ZERO };
-        self.add_event(to, Event::Arrived { save: self.save(entry.ino, &inode), path, since });
-        self.changes.push(Change::Renamed { ino: entry.ino, from: from.clone(), to: to.clone() });
+        self.add_event(
+            to,
+            Event::Arrived {
+                save: self.save(entry.ino, &inode),
+                path,
+                since,
+            },
+        );
+        self.changes.push(Change::Renamed {
+            ino: entry.ino,
+            from: from.clone(),
+            to: to.clone(),
+        });
         Ok(())
     }
 }

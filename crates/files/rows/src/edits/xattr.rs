@@ -6,7 +6,8 @@ use super::SETGID;
 use crate::{Ino, Inode, Result, RowKey, Transaction, acl};
 
 const MAX_VALUE_BYTES: usize = 64 << 10;
-/// For all of one inode's. Each name counts 16 times, which keeps their list within the 64 KiB that Linux can return.
+/// For all of one inode's. Each name counts 16 times, which keeps their list within the 64 KiB that
+/// Linux can return.
 const MAX_TOTAL_BYTES: usize = 1 << 20;
 const SETUID: u16 = 0o4000;
 const CAPABILITIES: &[u8] = b"security.capability";
@@ -17,12 +18,20 @@ fn weight(name: &[u8], value: &[u8]) -> usize {
 
 /// Whether one inode may have them all.
 pub fn xattrs_fit(xattrs: &annal_fs::Xattrs) -> bool {
-    xattrs.iter().all(|(_, value)| value.len() <= MAX_VALUE_BYTES)
-        && xattrs.iter().map(|(name, value)| weight(name, value)).sum::<usize>() <= MAX_TOTAL_BYTES
+    xattrs
+        .iter()
+        .all(|(_, value)| value.len() <= MAX_VALUE_BYTES)
+        && xattrs
+            .iter()
+            .map(|(name, value)| weight(name, value))
+            .sum::<usize>()
+            <= MAX_TOTAL_BYTES
 }
 
 pub fn check_xattr_name(name: &[u8]) -> Result<()> {
-    let known = [&b"user."[..], b"trusted.", b"security."].into_iter().find(|space| name.starts_with(space));
+    let known = [&b"user."[..], b"trusted.", b"security."]
+        .into_iter()
+        .find(|space| name.starts_with(space));
     match known {
         _ if name.len() > 255 => Err(Errno::RANGE.into()),
         _ if name == acl::ACCESS || name == acl::DEFAULT => Ok(()),
@@ -55,10 +64,18 @@ impl Transaction<'_> {
         Ok(())
     }
 
-    /// A program that changes loses its capabilities, and with `mode_too` its setuid and setgid bits.
-    pub fn drop_privileges(&mut self, caller: &Caller, ino: Ino, inode: &mut Inode, mode_too: bool) -> Result<()> {
+    /// A program that changes loses its capabilities, and with `mode_too` its setuid and setgid
+    /// bits.
+    pub fn drop_privileges(
+        &mut self,
+        caller: &Caller,
+        ino: Ino,
+        inode: &mut Inode,
+        mode_too: bool,
+    ) -> Result<()> {
         if mode_too {
-            let keeps_setgid = inode.mode & (SETGID | 0o010) == SETGID && (caller.is_root() || caller.is_in(inode.gid));
+            let keeps_setgid = inode.mode & (SETGID | 0o010) == SETGID
+                && (caller.is_root() || caller.is_in(inode.gid));
             inode.mode &= !(SETUID | if keeps_setgid { 0 } else { SETGID });
         }
         let old = self.view.xattr(ino, inode, CAPABILITIES)?;

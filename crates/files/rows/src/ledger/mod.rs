@@ -14,7 +14,9 @@ use annal_log::codec::decode;
 use serde::{Deserialize, Serialize};
 
 use crate::transaction::{Prepared, exactly};
-use crate::{BranchId, Catalog, Ino, MAIN, Moment, NOW, ROOT, RowKey, Seq, Stamp, Table, Tables, format1};
+use crate::{
+    BranchId, Catalog, Ino, MAIN, Moment, NOW, ROOT, RowKey, Seq, Stamp, Table, Tables, format1,
+};
 
 pub use sessions::SessionRecord;
 
@@ -23,7 +25,8 @@ pub(crate) struct Counters {
     pub seq: Seq,
     pub time: WallNanos,
     pub last_ino: Ino,
-    /// The files that are open and unsaved or nameless, for the next writer to finish after a crash.
+    /// The files that are open and unsaved or nameless, for the next writer to finish after a
+    /// crash.
     pub unfinished: BTreeMap<(BranchId, Ino), Unfinished>,
     /// For each branch on which a large transaction has been written in part, its number.
     pub staged: BTreeMap<BranchId, Seq>,
@@ -61,7 +64,7 @@ pub struct Ledger {
     census: BTreeMap<BranchId, u64>,
     unsaved_census: BTreeSet<BranchId>,
     pub sessions: sessions::Sessions,
-    /// The newest transaction, if later changes to the same file may join it until it is sealed.
+    /// The newest transaction, if later changes to the same file may join it until it is closed.
     pub(crate) joinable: Option<Joinable>,
     /// How often a writer elsewhere has changed the rows.
     followed: u64,
@@ -96,7 +99,10 @@ impl Ledger {
         self.census.clear();
         for row in present.scan_prefix(&RowKey::new(Table::Census), RowKey::prefix_bytes(0)) {
             let row = row?;
-            self.census.insert(BranchId(RowKey(row.key).number_at(0) as u32), decode(&row.value)?);
+            self.census.insert(
+                BranchId(RowKey(row.key).number_at(0) as u32),
+                decode(&row.value)?,
+            );
         }
         let old = present.get(&RowKey::new(Table::Format1Counters))?;
         self.is_format_1 = old.is_some();
@@ -107,19 +113,30 @@ impl Ledger {
         } else if let Some(row) = present.get(&RowKey::new(Table::Counters))? {
             decode(&row)?
         } else {
-            Counters { last_ino: ROOT, ..Counters::default() }
+            Counters {
+                last_ino: ROOT,
+                ..Counters::default()
+            }
         };
         for branch in self.counters.staged.keys().chain(counters.staged.keys()) {
-            let ceiling = counters.staged.get(branch).map_or(NOW, |seq| seq.saturating_sub(1));
+            let ceiling = counters
+                .staged
+                .get(branch)
+                .map_or(NOW, |seq| seq.saturating_sub(1));
             self.tables.latch(*branch).set_ceiling(ceiling);
         }
-        self.catalog.write().reload(&self.tables, self.is_format_1)?;
+        self.catalog
+            .write()
+            .reload(&self.tables, self.is_format_1)?;
 
         let shared = &self.tables.shared;
         shared.any_off.store(counters.any_off, Ordering::Relaxed);
-        shared.head.last_ino.store(counters.last_ino.0, Ordering::Relaxed);
+        shared
+            .head
+            .last_ino
+            .store(counters.last_ino.0, Ordering::Relaxed);
         shared.head.time.store(counters.time, Ordering::Relaxed);
-        shared.head.sealed.store(counters.seq.0, Ordering::Release);
+        shared.head.closed.store(counters.seq.0, Ordering::Release);
         shared.head.newest.store(counters.seq.0, Ordering::Release);
         self.saved = counters.clone();
         self.counters = counters;
@@ -134,18 +151,28 @@ impl Ledger {
     }
 
     /// The newest moment. From now on no change joins it.
-    pub fn seal(&self) -> Seq {
-        self.tables.shared.head.sealed.store(self.counters.seq.0, Ordering::Release);
+    pub fn close_moment(&self) -> Seq {
+        self.tables
+            .shared
+            .head
+            .closed
+            .store(self.counters.seq.0, Ordering::Release);
         self.counters.seq
     }
 
-    pub(crate) fn is_sealed(&self) -> bool {
-        self.tables.shared.head.sealed.load(Ordering::Relaxed) == self.counters.seq.0
+    pub(crate) fn is_moment_closed(&self) -> bool {
+        self.tables.shared.head.closed.load(Ordering::Relaxed) == self.counters.seq.0
     }
 
-    /// Seals, and returns the newest moment that no large transaction, on any branch, can still change.
-    pub fn seal_settled(&self) -> Seq {
-        self.counters.staged.values().fold(self.seal(), |settled, staged| settled.min(staged.saturating_sub(1)))
+    /// Closes the newest moment, and returns the newest moment that no large transaction, on any
+    /// branch, can still change.
+    pub fn close_settled_moment(&self) -> Seq {
+        self.counters
+            .staged
+            .values()
+            .fold(self.close_moment(), |settled, staged| {
+                settled.min(staged.saturating_sub(1))
+            })
     }
 
     pub(crate) fn advance_to(&mut self, stamp: Stamp) {
@@ -158,7 +185,11 @@ impl Ledger {
 
     /// A branch that has no count of its own yet goes by the first.
     pub fn inodes_on(&self, branch: BranchId) -> u64 {
-        self.census.get(&branch).or(self.census.get(&MAIN)).copied().unwrap_or(0)
+        self.census
+            .get(&branch)
+            .or(self.census.get(&MAIN))
+            .copied()
+            .unwrap_or(0)
     }
 
     pub(crate) fn add_inodes(&mut self, branch: BranchId, added: i64) {
@@ -177,13 +208,16 @@ impl Ledger {
         if self.census.remove(&branch).is_some() {
             self.unsaved_census.insert(branch);
         }
-        self.counters.unfinished.retain(|(own, _), _| *own != branch);
+        self.counters
+            .unfinished
+            .retain(|(own, _), _| *own != branch);
         if !self.counters.staged.contains_key(&branch) {
             self.tables.drop_latch(branch);
         }
     }
 
-    /// Notes which of the inodes that a transaction changes are left without a name, and so are open.
+    /// Notes which of the inodes that a transaction changes are left without a name, and so are
+    /// open.
     pub(crate) fn note_inodes(&mut self, branch: BranchId, prepared: &Prepared) {
         let unfinished = &mut self.counters.unfinished;
         for (ino, inode) in prepared.inodes() {
@@ -203,7 +237,11 @@ impl Ledger {
 
     /// The files that a crash left open, each with its change that has no version.
     pub fn unfinished(&self) -> Vec<(BranchId, Ino, Option<Unsaved>)> {
-        self.counters.unfinished.iter().map(|((branch, ino), file)| (*branch, *ino, file.unsaved)).collect()
+        self.counters
+            .unfinished
+            .iter()
+            .map(|((branch, ino), file)| (*branch, *ino, file.unsaved))
+            .collect()
     }
 
     /// For a file that turns out to need no finishing.
@@ -243,7 +281,10 @@ impl annal_engine::Ledger for Ledger {
         assert!(!self.is_format_1, "a writer migrates before it flushes");
         self.sessions.save(batch);
         for branch in std::mem::take(&mut self.unsaved_census) {
-            batch.put_present(&RowKey::new(Table::Census).number(branch), self.census.get(&branch).map(exactly));
+            batch.put_present(
+                &RowKey::new(Table::Census).number(branch),
+                self.census.get(&branch).map(exactly),
+            );
         }
         self.counters.any_off = self.tables.any_off();
         self.counters.last_ino = Ino(self.tables.shared.head.last_ino.load(Ordering::Relaxed));
@@ -253,7 +294,10 @@ impl annal_engine::Ledger for Ledger {
         }
     }
 
-    fn follow(&mut self, replay: &mut dyn FnMut() -> annal_log::Result<()>) -> annal_log::Result<()> {
+    fn follow(
+        &mut self,
+        replay: &mut dyn FnMut() -> annal_log::Result<()>,
+    ) -> annal_log::Result<()> {
         let tables = self.tables.clone();
         let _no_reading = tables.shared.replaying.write();
         self.followed += 1;

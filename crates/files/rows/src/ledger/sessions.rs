@@ -1,10 +1,11 @@
-//! What is kept of each client's session, so that it outlives the server. It is stored with the changes that it counts.
+//! What is kept of each client's session, so that it outlives the server. It is stored with the
+//! changes that it counts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use annal_env::WallNanos;
-use annal_fs::Behind;
+use annal_fs::WriteBehind;
 use annal_log::codec::decode;
 use serde::{Deserialize, Serialize};
 
@@ -20,8 +21,8 @@ pub struct SessionRecord {
     pub key: [u8; 32],
     /// The number of its last change that has taken effect.
     pub applied: u64,
-    /// The last moment at which it had all its exclusive leases, if it has lost one since. Until it has given up the
-    /// rest, its changes go to a branch that starts there.
+    /// The last moment at which it had all its exclusive leases, if it has lost one since. Until it
+    /// has given up the rest, its changes go to a branch that starts there.
     pub lapsed_at: Option<u64>,
     /// Its locks have been freed, and it may not know.
     pub has_lost_locks: bool,
@@ -42,7 +43,8 @@ impl SessionRecord {
 
     pub fn grant(&mut self, numbers: Range<u64>) {
         self.numbers.push(numbers);
-        self.numbers.drain(..self.numbers.len().saturating_sub(RANGES_KEPT));
+        self.numbers
+            .drain(..self.numbers.len().saturating_sub(RANGES_KEPT));
     }
 }
 
@@ -55,7 +57,10 @@ pub struct Sessions {
 impl Sessions {
     pub(super) fn load(tables: &Tables) -> annal_log::Result<Self> {
         let mut sessions = Self::default();
-        for row in tables.present.scan_prefix(&RowKey::new(Table::Session), RowKey::prefix_bytes(0)) {
+        for row in tables
+            .present
+            .scan_prefix(&RowKey::new(Table::Session), RowKey::prefix_bytes(0))
+        {
             let row = row?;
             let key = RowKey(row.key);
             let id = u128::from(key.number_at(0)) << 64 | u128::from(key.number_at(1));
@@ -66,7 +71,9 @@ impl Sessions {
 
     pub(super) fn save(&mut self, batch: &mut annal_engine::Batch) {
         for id in std::mem::take(&mut self.changed) {
-            let key = RowKey::new(Table::Session).number((id >> 64) as u64).number(id as u64);
+            let key = RowKey::new(Table::Session)
+                .number((id >> 64) as u64)
+                .number(id as u64);
             batch.put_present(&key, self.records.get(&id).map(exactly));
         }
     }
@@ -94,12 +101,19 @@ impl Sessions {
         self.records.remove(&id);
     }
 
-    /// Notes that a client's change has been made. It belongs in the same commit, so that it is made just once.
-    pub fn acknowledge(&mut self, change: &Behind) {
-        let Some(record) = self.change(change.session) else { return };
+    /// Notes that a client's change has been made. It belongs in the same commit, so that it is
+    /// made just once.
+    pub fn acknowledge(&mut self, change: &WriteBehind) {
+        let Some(record) = self.change(change.session) else {
+            return;
+        };
         record.applied = change.number.unwrap_or(record.applied);
         if let Some(node) = change.node {
-            if let Some(range) = record.numbers.iter_mut().find(|range| range.contains(&node.0)) {
+            if let Some(range) = record
+                .numbers
+                .iter_mut()
+                .find(|range| range.contains(&node.0))
+            {
                 range.start = node.0 + 1;
             }
             record.numbers.retain(|range| !range.is_empty());
@@ -110,14 +124,23 @@ impl Sessions {
 impl Ledger {
     /// Call it before anyone else can be given what the session had an exclusive lease on.
     pub fn lapse_session(&mut self, id: u128) {
-        if self.sessions.records.get(&id).is_some_and(|record| record.lapsed_at.is_none()) {
-            self.sessions.change_or_add(id).lapsed_at = Some(self.seal().0);
+        if self
+            .sessions
+            .records
+            .get(&id)
+            .is_some_and(|record| record.lapsed_at.is_none())
+        {
+            self.sessions.change_or_add(id).lapsed_at = Some(self.close_moment().0);
         }
     }
 
     /// For before a change that no server has recalled leases for.
     pub fn lapse_sessions(&mut self) {
-        let holders = self.sessions.records.iter().filter(|(_, record)| record.lapsed_at.is_none());
+        let holders = self
+            .sessions
+            .records
+            .iter()
+            .filter(|(_, record)| record.lapsed_at.is_none());
         for id in holders.map(|(id, _)| *id).collect::<Vec<_>>() {
             self.lapse_session(id);
         }

@@ -42,12 +42,19 @@ impl Merge<'_> {
         } else if base.as_ref() == Some(&ours) {
             return theirs;
         }
-        conflicts.extend(self.prefer.is_none().then_some(what));
-        if self.prefer == Some(Prefer::Theirs) { theirs } else { ours }
+        if self.prefer.is_none() {
+            conflicts.push(what);
+        }
+        if self.prefer == Some(Prefer::Theirs) {
+            theirs
+        } else {
+            ours
+        }
     }
 
     pub(super) fn blend(&self, Recipe { base, ours, theirs }: &Recipe) -> Result<Blend> {
-        let (db, their_side) = (self.db, (&self.theirs, theirs));
+        let db = self.db;
+        let their_side = (&self.theirs, theirs);
         let mut blueprint = Blueprint::of(db, &self.theirs, theirs)?;
         let their_rules = self.theirs.rules(theirs.ino)?;
         let Some(ours) = ours else {
@@ -63,14 +70,20 @@ impl Merge<'_> {
                 conflicts: Vec::new(),
             });
         };
-        let (our_side, base_side, mut conflicts) =
-            ((&self.ours, ours), base.as_ref().map(|base| (&self.base, base)), Vec::new());
+        let our_side = (&self.ours, ours);
+        let base_side = base.as_ref().map(|base| (&self.base, base));
+        let mut conflicts = Vec::new();
         let is_base = |side| base_side.map_or(Ok(false), |base| db.has_same_content(base, side));
-        let (mut text, mut has_our_content) =
-            (None, is_base(their_side)? || db.has_same_content(our_side, their_side)?);
+        let mut text = None;
+        let mut has_our_content =
+            is_base(their_side)? || db.has_same_content(our_side, their_side)?;
         if !has_our_content && !is_base(our_side)? {
             let read = |side| db.read_text(side, MAX_TEXT_BYTES);
-            match (base_side.map_or(Ok(None), read)?, read(our_side)?, read(their_side)?) {
+            match (
+                base_side.map_or(Ok(None), read)?,
+                read(our_side)?,
+                read(their_side)?,
+            ) {
                 (Some(base), Some(ours), Some(theirs)) => {
                     text = Some(self.merge_lines(&base, &ours, &theirs, &mut conflicts))
                 }
@@ -78,21 +91,31 @@ impl Merge<'_> {
             }
         }
         if has_our_content {
-            let (xattrs, own) = (blueprint.xattrs, Blueprint::of(db, &self.ours, ours)?);
+            let xattrs = blueprint.xattrs;
+            let own = Blueprint::of(db, &self.ours, ours)?;
             blueprint = Blueprint { xattrs, ..own };
         }
 
-        let inodes = (base.as_ref().map(|base| &base.inode), &ours.inode, &theirs.inode);
+        let inodes = (
+            base.as_ref().map(|base| &base.inode),
+            &ours.inode,
+            &theirs.inode,
+        );
         let field = |of: fn(&Inode) -> u32| (inodes.0.map(of), of(inodes.1), of(inodes.2));
         let inode = &mut blueprint.inode;
         inode.mode = self.pick("mode", field(|inode| inode.mode.into()), &mut conflicts) as u16;
         inode.uid = self.pick("owner", field(|inode| inode.uid), &mut conflicts);
         inode.gid = self.pick("group", field(|inode| inode.gid), &mut conflicts);
         let is_folder = inode.kind == Kind::Folder;
-        let times = (inodes.0.map(|base| base.modified), inodes.1.modified, inodes.2.modified);
+        let times = (
+            inodes.0.map(|base| base.modified),
+            inodes.1.modified,
+            inodes.2.modified,
+        );
         inode.modified = match times {
             _ if text.is_some() => db.now(),
-            // `make` and its like must see new content as new, and the same content as no older than it was.
+            // `make` and its like must see new content as new, and the same content as no older
+            // than it was.
             (_, ours, _) if !self.keeps_times && !is_folder && has_our_content => ours,
             _ if !self.keeps_times && !is_folder => db.now(),
             (_, _, theirs) if !is_folder && !has_our_content => theirs,
@@ -103,7 +126,9 @@ impl Merge<'_> {
         inode.origin = 0;
 
         let map = |side| db.xattrs(side).map(BTreeMap::from_iter);
-        let (old, own, other) = (base_side.map_or(Ok(BTreeMap::new()), map)?, map(our_side)?, map(their_side)?);
+        let old = base_side.map_or(Ok(BTreeMap::new()), map)?;
+        let own = map(our_side)?;
+        let other = map(their_side)?;
         let names: BTreeSet<&Vec<u8>> = own.keys().chain(other.keys()).collect();
         let mut merged = |name: &Vec<u8>| {
             let value = self.pick(
@@ -119,40 +144,89 @@ impl Merge<'_> {
         let our_rules = self.ours.rules(ours.ino)?;
         let mut rules = None;
         if !self.is_undo && self.caller.is_none() {
-            let base_rules = base.as_ref().map_or(Ok(Vec::new()), |base| self.base.rules(base.ino))?;
-            let picked = self.pick("access rules", (Some(&base_rules), &our_rules, &their_rules), &mut conflicts);
+            let base_rules = base
+                .as_ref()
+                .map_or(Ok(Vec::new()), |base| self.base.rules(base.ino))?;
+            let picked = self.pick(
+                "access rules",
+                (Some(&base_rules), &our_rules, &their_rules),
+                &mut conflicts,
+            );
             rules = (*picked != our_rules).then(|| picked.clone());
         }
 
-        let fields =
-            |inode: &Inode| (inode.mode, inode.uid, inode.gid, (inode.kind != Kind::Folder).then_some(inode.modified));
+        let fields = |inode: &Inode| {
+            (
+                inode.mode,
+                inode.uid,
+                inode.gid,
+                (inode.kind != Kind::Folder).then_some(inode.modified),
+            )
+        };
         let differs_from_ours = !has_our_content
             || rules.is_some()
             || fields(&blueprint.inode) != fields(&ours.inode)
             || !own.into_iter().eq(blueprint.xattrs.iter().cloned());
-        Ok(Blend { blueprint, text, rules, has_our_content, differs_from_ours, conflicts })
+        Ok(Blend {
+            blueprint,
+            text,
+            rules,
+            has_our_content,
+            differs_from_ours,
+            conflicts,
+        })
     }
 
     /// A preference settles only the lines that conflict.
-    fn merge_lines(&self, base: &[u8], ours: &[u8], theirs: &[u8], conflicts: &mut Vec<&'static str>) -> Vec<u8> {
-        let (merge, mut text) = (TextMerge::from_lines(base, ours, theirs), Vec::new());
+    fn merge_lines(
+        &self,
+        base: &[u8],
+        ours: &[u8],
+        theirs: &[u8],
+        conflicts: &mut Vec<&'static str>,
+    ) -> Vec<u8> {
+        let merge = TextMerge::from_lines(base, ours, theirs);
+        let mut text = Vec::new();
         for region in merge.regions() {
             let takes_ours = match region.resolution() {
                 MergeResolution::Conflict => self.pick("lines", (None, true, false), conflicts),
                 resolution => resolution != MergeResolution::Theirs,
             };
-            match takes_ours {
-                true => text.extend(region.ours_range().filter_map(|line| merge.ours_line(line)).flatten()),
-                false => text.extend(region.theirs_range().filter_map(|line| merge.theirs_line(line)).flatten()),
+            if takes_ours {
+                text.extend(
+                    region
+                        .ours_range()
+                        .filter_map(|line| merge.ours_line(line))
+                        .flatten(),
+                )
+            } else {
+                text.extend(
+                    region
+                        .theirs_range()
+                        .filter_map(|line| merge.theirs_line(line))
+                        .flatten(),
+                )
             }
         }
         text
     }
 
-    /// Makes the inode under `new_name`, or without one updates it. The result is worked out a second time here, so that a
-    /// plan holds no content.
-    pub(super) fn cook(&self, editor: &mut Editor, ino: Ino, new_name: Option<&Name>, recipe: &Recipe) -> Result<()> {
-        let Blend { mut blueprint, text, rules, has_our_content, .. } = self.blend(recipe)?;
+    /// Makes the inode under `new_name`, or without one updates it. The result is worked out a
+    /// second time here, so that a plan holds no content.
+    pub(super) fn cook(
+        &self,
+        editor: &mut Editor,
+        ino: Ino,
+        new_name: Option<&Name>,
+        recipe: &Recipe,
+    ) -> Result<()> {
+        let Blend {
+            mut blueprint,
+            text,
+            rules,
+            has_our_content,
+            ..
+        } = self.blend(recipe)?;
         let mut stream = NewStream::new(self.db, text.as_ref().map_or(0, Vec::len) as u64);
         if let Some(text) = text {
             stream.append(0, &text)?;
@@ -166,6 +240,9 @@ impl Merge<'_> {
             Some(_) => editor.create(new_name, ino, &blueprint)?,
             None => editor.update(ino, &blueprint)?,
         }
-        rules.map_or(Ok(()), |rules| editor.set_rules(ino, &rules))
+        match rules {
+            Some(rules) => editor.set_rules(ino, &rules),
+            None => Ok(()),
+        }
     }
 }

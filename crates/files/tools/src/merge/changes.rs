@@ -21,7 +21,10 @@ pub(super) struct Part {
 
 impl Part {
     pub fn everything() -> Self {
-        Self { path: Vec::new(), excludes: Excludes::default() }
+        Self {
+            path: Vec::new(),
+            excludes: Excludes::default(),
+        }
     }
 }
 
@@ -58,43 +61,78 @@ impl Merge<'_> {
     pub(super) fn their_changes(&self, part: &Part, notes: Notes) -> Result<Changes> {
         let db = &**self.db;
         let root = |view: &View| -> Result<_> {
-            Ok(Some(Side { name: Name::default(), ino: ROOT, inode: view.inode(ROOT)? }))
+            Ok(Some(Side {
+                name: Name::default(),
+                ino: ROOT,
+                inode: view.inode(ROOT)?,
+            }))
         };
         let old_top = self.path_in(&self.base, &part.path)?;
-        let mut changes = Changes { top: self.path_in(&self.theirs, &part.path)?, ..Changes::default() };
+        let mut changes = Changes {
+            top: self.path_in(&self.theirs, &part.path)?,
+            ..Changes::default()
+        };
         let dirty = Dirty::between(db, &self.base, &self.theirs, ROOT)?;
-        let comparison = Comparison { db, old: &self.base, new: &self.theirs, dirty, roots: Some((ROOT, ROOT)) };
-        comparison.walk(b"", root(&self.base)?, root(&self.theirs)?, &mut |delta: &Delta| {
-            if !delta.is_folder() && self.is_unchanged(delta)? {
-                return Ok(false);
-            }
-            let choice = self.choose(delta, part, &old_top, &changes.top)?;
-            changes.is_partial |= matches!(choice, Choice::Pass | Choice::Leave(_));
-            match choice {
-                Choice::Take if changes.deltas.len() >= db.memory_bytes.max(64 << 20) / BYTES_PER_CHANGE => {
-                    let cause = format!("it would change more than {} entries", changes.deltas.len());
-                    return Err(declined(cause, "go one folder at a time, or mount with a larger --memory"));
-                }
-                Choice::Take => changes.deltas.push(delta.clone()),
-                Choice::Pass => {
-                    if let Some(new) = &delta.new {
-                        changes.on_the_way.insert(new.ino);
-                        changes.deltas.push(Delta { moved_from: None, ..delta.clone() });
-                    }
-                }
-                Choice::Leave(None) => return Ok(false),
-                Choice::Leave(Some(reason)) | Choice::Skip(reason) => {
-                    tell(notes, Note::Skipped { path: changes.shown(&delta.path), reason: reason.into() })?;
+        let comparison = Comparison {
+            db,
+            old: &self.base,
+            new: &self.theirs,
+            dirty,
+            roots: Some((ROOT, ROOT)),
+        };
+        comparison.walk(
+            b"",
+            root(&self.base)?,
+            root(&self.theirs)?,
+            &mut |delta: &Delta| {
+                if !delta.is_folder() && self.is_unchanged(delta)? {
                     return Ok(false);
                 }
-            }
-            Ok(true)
-        })?;
+                let choice = self.choose(delta, part, &old_top, &changes.top)?;
+                changes.is_partial |= matches!(choice, Choice::Pass | Choice::Leave(_));
+                match choice {
+                    Choice::Take
+                        if changes.deltas.len()
+                            >= db.memory_bytes.max(64 << 20) / BYTES_PER_CHANGE =>
+                    {
+                        let cause =
+                            format!("it would change more than {} entries", changes.deltas.len());
+                        return Err(declined(
+                            cause,
+                            "go one folder at a time, or mount with a larger --memory",
+                        ));
+                    }
+                    Choice::Take => changes.deltas.push(delta.clone()),
+                    Choice::Pass => {
+                        if let Some(new) = &delta.new {
+                            changes.on_the_way.insert(new.ino);
+                            changes.deltas.push(Delta {
+                                moved_from: None,
+                                ..delta.clone()
+                            });
+                        }
+                    }
+                    Choice::Leave(None) => return Ok(false),
+                    Choice::Leave(Some(reason)) | Choice::Skip(reason) => {
+                        tell(
+                            notes,
+                            Note::Skipped {
+                                path: changes.shown(&delta.path),
+                                reason: reason.into(),
+                            },
+                        )?;
+                        return Ok(false);
+                    }
+                }
+                Ok(true)
+            },
+        )?;
         self.join_renames(&mut changes.deltas)?;
         Ok(changes)
     }
 
-    /// What another tree calls one of the target's paths: it follows the nearest folder that both have.
+    /// What another tree calls one of the target's paths: it follows the nearest folder that both
+    /// have.
     pub(super) fn path_in(&self, other: &View, path: &[u8]) -> Result<Vec<u8>> {
         let mut folder = path;
         while let Some((parent, _)) = path::split(folder) {
@@ -109,9 +147,12 @@ impl Merge<'_> {
         Ok(path.to_vec())
     }
 
-    /// A hidden base has rows of its own for what it was given, so equal files need not have equal rows.
+    /// A hidden base has rows of its own for what it was given, so equal files need not have equal
+    /// rows.
     fn is_unchanged(&self, delta: &Delta) -> Result<bool> {
-        let (Some(old), Some(new), None) = (&delta.old, &delta.new, &delta.moved_from) else { return Ok(false) };
+        let (Some(old), Some(new), None) = (&delta.old, &delta.new, &delta.moved_from) else {
+            return Ok(false);
+        };
         if old.ino != new.ino || self.base.rules(old.ino)? != self.theirs.rules(new.ino)? {
             return Ok(false);
         }
@@ -132,10 +173,17 @@ impl Merge<'_> {
             return Ok(Choice::Leave(None));
         }
         let ours = match &delta.old {
-            Some(old) if old.is_folder() || !part.path.is_empty() => self.ours.linked_inode(old.ino)?,
+            Some(old) if old.is_folder() || !part.path.is_empty() => {
+                self.ours.linked_inode(old.ino)?
+            }
             _ => None,
         };
-        if delta.sides().map(|side| &side.inode).chain(&ours).any(|inode| inode.history_off.is_some()) {
+        if delta
+            .sides()
+            .map(|side| &side.inode)
+            .chain(&ours)
+            .any(|inode| inode.history_off.is_some())
+        {
             return Ok(Choice::Skip("its history is off"));
         }
         if delta.sides().any(|side| side.name.name == b".git") {
@@ -149,18 +197,32 @@ impl Merge<'_> {
             // A new folder on the way is needed for what is in it.
             return Ok(match delta.old {
                 Some(_) => Choice::Pass,
-                None if unless(Errno::NODATA, self.theirs.walk(top))?.flatten().is_some() => Choice::Take,
+                None if unless(Errno::NODATA, self.theirs.walk(top))?
+                    .flatten()
+                    .is_some() =>
+                {
+                    Choice::Take
+                }
                 None => Choice::Leave(None),
             });
         };
         if inside.is_empty() && delta.is_folder() && delta.moved_from.as_deref() == Some(old_top) {
             return Ok(Choice::Pass);
         }
-        let came_from = delta.moved_from.as_ref().map(|from| path::below(from, old_top));
+        let came_from = delta
+            .moved_from
+            .as_ref()
+            .map(|from| path::below(from, old_top));
         if came_from == Some(None) {
-            return Ok(Choice::Leave(Some("it was moved here from outside this folder")));
+            return Ok(Choice::Leave(Some(
+                "it was moved here from outside this folder",
+            )));
         }
-        if part.excludes.covers(inside) || came_from.flatten().is_some_and(|from| part.excludes.covers(from)) {
+        if part.excludes.covers(inside)
+            || came_from
+                .flatten()
+                .is_some_and(|from| part.excludes.covers(from))
+        {
             return Ok(Choice::Leave(Some("it is excluded")));
         }
         if let (Some(old), Some(ours)) = (&delta.old, &ours)
@@ -169,34 +231,54 @@ impl Merge<'_> {
             && path::below(&self.ours.path_of(old.ino)?, &part.path).is_none()
             && !self.has_replacement(old, &part.path)?
         {
-            return Ok(Choice::Leave(Some("it has since been moved out of this folder")));
+            return Ok(Choice::Leave(Some(
+                "it has since been moved out of this folder",
+            )));
         }
         Ok(Choice::Take)
     }
 
-    /// Whether the target has another file under the name of one of the base's, as after an editor's save.
+    /// Whether the target has another file under the name of one of the base's, as after an
+    /// editor's save.
     fn has_replacement(&self, old: &Side, within: &[u8]) -> Result<bool> {
         if old.is_folder() || self.ours.linked_inode(old.name.folder)?.is_none() {
             return Ok(false);
         }
-        let there = Side::find(&self.ours, &old.name)?.filter(|there| there.inode.kind == old.inode.kind);
+        let there =
+            Side::find(&self.ours, &old.name)?.filter(|there| there.inode.kind == old.inode.kind);
         Ok(there.is_some() && path::below(&self.ours.path_to(&old.name)?, within).is_some())
     }
 
-    /// Whether the target has changed anything at or below an entry of the base. A repository's files only make sense
-    /// together, so an undo takes back all of its changes there or none.
+    /// Whether the target has changed anything at or below an entry of the base. A repository's
+    /// files only make sense together, so an undo takes back all of its changes there or none.
     fn has_been_used_since(&self, delta: &Delta) -> Result<bool> {
-        let Some(old) = &delta.old else { return Ok(false) };
-        let Some(inode) = self.ours.linked_inode(old.ino)? else { return Ok(true) };
-        let now = Side { name: inode.home.clone(), ino: old.ino, inode };
+        let Some(old) = &delta.old else {
+            return Ok(false);
+        };
+        let Some(inode) = self.ours.linked_inode(old.ino)? else {
+            return Ok(true);
+        };
+        let now = Side {
+            name: inode.home.clone(),
+            ino: old.ino,
+            inode,
+        };
         let db = &**self.db;
         let dirty = Dirty::between(db, &self.base, &self.ours, old.ino)?;
         let mut differs = false;
-        let comparison = Comparison { db, old: &self.base, new: &self.ours, dirty, roots: None };
+        let comparison = Comparison {
+            db,
+            old: &self.base,
+            new: &self.ours,
+            dirty,
+            roots: None,
+        };
         comparison.walk(b"", Some(old.clone()), Some(now), &mut |inside: &Delta| {
             differs = differs
                 || match (&inside.old, &inside.new) {
-                    (Some(old), Some(new)) => !db.shares_content((&self.base, old), (&self.ours, new))?,
+                    (Some(old), Some(new)) => {
+                        !db.shares_content((&self.base, old), (&self.ours, new))?
+                    }
                     _ => true,
                 };
             Ok(!differs)
@@ -204,7 +286,8 @@ impl Merge<'_> {
         Ok(differs)
     }
 
-    /// A file that was renamed and then saved by an editor looks like one deleted and another added.
+    /// A file that was renamed and then saved by an editor looks like one deleted and another
+    /// added.
     fn join_renames(&self, deltas: &mut Vec<Delta>) -> Result<()> {
         let mut added: HashMap<Name, usize> = HashMap::new();
         for (at, delta) in deltas.iter().enumerate() {
@@ -213,11 +296,15 @@ impl Merge<'_> {
             }
         }
         for at in 0..deltas.len() {
-            let (Some(old), None) = (&deltas[at].old, &deltas[at].new) else { continue };
+            let (Some(old), None) = (&deltas[at].old, &deltas[at].new) else {
+                continue;
+            };
             if !added.is_empty()
                 && !old.is_folder()
                 && self.theirs.linked_inode(old.ino)?.is_none()
-                && let Some(to) = self.successor(&self.theirs, old)?.and_then(|new| added.remove(&new.name))
+                && let Some(to) = self
+                    .successor(&self.theirs, old)?
+                    .and_then(|new| added.remove(&new.name))
             {
                 deltas[to].moved_from = Some(deltas[at].path.clone());
                 deltas[to].old = deltas[at].old.take();
@@ -227,13 +314,21 @@ impl Merge<'_> {
         Ok(())
     }
 
-    /// For a file of the base that a side has deleted, the new file that has a name which it had there later, as far as
-    /// the history that is kept can tell.
+    /// For a file of the base that a side has deleted, the new file that has a name which it had
+    /// there later, as far as the history that is kept can tell.
     pub(super) fn successor(&self, side: &View, old: &Side) -> Result<Option<Side>> {
-        let shared =
-            self.base.layers.iter().find(|layer| layer.branch == side.branch()).map_or(Seq::ZERO, |layer| layer.until);
+        let shared = self
+            .base
+            .layers
+            .iter()
+            .find(|layer| layer.branch == side.branch())
+            .map_or(Seq::ZERO, |layer| layer.until);
         let mut homes = BTreeMap::new();
-        for row in self.db.tables.sweep(&RowKey::inode(old.ino).on(side.branch())) {
+        for row in self
+            .db
+            .tables
+            .sweep(&RowKey::inode(old.ino).on(side.branch()))
+        {
             let row = row?;
             let later = row.inode()?.filter(|inode| {
                 (shared + 1..=side.until()).contains(&row.born)

@@ -1,6 +1,6 @@
-//! Merging a branch: what it has changed since the last moment that both have is planned against the target, and then
-//! done as one transaction. An undo is the same with time reversed: its base is the moment after a change, and its
-//! branch the moment before.
+//! Merging a branch: what it has changed since the last moment that both have is planned against
+//! the target, and then done as one transaction. An undo is the same with time reversed: its base
+//! is the moment after a change, and its branch the moment before.
 
 mod base;
 mod blend;
@@ -16,7 +16,10 @@ use annal_branch::Editor;
 use annal_engine::Need;
 use annal_fs::{Caller, Errno};
 use annal_history::{Difference, Note, Notes, tell};
-use annal_rows::{Advance, Base, BranchId, CatalogEdit, Database, Event, Pin, Result, View, declined, path, unless};
+use annal_rows::{
+    Advance, Base, BranchId, CatalogEdit, Database, Event, Pin, Result, View, declined, path,
+    unless,
+};
 use serde::{Deserialize, Serialize};
 
 use self::changes::{Changes, Part};
@@ -48,8 +51,8 @@ struct Merge<'a> {
 }
 
 impl Tools<'_> {
-    /// Brings in what a branch has changed at or below a path. Someone who is not an admin needs the rights that making
-    /// the same changes by hand would need.
+    /// Brings in what a branch has changed at or below a path. Someone who is not an admin needs
+    /// the rights that making the same changes by hand would need.
     pub fn merge(
         &self,
         caller: &Caller,
@@ -59,7 +62,10 @@ impl Tools<'_> {
         notes: Notes,
     ) -> Result<Outcome> {
         let db = self.db();
-        let part = Part { path: path.to_vec(), excludes: Excludes::new(&selection.exclude)? };
+        let part = Part {
+            path: path.to_vec(),
+            excludes: Excludes::new(&selection.exclude)?,
+        };
         let _no_forgetting = db.erasing.read();
         self.names.require_present(path)?;
         let source = db.catalog().require_branch(branch)?;
@@ -76,7 +82,9 @@ impl Tools<'_> {
                 "merge it into the branch that you had mounted, or ask an admin",
             ));
         }
-        let one_at_a_time = self.branches.map(|branches| branches.exclude_merges([target, source]));
+        let one_at_a_time = self
+            .branches
+            .map(|branches| branches.exclude_merges([target, source]));
         let (base, is_exact) = self.base_of(target, source)?;
         let (theirs, _theirs_held) = db.freeze(&db.present_of(source))?;
         let (ours, _ours_held) = db.freeze(&self.names.base)?;
@@ -94,8 +102,15 @@ impl Tools<'_> {
         if selection.dry_run {
             drop(one_at_a_time);
             if !is_exact {
-                let reason = "both sides have changes from separate merges, so the merge itself may find fewer";
-                tell(notes, Note::Skipped { path: Vec::new(), reason: reason.into() })?;
+                let reason = "both sides have changes from separate merges, so the merge itself may find \
+                     fewer";
+                tell(
+                    notes,
+                    Note::Skipped {
+                        path: Vec::new(),
+                        reason: reason.into(),
+                    },
+                )?;
             }
             return merge.rehearse(&part, notes);
         }
@@ -116,26 +131,39 @@ impl Tools<'_> {
         let branch = self.branch_to_change()?;
         let target = branch.id();
         merge.charge(self.team, part)?;
-        let ((outcome, changes), change) = branch.large_transaction(caller.uid, Need::Rows, |editor| {
-            let (outcome, changes) = merge.run(editor, part, notes)?;
-            if outcome.conflicts == 0 && !changes.is_partial {
-                let from = base.pin;
-                let to = (source, merge.theirs.until());
-                let is_news = editor.has_changes();
-                editor.finish = Some(Box::new(move |catalog, at| {
-                    catalog.record_merge(target, source, to.1, at);
-                    if is_news {
-                        catalog.record_advance(Advance { target, source, at, from, to });
-                    }
-                }));
-            }
-            Ok((outcome, changes))
-        })?;
+        let ((outcome, changes), change) =
+            branch.large_transaction(caller.uid, Need::Rows, |editor| {
+                let (outcome, changes) = merge.run(editor, part, notes)?;
+                if outcome.conflicts == 0 && !changes.is_partial {
+                    let from = base.pin;
+                    let to = (source, merge.theirs.until());
+                    let is_news = editor.has_changes();
+                    editor.finish = Some(Box::new(move |catalog, at| {
+                        catalog.record_merge(target, source, to.1, at);
+                        if is_news {
+                            catalog.record_advance(Advance {
+                                target,
+                                source,
+                                at,
+                                from,
+                                to,
+                            });
+                        }
+                    }));
+                }
+                Ok((outcome, changes))
+            })?;
         if outcome.conflicts == 0 && changes.is_partial {
-            // The base gets just what the target got. After a crash here, the next merge finds that on both sides.
+            // The base gets just what the target got. After a crash here, the next merge finds that
+            // on both sides.
             let take_the_same = |editor: &mut Editor| {
                 let prefer = merge.prefer.or(Some(Prefer::Ours));
-                let merge = Merge { ours: editor.before.clone(), prefer, keeps_times: true, ..merge.clone() };
+                let merge = Merge {
+                    ours: editor.before.clone(),
+                    prefer,
+                    keeps_times: true,
+                    ..merge.clone()
+                };
                 merge.carry_out(&Planner::plan(&merge, &changes)?, editor)
             };
 
@@ -144,10 +172,19 @@ impl Tools<'_> {
                 catalog.include_base(target, to);
                 catalog.include_base(source, to);
                 if let Some(at) = change {
-                    catalog.record_advance(Advance { target, source, at, from, to });
+                    catalog.record_advance(Advance {
+                        target,
+                        source,
+                        at,
+                        from,
+                        to,
+                    });
                 }
             };
-            let derive = || self.branches()?.derive_base(&base.view, Need::Nothing, take_the_same, record);
+            let derive = || {
+                self.branches()?
+                    .derive_base(&base.view, Need::Nothing, take_the_same, record)
+            };
             // The branch may have been deleted meanwhile, and then needs no base.
             unless(Errno::STALE, annal_env::uninterruptible(derive))?;
         }
@@ -163,7 +200,10 @@ impl Merge<'_> {
                 return Ok(());
             }
         }
-        Err(declined(format!("neither side has {}", path::show(path)), "name the folder that is to get the changes"))
+        Err(declined(
+            format!("neither side has {}", path::show(path)),
+            "name the folder that is to get the changes",
+        ))
     }
 
     /// Plans it, and tells of its conflicts.
@@ -172,13 +212,27 @@ impl Merge<'_> {
         let plan = Planner::plan(self, &changes)?;
         self.require_rights(&plan)?;
         let conflicts = plan.conflicts.len() as u64;
-        let mut outcome = Outcome { conflicts, path: part.path.clone(), ..Outcome::default() };
+        let mut outcome = Outcome {
+            conflicts,
+            path: part.path.clone(),
+            ..Outcome::default()
+        };
         for difference in &plan.differences {
             outcome.count(difference);
         }
         for (path, reason) in &plan.conflicts {
-            let reason = if self.is_undo { "it has been changed again since" } else { reason };
-            tell(notes, Note::Conflict { path: changes.shown(path), reason: reason.into() })?;
+            let reason = if self.is_undo {
+                "it has been changed again since"
+            } else {
+                reason
+            };
+            tell(
+                notes,
+                Note::Conflict {
+                    path: changes.shown(path),
+                    reason: reason.into(),
+                },
+            )?;
         }
         Ok((outcome, changes, plan))
     }
@@ -193,7 +247,8 @@ impl Merge<'_> {
                 Difference::Modified(path) => Difference::Modified(changes.shown(&path)),
                 Difference::Deleted(path) => Difference::Deleted(changes.shown(&path)),
                 Difference::Renamed(from, to) => {
-                    let from = path::below(&from, &old_top).map_or_else(|| changes.shown(&from), <[u8]>::to_vec);
+                    let from = path::below(&from, &old_top)
+                        .map_or_else(|| changes.shown(&from), <[u8]>::to_vec);
                     Difference::Renamed(from, changes.shown(&to))
                 }
             };
@@ -204,7 +259,10 @@ impl Merge<'_> {
 
     /// Merges into what the editor's branch has by now, unless there are conflicts.
     fn run(&self, editor: &mut Editor, part: &Part, notes: Notes) -> Result<(Outcome, Changes)> {
-        let merge = Merge { ours: editor.before.clone(), ..self.clone() };
+        let merge = Merge {
+            ours: editor.before.clone(),
+            ..self.clone()
+        };
         let (outcome, changes, plan) = merge.prepare(part, notes)?;
         if outcome.conflicts == 0 {
             merge.carry_out(&plan, editor)?;

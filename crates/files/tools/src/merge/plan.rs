@@ -1,7 +1,8 @@
 //! Deciding where each of a branch's changes goes in the target, without changing anything.
 //!
-//! Something in the base is found in the target by its inode, or else as whatever new thing has its name, since that is
-//! how an editor saves. What a merge adds keeps its inode number, so the next merge finds it too.
+//! Something in the base is found in the target by its inode, or else as whatever new thing has its
+//! name, since that is how an editor saves. What a merge adds keeps its inode number, so the next
+//! merge finds it too.
 
 use std::collections::{HashMap, HashSet};
 
@@ -23,7 +24,8 @@ pub(super) enum Arrival {
 
 #[derive(Default)]
 pub(super) struct Plan {
-    /// The names to free, each with whether its inode moves. Those that are deleted come before their folders.
+    /// The names to free, each with whether its inode moves. Those that are deleted come before
+    /// their folders.
     pub departures: Vec<(Name, bool)>,
     /// Folders come before what arrives in them.
     pub arrivals: Vec<(Name, Arrival)>,
@@ -49,7 +51,8 @@ pub(super) struct Planner<'a> {
     plan: Plan,
     /// From the base's folders to the target's.
     located: HashMap<Ino, Option<Ino>>,
-    /// From the branch's folders to the target's, or to the delta of one that the target does not have.
+    /// From the branch's folders to the target's, or to the delta of one that the target does not
+    /// have.
     folders: HashMap<Ino, std::result::Result<Ino, usize>>,
     freed: HashSet<Name>,
     taken: HashSet<Name>,
@@ -62,7 +65,8 @@ pub(super) struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    /// A move that turns out not to be possible has already freed its name, so planning then starts again.
+    /// A move that turns out not to be possible has already freed its name, so planning then starts
+    /// again.
     pub fn plan(merge: &Merge, changes: &Changes) -> Result<Plan> {
         let mut lessons = Lessons::default();
         loop {
@@ -89,7 +93,10 @@ impl<'a> Planner<'a> {
     }
 
     fn round(mut self) -> Result<Plan> {
-        let ours = self.deltas.iter().map(|delta| delta.old.as_ref().map_or(Ok(None), |old| self.locate(old)));
+        let ours = self
+            .deltas
+            .iter()
+            .map(|delta| delta.old.as_ref().map_or(Ok(None), |old| self.locate(old)));
         let ours: Vec<Option<Side>> = ours.collect::<Result<_>>()?;
         let mut moves = HashSet::new();
         for (at, (delta, ours)) in self.deltas.iter().zip(&ours).enumerate() {
@@ -106,7 +113,11 @@ impl<'a> Planner<'a> {
                 self.delete(delta, old, ours)?;
             }
         }
-        for (at, ours) in ours.iter().enumerate().filter(|(at, _)| self.deltas[*at].new.is_some()) {
+        for (at, ours) in ours
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| self.deltas[*at].new.is_some())
+        {
             self.place(at, ours.as_ref(), moves.contains(&at))?;
         }
         self.check_for_rings()?;
@@ -117,7 +128,9 @@ impl<'a> Planner<'a> {
     /// Returns whether the branch wins.
     fn contest(&mut self, delta: &Delta, reason: &str) -> bool {
         if self.merge.prefer.is_none() {
-            self.plan.conflicts.push((delta.path.clone(), reason.into()));
+            self.plan
+                .conflicts
+                .push((delta.path.clone(), reason.into()));
         }
         self.merge.prefer == Some(Prefer::Theirs)
     }
@@ -127,8 +140,13 @@ impl<'a> Planner<'a> {
             return Ok(*known);
         }
         let inode = self.merge.base.named_inode(folder)?;
-        let side = Side { name: inode.home.clone(), ino: folder, inode };
-        let found = stacker::maybe_grow(128 << 10, 2 << 20, || self.locate(&side))?.map(|found| found.ino);
+        let side = Side {
+            name: inode.home.clone(),
+            ino: folder,
+            inode,
+        };
+        let found =
+            stacker::maybe_grow(128 << 10, 2 << 20, || self.locate(&side))?.map(|found| found.ino);
         self.located.insert(folder, found);
         Ok(found)
     }
@@ -136,13 +154,19 @@ impl<'a> Planner<'a> {
     /// What has become of an entry of the base, in the target.
     fn locate(&mut self, old: &Side) -> Result<Option<Side>> {
         let Merge { base, ours, .. } = self.merge;
-        let itself = ours.linked_inode(old.ino)?.map(|inode| Side { name: inode.home.clone(), ino: old.ino, inode });
+        let itself = ours.linked_inode(old.ino)?.map(|inode| Side {
+            name: inode.home.clone(),
+            ino: old.ino,
+            inode,
+        });
         if old.is_folder() && itself.is_some() {
             return Ok(itself);
         }
         let there = self
             .locate_folder(old.name.folder)?
-            .map_or(Ok(None), |folder| Side::find(ours, &Name::new(folder, &old.name.name)))?;
+            .map_or(Ok(None), |folder| {
+                Side::find(ours, &Name::new(folder, &old.name.name))
+            })?;
         if let Some(there) = there.filter(|there| there.inode.kind == old.inode.kind)
             && (there.ino == old.ino || !old.is_folder() || base.linked_inode(there.ino)?.is_none())
         {
@@ -152,38 +176,51 @@ impl<'a> Planner<'a> {
             return self.merge.successor(ours, old);
         }
         // A file that was renamed onto another of the base stands for that one.
-        let Some(itself) = itself.filter(|itself| !old.inode.has_other_names() && !itself.inode.has_other_names())
+        let Some(itself) =
+            itself.filter(|itself| !old.inode.has_other_names() && !itself.inode.has_other_names())
         else {
             return Ok(None);
         };
         let replaced = base
             .linked_inode(itself.name.folder)?
-            .map_or(Ok(None), |_| base.entry(itself.name.folder, &itself.name.name))?;
-        Ok(replaced.is_none_or(|replaced| replaced.kind != old.inode.kind).then_some(itself))
+            .map_or(Ok(None), |_| {
+                base.entry(itself.name.folder, &itself.name.name)
+            })?;
+        Ok(replaced
+            .is_none_or(|replaced| replaced.kind != old.inode.kind)
+            .then_some(itself))
     }
 
     fn is_in_place(&mut self, old: &Side, ours: &Side) -> Result<bool> {
         Ok(old.ino == ROOT
-            || (old.name.name == ours.name.name && self.locate_folder(old.name.folder)? == Some(ours.name.folder)))
+            || (old.name.name == ours.name.name
+                && self.locate_folder(old.name.folder)? == Some(ours.name.folder)))
     }
 
     fn is_edited(&self, old: &Side, now: Seen) -> Result<bool> {
-        let (db, old) = (self.merge.db, (&self.merge.base, old));
+        let db = self.merge.db;
+        let old = (&self.merge.base, old);
         Ok(!db.has_same_attributes(old, now)? || !db.has_same_content(old, now)?)
     }
 
     fn decides_to_move(&mut self, at: usize, ours: &Side) -> Result<bool> {
         let delta = &self.deltas[at];
-        let (Some(old), Some(new)) = (&delta.old, &delta.new) else { return Ok(false) };
+        let (Some(old), Some(new)) = (&delta.old, &delta.new) else {
+            return Ok(false);
+        };
         match self.lessons.stuck.get(&at).copied() {
             Some("") => return Ok(false),
-            Some(reason) if self.merge.prefer != Some(Prefer::Ours) => {
-                self.plan.conflicts.push((delta.path.clone(), reason.into()))
-            }
+            Some(reason) if self.merge.prefer != Some(Prefer::Ours) => self
+                .plan
+                .conflicts
+                .push((delta.path.clone(), reason.into())),
             Some(_) => {}
             None => {
-                let is_there =
-                    || Ok::<_, Error>(ours.name == new.name || self.merge.ours.path_to(&ours.name)? == delta.path);
+                let is_there = || {
+                    Ok::<_, Error>(
+                        ours.name == new.name || self.merge.ours.path_to(&ours.name)? == delta.path,
+                    )
+                };
                 return Ok(if is_there()? && ours.name.name != old.name.name {
                     false
                 } else {
@@ -199,17 +236,36 @@ impl<'a> Planner<'a> {
         if self.freed.contains(&ours.name) {
             return Ok(());
         }
-        let lives_on =
-            old.ino == ours.ino && old.inode.has_other_names() && self.merge.theirs.linked_inode(old.ino)?.is_some();
-        let is_changed =
-            !self.is_in_place(old, ours)? || (!lives_on && self.is_edited(old, (&self.merge.ours, ours))?);
-        if is_changed && !self.contest(delta, "the branch deleted it, and the target changed or renamed it") {
+        let lives_on = old.ino == ours.ino
+            && old.inode.has_other_names()
+            && self.merge.theirs.linked_inode(old.ino)?.is_some();
+        let is_changed = !self.is_in_place(old, ours)?
+            || (!lives_on && self.is_edited(old, (&self.merge.ours, ours))?);
+        if is_changed
+            && !self.contest(
+                delta,
+                "the branch deleted it, and the target changed or renamed it",
+            )
+        {
             return Ok(());
         }
-        let staying = if ours.is_folder() { self.staying_in(ours.ino)? } else { Vec::new() };
+        let staying = if ours.is_folder() {
+            self.staying_in(ours.ino)?
+        } else {
+            Vec::new()
+        };
         // Something of the base that stays has been skipped, or has a conflict of its own.
-        let is_new = |side: &Side| self.merge.base.entry(old.ino, &side.name.name).map(|entry| entry.is_none());
-        let has_new = staying.iter().map(is_new).collect::<Result<Vec<_>>>()?.contains(&true);
+        let is_new = |side: &Side| {
+            self.merge
+                .base
+                .entry(old.ino, &side.name.name)
+                .map(|entry| entry.is_none())
+        };
+        let has_new = staying
+            .iter()
+            .map(is_new)
+            .collect::<Result<Vec<_>>>()?
+            .contains(&true);
         // An undo takes out what was added, and leaves the folder to the later work in it.
         if has_new && self.merge.is_undo {
             return Ok(());
@@ -222,9 +278,13 @@ impl<'a> Planner<'a> {
                 self.evict(side)?;
             }
         }
-        if !self.lessons.needed.contains(&ours.ino) && staying.iter().all(|side| self.freed.contains(&side.name)) {
+        if !self.lessons.needed.contains(&ours.ino)
+            && staying.iter().all(|side| self.freed.contains(&side.name))
+        {
             self.free(&ours.name);
-            self.plan.differences.push(Difference::Deleted(delta.path.clone()));
+            self.plan
+                .differences
+                .push(Difference::Deleted(delta.path.clone()));
         }
         Ok(())
     }
@@ -236,11 +296,18 @@ impl<'a> Planner<'a> {
 
     /// The entries of one of the target's folders that nothing so far takes away.
     fn staying_in(&self, folder: Ino) -> Result<Vec<Side>> {
-        let (mut staying, mut cookie) = (Vec::new(), Some(0));
+        let mut staying = Vec::new();
+        let mut cookie = Some(0);
         while let Some(after) = cookie {
-            let page = self.merge.db.page(&self.merge.ours, folder, after, ENTRIES_PER_PAGE)?;
+            let page = self
+                .merge
+                .db
+                .page(&self.merge.ours, folder, after, ENTRIES_PER_PAGE)?;
             cookie = page.get(ENTRIES_PER_PAGE - 1).map(|(last, ..)| *last);
-            for (name, entry) in page.into_iter().map(|(_, name, entry)| (Name { folder, name }, entry)) {
+            for (name, entry) in page
+                .into_iter()
+                .map(|(_, name, entry)| (Name { folder, name }, entry))
+            {
                 if !self.freed.contains(&name) {
                     staying.push(Side::of(&self.merge.ours, name, entry)?);
                 }
@@ -249,7 +316,8 @@ impl<'a> Planner<'a> {
         Ok(staying)
     }
 
-    /// Deletes something of the target's with all that is in it, unless part of that must stay. Returns whether it has.
+    /// Deletes something of the target's with all that is in it, unless part of that must stay.
+    /// Returns whether it has.
     fn evict(&mut self, side: &Side) -> Result<bool> {
         let is_protected = side.name.name == b".git"
             || side.inode.history_off.is_some()
@@ -259,7 +327,11 @@ impl<'a> Planner<'a> {
             return Ok(false);
         }
         let mut is_empty = true;
-        for inside in if side.is_folder() { self.staying_in(side.ino)? } else { Vec::new() } {
+        for inside in if side.is_folder() {
+            self.staying_in(side.ino)?
+        } else {
+            Vec::new()
+        } {
             is_empty &= stacker::maybe_grow(128 << 10, 2 << 20, || self.evict(&inside))?;
         }
         if is_empty {
@@ -274,9 +346,14 @@ impl<'a> Planner<'a> {
         let new = delta.new.as_ref().expect("the branch has it");
         // The target's may have been deleted with something that lost a conflict.
         let ours = ours.filter(|ours| moves || !self.freed.contains(&ours.name));
-        let recipe = Recipe { base: delta.old.clone(), ours: ours.cloned(), theirs: new.clone() };
+        let recipe = Recipe {
+            base: delta.old.clone(),
+            ours: ours.cloned(),
+            theirs: new.clone(),
+        };
         if new.is_folder() {
-            self.folders.insert(new.ino, ours.map(|ours| ours.ino).ok_or(at));
+            self.folders
+                .insert(new.ino, ours.map(|ours| ours.ino).ok_or(at));
         }
         if self.on_the_way.contains(&new.ino) {
             return Ok(());
@@ -286,10 +363,15 @@ impl<'a> Planner<'a> {
                 if moves {
                     self.arrive_by_move(at, ours)?;
                 }
-                if moves { self.update(delta, recipe) } else { self.revise(at, old, recipe) }
+                if moves {
+                    self.update(delta, recipe)
+                } else {
+                    self.revise(at, old, recipe)
+                }
             }
             (Some(old), None) => {
-                let is_changed = delta.moved_from.is_some() || self.is_edited(old, (&self.merge.theirs, new))?;
+                let is_changed =
+                    delta.moved_from.is_some() || self.is_edited(old, (&self.merge.theirs, new))?;
                 let still_named = self
                     .merge
                     .ours
@@ -298,10 +380,20 @@ impl<'a> Planner<'a> {
                 match still_named {
                     Some(inode) => self.update(
                         delta,
-                        Recipe { ours: Some(Side { name: inode.home.clone(), ino: old.ino, inode }), ..recipe },
+                        Recipe {
+                            ours: Some(Side {
+                                name: inode.home.clone(),
+                                ino: old.ino,
+                                inode,
+                            }),
+                            ..recipe
+                        },
                     ),
                     None if is_changed
-                        && self.contest(delta, "the target deleted it, and the branch changed or renamed it") =>
+                        && self.contest(
+                            delta,
+                            "the target deleted it, and the branch changed or renamed it",
+                        ) =>
                     {
                         self.add(at).map(drop)
                     }
@@ -314,7 +406,12 @@ impl<'a> Planner<'a> {
 
     /// The name that a delta's entry is to have in the target, once its folder is there.
     fn destination(&mut self, at: usize) -> Result<Option<Name>> {
-        let (delta, name) = (&self.deltas[at], &self.deltas[at].new.as_ref().expect("the branch has it").name);
+        let delta = &self.deltas[at];
+        let name = &self.deltas[at]
+            .new
+            .as_ref()
+            .expect("the branch has it")
+            .name;
         let known = self.folders[&name.folder];
         let folder = match known {
             Ok(folder) => Some(folder),
@@ -330,13 +427,21 @@ impl<'a> Planner<'a> {
 
     /// What the target has under a name, and keeps there.
     fn occupant(&self, name: &Name) -> Result<Option<Side>> {
-        let is_ours =
-            !self.freed.contains(name) && self.parents.get(&name.folder).is_none_or(|(_, mover)| mover.is_some());
-        if is_ours { Side::find(&self.merge.ours, name) } else { Ok(None) }
+        let is_ours = !self.freed.contains(name)
+            && self
+                .parents
+                .get(&name.folder)
+                .is_none_or(|(_, mover)| mover.is_some());
+        if is_ours {
+            Side::find(&self.merge.ours, name)
+        } else {
+            Ok(None)
+        }
     }
 
     fn arrive_by_move(&mut self, at: usize, ours: &Side) -> Result<()> {
-        let (delta, known_conflicts) = (&self.deltas[at], self.plan.conflicts.len());
+        let delta = &self.deltas[at];
+        let known_conflicts = self.plan.conflicts.len();
         let destination = self.destination(at)?;
         self.plan.conflicts.truncate(known_conflicts);
         let is_free = |planner: &mut Self, name: &Name| {
@@ -344,20 +449,33 @@ impl<'a> Planner<'a> {
             let occupant = planner.occupant(name)?;
             Ok::<_, Error>(
                 !planner.taken.contains(name)
-                    && occupant.map_or(Ok(true), |occupant| if wins { planner.evict(&occupant) } else { Ok(false) })?,
+                    && occupant.map_or(Ok(true), |occupant| {
+                        if wins {
+                            planner.evict(&occupant)
+                        } else {
+                            Ok(false)
+                        }
+                    })?,
             )
         };
         let reason = match destination {
             None => "the target does not have the folder that it was moved to",
             Some(name) if name == ours.name => "",
-            Some(name) if !is_free(self, &name)? => "the target has something else under its new name",
+            Some(name) if !is_free(self, &name)? => {
+                "the target has something else under its new name"
+            }
             Some(name) => {
-                self.parents.extend(ours.is_folder().then_some((ours.ino, (name.folder, Some(at)))));
+                if ours.is_folder() {
+                    self.parents.insert(ours.ino, (name.folder, Some(at)));
+                }
                 self.taken.insert(name.clone());
-                self.plan.arrivals.push((name, Arrival::Move(ours.name.clone())));
                 self.plan
-                    .differences
-                    .push(Difference::Renamed(delta.moved_from.clone().unwrap_or_default(), delta.path.clone()));
+                    .arrivals
+                    .push((name, Arrival::Move(ours.name.clone())));
+                self.plan.differences.push(Difference::Renamed(
+                    delta.moved_from.clone().unwrap_or_default(),
+                    delta.path.clone(),
+                ));
                 return Ok(());
             }
         };
@@ -367,17 +485,24 @@ impl<'a> Planner<'a> {
 
     /// For something that both sides have.
     fn revise(&mut self, at: usize, old: &Side, recipe: Recipe) -> Result<()> {
-        let (delta, ours, theirs) =
-            (&self.deltas[at], recipe.ours.as_ref().expect("the target has it"), &recipe.theirs);
+        let delta = &self.deltas[at];
+        let ours = recipe.ours.as_ref().expect("the target has it");
+        let theirs = &recipe.theirs;
         let is_replaced = old.ino != theirs.ino && !theirs.is_folder() && ours.ino != theirs.ino;
         if !is_replaced {
             return self.update(delta, recipe);
         }
-        // It is replaced here too, so that other names of the old file keep their content, and later merges find it.
+        // It is replaced here too, so that other names of the old file keep their content, and
+        // later merges find it.
         let blend = self.merge.blend(&recipe)?;
         self.note_conflicts(delta, &blend.conflicts);
-        self.plan.differences.extend(blend.differs_from_ours.then(|| Difference::Modified(delta.path.clone())));
-        let (name, is_theirs) = (ours.name.clone(), !self.is_edited(old, (&self.merge.ours, ours))?);
+        if blend.differs_from_ours {
+            self.plan
+                .differences
+                .push(Difference::Modified(delta.path.clone()));
+        }
+        let name = ours.name.clone();
+        let is_theirs = !self.is_edited(old, (&self.merge.ours, ours))?;
         self.free(&name);
         self.taken.insert(name.clone());
         self.create(name, recipe, is_theirs).map(drop)
@@ -385,15 +510,18 @@ impl<'a> Planner<'a> {
 
     fn note_conflicts(&mut self, delta: &Delta, conflicts: &[&str]) {
         if !conflicts.is_empty() {
-            self.plan
-                .conflicts
-                .push((delta.path.clone(), format!("both sides changed its {}", conflicts.join(" and "))));
+            self.plan.conflicts.push((
+                delta.path.clone(),
+                format!("both sides changed its {}", conflicts.join(" and ")),
+            ));
         }
     }
 
     fn update(&mut self, delta: &Delta, recipe: Recipe) -> Result<()> {
         let ino = recipe.ours.as_ref().expect("the target has it").ino;
-        self.copies.extend(recipe.theirs.inode.has_other_names().then_some((recipe.theirs.ino, ino)));
+        if recipe.theirs.inode.has_other_names() {
+            self.copies.insert(recipe.theirs.ino, ino);
+        }
         let earlier = self.updated.insert(ino, recipe.theirs.ino);
         if earlier == Some(recipe.theirs.ino) {
             return Ok(());
@@ -401,14 +529,21 @@ impl<'a> Planner<'a> {
         let blend = self.merge.blend(&recipe)?;
         if earlier.is_some() {
             let is_lost = blend.differs_from_ours && self.merge.prefer != Some(Prefer::Ours);
-            self.plan.conflicts.extend(is_lost.then(|| {
-                (delta.path.clone(), "the target has linked it to another file that the branch changed".into())
-            }));
+            if is_lost {
+                self.plan.conflicts.push({
+                    (
+                        delta.path.clone(),
+                        "the target has linked it to another file that the branch changed".into(),
+                    )
+                });
+            }
             return Ok(());
         }
         self.note_conflicts(delta, &blend.conflicts);
         if blend.differs_from_ours {
-            self.plan.differences.push(Difference::Modified(delta.path.clone()));
+            self.plan
+                .differences
+                .push(Difference::Modified(delta.path.clone()));
             self.plan.updates.push((ino, recipe));
         }
         Ok(())
@@ -416,15 +551,24 @@ impl<'a> Planner<'a> {
 
     /// Gives the target something that it does not have. Returns the inode that stands for it.
     fn add(&mut self, at: usize) -> Result<Option<Ino>> {
-        let (delta, new) = (&self.deltas[at], self.deltas[at].new.as_ref().expect("the branch has it"));
-        let Some(name) = self.destination(at)? else { return Ok(None) };
-        let recipe = Recipe { base: None, ours: None, theirs: new.clone() };
+        let delta = &self.deltas[at];
+        let new = self.deltas[at].new.as_ref().expect("the branch has it");
+        let Some(name) = self.destination(at)? else {
+            return Ok(None);
+        };
+        let recipe = Recipe {
+            base: None,
+            ours: None,
+            theirs: new.clone(),
+        };
         let ino = match self.occupant(&name)? {
             _ if self.taken.contains(&name) => {
-                self.plan.conflicts.extend(
-                    (self.merge.prefer != Some(Prefer::Ours))
-                        .then(|| (delta.path.clone(), "two things are to have this name".into())),
-                );
+                if self.merge.prefer != Some(Prefer::Ours) {
+                    self.plan.conflicts.push((
+                        delta.path.clone(),
+                        "two things are to have this name".into(),
+                    ));
+                }
                 return Ok(None);
             }
             Some(there)
@@ -433,18 +577,33 @@ impl<'a> Planner<'a> {
                     && !self.is_from_base(&there)? =>
             {
                 let ino = there.ino;
-                self.update(delta, Recipe { ours: Some(there), ..recipe }).map(|()| ino)?
+                self.update(
+                    delta,
+                    Recipe {
+                        ours: Some(there),
+                        ..recipe
+                    },
+                )
+                .map(|()| ino)?
             }
-            Some(there) if !self.contest(delta, "both sides put something else here") || !self.evict(&there)? => {
+            Some(there)
+                if !self.contest(delta, "both sides put something else here")
+                    || !self.evict(&there)? =>
+            {
                 let is_left = self.merge.prefer == Some(Prefer::Theirs);
-                self.plan
-                    .conflicts
-                    .extend(is_left.then(|| (delta.path.clone(), "what the target has here cannot be deleted".into())));
+                if is_left {
+                    self.plan.conflicts.push((
+                        delta.path.clone(),
+                        "what the target has here cannot be deleted".into(),
+                    ));
+                }
                 return Ok(None);
             }
             _ => {
                 self.taken.insert(name.clone());
-                self.plan.differences.push(Difference::Added(delta.path.clone()));
+                self.plan
+                    .differences
+                    .push(Difference::Added(delta.path.clone()));
                 self.create(name, recipe, true)?
             }
         };
@@ -454,7 +613,8 @@ impl<'a> Planner<'a> {
         Ok(Some(ino))
     }
 
-    /// Whether the target's entry stands for one of the base, which the branch may have changed as well.
+    /// Whether the target's entry stands for one of the base, which the branch may have changed as
+    /// well.
     fn is_from_base(&self, there: &Side) -> Result<bool> {
         Ok(!there.is_folder()
             && self.merge.base.linked_inode(there.ino)?.is_some()
@@ -464,17 +624,41 @@ impl<'a> Planner<'a> {
 
     /// With `may_share`, another name of a file that the target has becomes a link to it.
     fn create(&mut self, name: Name, recipe: Recipe, may_share: bool) -> Result<Ino> {
-        let (theirs, merge) = (&recipe.theirs, self.merge);
+        let theirs = &recipe.theirs;
+        let merge = self.merge;
         let existing = merge.ours.find_inode(theirs.ino)?;
         let base = merge.base.linked_inode(theirs.ino)?;
         let is_shared = may_share
             && theirs.inode.kind != Kind::Folder
-            && (theirs.inode.has_other_names() || base.as_ref().is_some_and(|base| base.has_other_names()));
-        let in_both = existing.clone().filter(|inode| inode.links > 0).zip(base).filter(|_| is_shared);
+            && (theirs.inode.has_other_names()
+                || base.as_ref().is_some_and(|base| base.has_other_names()));
+        let in_both = existing
+            .clone()
+            .filter(|inode| inode.links > 0)
+            .zip(base)
+            .filter(|_| is_shared);
         if let Some((ours, base)) = in_both.filter(|_| !self.copies.contains_key(&theirs.ino)) {
-            let side = |inode: Inode| Some(Side { name: inode.home.clone(), ino: theirs.ino, inode });
-            let delta = Delta { path: merge.theirs.path_to(&theirs.name)?, old: None, new: None, moved_from: None };
-            self.update(&delta, Recipe { base: side(base), ours: side(ours), theirs: theirs.clone() })?;
+            let side = |inode: Inode| {
+                Some(Side {
+                    name: inode.home.clone(),
+                    ino: theirs.ino,
+                    inode,
+                })
+            };
+            let delta = Delta {
+                path: merge.theirs.path_to(&theirs.name)?,
+                old: None,
+                new: None,
+                moved_from: None,
+            };
+            self.update(
+                &delta,
+                Recipe {
+                    base: side(base),
+                    ours: side(ours),
+                    theirs: theirs.clone(),
+                },
+            )?;
             self.copies.insert(theirs.ino, theirs.ino);
         }
         if let Some(copy) = self.copies.get(&theirs.ino).filter(|_| is_shared) {
@@ -482,19 +666,39 @@ impl<'a> Planner<'a> {
             return Ok(*copy);
         }
         let is_free = existing.is_none() && self.updated.insert(theirs.ino, theirs.ino).is_none();
-        let ino = if is_free { theirs.ino } else { merge.db.new_ino()? };
-        self.copies.extend(is_shared.then_some((theirs.ino, ino)));
-        self.parents.extend(theirs.is_folder().then_some((ino, (name.folder, None))));
-        self.plan.arrivals.push((name, Arrival::Create(ino, Box::new(recipe))));
+        let ino = if is_free {
+            theirs.ino
+        } else {
+            merge.db.new_ino()?
+        };
+        if is_shared {
+            self.copies.insert(theirs.ino, ino);
+        }
+        if theirs.is_folder() {
+            self.parents.insert(ino, (name.folder, None));
+        }
+        self.plan
+            .arrivals
+            .push((name, Arrival::Create(ino, Box::new(recipe))));
         Ok(ino)
     }
 
-    /// Whatever something arrives in must not be deleted. The next round then keeps the folders above it too.
+    /// Whatever something arrives in must not be deleted. The next round then keeps the folders
+    /// above it too.
     fn check_for_lost_folders(&mut self) -> Result<()> {
-        let deleted: HashSet<&Name> =
-            self.plan.departures.iter().filter(|(_, is_move)| !is_move).map(|(name, _)| name).collect();
-        for folder in
-            self.plan.arrivals.iter().map(|(name, _)| name.folder).filter(|folder| !self.parents.contains_key(folder))
+        let deleted: HashSet<&Name> = self
+            .plan
+            .departures
+            .iter()
+            .filter(|(_, is_move)| !is_move)
+            .map(|(name, _)| name)
+            .collect();
+        for folder in self
+            .plan
+            .arrivals
+            .iter()
+            .map(|(name, _)| name.folder)
+            .filter(|folder| !self.parents.contains_key(folder))
         {
             if deleted.contains(&self.merge.ours.named_inode(folder)?.home) {
                 self.lessons.needed.insert(folder);
@@ -505,19 +709,30 @@ impl<'a> Planner<'a> {
 
     /// Each side may have moved a folder into the other's.
     fn check_for_rings(&mut self) -> Result<()> {
-        let mut movers: Vec<(usize, Ino)> =
-            self.parents.iter().filter_map(|(ino, (_, mover))| Some(((*mover)?, *ino))).collect();
+        let mut movers: Vec<(usize, Ino)> = self
+            .parents
+            .iter()
+            .filter_map(|(ino, (_, mover))| Some(((*mover)?, *ino)))
+            .collect();
         movers.sort();
         for (at, start) in movers {
-            let (mut ino, mut seen) = (start, HashSet::new());
+            let mut ino = start;
+            let mut seen = HashSet::new();
             while ino != ROOT && seen.insert(ino) {
                 ino = self.parents.get(&ino).map_or_else(
-                    || self.merge.ours.named_inode(ino).map(|inode| inode.home.folder),
+                    || {
+                        self.merge
+                            .ours
+                            .named_inode(ino)
+                            .map(|inode| inode.home.folder)
+                    },
                     |(parent, _)| Ok(*parent),
                 )?;
             }
             if ino == start {
-                self.lessons.stuck.insert(at, "each side moved a folder into the other");
+                self.lessons
+                    .stuck
+                    .insert(at, "each side moved a folder into the other");
                 break;
             }
         }

@@ -1,7 +1,7 @@
 //! Fetching content before it is asked for: along a file, or through the small files of a folder.
 //!
-//! It starts only when reads are found to wait for a store. Where the content is in this machine's memory, it would
-//! only add a copy, and take a core from the reader.
+//! It starts only when reads are found to wait for a store. Where the content is in this machine's
+//! memory, it would only add a copy, and take a core from the reader.
 
 mod pattern;
 
@@ -62,15 +62,26 @@ struct Walk {
 
 impl Readahead {
     pub fn new(db: Arc<Database>) -> Arc<Self> {
-        Arc::new(Self { db, state: Mutex::default() })
+        Arc::new(Self {
+            db,
+            state: Mutex::default(),
+        })
     }
 
     /// Reads for a program, and gets ready for its next read.
-    pub fn read(self: &Arc<Self>, view: &View, ino: Ino, offset: u64, out: &mut [u8]) -> Result<usize> {
+    pub fn read(
+        self: &Arc<Self>,
+        view: &View,
+        ino: Ino,
+        offset: u64,
+        out: &mut [u8],
+    ) -> Result<usize> {
         let env = self.db.env();
-        let (began, fetched) = (env.steady(), self.db.engine.content.readahead_hits());
+        let began = env.steady();
+        let fetched = self.db.engine.content.readahead_hits();
         let bytes = self.db.read_at(view, ino, offset, out)?;
-        let is_slow = env.steady() - began > SLOW + Duration::from_micros(bytes as u64 / DECODED_BYTES_PER_MICRO);
+        let is_slow = env.steady() - began
+            > SLOW + Duration::from_micros(bytes as u64 / DECODED_BYTES_PER_MICRO);
         let mut state = self.state.lock();
         if is_slow || self.db.engine.content.readahead_hits() == fetched {
             state.slow = state.slow << 1 | u64::from(is_slow);
@@ -79,51 +90,79 @@ impl Readahead {
             return Ok(bytes);
         }
         let file = (view.branch(), view.until(), ino);
-        let known = state.files.iter().position(|(known, _)| *known == file).and_then(|at| state.files.remove(at));
+        let known = state
+            .files
+            .iter()
+            .position(|(known, _)| *known == file)
+            .and_then(|at| state.files.remove(at));
         let (_, mut pattern) = known.unwrap_or((file, Pattern::default()));
 
         let ranges = if offset == 0 {
             pattern.restart(bytes as u64)
         } else {
-            pattern.follow(offset..offset + bytes as u64, self.db.memory_bytes as u64 / 64)
+            pattern.follow(
+                offset..offset + bytes as u64,
+                self.db.memory_bytes as u64 / 64,
+            )
         };
         state.files.truncate(FILES_FOLLOWED - 1);
         state.files.push_front((file, pattern));
         drop(state);
         let parts = |range: Range<u64>| {
-            range.clone().step_by(JOB_BYTES as usize).map(move |start| (ino, start..range.end.min(start + JOB_BYTES)))
+            range
+                .clone()
+                .step_by(JOB_BYTES as usize)
+                .map(move |start| (ino, start..range.end.min(start + JOB_BYTES)))
         };
-        let neighbours = if offset == 0 { self.next_in_walk(view, ino).unwrap_or_default() } else { Vec::new() };
+        let neighbours = if offset == 0 {
+            self.next_in_walk(view, ino).unwrap_or_default()
+        } else {
+            Vec::new()
+        };
         self.fetch(
             view,
-            ranges.into_iter().flat_map(parts).chain(neighbours.into_iter().map(|ino| (ino, 0..SMALL_FILE_BYTES))),
+            ranges
+                .into_iter()
+                .flat_map(parts)
+                .chain(neighbours.into_iter().map(|ino| (ino, 0..SMALL_FILE_BYTES))),
         );
         Ok(bytes)
     }
 
-    /// The files to fetch, once a few of a folder's have been read. A program that goes by the listing is kept ahead
-    /// of. For one that sorts, the folder is fetched from its start.
+    /// The files to fetch, once a few of a folder's have been read. A program that goes by the
+    /// listing is kept ahead of. For one that sorts, the folder is fetched from its start.
     fn next_in_walk(&self, view: &View, ino: Ino) -> Result<Vec<Ino>> {
         let home = view.inode(ino)?.home;
-        let (folder, cookie) = ((view.branch(), view.until(), home.folder), view.tables.cookie(&home.name));
+        let folder = (view.branch(), view.until(), home.folder);
+        let cookie = view.tables.cookie(&home.name);
         let mut state = self.state.lock();
         if state.walk.folder != folder {
-            state.walk = Walk { folder, files: usize::from(state.walk.files > 1), ..Walk::default() };
+            state.walk = Walk {
+                folder,
+                files: usize::from(state.walk.files > 1),
+                ..Walk::default()
+            };
         }
         let walk = &mut state.walk;
         let is_in_order = cookie > std::mem::replace(&mut walk.cookies.0, cookie);
-        (walk.files, walk.ahead) = (walk.files + 1, walk.ahead.saturating_sub(1));
+        walk.files += 1;
+        walk.ahead = walk.ahead.saturating_sub(1);
         let window = (2usize << walk.files.min(8)).min(MAX_FILES_AHEAD);
         if walk.files < 2 || walk.ahead > window / 2 {
             return Ok(Vec::new());
         }
-        let (after, count) =
-            (if is_in_order && walk.cookies.1 == 0 { cookie } else { walk.cookies.1 }, window - walk.ahead);
+        let after = if is_in_order && walk.cookies.1 == 0 {
+            cookie
+        } else {
+            walk.cookies.1
+        };
+        let count = window - walk.ahead;
         drop(state);
         let page = self.db.page(view, home.folder, after, count)?;
         let walk = &mut self.state.lock().walk;
         if walk.folder == folder {
-            (walk.cookies.1, walk.ahead) = (page.last().map_or(after, |(last, ..)| *last), walk.ahead + count);
+            walk.cookies.1 = page.last().map_or(after, |(last, ..)| *last);
+            walk.ahead += count;
         }
         Ok(page
             .into_iter()
@@ -135,7 +174,11 @@ impl Readahead {
     fn fetch(self: &Arc<Self>, view: &View, wanted: impl Iterator<Item = (Ino, Range<u64>)>) {
         let mut state = self.state.lock();
         let room = JOBS_QUEUED - state.jobs.len();
-        state.jobs.extend(wanted.take(room).map(|(ino, range)| (view.clone(), ino, range)));
+        state.jobs.extend(
+            wanted
+                .take(room)
+                .map(|(ino, range)| (view.clone(), ino, range)),
+        );
         let more = state.jobs.len().min(FETCHERS - state.fetchers);
         state.fetchers += more;
         drop(state);
@@ -147,7 +190,9 @@ impl Readahead {
     fn run_fetcher(&self) {
         loop {
             let mut state = self.state.lock();
-            let Some((view, ino, range)) = state.jobs.pop_front() else { return state.fetchers -= 1 };
+            let Some((view, ino, range)) = state.jobs.pop_front() else {
+                return state.fetchers -= 1;
+            };
             drop(state);
             // Whoever reads it in earnest will meet the error.
             for placed in self

@@ -18,12 +18,14 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::Door;
 use crate::message::{Problem, Reply, Request, Result, decode_path, encode_path, split_url};
 
-const METHODS: &str = "OPTIONS, GET, HEAD, PUT, DELETE, MKCOL, COPY, MOVE, PROPFIND, PROPPATCH, LOCK, UNLOCK";
+const METHODS: &str =
+    "OPTIONS, GET, HEAD, PUT, DELETE, MKCOL, COPY, MOVE, PROPFIND, PROPPATCH, LOCK, UNLOCK";
 
 #[derive(Default)]
 pub struct Shared {
     locks: Mutex<locks::Locks>,
-    /// By the hash of a path. One is held from checking a change's conditions until it has been made.
+    /// By the hash of a path. One is held from checking a change's conditions until it has been
+    /// made.
     turns: [Mutex<()>; 32],
 }
 
@@ -46,7 +48,10 @@ struct Slot {
 }
 
 pub fn options() -> Reply {
-    Reply::new(200).with("dav", "1, 2").with("allow", METHODS).with("ms-author-via", "DAV")
+    Reply::new(200)
+        .with("dav", "1, 2")
+        .with("allow", METHODS)
+        .with("ms-author-via", "DAV")
 }
 
 fn not_allowed(cause: &str) -> Problem {
@@ -71,18 +76,35 @@ fn path_of(door: &dyn Door, url: &str) -> Result<Vec<u8>> {
     }
     let path = decode_path(path)?;
     let start = format!("/dav/{}", door.volume());
-    let elsewhere = || Problem::new(403, "the token is for another volume", format!("it opens {start}"));
-    is_within(&path, start.as_bytes()).then(|| path[start.len()..].to_vec()).ok_or_else(elsewhere)
+    let elsewhere = || {
+        Problem::new(
+            403,
+            "the token is for another volume",
+            format!("it opens {start}"),
+        )
+    };
+    if is_within(&path, start.as_bytes()) {
+        Ok(path[start.len()..].to_vec())
+    } else {
+        Err(elsewhere())
+    }
 }
 
 pub fn answer(shared: &Shared, door: &dyn Door, request: &mut Request) -> Result<Reply> {
-    let (method, url) = (request.head.method.clone(), request.head.uri.clone());
+    let method = request.head.method.clone();
+    let url = request.head.uri.clone();
     if url.path().trim_end_matches('/') == "/dav" && method == "PROPFIND" {
         return properties::above_volume(shared, door, request);
     }
     let tree = door.tree();
-    let mut call =
-        Call { shared, door, losses: tree.shortcuts.losses(), tree, path: path_of(door, url.path())?, request };
+    let mut call = Call {
+        shared,
+        door,
+        losses: tree.shortcuts.losses(),
+        tree,
+        path: path_of(door, url.path())?,
+        request,
+    };
     let change = match method.as_str() {
         "GET" | "HEAD" => return get(&call.tree, call.request, &call.path, call.target()?),
         "PROPFIND" => return properties::find(&mut call),
@@ -93,7 +115,9 @@ pub fn answer(shared: &Shared, door: &dyn Door, request: &mut Request) -> Result
         "DELETE" => names::delete,
         "COPY" | "MOVE" => names::transfer,
         "PROPPATCH" => properties::patch,
-        _ => return Ok(Reply::from(not_allowed("WebDAV has no such method")).with("allow", METHODS)),
+        _ => {
+            return Ok(Reply::from(not_allowed("WebDAV has no such method")).with("allow", METHODS));
+        }
     };
     if url.query().is_some() {
         return Err(has_query());
@@ -105,22 +129,36 @@ pub fn answer(shared: &Shared, door: &dyn Door, request: &mut Request) -> Result
 
 impl<'a> Call<'a, '_> {
     fn target(&self) -> Result<Held> {
-        Ok(Some(self.tree.walk(&self.path)?).filter(|found| is_shown(found.attributes.kind)).ok_or(Errno::NOENT)?)
+        Ok(Some(self.tree.walk(&self.path)?)
+            .filter(|found| is_shown(found.attributes.kind))
+            .ok_or(Errno::NOENT)?)
     }
 
     fn slot(&self, path: &[u8]) -> Result<Slot> {
-        let at = path.iter().rposition(|byte| *byte == b'/').ok_or_else(|| not_allowed("it is the root"))?;
+        let at = path
+            .iter()
+            .rposition(|byte| *byte == b'/')
+            .ok_or_else(|| not_allowed("it is the root"))?;
         let folder = match self.tree.walk(&path[..at]) {
             Ok(folder) if folder.attributes.kind == Kind::Folder => folder,
             Ok(_) | Err(Errno::NOENT | Errno::NOTDIR) => {
-                return Err(Problem::new(409, "its folder does not exist", "make that first"));
+                return Err(Problem::new(
+                    409,
+                    "its folder does not exist",
+                    "make that first",
+                ));
             }
             Err(errno) => return Err(errno.into()),
         };
-        Ok(Slot { found: self.tree.find(folder.node(), &path[at + 1..])?, folder, name: path[at + 1..].to_vec() })
+        Ok(Slot {
+            found: self.tree.find(folder.node(), &path[at + 1..])?,
+            folder,
+            name: path[at + 1..].to_vec(),
+        })
     }
 
-    /// Whether the request is about a folder's content too, for a method that knows no depth between 0 and all.
+    /// Whether the request is about a folder's content too, for a method that knows no depth
+    /// between 0 and all.
     fn is_deep(&self) -> Result<bool> {
         match self.request.header("depth") {
             Some("0") => Ok(false),
@@ -134,7 +172,9 @@ impl<'a> Call<'a, '_> {
     }
 
     fn take_turn(&self, path: &[u8]) -> MutexGuard<'a, ()> {
-        self.shared.turns[xxhash_rust::xxh3::xxh3_64(&self.place(path)) as usize % self.shared.turns.len()].lock()
+        self.shared.turns
+            [xxhash_rust::xxh3::xxh3_64(&self.place(path)) as usize % self.shared.turns.len()]
+        .lock()
     }
 
     /// The path that locks know it by.
@@ -144,7 +184,11 @@ impl<'a> Call<'a, '_> {
 }
 
 fn href(volume: &str, path: &[u8], is_folder: bool) -> String {
-    format!("/dav/{volume}{}{}", encode_path(path), if is_folder { "/" } else { "" })
+    format!(
+        "/dav/{volume}{}{}",
+        encode_path(path),
+        if is_folder { "/" } else { "" }
+    )
 }
 
 fn is_shown(kind: Kind) -> bool {

@@ -1,4 +1,5 @@
-//! `PROPFIND` and `PROPPATCH`. What clients store is kept as XML in one extended attribute, so it changes at once.
+//! `PROPFIND` and `PROPPATCH`. What clients store is kept as XML in one extended attribute, so it
+//! changes at once.
 
 use annal_fs::{AttributeChange, Attributes, Errno, Kind, NodeId, SetTime, Stale, Time, Xattr};
 use annal_gate::Tree;
@@ -30,14 +31,17 @@ const OK: &str = "200 OK";
 const WINDOWS_TIME: (&str, &str) = ("urn:schemas-microsoft-com:", "Win32LastModifiedTime");
 const OWNCLOUD_TIME: (&str, &str) = (DAV, "lastmodified");
 
-/// Each with its element. Anyone with a mount can set the attribute, so it is never passed on as it is.
+/// Each with its element. Anyone with a mount can set the attribute, so it is never passed on as it
+/// is.
 fn stored(tree: &Tree, node: NodeId) -> annal_fs::Result<Vec<(Name, String)>> {
     let text = match tree.files.get_xattr(&tree.caller, node, ATTRIBUTE) {
         Err(Errno::NODATA | Errno::ACCESS) => return Ok(Vec::new()),
         value => String::from_utf8(value?).unwrap_or_default(),
     };
     let list = |all: roxmltree::Document| {
-        xml::elements(all.root_element()).map(|one| (xml::name_of(one), xml::standalone(one))).collect()
+        xml::elements(all.root_element())
+            .map(|one| (xml::name_of(one), xml::standalone(one)))
+            .collect()
     };
     Ok(xml::parse(&text, "prop").map(list).unwrap_or_default())
 }
@@ -45,14 +49,22 @@ fn stored(tree: &Tree, node: NodeId) -> annal_fs::Result<Vec<(Name, String)>> {
 fn store(tree: &Tree, node: NodeId, properties: &[(Name, String)]) -> Result<()> {
     let text = format!(
         r#"<prop xmlns="DAV:">{}</prop>"#,
-        properties.iter().map(|(_, element)| &element[..]).collect::<String>()
+        properties
+            .iter()
+            .map(|(_, element)| &element[..])
+            .collect::<String>()
     );
-    xml::parse(&text, "prop").map_err(|_| Problem::new(507, "it has too many properties", "remove some"))?;
+    xml::parse(&text, "prop")
+        .map_err(|_| Problem::new(507, "it has too many properties", "remove some"))?;
     match tree.files.set_xattr(
         &tree.caller,
         node,
         ATTRIBUTE,
-        if properties.is_empty() { Xattr::Remove } else { Xattr::Set(text.as_bytes()) },
+        if properties.is_empty() {
+            Xattr::Remove
+        } else {
+            Xattr::Set(text.as_bytes())
+        },
     ) {
         Err(Errno::NODATA) => {}
         set => set?,
@@ -66,8 +78,18 @@ pub fn copy(tree: &Tree, from: NodeId, to: NodeId) -> Result<()> {
     if !stored(tree, to)?.is_empty() {
         store(tree, to, &[])?;
     }
-    for name in tree.files.list_xattrs(from)?.iter().filter(|name| name.starts_with(b"user.")) {
-        tree.files.set_xattr(&tree.caller, to, name, Xattr::Set(&tree.files.get_xattr(&tree.caller, from, name)?))?;
+    for name in tree
+        .files
+        .list_xattrs(from)?
+        .iter()
+        .filter(|name| name.starts_with(b"user."))
+    {
+        tree.files.set_xattr(
+            &tree.caller,
+            to,
+            name,
+            Xattr::Set(&tree.files.get_xattr(&tree.caller, from, name)?),
+        )?;
     }
     Ok(())
 }
@@ -90,10 +112,17 @@ struct Lister {
 impl Lister {
     fn live(&self, name: &str, path: &[u8], of: &Attributes) -> Option<String> {
         let value = match (name, of.kind) {
-            ("resourcetype", kind) => if kind == Kind::Folder { "<D:collection/>" } else { "" }.into(),
+            ("resourcetype", kind) => if kind == Kind::Folder {
+                "<D:collection/>"
+            } else {
+                ""
+            }
+            .into(),
             ("getcontentlength", Kind::File) => of.size.to_string(),
             ("getlastmodified", _) => date_of(of.modified).to_string(),
-            ("creationdate", _) => jiff::Timestamp::from_second(of.born.seconds).ok()?.to_string(),
+            ("creationdate", _) => jiff::Timestamp::from_second(of.born.seconds)
+                .ok()?
+                .to_string(),
             ("getetag", _) => tag_of(&self.tree, of),
             ("getcontenttype", Kind::File) => crate::guard::media_type(path).into(),
             ("supportedlock", _) => SUPPORTED.into(),
@@ -102,7 +131,9 @@ impl Lister {
                 .on(&[&self.root, path].concat(), Reach::Itself)
                 .map(|lock| lock.describe(&self.volume, &self.root))
                 .collect(),
-            ("quota-available-bytes", Kind::Folder) => self.tree.files.usage().free_bytes.to_string(),
+            ("quota-available-bytes", Kind::Folder) => {
+                self.tree.files.usage().free_bytes.to_string()
+            }
             ("quota-used-bytes", Kind::Folder) => self.tree.files.usage().used_bytes.to_string(),
             _ => return None,
         };
@@ -113,7 +144,8 @@ impl Lister {
         })
     }
 
-    /// Whatever is set under these names becomes the modification time, so that is what they give back.
+    /// Whatever is set under these names becomes the modification time, so that is what they give
+    /// back.
     fn time(&self, (space, name): &Name, of: &Attributes) -> Option<String> {
         let value = match (&space[..], &name[..]) {
             WINDOWS_TIME => date_of(of.modified).to_string(),
@@ -124,22 +156,34 @@ impl Lister {
     }
 
     fn describe(&self, path: &[u8], of: &Attributes) -> annal_fs::Result<String> {
-        let (stored, mut found, mut missing) = (stored(&self.tree, of.node)?, String::new(), String::new());
+        let stored = stored(&self.tree, of.node)?;
+        let mut found = String::new();
+        let mut missing = String::new();
         let always = &LIVE[..LIVE.len() - 2];
         let is_listed = !matches!(self.wanted, Wanted::These(_));
         if is_listed {
             found.extend(always.iter().filter_map(|name| self.live(name, path, of)));
             for (name, element) in &stored {
-                found += &if matches!(self.wanted, Wanted::Names) { xml::empty(name) } else { element.clone() };
+                found += &if matches!(self.wanted, Wanted::Names) {
+                    xml::empty(name)
+                } else {
+                    element.clone()
+                };
             }
         }
         if let Wanted::These(names) | Wanted::All(names) = &self.wanted {
             for name in names {
-                let own = stored.iter().find(|(own, _)| own == name).map(|(_, element)| element.clone());
-                if is_listed && (own.is_some() || (name.0 == DAV && always.contains(&&name.1[..]))) {
+                let own = stored
+                    .iter()
+                    .find(|(own, _)| own == name)
+                    .map(|(_, element)| element.clone());
+                if is_listed && (own.is_some() || (name.0 == DAV && always.contains(&&name.1[..])))
+                {
                     continue;
                 }
-                let live = (name.0 == DAV).then(|| self.live(&name.1, path, of)).flatten();
+                let live = (name.0 == DAV)
+                    .then(|| self.live(&name.1, path, of))
+                    .flatten();
                 match live.or_else(|| self.time(name, of)).or(own) {
                     Some(element) => found += &element,
                     None => missing += &xml::empty(name),
@@ -154,8 +198,14 @@ impl Lister {
 
     fn new(shared: &Shared, door: &dyn Door, request: &mut Request, path: &[u8]) -> Result<Self> {
         let text = xml::body(request)?;
-        let document = (!text.is_empty()).then(|| xml::parse(&text, "propfind")).transpose()?;
-        let child = |name| document.as_ref().and_then(|document| xml::child(document.root_element(), name));
+        let document = (!text.is_empty())
+            .then(|| xml::parse(&text, "propfind"))
+            .transpose()?;
+        let child = |name| {
+            document
+                .as_ref()
+                .and_then(|document| xml::child(document.root_element(), name))
+        };
         let names_in = |list| xml::elements(list).map(xml::name_of).collect();
         let wanted = match child("prop") {
             Some(list) => Wanted::These(names_in(list)),
@@ -164,14 +214,24 @@ impl Lister {
         };
         let root = door.place();
         let locks = shared.locks.lock().near(&[&root, path].concat());
-        Ok(Self { tree: door.tree(), volume: door.volume().into(), root, locks, wanted })
+        Ok(Self {
+            tree: door.tree(),
+            volume: door.volume().into(),
+            root,
+            locks,
+            wanted,
+        })
     }
 }
 
-/// Windows looks at each folder on the way to a volume, and GNOME makes the topmost the root of its mount.
+/// Windows looks at each folder on the way to a volume, and GNOME makes the topmost the root of its
+/// mount.
 pub fn above_volume(shared: &Shared, door: &dyn Door, request: &mut Request) -> Result<Reply> {
     let lister = Lister::new(shared, door, request, b"")?;
-    let mut responses = xml::response("/dav/", &[(OK, "<D:resourcetype><D:collection/></D:resourcetype>")]);
+    let mut responses = xml::response(
+        "/dav/",
+        &[(OK, "<D:resourcetype><D:collection/></D:resourcetype>")],
+    );
     if request.header("depth") != Some("0") {
         responses += &lister.describe(b"", &lister.tree.root()?.attributes)?;
     }
@@ -184,7 +244,9 @@ pub fn find(call: &mut Call) -> Result<Reply> {
     let path = call.path.clone();
     let mut own = lister.describe(&path, &found.attributes)?;
     match call.request.header("depth") {
-        depth if depth == Some("0") || found.attributes.kind != Kind::Folder => return Ok(xml::multistatus(&own)),
+        depth if depth == Some("0") || found.attributes.kind != Kind::Folder => {
+            return Ok(xml::multistatus(&own));
+        }
         Some("1") => drop(call.tree.open(found.node(), false)?),
         // Microsoft's way to ask for only the entries.
         Some("1,noroot") => {
@@ -192,7 +254,10 @@ pub fn find(call: &mut Call) -> Result<Reply> {
             own.clear();
         }
         _ => {
-            let text = format!("{}<D:error xmlns:D=\"DAV:\"><D:propfind-finite-depth/></D:error>\n", xml::START);
+            let text = format!(
+                "{}<D:error xmlns:D=\"DAV:\"><D:propfind-finite-depth/></D:error>\n",
+                xml::START
+            );
             return Ok(Reply::new(403).whole(xml::TYPE, text));
         }
     }
@@ -215,7 +280,12 @@ fn time_in(property: roxmltree::Node) -> Option<Option<Time>> {
     if property.has_tag_name(WINDOWS_TIME) {
         Some(parse_date(text))
     } else if property.has_tag_name(OWNCLOUD_TIME) {
-        Some(text.parse().ok().map(|seconds| Time { seconds, nanos: 0 }).or_else(|| parse_date(text)))
+        Some(
+            text.parse()
+                .ok()
+                .map(|seconds| Time { seconds, nanos: 0 })
+                .or_else(|| parse_date(text)),
+        )
     } else {
         None
     }
@@ -223,8 +293,14 @@ fn time_in(property: roxmltree::Node) -> Option<Option<Time>> {
 
 pub fn patch(call: &mut Call) -> Result<Reply> {
     let text = xml::body(call.request)?;
-    let (document, _turn, found) = (xml::parse(&text, "propertyupdate")?, call.take_turn(&call.path), call.target()?);
-    call.require_unlocked(&call.path, Reach::Itself, &call.require_conditions(Some(&found.attributes))?)?;
+    let document = xml::parse(&text, "propertyupdate")?;
+    let _turn = call.take_turn(&call.path);
+    let found = call.target()?;
+    call.require_unlocked(
+        &call.path,
+        Reach::Itself,
+        &call.require_conditions(Some(&found.attributes))?,
+    )?;
     // Properties that cannot be read would be dropped.
     drop(call.tree.open(found.node(), false)?);
     let before = stored(&call.tree, found.node())?;
@@ -236,7 +312,10 @@ pub fn patch(call: &mut Call) -> Result<Reply> {
         if !sets && !order.has_tag_name((DAV, "remove")) {
             continue;
         }
-        for property in xml::child(order, "prop").into_iter().flat_map(xml::elements) {
+        for property in xml::child(order, "prop")
+            .into_iter()
+            .flat_map(xml::elements)
+        {
             let name = xml::name_of(property);
             let time = time_in(property).filter(|_| sets);
             let group = match time {
@@ -261,13 +340,26 @@ pub fn patch(call: &mut Call) -> Result<Reply> {
             call.tree.require_writable(&found.attributes)?;
         }
         if modified.is_some() {
-            let change = AttributeChange { modified, ..Default::default() };
-            call.tree.files.set_attributes(&call.tree.caller, found.node(), &change)?;
+            let change = AttributeChange {
+                modified,
+                ..Default::default()
+            };
+            call.tree
+                .files
+                .set_attributes(&call.tree.caller, found.node(), &change)?;
             call.tree.shortcuts.announce(Stale::Node(found.node()));
         }
     }
-    let status = if is_accepted { OK } else { "424 Failed Dependency" };
-    let groups = [(status, &allowed[..]), ("403 Forbidden", &protected), ("409 Conflict", &malformed)];
+    let status = if is_accepted {
+        OK
+    } else {
+        "424 Failed Dependency"
+    };
+    let groups = [
+        (status, &allowed[..]),
+        ("403 Forbidden", &protected),
+        ("409 Conflict", &malformed),
+    ];
     let href = call.href(&call.path, found.attributes.kind == Kind::Folder);
     Ok(xml::multistatus(&xml::response(&href, &groups)))
 }

@@ -21,17 +21,33 @@ pub enum Content<'a> {
 }
 
 fn append(tree: &Tree, file: &Opened, offset: u64, bytes: &[u8]) -> annal_fs::Result<()> {
-    if bytes.is_empty() { Ok(()) } else { tree.files.write(&tree.caller, file.node, offset, bytes, Write::default()) }
+    if bytes.is_empty() {
+        Ok(())
+    } else {
+        tree.files
+            .write(&tree.caller, file.node, offset, bytes, Write::default())
+    }
 }
 
-/// Makes one version. The old content is cut off last, so that a refusal for lack of space leaves it.
-pub fn fill(tree: &Tree, file: &Opened, content: &Content, modified: SetTime) -> annal_fs::Result<()> {
+/// Makes one version. The old content is cut off last, so that a refusal for lack of space leaves
+/// it.
+pub fn fill(
+    tree: &Tree,
+    file: &Opened,
+    content: &Content,
+    modified: SetTime,
+) -> annal_fs::Result<()> {
     let size = match *content {
         Content::Bytes(bytes) => append(tree, file, 0, bytes).map(|()| bytes.len() as u64)?,
         Content::Of(source, size) => {
             let mut done = 0;
             while done < size {
-                match tree.files.copy(&tree.caller, (source, done), (file.node, done), size - done)? {
+                match tree.files.copy(
+                    &tree.caller,
+                    (source, done),
+                    (file.node, done),
+                    size - done,
+                )? {
                     0 => return Err(Errno::IO),
                     copied => done += copied,
                 }
@@ -39,9 +55,15 @@ pub fn fill(tree: &Tree, file: &Opened, content: &Content, modified: SetTime) ->
             done
         }
     };
-    let end =
-        AttributeChange { size: Some(size), modified: Some(modified), through_open_file: true, ..Default::default() };
-    tree.files.set_attributes(&tree.caller, file.node, &end).map(|_| tree.shortcuts.announce(Stale::Node(file.node)))
+    let end = AttributeChange {
+        size: Some(size),
+        modified: Some(modified),
+        through_open_file: true,
+        ..Default::default()
+    };
+    tree.files
+        .set_attributes(&tree.caller, file.node, &end)
+        .map(|_| tree.shortcuts.announce(Stale::Node(file.node)))
 }
 
 impl Call<'_, '_> {
@@ -51,17 +73,29 @@ impl Call<'_, '_> {
         if found.is_some_and(|found| found.kind != Kind::File) {
             return Err(not_allowed("something that is not a file has that name"));
         }
-        let reach = if found.is_some() { Reach::Itself } else { Reach::Name };
-        self.require_unlocked(&self.path, reach, &self.require_conditions(found)?).map(|()| slot)
+        let reach = if found.is_some() {
+            Reach::Itself
+        } else {
+            Reach::Name
+        };
+        self.require_unlocked(&self.path, reach, &self.require_conditions(found)?)
+            .map(|()| slot)
     }
 }
 
 pub fn put(call: &mut Call) -> Result<Reply> {
     if call.request.header("content-range").is_some() {
-        return Err(Problem::new(400, "a part of a file cannot be put", "send the whole file"));
+        return Err(Problem::new(
+            400,
+            "a part of a file cannot be put",
+            "send the whole file",
+        ));
     }
-    let (slot, tree) = (call.slot_to_write()?, call.tree.clone());
-    let (mut buffer, mut staged, mut size) = (Vec::new(), None::<Opened>, 0);
+    let slot = call.slot_to_write()?;
+    let tree = call.tree.clone();
+    let mut buffer = Vec::new();
+    let mut staged = None::<Opened>;
+    let mut size = 0;
     for part in &mut *call.request.body {
         let part = part?;
         match &staged {
@@ -75,34 +109,69 @@ pub fn put(call: &mut Call) -> Result<Reply> {
         }
     }
     // macOS sends chunks, and says the length in this.
-    if call.request.header("x-expected-entity-length").is_some_and(|expected| expected.parse() != Ok(size)) {
-        return Err(Problem::new(400, "the request was cut short", "send it again"));
+    if call
+        .request
+        .header("x-expected-entity-length")
+        .is_some_and(|expected| expected.parse() != Ok(size))
+    {
+        return Err(Problem::new(
+            400,
+            "the request was cut short",
+            "send it again",
+        ));
     }
-    staged.as_ref().map_or(Ok(()), |_| tree.sync_since(call.losses))?;
-    let seconds = call.request.header("x-oc-mtime").and_then(|seconds| seconds.split('.').next()?.parse().ok());
-    let modified = seconds.map_or(SetTime::Now, |seconds| SetTime::To(Time { seconds, nanos: 0 }));
+    if staged.as_ref().is_some() {
+        tree.sync_since(call.losses)?;
+    }
+    let seconds = call
+        .request
+        .header("x-oc-mtime")
+        .and_then(|seconds| seconds.split('.').next()?.parse().ok());
+    let modified = seconds.map_or(SetTime::Now, |seconds| {
+        SetTime::To(Time { seconds, nanos: 0 })
+    });
 
-    let (_turn, Slot { folder, name, found }) = (call.take_turn(&call.path), call.slot_to_write()?);
-    let content = staged.as_ref().map_or(Content::Bytes(&buffer), |file| Content::Of(file.node, size));
+    let _turn = call.take_turn(&call.path);
+    let Slot {
+        folder,
+        name,
+        found,
+    } = call.slot_to_write()?;
+    let content = staged
+        .as_ref()
+        .map_or(Content::Bytes(&buffer), |file| Content::Of(file.node, size));
     let node = match (&found, &staged) {
-        (Some(old), _) => fill(&tree, &tree.open(old.node(), true)?, &content, modified).map(|()| old.node())?,
+        (Some(old), _) => {
+            fill(&tree, &tree.open(old.node(), true)?, &content, modified).map(|()| old.node())?
+        }
         (None, Some(file)) => {
             tree.files.set_attributes(
                 &tree.caller,
                 file.node,
-                &AttributeChange { modified: Some(modified), ..Default::default() },
+                &AttributeChange {
+                    modified: Some(modified),
+                    ..Default::default()
+                },
             )?;
-            tree.files.link(&tree.caller, file.node, folder.node(), &name)?.node
+            tree.files
+                .link(&tree.caller, file.node, folder.node(), &name)?
+                .node
         }
         (None, None) => {
             let (_, file) = tree.create(folder.node(), Some(&name), 0o644)?;
             let undo = |_: &Errno| _ = tree.remove(folder.node(), &name, false);
-            fill(&tree, &file, &content, modified).inspect_err(undo).map(|()| file.node)?
+            fill(&tree, &file, &content, modified)
+                .inspect_err(undo)
+                .map(|()| file.node)?
         }
     };
     drop(staged);
     announce(&tree, folder.node(), &name);
-    let reply =
-        Reply::new(if found.is_some() { 204 } else { 201 }).with("etag", tag_of(&tree, &tree.files.attributes(node)?));
-    Ok(if seconds.is_some() { reply.with("x-oc-mtime", "accepted") } else { reply })
+    let reply = Reply::new(if found.is_some() { 204 } else { 201 })
+        .with("etag", tag_of(&tree, &tree.files.attributes(node)?));
+    Ok(if seconds.is_some() {
+        reply.with("x-oc-mtime", "accepted")
+    } else {
+        reply
+    })
 }

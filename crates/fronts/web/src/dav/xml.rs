@@ -27,25 +27,44 @@ pub type Name = (String, String);
 pub fn body(request: &mut Request) -> Result<String> {
     let bytes = request.whole_body(MAX_BYTES)?;
     let mut text = String::new();
-    let mut decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(&bytes[..]);
-    decoded.read_to_string(&mut text).map_err(|_| Problem::malformed("the XML is not in UTF-8 or UTF-16"))?;
+    let mut decoded = DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(&bytes[..]);
+    decoded
+        .read_to_string(&mut text)
+        .map_err(|_| Problem::malformed("the XML is not in UTF-8 or UTF-16"))?;
     Ok(text.trim().into())
 }
 
 /// It may have no DTD, so no entity can expand.
 pub fn parse<'a>(text: &'a str, root: &str) -> Result<Document<'a>> {
-    let parsed = Document::parse_with_options(text, ParsingOptions { nodes_limit: MAX_NODES, ..Default::default() });
+    let parsed = Document::parse_with_options(
+        text,
+        ParsingOptions {
+            nodes_limit: MAX_NODES,
+            ..Default::default()
+        },
+    );
     let document = parsed.map_err(|error| {
-        Problem::new(400, format!("the XML does not parse: {error}"), format!("it may have {MAX_NODES} nodes"))
+        Problem::new(
+            400,
+            format!("the XML does not parse: {error}"),
+            format!("it may have {MAX_NODES} nodes"),
+        )
     })?;
     let is_improper = |node: Node| {
         node.attributes().len() > MAX_ATTRIBUTES
             || node.namespaces().any(|space| {
-                space.uri().len() > MAX_NAMESPACE_BYTES || (space.name().is_some() && space.uri().is_empty())
+                space.uri().len() > MAX_NAMESPACE_BYTES
+                    || (space.name().is_some() && space.uri().is_empty())
             })
     };
-    if !document.root_element().has_tag_name((DAV, root)) || document.descendants().any(is_improper) {
-        return Err(Problem::malformed(format!("the XML is not a proper {root}")));
+    if !document.root_element().has_tag_name((DAV, root)) || document.descendants().any(is_improper)
+    {
+        return Err(Problem::malformed(format!(
+            "the XML is not a proper {root}"
+        )));
     }
     Ok(document)
 }
@@ -55,15 +74,25 @@ pub fn elements<'a, 'b>(node: Node<'a, 'b>) -> impl Iterator<Item = Node<'a, 'b>
 }
 
 pub fn child<'a, 'b>(node: Node<'a, 'b>, name: &str) -> Option<Node<'a, 'b>> {
-    node.children().find(|child| child.has_tag_name((DAV, name)))
+    node.children()
+        .find(|child| child.has_tag_name((DAV, name)))
 }
 
 pub fn name_of(node: Node) -> Name {
-    (node.tag_name().namespace().unwrap_or_default().into(), node.tag_name().name().into())
+    (
+        node.tag_name().namespace().unwrap_or_default().into(),
+        node.tag_name().name().into(),
+    )
 }
 
 fn escape(text: &str) -> String {
-    let escaped = |sign: char| if "<>&\"\r\n\t".contains(sign) { format!("&#{};", sign as u32) } else { sign.into() };
+    let escaped = |sign: char| {
+        if "<>&\"\r\n\t".contains(sign) {
+            format!("&#{};", sign as u32)
+        } else {
+            sign.into()
+        }
+    };
     text.chars().map(escaped).collect()
 }
 
@@ -84,9 +113,17 @@ pub fn standalone(node: Node) -> String {
             Some(roxmltree::NS_XML_URI) => "xml:".into(),
             Some(space) => format!(r#"xmlns:a{number}="{}" a{number}:"#, escape(space)),
         };
-        let _ = write!(text, r#" {prefix}{}="{}""#, attribute.name(), escape(attribute.value()));
+        let _ = write!(
+            text,
+            r#" {prefix}{}="{}""#,
+            attribute.name(),
+            escape(attribute.value())
+        );
     }
-    format!("{text}>{}</{name}>", node.children().map(standalone).collect::<String>())
+    format!(
+        "{text}>{}</{name}>",
+        node.children().map(standalone).collect::<String>()
+    )
 }
 
 /// Like [`standalone`], with the language that it inherits.
@@ -96,7 +133,10 @@ pub fn property(node: Node) -> String {
     if let Some(inherited) = node.ancestors().find_map(|above| above.attribute(language))
         && !node.has_attribute(language)
     {
-        text.insert_str(1 + node.tag_name().name().len(), &format!(r#" xml:lang="{}""#, escape(inherited)));
+        text.insert_str(
+            1 + node.tag_name().name().len(),
+            &format!(r#" xml:lang="{}""#, escape(inherited)),
+        );
     }
     text
 }
@@ -104,14 +144,25 @@ pub fn property(node: Node) -> String {
 /// Each group of properties has a status, and is left out if it is empty.
 pub fn response(href: &str, groups: &[(&str, &str)]) -> String {
     let group = |(status, properties): &(&str, &str)| {
-        format!("<D:propstat><D:prop>{properties}</D:prop><D:status>HTTP/1.1 {status}</D:status></D:propstat>")
+        format!(
+            "<D:propstat><D:prop>{properties}</D:prop><D:status>HTTP/1.1 \
+             {status}</D:status></D:propstat>"
+        )
     };
     let has_none = groups.iter().all(|(_, properties)| properties.is_empty());
-    let groups =
-        groups.iter().enumerate().filter(|(at, (_, properties))| !properties.is_empty() || (has_none && *at == 0));
-    format!("<D:response><D:href>{href}</D:href>{}</D:response>", groups.map(|(_, own)| group(own)).collect::<String>())
+    let groups = groups
+        .iter()
+        .enumerate()
+        .filter(|(at, (_, properties))| !properties.is_empty() || (has_none && *at == 0));
+    format!(
+        "<D:response><D:href>{href}</D:href>{}</D:response>",
+        groups.map(|(_, own)| group(own)).collect::<String>()
+    )
 }
 
 pub fn multistatus(responses: &str) -> Reply {
-    Reply::new(207).whole(TYPE, [START, MULTISTATUS[0], responses, MULTISTATUS[1]].concat())
+    Reply::new(207).whole(
+        TYPE,
+        [START, MULTISTATUS[0], responses, MULTISTATUS[1]].concat(),
+    )
 }

@@ -1,7 +1,7 @@
 //! Locks, atomics and thread-local storage.
 //!
-//! Every crate that keeps a volume's state takes them from here. With the feature `shuttle` they are that tool's, so a
-//! test can run the real code under many schedules, and replay one.
+//! Every crate that keeps a volume's state takes them from here. With the feature `shuttle` they
+//! are that tool's, so a test can run the real code under many schedules, and replay one.
 
 mod promise;
 #[cfg(feature = "shuttle")]

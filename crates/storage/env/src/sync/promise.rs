@@ -11,7 +11,10 @@ pub struct Promise<T> {
 
 impl<T> Default for Promise<T> {
     fn default() -> Self {
-        Self { value: Mutex::new(None), fulfilled: Condvar::new() }
+        Self {
+            value: Mutex::new(None),
+            fulfilled: Condvar::new(),
+        }
     }
 }
 
@@ -24,14 +27,16 @@ impl<T> Promise<T> {
 
     pub fn take(&self) -> T {
         let mut value = self.value.lock();
-        self.fulfilled.wait_while(&mut value, |value| value.is_none());
+        self.fulfilled
+            .wait_while(&mut value, |value| value.is_none());
         value.take().expect("the wait ends only when there is one")
     }
 
     /// `None` if the time runs out.
     pub fn take_within(&self, limit: Duration) -> Option<T> {
         let mut value = self.value.lock();
-        self.fulfilled.wait_while_for(&mut value, |value| value.is_none(), limit);
+        self.fulfilled
+            .wait_while_for(&mut value, |value| value.is_none(), limit);
         value.take()
     }
 }

@@ -24,11 +24,17 @@ impl<T> Mutex<T> {
     }
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        MutexGuard { mutex: self, held: Some(self.0.lock().expect(NOT_POISONED)) }
+        MutexGuard {
+            mutex: self,
+            held: Some(self.0.lock().expect(NOT_POISONED)),
+        }
     }
 
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        Some(MutexGuard { mutex: self, held: Some(self.0.try_lock().ok()?) })
+        Some(MutexGuard {
+            mutex: self,
+            held: Some(self.0.try_lock().ok()?),
+        })
     }
 }
 
@@ -114,7 +120,11 @@ impl Condvar {
         InTime
     }
 
-    pub fn wait_while<T>(&self, guard: &mut MutexGuard<T>, mut condition: impl FnMut(&mut T) -> bool) {
+    pub fn wait_while<T>(
+        &self,
+        guard: &mut MutexGuard<T>,
+        mut condition: impl FnMut(&mut T) -> bool,
+    ) {
         while condition(guard) {
             self.wait(guard);
         }

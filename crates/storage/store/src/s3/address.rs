@@ -24,12 +24,20 @@ impl S3Address {
         let url = url::Url::parse(location).map_err(invalid)?;
         if !url.username().is_empty() || url.password().is_some() || url.port().is_some() {
             return Err(invalid(
-                "it must start with a bucket; a server goes in ?endpoint=, and credentials in a profile",
+                "it must start with a bucket; a server goes in ?endpoint=, and credentials in a \
+                 profile",
             ));
         }
-        let bucket =
-            url.host_str().filter(|bucket| !bucket.is_empty()).ok_or_else(|| invalid("it names no bucket"))?.to_owned();
-        let mut address = Self { bucket, prefix: Path::from_url_path(url.path()).map_err(invalid)?, ..Self::default() };
+        let bucket = url
+            .host_str()
+            .filter(|bucket| !bucket.is_empty())
+            .ok_or_else(|| invalid("it names no bucket"))?
+            .to_owned();
+        let mut address = Self {
+            bucket,
+            prefix: Path::from_url_path(url.path()).map_err(invalid)?,
+            ..Self::default()
+        };
         for (name, value) in url.query_pairs() {
             match (&*name, &*value) {
                 ("endpoint", _) => address.endpoint = Some(value.into()),
@@ -38,7 +46,8 @@ impl S3Address {
                 ("credentials", "instance") => address.from_instance = true,
                 _ => {
                     return Err(invalid(format!(
-                        "{name}={value} is not one of endpoint=, profile=, region= and credentials=instance"
+                        "{name}={value} is not one of endpoint=, profile=, region= and \
+                         credentials=instance"
                     )));
                 }
             }
@@ -48,8 +57,11 @@ impl S3Address {
 
     /// Whether the two name the same objects, or one's are among the other's.
     pub fn overlaps(&self, other: &Self) -> bool {
-        let nested = self.prefix.prefix_matches(&other.prefix) || other.prefix.prefix_matches(&self.prefix);
-        nested && (&self.bucket, &self.endpoint, &self.profile) == (&other.bucket, &other.endpoint, &other.profile)
+        let nested =
+            self.prefix.prefix_matches(&other.prefix) || other.prefix.prefix_matches(&self.prefix);
+        nested
+            && (&self.bucket, &self.endpoint, &self.profile)
+                == (&other.bucket, &other.endpoint, &other.profile)
     }
 }
 
@@ -61,9 +73,20 @@ mod tests {
     fn addresses() {
         let parse = |text| S3Address::parse(text).unwrap();
         assert_eq!(parse("s3://b/my vol/"), parse("s3://b/my%20vol"));
-        assert!(parse("s3://b/v").overlaps(&parse("s3://b")) && !parse("s3://b/v").overlaps(&parse("s3://b/v2")));
-        assert!(!parse("s3://b/v").overlaps(&parse("s3://b/v?endpoint=https://s3.example.invalid")));
-        for text in ["s3://", "s3://key:secret@b/v", "s3://host:9000/b", "s3://b/v?colour=red", "s3://b/a//c"] {
+        assert!(
+            parse("s3://b/v").overlaps(&parse("s3://b"))
+                && !parse("s3://b/v").overlaps(&parse("s3://b/v2"))
+        );
+        assert!(
+            !parse("s3://b/v").overlaps(&parse("s3://b/v?endpoint=https://s3.example.invalid"))
+        );
+        for text in [
+            "s3://",
+            "s3://key:secret@b/v",
+            "s3://host:9000/b",
+            "s3://b/v?colour=red",
+            "s3://b/a//c",
+        ] {
             assert!(S3Address::parse(text).is_err(), "{text}");
         }
     }

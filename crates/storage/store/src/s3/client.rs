@@ -24,7 +24,12 @@ const RENEW_AT_MOST_EVERY: Duration = Duration::from_secs(5);
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(2).thread_name("annal-s3").enable_all().build().expect("the system can start threads")
+    builder
+        .worker_threads(2)
+        .thread_name("annal-s3")
+        .enable_all()
+        .build()
+        .expect("the system can start threads")
 });
 
 pub(super) struct Client {
@@ -34,12 +39,13 @@ pub(super) struct Client {
     session: Mutex<Option<Arc<Session>>>,
     /// Held while keys are looked for.
     renewing: Mutex<()>,
-    /// Only a bucket that has asked gets checksums: hashing every byte again halves the speed, and some servers
-    /// refuse the header.
+    /// Only a bucket that has asked gets checksums: hashing every byte again halves the speed, and
+    /// some servers refuse the header.
     wants_checksums: AtomicBool,
 }
 
-/// The server. It is settled once, so that a change to a profile cannot move a store that is in use.
+/// The server. It is settled once, so that a change to a profile cannot move a store that is in
+/// use.
 struct Server {
     builder: AmazonS3Builder,
     sources: Sources,
@@ -67,13 +73,20 @@ impl Client {
     }
 
     /// Makes a request, and makes it again for as long as its failure may pass.
-    pub fn call<T>(&self, request: impl AsyncFn(&AmazonS3) -> object_store::Result<T>) -> Result<T> {
+    pub fn call<T>(
+        &self,
+        request: impl AsyncFn(&AmazonS3) -> object_store::Result<T>,
+    ) -> Result<T> {
         let mut attempts = Attempts::default();
         let mut has_tried_other_keys = false;
         loop {
             let session = self.session()?;
             let has_checksum = self.wants_checksums.load(Ordering::Relaxed);
-            let bucket = if has_checksum { &session.with_checksums } else { &session.plain };
+            let bucket = if has_checksum {
+                &session.with_checksums
+            } else {
+                &session.plain
+            };
             let mut refusal = match RUNTIME.block_on(request(bucket)) {
                 Ok(answer) => {
                     self.outage.end();
@@ -88,18 +101,24 @@ impl Client {
                     continue;
                 }
                 Remedy::AwaitKeys | Remedy::TryOtherKeys => match self.renew(Some(&session)) {
-                    // Some sources give other keys each time, so only the first are tried without a pause.
+                    // Some sources give other keys each time, so only the first are tried without a
+                    // pause.
                     Ok(renewed) if renewed.keys != session.keys && !has_tried_other_keys => {
                         has_tried_other_keys = true;
                         continue;
                     }
                     Ok(_) => {}
                     // The file may be half written.
-                    Err(error) => refusal = Refusal::new(format!("{refusal}, and {error}"), Remedy::AwaitKeys),
+                    Err(error) => {
+                        refusal = Refusal::new(format!("{refusal}, and {error}"), Remedy::AwaitKeys)
+                    }
                 },
                 _ => {}
             }
-            match self.outage.pause_after(refusal.remedy, &mut attempts, Instant::now()) {
+            match self
+                .outage
+                .pause_after(refusal.remedy, &mut attempts, Instant::now())
+            {
                 Some(pause) => std::thread::sleep(pause),
                 None => return Err(refusal.error),
             }
@@ -107,8 +126,12 @@ impl Client {
     }
 
     fn session(&self) -> Result<Arc<Session>> {
-        let Some(session) = self.session.lock().clone() else { return self.renew(None) };
-        let is_due = session.renew_at.is_some_and(|time| time <= SystemTime::now());
+        let Some(session) = self.session.lock().clone() else {
+            return self.renew(None);
+        };
+        let is_due = session
+            .renew_at
+            .is_some_and(|time| time <= SystemTime::now());
         if !is_due || self.renewing.is_locked() {
             return Ok(session);
         }
@@ -124,8 +147,11 @@ impl Client {
         {
             return Ok(current);
         }
-        // The SDK logs key identifiers and what a `credential_process` printed. Its errors are reported as ours.
-        let found = tracing::subscriber::with_default(NoSubscriber::new(), || RUNTIME.block_on(self.find_keys(old)));
+        // The SDK logs key identifiers and what a `credential_process` printed. Its errors are
+        // reported as ours.
+        let found = tracing::subscriber::with_default(NoSubscriber::new(), || {
+            RUNTIME.block_on(self.find_keys(old))
+        });
         let (server, keys) = match (&found, old) {
             (Ok(found), _) => found.clone(),
             // A new session with the old keys puts off the next attempt.
@@ -150,20 +176,38 @@ impl Client {
 
 impl Server {
     fn new(address: &S3Address, profile: &Profile) -> Result<Self> {
-        let region = address.region.clone().or_else(|| profile.region()).unwrap_or("us-east-1".into());
-        if !region.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)) {
-            return Err(Error::Failed(format!("{region:?} is not the name of a region")));
+        let region = address
+            .region
+            .clone()
+            .or_else(|| profile.region())
+            .unwrap_or("us-east-1".into());
+        if !region
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        {
+            return Err(Error::Failed(format!(
+                "{region:?} is not the name of a region"
+            )));
         }
         let endpoint = match address.endpoint.clone().or_else(|| profile.endpoint()) {
             None => None,
             Some(text) => match url::Url::parse(&text) {
                 Ok(url) if ["http", "https"].contains(&url.scheme()) => Some(url),
-                _ => return Err(Error::Failed("the endpoint must start with https:// or http://".into())),
+                _ => {
+                    return Err(Error::Failed(
+                        "the endpoint must start with https:// or http://".into(),
+                    ));
+                }
             },
         };
-        let authorities = match profile.ca_bundle().map(|bundle| http::read_authorities(&bundle)) {
+        let authorities = match profile
+            .ca_bundle()
+            .map(|bundle| http::read_authorities(&bundle))
+        {
             Some(Ok(authorities)) => authorities,
-            Some(Err(error)) if endpoint.as_ref().is_none_or(|url| url.scheme() == "https") => return Err(error),
+            Some(Err(error)) if endpoint.as_ref().is_none_or(|url| url.scheme() == "https") => {
+                return Err(error);
+            }
             _ => Vec::new(),
         };
         let remote = http::client(&authorities)?;
@@ -172,14 +216,25 @@ impl Server {
             .with_bucket_name(&address.bucket)
             .with_region(&region)
             .with_http_connector(Transport::new(remote.clone()))
-            .with_retry(RetryConfig { max_retries: 0, ..RetryConfig::default() })
-            // Every byte is authenticated when it is read, and hashing it again here would halve the speed.
+            .with_retry(RetryConfig {
+                max_retries: 0,
+                ..RetryConfig::default()
+            })
+            // Every byte is authenticated when it is read, and hashing it again here would halve
+            // the speed.
             .with_unsigned_payload(true)
             .with_disable_bulk_delete(true);
         if let Some(endpoint) = endpoint {
             builder = builder.with_endpoint(endpoint.as_str().trim_end_matches('/'));
         }
-        Ok(Self { builder, sources: Sources { remote, direct, region } })
+        Ok(Self {
+            builder,
+            sources: Sources {
+                remote,
+                direct,
+                region,
+            },
+        })
     }
 }
 
@@ -194,11 +249,18 @@ impl Session {
         if let Some(token) = keys.session_token() {
             builder = builder.with_token(token);
         }
-        let build = |builder: AmazonS3Builder| builder.build().map_err(|error| Error::Failed(error.to_string()));
+        let build = |builder: AmazonS3Builder| {
+            builder
+                .build()
+                .map_err(|error| Error::Failed(error.to_string()))
+        };
         let now = SystemTime::now();
         let renew_at = keys.expiry().map(|expiry| {
             let left = expiry.duration_since(now).unwrap_or_default();
-            now + left.saturating_sub(RENEW_AHEAD).max(left / 2).max(RENEW_AT_MOST_EVERY)
+            now + left
+                .saturating_sub(RENEW_AHEAD)
+                .max(left / 2)
+                .max(RENEW_AT_MOST_EVERY)
         });
         Ok(Self {
             plain: build(builder.clone())?,

@@ -1,7 +1,7 @@
 //! One HTTP exchange: whom it trusts, and when it counts as lost.
 //!
-//! A request is lost when no byte has moved for a while. A limit on the whole exchange would have to allow a large
-//! object on a slow link many minutes.
+//! A request is lost when no byte has moved for a while. A limit on the whole exchange would have
+//! to allow a large object on a slow link many minutes.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,13 +25,16 @@ const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 /// An upload shows its progress in pieces of this size.
 const PIECE_BYTES: usize = 64 << 10;
-/// The kernel's buffers hide the end of an upload, so one of this size or more may be silent for three times as long.
+/// The kernel's buffers hide the end of an upload, so one of this size or more may be silent for
+/// three times as long.
 const BUFFERED_BYTES: usize = 1 << 20;
 
 /// The certificates in a PEM file.
 pub(super) fn read_authorities(bundle: &Path) -> Result<Vec<Certificate>> {
-    let invalid = |cause: &str| Error::Failed(format!("the CA bundle {} {cause}", bundle.display()));
-    let pem = std::fs::read(bundle).map_err(|error| invalid(&format!("cannot be read: {error}")))?;
+    let invalid =
+        |cause: &str| Error::Failed(format!("the CA bundle {} {cause}", bundle.display()));
+    let pem =
+        std::fs::read(bundle).map_err(|error| invalid(&format!("cannot be read: {error}")))?;
     match Certificate::from_pem_bundle(&pem) {
         Ok(authorities) if !authorities.is_empty() => Ok(authorities),
         _ => Err(invalid("holds no certificate in PEM")),
@@ -47,26 +50,36 @@ fn builder() -> ClientBuilder {
 }
 
 fn unusable(error: reqwest::Error) -> Error {
-    Error::Failed(format!("the CA bundle cannot be used: {}", deepest_cause(&error)))
+    Error::Failed(format!(
+        "the CA bundle cannot be used: {}",
+        deepest_cause(&error)
+    ))
 }
 
 /// A client that trusts the system's authorities and these.
 pub(super) fn client(authorities: &[Certificate]) -> Result<reqwest::Client> {
     // The first fails on a system that has no authorities, and plain HTTP needs none.
     let built = builder().tls_certs_merge(authorities.to_vec()).build();
-    built.or_else(|_| builder().tls_certs_only(authorities.to_vec()).build()).map_err(unusable)
+    built
+        .or_else(|_| builder().tls_certs_only(authorities.to_vec()).build())
+        .map_err(unusable)
 }
 
 /// A client for the services of this machine and its host, which no proxy can reach.
 pub(super) fn direct_client(authorities: &[Certificate]) -> Result<reqwest::Client> {
-    builder().no_proxy().tls_certs_only(authorities.to_vec()).build().map_err(unusable)
+    builder()
+        .no_proxy()
+        .tls_certs_only(authorities.to_vec())
+        .build()
+        .map_err(unusable)
 }
 
 /// Carries the library's requests. Whatever fails, it fails with a [`Refusal`].
 #[derive(Clone, Debug)]
 pub(super) struct Transport {
     client: reqwest::Client,
-    /// It doubles when a request is lost and shrinks as others are answered, so a server that is only slow gets time.
+    /// It doubles when a request is lost and shrinks as others are answered, so a server that is
+    /// only slow gets time.
     silence: Arc<Mutex<Duration>>,
 }
 
@@ -75,10 +88,16 @@ type Progress = Arc<Mutex<Instant>>;
 
 impl Transport {
     pub fn new(client: reqwest::Client) -> Self {
-        Self { client, silence: Arc::new(Mutex::new(SHORTEST_SILENCE)) }
+        Self {
+            client,
+            silence: Arc::new(Mutex::new(SHORTEST_SILENCE)),
+        }
     }
 
-    async fn exchange_unless_silent(&self, request: HttpRequest) -> std::result::Result<HttpResponse, Refusal> {
+    async fn exchange_unless_silent(
+        &self,
+        request: HttpRequest,
+    ) -> std::result::Result<HttpResponse, Refusal> {
         let silence = *self.silence.lock();
         let buffered = request.body().content_length().min(BUFFERED_BYTES);
         let limit = silence.mul_f32(1.0 + 2.0 * buffered as f32 / BUFFERED_BYTES as f32);
@@ -88,7 +107,10 @@ impl Transport {
             let deadline = *progress.lock() + limit;
             if Instant::now() >= deadline {
                 *self.silence.lock() = (silence * 2).min(LONGEST_SILENCE);
-                return Err(Refusal::new("the server does not answer in time", Remedy::Wait));
+                return Err(Refusal::new(
+                    "the server does not answer in time",
+                    Remedy::Wait,
+                ));
             }
             if let Ok(reply) = tokio::time::timeout_at(deadline.into(), &mut exchange).await {
                 let mut silence = self.silence.lock();
@@ -98,17 +120,28 @@ impl Transport {
         }
     }
 
-    async fn exchange(&self, request: HttpRequest, progress: &Progress) -> std::result::Result<HttpResponse, Refusal> {
+    async fn exchange(
+        &self,
+        request: HttpRequest,
+        progress: &Progress,
+    ) -> std::result::Result<HttpResponse, Refusal> {
         let purpose = purpose_of(&request);
         let (head, body) = request.into_parts();
-        let mut request = self.client.request(head.method, head.uri.to_string()).headers(head.headers);
+        let mut request = self
+            .client
+            .request(head.method, head.uri.to_string())
+            .headers(head.headers);
         if body.content_length() > 0 {
             let progress = progress.clone();
             let pieces = body.into_data_stream().map_ok(into_pieces).try_flatten();
-            request =
-                request.body(reqwest::Body::wrap_stream(pieces.inspect(move |_| *progress.lock() = Instant::now())));
+            request = request.body(reqwest::Body::wrap_stream(
+                pieces.inspect(move |_| *progress.lock() = Instant::now()),
+            ));
         }
-        let mut reply = request.send().await.map_err(|error| Refusal::of_connection(&error))?;
+        let mut reply = request
+            .send()
+            .await
+            .map_err(|error| Refusal::of_connection(&error))?;
         *progress.lock() = Instant::now();
 
         let too_large = || Refusal::lasting(Error::too_large("the server's answer"));
@@ -117,7 +150,11 @@ impl Transport {
             return Err(too_large());
         }
         let mut body = Vec::with_capacity(promised as usize);
-        while let Some(piece) = reply.chunk().await.map_err(|error| Refusal::of_connection(&error))? {
+        while let Some(piece) = reply
+            .chunk()
+            .await
+            .map_err(|error| Refusal::of_connection(&error))?
+        {
             *progress.lock() = Instant::now();
             body.extend_from_slice(&piece);
             if body.len() as u64 > MAX_OBJECT_BYTES {
@@ -125,7 +162,12 @@ impl Transport {
             }
         }
         if !reply.status().is_success() {
-            return Err(Refusal::of_reply(purpose, reply.status(), reply.headers(), &String::from_utf8_lossy(&body)));
+            return Err(Refusal::of_reply(
+                purpose,
+                reply.status(),
+                reply.headers(),
+                &String::from_utf8_lossy(&body),
+            ));
         }
         let mut response = HttpResponse::new(body.into());
         *response.status_mut() = reply.status();
@@ -137,7 +179,11 @@ impl Transport {
 fn purpose_of(request: &HttpRequest) -> Purpose {
     if request.headers().contains_key(IF_NONE_MATCH) {
         Purpose::Create
-    } else if request.method() == Method::PUT || request.uri().query().is_some_and(|query| query.contains("list-type"))
+    } else if request.method() == Method::PUT
+        || request
+            .uri()
+            .query()
+            .is_some_and(|query| query.contains("list-type"))
     {
         Purpose::Other
     } else {
@@ -145,15 +191,21 @@ fn purpose_of(request: &HttpRequest) -> Purpose {
     }
 }
 
-fn into_pieces(bytes: Bytes) -> impl futures_util::Stream<Item = std::result::Result<Bytes, HttpError>> {
+fn into_pieces(
+    bytes: Bytes,
+) -> impl futures_util::Stream<Item = std::result::Result<Bytes, HttpError>> {
     let starts = (0..bytes.len()).step_by(PIECE_BYTES);
-    futures_util::stream::iter(starts.map(move |start| Ok(bytes.slice(start..bytes.len().min(start + PIECE_BYTES)))))
+    futures_util::stream::iter(
+        starts.map(move |start| Ok(bytes.slice(start..bytes.len().min(start + PIECE_BYTES)))),
+    )
 }
 
 #[async_trait::async_trait]
 impl HttpService for Transport {
     async fn call(&self, request: HttpRequest) -> std::result::Result<HttpResponse, HttpError> {
-        self.exchange_unless_silent(request).await.map_err(|refusal| HttpError::new(HttpErrorKind::Unknown, refusal))
+        self.exchange_unless_silent(request)
+            .await
+            .map_err(|refusal| HttpError::new(HttpErrorKind::Unknown, refusal))
     }
 }
 

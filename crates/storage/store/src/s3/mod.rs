@@ -1,8 +1,9 @@
 //! A store that is a prefix in an S3 bucket.
 //!
-//! `object_store` writes, signs and parses the requests, and the AWS SDK finds the keys. The library's own retries were
-//! rejected: they resend a request with the signature of its first attempt, so renewed keys could not reach it, and
-//! they cannot tell a request that is lost from one that is large.
+//! `object_store` writes, signs and parses the requests, and the AWS SDK finds the keys. The
+//! library's own retries were rejected: they resend a request with the signature of its first
+//! attempt, so renewed keys could not reach it, and they cannot tell a request that is lost from
+//! one that is large.
 
 mod address;
 mod client;
@@ -53,7 +54,8 @@ impl S3 {
         })
     }
 
-    /// For a server of a cluster, which should hand its volume to another sooner than wait out an outage.
+    /// For a server of a cluster, which should hand its volume to another sooner than wait out an
+    /// outage.
     pub fn forbid_patience(&self) {
         self.may_be_patient.store(false, Ordering::Relaxed);
     }
@@ -63,34 +65,59 @@ impl S3 {
     }
 
     fn path(&self, name: &str) -> Result<Path> {
-        Ok(self.client()?.address.prefix.parts().chain(name.split('/').map(Into::into)).collect())
+        Ok(self
+            .client()?
+            .address
+            .prefix
+            .parts()
+            .chain(name.split('/').map(Into::into))
+            .collect())
     }
 
     fn write(&self, name: &str, parts: &[&[u8]], mode: PutMode) -> Result<()> {
         let path = self.path(name)?;
-        let payload: PutPayload = parts.iter().map(|part| Bytes::copy_from_slice(part)).collect();
-        let written =
-            self.client()?.call(async |bucket| bucket.put_opts(&path, payload.clone(), mode.clone().into()).await)?;
+        let payload: PutPayload = parts
+            .iter()
+            .map(|part| Bytes::copy_from_slice(part))
+            .collect();
+        let written = self.client()?.call(async |bucket| {
+            bucket
+                .put_opts(&path, payload.clone(), mode.clone().into())
+                .await
+        })?;
         // A bucket whose versioning is suspended gives every object the version "null".
-        self.is_versioned.store(written.version.is_some_and(|version| version != "null"), Ordering::Relaxed);
+        self.is_versioned.store(
+            written.version.is_some_and(|version| version != "null"),
+            Ordering::Relaxed,
+        );
         Ok(())
     }
 
     /// Shorter than asked if the object ends in the range.
     pub(crate) fn get_range(&self, name: &str, range: Range<u64>) -> Result<Bytes> {
         let path = self.path(name)?;
-        self.client()?.call(async |bucket| bucket.get_range(&path, range.clone()).await)
+        self.client()?
+            .call(async |bucket| bucket.get_range(&path, range.clone()).await)
     }
 
-    /// The objects below `folder`, in whole pages until there are `enough`. A page that fails is asked for again alone.
+    /// The objects below `folder`, in whole pages until there are `enough`. A page that fails is
+    /// asked for again alone.
     fn objects_in(&self, folder: &Path, enough: usize) -> Result<Vec<ObjectMeta>> {
         let prefix = (!folder.as_ref().is_empty()).then(|| format!("{folder}/"));
         let mut options = PaginatedListOptions::default();
         let mut objects = Vec::new();
         loop {
-            let page =
-                self.client()?.call(async |bucket| bucket.list_paginated(prefix.as_deref(), options.clone()).await)?;
-            objects.extend(page.result.objects.into_iter().filter(|object| !marks_folder(object, folder)));
+            let page = self.client()?.call(async |bucket| {
+                bucket
+                    .list_paginated(prefix.as_deref(), options.clone())
+                    .await
+            })?;
+            objects.extend(
+                page.result
+                    .objects
+                    .into_iter()
+                    .filter(|object| !marks_folder(object, folder)),
+            );
             options.page_token = page.page_token.filter(|token| !token.is_empty());
             if options.page_token.is_none() || objects.len() >= enough {
                 return Ok(objects);
@@ -101,7 +128,10 @@ impl S3 {
 
 /// S3 has no folders, so a console or a copying tool shows an empty one by an object of no length.
 fn marks_folder(object: &ObjectMeta, folder: &Path) -> bool {
-    let is_placeholder = object.location.filename().is_some_and(|name| PLACEHOLDERS.contains(&name));
+    let is_placeholder = object
+        .location
+        .filename()
+        .is_some_and(|name| PLACEHOLDERS.contains(&name));
     object.size == 0 && (object.location == *folder || is_placeholder)
 }
 
@@ -112,7 +142,11 @@ impl Store for S3 {
 
     fn contents(&self) -> Result<Contents> {
         let objects = self.objects_in(&self.client()?.address.prefix, 1)?;
-        Ok(if objects.is_empty() { Contents::Empty } else { Contents::Something })
+        Ok(if objects.is_empty() {
+            Contents::Empty
+        } else {
+            Contents::Something
+        })
     }
 
     fn prepare(&self) -> Result<()> {
@@ -137,29 +171,49 @@ impl Store for S3 {
 
     fn get(&self, name: &str) -> Result<Vec<u8>> {
         let path = self.path(name)?;
-        Ok(self.client()?.call(async |bucket| bucket.get(&path).await?.bytes().await)?.into())
+        Ok(self
+            .client()?
+            .call(async |bucket| bucket.get(&path).await?.bytes().await)?
+            .into())
     }
 
     fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8], how: Reading) -> Result<()> {
         // Runs have a mirror of their own.
-        match (self.cache.as_ref().zip(self.this.upgrade()).filter(|_| name.starts_with("pack/")), how) {
+        match (
+            self.cache
+                .as_ref()
+                .zip(self.this.upgrade())
+                .filter(|_| name.starts_with("pack/")),
+            how,
+        ) {
             (None, Reading::IfReady) => return Err(Error::NotFound),
             (Some((cache, this)), Reading::Cached | Reading::IfReady) => {
                 return cache.read(&this, name, offset, buffer, how == Reading::Cached);
             }
             _ => {}
         }
-        let bytes =
-            if buffer.is_empty() { Bytes::new() } else { self.get_range(name, offset..offset + buffer.len() as u64)? };
-        (bytes.len() == buffer.len()).then(|| buffer.copy_from_slice(&bytes)).ok_or(Error::Short)
+        let bytes = if buffer.is_empty() {
+            Bytes::new()
+        } else {
+            self.get_range(name, offset..offset + buffer.len() as u64)?
+        };
+        if bytes.len() == buffer.len() {
+            let _: () = buffer.copy_from_slice(&bytes);
+            Ok(())
+        } else {
+            Err(Error::Short)
+        }
     }
 
     fn distrust(&self, name: &str) {
-        self.cache.as_ref().inspect(|cache| cache.discard(self, name));
+        if let Some(cache) = &self.cache {
+            cache.discard(self, name);
+        }
     }
 
     fn exists(&self, name: &str) -> Result<bool> {
-        // The answer to a HEAD has no body, so it could not tell a missing object from a missing bucket.
+        // The answer to a HEAD has no body, so it could not tell a missing object from a missing
+        // bucket.
         match self.get_range(name, 0..1) {
             Ok(_) | Err(Error::Short) => Ok(true),
             Err(Error::NotFound) => Ok(false),
@@ -172,7 +226,11 @@ impl Store for S3 {
             name: format!("{shelf}/{}", object.location.filename().unwrap_or_default()),
             bytes: object.size,
         };
-        let mut listed: Vec<_> = self.objects_in(&self.path(shelf)?, usize::MAX)?.into_iter().map(describe).collect();
+        let mut listed: Vec<_> = self
+            .objects_in(&self.path(shelf)?, usize::MAX)?
+            .into_iter()
+            .map(describe)
+            .collect();
         listed.sort();
         Ok(listed)
     }
@@ -180,8 +238,14 @@ impl Store for S3 {
     fn delete(&self, name: &str) -> Result<()> {
         self.distrust(name);
         let path = self.path(name)?;
-        let deleted = self.client()?.call(async |bucket| bucket.delete(&path).await);
-        if deleted == Err(Error::NotFound) { Ok(()) } else { deleted }
+        let deleted = self
+            .client()?
+            .call(async |bucket| bucket.delete(&path).await);
+        if deleted == Err(Error::NotFound) {
+            Ok(())
+        } else {
+            deleted
+        }
     }
 
     fn space(&self) -> Result<Option<Space>> {

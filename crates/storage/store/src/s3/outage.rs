@@ -1,7 +1,7 @@
 //! How long a call goes on trying.
 //!
-//! A store's calls share one clock, which runs from the first failure until an answer. Otherwise a job of ten calls
-//! would wait ten times as long for a server that is gone.
+//! A store's calls share one clock, which runs from the first failure until an answer. Otherwise a
+//! job of ten calls would wait ten times as long for a server that is gone.
 
 use std::time::{Duration, Instant};
 
@@ -50,7 +50,12 @@ impl Outage {
     }
 
     /// Notes a failure. Returns how long to pause before the next attempt, or `None` to give up.
-    pub fn pause_after(&self, remedy: Remedy, attempts: &mut Attempts, now: Instant) -> Option<Duration> {
+    pub fn pause_after(
+        &self,
+        remedy: Remedy,
+        attempts: &mut Attempts,
+        now: Instant,
+    ) -> Option<Duration> {
         let mut state = self.0.lock();
         let patience = match remedy {
             Remedy::Reconnect if !state.has_worked => FIRST_CONTACT,

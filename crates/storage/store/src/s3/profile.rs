@@ -20,7 +20,9 @@ pub struct ProfileFiles {
 }
 
 pub(super) fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.trim().is_empty())
+    std::env::var(name)
+        .ok()
+        .filter(|value| !value.trim().is_empty())
 }
 
 /// Without `HOME`, which mount(8) removes, `~` is the folder in the user's passwd entry.
@@ -49,21 +51,34 @@ pub(super) struct Profile {
     /// Why a file that exists was taken for empty.
     pub unreadable: Option<String>,
     sections: ProfileSet,
-    /// A store's own profile is how one volume spans providers, so the variables, meant for another, yield to it.
+    /// A store's own profile is how one volume spans providers, so the variables, meant for
+    /// another, yield to it.
     variables: Env,
 }
 
 impl Profile {
     pub async fn read(address: &S3Address, paths: &ProfileFiles) -> Result<Self> {
-        let name = address.profile.clone().or_else(|| variable("AWS_PROFILE")).unwrap_or("default".into());
-        let variables = if address.profile.is_some() { Env::from_slice(&[]) } else { Env::real() };
+        let name = address
+            .profile
+            .clone()
+            .or_else(|| variable("AWS_PROFILE"))
+            .unwrap_or("default".into());
+        let variables = if address.profile.is_some() {
+            Env::from_slice(&[])
+        } else {
+            Env::real()
+        };
         let parse = async |files: &EnvConfigFiles| {
-            aws_config::profile::load(&Fs::real(), &variables, files, Some(name.clone().into())).await
+            aws_config::profile::load(&Fs::real(), &variables, files, Some(name.clone().into()))
+                .await
         };
         let mut files = EnvConfigFiles::builder();
         let mut unreadable = None;
         let mut sections = ProfileSet::default();
-        let both = [(EnvConfigFileKind::Config, &paths.config), (EnvConfigFileKind::Credentials, &paths.credentials)];
+        let both = [
+            (EnvConfigFileKind::Config, &paths.config),
+            (EnvConfigFileKind::Credentials, &paths.credentials),
+        ];
         for (kind, path) in both {
             let path = path.as_deref().unwrap_or(Path::new("/dev/null"));
             let bytes = std::fs::read(path).unwrap_or_else(|error| {
@@ -72,14 +87,20 @@ impl Profile {
                 }
                 Vec::new()
             });
-            files = files.with_contents(kind, normalise(&String::from_utf8_lossy(&bytes)));
+            files = files.with_contents(kind, normalise(&encoding_rs::UTF_8.decode(&bytes).0));
             // Parsing after each file shows which one is wrong.
             sections = parse(&files.clone().build()).await.map_err(|error| {
                 let cause = deepest_cause(&error).replace("error parsing ", "");
                 Error::Failed(format!("{} is not valid {cause}", path.display()))
             })?;
         }
-        Ok(Self { name, files: files.build(), unreadable, sections, variables })
+        Ok(Self {
+            name,
+            files: files.build(),
+            unreadable,
+            sections,
+            variables,
+        })
     }
 
     pub fn get(&self, key: &str) -> Option<&str> {
@@ -87,29 +108,47 @@ impl Profile {
     }
 
     pub fn region(&self) -> Option<String> {
-        let variable = |name| self.variables.get(name).ok().filter(|value| !value.is_empty());
-        variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION")).or_else(|| Some(self.get("region")?.into()))
+        let variable = |name| {
+            self.variables
+                .get(name)
+                .ok()
+                .filter(|value| !value.is_empty())
+        };
+        variable("AWS_REGION")
+            .or_else(|| variable("AWS_DEFAULT_REGION"))
+            .or_else(|| Some(self.get("region")?.into()))
     }
 
     pub fn endpoint(&self) -> Option<String> {
-        let setting = EnvConfigValue::new().env("AWS_ENDPOINT_URL").profile("endpoint_url").service_id("s3");
-        setting.load(&self.variables, Some(&self.sections)).map(|(endpoint, _)| endpoint.into_owned())
+        let setting = EnvConfigValue::new()
+            .env("AWS_ENDPOINT_URL")
+            .profile("endpoint_url")
+            .service_id("s3");
+        setting
+            .load(&self.variables, Some(&self.sections))
+            .map(|(endpoint, _)| endpoint.into_owned())
     }
 
-    /// Whom the machine trusts is no matter of one provider, so the variable also serves a profile that names no bundle.
+    /// Whom the machine trusts is no matter of one provider, so the variable also serves a profile
+    /// that names no bundle.
     pub fn ca_bundle(&self) -> Option<PathBuf> {
-        let setting = EnvConfigValue::new().env("AWS_CA_BUNDLE").profile("ca_bundle");
-        let own = setting.load(&self.variables, Some(&self.sections)).map(|(path, _)| path.into_owned());
+        let setting = EnvConfigValue::new()
+            .env("AWS_CA_BUNDLE")
+            .profile("ca_bundle");
+        let own = setting
+            .load(&self.variables, Some(&self.sections))
+            .map(|(path, _)| path.into_owned());
         resolve(&own.or_else(|| variable("AWS_CA_BUNDLE"))?)
     }
 }
 
-/// The `aws` command reads what Python does, and the SDK less: no byte order mark, no `key: value`, and no indented
-/// key. This rewrites those, line for line. A line continues a value only if it is indented further than the key.
+/// The `aws` command reads what Python does, and the SDK less: no `key: value`, and no indented
+/// key. This rewrites those, line for line. A line continues a value only if it is indented further
+/// than the key.
 fn normalise(text: &str) -> String {
     let mut normal = String::new();
     let mut key_indent = None;
-    for line in text.trim_start_matches('\u{feff}').lines() {
+    for line in text.lines() {
         let content = line.trim_start();
         let indent = line.len() - content.len();
         if content.is_empty() || content.starts_with(['#', ';']) {

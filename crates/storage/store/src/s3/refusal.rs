@@ -50,22 +50,35 @@ pub(super) fn deepest_cause(error: &(dyn std::error::Error + 'static)) -> String
 }
 
 fn shorten(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(300).collect()
+    text.split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .chars()
+        .take(300)
+        .collect()
 }
 
 /// The text of an element in an error's body, or nothing.
 fn element(body: &str, name: &str) -> String {
-    let text = body.split_once(&format!("<{name}>")).and_then(|(_, rest)| rest.split_once('<'));
+    let text = body
+        .split_once(&format!("<{name}>"))
+        .and_then(|(_, rest)| rest.split_once('<'));
     shorten(text.map_or("", |(text, _)| text))
 }
 
 impl Refusal {
     pub fn new(cause: impl Into<String>, remedy: Remedy) -> Self {
-        Self { error: Error::Failed(cause.into()), remedy }
+        Self {
+            error: Error::Failed(cause.into()),
+            remedy,
+        }
     }
 
     pub fn lasting(error: Error) -> Self {
-        Self { error, remedy: Remedy::None }
+        Self {
+            error,
+            remedy: Remedy::None,
+        }
     }
 
     /// Whether the server is working, and has only said what it holds.
@@ -77,17 +90,25 @@ impl Refusal {
     pub fn within(error: &object_store::Error) -> Self {
         match causes(error).find_map(|cause| cause.downcast_ref::<Self>()) {
             Some(refusal) => refusal.clone(),
-            None => Self::new(format!("the server's answer is not S3's: {}", deepest_cause(error)), Remedy::None),
+            None => Self::new(
+                format!("the server's answer is not S3's: {}", deepest_cause(error)),
+                Remedy::None,
+            ),
         }
     }
 
     pub fn of_connection(error: &reqwest::Error) -> Self {
         let cause = deepest_cause(error);
         if cause.contains("UnknownIssuer") {
-            let cause = "the server's certificate is from an unknown authority; name that in AWS_CA_BUNDLE";
+            let cause =
+                "the server's certificate is from an unknown authority; name that in AWS_CA_BUNDLE";
             return Self::new(cause, Remedy::None);
         }
-        let remedy = if cause.contains("certificate") { Remedy::None } else { Remedy::Reconnect };
+        let remedy = if cause.contains("certificate") {
+            Remedy::None
+        } else {
+            Remedy::Reconnect
+        };
         Self::new(cause, remedy)
     }
 
@@ -100,15 +121,33 @@ impl Refusal {
             said = format!("{said}: {message}");
         }
         let refused_keys = |remedy| {
-            let code = if code.is_empty() { status.as_str() } else { &code };
-            let message = if message.is_empty() { String::new() } else { format!(": {message}") };
-            Self::new(format!("the server refuses the credentials ({code}){message}"), remedy)
+            let code = if code.is_empty() {
+                status.as_str()
+            } else {
+                &code
+            };
+            let message = if message.is_empty() {
+                String::new()
+            } else {
+                format!(": {message}")
+            };
+            Self::new(
+                format!("the server refuses the credentials ({code}){message}"),
+                remedy,
+            )
         };
         let wrong_region = || {
-            let header = headers.get("x-amz-bucket-region").and_then(|region| region.to_str().ok());
-            let cause = match header.map_or_else(|| element(body, "Region"), shorten).as_str() {
+            let header = headers
+                .get("x-amz-bucket-region")
+                .and_then(|region| region.to_str().ok());
+            let cause = match header
+                .map_or_else(|| element(body, "Region"), shorten)
+                .as_str()
+            {
                 "" => format!("the bucket is in another region, which ?region= names ({said})"),
-                region => format!("the bucket is in the region {region}; add ?region={region}, or set AWS_REGION"),
+                region => format!(
+                    "the bucket is in the region {region}; add ?region={region}, or set AWS_REGION"
+                ),
             };
             Self::new(cause, Remedy::None)
         };
@@ -116,21 +155,34 @@ impl Refusal {
             (_, "NoSuchBucket") => Self::new("the bucket does not exist", Remedy::None),
             (404, _) if purpose == Purpose::Access => Self::lasting(Error::NotFound),
             (416, _) | (_, "InvalidRange") => Self::lasting(Error::Short),
-            (304 | 412, _) | (_, "FileAlreadyExists") if purpose == Purpose::Create => Self::lasting(Error::Exists),
-            (501, _) | (_, "NotImplemented") if purpose == Purpose::Create => Self::lasting(Error::CannotCreate),
-            (507, _) | (_, "XMinioStorageFull" | "XMinioAdminBucketQuotaExceeded" | "QuotaExceeded") => {
+            (304 | 412, _) | (_, "FileAlreadyExists") if purpose == Purpose::Create => {
+                Self::lasting(Error::Exists)
+            }
+            (501, _) | (_, "NotImplemented") if purpose == Purpose::Create => {
+                Self::lasting(Error::CannotCreate)
+            }
+            (507, _)
+            | (_, "XMinioStorageFull" | "XMinioAdminBucketQuotaExceeded" | "QuotaExceeded") => {
                 Self::lasting(Error::Full)
             }
             (_, "InvalidObjectState") => Self::new(
-                "an object has been archived; restore it, and keep the bucket's lifecycle rules from archiving this prefix",
+                "an object has been archived; restore it, and keep the bucket's lifecycle rules \
+                 from archiving this prefix",
                 Remedy::None,
             ),
             // A time service corrects the clock within seconds of a machine's waking.
-            (_, "RequestTimeTooSkewed") => {
-                Self::new("this machine's clock is too far from the server's; set the time", Remedy::Reconnect)
+            (_, "RequestTimeTooSkewed") => Self::new(
+                "this machine's clock is too far from the server's; set the time",
+                Remedy::Reconnect,
+            ),
+            (_, "PermanentRedirect" | "IllegalLocationConstraintException" | "InvalidRegion") => {
+                wrong_region()
             }
-            (_, "PermanentRedirect" | "IllegalLocationConstraintException" | "InvalidRegion") => wrong_region(),
-            (_, "AuthorizationHeaderMalformed") if mentions("region") || body.contains("<Region>") => wrong_region(),
+            (_, "AuthorizationHeaderMalformed")
+                if mentions("region") || body.contains("<Region>") =>
+            {
+                wrong_region()
+            }
             (301 | 307, _) if headers.contains_key("x-amz-bucket-region") => wrong_region(),
             (
                 _,
@@ -149,11 +201,17 @@ impl Refusal {
                 Self::new(said, Remedy::AddChecksum)
             }
             (501 | 505, _) => Self::new(said, Remedy::None),
-            // A 409 says that another call on the object is under way, and not that the object exists.
+            // A 409 says that another call on the object is under way, and not that the object
+            // exists.
             (408 | 409 | 429 | 500.., _)
-            | (_, "SlowDown" | "RequestTimeout" | "IncompleteBody" | "BadDigest" | "XAmzContentChecksumMismatch") => {
-                Self::new(said, Remedy::Wait)
-            }
+            | (
+                _,
+                "SlowDown"
+                | "RequestTimeout"
+                | "IncompleteBody"
+                | "BadDigest"
+                | "XAmzContentChecksumMismatch",
+            ) => Self::new(said, Remedy::Wait),
             _ => Self::new(said, Remedy::None),
         }
     }

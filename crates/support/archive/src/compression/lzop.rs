@@ -29,7 +29,12 @@ fn damaged() -> io::Error {
 
 impl<R: Read> Decoder<R> {
     pub fn new(input: R) -> io::Result<Self> {
-        let mut decoder = Self { input, flags: 0, block: io::Cursor::default(), has_ended: false };
+        let mut decoder = Self {
+            input,
+            flags: 0,
+            block: io::Cursor::default(),
+            has_ended: false,
+        };
         if decoder.field()? != MAGIC {
             return Err(damaged());
         }
@@ -38,7 +43,9 @@ impl<R: Read> Decoder<R> {
         decoder.read_bytes(if is_longer { 6 } else { 3 })?;
         decoder.flags = decoder.number()?;
         if decoder.flags & (HAS_FILTER | HAS_EXTRA_FIELD) != 0 {
-            return Err(malformed("it was made with a filter of lzop; decompress it, and pipe it in as -"));
+            return Err(malformed(
+                "it was made with a filter of lzop; decompress it, and pipe it in as -",
+            ));
         }
         // The file's mode and time, then its name and the header's checksum.
         decoder.read_bytes(if is_longer { 12 } else { 8 })?;

@@ -65,7 +65,10 @@ impl<R: Read> Decoder<R> {
         }
         if self.codes_in_group == 0 {
             let mut bytes = [0; size_of::<u128>()];
-            let read = io::copy(&mut (&mut self.input).take(self.width.into()), &mut &mut bytes[..])?;
+            let read = io::copy(
+                &mut (&mut self.input).take(self.width.into()),
+                &mut &mut bytes[..],
+            )?;
             self.group = u128::from_le_bytes(bytes);
             self.codes_in_group = read as usize * GROUP / self.width as usize;
         }
@@ -83,7 +86,10 @@ impl<R: Read> Decoder<R> {
         let mut at = code;
         if code >= next_free {
             // A code may be used in the very step that defines it.
-            let (previous, first) = self.previous.filter(|_| code == next_free).ok_or_else(damaged)?;
+            let (previous, first) = self
+                .previous
+                .filter(|_| code == next_free)
+                .ok_or_else(damaged)?;
             self.pending.push(first);
             at = previous.into();
         }

@@ -1,7 +1,7 @@
 //! The compressions that GNU tar recognises, told by their first bytes.
 //!
-//! What follows the last stream is passed over: bsdtar pads its output with zeros. That hides no loss, since the tar inside
-//! must have its own end.
+//! What follows the last stream is passed over: bsdtar pads its output with zeros. That hides no
+//! loss, since the tar inside must have its own end.
 
 mod lzop;
 mod lzw;
@@ -23,7 +23,9 @@ type Input = Box<dyn BufRead>;
 
 pub(crate) fn decompress(mut input: impl Read + 'static) -> io::Result<Input> {
     let mut start = Vec::new();
-    (&mut input).take(BLOCK_BYTES as u64).read_to_end(&mut start)?;
+    (&mut input)
+        .take(BLOCK_BYTES as u64)
+        .read_to_end(&mut start)?;
     let input = buffered(io::Cursor::new(start.clone()).chain(input));
     // A plain tar starts with a name, which may look like anything.
     if start.first_chunk().is_some_and(is_header) {
@@ -36,7 +38,9 @@ pub(crate) fn decompress(mut input: impl Read + 'static) -> io::Result<Input> {
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Streams::<zstd::Decoder<Input>>::begin(input)?
         }
-        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => buffered(XzReader::new_mem_limit(input, true, MAX_WINDOW_KIB)),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => {
+            buffered(XzReader::new_mem_limit(input, true, MAX_WINDOW_KIB))
+        }
         [b'L', b'Z', b'I', b'P', ..] => buffered(Lzip(LzipReader::new(input))),
         [0x5d, 0, 0, ..] => Streams::<LzmaReader<Input>>::begin(input)?,
         [0x89, b'L', b'Z', b'O', ..] => Streams::<lzop::Decoder<Input>>::begin(input)?,
@@ -144,7 +148,11 @@ impl<S: Stream> Read for Streams<S> {
                 return Ok(bytes);
             }
             let mut input = self.0.take().expect("it was just read").close();
-            if input.fill_buf()?.first().is_some_and(|byte| S::starts_with(*byte)) {
+            if input
+                .fill_buf()?
+                .first()
+                .is_some_and(|byte| S::starts_with(*byte))
+            {
                 self.0 = Some(S::open(input)?);
             } else {
                 // Whoever writes to a pipe fails unless all of it is read.
@@ -160,8 +168,13 @@ struct Lzip(LzipReader<Input>);
 impl Read for Lzip {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer) {
-            // The library looks for another stream by itself, and only its words tell padding from a wrong checksum.
-            Err(error) if ["magic bytes", "member header"].iter().any(|words| error.to_string().contains(words)) => {
+            // The library looks for another stream by itself, and only its words tell padding from
+            // a wrong checksum.
+            Err(error)
+                if ["magic bytes", "member header"]
+                    .iter()
+                    .any(|words| error.to_string().contains(words)) =>
+            {
                 io::copy(self.0.inner_mut(), &mut io::sink())?;
                 Ok(0)
             }

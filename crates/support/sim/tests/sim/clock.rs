@@ -9,14 +9,24 @@ fn a_wrong_clock_neither_reorders_nor_hides_versions() {
     let world = World::new(1, 1, 1);
     let mut driver = world.mount().driver;
     let mut moments = Vec::new();
-    for (text, error_seconds) in [("1", 0), ("2", 1_000_000_000), ("3", 0), ("4", 0), ("5", -1)] {
+    for (text, error_seconds) in [
+        ("1", 0),
+        ("2", 1_000_000_000),
+        ("3", 0),
+        ("4", 0),
+        ("5", -1),
+    ] {
         world.set_clock_error(error_seconds);
         world.advance(Duration::from_secs(60));
         driver.save("/f", text.as_bytes()).unwrap();
         moments.push(world.moment());
     }
-    let read = |moment: &str| String::from_utf8(driver.read(&format!("/f@@{moment}")).unwrap()).unwrap();
-    assert_eq!(["v1", "v2", "v3", "v4", "v5", "0s"].map(read), ["1", "2", "3", "4", "5", "5"]);
+    let read =
+        |moment: &str| String::from_utf8(driver.read(&format!("/f@@{moment}")).unwrap()).unwrap();
+    assert_eq!(
+        ["v1", "v2", "v3", "v4", "v5", "0s"].map(read),
+        ["1", "2", "3", "4", "5", "5"]
+    );
     assert_eq!([0, 2, 3].map(|at| read(&moments[at])), ["1", "3", "4"]);
     world.set_clock_error(-1_000_000_000);
     driver.save("/f", b"6").unwrap();
@@ -26,18 +36,34 @@ fn a_wrong_clock_neither_reorders_nor_hides_versions() {
 
 #[test]
 fn a_wrong_clock_expires_nothing() {
-    for (error_seconds, remounts) in
-        [(3 * 86_400, false), (3 * 86_400, true), (400 * 86_400, true), (-1_000_000_000, false), (-1_000_000_000, true)]
-    {
+    for (error_seconds, remounts) in [
+        (3 * 86_400, false),
+        (3 * 86_400, true),
+        (400 * 86_400, true),
+        (-1_000_000_000, false),
+        (-1_000_000_000, true),
+    ] {
         let world = World::new(1, 1, 1);
         let mut process = world.mount();
-        process.volume.writer().unwrap().set_policy("all:1d".parse().unwrap()).unwrap();
+        process
+            .volume
+            .writer()
+            .unwrap()
+            .set_policy("all:1d".parse().unwrap())
+            .unwrap();
         let save = |process: &mut annal_sim::Process, text: &str| {
             process.driver.save("/f", text.as_bytes()).unwrap();
             world.idle(process, 2);
-            process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
+            process
+                .volume
+                .writer()
+                .unwrap()
+                .collect(&mut |_, _| {})
+                .unwrap();
         };
-        ["1", "2"].iter().for_each(|text| save(&mut process, text));
+        for text in ["1", "2"].iter() {
+            save(&mut process, text);
+        }
         if remounts {
             process.volume.close().unwrap();
         }
@@ -45,7 +71,9 @@ fn a_wrong_clock_expires_nothing() {
         if remounts {
             process = world.mount();
         }
-        ["3", "4"].iter().for_each(|text| save(&mut process, text));
+        for text in ["3", "4"].iter() {
+            save(&mut process, text);
+        }
         assert!(process.volume.status().retention_paused.is_some());
         world.set_clock_error(0);
         save(&mut process, "5");
@@ -75,7 +103,12 @@ fn a_volume_that_was_made_in_the_future_expires_its_past_once_that_is_put_right(
     world.set_clock_error(3 * 365 * 86_400);
     let mut process = world.mount();
     process.volume.writer().unwrap().trust_clock().unwrap();
-    process.volume.writer().unwrap().set_policy("all:1h".parse().unwrap()).unwrap();
+    process
+        .volume
+        .writer()
+        .unwrap()
+        .set_policy("all:1h".parse().unwrap())
+        .unwrap();
     let mut save = |text: &[u8]| {
         process.driver.save("/f", text).unwrap();
         world.idle(&process, 2);
@@ -86,19 +119,36 @@ fn a_volume_that_was_made_in_the_future_expires_its_past_once_that_is_put_right(
     save(b"3");
     process.volume.writer().unwrap().trust_clock().unwrap();
     world.advance(Duration::from_secs(7200));
-    process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
+    process
+        .volume
+        .writer()
+        .unwrap()
+        .collect(&mut |_, _| {})
+        .unwrap();
     assert_eq!(process.driver.list("/f@@").unwrap().len(), 1);
 }
 
 const DAY: Duration = Duration::from_secs(86_400);
 
-/// Opens the volume for a moment, saves, and collects. Returns how many versions and branches there are then.
+/// Opens the volume for a moment, saves, and collects. Returns how many versions and branches there
+/// are then.
 fn visit(world: &World) -> (usize, usize) {
     let mut process = world.mount();
-    process.driver.save("/f", &world.elapsed().as_nanos().to_le_bytes()).unwrap();
+    process
+        .driver
+        .save("/f", &world.elapsed().as_nanos().to_le_bytes())
+        .unwrap();
     world.idle(&process, 2);
-    process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
-    let found = (process.driver.list("/f@@").unwrap().len(), process.volume.branches().unwrap().len());
+    process
+        .volume
+        .writer()
+        .unwrap()
+        .collect(&mut |_, _| {})
+        .unwrap();
+    let found = (
+        process.driver.list("/f@@").unwrap().len(),
+        process.volume.branches().unwrap().len(),
+    );
     process.volume.close().unwrap();
     found
 }
@@ -106,8 +156,18 @@ fn visit(world: &World) -> (usize, usize) {
 fn world_that_keeps(policy: &str) -> World {
     let world = World::new(1, 1, 1);
     let process = world.mount();
-    process.volume.writer().unwrap().set_policy(policy.parse().unwrap()).unwrap();
-    process.driver.files.tools().create_branch(&process.driver.caller, "job", None, Some(2 * DAY)).unwrap();
+    process
+        .volume
+        .writer()
+        .unwrap()
+        .set_policy(policy.parse().unwrap())
+        .unwrap();
+    process
+        .driver
+        .files
+        .tools()
+        .create_branch(&process.driver.caller, "job", None, Some(2 * DAY))
+        .unwrap();
     process.volume.close().unwrap();
     world
 }

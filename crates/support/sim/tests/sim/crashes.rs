@@ -1,5 +1,6 @@
-//! Power cuts, kills, failing calls and damage. After each, the volume must be as it was at one moment, no earlier than
-//! the last sync and, while nothing failed, no more than 5 s old; or else say `EIO`.
+//! Power cuts, kills, failing calls and damage. After each, the volume must be as it was at one
+//! moment, no earlier than the last sync and, while nothing failed, no more than 5 s old; or else
+//! say `EIO`.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,7 +9,8 @@ use annal_log::Mode;
 use annal_sim::{Story, World, for_seeds};
 
 fn live_and_die(story: &mut Story) {
-    let (world, rng) = (story.world.clone(), story.world.rng.clone());
+    let world = story.world.clone();
+    let rng = story.world.rng.clone();
     // Recovery itself is interrupted, too.
     while rng.one_in(3) {
         let life = world.life();
@@ -32,7 +34,8 @@ fn live_and_die(story: &mut Story) {
 
 /// Ends in a clean volume, and then damages it.
 fn finish(story: &mut Story) {
-    let (world, rng) = (story.world.clone(), story.world.rng.clone());
+    let world = story.world.clone();
+    let rng = story.world.rng.clone();
     let mut process = world.mount();
     story.recognise(&process);
     let report = process.volume.check(false, &mut |_, _| true).unwrap();
@@ -48,9 +51,13 @@ fn finish(story: &mut Story) {
     let before = world.disks[0].files();
     let name = world.disks[0].rot(&rng, |_| true).unwrap();
     // Losing the end of the journal is a rollback, which only a machine that has seen it can tell.
-    let shortened =
-        name.starts_with("journal/") && world.disks[0].files().get(&name).map(Vec::len) != Some(before[&name].len());
-    let reader = if shortened { world.clone() } else { world.elsewhere() };
+    let shortened = name.starts_with("journal/")
+        && world.disks[0].files().get(&name).map(Vec::len) != Some(before[&name].len());
+    let reader = if shortened {
+        world.clone()
+    } else {
+        world.elsewhere()
+    };
     let Ok(process) = reader.open(&world.life(), 0, Mode::Read) else {
         return assert!(
             name.starts_with("run/") || shortened || (name.starts_with("journal/") && !closed),
@@ -62,7 +69,11 @@ fn finish(story: &mut Story) {
         Err(errno) => {
             assert_eq!(errno, Errno::IO);
             assert!(
-                !process.volume.check(false, &mut |_, _| true).unwrap().is_whole(),
+                !process
+                    .volume
+                    .check(false, &mut |_, _| true)
+                    .unwrap()
+                    .is_whole(),
                 "check misses damage to {name}"
             );
         }
@@ -70,7 +81,9 @@ fn finish(story: &mut Story) {
 }
 fn simulate(world: World) {
     let mut story = Story::new(world);
-    (0..4).for_each(|_| live_and_die(&mut story));
+    for _ in 0..4 {
+        live_and_die(&mut story);
+    }
     finish(&mut story);
 }
 
@@ -98,7 +111,13 @@ fn a_pause_in_the_changes_stores_them() {
 /// Each of these is a sync that the folder store makes. The simulation must fail without it.
 #[test]
 fn a_removed_sync_is_caught() {
-    for removed in [(false, "journal/"), (false, "staging/"), (true, "journal"), (true, "pack"), (true, "run")] {
+    for removed in [
+        (false, "journal/"),
+        (false, "staging/"),
+        (true, "journal"),
+        (true, "pack"),
+        (true, "run"),
+    ] {
         let fails = |seed| {
             let world = World::new(seed, 1, 1);
             *world.disks[0].ignored_syncs.lock() = Some(removed);

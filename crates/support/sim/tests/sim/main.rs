@@ -8,8 +8,9 @@ mod collection;
 mod crashes;
 mod index;
 mod merges;
+mod migration;
 mod model;
 mod network;
-mod parsers;
+
 mod search;
 mod stores;

@@ -1,4 +1,5 @@
-//! Merges of a part, undos, and merges after a `forget`, against the textbook merge with a base that the test keeps.
+//! Merges of a part, undos, and merges after a `forget`, against the textbook merge with a base
+//! that the test keeps.
 
 use std::time::Duration;
 
@@ -14,20 +15,42 @@ fn is_plain(op: &Op) -> bool {
 }
 
 fn is_below(path: &str, top: &str) -> bool {
-    path.strip_prefix(top).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+    path.strip_prefix(top)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
 /// One tree at and below `top`, and another elsewhere.
 fn spliced(inside: &Flat, top: &str, outside: &Flat) -> Flat {
     let inside = inside.iter().filter(|(path, _)| is_below(path, top));
     let outside = outside.iter().filter(|(path, _)| !is_below(path, top));
-    inside.chain(outside).map(|(path, what)| (path.clone(), *what)).collect()
+    inside
+        .chain(outside)
+        .map(|(path, what)| (path.clone(), *what))
+        .collect()
 }
 
-fn merge(studio: &Studio, path: &str, source: &str, exclude: Option<&str>, prefer: Option<Prefer>) -> Outcome {
+fn merge(
+    studio: &Studio,
+    path: &str,
+    source: &str,
+    exclude: Option<&str>,
+    prefer: Option<Prefer>,
+) -> Outcome {
     let Driver { files, caller, .. } = &studio.branches["main"].driver;
-    let selection = Selection { exclude: exclude.map(String::from).into_iter().collect(), ..Selection::default() };
-    files.tools().merge(caller, (path.as_bytes(), source), prefer, &selection, &mut |_| true).unwrap()
+    let selection = Selection {
+        exclude: exclude.map(String::from).into_iter().collect(),
+        ..Selection::default()
+    };
+    files
+        .tools()
+        .merge(
+            caller,
+            (path.as_bytes(), source),
+            prefer,
+            &selection,
+            &mut |_| true,
+        )
+        .unwrap()
 }
 
 fn work(studio: &mut Studio, branch: &str, steps: usize, is_wanted: impl Fn(&Op) -> bool) {
@@ -51,7 +74,12 @@ fn what_a_merge_left_out_or_an_undo_took_back_is_merged_later() {
             work(&mut studio, &side, rng.pick(&[0, 6, 20]), is_plain);
             if rng.one_in(3) {
                 world.advance(Duration::from_secs(30_000));
-                studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
+                studio
+                    .volume
+                    .writer()
+                    .unwrap()
+                    .collect(&mut |_, _| {})
+                    .unwrap();
             }
             if rng.one_in(6) {
                 studio.volume.close().unwrap();
@@ -61,21 +89,31 @@ fn what_a_merge_left_out_or_an_undo_took_back_is_merged_later() {
             let theirs = flat(&studio.tree(&side));
             let top = rng.pick(&TOPS);
             let (taken, outcome) = match rng.below(3) {
-                0 if ours.contains_key(top) || theirs.contains_key(top) => {
-                    (spliced(&theirs, top, &base), merge(&studio, top, &side, None, None))
-                }
-                1 => (spliced(&base, top, &theirs), merge(&studio, "", &side, Some(top), None)),
+                0 if ours.contains_key(top) || theirs.contains_key(top) => (
+                    spliced(&theirs, top, &base),
+                    merge(&studio, top, &side, None, None),
+                ),
+                1 => (
+                    spliced(&base, top, &theirs),
+                    merge(&studio, "", &side, Some(top), None),
+                ),
                 _ => (theirs.clone(), merge(&studio, "", &side, None, None)),
             };
             let expected = merged_by_path(&base, &ours, &taken);
             let merged = flat(&studio.tree("main"));
             if outcome.conflicts > 0 {
                 assert_eq!((expected, &merged), (None, &ours));
-                assert_eq!(merge(&studio, "", &side, None, Some(Prefer::Ours)).conflicts, 0);
+                assert_eq!(
+                    merge(&studio, "", &side, None, Some(Prefer::Ours)).conflicts,
+                    0
+                );
                 base = theirs;
                 continue;
             }
-            assert!(expected.is_none_or(|expected| expected == merged), "{base:?}\n{ours:?}\n{taken:?}\n{merged:?}");
+            assert!(
+                expected.is_none_or(|expected| expected == merged),
+                "{base:?}\n{ours:?}\n{taken:?}\n{merged:?}"
+            );
             let Some(change) = outcome.change.filter(|_| rng.one_in(2)) else {
                 base = taken;
                 continue;
@@ -114,9 +152,10 @@ fn a_merge_in_parts_ends_as_a_whole_one_does_whatever_was_renamed_or_linked() {
         for _ in 0..3 {
             let before = flat(&studio.tree("main"));
             let top = rng.pick(&TOPS);
-            let outcome = match before.contains_key(top) && rng.one_in(2) {
-                true => merge(&studio, top, &side, None, None),
-                false => merge(&studio, "", &side, Some(top), None),
+            let outcome = if before.contains_key(top) && rng.one_in(2) {
+                merge(&studio, top, &side, None, None)
+            } else {
+                merge(&studio, "", &side, Some(top), None)
             };
             if let Some(change) = outcome.change.filter(|_| rng.one_in(3)) {
                 assert_eq!(studio.undo("main", change).unwrap().conflicts, 0);
@@ -144,18 +183,28 @@ fn forgetting_the_past_changes_no_later_merge_but_for_a_conflict() {
             let Driver { files, caller, .. } = &studio.branches["main"].driver;
             let top = rng.pick(&["", "/a", "/b"]);
             if top.is_empty() || base.contains_key(top) {
-                files.erase(caller, top.as_bytes(), true, &mut |_, _| {}).unwrap();
+                files
+                    .erase(caller, top.as_bytes(), true, &mut |_, _| {})
+                    .unwrap();
             }
         }
         work(&mut studio, "main", rng.pick(&[0, 10]), is_plain);
         work(&mut studio, &side, rng.pick(&[0, 10]), is_plain);
         world.advance(Duration::from_secs(30_000));
-        studio.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
+        studio
+            .volume
+            .writer()
+            .unwrap()
+            .collect(&mut |_, _| {})
+            .unwrap();
         let ours = flat(&studio.tree("main"));
         let expected = merged_by_path(&base, &ours, &flat(&studio.tree(&side)));
         let outcome = merge(&studio, "", &side, None, None);
         if let Some(expected) = expected {
-            assert_eq!((outcome.conflicts, flat(&studio.tree("main"))), (0, expected));
+            assert_eq!(
+                (outcome.conflicts, flat(&studio.tree("main"))),
+                (0, expected)
+            );
         }
         for bench in studio.branches.values_mut() {
             bench.learn(&world);
@@ -176,7 +225,11 @@ fn what_reached_both_sides_by_separate_merges_counts_as_shared() {
         }
     }
     for path in ["/third", "/fourth"] {
-        studio.bench("main").driver.apply(&Op::Unlink(path.into())).unwrap();
+        studio
+            .bench("main")
+            .driver
+            .apply(&Op::Unlink(path.into()))
+            .unwrap();
     }
     studio.bench(&side).driver.save("/own", b"1").unwrap();
     let (outcome, notes) = studio.merge("main", &side, None).unwrap();
@@ -191,9 +244,16 @@ fn merges_that_leave_something_out_can_be_repeated_without_end() {
     studio.bench(&side).driver.save("/left", b"later").unwrap();
     // Branches nest at most 256 deep.
     for round in 0..300u32 {
-        studio.bench(&side).driver.save("/taken", &round.to_le_bytes()).unwrap();
+        studio
+            .bench(&side)
+            .driver
+            .save("/taken", &round.to_le_bytes())
+            .unwrap();
         let outcome = merge(&studio, "", &side, Some("left"), None);
-        assert_eq!((outcome.added + outcome.modified, outcome.conflicts), (1, 0));
+        assert_eq!(
+            (outcome.added + outcome.modified, outcome.conflicts),
+            (1, 0)
+        );
     }
     assert_eq!(merge(&studio, "", &side, None, None).added, 1);
 }

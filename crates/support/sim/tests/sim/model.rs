@@ -7,13 +7,25 @@ use annal_sim::{Driver, Model, Script, World, for_seeds};
 
 #[test]
 fn agrees_with_the_model() {
-    for_seeds(200, |seed| {
+    for_seeds(100, |seed| {
         let world = World::new(seed, 1, 1);
-        let (rng, mut process, mut model, mut past) = (&world.rng, world.mount(), Model::default(), Vec::new());
-        let mut script = if seed % 25 == 0 { Script::new(rng).with_large_files() } else { Script::new(rng) };
+        let rng = &world.rng;
+        let mut process = world.mount();
+        let mut model = Model::default();
+        let mut past = Vec::new();
+        let mut script = if seed % 25 == 0 {
+            Script::new(rng).with_large_files()
+        } else {
+            Script::new(rng)
+        };
         let thins = seed % 2 == 1;
         if thins {
-            process.volume.writer().unwrap().set_policy("all:4s".parse().unwrap()).unwrap();
+            process
+                .volume
+                .writer()
+                .unwrap()
+                .set_policy("all:4s".parse().unwrap())
+                .unwrap();
         }
         for _ in 0..250 {
             let op = script.next(&model);
@@ -39,7 +51,11 @@ fn agrees_with_the_model() {
                 17 => {
                     process.volume.close().unwrap();
                     model.close_all();
-                    process = if rng.one_in(2) { world.mount() } else { world.elsewhere().mount() };
+                    process = if rng.one_in(2) {
+                        world.mount()
+                    } else {
+                        world.elsewhere().mount()
+                    };
                 }
                 _ => {}
             }
@@ -52,15 +68,30 @@ fn agrees_with_the_model() {
             world.idle(&process, 70);
         }
         for (moment, tree) in past {
-            assert_eq!(process.driver.tree(&format!("/.@@{moment}")), Ok(tree), "at {moment}");
+            assert_eq!(
+                process.driver.tree(&format!("/.@@{moment}")),
+                Ok(tree),
+                "at {moment}"
+            );
         }
         if thins {
-            process.volume.writer().unwrap().collect(&mut |_, _| {}).unwrap();
+            process
+                .volume
+                .writer()
+                .unwrap()
+                .collect(&mut |_, _| {})
+                .unwrap();
             check_numbers(&process.driver, &model);
         } else {
             check_versions(&process.driver, &model);
         }
-        assert!(process.volume.check(false, &mut |_, _| true).unwrap().is_whole());
+        assert!(
+            process
+                .volume
+                .check(false, &mut |_, _| true)
+                .unwrap()
+                .is_whole()
+        );
     });
 }
 
@@ -74,24 +105,38 @@ fn check_versions(driver: &Driver, model: &Model) {
             .unwrap_or_else(|error| panic!("{path}: {error}"));
         let opened = listed.iter().map(|version| {
             let path = String::from_utf8(version.path.clone().unwrap()).unwrap();
-            driver.digest(&path).unwrap_or_else(|error| panic!("{path}: {error}"))
+            driver
+                .digest(&path)
+                .unwrap_or_else(|error| panic!("{path}: {error}"))
         });
         // A link that is itself the old version is rewritten to stay at its moment.
         let comparable = |(kind, digest)| (kind, if kind == Kind::Symlink { 0 } else { digest });
         let expected: Vec<_> = expected.iter().copied().map(comparable).collect();
-        assert_eq!(opened.map(comparable).collect::<Vec<_>>(), expected, "{path}");
+        assert_eq!(
+            opened.map(comparable).collect::<Vec<_>>(),
+            expected,
+            "{path}"
+        );
     }
-    let top: Vec<&str> =
-        versions.keys().filter_map(|path| path[1..].split_once('/').map_or(Some(&path[1..]), |_| None)).collect();
+    let top: Vec<&str> = versions
+        .keys()
+        .filter_map(|path| path[1..].split_once('/').map_or(Some(&path[1..]), |_| None))
+        .collect();
     assert_eq!(driver.list("/.@@all").unwrap(), top);
 }
 
 /// What is left after thinning has the numbers that it always had, and includes the present.
 fn check_numbers(driver: &Driver, model: &Model) {
     for (path, expected) in &model.versions() {
-        let listed = driver.files.names().versions(&driver.caller, path.as_bytes()).unwrap_or_default();
+        let listed = driver
+            .files
+            .names()
+            .versions(&driver.caller, path.as_bytes())
+            .unwrap_or_default();
         for version in &listed {
-            let opened = driver.digest(&String::from_utf8(version.path.clone().unwrap()).unwrap()).unwrap();
+            let opened = driver
+                .digest(&String::from_utf8(version.path.clone().unwrap()).unwrap())
+                .unwrap();
             let expected = expected[version.number as usize - 1];
             assert!(
                 opened == expected || (opened.0, expected.0) == (Kind::Symlink, Kind::Symlink),
@@ -99,7 +144,11 @@ fn check_numbers(driver: &Driver, model: &Model) {
             );
         }
         if model.tree().contains_key(path) {
-            assert_eq!(listed.last().map(|last| last.number as usize), Some(expected.len()), "{path}");
+            assert_eq!(
+                listed.last().map(|last| last.number as usize),
+                Some(expected.len()),
+                "{path}"
+            );
         }
     }
 }

@@ -1,4 +1,5 @@
-//! What a client that names a volume gets: the volume, the holder's address, or a reason to try again.
+//! What a client that names a volume gets: the volume, the holder's address, or a reason to try
+//! again.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,15 +23,28 @@ pub struct Front {
 
 impl Front {
     pub fn new(node: Arc<Node>) -> Self {
-        Self { node, waiting: Arc::default() }
+        Self {
+            node,
+            waiting: Arc::default(),
+        }
     }
 
     /// Asks the keeper, and waits a moment for `answer` to have one.
-    fn ask<T>(&self, volume: &str, note: impl FnOnce(&mut Desk), answer: impl Fn(&Desk) -> Option<T>) -> Option<T> {
-        let (node, mut desks) = (&self.node, self.node.desks.lock());
+    fn ask<T>(
+        &self,
+        volume: &str,
+        note: impl FnOnce(&mut Desk),
+        answer: impl Fn(&Desk) -> Option<T>,
+    ) -> Option<T> {
+        let node = &self.node;
+        let mut desks = self.node.desks.lock();
         node.ring(&mut desks, volume, note);
         let answered = |desks: &super::Desks| desks.by_volume.get(volume).and_then(&answer);
-        node.changed.wait_while_for(&mut desks, |desks| answered(desks).is_none(), LOOK_AGAIN_AFTER);
+        node.changed.wait_while_for(
+            &mut desks,
+            |desks| answered(desks).is_none(),
+            LOOK_AGAIN_AFTER,
+        );
         answered(&desks)
     }
 
@@ -57,7 +71,10 @@ impl Front {
         })?;
         // A session that began at the holder is awaited there.
         let is_awaited = |served: &Served| {
-            hello.session.and_then(|id| served.volume.team().session(id)).is_some_and(|record| record.is_active)
+            hello
+                .session
+                .and_then(|id| served.volume.team().session(id))
+                .is_some_and(|record| record.is_active)
         };
         let is_sent_on = |served: &Served| hello.session.is_some_and(|id| served.must_send_on(id));
         Some(answer.filter(|served| !is_awaited(served) && !is_sent_on(served)))
@@ -66,21 +83,29 @@ impl Front {
 
 impl Directory for Front {
     fn find(&self, hello: &Hello) -> Result<Option<Arc<Served>>, Refusal> {
-        let (member, volume, arrived) = (&self.node.member, &hello.volume, Instant::now());
+        let member = &self.node.member;
+        let volume = &hello.volume;
+        let arrived = Instant::now();
         let waiting = self.waiting.clone();
         if Arc::strong_count(&waiting) > MAX_WAITING {
-            return Err(Refusal::passing(format!("{MAX_WAITING} clients are waiting already"), "try again shortly"));
+            return Err(Refusal::passing(
+                format!("{MAX_WAITING} clients are waiting already"),
+                "try again shortly",
+            ));
         }
-        let mut may_follow = hello.session.is_some() && (hello.view.read_only || hello.view.at.is_some());
+        let mut may_follow =
+            hello.session.is_some() && (hello.view.read_only || hello.view.at.is_some());
         let cut_off = || {
             Refusal::passing(
                 format!("the server {} has lost touch with etcd", member.name),
                 "see whether etcd has a quorum",
             )
         };
-        let (mut view, mut is_fresh) = (member.view(), false);
+        let mut view = member.view();
+        let mut is_fresh = false;
         while arrived.elapsed() < ANSWER_WITHIN {
-            let (map, tenure) = (&view.0, member.tenure().ok_or_else(cut_off)?);
+            let map = &view.0;
+            let tenure = member.tenure().ok_or_else(cut_off)?;
             if map.volumes.contains_key(volume) && held(map, volume, Some(tenure)).is_some() {
                 if let Some(answer) = self.ask_writer(hello) {
                     return answer.map(Some);
@@ -95,26 +120,56 @@ impl Directory for Front {
                     Some(Some(served)) => return Ok(Some(served)),
                     answer => may_follow = answer.is_none(),
                 }
-            } else if let Some((name, node)) =
-                map.holders.get(volume).and_then(|holder| map.nodes.get_key_value(&holder.node))
+            } else if let Some((name, node)) = map
+                .holders
+                .get(volume)
+                .and_then(|holder| map.nodes.get_key_value(&holder.node))
                 && *name != member.name
             {
-                let cause =
-                    format!("the volume is held by the server {name}, which does not answer at {}", node.address);
-                let refusal =
-                    Refusal::passing(cause, "check that clients can reach that address; `serve --advertise` sets it");
-                return Err(Refusal { holder: Some(node.address.clone()), ..refusal });
+                let cause = format!(
+                    "the volume is held by the server {name}, which does not answer at {}",
+                    node.address
+                );
+                let refusal = Refusal::passing(
+                    cause,
+                    "check that clients can reach that address; `serve --advertise` sets it",
+                );
+                return Err(Refusal {
+                    holder: Some(node.address.clone()),
+                    ..refusal
+                });
             } else {
                 member.await_change(map, LOOK_AGAIN_AFTER);
             }
             view = member.view();
         }
-        let is_opening = self.node.desks.lock().by_volume.get(volume).is_some_and(|desk| desk.has_room);
-        let cause = if is_opening { "the volume is being opened" } else { "the volume is passing to another server" };
-        Err(Refusal { is_opening, ..Refusal::passing(cause, "see `annal cluster status`") })
+        let is_opening = self
+            .node
+            .desks
+            .lock()
+            .by_volume
+            .get(volume)
+            .is_some_and(|desk| desk.has_room);
+        let cause = if is_opening {
+            "the volume is being opened"
+        } else {
+            "the volume is passing to another server"
+        };
+        Err(Refusal {
+            is_opening,
+            ..Refusal::passing(cause, "see `annal cluster status`")
+        })
     }
 
     fn servers(&self) -> Vec<String> {
-        self.node.member.view().0.nodes.values().take(MAX_SERVERS).map(|node| node.address.clone()).collect()
+        self.node
+            .member
+            .view()
+            .0
+            .nodes
+            .values()
+            .take(MAX_SERVERS)
+            .map(|node| node.address.clone())
+            .collect()
     }
 }

@@ -1,7 +1,7 @@
 //! The process behind `annal serve --cluster`.
 //!
-//! An idle volume is only a key in etcd. One that is wanted here has a [`Desk`], where clients ask for it, and a
-//! thread, its keeper, which alone opens it, closes it and hands it over.
+//! An idle volume is only a key in etcd. One that is wanted here has a [`Desk`], where clients ask
+//! for it, and a thread, its keeper, which alone opens it, closes it and hands it over.
 
 mod directory;
 mod follower;
@@ -95,9 +95,24 @@ fn held<'a>(map: &'a Map, volume: &str, tenure: Option<Tenure>) -> Option<&'a Ho
 }
 
 impl Node {
-    pub fn new(member: Arc<Member>, passphrase: Passphrase, plan: Plan, room: usize, identity: &Identity) -> Arc<Self> {
+    pub fn new(
+        member: Arc<Member>,
+        passphrase: Passphrase,
+        plan: Plan,
+        room: usize,
+        identity: &Identity,
+    ) -> Arc<Self> {
         let (desks, changed, head_starts) = Default::default();
-        Arc::new(Self { member, passphrase, plan, room, cluster: identity.public().0, desks, changed, head_starts })
+        Arc::new(Self {
+            member,
+            passphrase,
+            plan,
+            room,
+            cluster: identity.public().0,
+            desks,
+            changed,
+            head_starts,
+        })
     }
 
     /// Returns once the process has been asked to end, and its volumes are with others or closed.
@@ -131,16 +146,25 @@ impl Node {
         self.hand_over_all();
         let mut desks = self.desks.lock();
         desks.is_stopping = true;
-        self.changed.wait_while(&mut desks, |desks| !desks.by_volume.is_empty());
+        self.changed
+            .wait_while(&mut desks, |desks| !desks.by_volume.is_empty());
         self.member.leave();
         Ok(())
     }
 
     fn hand_over_all(&self) {
-        let (member, deadline) = (&self.member, Instant::now() + HAND_OVER_WITHIN);
-        while let Some(view) = member.fresh_view(5 * TICK).filter(|_| Instant::now() < deadline) {
-            let (map, own) = (&view.0, &member.name);
-            let has_taker = map.nodes.iter().any(|(name, node)| name != own && !node.is_draining);
+        let member = &self.member;
+        let deadline = Instant::now() + HAND_OVER_WITHIN;
+        while let Some(view) = member
+            .fresh_view(5 * TICK)
+            .filter(|_| Instant::now() < deadline)
+        {
+            let map = &view.0;
+            let own = &member.name;
+            let has_taker = map
+                .nodes
+                .iter()
+                .any(|(name, node)| name != own && !node.is_draining);
             if map.nodes.get(own).is_some_and(|node| !node.is_draining) {
                 let _it_is_tried_again = map.set_draining(&member.etcd, own, true);
             } else if !has_taker || map.holders.values().all(|holder| holder.node != *own) {
@@ -164,36 +188,63 @@ impl Node {
         }
     }
 
-    /// Does what the plan asks of this server for the volumes that have no keeper. A change that fails is tried again,
-    /// and one that races with a new keeper fails, since that writes the holder's record before it opens anything.
+    /// Does what the plan asks of this server for the volumes that have no keeper. A change that
+    /// fails is tried again, and one that races with a new keeper fails, since that writes the
+    /// holder's record before it opens anything.
     fn tend(self: &Arc<Self>, map: &Map, plan: &BTreeMap<String, Place>) {
-        let (etcd, own, tenure) = (&self.member.etcd, &self.member.name, self.member.tenure());
-        if map.nodes.get(own).map(|node| node.lease) != tenure.map(|tenure| tenure.lease) || tenure.is_none() {
+        let etcd = &self.member.etcd;
+        let own = &self.member.name;
+        let tenure = self.member.tenure();
+        if map.nodes.get(own).map(|node| node.lease) != tenure.map(|tenure| tenure.lease)
+            || tenure.is_none()
+        {
             return;
         }
-        let identities: std::collections::BTreeSet<_> = map.volumes.values().map(|volume| &volume.identity).collect();
-        self.head_starts.lock().retain(|identity, _| identities.contains(identity));
-        let removed = map.holders.keys().chain(map.standbys.keys()).filter(|volume| !plan.contains_key(*volume));
+        let identities: std::collections::BTreeSet<_> = map
+            .volumes
+            .values()
+            .map(|volume| &volume.identity)
+            .collect();
+        self.head_starts
+            .lock()
+            .retain(|identity, _| identities.contains(identity));
+        let removed = map
+            .holders
+            .keys()
+            .chain(map.standbys.keys())
+            .filter(|volume| !plan.contains_key(*volume));
         let mut volumes: Vec<&String> = plan.keys().chain(removed).collect();
         volumes.sort_by_key(|volume| !map.is_active(volume));
         for volume in volumes {
-            let (place, holder) = (plan.get(volume), held(map, volume, tenure));
-            let is_orphan = !map.holders.contains_key(volume) && place.is_some_and(|place| place.holder == *own);
+            let place = plan.get(volume);
+            let holder = held(map, volume, tenure);
+            let is_orphan = !map.holders.contains_key(volume)
+                && place.is_some_and(|place| place.holder == *own);
             let is_standby = place.is_some_and(|place| place.standby.as_ref() == Some(own))
-                || map.standbys.get(volume).is_some_and(|standby| standby.value == *own);
+                || map
+                    .standbys
+                    .get(volume)
+                    .is_some_and(|standby| standby.value == *own);
             let mut desks = self.desks.lock();
             let is_kept = is_standby
                 || holder.is_some_and(|holder| holder.is_active || holder.is_open)
                 || desks.by_volume.contains_key(volume);
-            is_kept.then(|| self.ring(&mut desks, volume, |_| {}));
+            if is_kept {
+                self.ring(&mut desks, volume, |_| {});
+            }
             drop(desks);
             let next = |place: &Place| Holder {
                 node: place.holder.clone(),
                 is_active: map.is_active(volume),
                 ..Holder::default()
             };
-            let is_leaving = holder.is_some() && !is_kept && place.is_none_or(|place| place.holder != *own);
-            if (is_orphan || is_leaving) && map.set_holder(etcd, volume, place.map(next).as_ref()).is_err() {
+            let is_leaving =
+                holder.is_some() && !is_kept && place.is_none_or(|place| place.holder != *own);
+            if (is_orphan || is_leaving)
+                && map
+                    .set_holder(etcd, volume, place.map(next).as_ref())
+                    .is_err()
+            {
                 return;
             }
         }
