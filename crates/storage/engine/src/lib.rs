@@ -39,7 +39,7 @@ const PACKS: usize = 4;
 /// exactly.
 const SUFFIXES: [usize; 5] = [0, 8, 8, 0, 0];
 
-const LEAST_OVERHEAD_BYTES: usize = 64 << 20;
+const LEAST_OVERHEAD_BYTES: usize = 80 << 20;
 
 /// What a volume may use of this machine.
 pub struct Resources {
@@ -137,7 +137,7 @@ impl<L: Ledger> Engine<L> {
         let memory = memory
             - LEAST_OVERHEAD_BYTES
                 .saturating_sub(memory / 4)
-                .min(memory / 4);
+                .min(memory * 3 / 8);
         let index = Index::open(
             log.clone(),
             resources.mirror,
