@@ -1,6 +1,6 @@
 // Downloading, uploading and restoring, and the notices that tell how they went.
 
-import { ask, contentUrl, LOST, Refusal, send, token } from "./api.js";
+import { ask, contentUrl, LOST, Refusal, token } from "./api.js";
 import { fill, icon, make } from "./dom.js";
 import { count, lastName, shown, size } from "./format.js";
 
