@@ -212,7 +212,7 @@ fn a_full_disk_harms_nothing() {
         mkdir small; mount -t tmpfs -o size=160m tmpfs small; annal mount --create small/store mnt; echo safe >mnt/old
         fails 'no space' bash -c 'head -c 1G /dev/urandom >mnt/big'; sync mnt; [ $(stat -c %s mnt/big) -gt $((90 << 20)) ]; md5sum mnt/big >expected
         annal unmount mnt; cat /dev/zero >small/other 2>/dev/null || true
-        rm -r state; annal mount small/store mnt; md5sum -c expected; fails 'no space' bash -c 'head -c 40M /dev/urandom >mnt/more'; rm mnt/big mnt/more; annal unmount mnt
+        rm -r state; annal mount small/store mnt; md5sum -c expected; fails 'no space' bash -c 'head -c 40M /dev/urandom >mnt/more'; rm mnt/big; rm -f mnt/more; annal unmount mnt
         rm small/other; annal mount small/store mnt; same "$(ls mnt; cat mnt/old)" $'old\nsafe'; annal check mnt"#);
 }
 
