@@ -2,6 +2,7 @@
 
 use annal_api::text::printable;
 use annal_volume::{Difference, Note};
+use annal_volume::{TrashInfo, TrashKind};
 use serde_json::json;
 
 use crate::cli::Global;
@@ -84,4 +85,23 @@ impl<'a> Listener<'a> {
             }
         }
     }
+}
+
+/// For a command that has had no passphrase.
+pub fn of_trashed(info: &TrashInfo) -> String {
+    let name = &info.name;
+    let until = crate::output::local_minute(info.expires);
+    let fate = match info.kind {
+        TrashKind::Snapshot | TrashKind::Branch => format!("the {} {name} is kept", info.kind),
+        TrashKind::Policy => format!("what {name} keeps is still kept"),
+        TrashKind::Quota => "the budget stays as it was".into(),
+        TrashKind::History => format!("history stays on for {name}"),
+        TrashKind::Store => format!("{name} is left as it is, and opens alone. It is listed"),
+        TrashKind::Need => format!("fewer than {name} stores are needed"),
+        TrashKind::Alarm => "no history is thinned".into(),
+    };
+    printable(
+        format!("note: without the passphrase, {fate} until {until}; see `annal trash list`")
+            .as_bytes(),
+    )
 }

@@ -63,6 +63,12 @@ pub fn local_time(nanos: i64) -> String {
     time.strftime("%Y-%m-%dT%H:%M:%S%.3f%:z").to_string()
 }
 
+/// For a time that nobody pastes after `@@`.
+pub fn local_minute(nanos: i64) -> String {
+    let time = timestamp(nanos).to_zoned_datetime(jiff::tz::TimeZone::system());
+    time.strftime("%Y-%m-%d %H:%M").to_string()
+}
+
 /// Asks a question on the terminal; `None` if there is none.
 pub fn ask(question: &str) -> Option<bool> {
     std::io::stdin().is_terminal().then(|| {

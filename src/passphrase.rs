@@ -44,6 +44,15 @@ pub fn get(flags: &Global, new: bool) -> Result<Passphrase> {
     }
 }
 
+/// The passphrase from a flag or the environment, for a command that does without one. A variable
+/// may be meant for another volume, so one that holds no passphrase is no error.
+pub fn offered(flags: &Global) -> Result<Option<Passphrase>> {
+    if flags.passphrase_file.is_some() || flags.passphrase_command.is_some() {
+        return get(flags, false).map(Some);
+    }
+    Ok(std::env::var_os(PASSPHRASE_VARIABLE).and_then(|_| get(flags, false).ok()))
+}
+
 /// The passphrase for a new key slot.
 pub fn get_new(flags: &NewPassphrase) -> Result<Passphrase> {
     normalise_new(&match (

@@ -1,6 +1,8 @@
 //! Finding the volume that a command is about: mounted here, served, or else opened for the
 //! command's own use.
 
+use crate::output::{confirm, warn};
+use annal_daemon::OpenOptions;
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -224,6 +226,18 @@ impl<'a> Target<'a> {
     }
 
     fn stored(flags: &'a Global, typed: &OsStr) -> Result<Self> {
+        if flags.as_of.is_some() {
+            let options = OpenOptions {
+                as_of: flags.as_of,
+                ..OpenOptions::default()
+            };
+            let plan = Plan::with(typed, false, &options)?;
+            return Ok(Self::new(
+                flags,
+                Some(plan.location.clone()),
+                Place::Stored(plan),
+            ));
+        }
         if remote::is_url(typed) {
             let view = annal_wire::Attachment {
                 branch: flags.branch.clone(),
@@ -317,6 +331,22 @@ impl<'a> Target<'a> {
         }
     }
 
+    /// How a command about the same volume starts, if its paths are as [`Self::show`] gives them.
+    pub fn program(&self) -> String {
+        match self.location.as_ref() {
+            Some(volume) => format!(
+                "annal --volume {}",
+                crate::output::quoted(volume.as_bytes())
+            ),
+            None => "annal".into(),
+        }
+    }
+
+    /// Whether each command opens the volume itself, with the passphrase.
+    pub fn opens_volume(&self) -> bool {
+        matches!(self.place, Place::Stored(_))
+    }
+
     pub fn unmounted_volume(&self) -> Option<&str> {
         self.location.as_deref()
     }
@@ -368,6 +398,40 @@ impl<'a> Target<'a> {
         }
     }
 
+    /// For a command that uses the trash unless a passphrase is at hand. It never prompts.
+    pub fn offered_proof(&self) -> Result<Proof> {
+        if self.opens_volume() {
+            return Ok(None);
+        }
+        let Some(passphrase) = passphrase::offered(self.flags)? else {
+            return Ok(None);
+        };
+        let is_from_flag =
+            self.flags.passphrase_file.is_some() || self.flags.passphrase_command.is_some();
+        let proof = passphrase::prove(&passphrase, |attempt| {
+            let mut tried = self.get(attempt)?;
+            // The variable may hold the passphrase of another volume, which a server must not get
+            // in a form that is cheap to guess from.
+            tried
+                .stretchings
+                .retain(|stretching| is_from_flag || stretching.is_costly());
+            Ok(tried)
+        })?;
+        if proof.is_none() && is_from_flag {
+            warn("warning: the passphrase opens none of the volume's key slots");
+        }
+        Ok(proof)
+    }
+
+    /// The same, and it asks first if what the command takes is then gone for good.
+    pub fn confirmed_proof(&self, consequence: &str) -> Result<Proof> {
+        let proof = self.offered_proof()?;
+        if proof.is_some() || self.opens_volume() {
+            confirm(self.flags, consequence)?;
+        }
+        Ok(proof)
+    }
+
     /// Shows progress and writes output as they come. `accept` takes each reply, and returns
     /// whether more are wanted.
     pub fn ask_while<C: Handle>(
@@ -375,6 +439,12 @@ impl<'a> Target<'a> {
         command: C,
         mut accept: impl FnMut(C::Reply) -> bool,
     ) -> Result<()> {
+        if self.flags.as_of.is_some() && !self.opens_volume() {
+            return Err(Failure::new(
+                "--as-of is for a locked copy, and this is a mount",
+                "give the copy's s3:// location; a moment of a mount is PATH@@TIME",
+            ));
+        }
         let mut progress = Progress::default();
         let sink = &mut |message| {
             match message {
@@ -389,6 +459,9 @@ impl<'a> Target<'a> {
                 }
                 Message::Notice(Notice::LeftOut(note)) => {
                     progress.aside(|| Listener::new(self.flags, b".").hear(note))
+                }
+                Message::Notice(Notice::Trashed(info)) => {
+                    progress.aside(|| warn(&crate::notes::of_trashed(&info)))
                 }
                 Message::Notice(Notice::Stamps { .. } | Notice::Elsewhere(_)) => {}
             }

@@ -1,6 +1,7 @@
 //! The program as its users meet it. These need root, `/dev/fuse`, and the programs that
 //! `scripts/test` installs.
 
+mod alarm;
 mod backup;
 mod branches;
 mod browser;
@@ -16,6 +17,7 @@ mod grep;
 mod guide;
 mod install;
 mod keys;
+mod locks;
 mod mounting;
 mod network;
 mod nfs;
@@ -31,5 +33,6 @@ mod stores;
 mod support;
 mod tar;
 mod threads;
+mod trash;
 mod undo;
 mod webdav;

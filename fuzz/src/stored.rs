@@ -2,6 +2,7 @@
 //! their checksums and seals, where only a faulty writer could. Each target returns whether the
 //! damage was noticed.
 
+use annal_volume::Authority;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
@@ -43,7 +44,7 @@ fn fill(world: &World, closes: bool) -> Arc<Keyring> {
     volume
         .writer()
         .unwrap()
-        .set_policy("all:1s,hourly:1d".parse().unwrap())
+        .set_policy("all:1s,hourly:1d".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     volume
         .team()

@@ -46,13 +46,18 @@ pub enum HistoryCommand {
     )]
     Merge(Merge),
     /// Show or set how long history is kept
-    #[command(after_help = "Example:\n  annal retain ~/work all:1d,daily:30d,monthly:forever")]
+    #[command(
+        after_help = "Example:\n  annal retain ~/work all:1d,daily:30d,monthly:forever,saves:1y,budget:10%"
+    )]
     Retain {
         #[command(flatten)]
         target: TargetArg,
-        /// For how long to keep all moments, and the last of each hour, day, week, month and year;
-        /// or `default`
+        /// `default`, or a list of all, hourly, daily, weekly, monthly, yearly and saves, each with
+        /// a span; budget with a size or a percentage; and last with a count of imports
         policy: Option<Policy>,
+        /// Only say what would go
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Turn history on or off below a folder
     #[command(
@@ -63,13 +68,7 @@ pub enum HistoryCommand {
     #[command(
         after_help = "Exits with 1 while a store is absent.\n\nExample:\n  annal forget passwords.txt"
     )]
-    Forget {
-        /// It need not exist any more
-        path: OsString,
-        /// Keep what is there now
-        #[arg(long)]
-        past: bool,
-    },
+    Forget(Forget),
     /// Apply retention and free space now
     #[command(after_help = "Example:\n  annal gc ~/work")]
     Gc {
@@ -78,7 +77,7 @@ pub enum HistoryCommand {
         /// Only estimate what would be freed
         #[arg(long)]
         dry_run: bool,
-        /// Resume retention that a jump of the clock has paused
+        /// Resume retention that a jump of the clock has paused. This needs the passphrase
         #[arg(long, conflicts_with = "dry_run")]
         trust_clock: bool,
     },
@@ -87,6 +86,9 @@ pub enum HistoryCommand {
     Du {
         #[arg(default_value = ".")]
         path: OsString,
+        /// List what holds most of the past, each with the command that would free it
+        #[arg(long)]
+        why: bool,
     },
     /// Show or set the limit on stored bytes
     #[command(
@@ -115,6 +117,21 @@ pub enum HistoryCommand {
         #[arg(long, value_name = "WHEN", default_value = "auto")]
         sparse: SparseFlag,
     },
+}
+
+#[derive(Args)]
+pub struct Forget {
+    /// It need not exist any more
+    pub path: OsString,
+    /// Keep what is there now
+    #[arg(long)]
+    pub past: bool,
+    /// With --past, erase only the versions that had been replaced by then
+    #[arg(long, value_name = "MOMENT", requires = "past")]
+    pub before: Option<String>,
+    /// Only say how much would be freed
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
 #[derive(Args)]

@@ -4,6 +4,7 @@ mod cluster;
 mod history;
 mod install;
 mod mount;
+mod protection;
 mod search;
 mod sharing;
 mod stores;
@@ -18,6 +19,7 @@ pub use self::cluster::*;
 pub use self::history::*;
 pub use self::install::*;
 pub use self::mount::*;
+pub use self::protection::*;
 pub use self::search::*;
 pub use self::sharing::*;
 pub use self::stores::*;
@@ -75,6 +77,9 @@ pub struct Global {
     /// Take the passphrase from the first line that this shell command prints
     #[arg(long, global = true, value_name = "COMMAND")]
     pub passphrase_command: Option<OsString>,
+    /// Open a locked copy, read-only, as its bucket was at this time
+    #[arg(long, global = true, value_name = "TIME", value_parser = parse_as_of)]
+    pub as_of: Option<i64>,
     /// The key that the server at an annal:// URL must have, as `annal identity` prints it there.
     /// It is remembered
     #[arg(long, global = true, value_name = "KEY")]
@@ -83,6 +88,11 @@ pub struct Global {
     /// user
     #[arg(long, global = true, value_name = "TOKEN")]
     pub token: Option<String>,
+}
+
+fn parse_as_of(text: &str) -> std::result::Result<i64, String> {
+    let hint = "give a time like 2026-07-09T14:30, yesterday or 3d";
+    annal_volume::parse_instant(text).ok_or(hint.into())
 }
 
 #[derive(Subcommand)]
@@ -107,6 +117,14 @@ pub enum Command {
     Status(TargetArg),
     #[command(flatten)]
     History(HistoryCommand),
+    /// List, restore or destroy what commands without the passphrase have deleted
+    #[command(subcommand, after_help = "Example:\n  annal trash list ~/work")]
+    Trash(TrashCommand),
+    /// Show the files that a program seems to have ruined, clear the alarm, or set a decoy
+    #[command(
+        after_help = "Examples:\n  annal alarm ~/work\n  annal alarm ~/work --decoy ~/work/passwords.txt"
+    )]
+    Alarm(Alarm),
     #[command(flatten)]
     Search(SearchCommand),
     /// Read and verify everything, and name the files that damage affects

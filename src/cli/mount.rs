@@ -91,7 +91,8 @@ pub struct OpenFlags {
     /// Write without a majority of the stores, and evict those that are absent
     #[arg(long)]
     pub degraded: bool,
-    /// Run this shell command whenever the health changes, with ANNAL_HEALTH and ANNAL_PROBLEM set
+    /// Run this shell command whenever the health changes or the alarm is raised, with ANNAL_HEALTH
+    /// and ANNAL_PROBLEM set
     #[arg(long, value_name = "COMMAND")]
     pub on_health: Option<String>,
     /// Open stores that are older than this machine has seen, or whose journal is damaged, as far
@@ -110,6 +111,7 @@ impl OpenFlags {
             degraded: self.degraded,
             on_health: self.on_health.clone(),
             accept_rollback: self.accept_rollback,
+            as_of: None,
         }
     }
 }

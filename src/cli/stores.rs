@@ -38,6 +38,10 @@ pub enum StoreCommand {
         /// Make it a complete copy that trails behind, delays no fsync and opens alone
         #[arg(long, conflicts_with = "need")]
         copy: bool,
+        /// With --copy, in a bucket that has Object Lock: let nobody delete what reaches it, for
+        /// this long after it is last needed
+        #[arg(long, value_name = "SPAN", requires = "copy", value_parser = crate::units::parse_span)]
+        lock: Option<std::time::Duration>,
     },
     /// Spread the data over the other stores, and stop using this one
     #[command(after_help = "Example:\n  annal store remove ~/work /mnt/disk3/vault")]

@@ -55,7 +55,18 @@ pub fn import(flags: &Global, import: &Import) -> Result<Answer> {
         path: own_path,
         one_file_system: import.one_file_system,
     };
+    // Only `last` makes an import shorten history, and stretching a passphrase takes time.
+    let may_displace = !target.opens_volume()
+        && target
+            .get(api::ShowLimits)
+            .is_ok_and(|limits| limits.policy.last > 0);
+    let proof = if may_displace {
+        target.offered_proof()?
+    } else {
+        None
+    };
     let command = api::Import {
+        proof,
         source,
         path,
         selection: selection.clone(),

@@ -68,6 +68,15 @@ pub fn run(flags: &Global, command: &KeyCommand) -> Result<Answer> {
                 }
             }
         }
+        (KeysReply::Locked(store), _) => {
+            warn(&format!(
+                "warning: {} keeps the old key slots until its lock ends",
+                printable(store.as_bytes())
+            ));
+            if matches!(command, KeyCommand::Destroy { .. }) {
+                answer = Answer::No;
+            }
+        }
         (KeysReply::KeepsOldKeys(store), _) => {
             warn(&format!(
                 "warning: {} was not reached, and still has the old key slots",

@@ -1,6 +1,7 @@
 //! The commands. Each turns its flags into a request, and the replies into text or JSON.
 
 mod access;
+mod alarm;
 mod check;
 mod cluster;
 mod diff;
@@ -22,10 +23,13 @@ mod status;
 mod store;
 mod team;
 mod trace;
+mod trash;
 mod unmount;
+mod usage;
 mod watch;
 mod web;
 
+use annal_api::Failure;
 use annal_api::Result;
 
 use crate::cli::{
@@ -44,6 +48,22 @@ pub enum Answer {
 
 pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
     let flags = &global;
+    if flags.as_of.is_some()
+        && matches!(
+            command,
+            Command::Init(_)
+                | Command::Key(_)
+                | Command::Unmount { .. }
+                | Command::Install(_)
+                | Command::Sharing(SharingCommand::Serve(_) | SharingCommand::Cluster(_))
+        )
+    {
+        return Err(Failure::new(
+            "this command does not take --as-of",
+            "use it with `mount`, `export` or `check`",
+        )
+        .during("cannot read the command line"));
+    }
     let yes = |result: Result<()>| result.map(|()| Answer::Yes);
     let (what, result) = match &command {
         Command::Init(init) => ("make a volume".into(), yes(init::run(flags, init))),
@@ -77,6 +97,8 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
             yes(status::run(flags, &of.target)),
         ),
         Command::History(command) => run_history(flags, command),
+        Command::Trash(command) => ("manage the trash".into(), yes(trash::run(flags, command))),
+        Command::Alarm(alarm) => ("manage the alarm".into(), yes(alarm::run(flags, alarm))),
         Command::Search(command) => run_search(flags, command),
         Command::Sharing(command) => {
             let (what, result) = run_sharing(flags, command);
@@ -128,7 +150,19 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
             "manage the branches".into(),
             yes(names::branch(flags, command)),
         ),
-        HistoryCommand::Retain { target, policy } => (
+        HistoryCommand::Retain {
+            target,
+            policy,
+            dry_run: true,
+        } => (
+            "say what would go".into(),
+            yes(space::forecast(flags, &target.target, policy.as_ref())),
+        ),
+        HistoryCommand::Retain {
+            target,
+            policy,
+            dry_run: false,
+        } => (
             "manage the retention policy".into(),
             yes(space::retain(flags, &target.target, policy.as_ref())),
         ),
@@ -152,9 +186,9 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
             format!("switch the history of {}", switching.path.display()),
             yes(space::switch(flags, switching)),
         ),
-        HistoryCommand::Forget { path, past } => (
-            format!("forget {}", path.display()),
-            space::forget(flags, path, *past),
+        HistoryCommand::Forget(forget) => (
+            format!("forget {}", forget.path.display()),
+            space::forget(flags, forget),
         ),
         HistoryCommand::Gc {
             target,
@@ -169,9 +203,9 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
                 *trust_clock,
             )),
         ),
-        HistoryCommand::Du { path } => (
+        HistoryCommand::Du { path, why } => (
             format!("measure {}", path.display()),
-            yes(space::measure(flags, path)),
+            yes(usage::run(flags, path, *why)),
         ),
         HistoryCommand::Import(import) => (
             format!("import {}", import.source.display()),

@@ -49,10 +49,25 @@ type Started = Result<Option<String>>;
 pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     let point = mounts::resolve(&mount.dir).map_err(|error| Failure::at(&mount.dir, error))?;
     let state_root = state::root()?;
-    let order = MountOrder {
+    let mut order = MountOrder {
         point: point.clone(),
         view: mount.view.to_view(),
     };
+    if flags.as_of.is_some() {
+        let open = &mount.open;
+        if !mount.volume.as_bytes().starts_with(b"s3://")
+            || mount.create
+            || open.take_over
+            || open.degraded
+        {
+            return Err(Failure::new(
+                "--as-of opens a locked copy in a bucket, and only to read it",
+                "give its s3:// location, without --create, --take-over or --degraded; --at \
+                 shows a moment of any volume",
+            ));
+        }
+        order.view.read_only = true;
+    }
     if state_root.starts_with(&point) {
         return Err(Failure::new(
             format!(
@@ -101,8 +116,10 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     } else {
         let plan = stored(flags, mount, &point)?;
         // A mount that follows, or one that is to replace the writer, needs a process of its own.
-        let may_share =
-            !mount.foreground && !mount.open.take_over && (plan.writing || mount.view.at.is_some());
+        let may_share = !mount.foreground
+            && flags.as_of.is_none()
+            && !mount.open.take_over
+            && (plan.writing || mount.view.at.is_some());
         let writer = if may_share && holds_volume(&plan) {
             target::writer_of(&plan)?
         } else {
@@ -140,11 +157,12 @@ fn stored(flags: &Global, mount: &Mount, point: &Path) -> Result<Plan> {
             "give its URL, or leave them out",
         ));
     }
-    let plan = Plan::with(
-        &mount.volume,
-        !mount.view.read_only && mount.view.at.is_none(),
-        &mount.open.to_options(),
-    )?;
+    let writing = !mount.view.read_only && mount.view.at.is_none() && flags.as_of.is_none();
+    let options = annal_daemon::OpenOptions {
+        as_of: flags.as_of,
+        ..mount.open.to_options()
+    };
+    let plan = Plan::with(&mount.volume, writing, &options)?;
     if stores::overlap(&plan.location, point) {
         return Err(stores::overlap_failure(&plan.location, point));
     }
@@ -157,6 +175,10 @@ fn holds_volume(plan: &Plan) -> bool {
 }
 
 fn unlock_or_create(flags: &Global, mount: &Mount, plan: &Plan) -> Result<Passphrase> {
+    if flags.as_of.is_some() {
+        plan.state()?;
+        return passphrase::get(flags, false);
+    }
     match annal_log::volume_id(&*stores::connect(&plan.location)) {
         Err(LogError::NotAVolume {
             contents: Contents::Missing | Contents::Empty,

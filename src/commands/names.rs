@@ -6,7 +6,7 @@ use annal_volume::{BranchInfo, SnapshotInfo};
 use serde_json::json;
 
 use crate::cli::{BranchCommand, Global, SnapshotCommand};
-use crate::output::{confirm, local_time, say, timestamp};
+use crate::output::{local_time, say, timestamp};
 use crate::target::Target;
 
 pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
@@ -32,15 +32,14 @@ pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
             Ok(())
         }
         SnapshotCommand::Delete(named) => {
-            confirm(
-                flags,
-                &format!(
-                    "What only the snapshot {:?} keeps will be lost.",
-                    named.name
-                ),
-            )?;
-            Target::volume(flags, &named.target)?.run(api::DeleteSnapshot {
+            let target = Target::volume(flags, &named.target)?;
+            let proof = target.confirmed_proof(&format!(
+                "What only the snapshot {:?} keeps will be lost.",
+                named.name
+            ))?;
+            target.run(api::DeleteSnapshot {
                 name: named.name.clone(),
+                proof,
             })
         }
     }
@@ -62,15 +61,14 @@ pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
             Ok(())
         }
         BranchCommand::Delete(named) => {
-            confirm(
-                flags,
-                &format!(
-                    "The changes on the branch {:?} that have not been merged will be lost.",
-                    named.name
-                ),
-            )?;
-            Target::volume(flags, &named.target)?.run(api::DeleteBranch {
+            let target = Target::volume(flags, &named.target)?;
+            let proof = target.confirmed_proof(&format!(
+                "The changes on the branch {:?} that have not been merged will be lost.",
+                named.name
+            ))?;
+            target.run(api::DeleteBranch {
                 name: named.name.clone(),
+                proof,
             })
         }
     }

@@ -1,12 +1,14 @@
-//! The commands that limit, measure and free space: `retain`, `quota`, `history`, `forget`, `gc`
-//! and `du`.
+//! The commands that limit and free space: `retain`, `quota`, `history`, `forget` and `gc`.
 
+use crate::cli::Forget;
+use crate::output::{local_minute, timestamp};
+use annal_volume::{Forecast, Forgetting};
 use std::ffi::OsStr;
 
 use annal_api::commands::Limits;
 use annal_api::text::{printable, show_size};
 use annal_api::{Result, commands as api};
-use annal_volume::{Collected, Forgotten, Policy, Remnant, Space};
+use annal_volume::{Collected, Forgotten, Policy, Remnant};
 use serde_json::json;
 
 use super::Answer;
@@ -15,35 +17,88 @@ use crate::output::{confirm, say, warn, with_path};
 use crate::target::Target;
 use crate::units::count;
 
-const ENTRIES_SHOWN: usize = 20;
-
 pub fn retain(flags: &Global, typed: &OsStr, new: Option<&Policy>) -> Result<()> {
-    let target = if new.is_some() {
-        Target::whole_volume(flags, typed)?
-    } else {
-        Target::volume(flags, typed)?
-    };
-    if let Some(new) = new.filter(|_| !flags.yes) {
-        let old = target.get(api::ShowLimits)?.policy;
-        if new.is_shorter_than(&old) {
-            confirm(
-                flags,
-                &format!("History that {old} keeps and {new} does not will be lost."),
-            )?;
-        }
-    }
     let limits = match new {
-        Some(policy) => target.get(api::SetPolicy {
-            policy: policy.clone(),
-        })?,
-        None => target.get(api::ShowLimits)?,
+        Some(new) => set_policy(flags, &Target::whole_volume(flags, typed)?, new)?,
+        None => Target::volume(flags, typed)?.get(api::ShowLimits)?,
     };
     let policy = limits.policy.to_string();
-    say(if flags.json {
-        json!({ "policy": policy }).to_string()
+    if flags.json {
+        say(json!({ "policy": policy, "budget_bytes": limits.budget_bytes }));
     } else {
-        policy
-    });
+        say(policy);
+    }
+    Ok(())
+}
+
+fn set_policy(flags: &Global, target: &Target, new: &Policy) -> Result<Limits> {
+    let old = (!flags.yes)
+        .then(|| target.get(api::ShowLimits))
+        .transpose()?;
+    let proof = match old
+        .map(|limits| limits.policy)
+        .filter(|old| new.is_shorter_than(old))
+    {
+        Some(old) => target.confirmed_proof(&format!(
+            "History that {old} keeps and {new} does not will be lost."
+        ))?,
+        None => target.offered_proof()?,
+    };
+    target.get(api::SetPolicy {
+        policy: new.clone(),
+        proof,
+    })
+}
+
+pub fn forecast(flags: &Global, typed: &OsStr, new: Option<&Policy>) -> Result<()> {
+    let forecast = Target::whole_volume(flags, typed)?.get(api::ForecastPolicy(new.cloned()))?;
+    let Forecast {
+        collected,
+        moments_since,
+        lost_moments,
+        lost_saves,
+        over_budget_bytes,
+    } = forecast;
+    if flags.json {
+        say(json!({
+            "dry_run": true,
+            "freed_bytes": collected.freed_bytes,
+            "stored_bytes": collected.stored_bytes,
+            "moments_since": moments_since.map(|time| timestamp(time).to_string()),
+            "lost_moments": lost_moments,
+            "lost_saves": lost_saves,
+            "over_budget_bytes": over_budget_bytes,
+            "paused": collected.paused,
+        }));
+        return Ok(());
+    }
+    if let Some(why) = &collected.paused {
+        warn(&format!("warning: no history is being thinned: {why}"));
+    }
+    if let Some(time) = moments_since {
+        say(format!(
+            "The moments before {} would be thinned.",
+            local_minute(time)
+        ));
+    }
+    if lost_moments + lost_saves > 0 {
+        say(format!(
+            "Of what was thinned before, {} and {} would go.",
+            count(lost_moments, "moment"),
+            count(lost_saves, "save")
+        ));
+    }
+    if over_budget_bytes > 0 {
+        say(format!(
+            "The budget would take {} more, from the oldest moments first.",
+            show_size(over_budget_bytes)
+        ));
+    }
+    say(format!(
+        "About {} would be freed, which would leave {}.",
+        show_size(collected.freed_bytes),
+        show_size(collected.stored_bytes)
+    ));
     Ok(())
 }
 
@@ -53,7 +108,13 @@ pub fn quota(flags: &Global, typed: &OsStr, new: Option<Limit>) -> Result<()> {
         stored_bytes: stored,
         ..
     } = match new {
-        Some(Limit(bytes)) => Target::whole_volume(flags, typed)?.get(api::SetQuota { bytes })?,
+        Some(Limit(bytes)) => {
+            let target = Target::whole_volume(flags, typed)?;
+            target.get(api::SetQuota {
+                bytes,
+                proof: target.offered_proof()?,
+            })?
+        }
         None => Target::volume(flags, typed)?.get(api::ShowLimits)?,
     };
     if flags.json {
@@ -81,11 +142,13 @@ pub fn show_quota(quota: Option<u64>, used: u64) {
 pub fn switch(flags: &Global, Switching { switch, path, glob }: &Switching) -> Result<()> {
     let (target, path) = Target::path(flags, path)?;
     let off = *switch == Switch::Off;
+    let proof = if off { target.offered_proof()? } else { None };
     let folders = target
         .get(api::SetHistory {
             path,
             off,
             glob: glob.clone(),
+            proof,
         })?
         .folders;
     let state = if off { "off" } else { "on" };
@@ -105,30 +168,57 @@ pub fn switch(flags: &Global, Switching { switch, path, glob }: &Switching) -> R
     Ok(())
 }
 
-pub fn forget(flags: &Global, typed: &OsStr, keeps_present: bool) -> Result<Answer> {
-    let (target, path) = Target::path(flags, typed)?;
-    let what = if keeps_present {
-        "Every earlier version of"
-    } else {
-        "The present and all the past of"
-    };
-    confirm(
-        flags,
-        &format!(
-            "{what} {} will be erased, from snapshots and branches too.",
-            printable(&target.show(&path))
+pub fn forget(flags: &Global, forget: &Forget) -> Result<Answer> {
+    let (target, path) = Target::path(flags, &forget.path)?;
+    let shown = printable(&target.show_whole(&path));
+    let (what, part) = match &forget.before {
+        Some(moment) => (
+            Forgetting::Before(moment.clone()),
+            format!(
+                "Each version of {shown} that was gone by {}",
+                printable(moment.as_bytes())
+            ),
         ),
-    )?;
+        None if forget.past => (
+            Forgetting::Past,
+            format!("Every earlier version of {shown}"),
+        ),
+        None => (
+            Forgetting::Everything,
+            format!("The present and all the past of {shown}"),
+        ),
+    };
+    if forget.dry_run {
+        let bytes = target.get(api::EstimateForgetting { path, what })?.bytes;
+        if flags.json {
+            say(json!({ "kind": "summary", "dry_run": true, "freed_bytes": bytes }));
+        } else {
+            say(format!(
+                "{part} would be erased. That would free about {}.",
+                show_size(bytes)
+            ));
+        }
+        return Ok(Answer::Yes);
+    }
+    let reach = if forget.before.is_some() {
+        "snapshots"
+    } else {
+        "snapshots and branches"
+    };
+    confirm(flags, &format!("{part} will be erased, from {reach} too."))?;
     let proof = target.proof()?;
     let Forgotten {
         erased,
         copies,
         unfinished,
-    } = target.get(api::Forget {
-        path,
-        keeps_present,
-        proof,
-    })?;
+        locked,
+    } = target.get(api::Forget { path, what, proof })?;
+    for location in &locked {
+        warn(&format!(
+            "warning: {} keeps it until its lock ends",
+            printable(location.as_bytes())
+        ));
+    }
     for Remnant {
         path,
         branch,
@@ -162,20 +252,27 @@ pub fn forget(flags: &Global, typed: &OsStr, keeps_present: bool) -> Result<Answ
     }
     match &unfinished {
         _ if flags.json => say(
-            json!({ "kind": "summary", "erased": erased, "copies": copies.len(), "unfinished": unfinished }),
+            json!({ "kind": "summary", "erased": erased, "copies": copies.len(), "unfinished": unfinished, "locked": locked }),
         ),
         Some(why) => warn(&format!(
             "It can no longer be opened, but the stores may still hold it: {}.\n\
              A mount or `annal gc` finishes this once every store is there.",
             printable(why.as_bytes())
         )),
+        None if forget.before.is_some() => say(format!(
+            "Erased the older versions of {}.",
+            count(erased, "file")
+        )),
+        None if copies.is_empty() && !locked.is_empty() => {
+            say("It is erased from the other stores.")
+        }
         None if copies.is_empty() => say("It is erased from the stores."),
         None => say(
             "The path is erased. What is listed above is still in the stores; forget that too \
              if it must go.",
         ),
     }
-    Ok(if unfinished.is_some() {
+    Ok(if unfinished.is_some() || !locked.is_empty() {
         Answer::No
     } else {
         Answer::Yes
@@ -190,9 +287,11 @@ pub fn collect(flags: &Global, typed: &OsStr, dry_run: bool, trusts_clock: bool)
             "If the clock is wrong, history will be thinned too early.",
         )?;
     }
+    let proof = if trusts_clock { target.proof()? } else { None };
     let collected = target.get(api::Collect {
         dry_run,
         trusts_clock,
+        proof,
     })?;
     let Collected {
         freed_bytes,
@@ -217,49 +316,6 @@ pub fn collect(flags: &Global, typed: &OsStr, dry_run: bool, trusts_clock: bool)
             "About {freed} can be freed, which would leave {stored}."
         )),
         false => say(format!("Freed {freed}, which leaves {stored}.")),
-    }
-    Ok(())
-}
-
-pub fn measure(flags: &Global, typed: &OsStr) -> Result<()> {
-    let (target, path) = Target::path(flags, typed)?;
-    let used = target.get(api::MeasureSpace { path: path.clone() })?;
-    if !flags.json {
-        say(["present", "history", "snapshots", "branches", "total"]
-            .map(|title| format!("{title:>10}"))
-            .join("  "));
-    }
-    let entries = used.entries.iter().take(if flags.json {
-        usize::MAX
-    } else {
-        ENTRIES_SHOWN
-    });
-    for (path, space) in [(path.clone(), &used.total)]
-        .into_iter()
-        .chain(entries.map(|(name, space)| ([&path[..], b"/", name].concat(), space)))
-    {
-        let Space {
-            present,
-            history,
-            snapshots,
-            branches,
-        } = *space;
-        let path = target.show(&path);
-        if flags.json {
-            let sizes = json!({ "present_bytes": present, "history_bytes": history, "snapshot_bytes": snapshots, "branch_bytes": branches, "estimate": used.is_estimate });
-            say(with_path(sizes, "path", &path));
-        } else {
-            let sizes = [present, history, snapshots, branches, space.sum()]
-                .map(|bytes| format!("{:>10}", show_size(bytes)));
-            say(format!(
-                "{}  {}",
-                sizes.join("  "),
-                printable(if path.is_empty() { b"/" } else { &path })
-            ));
-        }
-    }
-    if used.is_estimate && !flags.json {
-        warn("These are estimates, from a sample of the content.");
     }
     Ok(())
 }

@@ -1,5 +1,9 @@
 //! `annal status`.
 
+use crate::output::{local_minute, timestamp};
+use annal_api::text::describe_alarm;
+use annal_volume::Outlook;
+use serde_json::Value;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
@@ -23,6 +27,7 @@ struct Facts {
     status: Option<Status>,
     link: Option<(String, Report)>,
     clients: Option<Vec<String>>,
+    outlook: Option<Outlook>,
 }
 
 pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
@@ -34,6 +39,7 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
         }
         StatusReply::Link(url, report) => facts.link = Some((url, report)),
         StatusReply::Clients(clients) => facts.clients = Some(clients),
+        StatusReply::Outlook(outlook) => facts.outlook = Some(outlook),
         StatusReply::Volume(status) => facts.status = Some(status),
     });
     // A remote mount has a status of its own, which matters most when its server is away.
@@ -50,6 +56,9 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
                     }),
             ),
         ),
+        (_, Some((_, link)), _) if link.awaits_room => {
+            (Health::Degraded, Some("the volume is full".into()))
+        }
         (status, ..) => status.as_ref().map_or((Health::Ok, None), |status| {
             (status.health, status.problem.clone())
         }),
@@ -90,6 +99,15 @@ fn show_json(facts: &Facts, (health, problem): (Health, Option<String>), pending
         .iter()
         .map(|point| point.0.to_string_lossy())
         .collect();
+    object["alarm"] = Value::Null;
+    if let Some(outlook) = &facts.outlook {
+        let time = |time: Option<i64>| json!(time.map(|time| timestamp(time).to_string()));
+        object["alarm"] = json!(outlook.alarm.as_ref().map(super::alarm::as_json));
+        object["moments_since"] = time(outlook.moments_since);
+        object["saves_since"] = time(outlook.saves_since);
+        object["saves_trimmed_until"] = time(outlook.saves_trimmed_until);
+        object["trash"] = json!(outlook.trashed);
+    }
     if let Some(clients) = &facts.clients {
         object["clients"] = json!(clients);
     }
@@ -107,6 +125,17 @@ fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_byte
         "health   {health}{}",
         problem.map_or(String::new(), |problem| format!(": {problem}"))
     ));
+    if let Some(alarm) = facts
+        .outlook
+        .as_ref()
+        .and_then(|outlook| outlook.alarm.as_ref())
+    {
+        line(format!(
+            "alarm    {}: {}",
+            local_minute(alarm.time),
+            describe_alarm(alarm)
+        ));
+    }
     for point in &facts.points {
         say(format!(
             "mounted  {} (process {})",
@@ -138,6 +167,17 @@ fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_byte
     say(format!("pending  {}", show_size(pending_bytes)));
     let Some(status) = &facts.status else { return };
     say(format!("stored   {}", show_size(status.stored_bytes)));
+    if let Some(bytes) = status.free_bytes {
+        let warning = if status.is_nearly_full {
+            ", so it is nearly full; `annal du --why` shows what to free"
+        } else {
+            ""
+        };
+        say(format!("free     {}{warning}", show_size(bytes)));
+    }
+    if let Some(outlook) = &facts.outlook {
+        show_outlook(outlook);
+    }
     for why in status.retention_paused.iter() {
         line(format!("paused   no history is thinned: {why}"));
     }
@@ -155,6 +195,28 @@ fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_byte
     }
     for store in status.stores.iter() {
         say(format!("store    {}", super::store::describe(store)));
+    }
+}
+
+fn show_outlook(outlook: &Outlook) {
+    let since = |time: Option<i64>| time.map_or("the start".into(), local_minute);
+    say(format!(
+        "moments  every one since {}",
+        since(outlook.moments_since)
+    ));
+    let exception = outlook.saves_trimmed_until.map(|time| {
+        format!(
+            ", and of the names that cost most since {}",
+            local_minute(time)
+        )
+    });
+    say(format!(
+        "saves    every one since {}{}",
+        since(outlook.saves_since),
+        exception.unwrap_or_default()
+    ));
+    if outlook.trashed > 0 {
+        say(format!("trash    {}", count(outlook.trashed, "thing")));
     }
 }
 

@@ -1,5 +1,6 @@
 //! `annal store`.
 
+use crate::output::local_minute;
 use annal_api::commands::{StatusReply, StoreOrder};
 use annal_api::text::{printable, show_size};
 use annal_api::{Result, commands as api};
@@ -20,8 +21,15 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
             target,
             store,
             copy: true,
+            lock,
             ..
-        } => (target, Some(StoreOrder::AddCopy(locate(store)?))),
+        } => (
+            target,
+            Some(StoreOrder::AddCopy {
+                location: locate(store)?,
+                lock: *lock,
+            }),
+        ),
         StoreCommand::Add {
             target,
             store,
@@ -63,7 +71,16 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
         });
     };
     let added = order.new_location().map(str::to_owned);
-    let status = target.get(api::ChangeStores(order))?;
+    if let StoreOrder::AddCopy {
+        lock: Some(span), ..
+    } = &order
+    {
+        confirm_lock(flags, &target, *span)?;
+    }
+    let status = target.get(api::ChangeStores {
+        order,
+        proof: target.offered_proof()?,
+    })?;
     if let Some(added) = added
         && status
             .stores
@@ -74,6 +91,30 @@ pub fn run(flags: &Global, command: &StoreCommand) -> Result<()> {
     }
     list(flags, &status);
     Ok(())
+}
+
+fn confirm_lock(flags: &Global, target: &Target, span: std::time::Duration) -> Result<()> {
+    let mut bytes = 0;
+    target.ask(api::ShowStatus, |reply| {
+        if let StatusReply::Volume(status) = reply {
+            let members = status
+                .stores
+                .iter()
+                .filter(|store| store.role == StoreRole::Member)
+                .count();
+            bytes = status.stored_bytes / members.max(1) as u64 * status.need as u64;
+        }
+    })?;
+    let until = jiff::Timestamp::now().as_nanosecond() + (span + span / 4).as_nanos() as i128;
+    crate::output::warn(&format!(
+        "About {} will be locked in at once, until {}, and after that whatever the volume holds \
+         at each hour. Locks are renewed for as long as the volume needs what they are on. Until \
+         one ends, nobody can delete that or stop paying for it, and neither `forget` nor `key \
+         destroy` will reach it.",
+        show_size(bytes),
+        local_minute(until.try_into().unwrap_or(i64::MAX))
+    ));
+    crate::output::confirm(flags, "A lock cannot be lifted.")
 }
 
 fn list(flags: &Global, status: &Status) {
@@ -95,12 +136,20 @@ fn list(flags: &Global, status: &Status) {
         .filter(|store| store.role == StoreRole::Member)
         .count();
     say(super::init::survival(members, status.need));
-    if status
-        .stores
-        .iter()
-        .any(|store| store.role == StoreRole::Copy)
-    {
+    let copies = || {
+        status
+            .stores
+            .iter()
+            .filter(|store| store.role == StoreRole::Copy)
+    };
+    if copies().any(|copy| copy.lock.is_none()) {
         say("After a worse loss, a copy has all but its last seconds, unless it is behind.");
+    }
+    if copies().any(|copy| copy.lock.is_some()) {
+        say(
+            "A locked copy has all but the last hour, and opens with --as-of as it was at any \
+             time.",
+        );
     }
 }
 
@@ -116,6 +165,7 @@ pub fn warn_of_versions(location: &str) {
 pub fn as_json(store: &StoreStatus) -> Value {
     let mut object = json!(store);
     object["last_scrub"] = json!(store.last_scrub.map(|time| timestamp(time).to_string()));
+    object["lock"] = json!(store.lock.map(|lock| json!({ "seconds": lock.span_nanos / 1_000_000_000, "until": lock.until.map(|time| timestamp(time).to_string()) })));
     object
 }
 
@@ -129,6 +179,11 @@ pub fn describe(store: &StoreStatus) -> String {
     };
     let notes = [
         (store.role == StoreRole::Copy).then(|| "a copy".to_owned()),
+        store.lock.map(|lock| {
+            lock.until.map_or("locked".into(), |time| {
+                format!("locked until {}", local_minute(time))
+            })
+        }),
         store.versioned.then(|| "versioned".to_owned()),
         (store.lag_bytes > 0).then(|| format!("{} behind", show_size(store.lag_bytes))),
         (store.errors > 0).then(|| count(store.errors, "error")),

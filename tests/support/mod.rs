@@ -162,6 +162,7 @@ noise() { head -c "$1" /dev/urandom; }
 pid() { annal status "$1" --json | grep -oP '"pid":\K\d+'; }
 crash() { local p; p=$(pid "$1"); kill -9 "$p"; while [ -e /proc/$p/fd/0 ]; do sleep 0.02; done; }
 nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
+unproved() { env -u ANNAL_PASSPHRASE "$@"; }
 elsewhere() { ANNAL_STATE_DIR=$(mktemp -dp "$TOP") "$@"; }
 as() { local user=$1; shift; ANNAL_CONFIG_DIR=$TOP/$user-config ANNAL_STATE_DIR=$TOP/$user-state ANNAL_PASSPHRASE= "$@"; }
 enter() { mkdir -p "$1"; as "$1" annal mount "$URL" "$1" --server-key "$(annal identity)" "${@:2}"; }

@@ -116,6 +116,17 @@ impl From<LogError> for Failure {
             LogError::Unwritable(_) => {
                 "reconnect the missing stores, or mount with the flag that the cause names"
             }
+            LogError::Store {
+                cause: annal_store::Error::CannotLock,
+                ..
+            } => {
+                "make a bucket that has it, as `aws s3api create-bucket \
+                 --object-lock-enabled-for-bucket` does"
+            }
+            LogError::Store {
+                cause: annal_store::Error::TooEarly(_),
+                ..
+            } => "give --as-of that time, or a later one",
             LogError::Store { location, .. } if stores::is_remote(location.as_ref()) => {
                 "check the bucket, the endpoint and the credentials; a daemon takes up new keys \
                  from a profile, but keeps the AWS_* variables that it was mounted with"
@@ -173,8 +184,7 @@ impl From<annal_volume::Error> for Failure {
                 );
             }
             annal_volume::Error::Refused(Errno::DQUOT) => {
-                "raise the limit with `annal quota`, or free space with `annal gc` or `annal \
-                 forget`"
+                "raise the limit with `annal quota`, or see what to free with `annal du --why`"
             }
             annal_volume::Error::Refused(Errno::STALE) => {
                 "that moment has been thinned; name another"

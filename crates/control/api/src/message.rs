@@ -28,6 +28,8 @@ pub enum Notice {
     Stamps { stamps: Vec<u64>, is_last: bool },
     /// What the sending end of an import has to say of its source.
     LeftOut(annal_volume::Note),
+    /// What the command would have destroyed with the passphrase.
+    Trashed(annal_volume::TrashInfo),
     /// From the daemon of a remote mount: whom to ask instead.
     Elsewhere(Box<annal_client::Address>),
 }

@@ -2,7 +2,7 @@
 
 use annal_volume::{
     AuditEntry, BranchInfo, Collected, Explanation, Forgotten, GroupInfo, Note, Report, RuleInfo,
-    ShareInfo, SnapshotInfo, SpaceUse, Status, UserInfo,
+    ShareInfo, SnapshotInfo, Status, UserInfo,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -67,8 +67,12 @@ replies_for_the_root!(
     RuleInfo,
     ShareInfo,
     SnapshotInfo,
-    SpaceUse,
     UserInfo,
+    annal_volume::Forecast,
+    annal_volume::TrashInfo,
+    commands::Freeable,
+    commands::Measured,
+    commands::TrashEntry,
     commands::IssuedToken,
     commands::KeysReply,
     commands::Limits,
@@ -110,6 +114,7 @@ impl Reply for Status {
         for (number, store) in (1..).zip(&mut self.stores) {
             store.location = format!("store {number}");
             store.last_error = None;
+            store.renewal_error = None;
         }
         Some(self)
     }

@@ -43,14 +43,36 @@ pub fn connect_with(
     cache: impl FnOnce() -> Option<Arc<Cache>>,
 ) -> Arc<dyn Store> {
     if is_remote(location.as_ref()) {
+        let (location, lock) = annal_store::split_lock(location);
         let store = S3::new(location, ProfileFiles::of_this_process(), cache());
         if is_in_cluster {
             store.forbid_patience();
         }
-        store
+        match lock {
+            Some(span) => Arc::new(annal_store::Locked::new(
+                store,
+                span,
+                annal_env::Env::system(),
+            )),
+            None => store,
+        }
     } else {
         Arc::new(Folder::new(Path::new(location)))
     }
+}
+
+/// A bucket as it was at a time.
+pub fn connect_as_of(
+    location: &str,
+    time: annal_env::WallNanos,
+    cache: Option<Arc<Cache>>,
+) -> Arc<dyn Store> {
+    let bucket = S3::new(
+        annal_store::split_lock(location).0,
+        ProfileFiles::of_this_process(),
+        None,
+    );
+    Arc::new(annal_store::AsOf::new(bucket, time, cache))
 }
 
 /// Whether one of two locations is inside the other.

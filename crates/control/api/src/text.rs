@@ -17,6 +17,19 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
+pub fn describe_alarm(alarm: &annal_volume::Alarm) -> String {
+    let program = alarm.program.as_deref().unwrap_or("a program");
+    let deed = if alarm.is_for_decoy {
+        "has changed a decoy"
+    } else {
+        "seems to be ruining files"
+    };
+    format!(
+        "{program} {deed}; the snapshot {} has the moment before",
+        alarm.snapshot
+    )
+}
+
 pub fn show_size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10) as usize;
     match ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power] {

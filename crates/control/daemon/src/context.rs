@@ -1,5 +1,8 @@
 //! Who asks, and what they can see.
 
+use crate::Replies;
+use annal_api::Notice;
+use annal_volume::{Authority, TrashId};
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -77,6 +80,28 @@ impl<'a> Context<'a> {
             None if self.is_opener => log.own_slot(),
             None => Err(annal_log::Error::WrongPassphrase),
         }?)
+    }
+
+    /// A passphrase that opens no slot may be that of another volume, and counts as none.
+    pub(crate) fn authority(&self, proof: &Proof) -> Authority {
+        match self.slot_of(proof) {
+            Ok(_) => Authority::Passphrase,
+            Err(_) => Authority::Account,
+        }
+    }
+
+    /// Tells the caller what has gone in the trash.
+    pub(crate) fn tell_of_trash<R>(
+        &self,
+        ids: impl IntoIterator<Item = TrashId>,
+        replies: &Replies<R>,
+    ) -> Result<()> {
+        for id in ids {
+            if let Some(info) = self.volume.trashed(id)? {
+                replies.notice(Notice::Trashed(info));
+            }
+        }
+        Ok(())
     }
 
     /// Who is named in the history.

@@ -1,5 +1,7 @@
 //! A volume that this process has open, and the thread that keeps it ticking.
 
+use annal_api::Failure;
+use annal_env::WallNanos;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
@@ -39,6 +41,8 @@ pub struct OpenOptions {
     /// A shell command.
     pub on_health: Option<String>,
     pub accept_rollback: bool,
+    /// The time as of which its bucket is read.
+    pub as_of: Option<WallNanos>,
 }
 
 impl Default for OpenOptions {
@@ -51,6 +55,7 @@ impl Default for OpenOptions {
             degraded: false,
             on_health: None,
             accept_rollback: false,
+            as_of: None,
         }
     }
 }
@@ -89,9 +94,26 @@ impl Plan {
 
     /// Fails if the location holds no volume. It needs no passphrase.
     pub fn state(&self) -> Result<VolumeState> {
+        let store = match self.options.as_of {
+            None => stores::connect(&self.location),
+            Some(_) if !self.location.starts_with("s3://") => {
+                return Err(Failure::new(
+                    "--as-of is for a locked copy in a bucket",
+                    "give its s3:// location; for a moment of any volume there are PATH@@TIME \
+                     and `mount --at`",
+                ));
+            }
+            Some(_) if self.writing => {
+                return Err(Failure::new(
+                    "a bucket as it was cannot be changed",
+                    "leave --as-of out, or export what it had into a new volume",
+                ));
+            }
+            Some(time) => stores::connect_as_of(&self.location, time, None),
+        };
         Ok(VolumeState::of(
             &self.state_root,
-            annal_log::volume_id(&*stores::connect(&self.location))?,
+            annal_log::volume_id(&*store)?,
         ))
     }
 
@@ -121,10 +143,13 @@ impl Plan {
             let env = env.clone();
             move || Cache::open(&path, bytes, env.clone())
         };
+        let as_of = self.options.as_of;
         let connect: Connect = Arc::new(move |location| {
-            stores::connect_with(location, cluster.is_some(), || {
-                Some(cache.get_or_init(&open_cache).clone())
-            })
+            let cache = || Some(cache.get_or_init(&open_cache).clone());
+            match as_of {
+                Some(time) => stores::connect_as_of(location, time, cache()),
+                None => stores::connect_with(location, cluster.is_some(), cache),
+            }
         });
         let mode = if self.writing {
             Mode::Write {

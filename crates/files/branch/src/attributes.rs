@@ -24,6 +24,9 @@ impl Writer<'_> {
         });
         // Attributes that are set between a write and its close belong to that version.
         let joins_version = pending || change.size.is_some();
+        if change.size.is_some() && !pending {
+            self.note_overwrite(ino, &regular(self.view.inode(ino)?)?);
+        }
         let mut old_mode = 0;
         let inode = self.transact(
             caller.uid,

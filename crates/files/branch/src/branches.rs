@@ -1,5 +1,6 @@
 //! The branches of a volume that is open for writing, and each one's lock.
 
+use crate::activity::{Act, Activity};
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
@@ -35,6 +36,8 @@ pub(crate) struct Shared {
     /// Set by a server, which then also recalls its clients' leases itself.
     pub quiesce: OnceLock<Quiesce>,
     pub large_transactions: AtomicU64,
+    /// Whether some branch has acts that have not been taken.
+    pub has_acts: AtomicBool,
 }
 
 pub struct Branch {
@@ -56,6 +59,7 @@ pub struct Branch {
 pub(crate) struct State {
     pub open: BTreeMap<Ino, OpenFile>,
     pub off_folders: OffFolders,
+    pub activity: Activity,
 }
 
 impl Branches {
@@ -119,6 +123,11 @@ impl Branches {
             self.shared.quiesce.set(quiesce).is_ok(),
             "a volume has one server"
         );
+    }
+
+    /// Whether any have been noted since the last call.
+    pub fn has_new_acts(&self) -> bool {
+        self.shared.has_acts.swap(false, Ordering::Relaxed)
     }
 
     /// How many have ended since the volume was opened.
@@ -282,6 +291,11 @@ impl Branch {
             self.db.pace(true)?;
         }
         Ok(())
+    }
+
+    /// What has been done since the last call, oldest first.
+    pub fn take_acts(&self) -> Vec<Act> {
+        std::mem::take(&mut self.state.lock().activity.acts)
     }
 
     pub fn open_files(&self) -> Vec<Ino> {

@@ -35,6 +35,7 @@ impl Writer<'_> {
             file.times_were_set
         });
         let old_mode = inode.mode;
+        self.note_overwrite(ino, &inode);
         self.transact(caller.uid, Scope::Within(ino), |transaction| {
             change(transaction, &mut inode)?;
             inode.changed = transaction.now();

@@ -4,6 +4,7 @@
 //! with other branches only to take a number and publish. One lock for the volume was rejected: a
 //! merge on one branch stopped every other.
 
+mod activity;
 mod attributes;
 mod branches;
 mod data;
@@ -15,6 +16,7 @@ mod rename;
 mod writer;
 mod xattr;
 
+pub use activity::{Act, Deed};
 pub use branches::{Branch, Branches, Quiesce};
 pub use large::{Blueprint, Data, Editor, LAYOUTS_PER_SEQ, NewStream};
 pub use writer::Writer;

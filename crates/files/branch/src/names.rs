@@ -1,5 +1,6 @@
 //! Making, linking and removing names.
 
+use crate::Deed;
 use annal_fs::{Caller, Errno, Kind, NewNode};
 use annal_rows::{
     Change, Entry, Event, Ino, Inode, MAX_TARGET_BYTES, Name, ROOT, Result, Scope, check_name,
@@ -40,6 +41,7 @@ impl Writer<'_> {
             return Err(Errno::NAMETOOLONG.into());
         }
         let off = new.kind == Kind::Folder && matches_off_glob(self.db, self.view, &home)?;
+        let origin = self.actor();
         let scope = if open {
             Scope::Within(ino)
         } else {
@@ -70,7 +72,9 @@ impl Writer<'_> {
             Ok(inode)
         })?;
         if open {
-            self.add_handle(ino, true).nameless = name.is_none();
+            let file = self.add_handle(ino, true);
+            file.nameless = name.is_none();
+            file.origin = Some(origin);
         }
         Ok((ino, inode))
     }
@@ -111,12 +115,15 @@ impl Writer<'_> {
         }
         self.settle(entry.ino)?;
         let is_open = self.open_file(entry.ino).is_some();
-        let was_last = self.transact(caller.uid, Scope::Alone, |transaction| {
+        let origin = self.actor();
+        let (inode, was_last) = self.transact(caller.uid, Scope::Alone, |transaction| {
             transaction.replace_entry(name, Some(entry), None)?;
             transaction.add_event(name, Event::Left);
             transaction.vacate(name, entry)?;
-            transaction.drop_name(entry.ino, name, is_open)
+            let inode = transaction.inode(entry.ino)?;
+            Ok((inode, transaction.drop_name(entry.ino, name, is_open)?))
         })?;
+        self.note_act(Deed::Deleted, (entry.ino, &inode), name, origin);
 
         if was_last {
             self.note_nameless(entry.ino);

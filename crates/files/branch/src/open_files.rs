@@ -1,5 +1,7 @@
 //! Open files, and the versions that they become.
 
+use crate::activity::{Actor, Deed};
+use annal_rows::Seq;
 use std::time::Duration;
 
 use annal_content::StreamId;
@@ -21,6 +23,8 @@ pub(crate) struct OpenFile {
     pub stream: Option<StreamId>,
     pub unsaved: Option<Unsaved>,
     unsaved_since: Duration,
+    /// Who began the version that is being written, and the last moment before that.
+    pub origin: Option<(Actor, Seq)>,
     /// It goes when the last handle does.
     pub nameless: bool,
     /// One of its handles stands for a client that had it open before a restart.
@@ -126,7 +130,7 @@ impl Writer<'_> {
         let closed = file.handles == 0;
         let nameless = file.nameless;
         if let Some(Unsaved { at, time, user }) = unsaved.filter(|_| !nameless) {
-            let home = self.transact(user, Scope::Settles(ino), |transaction| {
+            let inode = self.transact(user, Scope::Settles(ino), |transaction| {
                 let inode = transaction.inode(ino)?;
                 for name in transaction.view.names(ino, &inode) {
                     transaction.add_event(
@@ -139,9 +143,12 @@ impl Writer<'_> {
                     );
                 }
                 transaction.changes.push(Change::Saved(ino));
-                Ok(inode.home)
+                Ok(inode)
             })?;
-            self.heed_name(ino, Kind::File, &home);
+            if let Some(origin) = self.open_file(ino).and_then(|file| file.origin.take()) {
+                self.note_act(Deed::Saved(at), (ino, &inode), &inode.home, origin);
+            }
+            self.heed_name(ino, Kind::File, &inode.home);
         }
         if closed && nameless {
             self.transact(0, Scope::Upkeep, |transaction| {

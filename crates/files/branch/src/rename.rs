@@ -1,5 +1,6 @@
 //! Renaming.
 
+use crate::Deed;
 use annal_fs::{Caller, Errno, Kind, Rename};
 use annal_rows::{Entry, Event, Name, Result, Scope, check_name};
 
@@ -41,6 +42,11 @@ impl Writer<'_> {
         } else {
             None
         };
+        let origin = self.actor();
+        let moved_inode = self.view.inode(moved.ino)?;
+        let replaced_inode = replaced
+            .map(|entry| self.view.inode(entry.ino))
+            .transpose()?;
         let nameless = self.transact(caller.uid, Scope::Alone, |transaction| {
             let arrived = |entry: Entry| Entry {
                 renamed: true,
@@ -87,6 +93,11 @@ impl Writer<'_> {
             Ok(nameless)
         })?;
 
+        if let Some((entry, inode)) = replaced.zip(replaced_inode) {
+            self.note_act(Deed::Deleted, (entry.ino, &inode), to, origin.clone());
+        }
+        let renamed = Deed::Renamed(self.db.newest(), from.clone());
+        self.note_act(renamed, (moved.ino, &moved_inode), to, origin);
         if let Some(ino) = nameless {
             self.note_nameless(ino);
         }

@@ -18,6 +18,8 @@ pub struct Writer<'a> {
     /// Set if it makes a change that a client has queued.
     write_behind: Option<WriteBehind>,
     is_acknowledged: bool,
+    /// The number of the thread that has called, or 0, and its user.
+    pub(crate) process: (u32, u32),
 }
 
 impl<'a> Writer<'a> {
@@ -30,12 +32,19 @@ impl<'a> Writer<'a> {
             stale: Vec::new(),
             write_behind: None,
             is_acknowledged: false,
+            process: (0, 0),
         }
     }
 
     /// Unless it `may_wait`, its reads fail where they need a store, up to its first transaction.
     pub(crate) fn act_for(&mut self, caller: &Caller, may_wait: bool) {
         self.write_behind = caller.write_behind;
+        self.process = (
+            caller.pid,
+            caller
+                .write_behind
+                .map_or(caller.uid, |change| change.author),
+        );
         if !may_wait {
             self.view = &self.branch.local_view;
         }

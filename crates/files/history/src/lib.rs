@@ -21,7 +21,7 @@ use annal_rows::{BranchId, Database, Ino, Result};
 
 pub use compare::{Comparison, Delta, Dirty, MAX_PATH_BYTES, Visitor, walk_tree};
 pub use lineage::{Lineages, Tracer};
-pub use moment::{Step, local_time, parse_steps};
+pub use moment::{Step, local_time, parse_instant, parse_steps};
 pub use namespace::{DOTS, FilesOptions, Namespace, Node, Subject, join_node, split_node};
 pub use notes::{Difference, Note, Notes, tell};
 pub use report::{Action, FolderChange, MAX_TEXT_BYTES, Patch, VersionInfo};

@@ -109,6 +109,15 @@ pub fn parse_dawn(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     )
 }
 
+/// A time as it is written after the marker, for where there is no volume yet.
+pub fn parse_instant(text: &str) -> Option<annal_env::WallNanos> {
+    let now = Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::system());
+    parse_time(&plain_words(text), &now)?
+        .as_nanosecond()
+        .try_into()
+        .ok()
+}
+
 fn parse_time(text: &str, now: &ZonedDateTime) -> Option<Timestamp> {
     let local = |time: DateTime| {
         Some(

@@ -1,5 +1,6 @@
 //! From a path and a list of steps to something in the past.
 
+use annal_rows::Save;
 use std::sync::Arc;
 
 use annal_fs::{Errno, Kind};
@@ -20,6 +21,18 @@ pub struct Item {
     pub kind: Kind,
     /// The folder that held it then.
     pub folder: Ino,
+}
+
+impl Item {
+    fn of_save(view: View, ino: Ino) -> Result<Self> {
+        let inode = view.linked_inode(ino)?.ok_or(Errno::NOENT)?;
+        Ok(Self {
+            view,
+            ino,
+            kind: inode.kind,
+            folder: inode.home.folder,
+        })
+    }
 }
 
 #[derive(Clone)]
@@ -137,7 +150,7 @@ impl Question<'_> {
         let Some((last, before)) = steps.split_last() else {
             return Ok(Target::Versions(
                 self.view.clone(),
-                self.last_item(|_| true)?,
+                self.last_listed(|_| true)?,
             ));
         };
         let (view, position) = self.follow(if matches!(last, Step::All | Step::Stat) {
@@ -205,7 +218,10 @@ impl Question<'_> {
         let present = self.history.db.present_of(branch);
         let catalog = self.history.db.catalog();
         let state = catalog.branches.get(&branch).map(|branch| &branch.state);
-        let is_visible = matches!(state, Some(BranchState::Named(_) | BranchState::Deleted));
+        let is_visible = matches!(
+            state,
+            Some(BranchState::Named(_) | BranchState::Deleted | BranchState::Trashed)
+        );
         let reach = catalog
             .reach(branch)
             .filter(|reach| is_visible && *reach >= seq)
@@ -303,22 +319,46 @@ impl Question<'_> {
         Err(Errno::NOENT.into())
     }
 
-    /// The newest version that is kept and `wanted`.
-    pub fn last_item(&self, wanted: impl Fn(Kind) -> bool) -> Result<Item> {
+    /// Like [`Self::first_kept`], and a folder also counts if it only leads to saves. Its item is
+    /// then good only for [`Target::All`].
+    pub fn first_listed<'v>(
+        &self,
+        versions: impl Iterator<Item = &'v Version>,
+    ) -> Result<(Version, Item)> {
+        for version in versions {
+            if let Some(item) = unless(Errno::NOENT, self.item_or_way(version))? {
+                return Ok((*version, item));
+            }
+        }
+        Err(Errno::NOENT.into())
+    }
+
+    /// The same, for the newest version that is `wanted`.
+    pub fn last_listed(&self, wanted: impl Fn(Kind) -> bool) -> Result<Item> {
         let lineage = self.lineage(|_| false)?;
+        let versions = lineage.versions.iter().rev();
         Ok(self
-            .first_kept(
-                lineage
-                    .versions
-                    .iter()
-                    .rev()
-                    .filter(|version| wanted(version.save.kind)),
-            )?
+            .first_listed(versions.filter(|version| wanted(version.save.kind)))?
             .1)
     }
 
+    pub fn item_or_way(&self, version: &Version) -> Result<Item> {
+        let Save { ino, kind, at, .. } = version.save;
+        match self.item_of(version) {
+            Err(Error::Refused(Errno::NOENT)) if kind == Kind::Folder => {
+                // It may have brought them along from another path.
+                let view = match self.view.saved_folder(ino, at)? {
+                    None => self.view.saved_folder(ino, Seq::ZERO)?,
+                    view => view,
+                };
+                Item::of_save(view.ok_or(Errno::NOENT)?, ino)
+            }
+            item => item,
+        }
+    }
+
     /// A file as it was saved, or a folder as it last was at this path. Fails with `ENOENT` if no
-    /// kept moment has it.
+    /// kept moment or save has it.
     pub fn item_of(&self, version: &Version) -> Result<Item> {
         let ino = version.save.ino;
         let kind = version.save.kind;
@@ -363,7 +403,15 @@ impl Question<'_> {
                 });
             }
         }
-        Err(Errno::NOENT.into())
+        match kind {
+            Kind::File => Item::of_save(
+                self.view
+                    .saved_version(&version.save)?
+                    .ok_or(Errno::NOENT)?,
+                ino,
+            ),
+            _ => Err(Errno::NOENT.into()),
+        }
     }
 
     /// What was at a path then, or else what has since been renamed to it and continues its
@@ -407,7 +455,7 @@ impl Question<'_> {
         let (view, item) = match position {
             Position::Moment(seq) if seq == self.view.until() => (
                 self.view.clone(),
-                self.last_item(|kind| kind == Kind::Folder)?,
+                self.last_listed(|kind| kind == Kind::Folder)?,
             ),
             _ => self.item(position).map(|item| (item.view.clone(), item))?,
         };
@@ -431,17 +479,20 @@ impl Question<'_> {
         let item = self.item_of(&version)?;
         let inode = item.view.inode(item.ino)?;
         let time = Timestamp::from_nanosecond(version.save.time.into()).unwrap_or_default();
+        let moment = match item.view.only {
+            None => format!("moment: ={}\n", item.view.until()),
+            Some(_) => String::new(),
+        };
         let text = format!(
             "version: {}\ntime: {time}\nuser: {}\nkind: {}\nsize: {}\nmode: {:04o}\n\
-             owner: {}:{}\nmoment: ={}\n",
+             owner: {}:{}\n{moment}",
             version.number,
             version.save.user,
             format!("{:?}", inode.kind).to_lowercase(),
             inode.size,
             inode.mode,
             inode.uid,
-            inode.gid,
-            item.view.until(),
+            inode.gid
         );
         Ok(Target::Stat(text, item))
     }

@@ -4,13 +4,14 @@
 //! format or the other. By then the label names format 2, which keeps older programs out. No
 //! content is touched.
 
+use crate::catalog::Settings;
 use annal_env::WallNanos;
 use annal_log::codec::decode;
 use serde::Deserialize;
 
 use crate::ledger::{Counters, Unfinished};
 use crate::transaction::exactly;
-use crate::{BranchId, Database, Ino, Roster, RowKey, Seq, Table, Unsaved};
+use crate::{BranchId, Database, Ino, MAIN, Policy, Roster, RowKey, Seq, Snapshot, Table, Unsaved};
 
 #[derive(Deserialize)]
 struct OldCounters {
@@ -68,6 +69,32 @@ pub(crate) fn roster(row: &[u8]) -> annal_log::Result<Roster> {
     })
 }
 
+/// Each was made of the present.
+pub(crate) fn snapshot(row: &[u8]) -> annal_log::Result<Snapshot> {
+    let (branch, seq, time) = decode(row)?;
+    Ok(Snapshot {
+        branch,
+        seq,
+        time,
+        is_whole: true,
+    })
+}
+
+/// A policy had only spans of moments. A volume keeps the one that it has, even if that was the
+/// default.
+pub(crate) fn settings(row: Option<&[u8]>) -> annal_log::Result<Settings> {
+    let (tiers, quota_bytes, last_branch, off_globs) = match row {
+        Some(row) => decode(row)?,
+        None => (Policy::DEFAULT_TIERS, None, MAIN, Vec::new()),
+    };
+    Ok(Settings {
+        policy: Policy::of_tiers(tiers),
+        quota_bytes,
+        last_branch,
+        off_globs,
+    })
+}
+
 impl Database {
     /// It comes before a writer's first flush, and is durable with that.
     pub(crate) fn migrate(&self) {
@@ -77,10 +104,22 @@ impl Database {
         self.commit(|ledger, batch| {
             ledger.leave_format_1();
             batch.put_present(&RowKey::new(Table::Format1Counters), None);
+            let catalog = self.catalog();
+            batch.put_present(&RowKey::new(Table::Team), Some(exactly(&catalog.roster)));
             batch.put_present(
-                &RowKey::new(Table::Team),
-                Some(exactly(&self.catalog().roster)),
+                &RowKey::new(Table::Settings),
+                Some(exactly(&catalog.settings)),
             );
+            batch.put_present(
+                &RowKey::new(Table::Protection),
+                Some(exactly(&catalog.protection)),
+            );
+            for (name, snapshot) in &catalog.snapshots {
+                batch.put_present(
+                    &RowKey::new(Table::Snapshot).name(name.as_bytes()),
+                    Some(exactly(snapshot)),
+                );
+            }
         });
     }
 }

@@ -10,6 +10,14 @@ use crate::{BranchId, Ino, MAIN, Result, Seq, damaged};
 pub enum Table {
     /// Present only, not versioned: the counters.
     Counters = b'C',
+    /// Present only, not versioned: the alarm, the decoys, the imports, and how far saves reach.
+    Protection = b'P',
+    /// History only: the tag of a name whose file a program seems to have ruined.
+    Ruin = b'R',
+    /// History only: an inode, a moment, and the file whose save at that moment needs the inode.
+    Save = b'S',
+    /// Present only, not versioned: the number of something in the trash.
+    Trash = b'T',
     /// Inode: its access rules. They outlast it, since they still guard its past.
     Rules = b'a',
     /// Present only, not versioned: a branch's number.

@@ -22,22 +22,26 @@ mod publish;
 mod read;
 mod readers;
 mod reading;
+mod ruins;
 mod rules;
+mod saves;
 mod scan;
-mod span;
+
 mod sweep;
 mod tables;
 mod timeline;
 mod transaction;
+mod units;
 mod unkept;
 mod values;
 mod view;
 mod watchers;
 
 pub use catalog::{
-    Advance, Base, BranchInfo, BranchRecord, BranchState, Catalog, CatalogEdit, Doubt, Group, Hold,
-    Kept, Pin, Point, Policy, Roster, Share, SnapshotInfo, User, compile_glob, normal_name,
-    periods_ended,
+    Advance, Alarm, Authority, Base, BranchInfo, BranchRecord, BranchState, Catalog, CatalogEdit,
+    Decoy, Discarded, Doubt, Group, HistoryOff, Hold, Kept, Pin, Point, Policy, Protection,
+    Retention, Roster, Share, Snapshot, SnapshotInfo, TrashId, Trashed, User, compile_glob,
+    normal_name, periods_ended,
 };
 pub use content::{Seen, Side};
 pub use database::Database;
@@ -48,11 +52,13 @@ pub use ledger::{Ledger, SessionRecord, Unsaved};
 pub use numbers::{BranchId, INO_BITS, Ino, MAIN, NOW, ROOT, Seq};
 pub use publish::{Publication, Scope, Stamp};
 pub use reading::{Reading, regular, seek};
+pub use ruins::Ruin;
 pub use rules::{Judge, Rule, STRANGER, Who, deciding, is_confined};
-pub use span::{parse_span, plain_words};
+pub use saves::{KeptSave, Reason, SaveMarks, SavedAt};
 pub use sweep::Swept;
 pub use tables::Tables;
 pub use transaction::Transaction;
+pub use units::{DAY, SECOND, WEEK, parse_size, parse_span, plain_words};
 pub use unkept::OffFolders;
 pub use values::{Body, Change, Entry, Event, Extent, Inode, Moment, Name, Placed, Save};
 pub use view::{Layer, View, split_born};

@@ -127,7 +127,7 @@ impl Database {
         let (stamp, _) = self.engine.commit(|ledger, batch| {
             // A copy of an ended mount can live on in another namespace, while its branch is
             // deleted.
-            if branch != MAIN && how.scope.is_callers() && !self.catalog().is_live(branch) {
+            if branch != MAIN && how.scope.is_callers() && !self.catalog().takes_changes(branch) {
                 return Err(Errno::STALE);
             }
             if how.lapses_sessions {

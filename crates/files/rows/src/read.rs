@@ -50,8 +50,26 @@ impl View {
     pub fn dated_entry(&self, folder: Ino, name: &[u8]) -> Result<Option<(Seq, Entry)>> {
         self.require_history(folder)?;
         let row = self.get(self.tables.name_key(Table::Entry, folder, name))?;
-        row.map(|(born, payload)| Ok((born, decode(&payload)?)))
-            .transpose()
+        let Some((born, payload)) = row else {
+            return Ok(None);
+        };
+        let entry = decode(&payload)?;
+        Ok((!self.names_erased(&entry)?).then_some((born, entry)))
+    }
+
+    /// Whether some of what it sees is from before the last `forget --before`.
+    fn may_have_erased(&self) -> bool {
+        let oldest = self.layers.last().expect("there is a first");
+        oldest.until < self.tables.forgotten_before()
+    }
+
+    fn names_erased(&self, entry: &Entry) -> Result<bool> {
+        if entry.kind != Kind::File || !self.may_have_erased() {
+            return Ok(false);
+        }
+        Ok(self
+            .find_inode(entry.ino)?
+            .is_some_and(|inode| inode.is_erased()))
     }
 
     pub fn entry(&self, folder: Ino, name: &[u8]) -> Result<Option<Entry>> {
@@ -73,11 +91,17 @@ impl View {
             .then(|| self.scan(from, RowKey::prefix_bytes(1)))
             .into_iter()
             .flatten();
-        let entries = rows.map(move |row| {
+        let checked = self.may_have_erased().then(|| self.clone());
+        let parse = move |row: Result<(RowKey, bytes::Bytes)>| {
             let (key, payload) = row?;
-            key.cookie_after(cookie)
-                .and_then(|_| Ok((key, decode(&payload)?)))
-        });
+            key.cookie_after(cookie)?;
+            let entry = decode(&payload)?;
+            let is_erased = checked
+                .as_ref()
+                .map_or(Ok(false), |view| view.names_erased(&entry))?;
+            Ok((!is_erased).then_some((key, entry)))
+        };
+        let entries = rows.map(parse).filter_map(Result::transpose);
         refusal.map(Err).into_iter().chain(entries)
     }
 

@@ -41,8 +41,10 @@ impl Reading {
         }
         // The past is read with no lock, and `forget` erases an inode before its extents. A gap
         // must not pass for a hole.
-        if inode.body == Body::Extents && view.until() != NOW {
-            view.inode(ino)?;
+        if view.until() != NOW
+            && (inode.is_erased() || (inode.body == Body::Extents && view.inode(ino)?.is_erased()))
+        {
+            return Err(Errno::STALE.into());
         }
         let inline = match &inode.body {
             Body::Inline(held) => held

@@ -7,7 +7,7 @@ use annal_env::sync::RwLock;
 use annal_env::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 
 use crate::footprint::Footprints;
-use crate::{BranchId, NOW, Seq};
+use crate::{BranchId, NOW, Name, Seq};
 
 #[derive(Clone)]
 pub struct Tables(Arc<Readable>);
@@ -28,6 +28,8 @@ pub(crate) struct Shared {
     joining_events: RwLock<()>,
     /// Whether history has ever been turned off anywhere.
     pub any_off: AtomicBool,
+    /// As in [`crate::Protection`].
+    forgotten_before: AtomicU64,
     pub footprints: Footprints,
     naming_key: annal_seal::Secret,
 }
@@ -73,6 +75,7 @@ impl Tables {
             replaying: RwLock::default(),
             joining_events: RwLock::default(),
             any_off: AtomicBool::new(false),
+            forgotten_before: AtomicU64::new(0),
             footprints: Footprints::default(),
             naming_key: keys.naming_key("annal 1 folder order"),
         });
@@ -124,6 +127,14 @@ impl Tables {
         self.shared.any_off.load(Ordering::Relaxed)
     }
 
+    pub fn forgotten_before(&self) -> Seq {
+        Seq(self.shared.forgotten_before.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn set_forgotten_before(&self, seq: Seq) {
+        self.shared.forgotten_before.store(seq.0, Ordering::Release);
+    }
+
     /// Held for writing while events are joined, so that nobody counts a version twice or not at
     /// all.
     pub fn joining_events(&self) -> &RwLock<()> {
@@ -138,6 +149,12 @@ impl Tables {
             .hash(bytes)
             .last_chunk()
             .expect("a hash is longer")
+    }
+
+    /// Stands for a name in a folder, in the same way.
+    pub fn name_tag(&self, name: &Name) -> u64 {
+        let tag = self.tag(&[&name.folder.0.to_be_bytes(), &name.name[..]].concat());
+        u128::from_le_bytes(tag) as u64
     }
 
     /// A name's place in its folder, which is also its cookie in a listing. It is keyed so that

@@ -76,7 +76,7 @@ impl View {
             && self
                 .find_inode(folder)?
                 .is_some_and(|inode| inode.history_off.is_some());
-        if is_off {
+        if is_off || self.only.is_some() {
             Err(Errno::NODATA.into())
         } else {
             Ok(())

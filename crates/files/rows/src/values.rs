@@ -134,6 +134,24 @@ impl Inode {
         }
     }
 
+    /// What `forget --before` leaves of a version. The entries that name it count as absent.
+    pub fn erased(self) -> Self {
+        Self {
+            links: 0,
+            size: 0,
+            allocated: 0,
+            xattr_bytes: 0,
+            written: Seq::ZERO,
+            body: Body::Inline(Vec::new()),
+            origin: 0,
+            ..self
+        }
+    }
+
+    pub fn is_erased(&self) -> bool {
+        self.links == 0 && self.written == Seq::ZERO
+    }
+
     pub fn has_other_names(&self) -> bool {
         self.links > 1 && self.kind != Kind::Folder
     }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use crate::scan::LayerScan;
 use crate::tables::Latch;
-use crate::{BranchId, MAIN, NOW, Result, RowKey, Seq, Tables, require_wanted};
+use crate::{BranchId, Ino, MAIN, NOW, Result, RowKey, Seq, Tables, require_wanted};
 
 /// A branch's own rows, up to a moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,8 @@ pub struct View {
     pub layers: Arc<[Layer]>,
     /// Whether it also has what is below folders whose history is off.
     pub is_whole: bool,
+    /// Set if its moment is gone, and all that is left is this inode and the folders above it.
+    pub only: Option<Ino>,
     /// That of its own branch. The older layers end at moments that were whole before it was made.
     pub(crate) latch: Arc<Latch>,
     /// Whether it is the view of the large transaction that is being written.
@@ -56,6 +58,7 @@ impl View {
             tables: tables.clone(),
             layers,
             is_whole: true,
+            only: None,
             latch,
             sees_staged: false,
         }
@@ -147,6 +150,7 @@ impl View {
             .chain(older)
             .collect(),
             is_whole: self.is_whole && seq == self.until(),
+            only: self.only.filter(|_| seq == self.until()),
             latch: self.latch.clone(),
             sees_staged: false,
         }

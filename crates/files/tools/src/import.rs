@@ -1,5 +1,6 @@
 //! Making a folder mirror an outside tree. It is read into a draft, which is then grafted on.
 
+use annal_rows::{Authority, Seq, TrashId};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::ops::Range;
@@ -101,6 +102,26 @@ impl Tools<'_> {
                     ..self.graft(&graft, selection, notes)?
                 })
             })
+    }
+}
+
+impl Tools<'_> {
+    /// For after an import, so that `last:N` can keep it. Returns what has gone in the trash.
+    pub fn record_import(
+        &self,
+        destination: &[u8],
+        outcome: &Outcome,
+        authority: Authority,
+    ) -> Result<Option<TrashId>> {
+        let db = self.db();
+        let (present, _present_held) = db.freeze(&self.names.base)?;
+        let own = outcome.change.map(|seq| present.at(Seq(seq)));
+        // Its own moment can be gone already, if later changes have followed at once.
+        let held = own.as_ref().and_then(|own| db.hold(own).ok());
+        let view = own.filter(|_| held.is_some()).unwrap_or(present);
+        let trashed = db.record_import(&view, destination, authority)?;
+        db.sync()?;
+        Ok(trashed)
     }
 }
 

@@ -12,6 +12,7 @@ mod merge;
 mod naming;
 mod order;
 mod restore;
+mod switching;
 
 use std::sync::Arc;
 
@@ -22,7 +23,9 @@ use annal_team::Team;
 
 pub use export::{Exported, FileData};
 pub use merge::Prefer;
+pub use naming::checked_name;
 pub use order::{Excludes, Outcome, Selection};
+pub use switching::switch_history;
 
 /// What the tools work on: the views of one mount, and the branch behind it.
 #[derive(Clone, Copy)]

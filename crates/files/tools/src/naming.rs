@@ -1,20 +1,19 @@
-//! Snapshots and branches of what a mount shows, and switching its folders' history.
+//! Snapshots and branches of what a mount shows.
 
 use std::time::Duration;
 
 use annal_branch::{Blueprint, Editor};
 use annal_engine::Need;
 use annal_fs::{Caller, Errno, Kind};
-use annal_history::{Delta, Step, local_time, parse_steps, walk_tree};
+use annal_history::{Step, local_time, parse_steps};
 use annal_rows::{
-    BranchState, Change, Database, Entry, Error, Ino, Inode, MAIN, NOW, ROOT, Result, Seq, Side,
-    View, declined, normal_name, path, unless,
+    BranchState, Change, Database, Entry, Error, Inode, MAIN, NOW, ROOT, Result, Seq, Side, View,
+    declined, normal_name,
 };
 
 use crate::Tools;
 
 const MAX_NAME_BYTES: usize = 128;
-const MAX_GLOBS: usize = 1000;
 
 impl Tools<'_> {
     pub fn create_snapshot(&self, name: &str) -> Result<()> {
@@ -127,89 +126,10 @@ impl Tools<'_> {
         }
         db.sync()
     }
-
-    /// With `glob`, for the folders below the path that have such a name, now and later. Returns
-    /// how many changed.
-    pub fn set_history(
-        &self,
-        caller: &Caller,
-        path: &[u8],
-        off: bool,
-        glob: Option<&str>,
-    ) -> Result<u64> {
-        let db = self.db();
-        let branch = self.branch_to_change()?;
-        let view = &branch.view;
-        self.names.require_present(path)?;
-        let subject = self.names.subject(caller, path)?;
-        let root = &subject.root;
-        if !root.is_folder() {
-            return Err(declined(
-                format!("{} is not a folder", path::show(path)),
-                "history is turned on and off for folders",
-            ));
-        }
-        if !off && root.ino != ROOT && view.is_off_inside(root.inode.home.folder)? {
-            return Err(declined(
-                "a folder above it has its history off",
-                "turn that one's on, or move this one out of it",
-            ));
-        }
-        let matcher = glob
-            .map(|glob| self.set_glob(root.ino, glob, off))
-            .transpose()?;
-        let mut changed = 0;
-        walk_tree(db, &subject.view, root.clone(), &mut |delta: &Delta| {
-            let Some(Side { name, ino, inode }) =
-                delta.new.as_ref().filter(|side| side.is_folder())
-            else {
-                return Ok(false);
-            };
-            let is_meant = matcher
-                .as_ref()
-                .is_none_or(|glob| !delta.path.is_empty() && glob.is_match(&name.name));
-            if is_meant && inode.history_off.is_some() != off {
-                let set = branch
-                    .writer(Need::Nothing)?
-                    .set_history(caller.uid, *ino, off);
-                changed += u64::from(unless(Errno::NOENT, set)?.is_some());
-            }
-            Ok(matcher.is_some() && !(is_meant && off))
-        })?;
-        db.sync().map(|()| changed)
-    }
-
-    fn set_glob(&self, folder: Ino, glob: &str, off: bool) -> Result<annal_matcher::Matcher> {
-        let glob = glob.trim_end_matches('/');
-        let parsed = annal_rows::compile_glob(glob)
-            .filter(|_| !glob.is_empty() && !glob.contains('/') && glob.len() <= 255);
-        let parsed = parsed.ok_or_else(|| {
-            declined(
-                format!("{glob:?} is not a pattern for a name"),
-                "write one like node_modules or '*.cache'",
-            )
-        })?;
-        let rule = (folder, glob.to_owned());
-        self.db().edit_catalog(|catalog| {
-            if off && catalog.settings.off_globs.len() >= MAX_GLOBS {
-                return Err(declined(
-                    format!("a volume has at most {MAX_GLOBS} such patterns"),
-                    "give one for a folder higher up",
-                ));
-            }
-            catalog.change_settings(|settings| {
-                settings.off_globs.retain(|other| *other != rule);
-                if off {
-                    settings.off_globs.push(rule);
-                }
-            });
-            Ok(parsed)
-        })
-    }
 }
 
 /// The name as it is stored, if a snapshot or a branch may have it.
-fn checked_name(db: &Database, name: &str) -> Result<String> {
+pub fn checked_name(db: &Database, name: &str) -> Result<String> {
     let name = normal_name(name);
     let is_odd = |character: char| character.is_control() || matches!(character, '/' | ',');
     let problem = match parse_steps(name.as_bytes(), &local_time(db)).as_deref() {

@@ -1,5 +1,6 @@
 //! A branch as a file system: each call goes to the present or to the past.
 
+use annal_reclaim::Depth;
 use std::sync::Arc;
 
 use annal_branch::Branch;
@@ -27,6 +28,16 @@ pub struct Files {
     readahead: Arc<Readahead>,
     /// The newest moment when it was made.
     began: Seq,
+}
+
+/// How much of a path is to be forgotten.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub enum Forgetting {
+    Everything,
+    /// What is there now stays.
+    Past,
+    /// Only the versions that had been replaced by this moment.
+    Before(String),
 }
 
 impl Files {
@@ -81,15 +92,54 @@ impl Files {
         &self,
         caller: &Caller,
         path: &[u8],
-        keeps_present: bool,
+        what: &Forgetting,
         progress: Progress,
     ) -> annal_rows::Result<Forgotten> {
         self.names.require_present(path)?;
         let branch = self.names.branch_to_change()?;
-        self.volume
-            .writer()?
-            .collector
-            .forget((branch, path), keeps_present, caller.uid, progress)
+        self.volume.writer()?.collector.forget(
+            (branch, path),
+            self.depth_of(what)?,
+            caller.uid,
+            progress,
+        )
+    }
+
+    /// About what that would free, before redundancy.
+    pub fn estimate_erasure(&self, path: &[u8], what: &Forgetting) -> annal_rows::Result<u64> {
+        self.names.require_present(path)?;
+        annal_reclaim::estimate_forgetting(
+            &self.volume.db,
+            self.branch(),
+            path,
+            self.depth_of(what)?,
+        )
+    }
+
+    fn depth_of(&self, what: &Forgetting) -> annal_rows::Result<Depth> {
+        Ok(match what {
+            Forgetting::Everything => Depth::Everything,
+            Forgetting::Past => Depth::Past,
+            Forgetting::Before(moment) => Depth::Before(
+                self.volume
+                    .db
+                    .end_of(&self.names.history.moment(&self.names.base, moment)?),
+            ),
+        })
+    }
+
+    /// Only for an admin. Makes a file a decoy, or an ordinary file again.
+    pub fn set_decoy(&self, path: &[u8], is_decoy: bool) -> annal_rows::Result<()> {
+        self.names.require_present(path)?;
+        let branch = self.names.branch_to_change()?;
+        let (folder, name) = annal_rows::path::split(path).ok_or(Errno::ISDIR)?;
+        let name = Name::new(self.names.base.walk(folder)?.ok_or(Errno::NOENT)?.ino, name);
+        let watchman = &self.volume.writer()?.collector.watchman;
+        if is_decoy {
+            watchman.add_decoy(branch, name)
+        } else {
+            watchman.remove_decoy(branch, &name)
+        }
     }
 
     /// For when its front end has ended, although something may still refer to it.

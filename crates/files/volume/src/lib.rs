@@ -5,10 +5,13 @@
 //! [`Follower`]. One type for both was rejected: each method had to remember to ask which it was.
 
 mod files;
+mod outlook;
 mod readahead;
 mod roles;
 mod serving;
+mod stores;
 mod trace;
+mod trash;
 
 use std::sync::Arc;
 
@@ -21,21 +24,26 @@ pub use annal_branch::Quiesce;
 pub use annal_engine::{Health, Resources, Status, StoreChange};
 pub use annal_history::{
     Action, Difference, Feed, FilesOptions, FolderChange, Namespace, Note, Notes, Patch, Piece,
-    Span, Text, TextInfo, Verdict, VersionInfo,
+    Span, Text, TextInfo, Verdict, VersionInfo, parse_instant,
 };
-pub use annal_reclaim::{Collected, Damage, Forgotten, Remnant, Report, Space, SpaceUse};
+pub use annal_reclaim::{
+    Collected, Damage, Forecast, Forgotten, Holder, Remnant, Report, RuinedFile, Space, SpaceUse,
+};
 pub use annal_rows::{
-    BranchId, BranchInfo, Error, Ino, Policy, Result, SessionRecord, SnapshotInfo, parse_span,
+    Alarm, Authority, BranchId, BranchInfo, Error, Ino, Policy, Result, SessionRecord,
+    SnapshotInfo, TrashId, parse_size, parse_span,
 };
 pub use annal_team::{
     AuditEntry, AuditResult, AuditSubject, Explanation, GroupInfo, Principal, RuleInfo, ShareInfo,
     ShareOrder, Team, TeamChange, UserInfo,
 };
 pub use annal_tools::{Excludes, Exported, FileData, Outcome, Prefer, Selection};
-pub use files::Files;
+pub use files::{Files, Forgetting};
+pub use outlook::{DecoyInfo, Outlook};
 pub use roles::{Followed, Follower, Writer};
 pub use serving::{Description, Inspector};
 pub use trace::{Operation, Tap};
+pub use trash::{TrashInfo, TrashKind};
 
 /// Call [`Self::tick`] every second, and [`Self::close`] at the end.
 pub struct Volume {
@@ -150,6 +158,16 @@ impl Volume {
         self.db.policy()
     }
 
+    /// Of all of it.
+    pub fn space_use(&self) -> Result<SpaceUse> {
+        annal_reclaim::space_use(&self.db, &self.db.present_of(annal_rows::MAIN), b"")
+    }
+
+    /// What the budget comes to, before redundancy.
+    pub fn budget_bytes(&self) -> Option<u64> {
+        self.db.budget_bytes(&self.db.catalog())
+    }
+
     /// The limit on stored bytes.
     pub fn quota(&self) -> Option<u64> {
         self.db.quota()
@@ -175,9 +193,10 @@ impl Volume {
         annal_reclaim::check(&self.history, repair, progress)
     }
 
-    /// About what [`Writer::collect`] would free now.
-    pub fn estimate_collection(&self) -> Result<Collected> {
-        annal_reclaim::estimate_collection(&self.db)
+    /// About what [`Writer::collect`] would free now, or after a policy was set with the
+    /// passphrase.
+    pub fn forecast(&self, policy: Option<Policy>) -> Result<Forecast> {
+        annal_reclaim::forecast(&self.db, policy)
     }
 
     /// Returns once every change so far is in the stores.

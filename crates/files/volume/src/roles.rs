@@ -1,9 +1,11 @@
 //! What only the one writer of a volume can do, and what only a follower of it does.
 
+use annal_env::sync::Mutex;
+use annal_rows::{Authority, TrashId};
 use std::sync::Arc;
 
 use annal_branch::{Branches, Quiesce};
-use annal_engine::{Progress, StoreChange};
+use annal_engine::Progress;
 use annal_fs::Caller;
 use annal_history::OpenFiles;
 use annal_log::Stretched;
@@ -12,8 +14,11 @@ use annal_rows::{BranchId, Database, Ino, Policy, Result};
 use annal_team::Team;
 
 /// It stays one if it is replaced, or loses too many stores. Its changes are then refused.
+#[derive(Clone)]
 pub struct Writer {
-    db: Arc<Database>,
+    pub(crate) db: Arc<Database>,
+    pub(crate) team: Arc<Team>,
+    pub(crate) changing_stores: Arc<Mutex<()>>,
     pub(crate) branches: Arc<Branches>,
     pub(crate) collector: Arc<Collector>,
 }
@@ -26,14 +31,14 @@ impl Writer {
         let collector = Collector::open(branches.clone(), team.clone())?;
         // A full disk must not stop a mount. What could not be stored stays queued.
         let _ = db.sync();
-        Ok((
-            Self {
-                db: db.clone(),
-                branches,
-                collector,
-            },
-            team,
-        ))
+        let writer = Self {
+            db: db.clone(),
+            team: team.clone(),
+            changing_stores: Arc::default(),
+            branches,
+            collector,
+        };
+        Ok((writer, team))
     }
 
     pub(crate) fn open_files(&self) -> Box<dyn OpenFiles> {
@@ -50,12 +55,21 @@ impl Writer {
         if let Err(error) = self.collector.tick() {
             self.db.engine.warn_once(error);
         }
+        if self.has_expired_trash() {
+            let writer = self.clone();
+            self.db
+                .engine
+                .start_collection(move || writer.expire_trash());
+        }
     }
 
     pub(crate) fn prepare_to_close(&self) -> Result<()> {
         if self.db.log().is_writable() {
             self.branches.settle_all()?;
             self.collector.watch_clock()?;
+            if let Err(error) = self.look_for_damage() {
+                tracing::warn!("the last changes were not judged: {error}");
+            }
         }
         Ok(())
     }
@@ -65,29 +79,33 @@ impl Writer {
         self.branches.set_quiesce(quiesce);
     }
 
-    pub fn set_policy(&self, policy: Policy) -> Result<()> {
-        self.db.set_policy(policy)
+    /// Returns what has gone in the trash, as do the other ways to shorten history.
+    pub fn set_policy(&self, policy: Policy, authority: Authority) -> Result<Option<TrashId>> {
+        self.db.set_policy(policy, authority)
     }
 
-    pub fn set_quota(&self, bytes: Option<u64>) -> Result<()> {
-        self.db.set_quota(bytes)
+    pub fn set_quota(&self, bytes: Option<u64>, authority: Authority) -> Result<Option<TrashId>> {
+        self.db.set_quota(bytes, authority)
     }
 
-    pub fn delete_snapshot(&self, name: &str) -> Result<()> {
-        self.db.delete_snapshot(name)
+    pub fn delete_snapshot(&self, name: &str, authority: Authority) -> Result<Option<TrashId>> {
+        self.db.delete_snapshot(name, authority)
     }
 
-    pub fn delete_branch(&self, name: &str) -> Result<()> {
-        self.db.delete_branch(name)
+    pub fn delete_branch(&self, name: &str, authority: Authority) -> Result<Option<TrashId>> {
+        self.db.delete_branch(name, authority)
     }
 
     /// Applies retention and frees space now.
     pub fn collect(&self, progress: Progress) -> Result<Collected> {
+        self.look_for_damage()?;
+        self.expire_trash()?;
         self.collector.collect(progress)
     }
 
     /// For a command that does not stay for a tick.
     pub fn collect_if_due(&self) -> Result<()> {
+        self.expire_trash()?;
         self.collector.collect_if_due()
     }
 
@@ -96,10 +114,13 @@ impl Writer {
         self.collector.trust_clock()
     }
 
-    /// Returns once the data is spread. If it is cut short after the list of stores has changed, a
-    /// mount finishes it.
-    pub fn change_stores(&self, change: StoreChange, progress: Progress) -> Result<()> {
-        Ok(self.db.engine.change_stores(change, progress)?)
+    /// Returns once the alarm has judged all that has been saved.
+    pub fn look_for_damage(&self) -> Result<()> {
+        self.collector.watchman.look()
+    }
+
+    pub fn clear_alarm(&self, authority: Authority) -> Result<Option<TrashId>> {
+        self.collector.watchman.clear(authority)
     }
 
     /// Removes the slot `old`, adds the slot `new`, or both. Nothing written after this is readable

@@ -13,6 +13,30 @@ const TRANSACTION_BYTES: u64 = 512;
 /// Reported for stores that have no limit.
 const UNLIMITED_BYTES: u64 = 1 << 50;
 
+/// What stores without a limit count as, where something is a share of them.
+const NOTIONAL_BYTES: u64 = 100 << 30;
+
+/// How much a volume can hold, before redundancy.
+#[derive(Clone, Copy)]
+pub struct Capacity {
+    /// `None` if they have no limit.
+    stores_bytes: Option<u64>,
+    width: u64,
+    need: u64,
+}
+
+impl Capacity {
+    /// With a limit on the bytes in all stores together.
+    pub fn under(self, quota_bytes: Option<u64>) -> u64 {
+        let quota_bytes = quota_bytes.map(|bytes| bytes / self.width * self.need);
+        quota_bytes
+            .into_iter()
+            .chain(self.stores_bytes)
+            .min()
+            .unwrap_or(NOTIONAL_BYTES)
+    }
+}
+
 /// What a change asks of the stores.
 #[derive(Clone, Copy)]
 pub enum Need {
@@ -86,10 +110,50 @@ impl<L: Ledger> Engine<L> {
             return Ok(());
         }
         self.credit_bytes.store(0, Ordering::Relaxed);
+        self.refused_bytes.fetch_max(bytes, Ordering::Relaxed);
+        Err(self.refusal())
+    }
+
+    fn refusal(&self) -> Refusal {
         if self.left_of_quota() < self.left_in_stores() {
-            Err(Refusal::QuotaFull)
+            Refusal::QuotaFull
         } else {
-            Err(Refusal::StoresFull)
+            Refusal::StoresFull
+        }
+    }
+
+    /// Why writes fail, if one that has failed would fail again, or even the smallest would.
+    pub(crate) fn fullness(&self) -> Option<Refusal> {
+        let bytes = self
+            .refused_bytes
+            .load(Ordering::Relaxed)
+            .max(TRANSACTION_BYTES);
+        (self.free_bytes() < 2 * bytes).then(|| self.refusal())
+    }
+
+    /// What can still be written, unless nothing limits that.
+    pub(crate) fn limited_free_bytes(&self) -> Option<u64> {
+        let has_quota = self.quota_bytes.load(Ordering::Relaxed) != u64::MAX;
+        (has_quota || self.log.space().is_some()).then(|| self.free_bytes())
+    }
+
+    /// Whether less than a tenth of the stores, or of the quota, is left.
+    pub(crate) fn is_nearly_full(&self) -> bool {
+        let quota_bytes =
+            Some(self.quota_bytes.load(Ordering::Relaxed)).filter(|bytes| *bytes != u64::MAX);
+        self.free_bytes() < self.capacity().under(quota_bytes) / 10
+    }
+
+    pub fn capacity(&self) -> Capacity {
+        let stores_bytes = match self.log.space() {
+            // A disk that has not been measured must not be taken for a small one.
+            None if self.log.has_local_store() => Some(UNLIMITED_BYTES),
+            space => space.map(|space| space.total_bytes),
+        };
+        Capacity {
+            stores_bytes,
+            width: self.log.width() as u64,
+            need: self.log.need() as u64,
         }
     }
 
@@ -107,6 +171,9 @@ impl<L: Ledger> Engine<L> {
         self.log.measure_space();
         self.count_stored_bytes();
         let free = self.free_bytes();
+        if self.fullness().is_none() {
+            self.refused_bytes.store(0, Ordering::Relaxed);
+        }
         // Content that is inlined in the journal is for a while in every store as well as in its
         // pack.
         self.credit_bytes.store(

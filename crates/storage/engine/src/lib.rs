@@ -24,7 +24,7 @@ use annal_env::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, AtomicUsize, Ord
 use annal_index::Index;
 use annal_log::{Log, ObjectId, Recovered, Result, StoreRole, StoreStatus};
 
-pub use admission::{Need, Refusal};
+pub use admission::{Capacity, Need, Refusal};
 pub use commit::{Batch, Ledger, Position, Tables};
 pub use mending::{Object, Progress};
 pub use reclaim::{Reclaimed, Thoroughness};
@@ -68,6 +68,8 @@ pub struct Engine<L> {
     fresh_budget_bytes: usize,
     /// Bytes that may be written before the stores' free space is measured again.
     credit_bytes: AtomicI64,
+    /// The largest change that has been refused since there last was room for it.
+    refused_bytes: AtomicU64,
     /// The limit on `stored_bytes`.
     quota_bytes: AtomicU64,
     /// The space taken in all stores, as of the last flush.
@@ -97,7 +99,7 @@ pub struct Engine<L> {
 #[serde(rename_all = "kebab-case")]
 pub enum Health {
     Ok,
-    /// Everything works, with less redundancy than was asked for, or a flush is failing.
+    /// There is less redundancy than was asked for, a flush is failing, or there is no room.
     Degraded,
     ReadOnly,
 }
@@ -116,6 +118,10 @@ pub struct Status {
     /// Written, and not yet durable.
     pub pending_bytes: u64,
     pub stored_bytes: u64,
+    /// What can still be written, before redundancy. `None` if nothing limits it.
+    pub free_bytes: Option<u64>,
+    #[serde(rename = "nearly_full")]
+    pub is_nearly_full: bool,
     pub need: usize,
     pub stores: Vec<StoreStatus>,
     /// Why no history is being thinned.
@@ -189,6 +195,7 @@ impl<L: Ledger> Engine<L> {
             chores: upkeep::Chores::default(),
             fresh_budget_bytes: memory / 10,
             credit_bytes: 0.into(),
+            refused_bytes: 0.into(),
 
             stored_bytes: 0.into(),
             failure: Mutex::default(),
@@ -256,19 +263,25 @@ impl<L: Ledger> Engine<L> {
             )),
             StoreRole::Leaving => None,
             _ if !store.answering => store.last_error.clone(),
-            _ => store
-                .behind
-                .then(|| format!("store {} is catching up", store.location)),
+            _ if store.behind => Some(format!("store {} is catching up", store.location)),
+            _ => store.lock_trouble(),
         };
         let problem = (self.log.read_only_reason())
             .or_else(|| self.failure.lock().as_ref().map(ToString::to_string))
             .or_else(|| self.loss.lock().clone())
+            .or_else(|| {
+                Some(format!(
+                    "{}, so writes fail; `annal du --why` shows what to free",
+                    self.fullness()?
+                ))
+            })
             .or_else(|| stores.iter().find_map(trouble));
         let health = match &problem {
             _ if self.log.read_only_reason().is_some() => Health::ReadOnly,
             Some(_) => Health::Degraded,
             None => Health::Ok,
         };
+        let free_bytes = self.limited_free_bytes();
         let unflushed =
             || self.content.writing_bytes() + self.content.open_pack_bytes().1 + self.uncut_bytes();
         let pending_bytes = if self.is_dirty() && !self.log.is_follower() {
@@ -281,6 +294,8 @@ impl<L: Ledger> Engine<L> {
             problem,
             pending_bytes,
             stored_bytes: self.stored_bytes.load(Ordering::Relaxed),
+            free_bytes,
+            is_nearly_full: free_bytes.is_some() && self.is_nearly_full(),
             need: self.log.need(),
             stores,
             retention_paused: None,

@@ -1,6 +1,7 @@
 //! Keeping the stores whole: catching up one that has returned, mending what reads found, and
 //! spreading objects anew.
 
+use annal_log::Recipients;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -331,6 +332,19 @@ impl<L: Ledger> Engine<L> {
 
     /// Brings the off-site copies up to the last flush.
     pub fn ship(&self, progress: Progress) -> Result<()> {
+        // Each round locks in the whole journal, which is next to nothing after a checkpoint. It
+        // goes on without one, since locks must be renewed on a full disk too.
+        if self.log.has_locked_copy()
+            && self.index.fresh_bytes() > 0
+            && let Err(error) = self.checkpoint_all()
+        {
+            self.warn_once(error);
+        }
+        self.ship_to(Recipients::All, progress)
+    }
+
+    pub(super) fn ship_to(&self, recipients: Recipients, progress: Progress) -> Result<()> {
+        self.log.note_round(recipients);
         let _nothing_moves = self.relocating.lock();
         let (shipment, objects) = self.gather_shipment()?;
         let spreads: Vec<Spread> = objects
@@ -339,7 +353,7 @@ impl<L: Ledger> Engine<L> {
             .collect();
         let total = spreads.iter().map(|spread| u64::from(spread.bytes)).sum();
         let mut done = 0;
-        self.log.ship(&shipment, &spreads, &mut |at| {
+        self.log.ship(recipients, &shipment, &spreads, &mut |at| {
             done += u64::from(spreads[at].bytes);
             progress(done, total);
             self.load(&objects[at])

@@ -17,6 +17,8 @@ pub enum StoreChange {
         location: String,
         need: Option<usize>,
     },
+    /// Removes a store that holds everything, and leaves it so that it opens alone.
+    Detach(String),
     Replace {
         location: String,
         store: Arc<dyn Store>,
@@ -34,6 +36,12 @@ impl<L: Ledger> Engine<L> {
     ) -> Result<()> {
         let log = &self.log;
         log.require_writable()?;
+        if let StoreChange::Detach(_) = change {
+            // Nothing is read from it afterwards, so the others must have everything first.
+            self.checkpoint_all()?;
+            self.respread(progress)?;
+            self.catch_up(progress)?;
+        }
         // Nothing that is being spread may finish under a list other than the one it began with.
         let no_respreading = self.relocating.lock();
         let changed = match change {
@@ -48,6 +56,7 @@ impl<L: Ledger> Engine<L> {
                     .and_then(|()| log.remove_store(&location, need))
             }
             StoreChange::Replace { location, store } => log.replace_store(&location, store),
+            StoreChange::Detach(location) => log.detach_store(&location),
             StoreChange::Need(need) => log.set_need(need),
         };
         drop(no_respreading);

@@ -1,5 +1,6 @@
 //! The work that nobody waits for, and when it is done; and closing.
 
+use annal_log::Recipients;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +35,7 @@ pub(super) struct Chores {
     mending: AtomicBool,
     copies: AtomicBool,
     collection: AtomicBool,
+    watch: AtomicBool,
     ticks: AtomicU64,
     /// The tick from which the stores are to be surveyed. It starts at 0, since much may have
     /// happened unseen.
@@ -74,6 +76,14 @@ impl<L: Ledger> Engine<L> {
         collect: impl FnOnce() -> std::result::Result<(), E> + Send + 'static,
     ) {
         self.start(|chores| &chores.collection, |_| collect());
+    }
+
+    /// The same, for a look at what has been written, which must not wait for a collection.
+    pub fn start_watch<E: Display>(
+        self: &Arc<Self>,
+        watch: impl FnOnce() -> std::result::Result<(), E> + Send + 'static,
+    ) {
+        self.start(|chores| &chores.watch, |_| watch());
     }
 
     /// A chore that keeps failing must not fill the log.
@@ -148,10 +158,25 @@ impl<L: Ledger> Engine<L> {
         if survey || self.log.has_suspects() || self.scrub_is_due() {
             self.start(|chores| &chores.mending, move |engine| engine.tend(survey));
         }
-        if ticks.is_multiple_of(COPIES_EVERY_TICKS) && self.log.has_trailing_copy() {
+        let is_trailing =
+            ticks.is_multiple_of(COPIES_EVERY_TICKS) && self.log.has_trailing_unlocked_copy();
+        if self.log.has_due_locked_copy() {
             self.start(
                 |chores| &chores.copies,
                 |engine| engine.ship(&mut |_, _| {}),
+            );
+        } else if self.log.has_due_renewal() {
+            self.start(
+                |chores| &chores.copies,
+                |engine| -> Result<()> {
+                    engine.log.renew_locks();
+                    Ok(())
+                },
+            );
+        } else if is_trailing {
+            self.start(
+                |chores| &chores.copies,
+                |engine| engine.ship_to(Recipients::Unlocked, &mut |_, _| {}),
             );
         }
     }

@@ -1,9 +1,11 @@
 //! Off-site copies: stores that hold every object whole, and trail the volume.
 //!
 //! A round sends objects first and records last, so whatever a copy's journal names is there. No
-//! flush waits for one.
+//! flush waits for one. So a copy is always the volume at one moment, and in a bucket that keeps
+//! versions under a lock, its objects as of any time are a whole volume.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -16,24 +18,128 @@ use crate::recover::{Chain, Scanner};
 use crate::roll_call::identify;
 use crate::{Error, Log, ObjectId, Result, Spread};
 
+/// Whatever reaches a locked copy is paid for until its lock ends, so churn must not.
+const LOCKED_ROUND_EVERY: Duration = Duration::from_secs(3600);
+const LOCKED_RETRY_AFTER: Duration = Duration::from_secs(30);
+
+/// Which copies a round is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Recipients {
+    All,
+    Unlocked,
+}
+
 /// The acknowledged journal, for one round.
 pub struct Shipment(Chain);
 
 impl Log {
-    /// Whether a copy lacks a change.
-    pub fn has_trailing_copy(&self) -> bool {
-        let members = self.members();
+    fn is_trailing(&self, copy: &Member) -> bool {
         let changed = self
             .acknowledged
             .load(annal_env::sync::atomic::Ordering::Relaxed);
-        members.copies.iter().any(|copy| {
-            copy.shipped.try_lock().is_none_or(|shipped| {
+        let tip = copy
+            .shipped
+            .try_lock()
+            .and_then(|shipped| shipped.as_ref()?.tip);
+        tip.is_none_or(|(head, _)| head.number < changed)
+    }
+
+    /// Whether a copy lacks a change, or its locks are to be renewed.
+    pub fn has_trailing_copy(&self) -> bool {
+        self.members()
+            .copies
+            .iter()
+            .any(|copy| self.is_trailing(copy) || copy.lock_needs_renewal())
+    }
+
+    pub fn has_trailing_unlocked_copy(&self) -> bool {
+        self.members()
+            .copies
+            .iter()
+            .any(|copy| !copy.is_locked() && self.is_trailing(copy))
+    }
+
+    pub fn has_locked_copy(&self) -> bool {
+        self.members().copies.iter().any(|copy| copy.is_locked())
+    }
+
+    pub fn has_due_locked_copy(&self) -> bool {
+        self.members()
+            .copies
+            .iter()
+            .filter(|copy| copy.is_locked() && self.is_trailing(copy))
+            .any(|copy| {
+                let health = copy.health.lock();
+                // A round that fails at its end has still locked in what it sent.
+                let pause = match health.failed_rounds {
+                    0 => LOCKED_ROUND_EVERY,
+                    count => LOCKED_ROUND_EVERY.min(LOCKED_RETRY_AFTER * (1 << count.min(8)) / 2),
+                };
+                health
+                    .last_round
+                    .is_none_or(|at| self.env.uptime() >= at + pause)
+            })
+    }
+
+    fn is_renewal_due(&self, copy: &Member) -> bool {
+        let failed_at = copy
+            .health
+            .lock()
+            .failed_renewal
+            .as_ref()
+            .map(|(at, _)| *at);
+        copy.lock_needs_renewal()
+            && failed_at.is_none_or(|at| self.env.uptime() >= at + LOCKED_RETRY_AFTER)
+    }
+
+    pub fn has_due_renewal(&self) -> bool {
+        self.members()
+            .copies
+            .iter()
+            .any(|copy| self.is_renewal_due(copy))
+    }
+
+    /// Extends the locks on what each copy holds, and sends it nothing new.
+    pub fn renew_locks(&self) {
+        for copy in self
+            .members()
+            .copies
+            .iter()
+            .filter(|copy| self.is_renewal_due(copy))
+        {
+            let shipped = copy.shipped.lock();
+            self.renew_locks_of(copy, &|id| {
                 shipped
                     .as_ref()
-                    .and_then(|shipped| shipped.tip)
-                    .is_none_or(|(head, _)| head.number < changed)
-            })
-        })
+                    .is_some_and(|shipped| shipped.objects.contains_key(&id))
+            });
+        }
+    }
+
+    fn renew_locks_of(&self, copy: &Member, is_needed: &dyn Fn(ObjectId) -> bool) {
+        let renewed = copy
+            .store
+            .renew_locks(&|name| ObjectId::parse(name).is_some_and(is_needed));
+        let failure = renewed.err().map(|cause| {
+            copy.count_error(&copy.error(cause.clone()));
+            (self.env.uptime(), cause.to_string())
+        });
+        copy.health.lock().failed_renewal = failure;
+    }
+
+    /// For before a round, which counts as failed until it has ended well.
+    pub fn note_round(&self, recipients: Recipients) {
+        for copy in self.recipients(recipients) {
+            let mut health = copy.health.lock();
+            health.last_round = Some(self.env.uptime());
+            health.failed_rounds += 1;
+        }
+    }
+
+    fn recipients(&self, recipients: Recipients) -> Vec<Arc<Member>> {
+        let mut copies = self.members().copies.clone();
+        copies.retain(|copy| recipients == Recipients::All || !copy.is_locked());
+        copies
     }
 
     /// `None` if a checkpoint has come meanwhile. The next try has better luck.
@@ -59,16 +165,17 @@ impl Log {
         Ok(Some(Shipment(chain)))
     }
 
-    /// Brings every copy up to the shipment. `objects` must hold all that it names, and `load`
+    /// Brings copies up to the shipment. `objects` must hold all that it names, and `load`
     /// gives one's bytes.
     pub fn ship(
         &self,
+        recipients: Recipients,
         shipment: &Shipment,
         objects: &[Spread],
         load: &mut dyn FnMut(usize) -> Result<Bytes>,
     ) -> Result<()> {
         let mut result = Ok(());
-        for copy in &self.members().copies {
+        for copy in &self.recipients(recipients) {
             let mut shipped = copy.shipped.lock();
             match self.ship_to(copy, shipped.take(), &shipment.0, objects, load) {
                 Ok(now) => {
@@ -77,6 +184,7 @@ impl Log {
                     health.away = None;
                     health.behind = false;
                     health.lag_bytes = 0;
+                    health.failed_rounds = 0;
                 }
                 Err(error) => {
                     copy.set_away(error.clone());
@@ -102,7 +210,16 @@ impl Log {
         require_still_a_copy(copy)?;
         if name.number > label.private.number {
             return Err(Error::Replaced);
-        } else if name.number < label.private.number
+        }
+        // Someone may have been at the bucket, so a round to a locked copy goes by what is there,
+        // and writes the label and the journal anew.
+        let known = known.filter(|_| !copy.is_locked());
+        let live: std::collections::HashSet<ObjectId> =
+            objects.iter().map(|spread| spread.id).collect();
+        // New changes must reach it even if its locks cannot be extended.
+        self.renew_locks_of(copy, &|id| live.contains(&id));
+        if name.number < label.private.number
+            || copy.is_locked()
             || (known.is_none() && Sealed::faults(&*copy.store, name).next().is_some())
         {
             label.write(&self.keys, copy)?;
@@ -173,8 +290,7 @@ impl Log {
                 .try_for_each(|object| copy.store.delete(&object.name))
                 .map_err(failed)?;
         }
-        let live: std::collections::HashSet<ObjectId> =
-            wholes.iter().map(|spread| spread.id).collect();
+
         let mut dead: Vec<ObjectId> = shipped
             .objects
             .extract_if(|id, _| id.epoch <= epoch && !live.contains(id))
@@ -184,6 +300,7 @@ impl Log {
         dead.iter()
             .try_for_each(|id| copy.store.delete(&id.name()))
             .map_err(failed)?;
+
         Ok(shipped)
     }
 }

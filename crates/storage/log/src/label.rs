@@ -79,14 +79,15 @@ pub(crate) struct Private {
 impl Private {
     pub fn entry_at(&self, location: &str) -> Result<usize> {
         // An S3 store may be named without its options.
-        let bare = |entry: &StoreEntry| {
-            entry
-                .location
-                .split_once('?')
-                .is_some_and(|(bare, _)| bare == location)
+        let is_named = |entry: &StoreEntry| {
+            let own = annal_store::split_lock(&entry.location).0;
+            own == location
+                || own
+                    .split_once('?')
+                    .is_some_and(|(bare, _)| bare == location)
         };
         let named: Vec<usize> = (0..self.entries.len())
-            .filter(|at| self.entries[*at].location == location || bare(&self.entries[*at]))
+            .filter(|at| is_named(&self.entries[*at]))
             .collect();
         if let [only] = named[..] {
             Ok(only)

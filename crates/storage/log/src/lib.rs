@@ -36,7 +36,7 @@ mod status;
 mod watch;
 
 pub use annal_seal::{Cost, Stretched, Stretching, VolumeId};
-pub use copy::Shipment;
+pub use copy::{Recipients, Shipment};
 pub use copy_check::Copies;
 pub use create::{check_fit, create};
 pub use error::{Error, Result};

@@ -17,7 +17,10 @@ fn last_name(shelf: &str) -> String {
 pub(crate) fn prepare(store: &dyn Store) -> Result<()> {
     store.prepare()?;
     for shelf in SHELVES.iter().filter(|_| !store.is_local()) {
-        store.put(&last_name(shelf), &[b"end"])?;
+        // In a locked copy, the lock of one of these stands for those of all other objects.
+        if store.lock_state().is_none() || !store.exists(&last_name(shelf))? {
+            store.put(&last_name(shelf), &[b"end"])?;
+        }
     }
     Ok(())
 }

@@ -125,6 +125,13 @@ impl Log {
             .all(|member| member.store.is_local())
     }
 
+    pub fn has_local_store(&self) -> bool {
+        self.members()
+            .all
+            .iter()
+            .any(|member| member.store.is_local())
+    }
+
     /// Why a volume that was opened for writing cannot be written.
     pub fn read_only_reason(&self) -> Option<String> {
         let replaced = self.fence.as_ref().is_some_and(|fence| fence.is_over());

@@ -72,6 +72,11 @@ pub(crate) struct Health {
     pub errors: u64,
     pub last_error: Option<String>,
     pub space: Option<Space>,
+    /// For a copy, the uptime at the start of its last round.
+    pub last_round: Option<Duration>,
+    pub failed_rounds: u32,
+    /// When its locks last could not be renewed, and why.
+    pub failed_renewal: Option<(Duration, String)>,
 }
 
 /// A call to a store that is under way.
@@ -127,6 +132,16 @@ impl Member {
             shipped: Mutex::default(),
             lock: Mutex::default(),
         })
+    }
+
+    pub fn is_locked(&self) -> bool {
+        self.store.lock_state().is_some()
+    }
+
+    pub fn lock_needs_renewal(&self) -> bool {
+        self.store
+            .lock_state()
+            .is_some_and(|state| state.needs_renewal())
     }
 
     pub fn is_up(&self) -> bool {
@@ -196,7 +211,7 @@ impl Member {
     pub fn status(&self, label: &Label) -> StoreStatus {
         let health = self.health.lock();
         StoreStatus {
-            location: self.store.location().to_owned(),
+            location: annal_store::split_lock(self.store.location()).0.to_owned(),
             role: match label.private.role_of(self.entry.store) {
                 Some(Role::Member) => StoreRole::Member,
                 Some(Role::Copy) => StoreRole::Copy,
@@ -209,6 +224,11 @@ impl Member {
             errors: health.errors,
             last_error: health.last_error.clone(),
             versioned: self.store.is_versioned(),
+            lock: self.store.lock_state(),
+            renewal_error: health
+                .failed_renewal
+                .as_ref()
+                .map(|(_, cause)| cause.clone()),
         }
     }
 }

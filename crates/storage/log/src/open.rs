@@ -192,7 +192,11 @@ impl Log {
         let members = log.members();
         let volume = keys.volume();
         members.on_each(members.copies.clone(), 0, move |copy| {
-            identify(copy, volume).and_then(|_| require_still_a_copy(copy))
+            identify(copy, volume)?;
+            require_still_a_copy(copy)?;
+            copy.store
+                .measure_locks()
+                .map_err(|cause| copy.error(cause))
         });
         Ok((
             Arc::new(log),

@@ -1,6 +1,7 @@
 //! Changing the list of stores, one store at a time, so that any majority of the old list meets any
 //! of the new.
 
+use crate::StoreStatus;
 use std::sync::Arc;
 
 use annal_store::Store;
@@ -13,6 +14,17 @@ use crate::recover::{Chain, Scanner};
 use crate::roll_call::identify;
 use crate::shard::check_shape;
 use crate::{Error, Log, Result, fence};
+
+/// Unless told otherwise, a volume that could lose a store still can.
+fn need_for_rest(members: &Members, left: usize) -> usize {
+    let could_lose_one = members.need < members.all.len();
+    let most = if could_lose_one && left < members.all.len() {
+        left.max(2) - 1
+    } else {
+        left
+    };
+    members.need.min(most)
+}
 
 impl Log {
     /// Writes a changed label to the stores, and then goes by it. `newcomer` is a store that it
@@ -156,6 +168,7 @@ impl Log {
         if role == Role::Member {
             fence::require_exclusive(&*store, &self.env)?;
         }
+        store.measure_locks().map_err(|cause| member.error(cause))?;
         let cleared = prepare(&*store).and_then(|()| {
             past.iter()
                 .try_for_each(|object| store.delete(&object.name))
@@ -209,6 +222,11 @@ impl Log {
         })
     }
 
+    /// How many stores are needed by default, once only this many are left.
+    pub fn need_for(&self, left: usize) -> usize {
+        need_for_rest(&self.members(), left)
+    }
+
     /// Stops writing to a store. It is still read until [`Self::dismiss_leaving`].
     pub fn remove_store(&self, location: &str, need: Option<usize>) -> Result<()> {
         let members = self.members();
@@ -232,16 +250,41 @@ impl Log {
                 .iter()
                 .filter(|entry| entry.role == Role::Member)
                 .count();
-            // Unless told otherwise, a volume that could lose a store still can.
-            let most = if members.need < members.all.len() && left < members.all.len() {
-                left.max(2) - 1
-            } else {
-                left
-            };
-            let need = need.unwrap_or(members.need.min(most));
+            let need = need.unwrap_or(need_for_rest(&members, left));
             private.need = need as u8;
             check_shape(left, need)
         })
+    }
+
+    /// Removes a member, and leaves it as a copy would be left. It must hold everything, and so
+    /// must the others.
+    pub fn detach_store(&self, location: &str) -> Result<()> {
+        let members = self.members_with_quorum()?;
+        let is_behind = |member: &Arc<Member>| !member.is_up() || member.health.lock().behind;
+        if members.need > 1 || members.all.iter().any(is_behind) {
+            return Err(Error::Invalid(
+                "a store is away, or has not caught up".into(),
+            ));
+        }
+        check_shape(members.all.len() - 1, 1)?;
+        // This label is the last that it gets, and is what lets it open alone.
+        self.relabel(None, |label| {
+            let at = label.private.entry_at(location)?;
+            label.private.entries[at].role = Role::Copy;
+            Ok(())
+        })?;
+        self.remove_store(location, None)
+    }
+
+    /// The store that a location stands for.
+    pub fn store_at(&self, location: &str) -> Option<StoreStatus> {
+        let label = self.label();
+        let entry = &label.private.entries[label.private.entry_at(location).ok()?];
+        let members = self.members();
+        let member = members
+            .everyone()
+            .find(|member| member.entry.store == entry.store)?;
+        Some(member.status(&label))
     }
 
     pub fn has_leaving_store(&self) -> bool {

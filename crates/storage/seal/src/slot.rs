@@ -73,6 +73,11 @@ pub struct OpenSlot {
 }
 
 impl Stretching {
+    /// Whether each guess at the passphrase costs what it does by default.
+    pub fn is_costly(&self) -> bool {
+        self.cost.memory_kib >= Cost::DEFAULT.memory_kib && self.cost.passes >= Cost::DEFAULT.passes
+    }
+
     /// `None` if the cost is more than any slot may ask.
     pub fn apply(self, passphrase: &[u8]) -> Option<Stretched> {
         let Self { cost, salt } = self;

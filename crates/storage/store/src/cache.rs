@@ -14,7 +14,7 @@ use annal_env::Env;
 use bytes::Bytes;
 use parking_lot::{Condvar, Mutex};
 
-use crate::{Error, Result, S3};
+use crate::{Error, Reading, Result};
 
 const BLOCK_BYTES: u64 = 1 << 20;
 /// The most blocks that one request fetches, and the most requests that run ahead of the readers.
@@ -47,9 +47,43 @@ struct State {
     streams: HashMap<u64, (u64, u64)>,
 }
 
-fn object_id(s3: &S3, name: &str) -> u64 {
+/// Where blocks come from.
+pub(crate) trait Origin: Send + Sync {
+    /// What tells its objects from those of any other.
+    fn cache_name(&self) -> &str;
+
+    /// Shorter than asked if the object ends in the range.
+    fn get_range(&self, name: &str, range: std::ops::Range<u64>) -> Result<Bytes>;
+}
+
+/// As [`crate::Store::read_at`].
+pub(crate) fn read_through(
+    cache: Option<&Arc<Cache>>,
+    origin: Arc<dyn Origin>,
+    name: &str,
+    (offset, buffer): (u64, &mut [u8]),
+    how: Reading,
+) -> Result<()> {
+    // Runs have a mirror of their own.
+    match (cache.filter(|_| name.starts_with("pack/")), how) {
+        (None, Reading::IfReady) => return Err(Error::NotFound),
+        (Some(cache), Reading::Cached | Reading::IfReady) => {
+            return cache.read(&origin, name, offset, buffer, how == Reading::Cached);
+        }
+        _ if buffer.is_empty() => return Ok(()),
+        _ => {}
+    }
+    let bytes = origin.get_range(name, offset..offset + buffer.len() as u64)?;
+    if bytes.len() != buffer.len() {
+        return Err(Error::Short);
+    }
+    buffer.copy_from_slice(&bytes);
+    Ok(())
+}
+
+fn object_id(origin: &dyn Origin, name: &str) -> u64 {
     let mut hasher = DefaultHasher::new();
-    (crate::Store::location(s3), name).hash(&mut hasher);
+    (origin.cache_name(), name).hash(&mut hasher);
     hasher.finish()
 }
 
@@ -129,8 +163,8 @@ impl Cache {
         }
     }
 
-    pub(crate) fn discard(&self, s3: &S3, name: &str) {
-        let object = object_id(s3, name);
+    pub(crate) fn discard(&self, origin: &dyn Origin, name: &str) {
+        let object = object_id(origin, name);
         let mut state = self.state.lock();
         for id in state
             .blocks
@@ -144,22 +178,22 @@ impl Cache {
     }
 
     /// Without `wait`, it gives [`Error::NotFound`] instead of asking the store for what it lacks.
-    pub(crate) fn read(
+    fn read(
         self: &Arc<Self>,
-        s3: &Arc<S3>,
+        origin: &Arc<dyn Origin>,
         name: &str,
         mut offset: u64,
         mut buffer: &mut [u8],
         wait: bool,
     ) -> Result<()> {
-        let object = object_id(s3, name);
+        let object = object_id(&**origin, name);
         while !buffer.is_empty() {
             let id = (object, offset / BLOCK_BYTES);
             let start = offset % BLOCK_BYTES;
             let part = buffer
                 .split_off_mut(..buffer.len().min((BLOCK_BYTES - start) as usize))
                 .expect("it was limited");
-            self.read_ahead(s3, name, id);
+            self.read_ahead(origin, name, id);
             let mut state = self.state.lock();
             self.fetched
                 .wait_while(&mut state, |state| wait && state.fetching.contains(&id));
@@ -178,7 +212,7 @@ impl Cache {
                     return Err(Error::NotFound);
                 }
                 self.state.lock().fetching.insert(id);
-                let block = self.fetch(s3, name, id, 1)?;
+                let block = self.fetch(&**origin, name, id, 1)?;
                 part.copy_from_slice(
                     block
                         .get(start as usize..start as usize + part.len())
@@ -192,7 +226,12 @@ impl Cache {
 
     /// The window doubles with each block that follows the one before, so a random read fetches
     /// nothing extra.
-    fn read_ahead(self: &Arc<Self>, s3: &Arc<S3>, name: &str, (object, block): BlockId) {
+    fn read_ahead(
+        self: &Arc<Self>,
+        origin: &Arc<dyn Origin>,
+        name: &str,
+        (object, block): BlockId,
+    ) {
         let mut state = self.state.lock();
         if state.streams.len() > STREAMS_KEPT {
             state.streams.clear();
@@ -238,19 +277,25 @@ impl Cache {
         drop(state);
         for (first, count) in requests {
             let cache = self.clone();
-            let s3 = s3.clone();
+            let origin = origin.clone();
             let name = name.to_owned();
             self.env.spawn(move || {
                 let _a_reader_that_needs_it_asks_again =
-                    cache.fetch(&s3, &name, (object, first), count);
+                    cache.fetch(&*origin, &name, (object, first), count);
                 cache.state.lock().requests_ahead -= 1;
             });
         }
     }
 
     /// Fetches blocks that the caller has marked as being fetched.
-    fn fetch(&self, s3: &S3, name: &str, (object, first): BlockId, count: u64) -> Result<Bytes> {
-        let fetched = s3.get_range(name, first * BLOCK_BYTES..(first + count) * BLOCK_BYTES);
+    fn fetch(
+        &self,
+        origin: &dyn Origin,
+        name: &str,
+        (object, first): BlockId,
+        count: u64,
+    ) -> Result<Bytes> {
+        let fetched = origin.get_range(name, first * BLOCK_BYTES..(first + count) * BLOCK_BYTES);
         let mut blocks = fetched
             .iter()
             .flat_map(|bytes| bytes.chunks(BLOCK_BYTES as usize));

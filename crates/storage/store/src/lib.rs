@@ -8,10 +8,12 @@ mod cache;
 pub mod disk;
 mod folder;
 mod s3;
+mod versions;
 
 pub use cache::Cache;
 pub use folder::Folder;
 pub use s3::{ProfileFiles, S3, S3Address};
+pub use versions::{AsOf, LockState, Locked, Version, Versions, split_lock, with_lock};
 
 /// The first part of every object's name.
 pub const SHELVES: [&str; 5] = ["label", "fence", "journal", "pack", "run"];
@@ -35,6 +37,11 @@ pub enum Error {
     Full,
     #[error("it refuses create-if-absent")]
     CannotCreate,
+    #[error("its bucket does not have Object Lock")]
+    CannotLock,
+    /// For a bucket that is read as of a time.
+    #[error("the oldest state that it has is from {0}")]
+    TooEarly(String),
     #[error("{0}")]
     Failed(String),
 }
@@ -155,5 +162,22 @@ pub trait Store: Send + Sync {
     /// Whether its answers to writes have shown that it keeps what is deleted.
     fn is_versioned(&self) -> bool {
         false
+    }
+
+    /// For a store whose objects cannot be deleted for a while: what is known of that. It asks
+    /// nothing.
+    fn lock_state(&self) -> Option<LockState> {
+        None
+    }
+
+    /// Finds out.
+    fn measure_locks(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// If it is time to, extends the locks of all that it holds, and of the objects that are
+    /// `needed` even if someone has deleted them.
+    fn renew_locks(&self, _needed: &dyn Fn(&str) -> bool) -> Result<()> {
+        Ok(())
     }
 }

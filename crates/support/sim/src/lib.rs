@@ -15,6 +15,7 @@ mod rng;
 mod script;
 mod story;
 mod studio;
+mod vault;
 mod world;
 
 pub use disk::{Life, SimDisk};
@@ -26,6 +27,7 @@ pub use rng::Rng;
 pub use script::{Op, Script};
 pub use story::Story;
 pub use studio::{Studio, Workbench};
+pub use vault::Vault;
 pub use world::{PASSPHRASE, Process, World};
 
 /// Runs `test` for each seed, and says which one failed.

@@ -38,6 +38,8 @@ struct Version {
     save: (usize, usize),
     kind: Kind,
     digest: u64,
+    /// Whether it was renamed away so soon that `saves` keeps it only under its new name.
+    is_temporary: bool,
 }
 
 #[derive(Clone, Default)]
@@ -133,6 +135,15 @@ impl Model {
         self.history
             .iter()
             .map(|(path, versions)| (path.clone(), listed(versions)))
+            .collect()
+    }
+
+    /// The numbers of the versions of a path that `saves` keeps, if no file is large.
+    pub fn saves(&self, path: &str) -> Vec<u64> {
+        let numbered = (1..).zip(&self.history[path]);
+        numbered
+            .filter(|(_, version)| version.kind == Kind::File && !version.is_temporary)
+            .map(|(number, _)| number)
             .collect()
     }
 
@@ -361,6 +372,7 @@ impl Model {
             save: (node, self.nodes[node].changes),
             kind: self.nodes[node].kind,
             digest: digest(&self.nodes[node].bytes),
+            is_temporary: false,
         };
         for path in paths {
             self.entries.get_mut(&path).unwrap().has_version = true;
@@ -388,6 +400,21 @@ impl Model {
             self.settle(entry.node);
         }
         let before = self.clone();
+        for entry in [source]
+            .iter()
+            .chain(target.iter().filter(|_| how == Rename::Exchange))
+        {
+            let node = &self.nodes[entry.node];
+            let save = (entry.node, node.changes);
+            for version in self
+                .history
+                .values_mut()
+                .flatten()
+                .filter(|version| version.save == save)
+            {
+                version.is_temporary |= self.now < node.born + FIVE_SECONDS;
+            }
+        }
         let moves = if how == Rename::Exchange {
             vec![(from, to), (to, from)]
         } else {

@@ -45,6 +45,13 @@ impl Rng {
             % limit
     }
 
+    /// Bytes that do not compress.
+    pub fn noise(&self, count: usize) -> Vec<u8> {
+        let mut bytes = vec![0; count];
+        fastrand::Rng::with_seed(self.below(usize::MAX) as u64).fill(&mut bytes);
+        bytes
+    }
+
     pub fn one_in(&self, count: usize) -> bool {
         self.below(count) == 0
     }

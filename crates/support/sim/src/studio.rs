@@ -1,5 +1,6 @@
 //! A volume with branches and snapshots, each beside what it should hold.
 
+use annal_volume::Authority;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -148,7 +149,11 @@ impl Studio {
     pub fn delete_branch(&mut self, name: &str) {
         self.bench(name).close_all();
         self.branches.remove(name);
-        self.volume.writer().unwrap().delete_branch(name).unwrap();
+        self.volume
+            .writer()
+            .unwrap()
+            .delete_branch(name, Authority::Passphrase)
+            .unwrap();
     }
 
     pub fn restore(

@@ -1,5 +1,6 @@
 //! A clock, some disks, and the processes that open the volume on them.
 
+use crate::vault::{self, Vault};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
@@ -76,6 +77,7 @@ pub struct World {
     pub disks: Vec<Arc<SimDisk>>,
     /// The state directory.
     pub state: Arc<SimDisk>,
+    shelves: Arc<Mutex<vault::Shelves>>,
     /// Small, so that short scripts fill packs and cause checkpoints and merges.
     pub memory_bytes: usize,
 }
@@ -109,6 +111,7 @@ impl World {
             clock,
             disks,
             state: Arc::default(),
+            shelves: Arc::default(),
         };
         let life = world.life();
         let stores: Vec<_> = (0..stores).map(|disk| world.store(disk, &life)).collect();
@@ -157,6 +160,23 @@ impl World {
         }
     }
 
+    /// The one bucket with Object Lock. Its clock is never wrong.
+    pub fn vault(&self, life: &Arc<Life>) -> Arc<Vault> {
+        let clock = self.clock.clone();
+        self.state_store(&self.life()).prepare().unwrap();
+        let probe = self.state_store(life);
+        Arc::new(Vault {
+            shelves: self.shelves.clone(),
+            clock: Box::new(move || clock.wall() - clock.error.load(Relaxed)),
+            reach: Box::new(move || probe.exists("label/reachable").map(drop)),
+        })
+    }
+
+    /// That bucket, as a locked copy.
+    pub fn locked(&self, life: &Arc<Life>, span: Duration) -> Arc<dyn Store> {
+        Arc::new(annal_store::Locked::new(self.vault(life), span, self.env()))
+    }
+
     /// The same stores, seen from a machine that has never had the volume.
     pub fn elsewhere(&self) -> Self {
         Self {
@@ -181,6 +201,7 @@ impl World {
                 .map(|disk| Arc::new(SimDisk::copy_of(disk)))
                 .collect(),
             state: Arc::default(),
+            shelves: Arc::default(),
             memory_bytes: self.memory_bytes,
         }
     }
@@ -225,6 +246,9 @@ impl World {
             stores: vec![self.store(through, life)],
             connect: Arc::new(move |location| match location.parse() {
                 Ok(disk) if disk < world.disks.len() => world.store(disk, &connecting),
+                _ if let (vault::LOCATION, Some(span)) = annal_store::split_lock(location) => {
+                    world.locked(&connecting, span)
+                }
                 _ => Arc::new(Folder::on_disk(
                     location,
                     Arc::<SimDisk>::default().port(&connecting),

@@ -3,6 +3,7 @@
 //! `cargo test --workspace --features annal-sim/shuttle --test schedules` runs them. A seed fixes
 //! the schedule too, so `ANNAL_SEED` replays a failure. A deadlock fails like a wrong result.
 
+use annal_volume::Authority;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -199,7 +200,9 @@ fn a_collection_keeps_content_that_is_written_again_or_held_meanwhile() {
         let mut process = world.mount();
         let volume = process.volume.clone();
         let writer = volume.writer().unwrap();
-        writer.set_policy("all:0s".parse().unwrap()).unwrap();
+        writer
+            .set_policy("all:0s".parse().unwrap(), Authority::Passphrase)
+            .unwrap();
         for (path, number) in [("/garbage", 1), ("/doomed", 2)] {
             process.driver.save(path, &content(number, 30_000)).unwrap();
         }

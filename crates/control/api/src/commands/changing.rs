@@ -1,5 +1,6 @@
 //! Commands that change a tree in one transaction.
 
+use super::Proof;
 use std::path::PathBuf;
 
 use annal_volume::{Note, Outcome, Prefer, Selection};
@@ -137,6 +138,8 @@ impl Command for Undo {
 #[derive(Serialize, Deserialize)]
 pub struct Import {
     pub source: ImportSource,
+    /// For the import that this one displaces from the last few.
+    pub proof: Proof,
     pub path: Vec<u8>,
     pub selection: Selection,
 }

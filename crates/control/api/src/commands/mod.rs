@@ -6,6 +6,7 @@ mod changing;
 mod live;
 mod looking;
 mod names;
+mod protection;
 mod search;
 mod space;
 mod stores;
@@ -18,6 +19,7 @@ pub use changing::*;
 pub use live::*;
 pub use looking::*;
 pub use names::*;
+pub use protection::*;
 pub use search::*;
 pub use space::*;
 pub use stores::*;
@@ -31,15 +33,19 @@ macro_rules! with_commands {
             ChangeStores,
             ChangeTeam,
             Check,
+            ClearAlarm,
             Collect,
             CreateBranch,
             CreateSnapshot,
             DeleteBranch,
             DeleteSnapshot,
             Diff,
+            EmptyTrash,
+            EstimateForgetting,
             ExplainRights,
             Export,
             Find,
+            ForecastPolicy,
             Forget,
             Grep,
             Import,
@@ -50,17 +56,21 @@ macro_rules! with_commands {
             ListRules,
             ListShares,
             ListSnapshots,
+            ListTrash,
             ListUsers,
             Log,
             ManageKeys,
             MeasureSpace,
             Merge,
             Restore,
+            RestoreFromTrash,
             RevokeShare,
+            SetDecoy,
             SetHistory,
             SetPolicy,
             SetQuota,
             SetRule,
+            ShowAlarm,
             ShowLimits,
             ShowStatus,
             ShowUserQuota,

@@ -1,5 +1,6 @@
 //! Commands for snapshots and branches.
 
+use super::Proof;
 use std::time::Duration;
 
 use annal_volume::{BranchInfo, SnapshotInfo};
@@ -67,6 +68,7 @@ impl Command for CreateSnapshot {
 #[derive(Serialize, Deserialize)]
 pub struct DeleteSnapshot {
     pub name: String,
+    pub proof: Proof,
 }
 
 impl Command for DeleteSnapshot {
@@ -156,6 +158,7 @@ impl Command for CreateBranch {
 #[derive(Serialize, Deserialize)]
 pub struct DeleteBranch {
     pub name: String,
+    pub proof: Proof,
 }
 
 impl Command for DeleteBranch {

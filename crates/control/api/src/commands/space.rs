@@ -1,6 +1,7 @@
 //! Commands that limit, measure and free space.
 
 use annal_volume::{Collected, Forgotten, Policy, SpaceUse};
+use annal_volume::{Forecast, Forgetting, TrashInfo};
 use serde::{Deserialize, Serialize};
 
 use super::Proof;
@@ -37,6 +38,8 @@ impl Command for ShowLimits {
 #[derive(Serialize, Deserialize)]
 pub struct Limits {
     pub policy: Policy,
+    /// What its budget comes to.
+    pub budget_bytes: Option<u64>,
     pub quota_bytes: Option<u64>,
     pub stored_bytes: u64,
 }
@@ -44,6 +47,7 @@ pub struct Limits {
 #[derive(Serialize, Deserialize)]
 pub struct SetPolicy {
     pub policy: Policy,
+    pub proof: Proof,
 }
 
 impl Command for SetPolicy {
@@ -70,9 +74,38 @@ impl Command for SetPolicy {
     }
 }
 
+/// What would go if a policy were set, or without one, at the next collection.
+#[derive(Serialize, Deserialize)]
+pub struct ForecastPolicy(pub Option<Policy>);
+
+impl Command for ForecastPolicy {
+    type Reply = Forecast;
+
+    fn name(&self) -> &'static str {
+        "retain"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        Vec::new()
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct SetQuota {
     pub bytes: Option<u64>,
+    pub proof: Proof,
 }
 
 impl Command for SetQuota {
@@ -105,6 +138,7 @@ pub struct SetHistory {
     pub off: bool,
     /// With it, for the folders below the path that have such a name, now and later.
     pub glob: Option<String>,
+    pub proof: Proof,
 }
 
 impl Command for SetHistory {
@@ -145,7 +179,7 @@ pub struct Switched {
 #[derive(Serialize, Deserialize)]
 pub struct Forget {
     pub path: Vec<u8>,
-    pub keeps_present: bool,
+    pub what: Forgetting,
     /// Being at a mounted volume's keyboard must not be enough to erase its past.
     pub proof: Proof,
 }
@@ -170,8 +204,49 @@ impl Command for Forget {
     }
 
     fn audit(&self) -> Audit {
-        Audit::durably(flag_if(self.keeps_present, "--past"))
+        Audit::durably(match &self.what {
+            Forgetting::Everything => String::new(),
+            Forgetting::Past => "--past".into(),
+            Forgetting::Before(moment) => format!("--past --before {moment}"),
+        })
     }
+}
+
+/// About what [`Forget`] would free.
+#[derive(Serialize, Deserialize)]
+pub struct EstimateForgetting {
+    pub path: Vec<u8>,
+    pub what: Forgetting,
+}
+
+impl Command for EstimateForgetting {
+    type Reply = Freeable;
+
+    fn name(&self) -> &'static str {
+        "forget"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_read(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::Never
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Freeable {
+    /// Before redundancy.
+    pub bytes: u64,
 }
 
 /// Applies retention and frees space.
@@ -179,6 +254,8 @@ impl Command for Forget {
 pub struct Collect {
     pub dry_run: bool,
     pub trusts_clock: bool,
+    /// Only trusting the clock takes one.
+    pub proof: Proof,
 }
 
 impl Command for Collect {
@@ -217,7 +294,7 @@ pub struct MeasureSpace {
 }
 
 impl Command for MeasureSpace {
-    type Reply = SpaceUse;
+    type Reply = Measured;
 
     fn name(&self) -> &'static str {
         "du"
@@ -238,6 +315,13 @@ impl Command for MeasureSpace {
     fn audit(&self) -> Audit {
         Audit::Never
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Measured {
+    pub used: SpaceUse,
+    /// What its holders may refer to.
+    pub trash: Vec<TrashInfo>,
 }
 
 fn flag_if(is_set: bool, flag: &str) -> &str {

@@ -1,6 +1,7 @@
 //! Commands for the health, stores and keys of a volume.
 
 use annal_log::{Stretched, Stretching};
+use annal_volume::Outlook;
 use annal_volume::{Report, Status};
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +41,7 @@ pub enum StatusReply {
     Link(String, annal_client::Report),
     /// The users who have a served volume mounted.
     Clients(Vec<String>),
+    Outlook(Outlook),
     Volume(Status),
 }
 
@@ -48,6 +50,13 @@ impl Reply for StatusReply {
         match self {
             Self::Daemon(_) | Self::Link(..) => None,
             Self::Clients(_) => viewer.is_user.then_some(self),
+            Self::Outlook(mut outlook) => {
+                if let Some(alarm) = outlook.alarm.as_mut().filter(|_| !viewer.is_admin) {
+                    alarm.program = None;
+                    alarm.user = 0;
+                }
+                viewer.is_user.then_some(Self::Outlook(outlook))
+            }
             Self::Volume(status) => status.shown_to(viewer).map(Self::Volume),
         }
     }
@@ -96,7 +105,10 @@ impl Command for Check {
 
 /// Returns once the data is spread.
 #[derive(Serialize, Deserialize)]
-pub struct ChangeStores(pub StoreOrder);
+pub struct ChangeStores {
+    pub order: StoreOrder,
+    pub proof: Proof,
+}
 
 impl Command for ChangeStores {
     type Reply = Status;
@@ -118,9 +130,16 @@ impl Command for ChangeStores {
     }
 
     fn audit(&self) -> Audit {
-        Audit::always(match &self.0 {
+        Audit::always(match &self.order {
             StoreOrder::Add { location, .. } => format!("add {location}"),
-            StoreOrder::AddCopy(location) => format!("add --copy {location}"),
+            StoreOrder::AddCopy {
+                location,
+                lock: None,
+            } => format!("add --copy {location}"),
+            StoreOrder::AddCopy {
+                location,
+                lock: Some(span),
+            } => format!("add --copy --lock {}s {location}", span.as_secs()),
             StoreOrder::Remove { location, .. } => format!("remove {location}"),
             StoreOrder::Replace { old, new } => format!("replace {old} {new}"),
             StoreOrder::Need(need) => format!("need {need}"),
@@ -134,7 +153,10 @@ pub enum StoreOrder {
         location: String,
         need: Option<usize>,
     },
-    AddCopy(String),
+    AddCopy {
+        location: String,
+        lock: Option<std::time::Duration>,
+    },
     Remove {
         location: String,
         need: Option<usize>,
@@ -150,7 +172,7 @@ impl StoreOrder {
     pub fn new_location(&self) -> Option<&str> {
         match self {
             Self::Add { location, .. }
-            | Self::AddCopy(location)
+            | Self::AddCopy { location, .. }
             | Self::Replace { new: location, .. } => Some(location),
             Self::Remove { .. } | Self::Need(_) => None,
         }
@@ -158,7 +180,7 @@ impl StoreOrder {
 }
 
 /// That the caller has a passphrase of the volume. One who has just opened the volume with it needs
-/// none.
+/// none. Without it, what a command takes from history goes in the trash.
 pub type Proof = Option<Stretched>;
 
 /// The steps to a [`Proof`]: how to stretch a passphrase, and whether that opens a slot.
@@ -277,6 +299,8 @@ pub enum KeysReply {
     },
     /// A store that a change of keys did not reach.
     KeepsOldKeys(String),
+    /// A copy that keeps the old ones until its lock ends.
+    Locked(String),
 }
 
 /// The key slot of the recovery code.

@@ -55,7 +55,7 @@ pub fn describe(volume: &str, status: &Status, free_bytes: u64) -> String {
     );
     add(
         "retention_paused",
-        "1 while the clock is doubted, and no history is thinned.",
+        "1 while the alarm is up or the clock is doubted, and no history is thinned.",
         one(status.retention_paused.is_some().into()),
     );
     add(

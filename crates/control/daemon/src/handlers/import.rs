@@ -15,7 +15,7 @@ const STAMPS_PER_NOTICE: usize = 8192;
 impl Handle for Import {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         let files = context.files()?;
-        let imported = report(replies, |notes| match &context.visit {
+        let import = |notes: Notes| match &context.visit {
             // The source that a visitor names is on their machine, and must never be looked for on
             // this one.
             Some(visit) => {
@@ -38,6 +38,18 @@ impl Handle for Import {
                 )?)
             }
             None => import_from_here(context, &files, &self, notes),
+        };
+        let imported = report(replies, |notes| {
+            let outcome = import(notes)?;
+            if !self.selection.dry_run {
+                let trashed = files.tools().record_import(
+                    &self.path,
+                    &outcome,
+                    context.authority(&self.proof),
+                )?;
+                context.tell_of_trash(trashed, replies)?;
+            }
+            Ok(outcome)
         });
         // A volume that only ever takes backups has no other time to collect.
         if !context.has_daemon()

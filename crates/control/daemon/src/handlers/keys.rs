@@ -71,6 +71,15 @@ fn manage(
             "name another slot, as in `annal key change TARGET default`",
         ));
     }
+    let tell_of_locks = || {
+        for store in log
+            .stores()
+            .into_iter()
+            .filter(|store| store.lock.is_some())
+        {
+            replies.send(KeysReply::Locked(store.location));
+        }
+    };
     let changed = match &order {
         KeyOrder::List => Ok(()),
         KeyOrder::Add { name, new } => volume.writer()?.change_slots(None, Some((name, new))),
@@ -91,8 +100,11 @@ fn manage(
         }
         KeyOrder::Destroy => {
             for store in log.destroy()? {
-                replies.send(KeysReply::KeepsOldKeys(store));
+                replies.send(KeysReply::KeepsOldKeys(
+                    annal_store::split_lock(&store).0.into(),
+                ));
             }
+            tell_of_locks();
             return Ok(());
         }
     };
@@ -105,6 +117,9 @@ fn manage(
         names: log.slot_names(),
         generation: log.key_generation(),
     });
+    if log.key_generation() > before.1 {
+        tell_of_locks();
+    }
     let missed = log
         .stores()
         .into_iter()

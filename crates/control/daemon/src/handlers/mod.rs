@@ -9,6 +9,7 @@ mod keys;
 mod live;
 mod looking;
 mod names;
+mod protection;
 mod search;
 mod space;
 mod stores;

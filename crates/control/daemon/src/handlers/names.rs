@@ -21,8 +21,12 @@ impl Handle for CreateSnapshot {
 }
 
 impl Handle for DeleteSnapshot {
-    fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
-        Ok(context.volume.writer()?.delete_snapshot(&self.name)?)
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        let trashed = context
+            .volume
+            .writer()?
+            .delete_snapshot(&self.name, context.authority(&self.proof))?;
+        context.tell_of_trash(trashed, replies)
     }
 }
 
@@ -46,7 +50,11 @@ impl Handle for CreateBranch {
 }
 
 impl Handle for DeleteBranch {
-    fn handle(self, context: &Context, _: &Replies<Self::Reply>) -> Result<()> {
-        Ok(context.volume.writer()?.delete_branch(&self.name)?)
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        let trashed = context
+            .volume
+            .writer()?
+            .delete_branch(&self.name, context.authority(&self.proof))?;
+        context.tell_of_trash(trashed, replies)
     }
 }

@@ -3,8 +3,12 @@
 use annal_api::commands::{ChangeStores, Check, ShowStatus, StatusReply, StoreOrder};
 use annal_api::{DaemonInfo, Failure, Result, stores};
 use annal_volume::{StoreChange, Volume};
+use std::time::Duration;
 
 use crate::{Context, Handle, Replies};
+
+const LOCK_SPANS: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(3660 * 86_400);
 
 impl Handle for ShowStatus {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
@@ -15,6 +19,7 @@ impl Handle for ShowStatus {
         if let Some(served) = context.served {
             replies.send(StatusReply::Clients(served.clients()));
         }
+        replies.send(StatusReply::Outlook(context.volume.outlook()));
         replies.send(StatusReply::Volume(context.volume.status()));
         Ok(())
     }
@@ -32,7 +37,7 @@ impl Handle for Check {
 
 impl Handle for ChangeStores {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
-        if let Some(new) = self.0.new_location()
+        if let Some(new) = self.order.new_location()
             && let Some((point, _)) = context
                 .mounts
                 .iter()
@@ -40,11 +45,14 @@ impl Handle for ChangeStores {
         {
             return Err(stores::overlap_failure(new, point));
         }
-        let change = store_change(context.volume, self.0)?;
-        context
-            .volume
-            .writer()?
-            .change_stores(change, &mut replies.progress_bar())?;
+        let change = store_change(context.volume, self.order)?;
+        let authority = context.authority(&self.proof);
+        let trashed = context.volume.writer()?.change_stores(
+            change,
+            authority,
+            &mut replies.progress_bar(),
+        )?;
+        context.tell_of_trash(trashed, replies)?;
         replies.send(context.volume.status());
         Ok(())
     }
@@ -68,12 +76,41 @@ fn store_change(volume: &Volume, order: StoreOrder) -> Result<StoreChange> {
             store: log.connect(&location)?,
             need,
         },
-        StoreOrder::AddCopy(location) => StoreChange::AddCopy(log.connect(&location)?),
+        StoreOrder::AddCopy {
+            location,
+            lock: None,
+        } => StoreChange::AddCopy(log.connect(&location)?),
+        StoreOrder::AddCopy {
+            location,
+            lock: Some(span),
+        } => {
+            if !stores::is_remote(location.as_ref()) {
+                return Err(Failure::new(
+                    "only a bucket can lock what it holds",
+                    "give s3://bucket/prefix, of a bucket that has Object Lock",
+                ));
+            }
+            if !LOCK_SPANS.contains(&span) {
+                return Err(Failure::new(
+                    "a lock lasts from a second to ten years",
+                    "give a span like 30d",
+                ));
+            }
+            StoreChange::AddCopy(log.connect(&annal_store::with_lock(&location, span))?)
+        }
         StoreOrder::Remove { location, need } => StoreChange::Remove { location, need },
-        StoreOrder::Replace { old, new } => StoreChange::Replace {
-            location: old,
-            store: log.connect(&new)?,
-        },
+        StoreOrder::Replace { old, new } => {
+            if log.store_at(&old).is_some_and(|old| old.lock.is_some()) {
+                return Err(Failure::new(
+                    "it is a locked copy, and its replacement would not be",
+                    "add the new one with --copy --lock, and then remove the old",
+                ));
+            }
+            StoreChange::Replace {
+                location: old,
+                store: log.connect(&new)?,
+            }
+        }
         StoreOrder::Need(need) => StoreChange::Need(need),
     })
 }

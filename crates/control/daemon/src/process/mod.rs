@@ -71,6 +71,12 @@ pub fn tell_systemd_ready() {
 }
 
 fn trouble(volume: &Volume) -> Option<String> {
+    if let Some(alarm) = volume.outlook().alarm {
+        return Some(format!(
+            "{}; see `annal alarm`",
+            annal_api::text::describe_alarm(&alarm)
+        ));
+    }
     let status = volume.status();
     let state = if status.health == annal_volume::Health::ReadOnly {
         "read-only and may be stale"

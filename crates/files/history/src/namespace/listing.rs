@@ -130,7 +130,7 @@ impl Namespace {
                 let lineage = tracer.trace(&path, view.until())?;
                 let last = self
                     .question(view, &path)
-                    .first_kept(lineage.versions.iter().rev());
+                    .first_listed(lineage.versions.iter().rev());
                 let Some((version, item)) = unless(Errno::NOENT, last)? else {
                     continue;
                 };

@@ -41,7 +41,14 @@ impl Namespace {
         let window = windows.get(number, &self.db)?;
         let may_be_erased = ino != Ino::NONE && windows.may_have_gaps(number);
         drop(windows);
-        if may_be_erased && window.target.item().view.find_inode(ino)?.is_none() {
+        if may_be_erased
+            && window
+                .target
+                .item()
+                .view
+                .find_inode(ino)?
+                .is_none_or(|inode| inode.is_erased())
+        {
             return Err(Errno::STALE.into());
         }
         Ok(if ino == Ino::NONE {
@@ -228,7 +235,7 @@ impl Namespace {
         let (path, target) = match &window.target {
             Target::All(view, _) => {
                 let path = path::join(&self.all_path(window)?, name);
-                let item = self.question(view, &path).last_item(|_| true)?;
+                let item = self.question(view, &path).last_listed(|_| true)?;
                 (
                     path,
                     if item.kind == Kind::Folder {

@@ -90,6 +90,7 @@ impl Window {
                     a.ino == b.ino
                         && a.view.layers == b.view.layers
                         && a.view.is_whole == b.view.is_whole
+                        && a.view.only == b.view.only
                 }
                 (Target::All(a, _), Target::All(b, _))
                 | (Target::Versions(a, _), Target::Versions(b, _)) => a.layers == b.layers,
@@ -187,7 +188,7 @@ impl Windows {
                     .map(|ino| Stale::Node(join_node(*number, *ino))),
             );
             let item = slot.window.target.item();
-            if !matches!(item.view.find_inode(item.ino), Ok(Some(_))) {
+            if !matches!(item.view.find_inode(item.ino), Ok(Some(inode)) if !inode.is_erased()) {
                 slot.hold = None;
                 slot.is_revoked = true;
                 stale.push(Stale::Node(join_node(*number, slot.window.root())));

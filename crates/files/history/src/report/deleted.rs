@@ -62,10 +62,10 @@ impl Namespace {
                 }
             })?;
             for ((_, gone), version) in batch.names.into_iter().rev() {
-                let number = format!("v{}", version.number);
+                let moment = version.path.unwrap_or_default();
                 let path = self
                     .marker()
-                    .map(|marker| [&gone, marker, number.as_bytes()].concat());
+                    .map(|marker| [&gone, marker, &moment].concat());
                 if !accept(gone, VersionInfo { path, ..version }) {
                     return Ok(());
                 }
@@ -117,13 +117,21 @@ impl Namespace {
                                 inode.kind == Kind::Folder || inode.written == version.save.written
                             });
                         if view.entry(folder.ino, name)?.is_none() && !is_elsewhere {
+                            let is_only_a_way =
+                                item.kind == Kind::Folder && item.view.only.is_some();
+                            let moment = if is_only_a_way {
+                                "all".into()
+                            } else {
+                                format!("v{}", version.number)
+                            };
                             let info = VersionInfo {
                                 number: version.number,
                                 time: version.save.time,
                                 kind: item.kind,
                                 size: item.view.named_inode(item.ino)?.size,
                                 user: version.save.user,
-                                path: None,
+                                // For now, only what follows the marker.
+                                path: Some(moment.into_bytes()),
                             };
                             visit(
                                 (

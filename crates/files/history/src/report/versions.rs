@@ -133,6 +133,10 @@ impl Namespace {
                 }
                 allowed => allowed?,
             }
+            // No path opens it here. It is listed under the name that it went on to.
+            if !has_way && item.view.only.is_some() {
+                continue;
+            }
             let size = item.view.named_inode(item.ino)?.size;
             let by_moment = |marker: &[u8]| {
                 Ok::<_, Error>(

@@ -104,11 +104,13 @@ impl Trail<'_> {
     }
 
     fn version(&self, name: &Name, version: &Version, wanted: Option<u16>) -> Result<Option<Item>> {
-        self.allowed(
+        let item = self.allowed(
             name,
             self.names.question(&self.view, &name.path).item_of(version),
             wanted,
-        )
+        )?;
+        // No path opens such a save here. It is met under the name that it went on to.
+        Ok(item.filter(|item| name.has_way || item.view.only.is_none()))
     }
 
     fn present(&self, name: &Name, wanted: Option<u16>) -> Result<Option<Item>> {
@@ -154,7 +156,9 @@ impl Trail<'_> {
             }
             if let Some(item) = unless(
                 Errno::NOENT,
-                self.names.question(&self.view, &name.path).item_of(version),
+                self.names
+                    .question(&self.view, &name.path)
+                    .item_or_way(version),
             )? {
                 return Ok(Some((
                     version.number,

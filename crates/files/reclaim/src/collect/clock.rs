@@ -1,14 +1,14 @@
 //! Noticing that the clock is wrong, so that it expires nothing.
 
+use annal_rows::{DAY, SECOND};
 use std::time::Duration;
 
 use annal_env::WallNanos;
 use annal_rows::{Database, Doubt, Result, Seq};
 use jiff::Timestamp;
 
-use super::{Collector, SECOND};
+use super::Collector;
 
-const DAY: WallNanos = 86_400 * SECOND;
 /// How far the clock may be set while the volume is open.
 const SLACK: WallNanos = 600 * SECOND;
 /// The time that was last believed is stored this often.
@@ -177,7 +177,14 @@ pub fn retention_pause(db: &Database) -> Option<String> {
             .unwrap_or_default()
             .strftime("%Y-%m-%dT%H:%MZ")
     };
-    let doubt = db.catalog().kept.doubt?;
+    let catalog = db.catalog();
+    if catalog.protection.alarm.is_some() {
+        return Some("the alarm has been raised; see `annal alarm`".into());
+    }
+    if catalog.pausing_alarm().is_some() {
+        return Some("the alarm was cleared without the passphrase; see `annal trash list`".into());
+    }
+    let doubt = catalog.kept.doubt?;
     let gap = format!(
         "the clock went from {} to {}",
         show(doubt.expected),

@@ -134,9 +134,9 @@ impl Pass<'_> {
         Ok(())
     }
 
-    /// Folds each version that no kept moment sees under this name into the next, unless some other
-    /// path counts only one of the two. That takes a rename: of a folder, or of this name to one
-    /// that continues it.
+    /// Folds each version that no save has, and no kept moment sees under this name into the next,
+    /// unless some other path counts only one of the two. That takes a rename: of a folder, or of
+    /// this name to one that continues it.
     fn join(
         &self,
         Stretch {
@@ -178,6 +178,7 @@ impl Pass<'_> {
                     .is_none_or(|moved| moved > seq)
                 && (start + 1 == at || has_own_life())
                 && (old.kind != Kind::Folder || self.has_held_nothing(old.ino)?)
+                && !self.is_saved(name.branch(), &old)?
             {
                 save.skipped += old.skipped + 1;
                 let no_tracing = self.db.tables.joining_events().write();
@@ -196,6 +197,15 @@ impl Pass<'_> {
             earlier = is_plain.then_some((at, save));
         }
         Ok(())
+    }
+
+    fn is_saved(&self, branch: BranchId, version: &Save) -> Result<bool> {
+        Ok(version.kind == Kind::File
+            && self
+                .db
+                .tables
+                .save_of(branch, version, annal_rows::NOW)?
+                .is_some())
     }
 
     fn has_held_nothing(&self, folder: Ino) -> Result<bool> {

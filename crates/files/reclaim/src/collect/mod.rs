@@ -4,13 +4,19 @@
 //! deleted, and only once that is durable, the content that no row refers to. Each stage can be cut
 //! short, and leaves garbage at worst.
 
+mod bill;
+mod budget;
 mod clock;
 mod defragment;
 mod events;
+mod forecast;
 mod moments;
 mod retention;
+mod saves;
 mod thin;
 
+use crate::Watchman;
+use annal_rows::SECOND;
 use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,13 +30,12 @@ use annal_rows::{BranchId, BranchState, Catalog, Database, Error, Hold, Result, 
 use annal_team::{AuditResult, Team};
 use serde::{Deserialize, Serialize};
 
-use crate::usage::reclaimable_bytes;
-
 pub use clock::retention_pause;
-pub use retention::next_kept;
+pub use forecast::{Forecast, forecast};
+pub use retention::{aging_time, next_kept};
+pub use saves::{is_passed_over, is_temporary};
 pub use thin::Lifetimes;
 
-const SECOND: WallNanos = 1_000_000_000;
 /// A collection that nobody asked for waits this many times as long as the last one took, unless
 /// the volume has grown since by as much as was in use, is about to be full, or has got back a
 /// store that it had to do without.
@@ -50,6 +55,7 @@ pub struct Collector {
     pub(crate) db: Arc<Database>,
     pub(crate) branches: Arc<Branches>,
     team: Arc<Team>,
+    pub watchman: Watchman,
     /// Whether all that is left of a purge is to reach the stores that are absent.
     pub(crate) purge_awaits_stores: AtomicBool,
     clock: Mutex<clock::Anchor>,
@@ -72,6 +78,10 @@ struct LastRun {
     /// The rows and content that the last sweep found in use, which is what the cost of the next
     /// follows.
     live_bytes: Option<u64>,
+    /// By how much the volume can grow before it may be over its budget.
+    room_bytes: Option<u64>,
+    /// When it was last found to be within it.
+    within_budget: Option<budget::Circumstances>,
 }
 
 impl LastRun {
@@ -103,22 +113,6 @@ struct Pass<'a> {
     newest: Seq,
 }
 
-/// About what a collection would free now.
-pub fn estimate_collection(db: &Database) -> Result<Collected> {
-    for watcher in db.all_watchers() {
-        watcher.release_idle();
-    }
-    let _one_at_a_time = db.collecting.lock();
-    let before = stored_bytes(db)?;
-    let freed_bytes = reclaimable_bytes(db)?.min(before);
-    Ok(Collected {
-        freed_bytes,
-        stored_bytes: before - freed_bytes,
-        paused: retention_pause(db),
-        unfinished: None,
-    })
-}
-
 fn stored_bytes(db: &Database) -> Result<u64> {
     db.sync()?;
     db.engine.count_stored_bytes();
@@ -128,13 +122,18 @@ fn stored_bytes(db: &Database) -> Result<u64> {
 impl Collector {
     /// Finishes what the last writer left of its own work.
     pub fn open(branches: Arc<Branches>, team: Arc<Team>) -> Result<Arc<Self>> {
+        let last = LastRun {
+            stored_bytes: branches.db.engine.used_bytes(),
+            ..LastRun::default()
+        };
         let collector = Self {
             db: branches.db.clone(),
+            watchman: Watchman::new(branches.clone(), team.clone()),
             branches,
             team,
             purge_awaits_stores: AtomicBool::new(false),
             clock: Mutex::default(),
-            last: Mutex::default(),
+            last: Mutex::new(last),
             next_name: Mutex::default(),
         };
         collector
@@ -224,7 +223,7 @@ impl Collector {
             return true;
         }
         let catalog = self.db.catalog();
-        let every = (catalog.settings.policy.all_nanos() / 8).clamp(5 * SECOND, 3600 * SECOND);
+        let every = (catalog.retention().spans.all_nanos() / 8).clamp(5 * SECOND, 3600 * SECOND);
         let waited = env
             .wall()
             .abs_diff(last.looked.max(catalog.kept.collected))
@@ -234,6 +233,19 @@ impl Collector {
         let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
         let may_have_garbage = catalog.kept.unswept > 0 || self.db.tables.any_off();
         let size = last.size();
+        let growth = self
+            .db
+            .engine
+            .used_bytes()
+            .saturating_sub(last.stored_bytes);
+        let room = last
+            .room_bytes
+            .or_else(|| Some(self.db.budget_bytes(&catalog)? / 8));
+        let may_be_over_budget =
+            room.is_some_and(|room| growth > room) && catalog.pausing_alarm().is_none();
+        if may_be_over_budget && env.steady() >= last.rests_when_pressed_until {
+            return true;
+        }
         let has_rested = env.steady() >= last.rests_until
             || (env.steady() >= last.rests_when_pressed_until && has_grown_by(size));
         has_rested
@@ -249,6 +261,12 @@ impl Collector {
     /// Starts what is due. Call it every second.
     pub fn tick(self: &Arc<Self>) -> Result<()> {
         self.end_expired_branches()?;
+        let collector = self.clone();
+        if self.watchman.has_news() {
+            self.db
+                .engine
+                .start_watch(move || collector.watchman.look());
+        }
         // Growth counts from the lowest point, since the index shrinks only some time after a
         // collection.
         let used = self.db.engine.used_bytes();
@@ -282,7 +300,12 @@ impl Collector {
     pub fn end_expired_branches(&self) -> Result<()> {
         let clock = self.db.env().wall();
         self.watch_clock()?; // It may have jumped just before that read it.
-        let now = self.db.catalog().kept.trusted_time(clock);
+        let catalog = self.db.catalog();
+        let now = catalog
+            .kept
+            .trusted_time(clock)
+            .filter(|_| catalog.pausing_alarm().is_none());
+        drop(catalog);
         for name in self.db.end_branches(|branch| {
             branch
                 .expires
@@ -336,6 +359,7 @@ impl Collector {
             .collect();
         for branch in &gone {
             pass.drop_events_of(*branch)?;
+            self.drop_saves_of(*branch, |_| Ok(true))?;
         }
         pass.thin_events(self.enough_events(how, pass.newest))?;
         for branch in pass.catalog.branches.keys() {

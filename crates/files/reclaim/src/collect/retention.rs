@@ -1,25 +1,21 @@
 //! Picking the moments to keep.
 
-use annal_rows::{Database, Kept, Ledger, Point, Result, Seq, periods_ended};
+use annal_env::WallNanos;
+use annal_rows::{Catalog, Database, Kept, Ledger, Moment, Point, Result, Seq, periods_ended};
 use jiff::tz::TimeZone;
 
 use super::Collector;
 
-/// What the policy keeps as of now.
-pub fn next_kept(db: &Database) -> Result<Kept> {
-    let newest = db.read_ledger(Ledger::close_settled_moment);
-    let catalog = db.catalog();
-    let mut kept = catalog.kept.clone();
-    let policy = catalog.settings.policy.clone();
-    drop(catalog);
-    let Some(now) = kept.trusted_time(db.env().wall()) else {
-        return Ok(kept);
-    };
-    // The times of what came after a doubt began may yet be corrected.
-    let newest = kept.doubt.map_or(newest, |doubt| doubt.after.min(newest));
-    let edge = now.saturating_sub(policy.all_nanos());
-    let zone = TimeZone::system();
-    for row in db.tables.moments(kept.horizon + 1) {
+/// The time by which history ages, unless it does not.
+pub fn aging_time(db: &Database, catalog: &Catalog) -> Option<WallNanos> {
+    let time = catalog.kept.trusted_time(db.env().wall());
+    time.filter(|_| catalog.pausing_alarm().is_none())
+}
+
+/// The moments after the horizon, each with the time that its age counts from.
+pub fn aged_moments(db: &Database, kept: &Kept) -> impl Iterator<Item = Result<(Seq, Moment)>> {
+    let mut earliest = kept.horizon_time;
+    db.tables.moments(kept.horizon + 1).map(move |row| {
         let (seq, moment) = row?;
         let redated = kept
             .redated
@@ -31,42 +27,84 @@ pub fn next_kept(db: &Database) -> Result<Kept> {
             .iter()
             .filter(|(_, until, _)| seq <= *until)
             .map(|(.., time)| *time);
-        let time = put_right
+        earliest = put_right
             .fold(redated.map_or(moment.time, |(.., time)| *time), i64::min)
-            .max(kept.horizon_time);
-        if seq > newest || time > edge {
+            .max(earliest);
+        Ok((
+            seq,
+            Moment {
+                time: earliest,
+                ..moment
+            },
+        ))
+    })
+}
+
+/// What the policy keeps as of now, if the budget takes the moments before `cut`.
+pub fn next_kept(db: &Database, catalog: &Catalog, cut: Seq) -> Result<Kept> {
+    let newest = db.read_ledger(Ledger::close_settled_moment);
+    let mut kept = catalog.kept.clone();
+    let Some(now) = aging_time(db, catalog) else {
+        return Ok(kept);
+    };
+    let retention = catalog.retention();
+    let policy = &retention.spans;
+    // The times of what came after a doubt began may yet be corrected.
+    let newest = kept.doubt.map_or(newest, |doubt| doubt.after.min(newest));
+    let edge = now.saturating_sub(policy.all_nanos());
+    let unbudgeted_edge = now.saturating_sub(retention.unbudgeted.all_nanos());
+    // Most moments are the last of no period.
+    let keeps =
+        |point: &Point| point.ends & !Point::TAKEN_EARLY != 0 && catalog.keeps_point(point, now);
+    let zone = TimeZone::system();
+    for row in aged_moments(db, &catalog.kept) {
+        let (seq, Moment { time, .. }) = row?;
+        let is_early = time > edge;
+        if seq > newest || (is_early && (seq > cut || time > unbudgeted_edge)) {
             break;
-        } else if seq > kept.horizon {
+        }
+        if seq > kept.horizon {
+            let mut ends = periods_ended(kept.horizon_time, time, &zone);
+            if is_early {
+                ends |= Point::TAKEN_EARLY;
+            }
             let point = Point {
                 seq: kept.horizon,
-                ends: periods_ended(kept.horizon_time, time, &zone),
+                ends,
                 lasted_until: time,
             };
-            if point.seq > Seq::ZERO && policy.keeps(&point, now) {
+            if point.seq > Seq::ZERO && keeps(&point) {
                 kept.points.push(point);
             }
             kept.horizon = seq;
             kept.horizon_time = time;
         }
     }
-    kept.points.retain(|point| policy.keeps(point, now));
+    kept.points.retain(keeps);
     Ok(kept)
 }
 
 impl Collector {
-    /// From here on the other moments are gone, although their rows are still there.
+    /// From here on the other moments and saves are gone, although their rows are still there.
     pub(super) fn apply_retention(&self) -> Result<()> {
+        // The moment before an attack must not go just before that is noticed.
+        self.watchman.look()?;
         self.end_expired_branches()?;
-        let next = next_kept(&self.db)?;
-        self.watch_clock()?; // It may have jumped just before that read it.
-        let is_news = |kept: &Kept| {
-            kept.doubt == next.doubt && (next.horizon, &next.points) != (kept.horizon, &kept.points)
-        };
-        if !is_news(&self.db.catalog().kept) {
+        self.advance_horizon(Seq::ZERO)?;
+        self.expire_saves()?;
+        self.keep_to_budget()
+    }
+
+    pub(super) fn advance_horizon(&self, cut: Seq) -> Result<()> {
+        let before = self.db.catalog().clone();
+        let next = next_kept(&self.db, &before, cut)?;
+        if (next.horizon, &next.points) == (before.kept.horizon, &before.kept.points) {
             return Ok(());
         }
+        let saves_since = self.mark_saves(&before, &next)?;
+        self.watch_clock()?; // It may have jumped just before that read it.
         self.db.edit_catalog(|catalog| {
-            if !is_news(&catalog.kept) {
+            if !catalog.ages_like(&before) {
                 return Ok(());
             }
             catalog.change_kept(|kept| {
@@ -75,6 +113,9 @@ impl Collector {
                 kept.points = next.points.clone();
                 kept.redated.retain(|(_, until, _)| *until > next.horizon);
             });
+            if saves_since > catalog.protection.saves_since {
+                catalog.change_protection(|protection| protection.saves_since = saves_since);
+            }
             catalog.note_garbage();
             Ok(())
         })

@@ -5,6 +5,7 @@ use annal_engine::Need;
 use annal_fs::Kind;
 use annal_history::Tracer;
 use annal_log::codec::{decode, encode};
+use annal_rows::NOW;
 use annal_rows::{
     Body, BranchRecord, Change, Database, Entry, Error, Event, Ino, Inode, Moment, Name, ROOT,
     Result, RowKey, Save, Seq, Side, Swept, Table, View, path,
@@ -155,10 +156,14 @@ impl Collector {
             watcher.finish_erasure(stale);
         }
         erased.and_then(|()| eraser.erase_changes())?;
-        self.db.edit_catalog(|catalog| {
-            catalog.note_garbage();
-            Ok(())
+        let branches: Vec<_> = self.db.catalog().branches.keys().copied().collect();
+        for branch in branches {
+            self.drop_erased_saves(branch, &scope.inodes)?;
+        }
+        self.watchman.forget(&scope.inodes, |name| {
+            scope.has_name(name.folder, &name.name, Seq::ZERO..NOW)
         })?;
+        self.note_garbage()?;
         self.record_stage(Some(&Stage::Purging))
     }
 }

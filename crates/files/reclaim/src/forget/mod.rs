@@ -7,9 +7,12 @@ mod bases;
 mod copies;
 mod erase;
 
+mod older;
 mod scope;
 
+use annal_rows::Database;
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use annal_engine::{Progress, Thoroughness};
@@ -39,6 +42,40 @@ struct Order {
     user: u32,
 }
 
+impl Order {
+    fn new(branch: BranchId, path: &[u8], depth: Depth, user: u32) -> Result<Self> {
+        if path.is_empty() && depth == Depth::Everything {
+            return Err(declined(
+                "the root cannot be forgotten",
+                "use --past, or `annal key destroy` for the whole volume",
+            ));
+        }
+        Ok(Self {
+            branch,
+            path: path.to_vec(),
+            keeps_present: depth != Depth::Everything,
+            user,
+        })
+    }
+}
+
+/// About what forgetting would free, before redundancy.
+pub fn estimate_forgetting(
+    db: &Database,
+    branch: BranchId,
+    path: &[u8],
+    depth: Depth,
+) -> Result<u64> {
+    let order = Order::new(branch, path, depth, 0)?;
+    let _no_collection = db.collecting.lock();
+    db.sync()?;
+    let scope = Erasure::find(db, &order, true)?;
+    if scope.is_empty() {
+        return Err(Errno::NOENT.into());
+    }
+    older::measure(db, &scope, branch, depth)
+}
+
 /// A moment, and a later one for each branch whose present was cut loose from its past after that.
 #[derive(Clone, Serialize, Deserialize)]
 struct Until(Seq, BTreeMap<BranchId, Seq>);
@@ -57,6 +94,18 @@ enum Stage {
     Erasing(Erasure, Until),
     /// No row names it any more, and the stores are to be rid of the bytes.
     Purging,
+    /// The versions of these files that were replaced by then are to be emptied.
+    ErasingOlder(BTreeSet<Ino>, Seq),
+}
+
+/// How much of a path is forgotten.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    Everything,
+    /// What is there now stays.
+    Past,
+    /// So do the versions that were still there at this moment, and all names.
+    Before(Seq),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -67,6 +116,8 @@ pub struct Forgotten {
     pub copies: Vec<Remnant>,
     /// Why the stores may still hold the bytes. It is finished by itself when it can be.
     pub unfinished: Option<String>,
+    /// The copies that keep it until their locks end.
+    pub locked: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -83,36 +134,47 @@ impl Collector {
     pub fn forget(
         &self,
         (branch, path): (BranchId, &[u8]),
-        keeps_present: bool,
+        depth: Depth,
         user: u32,
         progress: Progress,
     ) -> Result<Forgotten> {
-        if path.is_empty() && !keeps_present {
-            return Err(declined(
-                "the root cannot be forgotten",
-                "use --past, or `annal key destroy` for the whole volume",
-            ));
-        }
+        let order = Order::new(branch, path, depth, user)?;
         self.resume_forgetting(false)?;
         let _no_collection = self.db.collecting.lock();
         let alone = self.exclude_readers()?;
         self.db.log().require_writable()?;
         self.branches.settle_all()?;
         self.db.sync()?;
-        let order = Order {
-            branch,
-            path: path.to_vec(),
-            keeps_present,
-            user,
-        };
+
         let scope = Erasure::find(&self.db, &order, true)?;
         if scope.is_empty() {
             return Err(Errno::NOENT.into());
         }
         let inodes: Vec<Ino> = scope.inodes.union(&scope.spared).copied().collect();
         self.db.readers.require_none_with(&inodes, self.db.env())?;
+        let stores = self.db.log().stores().into_iter();
+        let locked = stores
+            .filter(|store| store.lock.is_some())
+            .map(|store| store.location)
+            .collect();
+        if let Depth::Before(before) = depth {
+            return annal_env::uninterruptible(|| {
+                self.or_cancel(
+                    self.record_stage(Some(&Stage::ErasingOlder(scope.inodes.clone(), before))),
+                )?;
+                let erased = self.erase_older(&scope.inodes, before)?;
+                self.record_stage(Some(&Stage::Purging))?;
+                drop(alone);
+                Ok(Forgotten {
+                    erased,
+                    copies: Vec::new(),
+                    unfinished: self.purge(progress)?,
+                    locked,
+                })
+            });
+        }
         let prints = Prints::of(&self.db, &scope)?;
-        if keeps_present {
+        if order.keeps_present {
             self.shed_old_bytes(&scope)?;
         }
         // From here on it is the volume's order, and no longer the command's.
@@ -127,6 +189,7 @@ impl Collector {
             erased: scope.inodes.len() as u64,
             copies: prints.remnants(&self.db, &scope)?,
             unfinished,
+            locked,
         })
     }
 
@@ -158,6 +221,11 @@ impl Collector {
             Some(Stage::Erasing(scope, until)) => {
                 let _alone = self.exclude_readers()?;
                 self.erase(&scope, until)?
+            }
+            Some(Stage::ErasingOlder(inodes, before)) => {
+                let _alone = self.exclude_readers()?;
+                self.erase_older(&inodes, before)?;
+                self.record_stage(Some(&Stage::Purging))?;
             }
             // No row names it any more, so no command can be reading it.
             Some(Stage::Purging) => {}

@@ -257,14 +257,21 @@ impl Finder<'_> {
             let row = row?;
             last = last.max((!row.payload.is_empty()).then_some((row.born, row.died)));
         }
-        let kept = |(born, died): (Seq, Seq)| {
-            self.db
-                .catalog()
-                .last_kept(view, died - 1)
-                .filter(|seq| *seq >= born)
-                .unwrap_or(born)
+        let Some((born, died)) = last else {
+            return Ok(None);
         };
-        Ok(last.map(kept).map(|seq| view.at(seq)))
+        // The folders above it are known only at a moment that is kept, or that a save has.
+        let kept = self
+            .db
+            .catalog()
+            .last_kept(view, died - 1)
+            .filter(|seq| *seq >= born);
+        let saved = self
+            .db
+            .tables
+            .first_save(view.branch(), ino, born)?
+            .map(|at| at.moment);
+        Ok(Some(view.at(kept.or(saved).unwrap_or(born))))
     }
 }
 

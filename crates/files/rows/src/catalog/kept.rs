@@ -19,10 +19,15 @@ use crate::{BranchId, Database, Layer, NOW, Result, Seq, View};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Point {
     pub seq: Seq,
-    /// A bit for each kind of period that it is the last of.
+    /// A bit for each kind of period that it is the last of, and [`Point::TAKEN_EARLY`].
     pub ends: u8,
     /// When the next change came. Its age counts from then.
     pub lasted_until: WallNanos,
+}
+
+impl Point {
+    /// The budget has taken the moments around it.
+    pub const TAKEN_EARLY: u8 = 1;
 }
 
 /// A jump of the clock that has not been explained.
@@ -78,6 +83,8 @@ pub struct Pins {
     pub bases: BTreeSet<(BranchId, Seq)>,
     /// What this process is reading, and how many times over.
     held: BTreeMap<(BranchId, Seq), usize>,
+    /// The same, for saves whose moments are gone.
+    held_saves: BTreeMap<(BranchId, Seq), usize>,
 }
 
 impl Pins {
@@ -112,6 +119,16 @@ impl Pins {
             .max()
     }
 
+    /// The moment of the last save that is being read on a branch, from `from` up to `to`.
+    pub fn last_save(&self, branch: BranchId, from: Seq, to: Seq) -> Option<Seq> {
+        let mut held = self
+            .held_saves
+            .range((branch, from)..=(branch, to.max(from)));
+        held.next_back()
+            .map(|((_, seq), _)| *seq)
+            .filter(|_| from <= to)
+    }
+
     /// Of all branches.
     pub fn all(&self) -> impl Iterator<Item = Seq> {
         self.lasting
@@ -127,7 +144,9 @@ impl Catalog {
         if self.is_live(branch) || branch > self.settings.last_branch {
             Some(NOW)
         } else {
-            self.pins.last(branch, NOW)
+            self.pins
+                .last(branch, NOW)
+                .max(self.pins.last_save(branch, Seq::ZERO, NOW))
         }
     }
 
@@ -155,25 +174,19 @@ impl Catalog {
         born < died && self.first_on(branch, born, died - 1).is_some()
     }
 
-    /// Whether a snapshot sees it.
-    pub fn snapshot_sees(&self, branch: BranchId, born: Seq, died: Seq) -> bool {
-        born < died
-            && self
-                .whole
-                .range((branch, born)..(branch, died))
-                .next()
-                .is_some()
-    }
-
-    /// Whether the start of a branch or the base of a merge does, or else a snapshot.
-    pub fn pin_sees(&self, branch: BranchId, born: Seq, died: Seq) -> bool {
-        born < died
+    /// Whether the start of a branch or the base of a merge does.
+    pub fn base_sees(&self, branch: BranchId, born: Seq, died: Seq) -> bool {
+        let is_seen = |(own, seq): (BranchId, Seq)| own == branch && (born..died).contains(&seq);
+        let forks = self.branches.values().filter_map(|branch| branch.parent);
+        let bases = self.pins.bases.iter().map(|base| self.rows_of_base(*base));
+        let is_pinned = born < died
             && self
                 .pins
                 .lasting
                 .range((branch, born)..(branch, died))
                 .next()
-                .is_some()
+                .is_some();
+        is_pinned && forks.chain(bases).any(is_seen)
     }
 
     /// Each layer of a view, with the first moment that is on its timeline.
@@ -221,22 +234,37 @@ impl Catalog {
         let Layer { branch, until } = view.top();
         self.first_on(branch, until, until).is_some()
     }
+
+    /// For a save, it also takes a mark.
+    fn may_be_kept(&self, view: &View) -> bool {
+        let Layer { branch, until } = view.top();
+        match view.only {
+            Some(_) => self.reach(branch) >= Some(until),
+            None => self.is_kept(view),
+        }
+    }
 }
 
 /// Keeps a moment from being thinned, for as long as this process has it.
 pub struct Hold {
     catalog: Arc<RwLock<Catalog>>,
     layers: Arc<[Layer]>,
+    /// The moment of the save, if that is all that it keeps.
+    save: Option<(BranchId, Seq)>,
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let held = &mut self.catalog.write().pins.held;
-        for pin in self.layers.iter().map(|layer| (layer.branch, layer.until)) {
-            match held.get_mut(&pin) {
-                Some(count @ 2..) => *count -= 1,
-                _ => _ = held.remove(&pin),
-            }
+        let release = |held: &mut BTreeMap<_, usize>, pin| match held.get_mut(&pin) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = held.remove(&pin),
+        };
+        let pins = &mut self.catalog.write().pins;
+        for layer in self.layers.iter() {
+            release(&mut pins.held, (layer.branch, layer.until));
+        }
+        if let Some(save) = self.save {
+            release(&mut pins.held_saves, save);
         }
     }
 }
@@ -252,14 +280,23 @@ impl Database {
             .map_or(now, |doubt| doubt.expected.max(now))
     }
 
-    /// Fails with `ESTALE` if the moment has been thinned.
+    /// Fails with `ESTALE` if the moment, or the save, has been thinned.
     pub fn hold(&self, view: &View) -> Result<Hold> {
         let mut catalog = self.catalog.write();
-        if !catalog.is_kept(view) {
+        if !catalog.may_be_kept(view) {
             return Err(Errno::STALE.into());
         }
-        // The present needs no pin, and a writer elsewhere would not know of one.
-        let is_pinned = |layer: &&Layer| layer.until != NOW && !self.log().is_follower();
+        let top = view.top();
+        let is_follower = self.log().is_follower();
+        let save = view
+            .only
+            .filter(|_| !is_follower)
+            .map(|_| (top.branch, top.until));
+        // The present needs no pin, and a writer elsewhere would not know of one. A pin on the
+        // moment of a save would make that pass for a whole tree.
+        let is_pinned = |layer: &&Layer| {
+            layer.until != NOW && !is_follower && (save.is_none() || layer.until < top.until)
+        };
         let layers: Arc<[Layer]> = view.layers.iter().filter(is_pinned).copied().collect();
         for layer in layers.iter() {
             *catalog
@@ -268,10 +305,18 @@ impl Database {
                 .entry((layer.branch, layer.until))
                 .or_default() += 1;
         }
-        Ok(Hold {
+        if let Some(save) = save {
+            *catalog.pins.held_saves.entry(save).or_default() += 1;
+        }
+        drop(catalog);
+        let hold = Hold {
             catalog: self.catalog.clone(),
             layers,
-        })
+            save,
+        };
+        // A collection drops marks before it looks at the holds, so it meets one or the other.
+        view.require_marked()?;
+        Ok(hold)
     }
 
     /// A view that stays as it is. For the present, that is this instant with all that has been
@@ -299,10 +344,10 @@ impl Database {
     }
 
     pub fn require_kept(&self, view: &View) -> Result<()> {
-        if self.catalog().is_kept(view) {
-            Ok(())
-        } else {
-            Err(Errno::STALE.into())
+        if !self.catalog().may_be_kept(view) {
+            return Err(Errno::STALE.into());
         }
+
+        view.require_marked()
     }
 }

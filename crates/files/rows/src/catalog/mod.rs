@@ -6,7 +6,9 @@ mod bases;
 mod kept;
 mod names;
 mod policy;
+mod protection;
 mod roster;
+mod trash;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -25,9 +27,10 @@ use crate::{
 pub use bases::{Advance, Base, Bases, Pin};
 pub use kept::{Doubt, Hold, Kept, Pins, Point};
 pub use names::{BranchInfo, SnapshotInfo, normal_name};
-pub use policy::Policy;
-pub use policy::periods_ended;
+pub use policy::{Policy, periods_ended};
+pub use protection::{Alarm, Decoy, Protection};
 pub use roster::{Group, Roster, Share, User};
+pub use trash::{Authority, Discarded, HistoryOff, Retention, TrashId, Trashed};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum BranchState {
@@ -41,11 +44,16 @@ pub enum BranchState {
     Base {
         newest: Seq,
     },
+    /// It has no name and takes no change, and is otherwise kept as if it had one.
+    Trashed,
 }
 
 impl BranchRecord {
     pub fn is_live(&self) -> bool {
-        matches!(self.state, BranchState::Named(_) | BranchState::Draft)
+        matches!(
+            self.state,
+            BranchState::Named(_) | BranchState::Draft | BranchState::Trashed
+        )
     }
 }
 
@@ -61,11 +69,21 @@ pub struct BranchRecord {
     pub merged: BTreeMap<BranchId, (Seq, Seq)>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub branch: BranchId,
     pub seq: Seq,
     pub time: WallNanos,
+    /// Whether it has what lies where history is off. One that was made afterwards does not.
+    pub is_whole: bool,
+}
+
+impl Snapshot {
+    /// For one that annal makes by itself.
+    pub fn name_for(purpose: &str, time: WallNanos) -> String {
+        let time = jiff::Timestamp::from_nanosecond(time.into()).unwrap_or_default();
+        format!("{purpose}-{}", time.strftime("%Y%m%dT%H%M%SZ"))
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -86,8 +104,10 @@ pub struct Catalog {
     pub roster: Arc<Roster>,
     pub kept: Kept,
     pub bases: Bases,
+    pub trash: BTreeMap<TrashId, Trashed>,
+    pub protection: Protection,
     pub pins: Pins,
-    /// The moments of snapshots, which also have what lies where history is off.
+    /// The moments of the snapshots that also have what lies where history is off.
     whole: BTreeSet<(BranchId, Seq)>,
     pub off_globs: Vec<(Ino, Arc<Matcher>)>,
 }
@@ -123,14 +143,27 @@ impl Catalog {
         }
         for row in rows(Table::Snapshot) {
             let row = row?;
+            let snapshot = if is_format_1 {
+                format1::snapshot(&row.value)?
+            } else {
+                decode(&row.value)?
+            };
             snapshots.insert(
                 String::from_utf8_lossy(RowKey(row.key).name_after(0)).into(),
-                decode(&row.value)?,
+                snapshot,
             );
         }
+        let mut trash = BTreeMap::new();
+        for row in rows(Table::Trash) {
+            let row = row?;
+            trash.insert(TrashId(RowKey(row.key).number_at(0)), decode(&row.value)?);
+        }
         let single = |table| tables.present.get(&RowKey::new(table));
-        self.settings =
-            single(Table::Settings)?.map_or(Ok(Settings::default()), |row| decode(&row))?;
+        self.settings = match single(Table::Settings)? {
+            row if is_format_1 => format1::settings(row.as_deref())?,
+            Some(row) => decode(&row)?,
+            None => Settings::default(),
+        };
         self.roster = match single(Table::Team)? {
             Some(row) if is_format_1 => Arc::new(format1::roster(&row)?),
             Some(row) => decode(&row)?,
@@ -138,6 +171,12 @@ impl Catalog {
         };
         self.kept = single(Table::Kept)?.map_or(Ok(Kept::default()), |row| decode(&row))?;
         self.bases = single(Table::Bases)?.map_or(Ok(Bases::default()), |row| decode(&row))?;
+        self.protection =
+            single(Table::Protection)?.map_or(Ok(Protection::default()), |row| decode(&row))?;
+        if is_format_1 {
+            self.protection.saves_since = self.kept.horizon_time;
+        }
+        tables.set_forgotten_before(self.protection.forgotten_before);
         if branches
             .iter()
             .any(|(id, branch)| branch.parent.is_some_and(|(parent, _)| parent >= *id))
@@ -153,16 +192,27 @@ impl Catalog {
         }
         self.branches = branches;
         self.snapshots = snapshots;
+        self.trash = trash;
         self.derive();
         Ok(())
     }
 
     /// Works out what follows from the rows.
     fn derive(&mut self) {
-        self.whole = self
-            .snapshots
+        let trashed = self
+            .trash
             .values()
-            .map(|snapshot| (snapshot.branch, snapshot.seq))
+            .filter_map(|trashed| match &trashed.what {
+                Discarded::Snapshot(_, snapshot) => Some(snapshot),
+                _ => None,
+            });
+        let snapshots = self.snapshots.values().chain(trashed);
+        let pin = |snapshot: &Snapshot| (snapshot.branch, snapshot.seq);
+        let mut lasting: BTreeSet<Pin> = snapshots.clone().map(pin).collect();
+        lasting.extend(self.import_pins());
+        self.whole = snapshots
+            .filter(|snapshot| snapshot.is_whole)
+            .map(pin)
             .collect();
         let live = || self.branches.iter().filter(|(_, branch)| branch.is_live());
         // A merge's base matters only while two live branches have that branch's changes.
@@ -183,7 +233,7 @@ impl Catalog {
             bases.extend([advance.from, advance.to]);
         }
         self.add_forks(&mut bases);
-        let mut lasting = self.whole.clone();
+
         for base in &bases {
             lasting.extend([*base, self.rows_of_base(*base)]);
         }
@@ -249,6 +299,11 @@ impl Catalog {
         self.branches
             .get(&branch)
             .is_some_and(BranchRecord::is_live)
+    }
+
+    pub fn takes_changes(&self, branch: BranchId) -> bool {
+        let state = self.branches.get(&branch).map(|branch| &branch.state);
+        matches!(state, Some(BranchState::Named(_) | BranchState::Draft))
     }
 
     pub fn is_draft(&self, branch: BranchId) -> bool {
@@ -321,6 +376,7 @@ impl CatalogEdit<'_> {
         editing.catalog.derive();
         editing.drop_lapsed_bases();
         editing.drop_unused_bases();
+        editing.drop_lapsed_imports();
         Ok(result)
     }
 
@@ -418,22 +474,5 @@ impl Database {
     /// The limit on stored bytes.
     pub fn quota(&self) -> Option<u64> {
         self.catalog().settings.quota_bytes
-    }
-
-    pub fn set_policy(&self, policy: Policy) -> Result<()> {
-        self.change_settings(|settings| settings.policy = policy)
-    }
-
-    pub fn set_quota(&self, bytes: Option<u64>) -> Result<()> {
-        self.change_settings(|settings| settings.quota_bytes = bytes)
-    }
-
-    fn change_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
-        self.edit_catalog(|catalog| {
-            catalog.change_settings(change);
-            Ok(())
-        })?;
-        self.engine.renew_quota();
-        self.sync()
     }
 }

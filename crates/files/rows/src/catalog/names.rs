@@ -4,7 +4,9 @@ use annal_env::WallNanos;
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
 
-use super::{BranchRecord, BranchState, Catalog, CatalogEdit, Snapshot};
+use super::{
+    Authority, BranchRecord, BranchState, Catalog, CatalogEdit, Discarded, Snapshot, TrashId,
+};
 use crate::{BranchId, Database, MAIN, ROOT, Result, Seq, View, declined};
 
 const MAX_SNAPSHOTS: usize = 50_000;
@@ -55,7 +57,11 @@ impl CatalogEdit<'_> {
         times: (WallNanos, Option<WallNanos>),
     ) -> Result<BranchId> {
         let parent = from.top();
-        if self.branches.len() >= MAX_BRANCHES || self.layers(parent.branch).len() >= MAX_DEPTH {
+        let untrashed = self
+            .branches
+            .values()
+            .filter(|branch| branch.state != BranchState::Trashed);
+        if untrashed.count() >= MAX_BRANCHES || self.layers(parent.branch).len() >= MAX_DEPTH {
             let cause =
                 format!("a volume has at most {MAX_BRANCHES} branches, at most {MAX_DEPTH} deep");
             return Err(declined(cause, "merge and delete some, and run `annal gc`"));
@@ -99,6 +105,25 @@ impl CatalogEdit<'_> {
             }),
         );
         Ok(id)
+    }
+
+    /// Puts a snapshot or a branch back from the trash, under a name that is free.
+    pub fn restore_named(&mut self, id: TrashId, name: String) -> Result<()> {
+        self.require_free(&name)?;
+        match self.take_from_trash(id) {
+            Some(Discarded::Snapshot(_, snapshot)) => self.set_snapshot(name, Some(snapshot)),
+            Some(Discarded::Branch(_, branch)) => {
+                self.change_branch(branch, |branch| branch.state = BranchState::Named(name))
+            }
+            Some(_) => unreachable!("a number stands for one thing, and the caller has seen what"),
+            None => {
+                return Err(declined(
+                    "it has just expired",
+                    "`annal trash list` shows what is left",
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Notes that `target` has, from `at` on, all that `source` had at `until`.
@@ -190,48 +215,72 @@ impl Database {
                     branch: view.branch(),
                     seq,
                     time: self.env().wall(),
+                    is_whole: true,
                 }),
             );
             Ok(())
         })
     }
 
-    pub fn delete_snapshot(&self, name: &str) -> Result<()> {
-        self.edit_catalog(|catalog| {
+    pub fn delete_snapshot(&self, name: &str, authority: Authority) -> Result<Option<TrashId>> {
+        let expires = self.in_a_week();
+        let trashed = self.edit_catalog(|catalog| {
             let missing = || {
                 declined(
                     format!("there is no snapshot named {name:?}"),
                     "`annal snapshot list` shows the snapshots",
                 )
             };
-            catalog.snapshot_named(name).ok_or_else(missing)?;
+            let snapshot = catalog.snapshot_named(name).ok_or_else(missing)?;
+            let mut trashed = None;
+            if authority == Authority::Account {
+                catalog.require_room_in_trash()?;
+                trashed = Some(
+                    catalog.put_in_trash(Discarded::Snapshot(normal_name(name), snapshot), expires),
+                );
+            }
             catalog.set_snapshot(normal_name(name), None);
             catalog.note_garbage();
-            Ok(())
+            Ok(trashed)
         })?;
-
-        self.sync()
+        self.sync()?;
+        Ok(trashed)
     }
 
-    pub fn delete_branch(&self, name: &str) -> Result<()> {
+    pub fn delete_branch(&self, name: &str, authority: Authority) -> Result<Option<TrashId>> {
+        let in_a_week = self.in_a_week();
         let no_new_mount = self.watchers.lock();
-        self.edit_catalog(|catalog| match catalog.require_branch(name)? {
-            MAIN => Err(declined(
-                "the first branch cannot be deleted",
-                "restore it to what you want instead",
-            )),
-            id if no_new_mount.has_branch(id) => Err(declined(
-                format!("the branch {name:?} is in use"),
-                "unmount it first",
-            )),
-            id => {
-                catalog.delete_branch(id);
-                Ok(())
+        let trashed = self.edit_catalog(|catalog| {
+            let id = catalog.require_branch(name)?;
+            if id == MAIN {
+                return Err(declined(
+                    "the first branch cannot be deleted",
+                    "restore it to what you want instead",
+                ));
             }
+            if no_new_mount.has_branch(id) {
+                return Err(declined(
+                    format!("the branch {name:?} is in use"),
+                    "unmount it first",
+                ));
+            }
+            if authority == Authority::Passphrase {
+                catalog.delete_branch(id);
+                return Ok(None);
+            }
+            catalog.require_room_in_trash()?;
+            let expires = catalog.branches[&id]
+                .expires
+                .map_or(in_a_week, |own| own.min(in_a_week));
+            catalog.change_branch(id, |branch| branch.state = BranchState::Trashed);
+            Ok(Some(catalog.put_in_trash(
+                Discarded::Branch(normal_name(name), id),
+                expires,
+            )))
         })?;
         drop(no_new_mount);
-
-        self.sync()
+        self.sync()?;
+        Ok(trashed)
     }
 
     /// Deletes the branches that `is_over` picks, unless they are in use. Returns the names of
@@ -239,7 +288,11 @@ impl Database {
     pub fn end_branches(&self, is_over: impl Fn(&BranchRecord) -> bool) -> Result<Vec<String>> {
         let no_new_mount = self.watchers.lock();
         let due = |(id, branch): (&BranchId, &BranchRecord)| {
-            (branch.is_live() && is_over(branch) && !no_new_mount.has_branch(*id)).then_some(*id)
+            (branch.is_live()
+                && branch.state != BranchState::Trashed
+                && is_over(branch)
+                && !no_new_mount.has_branch(*id))
+            .then_some(*id)
         };
         let over: Vec<BranchId> = self.catalog().branches.iter().filter_map(due).collect();
         if over.is_empty() {

@@ -124,6 +124,10 @@ impl Tools<'_> {
         if !(Seq(2)..=branch.until()).contains(&seq) {
             return Err(unknown());
         }
+        // A version that has been erased would pass for a file that the change added.
+        if seq <= self.db().tables.forgotten_before() {
+            return Err(thinned());
+        }
         // A token acts as its issuer, whose earlier changes it must not be able to reverse and so
         // read.
         if caller

@@ -28,6 +28,9 @@ impl S3Address {
                  profile",
             ));
         }
+        if url.fragment().is_some() {
+            return Err(invalid("a # in it must be written %23"));
+        }
         let bucket = url
             .host_str()
             .filter(|bucket| !bucket.is_empty())

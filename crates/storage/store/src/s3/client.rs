@@ -1,5 +1,9 @@
 //! A bucket as it is reached with the keys of the moment, and calls that outlast passing trouble.
 
+use bytes::Bytes;
+use object_store::aws::{AwsAuthorizer, AwsCredential};
+use object_store::client::HttpRequest;
+use reqwest::header::HeaderMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
@@ -49,6 +53,9 @@ pub(super) struct Client {
 struct Server {
     builder: AmazonS3Builder,
     sources: Sources,
+    /// For the requests that the library does not make.
+    transport: Transport,
+    bucket_url: String,
 }
 
 /// A server and one set of keys.
@@ -77,22 +84,62 @@ impl Client {
         &self,
         request: impl AsyncFn(&AmazonS3) -> object_store::Result<T>,
     ) -> Result<T> {
-        let mut attempts = Attempts::default();
-        let mut has_tried_other_keys = false;
-        loop {
-            let session = self.session()?;
-            let has_checksum = self.wants_checksums.load(Ordering::Relaxed);
+        self.persist(async |session, has_checksum| {
             let bucket = if has_checksum {
                 &session.with_checksums
             } else {
                 &session.plain
             };
-            let mut refusal = match RUNTIME.block_on(request(bucket)) {
+            request(bucket)
+                .await
+                .map_err(|error| Refusal::within(&error))
+        })
+    }
+
+    /// The same, for a request that the library has no call for. `build` gets the bucket's URL.
+    pub fn send(&self, build: impl Fn(&str) -> Result<HttpRequest>) -> Result<(HeaderMap, Bytes)> {
+        self.persist(async |session, _| {
+            let server = &session.server;
+            let mut request = build(&server.bucket_url).map_err(Refusal::lasting)?;
+            let keys = AwsCredential {
+                key_id: session.keys.access_key_id().into(),
+                secret_key: session.keys.secret_access_key().into(),
+                token: session.keys.session_token().map(Into::into),
+            };
+            let signer =
+                AwsAuthorizer::new(&keys, "s3", &server.sources.region).with_sign_payload(false);
+            signer
+                .try_authorize(&mut request, None)
+                .map_err(|error| Refusal::within(&error))?;
+            let (head, body) = server
+                .transport
+                .exchange_unless_silent(request)
+                .await?
+                .into_parts();
+            let body = body
+                .bytes()
+                .await
+                .map_err(|error| Refusal::new(error.to_string(), Remedy::None))?;
+            Ok((head.headers, body))
+        })
+    }
+
+    /// `request` is told whether the bucket wants checksums.
+    fn persist<T>(
+        &self,
+        request: impl AsyncFn(&Session, bool) -> std::result::Result<T, Refusal>,
+    ) -> Result<T> {
+        let mut attempts = Attempts::default();
+        let mut has_tried_other_keys = false;
+        loop {
+            let session = self.session()?;
+            let has_checksum = self.wants_checksums.load(Ordering::Relaxed);
+            let mut refusal = match RUNTIME.block_on(request(&session, has_checksum)) {
                 Ok(answer) => {
                     self.outage.end();
                     return Ok(answer);
                 }
-                Err(error) => Refusal::within(&error),
+                Err(refusal) => refusal,
             };
             match refusal.remedy {
                 Remedy::None if refusal.is_an_answer() => self.outage.end(),
@@ -212,10 +259,11 @@ impl Server {
         };
         let remote = http::client(&authorities)?;
         let direct = http::direct_client(&authorities)?;
+        let transport = Transport::new(remote.clone());
         let mut builder = AmazonS3Builder::new()
             .with_bucket_name(&address.bucket)
             .with_region(&region)
-            .with_http_connector(Transport::new(remote.clone()))
+            .with_http_connector(transport.clone())
             .with_retry(RetryConfig {
                 max_retries: 0,
                 ..RetryConfig::default()
@@ -224,11 +272,15 @@ impl Server {
             // the speed.
             .with_unsigned_payload(true)
             .with_disable_bulk_delete(true);
+        let mut server_url = format!("https://s3.{region}.amazonaws.com");
         if let Some(endpoint) = endpoint {
-            builder = builder.with_endpoint(endpoint.as_str().trim_end_matches('/'));
+            server_url = endpoint.as_str().trim_end_matches('/').to_owned();
+            builder = builder.with_endpoint(&server_url);
         }
         Ok(Self {
             builder,
+            transport,
+            bucket_url: format!("{server_url}/{}", address.bucket),
             sources: Sources {
                 remote,
                 direct,

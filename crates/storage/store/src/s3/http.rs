@@ -94,7 +94,7 @@ impl Transport {
         }
     }
 
-    async fn exchange_unless_silent(
+    pub async fn exchange_unless_silent(
         &self,
         request: HttpRequest,
     ) -> std::result::Result<HttpResponse, Refusal> {

@@ -12,6 +12,7 @@ mod http;
 mod outage;
 mod profile;
 mod refusal;
+mod versions;
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -23,6 +24,7 @@ use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
 
+use crate::cache::{Origin, read_through};
 use crate::{Cache, Contents, Error, Listed, Lock, Reading, Result, Space, Store};
 
 pub use address::S3Address;
@@ -93,13 +95,6 @@ impl S3 {
         Ok(())
     }
 
-    /// Shorter than asked if the object ends in the range.
-    pub(crate) fn get_range(&self, name: &str, range: Range<u64>) -> Result<Bytes> {
-        let path = self.path(name)?;
-        self.client()?
-            .call(async |bucket| bucket.get_range(&path, range.clone()).await)
-    }
-
     /// The objects below `folder`, in whole pages until there are `enough`. A page that fails is
     /// asked for again alone.
     fn objects_in(&self, folder: &Path, enough: usize) -> Result<Vec<ObjectMeta>> {
@@ -133,6 +128,18 @@ fn marks_folder(object: &ObjectMeta, folder: &Path) -> bool {
         .filename()
         .is_some_and(|name| PLACEHOLDERS.contains(&name));
     object.size == 0 && (object.location == *folder || is_placeholder)
+}
+
+impl Origin for S3 {
+    fn cache_name(&self) -> &str {
+        &self.location
+    }
+
+    fn get_range(&self, name: &str, range: Range<u64>) -> Result<Bytes> {
+        let path = self.path(name)?;
+        self.client()?
+            .call(async |bucket| bucket.get_range(&path, range.clone()).await)
+    }
 }
 
 impl Store for S3 {
@@ -178,31 +185,8 @@ impl Store for S3 {
     }
 
     fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8], how: Reading) -> Result<()> {
-        // Runs have a mirror of their own.
-        match (
-            self.cache
-                .as_ref()
-                .zip(self.this.upgrade())
-                .filter(|_| name.starts_with("pack/")),
-            how,
-        ) {
-            (None, Reading::IfReady) => return Err(Error::NotFound),
-            (Some((cache, this)), Reading::Cached | Reading::IfReady) => {
-                return cache.read(&this, name, offset, buffer, how == Reading::Cached);
-            }
-            _ => {}
-        }
-        let bytes = if buffer.is_empty() {
-            Bytes::new()
-        } else {
-            self.get_range(name, offset..offset + buffer.len() as u64)?
-        };
-        if bytes.len() == buffer.len() {
-            let _: () = buffer.copy_from_slice(&bytes);
-            Ok(())
-        } else {
-            Err(Error::Short)
-        }
+        let this = self.this.upgrade().expect("it is only ever in an Arc");
+        read_through(self.cache.as_ref(), this, name, (offset, buffer), how)
     }
 
     fn distrust(&self, name: &str) {

@@ -153,6 +153,13 @@ impl Refusal {
         };
         match (status.as_u16(), code.as_str()) {
             (_, "NoSuchBucket") => Self::new("the bucket does not exist", Remedy::None),
+            (_, "ObjectLockConfigurationNotFoundError") => Self::lasting(Error::CannotLock),
+            (_, "NoSuchObjectLockConfiguration") => Self::lasting(Error::NotFound),
+            (400 | 403, _)
+                if mentions("worm protected") || mentions("protected by object lock") =>
+            {
+                Self::new(said, Remedy::None)
+            }
             (404, _) if purpose == Purpose::Access => Self::lasting(Error::NotFound),
             (416, _) | (_, "InvalidRange") => Self::lasting(Error::Short),
             (304 | 412, _) | (_, "FileAlreadyExists") if purpose == Purpose::Create => {

@@ -1,6 +1,7 @@
 //! Branches, snapshots, restores, diffs and merges agree with the model, while retention thins
 //! around them.
 
+use annal_volume::Authority;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ pub fn studio(seed: u64) -> Studio {
         .volume
         .writer()
         .unwrap()
-        .set_policy("all:30m,hourly:5h".parse().unwrap())
+        .set_policy("all:30m,hourly:5h".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     Studio::new(&world, &process.volume)
 }
@@ -158,7 +159,7 @@ fn branches_snapshots_and_restores_agree_with_the_model() {
                         .volume
                         .writer()
                         .unwrap()
-                        .delete_snapshot(&snapshot)
+                        .delete_snapshot(&snapshot, Authority::Passphrase)
                         .unwrap();
                 }
                 (5, Some(snapshot)) => {
@@ -381,7 +382,7 @@ fn a_deleted_branch_stays_gone() {
         .volume
         .writer()
         .unwrap()
-        .delete_branch(&branch)
+        .delete_branch(&branch, Authority::Passphrase)
         .unwrap();
     studio
         .volume

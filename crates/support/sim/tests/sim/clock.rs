@@ -1,5 +1,6 @@
 //! Sequence numbers order, and clock times only name.
 
+use annal_volume::Authority;
 use std::time::Duration;
 
 use annal_sim::World;
@@ -49,7 +50,7 @@ fn a_wrong_clock_expires_nothing() {
             .volume
             .writer()
             .unwrap()
-            .set_policy("all:1d".parse().unwrap())
+            .set_policy("all:1d".parse().unwrap(), Authority::Passphrase)
             .unwrap();
         let save = |process: &mut annal_sim::Process, text: &str| {
             process.driver.save("/f", text.as_bytes()).unwrap();
@@ -107,7 +108,7 @@ fn a_volume_that_was_made_in_the_future_expires_its_past_once_that_is_put_right(
         .volume
         .writer()
         .unwrap()
-        .set_policy("all:1h".parse().unwrap())
+        .set_policy("all:1h".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     let mut save = |text: &[u8]| {
         process.driver.save("/f", text).unwrap();
@@ -160,7 +161,7 @@ fn world_that_keeps(policy: &str) -> World {
         .volume
         .writer()
         .unwrap()
-        .set_policy(policy.parse().unwrap())
+        .set_policy(policy.parse().unwrap(), Authority::Passphrase)
         .unwrap();
     process
         .driver

@@ -1,5 +1,7 @@
 //! The past goes only by the policy or by a command, whatever fails or is written meanwhile.
 
+use annal_volume::Authority;
+use annal_volume::Forgetting;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +19,7 @@ fn busy_studio(world: &World) -> (Studio, Arc<annal_sim::Life>) {
         .volume
         .writer()
         .unwrap()
-        .set_policy("all:1s".parse().unwrap())
+        .set_policy("all:1s".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     let mut studio = Studio::new(world, &process.volume);
     for _ in 0..6 {
@@ -33,7 +35,7 @@ fn busy_studio(world: &World) -> (Studio, Arc<annal_sim::Life>) {
                     .volume
                     .writer()
                     .unwrap()
-                    .delete_snapshot(&name)
+                    .delete_snapshot(&name, Authority::Passphrase)
                     .unwrap();
             }
             _ => studio.volume.sync().unwrap(),
@@ -180,7 +182,7 @@ fn names_that_are_long_gone_do_not_hold_up_a_collection_and_all_get_their_turn()
     volume
         .writer()
         .unwrap()
-        .set_policy("all:1s".parse().unwrap())
+        .set_policy("all:1s".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     for path in (0..NAMES).map(|number| format!("/{number}")) {
         driver
@@ -195,7 +197,7 @@ fn names_that_are_long_gone_do_not_hold_up_a_collection_and_all_get_their_turn()
     volume
         .writer()
         .unwrap()
-        .set_policy("all:1d".parse().unwrap())
+        .set_policy("all:1d".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     for number in 0..SAVES {
         driver
@@ -206,7 +208,7 @@ fn names_that_are_long_gone_do_not_hold_up_a_collection_and_all_get_their_turn()
     volume
         .writer()
         .unwrap()
-        .set_policy("all:1s".parse().unwrap())
+        .set_policy("all:1s".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     let busy: Vec<u64> = (0..16)
         .map(|_| routine_steps(&world, &volume, true))
@@ -243,7 +245,7 @@ fn a_temporary_takes_no_thinned_versions_along() {
         volume
             .writer()
             .unwrap()
-            .set_policy("all:1s".parse().unwrap())
+            .set_policy("all:1s".parse().unwrap(), Authority::Passphrase)
             .unwrap();
         for _ in 1..saves {
             driver.save("/tmp", b"first").unwrap();
@@ -334,9 +336,12 @@ fn forgetting_takes_the_path_and_nothing_else() {
         let before = trees(&studio);
         let erase = |studio: &Studio| {
             let driver = &studio.branches["main"].driver;
-            driver
-                .files
-                .erase(&driver.caller, b"/secret", keeps_present, &mut |_, _| {})
+            driver.files.erase(
+                &driver.caller,
+                b"/secret",
+                &forgetting(keeps_present),
+                &mut |_, _| {},
+            )
         };
         studio.volume.sync().unwrap();
         let failures = world.rng.pick(&[0, 0, 10]);
@@ -405,6 +410,7 @@ fn a_folder_without_history_keeps_only_snapshots() {
                         folder.as_bytes(),
                         choice > 0,
                         None,
+                        Authority::Passphrase,
                     )
                 }
                 3 => _ = studio.snapshot("main"),
@@ -453,7 +459,7 @@ fn forgetting_anything_leaves_every_tree_sound() {
         let Ok(done) = driver.files.erase(
             &driver.caller,
             path.as_bytes(),
-            keeps_present,
+            &forgetting(keeps_present),
             &mut |_, _| {},
         ) else {
             return;
@@ -490,24 +496,25 @@ fn retention_goes_on_while_a_forget_waits_for_a_copy() {
         .volume
         .writer()
         .unwrap()
-        .change_stores(copy, &mut |_, _| {})
+        .change_stores(copy, Authority::Passphrase, &mut |_, _| {})
         .unwrap();
     process
         .volume
         .writer()
         .unwrap()
-        .set_policy("all:1h".parse().unwrap())
+        .set_policy("all:1h".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     for (path, text) in [("/secret", b"0"), ("/f", b"1"), ("/f", b"2")] {
         process.driver.save(path, text).unwrap();
         world.idle(&process, 1);
     }
     process.life.cut_off(vec![world.disks[1].clone()]);
-    let forgotten =
-        process
-            .driver
-            .files
-            .erase(&process.driver.caller, b"/secret", false, &mut |_, _| {});
+    let forgotten = process.driver.files.erase(
+        &process.driver.caller,
+        b"/secret",
+        &Forgetting::Everything,
+        &mut |_, _| {},
+    );
     assert!(forgotten.unwrap().unfinished.is_some());
     for _ in 0..30 {
         world.advance(Duration::from_secs(300));
@@ -542,10 +549,12 @@ fn a_forget_that_is_tried_again_after_a_failure_leaves_no_pack_behind() {
             .life
             .interrupt_after(seed * 2, move || life.cut_off(disks));
         let forget = || {
-            process
-                .driver
-                .files
-                .erase(&process.driver.caller, b"/secret", false, &mut |_, _| {})
+            process.driver.files.erase(
+                &process.driver.caller,
+                b"/secret",
+                &Forgetting::Everything,
+                &mut |_, _| {},
+            )
         };
         let _it_may_fail = forget();
         process.life.interrupt_after(0, || ());
@@ -602,7 +611,12 @@ fn forgetting_the_past_beside_a_writer_leaves_only_versions_that_were_written() 
     process
         .driver
         .files
-        .erase(&process.driver.caller, b"/db", true, &mut |_, _| {})
+        .erase(
+            &process.driver.caller,
+            b"/db",
+            &Forgetting::Past,
+            &mut |_, _| {},
+        )
         .unwrap();
     let sevens = |version: &String| {
         process
@@ -623,4 +637,12 @@ fn forgetting_the_past_beside_a_writer_leaves_only_versions_that_were_written() 
             .collect::<Vec<_>>(),
         [59_998]
     );
+}
+
+fn forgetting(keeps_present: bool) -> Forgetting {
+    if keeps_present {
+        Forgetting::Past
+    } else {
+        Forgetting::Everything
+    }
 }

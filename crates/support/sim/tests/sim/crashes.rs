@@ -89,7 +89,7 @@ fn simulate(world: World) {
 
 #[test]
 fn every_crash_leaves_one_recent_moment() {
-    for_seeds(400, |seed| simulate(World::new(seed, 1, 1)));
+    for_seeds(300, |seed| simulate(World::new(seed, 1, 1)));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tables that are too large for one run, or for one scan.
 
+use annal_volume::Authority;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -73,7 +74,7 @@ fn a_collection_meets_every_row_of_a_long_table_and_those_beyond_the_events() {
     volume
         .writer()
         .unwrap()
-        .set_policy("all:1s".parse().unwrap())
+        .set_policy("all:1s".parse().unwrap(), Authority::Passphrase)
         .unwrap();
     let content = |number: usize| format!("{number:>300}").into_bytes();
     for number in 0..9000 {

@@ -1,12 +1,15 @@
 //! The real code on a simulated machine. These are modules of one program, which links once.
 
 mod access;
+mod alarm;
 mod branches;
+mod budget;
 mod caches;
 mod clock;
 mod collection;
 mod crashes;
 mod index;
+mod locks;
 mod merges;
 mod migration;
 mod model;
@@ -14,3 +17,4 @@ mod network;
 
 mod search;
 mod stores;
+mod trash;

@@ -1,6 +1,7 @@
 //! Merges of a part, undos, and merges after a `forget`, against the textbook merge with a base
 //! that the test keeps.
 
+use annal_volume::Forgetting;
 use std::time::Duration;
 
 use annal_sim::{Driver, Op, Studio, for_seeds};
@@ -184,7 +185,7 @@ fn forgetting_the_past_changes_no_later_merge_but_for_a_conflict() {
             let top = rng.pick(&["", "/a", "/b"]);
             if top.is_empty() || base.contains_key(top) {
                 files
-                    .erase(caller, top.as_bytes(), true, &mut |_, _| {})
+                    .erase(caller, top.as_bytes(), &Forgetting::Past, &mut |_, _| {})
                     .unwrap();
             }
         }

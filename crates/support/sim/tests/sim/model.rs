@@ -1,5 +1,6 @@
 //! Generated operations give the same results, trees, past trees and versions as the model.
 
+use annal_volume::Authority;
 use std::time::Duration;
 
 use annal_fs::Kind;
@@ -19,12 +20,20 @@ fn agrees_with_the_model() {
             Script::new(rng)
         };
         let thins = seed % 2 == 1;
+        // In one of these the moments expire, and in the other the budget takes them.
+        let keeps_saves = thins && seed % 8 > 3 && seed % 25 != 0;
+        let has_budget = keeps_saves && seed % 8 == 7;
+        let policy = match (keeps_saves, has_budget) {
+            (false, _) => "all:4s",
+            (true, false) => "all:4s,saves:1y",
+            (true, true) => "all:2d,saves:1y,budget:6MiB",
+        };
         if thins {
             process
                 .volume
                 .writer()
                 .unwrap()
-                .set_policy("all:4s".parse().unwrap())
+                .set_policy(policy.parse().unwrap(), Authority::Passphrase)
                 .unwrap();
         }
         for _ in 0..250 {
@@ -62,8 +71,11 @@ fn agrees_with_the_model() {
         }
         process.volume.close().unwrap();
         model.close_all();
-        let process = world.mount();
+        let mut process = world.mount();
         assert_eq!(process.driver.tree(""), Ok(model.tree()));
+        if has_budget {
+            flood(&mut process, &world);
+        }
         if thins {
             world.idle(&process, 70);
         }
@@ -81,7 +93,10 @@ fn agrees_with_the_model() {
                 .unwrap()
                 .collect(&mut |_, _| {})
                 .unwrap();
-            check_numbers(&process.driver, &model);
+            check_numbers(&process.driver, &model, keeps_saves);
+            let history_bytes = process.volume.space_use().unwrap().total.history;
+            assert!(!has_budget || history_bytes < 7 << 20, "{history_bytes}");
+            assert!(process.volume.outlook().moments_since.is_some());
         } else {
             check_versions(&process.driver, &model);
         }
@@ -126,7 +141,7 @@ fn check_versions(driver: &Driver, model: &Model) {
 }
 
 /// What is left after thinning has the numbers that it always had, and includes the present.
-fn check_numbers(driver: &Driver, model: &Model) {
+fn check_numbers(driver: &Driver, model: &Model, keeps_saves: bool) {
     for (path, expected) in &model.versions() {
         let listed = driver
             .files
@@ -143,6 +158,12 @@ fn check_numbers(driver: &Driver, model: &Model) {
                 "{path}: {version:?}"
             );
         }
+        for number in model.saves(path).into_iter().filter(|_| keeps_saves) {
+            assert!(
+                listed.iter().any(|version| version.number == number),
+                "{path} lacks v{number}"
+            );
+        }
         if model.tree().contains_key(path) {
             assert_eq!(
                 listed.last().map(|last| last.number as usize),
@@ -150,5 +171,20 @@ fn check_numbers(driver: &Driver, model: &Model) {
                 "{path}"
             );
         }
+    }
+}
+
+/// Writes twice the budget over one file, in the folder that trees leave out.
+fn flood(process: &mut annal_sim::Process, world: &World) {
+    process
+        .driver
+        .apply(&annal_sim::Op::Mkdir("/ballast".into()))
+        .unwrap();
+    for _ in 0..12 {
+        let size = world.rng.pick(&[1_000_000, 1_100_000]);
+        process
+            .driver
+            .save("/ballast/flood", &world.rng.noise(size))
+            .unwrap();
     }
 }

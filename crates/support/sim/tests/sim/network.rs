@@ -1,5 +1,6 @@
 //! Several clients of one server, through delays, cuts, lapsed leases and crashes.
 
+use annal_volume::Authority;
 use std::time::Duration;
 
 use annal_client::Remote;
@@ -675,7 +676,12 @@ fn changes_that_find_the_volume_full_wait_without_holding_up_the_mount() {
         let mut laptop = network.join(true, Line::default());
         let set_quota = |bytes| {
             network
-                .at_server(|volume, _| volume.writer().unwrap().set_quota(bytes))
+                .at_server(|volume, _| {
+                    volume
+                        .writer()
+                        .unwrap()
+                        .set_quota(bytes, Authority::Passphrase)
+                })
                 .unwrap()
         };
         laptop

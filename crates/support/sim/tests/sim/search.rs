@@ -1,5 +1,6 @@
 //! What a search goes through, and what a watcher is told, against the model.
 
+use annal_volume::Authority;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -66,7 +67,7 @@ fn a_search_meets_each_name_and_each_version() {
                 .volume
                 .writer()
                 .unwrap()
-                .set_policy("all:4s".parse().unwrap())
+                .set_policy("all:4s".parse().unwrap(), Authority::Passphrase)
                 .unwrap();
             world.idle(&process, 70);
             process

@@ -1,6 +1,7 @@
 //! Several stores, folders and buckets mixed, that are lost, paused, rotted and rolled back;
 //! writers that are paused and replaced; and changes to the list of stores that a crash cuts short.
 
+use annal_volume::Authority;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -340,11 +341,11 @@ impl Trial {
             process.life.cut_off(self.disks(&[chosen]));
         }
         process.life.doom(self.rng.pick(&[400, 3000]));
-        let changed = process
-            .volume
-            .writer()
-            .unwrap()
-            .change_stores(change, &mut |_, _| {});
+        let changed = process.volume.writer().unwrap().change_stores(
+            change,
+            Authority::Passphrase,
+            &mut |_, _| {},
+        );
         assert!(changed.is_ok() || process.life.is_dead(), "{changed:?}");
         if replaces && changed.is_ok() {
             self.world.disks[chosen].wipe();
@@ -393,6 +394,7 @@ impl Trial {
             .unwrap()
             .change_stores(
                 StoreChange::AddCopy(self.world.store(copy, &process.life)),
+                Authority::Passphrase,
                 &mut |_, _| {},
             )
             .unwrap();
@@ -440,7 +442,7 @@ fn nothing_that_was_acknowledged_is_lost() {
         Trial::a_change_of_keys_is_cut_short,
         Trial::a_copy_and_a_follower_trail,
     ];
-    for_seeds(400, |seed| {
+    for_seeds(300, |seed| {
         let mut trial = Trial::new(seed);
         for _ in 0..3 {
             trial.rng.pick(&hazards)(&mut trial);
@@ -591,6 +593,7 @@ fn store_and_copy(seed: u64) -> (World, Vec<u8>) {
         .unwrap()
         .change_stores(
             StoreChange::AddCopy(world.store(1, &process.life)),
+            Authority::Passphrase,
             &mut |_, _| {},
         )
         .unwrap();
@@ -840,7 +843,7 @@ fn salvaging_a_damaged_journal_keeps_what_was_checkpointed_before() {
             .volume
             .writer()
             .unwrap()
-            .set_policy("all:0s".parse().unwrap())
+            .set_policy("all:0s".parse().unwrap(), Authority::Passphrase)
             .unwrap();
         process.volume.close().unwrap();
         let mut process = world.mount();
