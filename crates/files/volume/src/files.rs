@@ -547,7 +547,8 @@ impl FileSystem for Files {
 
     fn sync(&self) -> Result<()> {
         self.traced(Call::on("sync", NodeId::ROOT), || {
-            Ok(self.volume().sync()?)
+            let volume = self.volume();
+            Ok(volume.db.engine.content.for_a_program(|| volume.sync())?)
         })
     }
 

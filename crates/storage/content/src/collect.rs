@@ -112,7 +112,7 @@ impl Content {
                     .filter(|frames| listed.open(&pack.1, frames, 0, &mut coded))
                     .ok_or_else(damaged)?;
                 self.log.env().rest();
-                self.wait_for_room()?;
+                self.wait_for_room(crate::pace::BULK_BYTES)?;
                 self.pack_chunk(name, listed.coding, &coded);
             }
         }

@@ -1,5 +1,6 @@
 //! Taking bytes in: the queue of jobs that chunk them, and the bound on the memory that they hold.
 
+use crate::pace::Pace;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
@@ -35,13 +36,13 @@ impl Frontier {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Intake {
     queue: VecDeque<Job>,
     queued_bytes: usize,
     /// Jobs are numbered in the order that they start.
     started: u64,
     running: BTreeSet<u64>,
+    running_bytes: usize,
     workers: usize,
     /// In tails and pieces.
     held_bytes: usize,
@@ -49,9 +50,37 @@ pub(crate) struct Intake {
     pub closed_bytes: usize,
     /// Why the last pack could not be written.
     pub failure: Option<annal_log::Error>,
+    /// How many packs have a worker that stores them.
+    pub sending: usize,
+    pub pace: Pace,
 }
 
 impl Intake {
+    pub fn new(pace: Pace) -> Self {
+        Self {
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            started: 0,
+            running: BTreeSet::new(),
+            running_bytes: 0,
+            workers: 0,
+            held_bytes: 0,
+            closed_bytes: 0,
+            failure: None,
+            sending: 0,
+            pace,
+        }
+    }
+
+    /// Whether a write of this size should wait for the stores to catch up.
+    fn is_ahead(&self, write_bytes: usize) -> bool {
+        let backlog_bytes = self.queued_bytes + self.running_bytes + self.closed_bytes;
+        // A closed pack without a worker waits for the next flush, which may be far off.
+        let is_moving = self.sending > 0 || !self.running.is_empty() || !self.queue.is_empty();
+        // While the stores fail, changes are kept for as long as there is memory.
+        is_moving && self.failure.is_none() && backlog_bytes > self.pace.backlog_bytes(write_bytes)
+    }
+
     /// Call it with the stream's shard locked, so that its jobs are queued in order.
     fn submit(&mut self, job: Job) {
         if !job.piece.bytes.is_empty() {
@@ -193,10 +222,12 @@ impl Content {
             || intake.held_bytes + intake.closed_bytes > self.budget.writing_bytes
     }
 
-    /// Waits until the budget has room. Fails if it has none because the stores are failing.
-    pub fn wait_for_room(self: &Arc<Self>) -> Result<()> {
+    /// Waits until memory has room for a write, and the stores are not far behind. Fails if there
+    /// is no room because the stores are failing.
+    pub fn wait_for_room(self: &Arc<Self>, write_bytes: usize) -> Result<()> {
         let mut intake = self.intake.lock();
-        while self.is_congested(&intake) {
+        intake.pace.note_write(write_bytes, self.log.env());
+        while self.is_congested(&intake) || intake.is_ahead(write_bytes) {
             // More jobs than cores would only take memory.
             if !intake.queue.is_empty() && intake.running.len() <= self.max_workers {
                 self.run_next(&mut intake);
@@ -210,6 +241,15 @@ impl Content {
             }
         }
         Ok(())
+    }
+
+    /// Runs a sync that a program waits for. A copy that goes on meanwhile is held closer to the
+    /// stores.
+    pub fn for_a_program<T>(&self, sync: impl FnOnce() -> T) -> T {
+        self.intake.lock().pace.syncing += 1;
+        let result = sync();
+        self.intake.lock().pace.syncing -= 1;
+        result
     }
 
     fn wake_worker(self: &Arc<Self>, mut intake: MutexGuard<Intake>) {
@@ -236,6 +276,8 @@ impl Content {
         intake.started += 1;
         intake.queued_bytes -= job.piece.bytes.len() + JOB_BYTES;
         intake.running.insert(number);
+        let job_bytes = job.piece.bytes.len();
+        intake.running_bytes += job_bytes;
         let freed_bytes = MutexGuard::unlocked(intake, || {
             self.run(&job);
             let mut freed_bytes = 0;
@@ -251,6 +293,7 @@ impl Content {
         });
         intake.held_bytes -= freed_bytes;
         intake.running.remove(&number);
+        intake.running_bytes -= job_bytes;
         self.progress.notify_all();
     }
 }

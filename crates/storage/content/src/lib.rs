@@ -10,6 +10,7 @@ mod chunker;
 mod collect;
 mod intake;
 mod marks;
+mod pace;
 mod pack;
 mod packer;
 mod read;
@@ -45,6 +46,7 @@ pub struct Tables {
 /// How much memory content may take.
 #[derive(Clone, Copy)]
 pub struct Budget {
+    /// Packs for slow stores are smaller.
     pub pack_bytes: usize,
     /// For bytes on their way to the stores, apart from the open pack.
     pub writing_bytes: usize,
@@ -87,7 +89,7 @@ impl Content {
             max_workers: std::thread::available_parallelism().map_or(1, usize::from),
             stream_count: Mutex::default(),
             streams: streams::Streams::default(),
-            intake: Mutex::default(),
+            intake: Mutex::new(intake::Intake::new(pace::Pace::new(log.is_local()))),
             progress: Condvar::new(),
             packer: Mutex::default(),
             pack_written: Condvar::new(),

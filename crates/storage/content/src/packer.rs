@@ -17,9 +17,6 @@ use crate::pack::{self, Listing};
 use crate::rows::{ChunkName, Coding, PackId, PackRow, Place, TOTAL_KEY};
 use crate::{Content, Ticket};
 
-/// More than this is cheaper to write once, as a small pack, than twice.
-const MAX_INLINED_BYTES: usize = 4 << 20;
-
 #[derive(Default)]
 pub(crate) struct Packer {
     pack_count: u32,
@@ -124,15 +121,25 @@ impl Content {
         place.seal(&open.segment, coded, &mut open.bytes);
         open.listing.push((name, place));
         self.tables.places.put(&name, Some(encode(&place).into()));
-        if open.bytes.len() + open.listing.len() * size_of::<(ChunkName, Place)>()
-            >= self.budget.pack_bytes
-        {
+        let pack_bytes = open.bytes.len() + open.listing.len() * size_of::<(ChunkName, Place)>();
+        let full_bytes = self.intake.lock().pace.pack_bytes();
+        if pack_bytes >= full_bytes.min(self.budget.pack_bytes) {
             let id = self.close_open(packer).expect("it is open");
-            let content = self.clone();
             drop(guard);
-            // A failure is kept in the intake, and the next flush tries again.
-            self.log.env().spawn(move || _ = content.write_pack(id));
+            self.send_pack(id);
         }
+    }
+
+    /// Stores a closed pack in the background.
+    fn send_pack(self: &Arc<Self>, id: PackId) {
+        self.intake.lock().sending += 1;
+        let content = self.clone();
+        self.log.env().spawn(move || {
+            // A failure is kept in the intake, and the next flush tries again.
+            let _ = content.write_pack(id);
+            content.intake.lock().sending -= 1;
+            content.progress.notify_all();
+        });
     }
 
     fn close_open(&self, packer: &mut Packer) -> Option<PackId> {
@@ -177,6 +184,7 @@ impl Content {
         let chunks = pack.chunks;
         drop(packer);
 
+        let start = self.intake.lock().pace.start(self.log.env().steady());
         let spread = self.log.put_object(Shelf::Pack, &bytes); // A crash here leaves a pack that nothing names.
 
         let mut packer = self.packer.lock();
@@ -197,6 +205,9 @@ impl Content {
             Ok(()) => {
                 packer.closed.remove(&id);
                 intake.closed_bytes -= bytes.len();
+                intake
+                    .pace
+                    .finish(start, bytes.len(), self.log.env().steady());
                 if let Ok(buffer) = bytes.try_into_mut() {
                     self.spare_packs.give(buffer.into());
                 }
@@ -304,8 +315,9 @@ impl Content {
         let mut packer = self.packer.lock();
         let places = self.tables.places.cut(freeze);
         let mut inlined = Vec::new();
+        let most_inlined = self.intake.lock().pace.inlined_bytes();
         match &mut packer.open {
-            Some(open) if !freeze && open.bytes.len() - open.journaled.0 <= MAX_INLINED_BYTES => {
+            Some(open) if !freeze && open.bytes.len() - open.journaled.0 <= most_inlined => {
                 let (offset, entry) =
                     std::mem::replace(&mut open.journaled, (open.bytes.len(), open.listing.len()));
                 if offset < open.bytes.len() {

@@ -93,7 +93,7 @@ impl<L: Ledger> Engine<L> {
             Need::Nothing => return Ok(()),
             Need::Rows => TRANSACTION_BYTES,
             Need::Content(bytes) => {
-                self.content.wait_for_room()?;
+                self.content.wait_for_room(bytes)?;
                 TRANSACTION_BYTES + bytes as u64
             }
         };

@@ -12,7 +12,8 @@ use crate::{Engine, Ledger, Need, Object, Progress, Refusal};
 
 /// Each flush leaves a small pack at worst. Once there are this many, they are worth joining.
 const SMALL_PACKS_JOINED: usize = 16;
-const SMALL_PACK_BYTES: u32 = 1 << 20;
+/// Less than a pack for the slowest store, which joining would only make again.
+const SMALL_PACK_BYTES: u32 = 512 << 10;
 /// How much is stored twice while packs are rewritten: a quarter of the free space, within these.
 /// The least fits the margin that writers leave free.
 const BYTES_PER_STEP: (u64, u64) = (8 << 20, 256 << 20);

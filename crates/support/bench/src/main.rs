@@ -13,6 +13,7 @@ mod gateways;
 mod history;
 mod network;
 mod relay;
+mod saves;
 mod scale;
 mod search;
 mod shell;
@@ -47,9 +48,22 @@ pub struct Options {
     /// Only the workloads whose names contain one of these
     #[arg(long, global = true, value_delimiter = ',')]
     pub only: Vec<String>,
-    /// The full path of another build of annal, for `peers` and `branches` to measure too
+    /// The full path of another build of annal, for `peers`, `saves` and `branches` to measure too
     #[arg(long, global = true)]
     pub baseline: Option<PathBuf>,
+}
+
+impl Options {
+    /// Whether `--only` allows a workload.
+    pub fn wants(&self, workload: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|part| workload.contains(part))
+    }
+
+    /// Keeps those that `--systems` allows.
+    pub fn choose(&self, systems: &mut Vec<systems::System>) {
+        let is_named = |name: &str| self.systems.iter().any(|start| name.starts_with(start));
+        systems.retain(|system| self.systems.is_empty() || is_named(system.name));
+    }
 }
 
 #[derive(Subcommand)]
@@ -62,6 +76,8 @@ enum Suite {
     },
     /// What the daemon does for each workload of `peers`, counted with strace
     Costs,
+    /// Saves beside a large copy, on a disk and on S3 over a slow link. Needs `minio` on the PATH
+    Saves,
     /// Any 4 of 6 folders, beside one folder
     Spread,
     /// A volume on MinIO, beside rclone. Needs `minio` on the PATH
@@ -104,6 +120,7 @@ fn main() -> Result<()> {
     let options = Options::parse();
     match options.suite {
         Suite::Spread => stores::spread(&options),
+        Suite::Saves => saves::run(&options),
         Suite::S3 => stores::s3(&options),
         Suite::History => history::run(&options),
         Suite::Branches => branches::run(&options),

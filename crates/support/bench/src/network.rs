@@ -89,7 +89,13 @@ impl Site {
             std::thread::sleep(Duration::from_millis(20));
         }
         site.port = delay_millis.map_or(Ok(port), |delay| {
-            relay::start(port, Duration::from_millis(delay))
+            relay::start(
+                port,
+                relay::Link {
+                    round_trip: Duration::from_millis(delay),
+                    bits_per_second: None,
+                },
+            )
         })?;
         Ok(site)
     }

@@ -42,6 +42,10 @@ impl System {
         })
     }
 
+    pub fn is_annal(&self) -> bool {
+        self.unmount.contains("ANNAL")
+    }
+
     pub fn peers() -> [Self; 3] {
         let system = |name, create: &str, mount: &str, unmount| Self {
             name,
@@ -108,14 +112,10 @@ impl Instance {
     /// Returns once what was written is on the disk.
     pub fn sync(&self) -> Result<()> {
         // The peers keep nothing of their own, and not all of them take an `fsync` of a folder.
-        if self.is_annal() {
+        if self.system.is_annal() {
             File::open(self.root())?.sync_all()?;
         }
         Ok(rustix::fs::syncfs(File::open(self.home.path())?)?)
-    }
-
-    fn is_annal(&self) -> bool {
-        self.system.unmount.contains("ANNAL")
     }
 
     pub fn pid(&self) -> Result<String> {
@@ -124,7 +124,7 @@ impl Instance {
 
     /// Notes the most memory that annal's daemon has had so far.
     pub fn measure_memory(&mut self) -> Result<()> {
-        if self.is_annal() {
+        if self.system.is_annal() {
             self.peak_bytes = self.peak_bytes.max(peak_bytes(&self.pid()?)?);
         }
         Ok(())
@@ -134,7 +134,11 @@ impl Instance {
         self.measure_memory()?;
         self.sh(self.system.unmount)?;
         // securefs holds its lock for a moment after the unmount.
-        std::thread::sleep(Duration::from_millis(if self.is_annal() { 0 } else { 200 }));
+        std::thread::sleep(Duration::from_millis(if self.system.is_annal() {
+            0
+        } else {
+            200
+        }));
         Ok(())
     }
 

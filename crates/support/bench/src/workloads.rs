@@ -160,9 +160,7 @@ impl Inputs {
 pub fn run(options: &Options, chart: Option<&Path>) -> Result<()> {
     let inputs = Inputs::prepare(options)?;
     let mut table = Table::default();
-    let asked = |workload: &&Workload| {
-        options.only.is_empty() || options.only.iter().any(|part| workload.name.contains(part))
-    };
+    let asked = |workload: &&Workload| options.wants(workload.name);
     let needed = |workload: &&Workload| {
         asked(workload)
             || WORKLOADS
@@ -173,13 +171,7 @@ pub fn run(options: &Options, chart: Option<&Path>) -> Result<()> {
     let mut systems = System::peers().to_vec();
     systems.extend(System::baseline(options));
     systems.push(System::annal("annal", "store"));
-    systems.retain(|system| {
-        options.systems.is_empty()
-            || options
-                .systems
-                .iter()
-                .any(|start| system.name.starts_with(start))
-    });
+    options.choose(&mut systems);
     let mut peak_bytes = 0;
     for system in (0..options.rounds).flat_map(|_| &systems) {
         let mut instance = Instance::new(system, &options.scratch)?;

@@ -14,7 +14,7 @@ mod merges;
 mod migration;
 mod model;
 mod network;
-
+mod pace;
 mod search;
 mod stores;
 mod trash;
