@@ -107,6 +107,14 @@ fn a_disk_that_another_program_has_filled_can_be_emptied() {
 }
 
 #[test]
+fn the_journal_grows_on_a_disk_that_another_program_has_filled() {
+    Scratch::new().sh(r#"
+        mkdir disk; mount -t tmpfs -o size=150M none disk; annal mount --create disk/store mnt
+        touch mnt/{1..40}; sync mnt; fails 'no space' cp /dev/zero disk/other
+        for i in {1..40}; do rm mnt/$i; sync mnt; done; annal unmount mnt; umount disk"#);
+}
+
+#[test]
 fn a_disk_that_is_full_of_small_files_can_forget_one() {
     Scratch::new().sh(r#"
         mkdir disk; mount -t tmpfs -o size=150M none disk; annal mount --create disk/store mnt

@@ -57,19 +57,25 @@ impl Folder {
     }
 
     fn write_object(&self, name: &str, parts: &[&[u8]], replace: bool) -> Result<()> {
-        let mut result = self.stage_and_rename(name, parts, replace);
-        let bytes: usize = parts.iter().map(|part| part.len()).sum();
-        while result.as_ref().is_err_and(is_full)
-            && self.durable
-            && self.release_reserve(bytes as u64).is_ok()
-        {
-            result = self.stage_and_rename(name, parts, replace);
-        }
+        let result = self.with_reserve(parts, || self.stage_and_rename(name, parts, replace));
         self.forget_handles(name);
         result.map_err(|error| match error.kind() {
             ErrorKind::NotFound => Error::Gone,
             _ => error.into(),
         })
+    }
+
+    /// Tries a write of `parts` again while the disk is full and some of the reserve is left.
+    fn with_reserve(&self, parts: &[&[u8]], write: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
+        let mut result = write();
+        while result.as_ref().is_err_and(is_full)
+            && self.durable
+            && self.release_reserve(bytes as u64).is_ok()
+        {
+            result = write();
+        }
+        result
     }
 
     fn stage_and_rename(&self, name: &str, parts: &[&[u8]], replace: bool) -> io::Result<()> {
@@ -83,8 +89,8 @@ impl Folder {
         };
         // A crash before the rename leaves only a staged file, which the next holder of the lock
         // removes.
-        if let Err(error) = self
-            .write(&*file, 0, parts)
+        if let Err(error) = write_parts(&*file, 0, parts)
+            .and_then(|()| self.sync(&*file))
             .and_then(|()| self.disk.rename(&staged, name, replace))
         {
             let _ = self.disk.remove(&staged);
@@ -97,11 +103,7 @@ impl Folder {
         }
     }
 
-    fn write(&self, file: &dyn File, mut offset: u64, parts: &[&[u8]]) -> io::Result<()> {
-        for part in parts {
-            file.write_at(offset, part)?;
-            offset += part.len() as u64;
-        }
+    fn sync(&self, file: &dyn File) -> io::Result<()> {
         if self.durable { file.sync() } else { Ok(()) }
     }
 
@@ -194,7 +196,9 @@ impl Store for Folder {
                     .map_err(|error| self.explain(name, error))?,
             ),
         };
-        self.write(&*file, offset, parts)?;
+        self.with_reserve(parts, || write_parts(&*file, offset, parts))?;
+        // A sync is not tried again, since the second could succeed without writing anything.
+        self.sync(&*file)?;
         // An open file takes writes even after it was deleted or replaced by a copy, and those
         // would be lost.
         let named = self
@@ -318,6 +322,14 @@ impl Store for Folder {
             let _ = file.allocate(wanted);
         }
     }
+}
+
+fn write_parts(file: &dyn File, mut offset: u64, parts: &[&[u8]]) -> io::Result<()> {
+    for part in parts {
+        file.write_at(offset, part)?;
+        offset += part.len() as u64;
+    }
+    Ok(())
 }
 
 fn shelf_of(name: &str) -> &str {
