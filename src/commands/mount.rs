@@ -391,9 +391,10 @@ fn spawn(launch: &Launch) -> Result<(u32, Option<String>)> {
     });
     let started = serde_json::from_str::<Started>(&line)
         .unwrap_or_else(|_| Err(failed("it ended without a word".into())));
-    started
-        .inspect_err(|_| _ = child.wait())
-        .map(|warning| (child.id(), warning))
+    if started.is_err() {
+        let _ = child.wait();
+    }
+    Ok((child.id(), started?))
 }
 
 /// The daemon's side of [`spawn`].

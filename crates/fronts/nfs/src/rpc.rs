@@ -112,10 +112,12 @@ pub fn converse(server: &Server, socket: &TcpStream) -> io::Result<()> {
     let send = |out: &mut Writer| {
         let mark = LAST_FRAGMENT | (out.0.len() - 4) as u32;
         out.0[..4].copy_from_slice(&mark.to_be_bytes());
-        sending
-            .lock()
-            .write_all(&out.0)
-            .inspect_err(|_| _ = socket.shutdown(Shutdown::Both))
+        let sent = sending.lock().write_all(&out.0);
+        if sent.is_err() {
+            // That also ends the reading side.
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+        sent
     };
     std::thread::scope(|scope| {
         let (defer, deferred) = mpsc::sync_channel::<(Writer, Promise)>(MAX_UNSYNCED);

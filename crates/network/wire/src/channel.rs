@@ -87,7 +87,11 @@ impl Channel {
             deadline,
         };
         while sender.write(&[]).map(|()| tls.lock().is_handshaking())? {
-            receiver.advance().inspect_err(|_| _ = sender.write(&[]))?;
+            if let Err(error) = receiver.advance() {
+                // This sends the alert that tells the peer why.
+                let _ = sender.write(&[]);
+                return Err(error);
+            }
         }
         let peer = tls
             .lock()

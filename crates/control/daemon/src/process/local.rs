@@ -65,7 +65,10 @@ impl Daemon {
             .map_err(super::out_of_resources))
         .and_then(|()| super::on_signal(move || stopped.stop()))
         .and_then(|()| daemon.mount(order, true));
-        started.inspect_err(|_| _ = daemon.session.volume.close())?;
+        if started.is_err() {
+            let _ = daemon.session.volume.close();
+        }
+        started?;
         if let Some(command) = &plan.options.on_health {
             health::watch(Arc::downgrade(&daemon.session.volume), command.clone());
         }

@@ -58,9 +58,11 @@ impl Offered {
             state_root: plan.state_root,
             own_state,
         });
-        socket::listen(&socket, &offered.state_root, offered.clone())
-            .map_err(super::out_of_resources)
-            .inspect_err(|_| _ = offered.close())?;
+        let listening = socket::listen(&socket, &offered.state_root, offered.clone());
+        if listening.is_err() {
+            let _ = offered.close();
+        }
+        listening.map_err(super::out_of_resources)?;
         let volume = &offered.session.volume;
         if let Some(trouble) = super::trouble(volume) {
             tracing::warn!("{}: {trouble}", name.unwrap_or_default());

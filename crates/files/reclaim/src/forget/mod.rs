@@ -275,7 +275,10 @@ impl Collector {
     /// An order that has failed before it erased anything must not come back later, and take what
     /// is newer than it.
     fn or_cancel<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|_| _ = self.record_stage(None))
+        if result.is_err() {
+            let _ = self.record_stage(None);
+        }
+        result
     }
 
     fn stage(&self) -> Result<Option<Stage>> {
