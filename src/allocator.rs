@@ -60,8 +60,8 @@ pub fn return_memory_at_once() {
     unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_purge_delay, 0) }
 }
 
-/// Huge pages stay partly empty, which takes up to a fifth of the budget, and they make a mount no
-/// faster.
+/// Huge pages stay partly empty, which takes up to a fifth of a mount's budget, and makes it no
+/// faster. Zeroing them takes a tenth of a search's time.
 pub fn use_small_pages() {
     let _ = rustix::thread::disable_transparent_huge_pages(true);
 }

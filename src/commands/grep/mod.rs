@@ -256,6 +256,7 @@ impl Place<'_> {
 }
 
 pub fn run(flags: &Global, grep: &Grep) -> Result<Answer> {
+    crate::allocator::use_small_pages();
     let shown = &grep.shown;
     let (pattern, files) = pattern_of(&grep.matching, &grep.words)?;
     let here = [".".into()];

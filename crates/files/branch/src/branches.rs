@@ -302,6 +302,11 @@ impl Branch {
         self.state.lock().open.keys().copied().collect()
     }
 
+    /// The stream that an open file is writing, unless that would take waiting to find out.
+    pub fn stream_of(&self, ino: Ino) -> Option<StreamId> {
+        self.state.try_lock()?.open.get(&ino)?.stream
+    }
+
     /// Notes that a file has been changed other than through the mount that has it open.
     pub fn note_replaced(&self, ino: Ino) {
         if let Some(file) = self.state.lock().open.get_mut(&ino) {

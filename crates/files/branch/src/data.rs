@@ -61,6 +61,10 @@ impl Writer<'_> {
         let content = &self.db.engine.content;
         let file = self.state.open.entry(ino).or_default();
         let stream = *file.stream.get_or_insert_with(|| content.begin_stream());
+        if file.written_to != start {
+            content.note_jump(stream);
+        }
+        file.written_to = start + bytes.len() as u64;
         Placed {
             start,
             extent: Extent {

@@ -21,6 +21,8 @@ pub(crate) struct OpenFile {
     handles: u32,
     writers: u32,
     pub stream: Option<StreamId>,
+    /// Where in the file the last write ended.
+    pub written_to: u64,
     pub unsaved: Option<Unsaved>,
     unsaved_since: Duration,
     /// Who began the version that is being written, and the last moment before that.

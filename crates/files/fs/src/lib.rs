@@ -118,6 +118,19 @@ pub trait FileSystem: Send + Sync {
         self.sync()
     }
 
+    /// Stands for every change so far, if one flush serves all the syncs that wait for it.
+    fn sync_point(&self) -> Option<SyncPoint> {
+        None
+    }
+
+    /// Does what it can for a node's sync while an earlier one is still waiting for the stores.
+    fn prepare_sync(&self, _node: NodeId) {}
+
+    /// Like [`Self::sync_node`], for the changes up to a point.
+    fn sync_node_to(&self, node: NodeId, _: SyncPoint) -> Result<()> {
+        self.sync_node(node)
+    }
+
     /// Only a shared file system has locks of its own. Gives `EAGAIN` if another is in the way,
     /// which with `wait` it may take a second to do.
     fn lock(&self, _node: NodeId, _lock: Lock, _wait: bool) -> Result<()> {

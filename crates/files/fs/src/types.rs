@@ -226,6 +226,10 @@ pub enum Rename {
     Whiteout,
 }
 
+/// A place in the order of a file system's changes.
+#[derive(Clone, Copy, Debug)]
+pub struct SyncPoint(pub u64);
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Open {
     pub writing: bool,

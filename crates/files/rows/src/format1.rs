@@ -6,11 +6,10 @@
 
 use crate::catalog::Settings;
 use annal_env::WallNanos;
-use annal_log::codec::decode;
+use annal_log::codec::{decode, encode_exactly};
 use serde::Deserialize;
 
 use crate::ledger::{Counters, Unfinished};
-use crate::transaction::exactly;
 use crate::{BranchId, Database, Ino, MAIN, Policy, Roster, RowKey, Seq, Snapshot, Table, Unsaved};
 
 #[derive(Deserialize)]
@@ -105,19 +104,22 @@ impl Database {
             ledger.leave_format_1();
             batch.put_present(&RowKey::new(Table::Format1Counters), None);
             let catalog = self.catalog();
-            batch.put_present(&RowKey::new(Table::Team), Some(exactly(&catalog.roster)));
+            batch.put_present(
+                &RowKey::new(Table::Team),
+                Some(encode_exactly(&catalog.roster)),
+            );
             batch.put_present(
                 &RowKey::new(Table::Settings),
-                Some(exactly(&catalog.settings)),
+                Some(encode_exactly(&catalog.settings)),
             );
             batch.put_present(
                 &RowKey::new(Table::Protection),
-                Some(exactly(&catalog.protection)),
+                Some(encode_exactly(&catalog.protection)),
             );
             for (name, snapshot) in &catalog.snapshots {
                 batch.put_present(
                     &RowKey::new(Table::Snapshot).name(name.as_bytes()),
-                    Some(exactly(snapshot)),
+                    Some(encode_exactly(snapshot)),
                 );
             }
         });

@@ -9,10 +9,10 @@ use annal_engine::{Batch, Need};
 use annal_env::WallNanos;
 use annal_env::sync::atomic::Ordering;
 use annal_fs::{Errno, WriteBehind};
-use annal_log::codec::decode;
+use annal_log::codec::{decode, encode_exactly};
 
 use crate::ledger::Joinable;
-use crate::transaction::{Prepared, exactly};
+use crate::transaction::Prepared;
 use crate::view::born_at;
 use crate::{
     CatalogEdit, Change, Database, Ino, Ledger, MAIN, Moment, NOW, Result, RowKey, Seq, Table,
@@ -71,13 +71,13 @@ fn next_time(last: WallNanos, clock: WallNanos) -> (WallNanos, bool) {
 }
 
 fn put_moment(batch: &mut Batch, seq: Seq, part: u64, moment: &Moment) {
-    batch.put_history(&RowKey::moment(seq, part), Some(exactly(moment)));
+    batch.put_history(&RowKey::moment(seq, part), Some(encode_exactly(moment)));
 }
 
 fn put_era(batch: &mut Batch, stamp: Stamp) {
     batch.put_history(
         &RowKey::new(Table::Era).number(stamp.seq),
-        Some(exactly(&stamp.time)),
+        Some(encode_exactly(&stamp.time)),
     );
 }
 

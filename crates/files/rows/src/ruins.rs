@@ -1,10 +1,9 @@
 //! The files that a program seems to have ruined, each with its last good version.
 
 use annal_env::WallNanos;
-use annal_log::codec::decode;
+use annal_log::codec::{decode, encode_exactly};
 use serde::{Deserialize, Serialize};
 
-use crate::transaction::exactly;
 use crate::{Database, Result, RowKey, SavedAt, Seq, Table, Tables};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,6 +49,6 @@ impl Tables {
 
 impl Database {
     pub fn set_ruin(&self, tag: u64, ruin: Option<&Ruin>) {
-        self.commit(|_, batch| batch.put_history(&key(tag), ruin.map(exactly)));
+        self.commit(|_, batch| batch.put_history(&key(tag), ruin.map(encode_exactly)));
     }
 }

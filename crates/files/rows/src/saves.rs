@@ -9,11 +9,10 @@ use std::collections::BTreeSet;
 
 use annal_env::WallNanos;
 use annal_fs::Errno;
-use annal_log::codec::decode;
+use annal_log::codec::{decode, encode_exactly};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::transaction::exactly;
 use crate::{
     BranchId, DAY, Database, Ino, Layer, NOW, Name, Policy, Result, RowKey, Seq, Table, Tables,
     View, damaged,
@@ -233,7 +232,7 @@ impl Database {
             folders: folders.into_iter().collect(),
         };
         self.commit(|_, batch| {
-            batch.put_history(&at.key(ino), Some(exactly(&save)));
+            batch.put_history(&at.key(ino), Some(encode_exactly(&save)));
             for folder in &save.folders {
                 batch.put_history(&at.key(*folder), Some(Bytes::from_static(FOR_ANOTHER)));
             }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use annal_engine::Batch;
 use annal_env::WallNanos;
 use annal_fs::{Errno, Time};
-use annal_log::codec::encode;
+use annal_log::codec::{encode, encode_exactly};
 use bytes::Bytes;
 use serde::Serialize;
 
@@ -254,7 +254,7 @@ impl Prepared {
             let value = match new {
                 NewValue::Inode(mut inode) => {
                     stamp.put_on_inode(&mut inode);
-                    Some(exactly(&(seq, inode)))
+                    Some(encode_exactly(&(seq, inode)))
                 }
                 NewValue::Payload(payload) => Some(born_at(seq, &payload)),
                 NewValue::Deleted => None,
@@ -265,24 +265,19 @@ impl Prepared {
             batch.put_present(&key, value);
         }
         if self.moves_folder {
-            batch.put_history(&RowKey::new(Table::Move).number(seq), Some(exactly(&true)));
+            batch.put_history(
+                &RowKey::new(Table::Move).number(seq),
+                Some(encode_exactly(&true)),
+            );
         }
         for (key, mut event) in self.events {
             if let Event::Saved(save) | Event::Arrived { save, .. } = &mut event {
                 stamp.put_on_save(save);
             }
-            batch.put_history(&key.number(seq), Some(exactly(&event)));
+            batch.put_history(&key.number(seq), Some(encode_exactly(&event)));
         }
         self.changes
     }
-}
-
-/// A row may stay in memory for long, so it takes no more than its length.
-pub(crate) fn exactly(value: &impl Serialize) -> Bytes {
-    Bytes::copy_from_slice(&annal_log::codec::encode_onto(
-        value,
-        Vec::with_capacity(128),
-    ))
 }
 
 impl Stamp {

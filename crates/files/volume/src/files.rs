@@ -4,10 +4,10 @@ use annal_reclaim::Depth;
 use std::sync::Arc;
 
 use annal_branch::Branch;
-use annal_engine::{Need, Progress};
+use annal_engine::{Need, Position, Progress};
 use annal_fs::{
     Allocate, AttributeChange, Attributes, Caller, Errno, FileSystem, Kind, Listed, Lookup,
-    NewNode, NodeId, Observer, Open, Rename, Result, Seek, Usage, Write, Xattr,
+    NewNode, NodeId, Observer, Open, Rename, Result, Seek, SyncPoint, Usage, Write, Xattr,
 };
 use annal_history::{DOTS, Node, Target, join_node, split_node};
 use annal_rows::acl::READ;
@@ -554,6 +554,30 @@ impl FileSystem for Files {
 
     fn sync_node(&self, node: NodeId) -> Result<()> {
         self.traced(Call::on("sync", node), || self.sync())
+    }
+
+    fn sync_point(&self) -> Option<SyncPoint> {
+        Some(SyncPoint(self.volume.db.engine.position().0))
+    }
+
+    fn prepare_sync(&self, node: NodeId) {
+        let stream = self
+            .branch
+            .as_ref()
+            .and_then(|branch| branch.stream_of(self.changeable(node).ok()?));
+        if let Some(stream) = stream {
+            self.volume.db.engine.content.pack_short_tail(stream);
+        }
+    }
+
+    fn sync_node_to(&self, node: NodeId, SyncPoint(position): SyncPoint) -> Result<()> {
+        self.traced(Call::on("sync", node), || {
+            let engine = &self.volume.db.engine;
+            let synced = engine
+                .content
+                .for_a_program(|| engine.wait(Position(position)));
+            Ok(synced.map_err(annal_rows::Error::from)?)
+        })
     }
 
     fn list(

@@ -12,6 +12,7 @@ mod notices;
 mod pool;
 mod races;
 mod requests;
+mod syncs;
 mod waiting;
 
 use std::io;
@@ -127,6 +128,7 @@ pub fn mount(
             lockers: Default::default(),
             races: races::Races::new(files.clone()),
             waiting: Arc::default(),
+            syncs: Arc::default(),
             volatile: options.volatile,
             shared: options.shared,
             keeps_names: keeps_names.clone(),

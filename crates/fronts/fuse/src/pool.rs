@@ -4,6 +4,7 @@
 //! core after a sleep. Here one thread serves everything while it keeps up, and the others are
 //! parked. One of them steps in when the listener is stuck or says that it is about to be.
 
+use std::cell::Cell;
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -53,6 +54,8 @@ struct State {
 pub(crate) struct Turn<'a> {
     pool: &'a Pool,
     user: Option<u32>,
+    /// Whether its thread listens afterwards even if another does.
+    stays: Cell<bool>,
     _acting: Acting,
 }
 
@@ -81,6 +84,7 @@ impl Pool {
         Turn {
             pool: self,
             user,
+            stays: Cell::new(false),
             _acting: Acting::new(user),
         }
     }
@@ -152,20 +156,30 @@ impl Turn<'_> {
             self.pool.lookout_wanted.notify_one();
         }
     }
+
+    /// The same, where the next requests are likely to be slow too. Parking and calling a thread for
+    /// each would cost more than the kernel's waking them in turn.
+    pub fn is_one_of_many_slow(&self) {
+        let state = self.pool.state.lock();
+        self.stays.set(state.requests < state.crowded_until);
+        drop(state);
+        self.will_be_slow();
+    }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         let mut state = self.pool.state.lock();
-        let parks = state.occupied < self.pool.threads;
-        if parks {
+        let another_listens = state.occupied < self.pool.threads;
+        if another_listens && !self.stays.get() {
             state.parked += 1;
             self.pool.park(&mut state);
             state.parked -= 1;
         }
         state.occupied -= 1;
         let start = Instant::now();
-        if parks
+        if another_listens
+            || self.stays.get()
             || state
                 .outrun_at
                 .is_some_and(|at| start < at + SLEEP_INSTEAD_FOR)

@@ -29,6 +29,7 @@ use crate::flags;
 use crate::locks::{Lockers, WHOLE_FILE, flock_owner, lock, send_lock};
 use crate::pool::Pool;
 use crate::races::Races;
+use crate::syncs::{self, Syncs};
 use crate::waiting::{Unanswered, Waiting};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -52,6 +53,7 @@ pub(crate) struct Adapter {
     /// change to the daemon.
     pub is_synchronous: bool,
     pub waiting: Arc<Waiting>,
+    pub syncs: Arc<Syncs>,
     pub volatile: bool,
     pub shared: bool,
     pub keeps_names: Arc<AtomicBool>,
@@ -258,16 +260,29 @@ impl Adapter {
 
     fn sync(&self, request: &Request, ino: INodeNo, reply: ReplyEmpty) {
         let turn = self.pool.serve(request);
-        turn.will_be_slow();
         let files = self.files.clone();
         let waiting = self.waiting.clone();
         let id = self.waiting.add(request, Unanswered::Sync(reply));
-        turn.may_wait(move || {
-            waiting.answer(
-                id,
-                files.sync_node(node(ino)).map(|()| &[][..]).map_err(errno),
-            )
-        });
+        let Some(point) = files.sync_point() else {
+            turn.will_be_slow();
+            return turn.may_wait(move || {
+                let synced = files.sync_node(node(ino));
+                waiting.answer(id, synced.map(|()| &[][..]).map_err(errno))
+            });
+        };
+        let sync = syncs::Sync {
+            request: id,
+            user: request.uid(),
+            node: node(ino),
+            point,
+        };
+        if self.syncs.join(sync) {
+            let syncs = self.syncs.clone();
+            turn.will_be_slow();
+            turn.may_wait(move || syncs.serve(&*files, &waiting));
+        } else if !turn.is_short_handed() {
+            files.prepare_sync(node(ino));
+        }
     }
 
     /// Entries that were accepted before an error have been counted as lookups, so they must be
@@ -775,6 +790,8 @@ impl fuser::Filesystem for Adapter {
         }
         if size > 32 << 10 {
             turn.will_be_slow();
+        } else if self.waiting.are_reads_slow() {
+            turn.is_one_of_many_slow();
         }
         let files = self.files.clone();
         let waiting = self.waiting.clone();

@@ -4,6 +4,7 @@
 //! `SIGKILL`.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use fuser::{Errno, ReplyData, ReplyEmpty, Request, RequestId};
@@ -11,6 +12,8 @@ use parking_lot::Mutex;
 
 /// Programs do not expect a file's read to be interrupted, so only one that is stuck is.
 const STUCK_AFTER: Duration = Duration::from_millis(300);
+/// A read that takes longer has waited for a disk, and another thread could have worked meanwhile.
+const SLOW_READ: Duration = Duration::from_micros(40);
 /// `SIGHUP`, `SIGINT`, `SIGQUIT`, `SIGKILL` and `SIGTERM`, as bits.
 const ENDING_SIGNALS: u64 = 0b100_0001_0000_0111;
 
@@ -27,6 +30,8 @@ pub(crate) struct Waiting {
     /// Syncs whose processes have been ended, and an error that one of them got. The next sync
     /// reports it.
     orphans: Mutex<(HashSet<RequestId>, Option<Errno>)>,
+    /// A bit for each of the last reads that was slow.
+    slow_reads: AtomicU8,
 }
 
 impl Waiting {
@@ -35,6 +40,10 @@ impl Waiting {
             .lock()
             .insert(request.request_id(), (request.pid(), Instant::now(), reply));
         request.request_id()
+    }
+
+    pub fn are_reads_slow(&self) -> bool {
+        self.slow_reads.load(Ordering::Relaxed).count_ones() >= u8::BITS / 2
     }
 
     pub fn add_locker(&self, request: &Request) -> RequestId {
@@ -53,6 +62,12 @@ impl Waiting {
     /// Does nothing if the request was interrupted.
     pub fn answer(&self, id: RequestId, result: Result<&[u8], Errno>) {
         let waiting = self.calls.lock().remove(&id);
+        if let Some((_, since, Unanswered::Data(_))) = &waiting {
+            let before = self.slow_reads.load(Ordering::Relaxed);
+            let is_slow = since.elapsed() > SLOW_READ;
+            self.slow_reads
+                .store(before << 1 | u8::from(is_slow), Ordering::Relaxed);
+        }
         match (waiting.map(|(.., reply)| reply), result) {
             (Some(Unanswered::Data(reply)), Ok(bytes)) => reply.data(bytes),
             (Some(Unanswered::Data(reply)), Err(errno)) => reply.error(errno),

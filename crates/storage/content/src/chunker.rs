@@ -11,19 +11,31 @@ use annal_seal::Secret;
 use fastcdc::v2020 as cdc;
 
 use crate::Content;
-use crate::rows::{ChunkName, ChunkRef, Coding, Place, StreamId};
+use crate::rows::{ChunkName, ChunkRef, Coding, MAX_PAGES, PAGE_BYTES, Place, StreamId};
 
 /// Larger than any chunk, so that what one piece leaves uncut lies within it.
 pub(crate) const PIECE_BYTES: usize = 2 << 20;
 const SAMPLE_BYTES: usize = 2 << 10;
+/// A chunk up to this size is quick to decompress whole.
+const LEAST_PAGED_BYTES: usize = 16 << 10;
 
 /// Consecutive bytes of a stream.
 pub(crate) struct Piece {
     pub stream: StreamId,
     pub offset: u64,
     pub bytes: Vec<u8>,
+    /// How many of its writes did not follow the one before in the file.
+    pub jumps: usize,
     /// Where the last chunk that ends in this piece ends. The next piece's job starts from there.
     pub chunked_to: Promise<usize>,
+}
+
+impl Piece {
+    /// Whether it is mostly small writes to different places, as from a database or a disk image.
+    /// Those are read back one by one, and their sequence is not going to come again.
+    fn is_scattered(&self) -> bool {
+        self.jumps > 2 && self.bytes.len() / self.jumps < MAX_PAGES * PAGE_BYTES / 2
+    }
 }
 
 pub(crate) struct Job {
@@ -84,16 +96,27 @@ impl Chunker {
         let max = self.sizes[2];
         let mut chunks = Vec::new();
         let mut at = 0;
-        if let Some(previous) = &job.previous {
-            // Jobs start in order, so this waits at most for another worker to finish cutting.
-            let left_over = &previous.bytes[previous.chunked_to.take()..];
-            if !left_over.is_empty() {
-                let mut joined =
-                    [left_over, &bytes[..bytes.len().min(max - left_over.len())]].concat();
-                joined.truncate(self.chunk_bytes(&joined).max(left_over.len()));
-                at = joined.len() - left_over.len();
-                chunks.push(Cow::Owned(joined));
-            }
+        // Jobs start in order, so this waits at most for another worker to finish cutting.
+        let left_over = match &job.previous {
+            Some(previous) => &previous.bytes[previous.chunked_to.take()..],
+            None => &[],
+        };
+        if job.piece.is_scattered() {
+            // Counted from the start of the piece, pages are those that were written.
+            let size = max.min(MAX_PAGES * PAGE_BYTES);
+            chunks.extend(
+                left_over
+                    .chunks(size)
+                    .chain(bytes.chunks(size))
+                    .map(Cow::Borrowed),
+            );
+            return (chunks, bytes.len());
+        }
+        if !left_over.is_empty() {
+            let mut joined = [left_over, &bytes[..bytes.len().min(max - left_over.len())]].concat();
+            joined.truncate(self.chunk_bytes(&joined).max(left_over.len()));
+            at = joined.len() - left_over.len();
+            chunks.push(Cow::Owned(joined));
         }
         while at < bytes.len() {
             let size = self.chunk_bytes(&bytes[at..]);
@@ -120,22 +143,50 @@ impl Compressor {
         }
     }
 
-    fn shrinks(&mut self, bytes: &[u8]) -> bool {
-        self.packed.clear();
+    /// Adds a zstd frame to `packed`, and returns its length.
+    fn compress(&mut self, bytes: &[u8]) -> usize {
         self.packed
             .reserve(zstd::zstd_safe::compress_bound(bytes.len()));
+        let start = self.packed.len();
+        let mut end = std::io::Cursor::new(&mut self.packed);
+        end.set_position(start as u64);
         self.zstd
-            .compress_to_buffer(bytes, &mut self.packed)
-            .is_ok_and(|size| size < bytes.len() - bytes.len() / 16)
+            .compress_to_buffer(bytes, &mut end)
+            .expect("it has room")
+    }
+
+    fn has_shrunk(&self, bytes: &[u8]) -> bool {
+        self.packed.len() < bytes.len() - bytes.len() / 16
     }
 
     /// After a chunk that did not shrink, the next is tried whole only if a sample of it does.
-    fn code<'a>(&'a mut self, chunk: &'a [u8], doubtful: bool) -> (Coding, &'a [u8]) {
-        let sample = chunk
-            .get(chunk.len() / 2..chunk.len() / 2 + SAMPLE_BYTES)
-            .filter(|_| doubtful);
-        if sample.is_none_or(|sample| self.shrinks(sample)) && self.shrinks(chunk) {
-            (Coding::Zstd, &self.packed)
+    fn code<'a>(
+        &'a mut self,
+        chunk: &'a [u8],
+        doubtful: bool,
+        in_pages: bool,
+    ) -> (Coding, &'a [u8]) {
+        if doubtful && let Some(sample) = chunk.get(chunk.len() / 2..chunk.len() / 2 + SAMPLE_BYTES)
+        {
+            self.packed.clear();
+            self.compress(sample);
+            if !self.has_shrunk(sample) {
+                return (Coding::Plain, chunk);
+            }
+        }
+        self.packed.clear();
+        let coding = if in_pages && chunk.len() > LEAST_PAGED_BYTES {
+            let mut lengths = [0; MAX_PAGES];
+            for (length, page) in lengths.iter_mut().zip(chunk.chunks(PAGE_BYTES)) {
+                *length = self.compress(page) as u16;
+            }
+            Coding::ZstdPages(lengths)
+        } else {
+            self.compress(chunk);
+            Coding::Zstd
+        };
+        if self.has_shrunk(chunk) {
+            (coding, &self.packed)
         } else {
             (Coding::Plain, chunk)
         }
@@ -148,6 +199,7 @@ impl Content {
         job.piece.chunked_to.fulfil(chunked_to);
         let mut row = Vec::new();
         let mut doubtful = false;
+        let mut last_packed = None;
         let mut compressor = self.take_compressor();
         for chunk in &chunks {
             let name = self.naming_key.hash(chunk);
@@ -157,12 +209,15 @@ impl Content {
             }
             .put(&mut row);
             if !self.is_stored(&name) {
-                let (coding, coded) = compressor.code(chunk, doubtful);
+                let (coding, coded) = compressor.code(chunk, doubtful, job.piece.is_scattered());
                 doubtful = coding == Coding::Plain;
-                self.pack_chunk(name, coding, coded);
+                last_packed = Some(self.pack_chunk(name, coding, coded));
             }
         }
         self.compressors.lock().push(compressor);
+        if let Some(place) = last_packed {
+            self.await_listing(place);
+        }
 
         // This row follows the places that it names, so no cut of the tables holds it without them.
         if !row.is_empty() {

@@ -106,14 +106,10 @@ impl Content {
                 .map(|place| decode::<Place>(&place))
                 .transpose()?;
             if place.is_some_and(|place| (place.pack, place.offset) == (row.id, listed.offset)) {
-                let mut coded = vec![0; listed.coded_bytes as usize];
-                let frames = object.get(listed.frames(&(0..coded.len())));
-                frames
-                    .filter(|frames| listed.open(&pack.1, frames, 0, &mut coded))
-                    .ok_or_else(damaged)?;
+                let coded = listed.open_in(&pack.1, object).ok_or_else(damaged)?;
                 self.log.env().rest();
                 self.wait_for_room(crate::pace::BULK_BYTES)?;
-                self.pack_chunk(name, listed.coding, &coded);
+                self.await_listing(self.pack_chunk(name, listed.coding, &coded));
             }
         }
         Ok(())

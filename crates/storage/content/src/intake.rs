@@ -1,6 +1,5 @@
 //! Taking bytes in: the queue of jobs that chunk them, and the bound on the memory that they hold.
 
-use crate::pace::Pace;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
@@ -8,6 +7,8 @@ use annal_env::sync::MutexGuard;
 use annal_log::Result;
 
 use crate::chunker::{Job, PIECE_BYTES};
+use crate::pace::{BULK_BYTES, Pace};
+use crate::streams::Tail;
 use crate::{Content, StreamId};
 
 /// Waking a worker costs more than a small file does, so jobs gather first.
@@ -149,6 +150,11 @@ impl Content {
         start
     }
 
+    /// Says that the next bytes of an open stream do not follow the last ones in their file.
+    pub fn note_jump(&self, stream: StreamId) {
+        self.streams.of(stream).tail(stream).jumps += 1;
+    }
+
     pub fn end_stream(self: &Arc<Self>, stream: StreamId) {
         let mut shard = self.streams.of(stream);
         let job = shard.take_job(stream, true);
@@ -194,6 +200,23 @@ impl Content {
         }
         let intake = self.intake.lock();
         Ticket(intake.started + intake.queue.len() as u64)
+    }
+
+    /// Does now, for a stream with few new bytes, what the next flush would. It may have ended.
+    pub fn pack_short_tail(self: &Arc<Self>, stream: StreamId) {
+        let mut shard = self.streams.of(stream);
+        let is_short = |tail: &Tail| tail.previous.is_none() && tail.bytes.len() < BULK_BYTES;
+        if !shard.open.get(&stream).is_some_and(is_short) {
+            return;
+        }
+        let mut intake = self.intake.lock();
+        if intake.queue.is_empty()
+            && let Some(job) = shard.take_job(stream, true)
+        {
+            intake.submit(job);
+            drop(shard);
+            self.run_next(&mut intake);
+        }
     }
 
     /// Returns once all that the ticket stands for is in packs. The caller helps, which is quicker

@@ -8,6 +8,7 @@
 mod ahead;
 mod chunker;
 mod collect;
+mod filling;
 mod intake;
 mod marks;
 mod pace;
@@ -21,6 +22,7 @@ mod verify;
 
 use std::sync::Arc;
 
+use annal_env::Stopwatch;
 use annal_env::sync::{Condvar, Mutex};
 use annal_index::Tree;
 use annal_log::{Log, Result};
@@ -68,7 +70,11 @@ pub struct Content {
     /// Signalled, with `intake`, when a job or the writing of a pack ends.
     progress: Condvar,
     packer: Mutex<packer::Packer>,
+    /// These two are signalled with `packer`.
     pack_written: Condvar,
+    span_returned: Condvar,
+    /// How long `packer` has been held for packing chunks.
+    pub lock_time: Stopwatch,
     /// Those that no job is using.
     compressors: Mutex<Vec<chunker::Compressor>>,
     spare_pieces: spares::Spares,
@@ -93,13 +99,19 @@ impl Content {
             progress: Condvar::new(),
             packer: Mutex::default(),
             pack_written: Condvar::new(),
+            span_returned: Condvar::new(),
+            lock_time: Stopwatch::default(),
             compressors: Mutex::default(),
             spare_pieces: spares::Spares::new(
                 chunker::PIECE_BYTES,
                 1 + budget.writing_bytes / 4 / chunker::PIECE_BYTES,
             ),
-            // Memory that is never touched costs nothing, and growing would copy.
-            spare_packs: spares::Spares::new(budget.pack_bytes + budget.pack_bytes / 16, 2),
+            // A pack that is not full has room for any chunk. Memory that is never touched costs
+            // nothing.
+            spare_packs: spares::Spares::new(
+                budget.pack_bytes + 2 * log.settings().chunking.max_bytes as usize,
+                2,
+            ),
             caches: read::Caches::new(budget.cache_bytes),
             reused: Mutex::default(),
             log,

@@ -7,12 +7,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use annal_log::codec::{decode, encode};
+use annal_env::sync::MutexGuard;
+use annal_log::codec::{decode, encode, encode_exactly};
 use annal_log::{Error, Result, Shelf, Spread};
 use annal_seal::{Header, Kind, Segment};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::filling::OpenPack;
 use crate::pack::{self, Listing};
 use crate::rows::{ChunkName, Coding, PackId, PackRow, Place, TOTAL_KEY};
 use crate::{Content, Ticket};
@@ -21,26 +23,40 @@ use crate::{Content, Ticket};
 pub(crate) struct Packer {
     pack_count: u32,
     open: Option<OpenPack>,
+    /// How many threads are waiting for all spans of the open pack to be back. None is given out
+    /// meanwhile.
+    draining: usize,
     /// Not yet in the stores.
     closed: BTreeMap<PackId, ClosedPack>,
     /// Parts of packs from the journal. A writer closes them; a reader goes on adding to them.
-    recovered: BTreeMap<PackId, OpenPack>,
+    recovered: BTreeMap<PackId, RecoveredPack>,
 }
 
-struct OpenPack {
-    id: PackId,
+struct RecoveredPack {
     segment: Arc<Segment>,
     bytes: Vec<u8>,
     listing: Listing,
-    /// How many of the bytes and of the listing's entries have been inlined in the journal.
-    journaled: (usize, usize),
 }
 
 struct ClosedPack {
     segment: Arc<Segment>,
     bytes: Bytes,
+    /// They are the start of this, which is kept for another pack.
+    buffer: Bytes,
     chunks: u32,
     writing: bool,
+}
+
+impl ClosedPack {
+    fn new(segment: Arc<Segment>, buffer: Bytes, pack_bytes: usize, chunks: usize) -> Self {
+        Self {
+            segment,
+            bytes: buffer.slice(..pack_bytes),
+            buffer,
+            chunks: chunks as u32,
+            writing: false,
+        }
+    }
 }
 
 /// A part of a pack that is inlined in the journal.
@@ -66,68 +82,110 @@ pub struct Cut {
 impl Packer {
     /// Runs `read` on a pack that is still in memory.
     pub fn with_pack<T>(&self, id: PackId, read: impl FnOnce(&Segment, &[u8]) -> T) -> Option<T> {
-        match self
-            .open
-            .as_ref()
-            .filter(|open| open.id == id)
-            .or(self.recovered.get(&id))
-        {
-            Some(open) => Some(read(&open.segment, &open.bytes)),
-            None => self
-                .closed
-                .get(&id)
-                .map(|closed| read(&closed.segment, &closed.bytes)),
+        if let Some(open) = self.open.as_ref().filter(|open| open.id == id) {
+            Some(read(&open.segment, &open.bytes))
+        } else if let Some(recovered) = self.recovered.get(&id) {
+            Some(read(&recovered.segment, &recovered.bytes))
+        } else {
+            let closed = self.closed.get(&id)?;
+            Some(read(&closed.segment, &closed.bytes))
         }
     }
 }
 
 impl Content {
-    pub(crate) fn pack_chunk(self: &Arc<Self>, name: ChunkName, coding: Coding, coded: &[u8]) {
-        let mut guard = self.packer.lock();
-        let packer = &mut *guard;
-        // A key slot that has been removed must not read what comes now. The next flush writes the
-        // pack.
-        if packer
-            .open
-            .as_ref()
-            .is_some_and(|open| !self.log.keys().is_newest(open.segment.header()))
-        {
-            self.close_open(packer);
+    /// The table of places has the chunk once [`Self::await_listing`] has returned, for this place
+    /// or a later one.
+    pub(crate) fn pack_chunk(
+        self: &Arc<Self>,
+        name: ChunkName,
+        coding: Coding,
+        coded: &[u8],
+    ) -> Place {
+        let full_bytes = self
+            .intake
+            .lock()
+            .pace
+            .pack_bytes()
+            .min(self.budget.pack_bytes);
+        let mut packer = self.packer.lock();
+        loop {
+            self.span_returned
+                .wait_while(&mut packer, |packer| packer.draining > 0);
+            if !self.close_if_due(&mut packer, full_bytes) {
+                break;
+            }
         }
-        let open = packer.open.get_or_insert_with(|| {
+        let holding = self.lock_time.start(self.log.env());
+        if packer.open.is_none() {
             packer.pack_count += 1;
-            let segment = Arc::new(self.log.keys().begin(Kind::Pack));
-            let mut bytes = self.spare_packs.take();
-            bytes.extend(segment.header().as_bytes());
             let id = PackId {
                 epoch: self.log.epoch(),
                 number: packer.pack_count,
             };
-            OpenPack {
-                id,
-                segment,
-                bytes,
-                listing: Vec::new(),
-                journaled: (0, 0),
-            }
-        });
-        let place = Place {
-            pack: open.id,
-            offset: open.bytes.len() as u32,
-            coded_bytes: coded.len() as u32,
-            coding,
-            damaged: false,
-        };
-        place.seal(&open.segment, coded, &mut open.bytes);
-        open.listing.push((name, place));
-        self.tables.places.put(&name, Some(encode(&place).into()));
-        let pack_bytes = open.bytes.len() + open.listing.len() * size_of::<(ChunkName, Place)>();
-        let full_bytes = self.intake.lock().pace.pack_bytes();
-        if pack_bytes >= full_bytes.min(self.budget.pack_bytes) {
-            let id = self.close_open(packer).expect("it is open");
-            drop(guard);
-            self.send_pack(id);
+            let segment = self.log.keys().begin(Kind::Pack);
+            packer.open = Some(OpenPack::new(id, segment, self.spare_packs.take_full()));
         }
+        let open = packer.open.as_mut().expect("it was just opened");
+        let segment = open.segment.clone();
+        let mut span = open.take_span(name, coding, coded.len());
+        let place = span.place;
+        drop(holding);
+
+        MutexGuard::unlocked(&mut packer, || place.seal(&segment, coded, &mut span.bytes));
+
+        let holding = self.lock_time.start(self.log.env());
+        let open = packer
+            .open
+            .as_mut()
+            .expect("it stays open while a span is out");
+        for (name, place) in open.give_back(span) {
+            self.tables.places.put(name, Some(encode_exactly(place)));
+        }
+        self.span_returned.notify_all();
+        drop(holding);
+        self.close_if_due(&mut packer, full_bytes);
+        place
+    }
+
+    pub(crate) fn await_listing(&self, place: Place) {
+        self.span_returned
+            .wait_while(&mut self.packer.lock(), |packer| {
+                let open = packer.open.as_ref();
+                open.is_some_and(|open| {
+                    open.id == place.pack && open.bytes.len() <= place.offset as usize
+                })
+            });
+    }
+
+    /// Waits until no chunk is being sealed.
+    fn drain(&self, packer: &mut MutexGuard<Packer>) {
+        packer.draining += 1;
+        self.span_returned.wait_while(packer, |packer| {
+            packer.open.as_ref().is_some_and(OpenPack::is_being_sealed)
+        });
+        packer.draining -= 1;
+        self.span_returned.notify_all();
+    }
+
+    /// Sends the open pack off if no more may go in it. Returns whether the lock may have been let
+    /// go.
+    fn close_if_due(self: &Arc<Self>, packer: &mut MutexGuard<Packer>, full_bytes: usize) -> bool {
+        // A key slot that has been removed must not read what comes now.
+        let is_due = |packer: &Packer| {
+            packer.open.as_ref().is_some_and(|open| {
+                open.weight() >= full_bytes || !self.log.keys().is_newest(open.segment.header())
+            })
+        };
+        if !is_due(packer) {
+            return false;
+        }
+        self.drain(packer);
+        if is_due(packer) {
+            let id = self.close_open(packer).expect("it is open");
+            MutexGuard::unlocked(packer, || self.send_pack(id));
+        }
+        true
     }
 
     /// Stores a closed pack in the background.
@@ -144,29 +202,22 @@ impl Content {
 
     fn close_open(&self, packer: &mut Packer) -> Option<PackId> {
         let open = packer.open.take()?;
-        self.close(packer, open.id, open.segment, open.bytes, &open.listing);
-        Some(open.id)
+        let id = open.id;
+        let segment = open.segment.clone();
+        let chunks = open.listing.len();
+        let ending = pack::ending(self.log.keys(), &open.listing);
+        let (buffer, pack_bytes) = open.finish(&ending);
+        self.add_closed(
+            packer,
+            id,
+            ClosedPack::new(segment, buffer.freeze(), pack_bytes, chunks),
+        );
+        Some(id)
     }
 
-    fn close(
-        &self,
-        packer: &mut Packer,
-        id: PackId,
-        segment: Arc<Segment>,
-        bytes: Vec<u8>,
-        listing: &Listing,
-    ) {
-        let bytes = pack::finish(self.log.keys(), bytes, listing);
-        self.intake.lock().closed_bytes += bytes.len();
-        packer.closed.insert(
-            id,
-            ClosedPack {
-                segment,
-                bytes,
-                chunks: listing.len() as u32,
-                writing: false,
-            },
-        );
+    fn add_closed(&self, packer: &mut Packer, id: PackId, pack: ClosedPack) {
+        self.intake.lock().closed_bytes += pack.bytes.len();
+        packer.closed.insert(id, pack);
     }
 
     /// Returns once the pack is in the stores, whoever put it there.
@@ -203,12 +254,16 @@ impl Content {
         let mut intake = self.intake.lock();
         match result {
             Ok(()) => {
-                packer.closed.remove(&id);
+                let ClosedPack { buffer, .. } = packer
+                    .closed
+                    .remove(&id)
+                    .expect("only its writer removes it");
                 intake.closed_bytes -= bytes.len();
                 intake
                     .pace
                     .finish(start, bytes.len(), self.log.env().steady());
-                if let Ok(buffer) = bytes.try_into_mut() {
+                drop(bytes);
+                if let Ok(buffer) = buffer.try_into_mut() {
                     self.spare_packs.give(buffer.into());
                 }
             }
@@ -313,6 +368,7 @@ impl Content {
         self.redeem(ticket);
         let streams = self.tables.streams.cut(freeze);
         let mut packer = self.packer.lock();
+        self.drain(&mut packer);
         let places = self.tables.places.cut(freeze);
         let mut inlined = Vec::new();
         let most_inlined = self.intake.lock().pace.inlined_bytes();
@@ -369,12 +425,10 @@ impl Content {
             );
             packer.recovered.insert(
                 inlined.pack,
-                OpenPack {
-                    id: inlined.pack,
+                RecoveredPack {
                     segment,
                     bytes: Vec::new(),
                     listing: Vec::new(),
-                    journaled: (0, 0),
                 },
             );
         }
@@ -395,9 +449,18 @@ impl Content {
         let mut packer = self.packer.lock();
         self.drop_stored(&mut packer)?;
         while !self.log.is_follower()
-            && let Some((id, pack)) = packer.recovered.pop_first()
+            && let Some((id, mut pack)) = packer.recovered.pop_first()
         {
-            self.close(&mut packer, id, pack.segment, pack.bytes, &pack.listing);
+            pack.bytes
+                .extend(pack::ending(self.log.keys(), &pack.listing));
+            let pack_bytes = pack.bytes.len();
+            let closed = ClosedPack::new(
+                pack.segment,
+                pack.bytes.into(),
+                pack_bytes,
+                pack.listing.len(),
+            );
+            self.add_closed(&mut packer, id, closed);
         }
         Ok(())
     }

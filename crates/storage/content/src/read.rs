@@ -13,7 +13,7 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
 use crate::Content;
-use crate::rows::{ChunkName, ChunkRef, Coding, PackId, PackRow, Place, StreamId};
+use crate::rows::{ChunkName, ChunkRef, Coding, PAGE_BYTES, PackId, PackRow, Place, StreamId};
 
 /// A chunk that a range of a stream lies in.
 pub struct Chunk {
@@ -196,15 +196,17 @@ impl Content {
     fn read_from(&self, place: Place, chunk: ChunkRef, start: usize, out: &mut [u8]) -> Result<()> {
         let whole = out.len() == chunk.bytes as usize;
         let result = match place.coding {
-            Coding::Plain => self.read_coded(&place, start, out),
-            Coding::Zstd if whole => self.unpack(&place, out),
+            Coding::Plain | Coding::PlainInLargeFrames => self.read_coded(&place, start, out),
+            Coding::Zstd if whole => self.unpack(&place, 0..place.coded_bytes as usize, out),
             Coding::Zstd => {
                 let mut plain = vec![0; chunk.bytes as usize];
-                self.unpack(&place, &mut plain).map(|()| {
-                    out.copy_from_slice(&plain[start..start + out.len()]);
-                    self.caches.chunks.insert(chunk.name, plain.into());
-                })
+                self.unpack(&place, 0..place.coded_bytes as usize, &mut plain)
+                    .map(|()| {
+                        out.copy_from_slice(&plain[start..start + out.len()]);
+                        self.caches.chunks.insert(chunk.name, plain.into());
+                    })
             }
+            Coding::ZstdPages(lengths) => self.read_pages(&place, &lengths, chunk, start, out),
         };
         // A bad sector gives the same error as a store that is away, and storing a chunk twice does
         // no harm.
@@ -226,11 +228,40 @@ impl Content {
         result
     }
 
-    fn unpack(&self, place: &Place, out: &mut [u8]) -> Result<()> {
+    fn read_pages(
+        &self,
+        place: &Place,
+        lengths: &[u16],
+        chunk: ChunkRef,
+        start: usize,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let pages = start / PAGE_BYTES..(start + out.len()).div_ceil(PAGE_BYTES);
+        let coded_before = |page: usize| {
+            lengths
+                .iter()
+                .take(page)
+                .map(|bytes| usize::from(*bytes))
+                .sum()
+        };
+        let coded = coded_before(pages.start)..coded_before(pages.end);
+        let plain_bytes =
+            (pages.end * PAGE_BYTES).min(chunk.bytes as usize) - pages.start * PAGE_BYTES;
+        if plain_bytes == out.len() {
+            return self.unpack(place, coded, out);
+        }
+        let mut plain = vec![0; plain_bytes];
+        self.unpack(place, coded, &mut plain)?;
+        out.copy_from_slice(&plain[start % PAGE_BYTES..][..out.len()]);
+        Ok(())
+    }
+
+    /// Decompresses a part of the coded chunk that is whole zstd frames.
+    fn unpack(&self, place: &Place, part: Range<usize>, out: &mut [u8]) -> Result<()> {
         ZSTD.with(|state| {
             let (zstd, coded) = &mut *state.borrow_mut();
-            let coded = room(coded, place.coded_bytes as usize);
-            self.read_coded(place, 0, coded)?;
+            let coded = room(coded, part.len());
+            self.read_coded(place, part.start, coded)?;
             let whole = zstd
                 .decompress_to_buffer(coded, out)
                 .is_ok_and(|size| size == out.len());
@@ -243,7 +274,7 @@ impl Content {
     }
 
     fn read_coded(&self, place: &Place, start: usize, out: &mut [u8]) -> Result<()> {
-        let frames = place.frames(&(start..start + out.len()));
+        let frames = place.span(start..start + out.len());
         let mut open = |segment: &Segment, sealed: &[u8]| place.open(segment, sealed, start, out);
         let pack = match self.caches.packs.get(&place.pack) {
             Some(pack) => pack,

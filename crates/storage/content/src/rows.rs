@@ -108,10 +108,21 @@ pub struct PackRow {
     pub(crate) is_lost: bool,
 }
 
+pub(crate) const PAGE_BYTES: usize = 4 << 10;
+/// The most pages in a chunk whose pages are compressed one by one.
+pub(crate) const MAX_PAGES: usize = 16;
+
+/// How a chunk is compressed, and where its frames end. A read opens whole frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Coding {
-    Plain,
+    /// Format 1 has this for [`Self::Plain`], with frames of 16 KiB.
+    PlainInLargeFrames,
+    /// In one frame.
     Zstd,
+    /// With a frame for each page.
+    Plain,
+    /// Each page is compressed alone, to this length, and is a frame. Zeros follow the last.
+    ZstdPages([u16; MAX_PAGES]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

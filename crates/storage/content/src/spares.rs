@@ -30,17 +30,31 @@ impl Spares {
 
     /// An empty buffer.
     pub fn take(&self) -> Vec<u8> {
+        let mut buffer = self
+            .pop()
+            .unwrap_or_else(|| Vec::with_capacity(self.capacity));
+        buffer.clear();
+        buffer
+    }
+
+    /// A buffer of the full length, with whatever it last held.
+    pub fn take_full(&self) -> Vec<u8> {
+        let mut buffer = self.pop().unwrap_or_else(|| vec![0; self.capacity]);
+        buffer.resize(self.capacity, 0);
+        buffer
+    }
+
+    fn pop(&self) -> Option<Vec<u8>> {
         let mut stack = self.stack.lock();
         let spare = stack.buffers.pop();
         stack.unused = stack.unused.min(stack.buffers.len());
-        spare.unwrap_or_else(|| Vec::with_capacity(self.capacity))
+        spare
     }
 
-    /// Drops a buffer that did not come from [`Self::take`], or has outgrown it.
-    pub fn give(&self, mut buffer: Vec<u8>) {
+    /// Drops a buffer that did not come from here, or has grown.
+    pub fn give(&self, buffer: Vec<u8>) {
         let mut stack = self.stack.lock();
         if buffer.capacity() == self.capacity && stack.buffers.len() < self.most {
-            buffer.clear();
             stack.buffers.push(buffer);
         }
     }

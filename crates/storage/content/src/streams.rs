@@ -29,6 +29,7 @@ pub(crate) struct Shard {
 pub(crate) struct Tail {
     offset: u64,
     pub bytes: Vec<u8>,
+    pub jumps: usize,
     pub previous: Option<Arc<Piece>>,
 }
 
@@ -86,6 +87,7 @@ impl Shard {
             stream,
             offset: tail.offset,
             bytes,
+            jumps: std::mem::take(&mut tail.jumps),
             chunked_to: Default::default(),
         });
         tail.offset += piece.bytes.len() as u64;

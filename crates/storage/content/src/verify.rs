@@ -31,15 +31,15 @@ impl Content {
         let max_bytes = self.log.settings().chunking.max_bytes as usize;
         let is_sound = |(name, place): &(ChunkName, Place)| {
             self.log.env().rest();
-            let mut coded = vec![0; place.coded_bytes as usize];
-            let frames = object.get(place.frames(&(0..coded.len())));
-            frames.is_some_and(|frames| place.open(&segment, frames, 0, &mut coded))
-                && match place.coding {
-                    Coding::Plain => self.naming_key.hash(&coded) == *name,
-                    Coding::Zstd => zstd
-                        .decompress(&coded, max_bytes)
-                        .is_ok_and(|plain| self.naming_key.hash(&plain) == *name),
-                }
+            let Some(coded) = place.open_in(&segment, object) else {
+                return false;
+            };
+            match place.coding {
+                Coding::Plain | Coding::PlainInLargeFrames => self.naming_key.hash(&coded) == *name,
+                Coding::Zstd | Coding::ZstdPages(_) => zstd
+                    .decompress(&coded, max_bytes)
+                    .is_ok_and(|plain| self.naming_key.hash(&plain) == *name),
+            }
         };
         object.starts_with(row.header.as_bytes()) && listing.iter().all(is_sound)
     }

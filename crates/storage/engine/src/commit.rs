@@ -67,7 +67,7 @@ const ROWS_KEPT: usize = 64;
 
 /// A place in the order of commits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position(pub(crate) u64);
+pub struct Position(pub u64);
 
 pub(crate) struct Books<L> {
     pub ledger: L,
@@ -99,6 +99,7 @@ impl<L: Ledger> Engine<L> {
         build: impl FnOnce(&mut L, &mut Batch) -> std::result::Result<T, E>,
     ) -> std::result::Result<(T, Position), E> {
         let Books { ledger, batch } = &mut *self.ledger.lock();
+        let _holding = self.lock_time.start(self.log.env());
         match build(ledger, batch) {
             Ok(result) => {
                 batch.apply(&self.index);
@@ -130,6 +131,7 @@ impl<L: Ledger> Engine<L> {
     /// With `freeze`, every row so far is also set aside for a checkpoint.
     pub(crate) fn cut_rows(&self, freeze: bool) -> CutRows {
         let Books { ledger, batch } = &mut *self.ledger.lock();
+        let _holding = self.lock_time.start(self.log.env());
         ledger.save(batch);
         batch.apply(&self.index);
         CutRows {

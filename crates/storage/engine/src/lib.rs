@@ -58,6 +58,8 @@ pub struct Engine<L> {
     /// Whether a caller of `sync` is flushing for the others.
     sync_leader: Mutex<bool>,
     sync_ended: annal_env::sync::Condvar,
+    /// How long the ledger has been held for commits and cuts.
+    lock_time: annal_env::Stopwatch,
     /// The position of the last change, and of the last that is durable.
     applied: AtomicU64,
     durable: AtomicU64,
@@ -127,6 +129,8 @@ pub struct Status {
     /// Why no history is being thinned.
     pub retention_paused: Option<String>,
     pub readahead: annal_content::ReadaheadCounts,
+    /// How long the locks that all branches share have been held.
+    pub locked_nanos: u64,
 }
 
 impl<L: Ledger> Engine<L> {
@@ -189,6 +193,7 @@ impl<L: Ledger> Engine<L> {
             flusher: Mutex::default(),
             sync_leader: Mutex::default(),
             sync_ended: Default::default(),
+            lock_time: Default::default(),
             applied: 0.into(),
             durable: 0.into(),
             checkpointing: Mutex::default(),
@@ -300,6 +305,7 @@ impl<L: Ledger> Engine<L> {
             stores,
             retention_paused: None,
             readahead: self.content.readahead_counts(),
+            locked_nanos: self.lock_time.nanos() + self.content.lock_time.nanos(),
         }
     }
 

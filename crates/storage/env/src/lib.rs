@@ -6,6 +6,7 @@
 
 mod interruption;
 mod pool;
+mod stopwatch;
 pub mod sync;
 mod threads;
 mod urgency;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 pub use interruption::{interruptible, is_interrupted, uninterruptible};
+pub use stopwatch::{Lap, Stopwatch};
 pub use threads::{Threads, Waiter, Work};
 
 /// Nanoseconds since 1970, by a clock that may be wrong or jump.

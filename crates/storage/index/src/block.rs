@@ -19,11 +19,12 @@ fn put_number(out: &mut Vec<u8>, mut number: usize) {
     out.push(number as u8);
 }
 
+#[inline]
 fn take_number(bytes: &mut &[u8]) -> Option<usize> {
     let mut number = 0;
-    for shift in (0..35).step_by(7) {
+    for place in 0..5 {
         let byte = *bytes.split_off_first()?;
-        number |= usize::from(byte & 0x7f) << shift;
+        number |= usize::from(byte & 0x7f) << (7 * place);
         if byte < 0x80 {
             return Some(number);
         }
@@ -32,21 +33,20 @@ fn take_number(bytes: &mut &[u8]) -> Option<usize> {
 }
 
 /// Takes the first row off `bytes`.
+#[inline]
 pub(crate) fn take_row<'a>(bytes: &mut &'a [u8]) -> Result<(&'a [u8], Option<&'a [u8]>)> {
-    let mut take = || {
-        let key_bytes = take_number(bytes)?;
-        let value_bytes = take_number(bytes)?;
-        let key = bytes.split_off(..key_bytes)?;
-        Some((
-            key,
-            if value_bytes == 0 {
-                None
-            } else {
-                Some(bytes.split_off(..value_bytes - 1)?)
-            },
-        ))
-    };
-    take().ok_or_else(|| Error::Damaged("a row is cut short".into()))
+    take_whole_row(bytes).ok_or_else(|| Error::Damaged("a row is cut short".into()))
+}
+
+#[inline]
+fn take_whole_row<'a>(bytes: &mut &'a [u8]) -> Option<(&'a [u8], Option<&'a [u8]>)> {
+    let key_bytes = take_number(bytes)?;
+    let value_bytes = take_number(bytes)?.checked_sub(1);
+    let key = bytes.split_off(..key_bytes)?;
+    match value_bytes {
+        Some(value_bytes) => Some((key, Some(bytes.split_off(..value_bytes)?))),
+        None => Some((key, None)),
+    }
 }
 
 /// Sorted rows, ready for binary search.
@@ -84,7 +84,8 @@ impl Block {
         self.bytes.slice_ref(part)
     }
 
+    #[inline]
     fn at(&self, start: u32) -> (&[u8], Option<&[u8]>) {
-        take_row(&mut &self.bytes[start as usize..]).expect("it was parsed")
+        take_whole_row(&mut &self.bytes[start as usize..]).expect("it was parsed")
     }
 }

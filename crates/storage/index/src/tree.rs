@@ -26,6 +26,8 @@ pub struct Tree {
     pub(crate) wasted_steps: Arc<AtomicU64>,
 }
 
+const BATCH_BYTES_FORESEEN: usize = 256 << 10;
+
 /// Later than every key.
 pub(crate) const END: &[u8] = &[0xff; 40];
 
@@ -168,7 +170,7 @@ impl Tree {
     }
 
     fn apply(&self, key: &[u8], value: Option<Bytes>) {
-        let version = self.version();
+        let version = self.version.read();
         // A row that came and went since the last checkpoint needs no tombstone for scans to step
         // over.
         let shadows = || {
@@ -199,7 +201,9 @@ impl Tree {
             });
         }
         self.batch_bytes.store(0, Ordering::Relaxed);
-        std::mem::take(&mut batch)
+        // The next is likely to be as long, and would be copied as it grows.
+        let next = Vec::with_capacity(batch.len().min(BATCH_BYTES_FORESEEN));
+        std::mem::replace(&mut batch, next)
     }
 
     pub fn uncut_bytes(&self) -> usize {

@@ -1,5 +1,6 @@
 //! The encoding of every stored structure: postcard, with bytes after the last known field ignored.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
@@ -10,6 +11,14 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 
 pub fn encode_onto<T: Serialize + ?Sized>(value: &T, bytes: Vec<u8>) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("stored types have a known length")
+}
+
+/// For a value that may stay in memory for long, and so should take no more than its length.
+pub fn encode_exactly<T: Serialize + ?Sized>(value: &T) -> Bytes {
+    match postcard::to_slice(value, &mut [0; 256]) {
+        Ok(short) => Bytes::copy_from_slice(short),
+        Err(_) => encode(value).into_boxed_slice().into(),
+    }
 }
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {

@@ -27,6 +27,8 @@ const TERMS_KEPT: usize = 256;
 const ATTEMPTS: usize = 3;
 const PARALLEL_READS: usize = 16;
 const DISK_BLOCK_BYTES: usize = 4096;
+/// No record has this many zeros in a row.
+const PROBED_BYTES: usize = 32;
 
 /// The stretch of the journal that one writer made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,12 +102,34 @@ type Found = HashMap<Hash, Arc<Record>>;
 pub(crate) struct Scanner {
     keys: Arc<Keyring>,
     found: Mutex<Found>,
-    /// For each store and object: its length, and the head of each record in it, with whether the
-    /// record is whole.
     objects: Mutex<HashMap<StoreId, HashMap<String, Scanned>>>,
 }
 
-type Scanned = (u64, Vec<(Hash, Head, bool)>);
+/// What an object held when it was read.
+#[derive(Clone)]
+struct Scanned {
+    bytes: u64,
+    /// Only zeros followed these, and a writer may be filling them in.
+    used_bytes: u64,
+    /// The head of each record, with whether the record is whole.
+    records: Vec<(Hash, Head, bool)>,
+}
+
+impl Scanned {
+    fn has_grown(&self, member: &Member, name: &str) -> bool {
+        let next =
+            &mut [0; PROBED_BYTES][..PROBED_BYTES.min((self.bytes - self.used_bytes) as usize)];
+        if next.is_empty() {
+            return false;
+        }
+        // NFS shows what another machine has written only to a file that is opened anew.
+        member.store.distrust(name);
+        let read = member
+            .store
+            .read_at(name, self.used_bytes, next, Reading::Direct);
+        read.is_err() || next.iter().any(|byte| *byte != 0)
+    }
+}
 
 impl Chain {
     /// Reads at least `enough` stores. With `salvage`, the chain ends before damage instead of
@@ -263,8 +287,8 @@ impl Scanner {
                 .map(|record| record.bytes.len() as u64)
         };
         for objects in objects.values_mut() {
-            objects.retain(|_, (bytes, records)| {
-                records.iter().map(length).sum::<Option<u64>>() == Some(*bytes)
+            objects.retain(|_, scanned| {
+                scanned.records.iter().map(length).sum::<Option<u64>>() == Some(scanned.used_bytes)
             });
         }
         *self.objects.lock() = objects;
@@ -293,13 +317,38 @@ impl Scanner {
         listed: &Listed,
         salvage: bool,
     ) -> Result<Option<Scanned>> {
-        let object = match member.store.get(&listed.name) {
+        let mut object = match member.store.get(&listed.name) {
             Err(StoreError::NotFound) => return Ok(None),
             Err(StoreError::Failed(_)) if salvage && member.store.is_local() => {
                 read_around_bad_blocks(member, listed)
             }
             object => object.map_err(|cause| member.error(cause))?,
         };
+        let mut records: Vec<Record> = Record::scan(&self.keys, &object).collect();
+        let whole_bytes: usize = records.iter().map(|record| record.bytes.len()).sum();
+        let nonzero_bytes = object
+            .iter()
+            .rposition(|byte| *byte != 0)
+            .map_or(0, |last| last + 1);
+        if whole_bytes < nonzero_bytes && member.store.is_local() {
+            // A writer that is filling in zeros may have overtaken the read. All before the last
+            // byte that was seen is there by now.
+            let mut again = object.clone();
+            member.store.distrust(&listed.name);
+            if member
+                .store
+                .read_at(
+                    &listed.name,
+                    0,
+                    &mut again[..nonzero_bytes],
+                    Reading::Direct,
+                )
+                .is_ok()
+            {
+                object = again;
+                records = Record::scan(&self.keys, &object).collect();
+            }
+        }
         let note = |record: Record| {
             let seen = (record.hash, record.head, record.is_whole());
             let mut found = self.found.lock();
@@ -311,10 +360,11 @@ impl Scanner {
             }
             seen
         };
-        Ok(Some((
-            object.len() as u64,
-            Record::scan(&self.keys, &object).map(note).collect(),
-        )))
+        Ok(Some(Scanned {
+            bytes: object.len() as u64,
+            used_bytes: whole_bytes.max(nonzero_bytes) as u64,
+            records: records.into_iter().map(note).collect(),
+        }))
     }
 
     fn scan(&self, member: &Member, salvage: bool) -> Result<Holding> {
@@ -325,13 +375,12 @@ impl Scanner {
             .lock()
             .remove(&member.entry.store)
             .unwrap_or_default();
-        objects.retain(|name, (bytes, _)| {
-            listed
-                .binary_search(&Listed {
-                    name: name.clone(),
-                    bytes: *bytes,
-                })
-                .is_ok()
+        objects.retain(|name, scanned| {
+            let as_it_was = Listed {
+                name: name.clone(),
+                bytes: scanned.bytes,
+            };
+            listed.binary_search(&as_it_was).is_ok() && !scanned.has_grown(member, name)
         });
         listed.retain(|object| {
             parse_object_name(&object.name).is_some() && !objects.contains_key(&object.name)
@@ -363,7 +412,7 @@ impl Scanner {
             );
         }
         let mut holding = Holding::default();
-        for (_, records) in objects.values() {
+        for Scanned { records, .. } in objects.values() {
             let mut whole = records
                 .iter()
                 .filter(|(.., whole)| *whole)

@@ -11,7 +11,7 @@ mod slot;
 
 pub use keyring::{Keyring, Secret, VolumeId};
 pub use locked::{Locked, keep_out_of_swap};
-pub use segment::{HEADER_BYTES, Header, Kind, Segment, TAG_BYTES};
+pub use segment::{Cipher, HEADER_BYTES, Header, Kind, Segment, TAG_BYTES};
 pub use slot::{Cost, OpenSlot, Slot, Stretched, Stretching};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -110,12 +110,11 @@ impl Segment {
     }
 
     /// The library keeps an expanded key in memory that cannot be locked, and wipes it when it is
-    /// dropped. So it is expanded anew for each frame.
-    fn with_cipher<T>(&self, work: impl FnOnce(&LessSafeKey) -> T) -> T {
+    /// dropped. So it is expanded anew for each use.
+    pub fn with_cipher<T>(&self, work: impl FnOnce(&Cipher) -> T) -> T {
         wiping_stack::<{ 8 << 10 }, _>(|| {
-            work(&LessSafeKey::new(
-                UnboundKey::new(&AES_256_GCM, self.key.bytes()).expect("a 256-bit key"),
-            ))
+            let key = UnboundKey::new(&AES_256_GCM, self.key.bytes()).expect("a 256-bit key");
+            work(&Cipher(LessSafeKey::new(key)))
         })
     }
 
@@ -127,26 +126,45 @@ impl Segment {
     pub fn seal(&self, plain: &[u8], segment: &mut Vec<u8>) {
         let nonce = nonce(segment.len() as u64);
         self.with_cipher(|cipher| {
-            cipher.seal_out_of_place_append(nonce, Aad::empty(), plain, &[], segment)
+            cipher
+                .0
+                .seal_out_of_place_append(nonce, Aad::empty(), plain, &[], segment)
         })
         .expect("a frame of legal size");
     }
 
     /// Opens the frame that was sealed at `offset` into `plain`, which is [`TAG_BYTES`] shorter.
     pub fn open_into(&self, offset: u64, frame: &[u8], plain: &mut [u8]) -> Result<()> {
-        if frame.len() != plain.len() + TAG_BYTES {
-            return Err(Error::Forged);
-        }
-        let (sealed, tag) = frame.split_at(plain.len());
-        self.with_cipher(|cipher| {
-            cipher.open_separate_gather(nonce(offset), Aad::empty(), sealed, tag, plain)
-        })
-        .map_err(|_| Error::Forged)
+        self.with_cipher(|cipher| cipher.open_into(offset, frame, plain))
     }
 
     pub fn open(&self, offset: u64, frame: &[u8]) -> Result<Vec<u8>> {
         let mut plain = vec![0; frame.len().saturating_sub(TAG_BYTES)];
         self.open_into(offset, frame, &mut plain).map(|()| plain)
+    }
+}
+
+/// A segment's key, ready for several frames.
+pub struct Cipher(LessSafeKey);
+
+impl Cipher {
+    /// Fills the frame that goes at `offset`, which is [`TAG_BYTES`] longer than `plain`.
+    pub fn seal_into(&self, offset: u64, plain: &[u8], frame: &mut [u8]) {
+        let (sealed, tag) = frame.split_at_mut(plain.len());
+        self.0
+            .seal_out_of_place_scatter(nonce(offset), Aad::empty(), plain, sealed, &[], tag)
+            .expect("a frame of legal size");
+    }
+
+    /// See [`Segment::open_into`].
+    pub fn open_into(&self, offset: u64, frame: &[u8], plain: &mut [u8]) -> Result<()> {
+        if frame.len() != plain.len() + TAG_BYTES {
+            return Err(Error::Forged);
+        }
+        let (sealed, tag) = frame.split_at(plain.len());
+        self.0
+            .open_separate_gather(nonce(offset), Aad::empty(), sealed, tag, plain)
+            .map_err(|_| Error::Forged)
     }
 }
 

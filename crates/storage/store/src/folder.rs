@@ -21,14 +21,30 @@ const RESERVE_BYTES: std::ops::RangeInclusive<u64> = 16 << 20..=64 << 20;
 /// For the blocks that a new name takes, and for rounding.
 const RELEASE_SLACK_BYTES: u64 = 256 << 10;
 const OPEN_FILES: usize = 64;
+/// The most zeros that are written ahead of appends. A sync that changes neither a file's length nor
+/// its blocks writes no metadata, and takes half the time. `fallocate` would not do: its blocks
+/// change state when they are first written.
+const ZEROS_AHEAD_BYTES: u64 = 1 << 20;
+/// Zeros pay only if this many appends like the last fit in them.
+const APPENDS_AHEAD: u64 = 8;
+/// This much of the end of an append tells it from whatever was there.
+const RECOGNISED_BYTES: usize = 16;
 
 pub struct Folder {
     location: String,
     disk: Arc<dyn Disk>,
     durable: bool,
     readers: Cache<String, Arc<dyn File>>,
-    appender: Mutex<Option<(String, Arc<dyn File>)>>,
+    appender: Mutex<Option<Appender>>,
     staged_count: AtomicU64,
+}
+
+/// The object that was last appended to.
+struct Appender {
+    name: String,
+    file: Arc<dyn File>,
+    /// Where the zeros after its content end.
+    padded_to: u64,
 }
 
 impl Folder {
@@ -131,7 +147,7 @@ impl Folder {
     fn forget_handles(&self, name: &str) {
         self.readers.remove(name);
         if name.starts_with("journal/") {
-            self.appender.lock().take_if(|(open, _)| open == name);
+            self.appender.lock().take_if(|open| open.name == name);
         }
     }
 
@@ -186,29 +202,38 @@ impl Store for Folder {
     }
 
     fn append(&self, name: &str, offset: u64, parts: &[&[u8]]) -> Result<()> {
-        let held = self.appender.lock().take().filter(|(open, _)| open == name);
-        let (name, file) = match held {
+        let explain = |error| self.explain(name, error);
+        let held = self.appender.lock().take().filter(|open| open.name == name);
+        let mut open = match held {
             Some(held) => held,
-            None => (
-                name.to_owned(),
-                self.disk
-                    .open(name, Access::Write)
-                    .map_err(|error| self.explain(name, error))?,
-            ),
+            None => Appender {
+                name: name.to_owned(),
+                file: self.disk.open(name, Access::Write).map_err(explain)?,
+                padded_to: 0,
+            },
         };
-        self.with_reserve(parts, || write_parts(&*file, offset, parts))?;
+        self.with_reserve(parts, || write_parts(&*open.file, offset, parts))?;
+        let bytes: u64 = parts.iter().map(|part| part.len() as u64).sum();
+        let end = offset + bytes;
+        let zeros = (end / 2).min(ZEROS_AHEAD_BYTES);
+        if end > open.padded_to && zeros >= bytes * APPENDS_AHEAD {
+            // A full disk does without them.
+            let _ = open.file.write_at(end, &vec![0; zeros as usize]);
+            open.padded_to = end + zeros;
+        }
         // A sync is not tried again, since the second could succeed without writing anything.
-        self.sync(&*file)?;
+        self.sync(&*open.file)?;
+
         // An open file takes writes even after it was deleted or replaced by a copy, and those
         // would be lost.
-        let named = self
-            .disk
-            .open(&name, Access::Read)
-            .map_err(|error| self.explain(&name, error))?;
-        if named.size()? != offset + parts.iter().map(|part| part.len() as u64).sum::<u64>() {
+        let last = parts.last().copied().unwrap_or_default();
+        let written = &last[last.len().saturating_sub(RECOGNISED_BYTES)..];
+        let found = &mut [0; RECOGNISED_BYTES][..written.len()];
+        let named = self.disk.open(name, Access::Read).map_err(explain)?;
+        if named.read_at(end - written.len() as u64, found).is_err() || found != written {
             return Err(Error::Failed(format!("{name} has been replaced")));
         }
-        *self.appender.lock() = Some((name, file));
+        *self.appender.lock() = Some(open);
         Ok(())
     }
 

@@ -119,7 +119,8 @@ pub trait Store: Send + Sync {
     /// Whether it can append and lock, and calls cost no money.
     fn is_local(&self) -> bool;
 
-    /// Extends an object that is `offset` bytes long. A crash may leave any part of the new bytes.
+    /// Adds to the `offset` bytes that an object has been given. Zeros may follow them, so its length
+    /// need not show the change. A crash may leave any part of the new bytes.
     /// After an error the object must not be appended to again: a later sync could succeed without
     /// writing what this one lost.
     fn append(&self, name: &str, offset: u64, parts: &[&[u8]]) -> Result<()>;

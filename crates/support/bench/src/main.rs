@@ -12,6 +12,7 @@ mod fairness;
 mod gateways;
 mod history;
 mod network;
+mod programs;
 mod relay;
 mod saves;
 mod scale;
@@ -48,7 +49,7 @@ pub struct Options {
     /// Only the workloads whose names contain one of these
     #[arg(long, global = true, value_delimiter = ',')]
     pub only: Vec<String>,
-    /// The full path of another build of annal, for `peers`, `saves` and `branches` to measure too
+    /// The full path of another build of annal, for `peers`, `programs`, `saves` and `branches`
     #[arg(long, global = true)]
     pub baseline: Option<PathBuf>,
 }
@@ -74,6 +75,8 @@ enum Suite {
         #[arg(long)]
         chart: Option<PathBuf>,
     },
+    /// PostgreSQL, and ext4 in an image, beside the same. Needs root, for the loop device
+    Programs,
     /// What the daemon does for each workload of `peers`, counted with strace
     Costs,
     /// Saves beside a large copy, on a disk and on S3 over a slow link. Needs `minio` on the PATH
@@ -120,6 +123,7 @@ fn main() -> Result<()> {
     let options = Options::parse();
     match options.suite {
         Suite::Spread => stores::spread(&options),
+        Suite::Programs => programs::run(&options),
         Suite::Saves => saves::run(&options),
         Suite::S3 => stores::s3(&options),
         Suite::History => history::run(&options),

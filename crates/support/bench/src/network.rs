@@ -9,12 +9,13 @@ use tempfile::TempDir;
 
 use crate::shell::{command, seconds, sh};
 use crate::table::Table;
-use crate::workloads::{Inputs, read_file, read_tree, write_file};
+use crate::workloads::{Inputs, in_parallel, read_file, read_tree, write_file};
 use crate::{Options, Result, relay};
 
 const DELAYS: [(&str, u64); 2] = [("0 ms", 0), ("50 ms", 50)];
 const SMALL_TREE_ENTRIES: usize = 187;
 const CLIENTS: usize = 100;
+const FILES_IN_ONE_FOLDER: usize = 4000;
 
 /// `as USER COMMAND` runs a command on that user's machine.
 const FUNCTIONS: &str = r#"
@@ -183,6 +184,7 @@ pub fn run(options: &Options) -> Result<()> {
         ("tree", tree as fn(&Options, &Inputs) -> _),
         ("small", small_tree),
         ("large", large_file),
+        ("folder", one_folder),
         ("crowd", crowd),
     ];
     for (_, part) in parts
@@ -286,6 +288,42 @@ fn large_file(options: &Options, inputs: &Inputs) -> Result<()> {
         );
     }
     beside_sshfs(&table, "1 GiB at 0 ms (s)");
+    Ok(())
+}
+
+/// The same files each time, shared out among the clients.
+fn one_folder(options: &Options, _: &Inputs) -> Result<()> {
+    let mut table = Table::default();
+    for (column, delay) in (0..options.rounds).flat_map(|_| [("0 ms", None), ("2 ms", Some(2))]) {
+        let site = Site::new(&ANNAL, options, delay)?;
+        let roots = (0..8)
+            .map(|client| site.mount(["one", "two"][client % 2], &format!("c{client}")))
+            .collect::<Result<Vec<_>>>()?;
+        for clients in [1, 2, 8] {
+            let name = format!("by{clients}");
+            std::fs::create_dir(roots[0].join(&name))?;
+            let create = |client: usize| {
+                let folder = roots[client].join(&name);
+                for file in (client..FILES_IN_ONE_FOLDER).step_by(clients) {
+                    std::fs::write(folder.join(file.to_string()), "some text")?;
+                }
+                std::fs::File::open(folder)?.sync_all()
+            };
+            table.add(
+                &clients.to_string(),
+                column,
+                seconds(|| in_parallel(clients, create))?,
+            );
+            if std::fs::read_dir(roots[0].join(&name))?.count() != FILES_IN_ONE_FOLDER {
+                return Err("files are missing".into());
+            }
+        }
+    }
+    table.print(
+        "Clients that create 4,000 files in one folder (s)",
+        "÷ one client, at 0 ms",
+        |row| Some(table.median(row, "0 ms")? / table.median("1", "0 ms")?),
+    );
     Ok(())
 }
 

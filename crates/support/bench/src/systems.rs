@@ -42,6 +42,15 @@ impl System {
         })
     }
 
+    /// The peers, the baseline and annal, as far as `--systems` allows.
+    pub fn all(options: &crate::Options) -> Vec<Self> {
+        let mut systems = Self::peers().to_vec();
+        systems.extend(Self::baseline(options));
+        systems.push(Self::annal("annal", "store"));
+        options.choose(&mut systems);
+        systems
+    }
+
     pub fn is_annal(&self) -> bool {
         self.unmount.contains("ANNAL")
     }
@@ -118,8 +127,29 @@ impl Instance {
         Ok(rustix::fs::syncfs(File::open(self.home.path())?)?)
     }
 
+    fn status(&self) -> Result<serde_json::Value> {
+        Ok(serde_json::from_str(&self.sh("$ANNAL status mnt --json")?)?)
+    }
+
     pub fn pid(&self) -> Result<String> {
-        Ok(serde_json::from_str::<serde_json::Value>(&self.sh("$ANNAL status mnt --json")?)?["pid"].to_string())
+        Ok(self.status()?["pid"].to_string())
+    }
+
+    /// How long this build's daemon has held the locks that all branches share.
+    pub fn locked_seconds(&self) -> Result<Option<f64>> {
+        if !self.system.is_annal() || self.system.program.is_some() {
+            return Ok(None);
+        }
+        let nanos = self.status()?["locked_nanos"].as_f64();
+        Ok(Some(
+            nanos.ok_or("the status has no time under locks")? / 1e9,
+        ))
+    }
+
+    /// Has the kernel drop what it has cached of the files below the mount.
+    pub fn empty_disk_cache(&self) -> Result<()> {
+        self.sh(r"find . -path ./mnt -prune -o -type f -exec dd if={} iflag=nocache count=0 status=none \;")?;
+        Ok(())
     }
 
     /// Notes the most memory that annal's daemon has had so far.

@@ -11,8 +11,9 @@ use crate::table::Table;
 use crate::{Options, Result};
 
 pub const GIB: usize = 1 << 30;
-const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 const RANDOM_PAGES: usize = 5000;
+const LOCKED: &str = "under a volume-wide lock (%)";
 
 /// What the workloads read.
 pub struct Inputs {
@@ -26,8 +27,17 @@ pub struct Workload {
     pub name: &'static str,
     /// The workload that makes what this one needs.
     after: Option<&'static str>,
-    writes: bool,
+    timing: Timing,
     run: fn(&Path, &Inputs) -> Result<()>,
+}
+
+#[derive(PartialEq, Eq)]
+enum Timing {
+    /// Until the disk is synced.
+    Writing,
+    Reading,
+    /// With nothing of the disk in the kernel's cache.
+    ColdReading,
 }
 
 fn script(root: &Path, inputs: &Inputs, script: &str) -> Result<()> {
@@ -36,65 +46,71 @@ fn script(root: &Path, inputs: &Inputs, script: &str) -> Result<()> {
 
 const UNTAR: &str = "untar";
 const WRITE: &str = "write 1 GiB of noise";
-pub const WORKLOADS: [Workload; 12] = [
+pub const WORKLOADS: [Workload; 13] = [
     Workload {
         name: UNTAR,
         after: None,
-        writes: true,
+        timing: Timing::Writing,
         run: |root, inputs| script(root, inputs, "mkdir tree; tar -xf $1/tree.tar -C tree"),
     },
     Workload {
         name: "`ls -lR`",
         after: Some(UNTAR),
-        writes: false,
+        timing: Timing::Reading,
         run: |root, inputs| script(root, inputs, "ls -lR tree >/dev/null"),
     },
     Workload {
         name: "read the tree",
         after: Some(UNTAR),
-        writes: false,
+        timing: Timing::Reading,
         run: |root, _| read_tree(&root.join("tree"), &mut vec![0; 128 << 10]),
     },
     Workload {
         name: "`rm -rf`",
         after: Some(UNTAR),
-        writes: true,
+        timing: Timing::Writing,
         run: |root, inputs| script(root, inputs, "rm -rf tree"),
     },
     Workload {
         name: WRITE,
         after: None,
-        writes: true,
+        timing: Timing::Writing,
         run: |root, inputs| write_file(&root.join("big"), &inputs.noise),
     },
     Workload {
         name: "read it",
         after: Some(WRITE),
-        writes: false,
+        timing: Timing::Reading,
         run: |root, _| read_file(&root.join("big"), &mut vec![0; 1 << 20]),
     },
     Workload {
         name: "5,000 random 4 KiB reads",
         after: Some(WRITE),
-        writes: false,
-        run: random_reads,
+        timing: Timing::Reading,
+        run: |root, inputs| random_reads(root, inputs, 1),
+    },
+    Workload {
+        name: "the same by 4 readers, from a cold disk",
+        after: Some(WRITE),
+        timing: Timing::ColdReading,
+        run: |root, inputs| random_reads(root, inputs, 4),
     },
     Workload {
         name: "5,000 random 4 KiB writes",
         after: Some(WRITE),
-        writes: true,
+        timing: Timing::Writing,
         run: random_writes,
     },
     Workload {
         name: "1,000 SQLite commits",
         after: None,
-        writes: true,
+        timing: Timing::Writing,
         run: |root, inputs| script(root, inputs, "sqlite3 db <$1/commits.sql"),
     },
     Workload {
         name: "`git clone` and `git status`",
         after: None,
-        writes: true,
+        timing: Timing::Writing,
         run: |root, inputs| {
             script(
                 root,
@@ -106,7 +122,7 @@ pub const WORKLOADS: [Workload; 12] = [
     Workload {
         name: "build 200 C files",
         after: None,
-        writes: true,
+        timing: Timing::Writing,
         run: |root, inputs| {
             script(
                 root,
@@ -118,7 +134,7 @@ pub const WORKLOADS: [Workload; 12] = [
     Workload {
         name: "8 writers, 500 `fsync`s each",
         after: None,
-        writes: true,
+        timing: Timing::Writing,
         run: syncing_writers,
     },
 ];
@@ -142,7 +158,11 @@ pub fn noise(bytes: usize, seed: u64) -> Vec<u8> {
 impl Workload {
     pub fn perform(&self, instance: &Instance, inputs: &Inputs) -> Result<()> {
         (self.run)(&instance.root(), inputs)?;
-        if self.writes { instance.sync() } else { Ok(()) }
+        if self.timing == Timing::Writing {
+            instance.sync()
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -168,37 +188,48 @@ pub fn run(options: &Options, chart: Option<&Path>) -> Result<()> {
                 .filter(asked)
                 .any(|later| later.after == Some(workload.name))
     };
-    let mut systems = System::peers().to_vec();
-    systems.extend(System::baseline(options));
-    systems.push(System::annal("annal", "store"));
-    options.choose(&mut systems);
+    let systems = System::all(options);
+    let mut shares = Table::default();
     let mut peak_bytes = 0;
     for system in (0..options.rounds).flat_map(|_| &systems) {
         let mut instance = Instance::new(system, &options.scratch)?;
         for workload in WORKLOADS.iter().filter(needed) {
             instance.remount()?;
-            table.add(
-                workload.name,
-                system.name,
-                seconds(|| workload.perform(&instance, &inputs))?,
-            );
+            if workload.timing == Timing::ColdReading {
+                instance.empty_disk_cache()?;
+            }
+            let locked = instance.locked_seconds()?;
+            let took = seconds(|| workload.perform(&instance, &inputs))?;
+            table.add(workload.name, system.name, took);
+            if let Some((before, after)) = locked.zip(instance.locked_seconds()?) {
+                shares.add(workload.name, LOCKED, (after - before) / took * 100.0);
+            }
         }
         instance.measure_memory()?;
         if system.program.is_none() {
             peak_bytes = peak_bytes.max(instance.peak_bytes);
         }
     }
-    table.print("Seconds", "faster peer ÷ annal", |row| {
-        let peers = ["gocryptfs", "securefs"]
-            .iter()
-            .filter_map(|peer| table.median(row, peer));
-        Some(peers.min_by(f64::total_cmp)? / table.median(row, "annal")?)
+    beside_peers(&table);
+    // Amdahl's law.
+    shares.print("", "speed on 32 cores ÷ one (arithmetic)", |row| {
+        let share = shares.median(row, LOCKED)? / 100.0;
+        Some(1.0 / (share + (1.0 - share) / 32.0))
     });
     println!("\nannal's peak memory: {} MiB", peak_bytes >> 20);
     match chart {
         Some(path) => Ok(std::fs::write(path, crate::chart::draw(&table))?),
         None => Ok(()),
     }
+}
+
+pub fn beside_peers(table: &Table) {
+    table.print("Seconds", "faster peer ÷ annal", |row| {
+        let peers = ["gocryptfs", "securefs"]
+            .iter()
+            .filter_map(|peer| table.median(row, peer));
+        Some(peers.min_by(f64::total_cmp)? / table.median(row, "annal")?)
+    });
 }
 
 pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -230,16 +261,35 @@ fn random_offsets(seed: u64) -> impl Iterator<Item = usize> {
     (0..RANDOM_PAGES).map(move |_| random.usize(..GIB / PAGE) * PAGE)
 }
 
-fn random_reads(root: &Path, inputs: &Inputs) -> Result<()> {
-    let file = File::open(root.join("big"))?;
-    let mut page = [0; PAGE];
-    for offset in random_offsets(2) {
-        file.read_exact_at(&mut page, offset as u64)?;
-        if page != inputs.noise[offset..offset + PAGE] {
-            return Err("a read returned the wrong bytes".into());
+fn random_reads(root: &Path, inputs: &Inputs, readers: usize) -> Result<()> {
+    in_parallel(readers, |reader| {
+        let file = File::open(root.join("big"))?;
+        let mut page = [0; PAGE];
+        for offset in random_offsets(2).skip(reader).step_by(readers) {
+            file.read_exact_at(&mut page, offset as u64)?;
+            if page != inputs.noise[offset..offset + PAGE] {
+                return Err(std::io::Error::other("a read returned the wrong bytes"));
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    })
+}
+
+/// Runs `work` on this many threads, each with its number.
+pub fn in_parallel(
+    threads: usize,
+    work: impl Fn(usize) -> std::io::Result<()> + Sync,
+) -> Result<()> {
+    let work = &work;
+    std::thread::scope(|scope| {
+        let running: Vec<_> = (0..threads)
+            .map(|number| scope.spawn(move || work(number)))
+            .collect();
+        for thread in running {
+            thread.join().expect("it does not panic")?;
+        }
+        Ok(())
+    })
 }
 
 fn random_writes(root: &Path, inputs: &Inputs) -> Result<()> {
@@ -260,12 +310,5 @@ fn syncing_writers(root: &Path, inputs: &Inputs) -> Result<()> {
             .take(500)
             .try_for_each(|page| file.write_all(page).and_then(|()| file.sync_data()))
     };
-    std::thread::scope(|scope| {
-        let writers: Vec<_> = (0..8)
-            .map(|writer| scope.spawn(move || write(writer)))
-            .collect();
-        Ok(writers
-            .into_iter()
-            .try_for_each(|writer| writer.join().expect("it does not panic"))?)
-    })
+    in_parallel(8, write)
 }

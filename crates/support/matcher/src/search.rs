@@ -19,6 +19,8 @@ use crate::{Event, Matcher};
 
 /// For each thread, how many blocks may wait for an earlier one.
 const BLOCKS_AHEAD: usize = 16;
+/// The same for sources. Most have nothing to report, and then hold no block.
+const SOURCES_AHEAD: usize = 256;
 
 /// Work usually comes sooner than a thread could sleep and wake.
 const TURNS_BEFORE_SLEEP: u32 = 200;
@@ -67,6 +69,9 @@ struct Job<'a, T> {
     /// A place for each block that has been begun and not reported.
     results: VecDeque<Option<io::Result<Scanned>>>,
     reported: usize,
+    /// How many of those count towards what may wait. The last of a source does not, if it has given
+    /// back its buffer.
+    blocks_held: usize,
 }
 
 struct Shared<'a, T, I, S> {
@@ -77,8 +82,11 @@ struct Shared<'a, T, I, S> {
     opened: usize,
     /// Sources before this number are done with.
     due: usize,
+    /// The sum of the jobs' `blocks_held`.
+    blocks_held: usize,
     has_all: bool,
     is_stopped: bool,
+    /// Those that are not in use, the warmest last.
     buffers: Vec<Vec<u8>>,
 }
 
@@ -125,6 +133,7 @@ impl<'a> Search<'a> {
             jobs: VecDeque::new(),
             opened: 0,
             due: 0,
+            blocks_held: 0,
             has_all: false,
             is_stopped: false,
             buffers: Vec::new(),
@@ -147,6 +156,12 @@ impl<'a> Search<'a> {
 impl<'a, T, I, S> Shared<'a, T, I, S> {
     fn job(&mut self, number: usize) -> Option<&mut Job<'a, T>> {
         self.jobs.get_mut(number.checked_sub(self.due)?)
+    }
+
+    fn keep(&mut self, buffer: Vec<u8>) {
+        if (1..=2 * BLOCK_BYTES).contains(&buffer.len()) {
+            self.buffers.push(buffer);
+        }
     }
 }
 
@@ -176,12 +191,7 @@ where
     }
 
     fn has_room(&self, shared: &Shared<'a, T, I, S>) -> bool {
-        shared
-            .jobs
-            .iter()
-            .map(|job| job.results.len())
-            .sum::<usize>()
-            < BLOCKS_AHEAD * self.search.threads
+        shared.blocks_held < BLOCKS_AHEAD * self.search.threads
     }
 
     fn report(&self, shared: &mut MutexGuard<Shared<'a, T, I, S>>) -> bool {
@@ -225,15 +235,20 @@ where
         });
         shared.jobs[0].results.pop_front();
         shared.jobs[0].reported += 1;
+        let freed = if flow.is_break() {
+            shared.jobs[0].blocks_held
+        } else {
+            1
+        };
+        shared.jobs[0].blocks_held -= freed;
+        shared.blocks_held -= freed;
         if let Flow::Break(stop) = flow {
             shared.jobs.pop_front();
             shared.due += 1;
             shared.is_stopped = stop == Stop::All;
             reporter = Reporter::default();
         }
-        shared
-            .buffers
-            .extend(Some(buffer).filter(|buffer| buffer.len() <= 2 * BLOCK_BYTES));
+        shared.keep(buffer);
         shared.sink = Some((sink, reporter));
         true
     }
@@ -269,7 +284,7 @@ where
 
     fn open_next(&self, shared: &mut MutexGuard<Shared<'a, T, I, S>>) -> bool {
         let has_room =
-            self.has_room(shared) && shared.jobs.len() < BLOCKS_AHEAD * self.search.threads;
+            self.has_room(shared) && shared.jobs.len() < SOURCES_AHEAD * self.search.threads;
         let Some(mut inputs) = shared.inputs.take_if(|_| has_room) else {
             return false;
         };
@@ -286,6 +301,7 @@ where
             blocks: None,
             results: VecDeque::new(),
             reported: 0,
+            blocks_held: 0,
         });
         self.take_block(shared, number, |buffer| {
             let (reader, is_live, file): (Box<dyn Read + Send>, _, _) = match (self.open)(&input)? {
@@ -324,16 +340,31 @@ where
         let job = shared.job(number).expect("it was just seen");
         let place = job.reported + job.results.len();
         job.results.push_back(None);
+        job.blocks_held += 1;
+        shared.blocks_held += 1;
         self.changed.notify_all();
-        let scanned = MutexGuard::unlocked(shared, || read(buffer)).map(|(block, blocks)| {
+        let mut scanned = MutexGuard::unlocked(shared, || read(buffer)).map(|(block, blocks)| {
             if let Some((job, blocks)) = shared.job(number).zip(blocks).filter(|_| !block.is_last) {
                 job.blocks = Some(blocks);
                 self.changed.notify_all();
             }
             MutexGuard::unlocked(shared, || self.search.scan(block))
         });
+        let mut is_freed = false;
+        if let Ok(Scanned {
+            block, selected, ..
+        }) = &mut scanned
+            && selected.is_empty()
+            && (self.search.before, self.search.after) == (0, 0)
+        {
+            block.records = 0..0;
+            shared.keep(std::mem::take(&mut block.buffer));
+            is_freed = block.is_last;
+        }
         if let Some(job) = shared.job(number) {
             job.results[place - job.reported] = Some(scanned);
+            job.blocks_held -= usize::from(is_freed);
+            shared.blocks_held -= usize::from(is_freed);
         }
     }
 }

@@ -16,8 +16,10 @@ const SECTOR_BYTES: usize = 512;
 #[derive(Clone, Default)]
 struct Content {
     bytes: Vec<u8>,
-    /// Files are only ever appended to, so this much of the start is safe.
+    /// This much of the length is safe.
     synced: usize,
+    /// From here, zeros have been written over since the last sync. Nothing else ever is.
+    filled_from: Option<usize>,
     /// After a failed sync the kernel takes the pages for clean, and later syncs succeed without
     /// writing them.
     doomed: bool,
@@ -50,6 +52,7 @@ pub struct SimDisk {
 pub struct Life {
     pub(crate) rng: Rng,
     calls: AtomicU64,
+    pub bytes_read: AtomicU64,
     dead: AtomicBool,
     /// How many calls in a thousand fail.
     pub failures: AtomicU32,
@@ -64,6 +67,7 @@ impl Life {
         Arc::new(Self {
             rng,
             calls: 0.into(),
+            bytes_read: 0.into(),
             dead: false.into(),
             failures: 0.into(),
             unreachable: Mutex::default(),
@@ -150,7 +154,8 @@ impl SimDisk {
                     .truncate(file.synced + rng.below(file.bytes.len() - file.synced + 1));
             }
             if !rng.one_in(3) {
-                for sector in file.bytes[file.synced..]
+                let safe_bytes = file.filled_from.unwrap_or(file.synced).min(file.synced);
+                for sector in file.bytes[safe_bytes..]
                     .chunks_mut(SECTOR_BYTES)
                     .filter(|_| rng.one_in(2))
                 {
@@ -158,6 +163,7 @@ impl SimDisk {
                 }
             }
             file.synced = file.bytes.len();
+            file.filled_from = None;
             file.doomed = false;
         }
     }
@@ -199,6 +205,7 @@ impl SimDisk {
         let copy = |file: &Content| {
             Arc::new(Mutex::new(Content {
                 synced: file.bytes.len(),
+                filled_from: None,
                 ..file.clone()
             }))
         };
@@ -229,6 +236,7 @@ impl SimDisk {
     pub fn add_file(&self, path: &str, bytes: Vec<u8>) {
         let mut platter = self.platter.lock();
         let file = Arc::new(Mutex::new(Content {
+            filled_from: None,
             synced: bytes.len(),
             bytes,
             doomed: false,
@@ -437,6 +445,10 @@ impl File for OpenFile {
 
     fn read_at(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let range = offset as usize..offset as usize + buffer.len();
+        self.port
+            .life
+            .bytes_read
+            .fetch_add(buffer.len() as u64, Relaxed);
         self.port.call(|_| {
             self.content
                 .lock()
@@ -453,14 +465,17 @@ impl File for OpenFile {
 
     fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.port.call(|_| {
-            let content = &mut self.content.lock().bytes;
-            assert!(
-                offset as usize >= content.len(),
-                "{} is overwritten",
-                self.path
-            );
-            content.resize(offset as usize, 0);
-            content.extend(bytes);
+            let content = &mut *self.content.lock();
+            let range = offset as usize..offset as usize + bytes.len();
+            content.bytes.resize(content.bytes.len().max(range.end), 0);
+            // Rot may have flipped a bit of the zeros.
+            let ones: u32 = content.bytes[range.clone()]
+                .iter()
+                .map(|byte| byte.count_ones())
+                .sum();
+            assert!(ones <= 1, "{} is overwritten", self.path);
+            content.filled_from.get_or_insert(range.start);
+            content.bytes[range].copy_from_slice(bytes);
             Ok(())
         })
     }
@@ -478,6 +493,7 @@ impl File for OpenFile {
             let content = &mut *self.content.lock();
             if !content.doomed && !self.port.ignores_sync(false, &self.path) {
                 content.synced = content.bytes.len();
+                content.filled_from = None;
             }
             Ok(())
         });

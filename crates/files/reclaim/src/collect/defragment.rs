@@ -14,7 +14,10 @@ const REGION_BYTES: u64 = 1 << 20;
 /// A region is rewritten once it has this many extents that are older than the horizon. So a file
 /// that stays busy is rewritten no faster than its history expires, and at a cost of at most eight
 /// times its overwrites of 4 KiB.
-const EXTENTS_PER_REGION: usize = 64;
+const OLD_EXTENTS_PER_REGION: usize = 64;
+/// It is also rewritten once it has this many of any age. That takes overwriting about half of its
+/// pages, and reading it is by then several times as slow.
+const EXTENTS_PER_REGION: usize = 192;
 
 impl Pass<'_> {
     pub(super) fn defragment(&self) -> Result<()> {
@@ -31,6 +34,8 @@ impl Pass<'_> {
                 .sweep(&RowKey::new(Table::Extent).on(*branch));
             let mut region = None::<(Ino, u64, u64)>;
             let mut count = 0;
+            let mut old_count = 0;
+            let mut is_done = false;
             let mut end = 0;
             let mut is_off = false;
             for row in rows.take_while(|row| row.as_ref().map_or(true, |row| row.died == NOW)) {
@@ -48,17 +53,21 @@ impl Pass<'_> {
                 }
                 if region.replace((ino, layout, start / REGION_BYTES)) != region {
                     count = 0;
+                    old_count = 0;
+                    is_done = false;
                 }
                 // Extents with holes between them cannot be joined.
-                let counts = std::mem::replace(&mut end, start + extent.bytes) == start
-                    && (is_off || row.born <= self.catalog.kept.horizon);
-                count += usize::from(counts);
-                if counts
-                    && count == EXTENTS_PER_REGION
+                if std::mem::replace(&mut end, start + extent.bytes) == start {
+                    count += 1;
+                    old_count += usize::from(is_off || row.born <= self.catalog.kept.horizon);
+                }
+                if !is_done
+                    && (count == EXTENTS_PER_REGION || old_count == OLD_EXTENTS_PER_REGION)
                     && view
                         .find_inode(ino)?
                         .is_some_and(|inode| inode.layouts == layout)
                 {
+                    is_done = true;
                     let from = start / REGION_BYTES * REGION_BYTES;
                     match self
                         .collector

@@ -5,12 +5,12 @@
 //! the base is a tree on a hidden branch. Keeping a base for each path was rejected: a merge
 //! follows inodes through renames, and needs one whole tree.
 
+use annal_log::codec::encode_exactly;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::{BranchState, Catalog, CatalogEdit, Hold};
-use crate::transaction::exactly;
 use crate::{BranchId, Database, Result, RowKey, Seq, Table, View};
 
 /// After this many later merges, one can still be undone, but what it brought then counts as
@@ -65,7 +65,7 @@ impl CatalogEdit<'_> {
         change(&mut self.catalog.bases);
         self.batch.put_present(
             &RowKey::new(Table::Bases),
-            Some(exactly(&self.catalog.bases)),
+            Some(encode_exactly(&self.catalog.bases)),
         );
     }
 

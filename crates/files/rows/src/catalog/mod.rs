@@ -14,11 +14,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use annal_env::WallNanos;
-use annal_log::codec::decode;
+use annal_log::codec::{decode, encode_exactly};
 use annal_matcher::{Matcher, Syntax};
 use serde::{Deserialize, Serialize};
 
-use crate::transaction::exactly;
 use crate::{
     BranchId, Database, Ino, Layer, Ledger, MAIN, NOW, Result, RowKey, Seq, Table, Tables, View,
     declined, format1,
@@ -383,7 +382,7 @@ impl CatalogEdit<'_> {
     pub fn set_branch(&mut self, id: BranchId, branch: Option<BranchRecord>) {
         self.batch.put_present(
             &RowKey::new(Table::Branch).number(id),
-            branch.as_ref().map(exactly),
+            branch.as_ref().map(encode_exactly),
         );
         self.catalog.branches.remove(&id);
         self.catalog
@@ -402,7 +401,7 @@ impl CatalogEdit<'_> {
     pub fn set_snapshot(&mut self, name: String, snapshot: Option<Snapshot>) {
         self.batch.put_present(
             &RowKey::new(Table::Snapshot).name(name.as_bytes()),
-            snapshot.as_ref().map(exactly),
+            snapshot.as_ref().map(encode_exactly),
         );
         self.catalog.snapshots.remove(&name);
         self.catalog
@@ -414,20 +413,22 @@ impl CatalogEdit<'_> {
         change(&mut self.catalog.settings);
         self.batch.put_present(
             &RowKey::new(Table::Settings),
-            Some(exactly(&self.catalog.settings)),
+            Some(encode_exactly(&self.catalog.settings)),
         );
     }
 
     pub fn set_roster(&mut self, roster: Roster) {
         self.batch
-            .put_present(&RowKey::new(Table::Team), Some(exactly(&roster)));
+            .put_present(&RowKey::new(Table::Team), Some(encode_exactly(&roster)));
         self.catalog.roster = Arc::new(roster);
     }
 
     pub fn change_kept(&mut self, change: impl FnOnce(&mut Kept)) {
         change(&mut self.catalog.kept);
-        self.batch
-            .put_present(&RowKey::new(Table::Kept), Some(exactly(&self.catalog.kept)));
+        self.batch.put_present(
+            &RowKey::new(Table::Kept),
+            Some(encode_exactly(&self.catalog.kept)),
+        );
     }
 }
 

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use annal_env::WallNanos;
+use annal_log::codec::encode_exactly;
 use serde::{Deserialize, Serialize};
 
 use super::{Authority, Catalog, CatalogEdit, Discarded, Pin, Snapshot, TrashId};
-use crate::transaction::exactly;
 use crate::{BranchId, Database, Ino, Name, Result, RowKey, Seq, Table, View};
 
 /// Beyond this many, the oldest that the policy does not keep are no longer listed.
@@ -106,8 +106,10 @@ impl CatalogEdit<'_> {
         self.ledger
             .tables
             .set_forgotten_before(protection.forgotten_before);
-        self.batch
-            .put_present(&RowKey::new(Table::Protection), Some(exactly(protection)));
+        self.batch.put_present(
+            &RowKey::new(Table::Protection),
+            Some(encode_exactly(protection)),
+        );
     }
 
     /// What is no longer pinned may lose its rows, so a longer policy must not find it listed.

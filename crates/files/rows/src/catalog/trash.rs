@@ -4,10 +4,10 @@
 //! rejected: every script that tidies up would then have to hold the passphrase.
 
 use annal_env::WallNanos;
+use annal_log::codec::encode_exactly;
 use serde::{Deserialize, Serialize};
 
 use super::{Alarm, BranchState, Catalog, CatalogEdit, Point, Policy, Snapshot};
-use crate::transaction::exactly;
 use crate::{BranchId, Database, Ino, Result, RowKey, Table, WEEK, declined};
 
 const MAX_TRASHED: usize = 50_000;
@@ -166,7 +166,7 @@ impl CatalogEdit<'_> {
         let trashed = Trashed { what, expires };
         self.batch.put_present(
             &RowKey::new(Table::Trash).number(id.0),
-            Some(exactly(&trashed)),
+            Some(encode_exactly(&trashed)),
         );
         self.catalog.trash.insert(id, trashed);
         id

@@ -10,10 +10,10 @@ use annal_env::WallNanos;
 use annal_env::sync::RwLock;
 use annal_env::sync::atomic::Ordering;
 use annal_fs::Kind;
-use annal_log::codec::decode;
+use annal_log::codec::{decode, encode_exactly};
 use serde::{Deserialize, Serialize};
 
-use crate::transaction::{Prepared, exactly};
+use crate::transaction::Prepared;
 use crate::{
     BranchId, Catalog, Ino, MAIN, Moment, NOW, ROOT, RowKey, Seq, Stamp, Table, Tables, format1,
 };
@@ -283,13 +283,16 @@ impl annal_engine::Ledger for Ledger {
         for branch in std::mem::take(&mut self.unsaved_census) {
             batch.put_present(
                 &RowKey::new(Table::Census).number(branch),
-                self.census.get(&branch).map(exactly),
+                self.census.get(&branch).map(encode_exactly),
             );
         }
         self.counters.any_off = self.tables.any_off();
         self.counters.last_ino = Ino(self.tables.shared.head.last_ino.load(Ordering::Relaxed));
         if self.counters != self.saved {
-            batch.put_present(&RowKey::new(Table::Counters), Some(exactly(&self.counters)));
+            batch.put_present(
+                &RowKey::new(Table::Counters),
+                Some(encode_exactly(&self.counters)),
+            );
             self.saved = self.counters.clone();
         }
     }

@@ -6,11 +6,10 @@ use std::ops::Range;
 
 use annal_env::WallNanos;
 use annal_fs::WriteBehind;
-use annal_log::codec::decode;
+use annal_log::codec::{decode, encode_exactly};
 use serde::{Deserialize, Serialize};
 
 use super::Ledger;
-use crate::transaction::exactly;
 use crate::{Ino, RowKey, Table, Tables};
 
 const RANGES_KEPT: usize = 16;
@@ -74,7 +73,7 @@ impl Sessions {
             let key = RowKey::new(Table::Session)
                 .number((id >> 64) as u64)
                 .number(id as u64);
-            batch.put_present(&key, self.records.get(&id).map(exactly));
+            batch.put_present(&key, self.records.get(&id).map(encode_exactly));
         }
     }
 

@@ -9,6 +9,7 @@ mod clock;
 mod collection;
 mod crashes;
 mod index;
+mod layout;
 mod locks;
 mod merges;
 mod migration;
