@@ -3,15 +3,19 @@
 mod allocator;
 mod cli;
 mod commands;
+mod folders;
 mod fstab;
 mod notes;
 mod output;
 mod passphrase;
+mod patches;
 mod secrecy;
 mod servers;
 mod target;
+mod terminal;
 mod umount;
 mod units;
+mod watchers;
 
 use std::process::ExitCode;
 
@@ -30,6 +34,7 @@ fn main() -> ExitCode {
         }
         _ => cli::parse(words.collect()).and_then(commands::run),
     };
+    terminal::await_pager();
     match answer {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),

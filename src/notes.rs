@@ -1,12 +1,12 @@
 //! Showing what the commands that work on trees tell as they go.
 
 use annal_api::text::printable;
-use annal_volume::{Difference, Note};
-use annal_volume::{TrashInfo, TrashKind};
+use annal_volume::{Difference, Note, TrashInfo, TrashKind};
 use serde_json::json;
 
 use crate::cli::Global;
 use crate::output::{say, warn, with_path};
+use crate::terminal::{Style, paint};
 
 pub struct Listener<'a> {
     flags: &'a Global,
@@ -57,7 +57,14 @@ impl<'a> Listener<'a> {
                     (false, Some(from)) => {
                         say(format!("R\t{}\t{}", printable(&from), printable(&path)))
                     }
-                    (false, None) => say(format!("{status}\t{}", printable(&path))),
+                    (false, None) => {
+                        let status = match difference {
+                            Difference::Added(_) => paint(Style::Added, status),
+                            Difference::Deleted(_) => paint(Style::Removed, status),
+                            _ => status.into(),
+                        };
+                        say(format!("{status}\t{}", printable(&path)))
+                    }
                 }
             }
             Note::Conflict { path, reason } if self.flags.json => say(with_path(
@@ -85,6 +92,17 @@ impl<'a> Listener<'a> {
             }
         }
     }
+}
+
+pub const COUNTED: [&str; 4] = ["added", "modified", "deleted", "renamed"];
+
+/// Such as `2 added, 1 deleted`. The counts are in the order of [`COUNTED`].
+pub fn describe_counts(counts: [u64; 4]) -> String {
+    let some = counts.iter().zip(COUNTED).filter(|(count, _)| **count > 0);
+    let parts: Vec<String> = some
+        .map(|(count, what)| format!("{count} {what}"))
+        .collect();
+    parts.join(", ")
 }
 
 /// For a command that has had no passphrase.

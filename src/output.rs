@@ -4,6 +4,7 @@ use std::io::{IsTerminal, Write};
 
 use annal_api::text::printable;
 use annal_api::{Failure, Result};
+use annal_volume::Attribution;
 use indicatif::{ProgressBar, ProgressStyle};
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -15,6 +16,7 @@ pub fn say(line: impl std::fmt::Display) {
 
 /// Writes bytes as they are.
 pub fn emit(bytes: &[u8]) {
+    crate::terminal::before_output();
     let mut output = std::io::stdout().lock();
     match output.write_all(bytes).and_then(|()| output.flush()) {
         Ok(()) => {}
@@ -79,23 +81,45 @@ pub fn ask(question: &str) -> Option<bool> {
     })
 }
 
-/// For something that cannot be undone.
+/// For something that cannot be undone. The answer "no" ends the program, and is no error.
 pub fn confirm(flags: &crate::cli::Global, consequence: &str) -> Result<()> {
-    let refusal = |cause| {
-        Err(Failure::new(
-            cause,
-            "pass --yes to go on without being asked",
-        ))
-    };
     match flags
         .yes
         .then_some(true)
         .or_else(|| ask(&format!("{consequence} Go on?")))
     {
         Some(true) => Ok(()),
-        Some(false) => refusal("it was not confirmed"),
-        None => refusal("it cannot be undone, and there is no terminal to ask on"),
+        Some(false) => decline(),
+        None => Err(Failure::new(
+            "it cannot be undone, and there is no terminal to ask on",
+            "pass --yes to go on without being asked",
+        )),
     }
+}
+
+/// For when the user has answered "no".
+pub fn decline() -> ! {
+    warn("Nothing was changed.");
+    std::process::exit(0)
+}
+
+/// Says what a command has made, and what comes next. Scripts have the output to themselves.
+pub fn announce(flags: &crate::cli::Global, text: &str) {
+    if !flags.json {
+        warn(text);
+    }
+}
+
+/// Adds `action` and `program` to a JSON object.
+pub fn with_attribution(mut object: Value, by: &Attribution) -> Value {
+    object["action"] = json!(by.action.map(|id| id.to_string()));
+    object["program"] = json!(by.program);
+    object
+}
+
+/// For a column.
+pub fn show_program(program: Option<&str>) -> String {
+    printable(program.unwrap_or("-").as_bytes())
 }
 
 /// A bar that appears with the first news, and only on a terminal.

@@ -188,7 +188,7 @@ impl<'a> Target<'a> {
             Failure::new(
                 format!("{} is not inside an annal mount", path.display()),
                 "name a path in a mount, or put --volume VOLUME before the command; `cp` takes \
-                 a version out of a mount",
+                 a version out of a mount, and `annal adopt` makes a folder one",
             )
         };
         let mount = mounts::containing(&path).ok_or_else(outside)?;
@@ -345,6 +345,11 @@ impl<'a> Target<'a> {
     /// Whether each command opens the volume itself, with the passphrase.
     pub fn opens_volume(&self) -> bool {
         matches!(self.place, Place::Stored(_))
+    }
+
+    /// Whether it was named by a path in a mount.
+    pub fn is_in_a_mount(&self) -> bool {
+        matches!(self.place, Place::Mounted(_, Some(_)))
     }
 
     pub fn unmounted_volume(&self) -> Option<&str> {

@@ -18,7 +18,7 @@ fn branches_share_a_process_and_nothing_else() {
         ("annal branch delete mnt main --yes", "first branch"),
         ("annal snapshot create mnt café", "taken"),
         (
-            "cd mnt; annal snapshot create alone",
+            "cd mnt; annal snapshot create ./alone",
             "not a volume or a path",
         ),
         (
@@ -116,7 +116,7 @@ fn a_merge_stays_below_its_path_and_leaves_the_rest_for_later() {
         echo 3 >mnt/renamed/f; rm mnt/new/deep/f; annal unmount work; annal unmount mnt; annal --volume store merge /q/f work
         annal mount store mnt; grep 2 mnt/q/f; annal merge mnt work
         same "$(files) $(ls mnt/new | xargs) $(stat -c %a mnt)" "q/f:2 renamed/f:3 renamed/g:1 renamed/moved:1 renamed/skipped.o:2 beside deep 700""#);
-    scratch.refused("annal merge mnt/absent work", "neither side has");
+    scratch.refused("annal merge mnt/absent work", "is not there");
     for command in [
         "retain mnt/q all:1s --yes",
         "--volume store retain /q all:1s --yes",

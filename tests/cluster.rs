@@ -169,8 +169,9 @@ fn volumes_spread_and_are_drained_and_removed() {
     cluster.refused("cluster move v1 n0", "n0 is drained");
     cluster.sh("cluster drain n0 --undo; cluster move v1 n0; same \"$(xargs <m1/f)\" '1 more'");
     assert!(cluster.servers[0].stop("TERM"));
-    cluster
-        .sh("placed v1 node | grep 'n[12]'; echo last >>m1/f; annal unmount m1; cluster drain n1");
+    cluster.sh("placed v1 node | grep 'n[12]'; echo last >>m1/f; annal unmount m1");
+    // The volumes that were in use a moment ago need room until they count as idle.
+    cluster.until("cluster drain n1");
     cluster.refused("cluster drain n2", "no other server");
     cluster.refused("cluster remove v2", "no terminal");
     cluster.refused(

@@ -1,6 +1,8 @@
 //! The program as its users meet it. These need root, `/dev/fuse`, and the programs that
 //! `scripts/test` installs.
 
+mod actions;
+mod adopt;
 mod alarm;
 mod backup;
 mod branches;
@@ -32,6 +34,7 @@ mod stopping;
 mod stores;
 mod support;
 mod tar;
+mod terminal;
 mod threads;
 mod trash;
 mod undo;

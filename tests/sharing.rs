@@ -38,7 +38,7 @@ fn rules_bind_the_present_the_past_branches_and_links() {
         ["rx", "devs", "rx"]
     );
     assert_eq!(team.json("annal acl show admin/docs").len(), 4);
-    team.until("annal audit admin --user guest | grep 'refused  write .*admin/docs/f'");
+    team.until("annal audit admin --user guest | grep 'refused .* write .*admin/docs/f'");
     team.sh(
         "annal audit admin --user DEV --since 1h | grep 'ok  *save .*admin/docs/f'; annal audit \
          admin | grep 'admin .*acl set devs rx --ceiling'",
@@ -181,7 +181,7 @@ fn a_token_sees_the_past_from_when_it_was_issued() {
         echo salaries >admin/open/pay; rm admin/open/pay
         removal=$(annal log --json admin/open | grep -m1 '"delete"' | grep -oP '"moment":"=\K\d+')
         enter writer --token "$(annal share admin/open --rights rw 2>said)"
-        fails "part of the past" annal undo writer $removal; exits 1 test -e writer/pay"#);
+        fails "part of the past" annal undo writer =$removal; exits 1 test -e writer/pay"#);
     team.refused(
         r#"enter old --token "$(cat token)" --at then"#,
         "only from when it was issued",

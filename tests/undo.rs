@@ -156,7 +156,7 @@ fn the_printed_undo_reverses_one_change_and_keeps_later_work() {
         echo 1 >../source/f; git init -q ../source; undo=$(annal import ../source fresh | tail -1); echo later >fresh/mine
         eval "$undo"; same "$(ls -A fresh)" mine
         undo=$(annal import ../source repository | tail -1); git -C repository add f
-        eval "$undo" 2>&1 | grep 'skipped .git'; git -C repository fsck; same "$(git -C repository show :f)" 1
+        exits 1 eval "$undo" | grep 'conflict: .git'; eval "$undo --prefer ours" 2>&1 | grep 'skipped .git'; git -C repository fsck; same "$(git -C repository show :f)" 1
 
         annal branch create . side; annal mount --branch side ../store ../side; echo 1 >../side/one
         undo=$(annal merge . side | tail -1); echo 2 >../side/two; annal merge . side
@@ -165,10 +165,10 @@ fn the_printed_undo_reverses_one_change_and_keeps_later_work() {
         undo=$(annal restore p/text@@s | tail -1); sed -i 's/^19$/again/' p/text; describe . >../before
         exits 1 eval "$undo" | grep '^conflict: .*changed again'; describe . | cmp - ../before
         eval "$undo --prefer theirs"; grep -x later p/text"#);
-    scratch.refused("annal undo mnt 99999", "no change 99999");
-    scratch.refused("annal undo mnt/nothing 3", "neither side has");
+    scratch.refused("annal undo mnt =99999", "no change 99999");
+    scratch.refused("annal undo mnt/nothing =3", "is not there");
     scratch.refused(
-        "cp $(command -v annal) .; nobody ./annal undo mnt 3",
+        "cp $(command -v annal) .; nobody ./annal undo mnt =3",
         "made by someone else",
     );
     scratch.sh(r#"
@@ -177,7 +177,7 @@ fn the_printed_undo_reverses_one_change_and_keeps_later_work() {
         chmod 500 mnt/own; chown 0 mnt/own; fails denied nobody ./annal ${undo#*annal }
         chmod 755 mnt/own; nobody ./annal ${undo#*annal }; same "$(cat mnt/own/f)" 2
         annal retain mnt all:0s --yes; touch mnt/newest; annal gc mnt"#);
-    scratch.refused("annal undo mnt 3", "thinned");
+    scratch.refused("annal undo mnt =3", "thinned");
 }
 
 #[test]
@@ -220,7 +220,7 @@ fn a_restore_leaves_later_commits_and_asks_before_it_mostly_deletes() {
         annal restore p@@s; same "$(cat p/f) $(git -C p log --format=%s | xargs)" "one two one"
         annal restore p/.git@@s; same "$(git -C p log --format=%s)" one
         rm -r p/.git; annal restore p@@s; git -C p fsck
-        touch p/{a,b,c}; echo n | exits 2 script -qec 'annal restore p@@s' /dev/null | grep 'delete 3 entries'; [ -e p/a ]
+        touch p/{a,b,c}; echo n | script -qec 'annal restore p@@s' /dev/null | grep 'delete 3 entries'; [ -e p/a ]
         echo y | script -qec 'annal restore p@@s' /dev/null; [ ! -e p/a ]
         annal --volume ../store restore /p@@s /copy; [ -e copy/f ]"#);
     scratch.refused(

@@ -123,8 +123,7 @@ fn use_everything(world: &World, mode: Mode) -> bool {
         walk(&process.driver, &format!("/.@@{name}"), 2);
         let _ = files.names().diff(
             &caller,
-            format!("/.@@{name}").as_bytes(),
-            None,
+            annal_volume::DiffOrder::with_now(format!("/.@@{name}").as_bytes()),
             None,
             &mut |_| true,
         );

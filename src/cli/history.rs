@@ -1,9 +1,10 @@
 //! The commands that work with the past, and their flags.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::time::Duration;
 
-use annal_volume::{Policy, Prefer, Selection};
+use annal_api::Failure;
+use annal_volume::{ActionId, Policy, Prefer, Selection, Undone};
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::TargetArg;
@@ -11,27 +12,35 @@ use crate::units;
 
 #[derive(Subcommand)]
 pub enum HistoryCommand {
-    /// List a file's versions, or the changes below a folder, newest first
-    #[command(after_help = "Examples:\n  annal log report.txt\n  annal log --deleted ~/work")]
+    /// List a file's versions, or what each command did below a folder
+    #[command(
+        after_help = "Examples:\n  annal log\n  annal log -p report.txt\n  annal log --program git --since yesterday\n  annal log --deleted ~/work"
+    )]
     Log(Log),
+    /// Show which save wrote each line of a file
+    #[command(after_help = "Example:\n  annal blame report.txt")]
+    Blame {
+        /// A text file inside a mount, now or at a moment
+        file: OsString,
+    },
     /// Show how two files or trees differ
     #[command(after_help = "Exits with 1 if they differ.\n\n\
-             Examples:\n  annal diff report.txt@@prev\n  annal diff --name-status .@@yesterday")]
+             Examples:\n  annal diff report.txt\n  annal diff --stat .@@yesterday\n  annal diff . /mnt/usb/work")]
     Diff(Diff),
     /// Put a file or a tree back as it was, in one change that can be undone
     #[command(
         after_help = "Examples:\n  annal restore .@@14:30\n  annal restore report.txt@@v3 old-report.txt"
     )]
     Restore(Restore),
-    /// Reverse one change, and keep what came after it
+    /// Reverse what one command did, and keep all else
     #[command(
-        after_help = "Exits with 1 if later work conflicts with that.\n\nExample:\n  annal undo ~/work 1207"
+        after_help = "Exits with 1 if later work conflicts with that.\n\nExamples:\n  annal undo\n  annal undo ~/work a41"
     )]
     Undo(Undo),
     /// Name a moment, which is then always kept
     #[command(
         subcommand,
-        after_help = "Example:\n  annal snapshot create ~/work before-upgrade"
+        after_help = "Example:\n  annal snapshot create before-upgrade"
     )]
     Snapshot(SnapshotCommand),
     /// Make, list or delete branches: copies of the whole tree that cost nothing
@@ -142,21 +151,58 @@ pub struct Log {
     /// List what is gone from a folder and the folders below it
     #[arg(long)]
     pub deleted: bool,
-    /// List at most this many [default: 100 changes, or all versions]
+    /// List what each command did [default: for a folder, on a terminal]
+    #[arg(long, conflicts_with_all = ["deleted", "changes"])]
+    pub actions: bool,
+    /// List each save, deletion and rename [default: for a folder, otherwise]
+    #[arg(long, conflicts_with = "deleted")]
+    pub changes: bool,
+    /// List the actions, each with the entries that it changed
+    #[arg(long, conflicts_with_all = ["deleted", "changes", "patch"])]
+    pub name_status: bool,
+    /// Show how the lines changed
+    #[arg(long, short = 'p')]
+    pub patch: bool,
+    /// Only from this moment on
+    #[arg(long, value_name = "MOMENT")]
+    pub since: Option<String>,
+    /// Only up to this moment
+    #[arg(long, value_name = "MOMENT")]
+    pub until: Option<String>,
+    /// Only what this program did, such as `git` or `git reset`
+    #[arg(long, value_name = "NAME")]
+    pub program: Option<String>,
+    /// Only this action, with the entries that it changed
+    #[arg(long, value_name = "ACTION", value_parser = parse_action)]
+    pub action: Option<ActionId>,
+    /// Leave out what matches: a name at any depth, or with a /, a path from PATH. May be given
+    /// several times
+    #[arg(long, value_name = "PATTERN")]
+    pub exclude: Vec<String>,
+    /// List at most this many [default: 100 actions or changes, unless --since is given; all
+    /// versions]
     #[arg(long, short = 'n', value_name = "COUNT")]
     pub limit: Option<u64>,
 }
 
 #[derive(Args)]
 pub struct Diff {
+    /// A file alone, with no moment, is compared with its previous version
     #[arg(value_name = "A")]
     pub old: OsString,
-    /// [default: A as it is now]
+    /// Either may be outside the volume [default: A as it is now]
     #[arg(value_name = "B")]
     pub new: Option<OsString>,
     /// Print only A, M, D or R, a tab, and the path
-    #[arg(long)]
+    #[arg(long, conflicts_with = "stat")]
     pub name_status: bool,
+    /// Print only how many lines differ in each file
+    #[arg(long)]
+    pub stat: bool,
+    /// Leave out what matches: a name at any depth, or with a /, a path from the tree's root. May be
+    /// given several times
+    #[arg(long, value_name = "PATTERN")]
+    pub exclude: Vec<String>,
 }
 
 #[derive(Args)]
@@ -173,11 +219,12 @@ pub struct Restore {
 }
 
 #[derive(Args)]
+#[command(override_usage = "annal merge [OPTIONS] [TARGET] <BRANCH>")]
+#[command(mut_arg("first", |word| word.help("What receives the changes: a path inside a mount, or one of the volume's stores for all of it [default: .]")))]
+#[command(mut_arg("second", |word| word.value_name("BRANCH")))]
 pub struct Merge {
-    /// What receives the changes: a path inside a mount, or one of the volume's stores for all of
-    /// it
-    pub target: OsString,
-    pub branch: String,
+    #[command(flatten)]
+    pub named: Named,
     /// Settle conflicts in favour of the target (ours) or the branch (theirs)
     #[arg(long, value_name = "SIDE")]
     pub prefer: Option<Side>,
@@ -189,12 +236,13 @@ pub struct Merge {
 
 #[derive(Args)]
 pub struct Undo {
-    /// Only what the change did at or below this path is reversed
-    pub path: OsString,
-    /// The number that `restore`, `merge` or `import` printed, or the moment of a change in `annal
-    /// log --json`
-    #[arg(value_parser = parse_change)]
-    pub change: u64,
+    /// Only what was done at or below this path is reversed
+    #[arg(default_value = ".")]
+    path: OsString,
+    /// As `annal log` lists it, or the moment of one change in `annal log --json` [default: your
+    /// last, which is shown first]
+    #[arg(value_parser = parse_undone)]
+    action: Option<Undone>,
     /// Settle conflicts in favour of the later work (ours) or the undo (theirs)
     #[arg(long, value_name = "SIDE")]
     pub prefer: Option<Side>,
@@ -204,9 +252,33 @@ pub struct Undo {
     pub selection: SelectionFlags,
 }
 
-fn parse_change(text: &str) -> Result<u64, String> {
-    let number = text.trim().trim_start_matches('=').parse();
-    number.map_err(|_| "give the number of a change, such as 1207".into())
+impl Undo {
+    /// `annal undo a41` means the action, unless something has that name.
+    pub fn path_and_action(&self) -> (&OsStr, Option<Undone>) {
+        let alone = self.path.to_str().and_then(ActionId::parse);
+        match alone
+            .filter(|_| self.action.is_none() && std::fs::symlink_metadata(&self.path).is_err())
+        {
+            Some(id) => (".".as_ref(), Some(Undone::Action(id))),
+            None => (&self.path, self.action),
+        }
+    }
+}
+
+fn parse_action(text: &str) -> Result<ActionId, String> {
+    ActionId::parse(text.trim()).ok_or("give an action as `annal log` lists it, such as a41".into())
+}
+
+/// A bare number is refused, since it could be meant for either.
+fn parse_undone(text: &str) -> Result<Undone, String> {
+    match text
+        .trim()
+        .strip_prefix('=')
+        .and_then(|number| number.parse().ok())
+    {
+        Some(number) => Ok(Undone::Change(number)),
+        None => parse_action(text).map(Undone::Action),
+    }
 }
 
 #[derive(Args)]
@@ -308,11 +380,42 @@ pub enum Switch {
     Off,
 }
 
+// A name, which a target may come before.
 #[derive(Args)]
 pub struct Named {
-    /// One of the volume's stores, its URL, or any path inside a mount
-    pub target: OsString,
-    pub name: String,
+    /// One of the volume's stores, its URL, or any path inside a mount. It can be left out for the
+    /// current folder
+    #[arg(value_name = "TARGET")]
+    first: OsString,
+    #[arg(value_name = "NAME")]
+    second: Option<String>,
+}
+
+impl Named {
+    pub fn target(&self) -> &OsStr {
+        if self.second.is_some() {
+            &self.first
+        } else {
+            ".".as_ref()
+        }
+    }
+
+    pub fn name(&self) -> annal_api::Result<String> {
+        let alone = self
+            .first
+            .to_str()
+            .filter(|word| !word.contains('/') && !matches!(*word, "." | ".."));
+        let name = self.second.as_deref().or(alone).ok_or_else(|| {
+            Failure::new(
+                format!(
+                    "{} is a place, and no name follows it",
+                    self.first.display()
+                ),
+                "add the name; --help has an example",
+            )
+        })?;
+        Ok(name.into())
+    }
 }
 
 #[derive(Subcommand)]
@@ -323,8 +426,9 @@ pub enum SnapshotCommand {
              ~/work/.@@before-upgrade"
     )]
     Create {
-        /// One of the volume's stores, its URL, or any path inside a mount
-        target: OsString,
+        /// One of the volume's stores, its URL, or any path inside a mount. Alone, a word that names
+        /// nothing here is the NAME [default: .]
+        target: Option<OsString>,
         /// [default: one made of the time]
         name: Option<String>,
     },
@@ -332,6 +436,7 @@ pub enum SnapshotCommand {
     #[command(after_help = "Example:\n  annal snapshot list ~/work")]
     List(TargetArg),
     /// Leave a snapshot's moment to the retention policy
+    #[command(override_usage = "annal snapshot delete [OPTIONS] [TARGET] <NAME>")]
     #[command(after_help = "Example:\n  annal snapshot delete ~/work before-upgrade")]
     Delete(Named),
 }
@@ -339,6 +444,7 @@ pub enum SnapshotCommand {
 #[derive(Subcommand)]
 pub enum BranchCommand {
     /// Start a branch
+    #[command(override_usage = "annal branch create [OPTIONS] [TARGET] <NAME>")]
     #[command(
         after_help = "Example:\n  annal branch create ~/work experiment\n  annal mount --branch \
              experiment ~/work ~/try"
@@ -357,6 +463,7 @@ pub enum BranchCommand {
     #[command(after_help = "Example:\n  annal branch list ~/work")]
     List(TargetArg),
     /// Delete a branch and its history. Its snapshots and the branches made from it stay
+    #[command(override_usage = "annal branch delete [OPTIONS] [TARGET] <NAME>")]
     #[command(after_help = "Example:\n  annal branch delete ~/work experiment")]
     Delete(Named),
 }

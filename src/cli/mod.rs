@@ -1,6 +1,7 @@
 //! The commands and their flags.
 
 mod cluster;
+mod help;
 mod history;
 mod install;
 mod mount;
@@ -13,9 +14,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use annal_api::{Failure, Result};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, FromArgMatches, Parser, Subcommand};
 
 pub use self::cluster::*;
+pub use self::help::command;
 pub use self::history::*;
 pub use self::install::*;
 pub use self::mount::*;
@@ -29,7 +31,7 @@ Any name in a mount can be followed by @@ and a moment:
   report.txt@@prev        the version before this one
   report.txt@@v3          the third version
   report.txt@@            a folder of all its versions
-  .@@yesterday            this folder as it was (also 2h, 14:30, 9jul, 2026-07-09)
+  .@@yesterday            this folder as it was (also 2h, 14:30, tuesday, 2026-07-09)
   .@@all                  every name that this folder ever held
 
 Example:
@@ -100,6 +102,11 @@ pub enum Command {
     /// Make a volume
     #[command(after_help = "Example:\n  annal init ~/vault")]
     Init(Init),
+    /// Make a volume of a folder, and mount it in its place
+    #[command(
+        after_help = "The original is kept beside it.\n\nExample:\n  annal adopt ~/vault ~/project"
+    )]
+    Adopt(Adopt),
     /// Mount a volume, and return once it is ready
     #[command(
         after_help = "Examples:\n  annal mount --create ~/vault ~/work\n  annal mount \
@@ -112,7 +119,7 @@ pub enum Command {
         /// The mount point
         dir: PathBuf,
     },
-    /// Show a volume's health, space and stores
+    /// Show a volume's health, space and stores, or outside one, your mounts
     #[command(after_help = "Example:\n  annal status ~/work")]
     Status(TargetArg),
     #[command(flatten)]
@@ -161,7 +168,8 @@ pub struct TargetArg {
 /// Ends the program if help or the version is asked for.
 pub fn parse(words: Vec<OsString>) -> Result<Cli> {
     use clap::error::ErrorKind::*;
-    let error = match Cli::try_parse_from(spell_out_errors(words)) {
+    let matches = command().try_get_matches_from(spell_out_errors(words));
+    let error = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => return Ok(cli),
         Err(error)
             if matches!(

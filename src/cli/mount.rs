@@ -36,6 +36,14 @@ pub struct Mount {
     pub open: OpenFlags,
 }
 
+#[derive(Args)]
+pub struct Adopt {
+    /// Where the volume is to be kept: a new or empty folder, or s3://BUCKET/PREFIX
+    pub store: OsString,
+    /// The folder whose files it is to have
+    pub dir: PathBuf,
+}
+
 /// What one mount shows.
 #[derive(Args)]
 pub struct ViewFlags {

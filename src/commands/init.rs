@@ -9,7 +9,7 @@ use annal_log::{Cost, Settings};
 use serde_json::json;
 
 use crate::cli::{Global, Init};
-use crate::output::{ask, say};
+use crate::output::{ask, quoted, say};
 use crate::passphrase;
 
 pub fn run(flags: &Global, init: &Init) -> Result<()> {
@@ -18,7 +18,14 @@ pub fn run(flags: &Global, init: &Init) -> Result<()> {
         .iter()
         .map(|store| stores::locate(store))
         .collect::<Result<_>>()?;
-    create(flags, &locations, init.need).map(drop)
+    create(flags, &locations, init.need)?;
+    if !flags.json {
+        say(format!(
+            "To use it:\n  annal mount {} DIR",
+            quoted(locations[0].as_bytes())
+        ));
+    }
+    Ok(())
 }
 
 /// Returns the passphrase, for a mount that follows.

@@ -1,6 +1,7 @@
 //! The commands. Each turns its flags into a request, and the replies into text or JSON.
 
 mod access;
+mod adopt;
 mod alarm;
 mod check;
 mod cluster;
@@ -52,6 +53,7 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
         && matches!(
             command,
             Command::Init(_)
+                | Command::Adopt(_)
                 | Command::Key(_)
                 | Command::Unmount { .. }
                 | Command::Install(_)
@@ -67,6 +69,10 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
     let yes = |result: Result<()>| result.map(|()| Answer::Yes);
     let (what, result) = match &command {
         Command::Init(init) => ("make a volume".into(), yes(init::run(flags, init))),
+        Command::Adopt(adopt) => (
+            format!("adopt {}", adopt.dir.display()),
+            yes(adopt::run(flags, adopt)),
+        ),
         Command::Mount(mount) => (
             format!("mount at {}", mount.dir.display()),
             yes(mount::run(flags, mount)),
@@ -120,6 +126,10 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
             format!("list the history of {}", log.path.display()),
             yes(log::run(flags, log)),
         ),
+        HistoryCommand::Blame { file } => (
+            format!("blame {}", file.display()),
+            yes(log::blame(flags, file)),
+        ),
         HistoryCommand::Diff(diff) => {
             let other = diff
                 .new
@@ -135,11 +145,17 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
             restore::restore(flags, restore),
         ),
         HistoryCommand::Undo(undo) => (
-            format!("undo change {}", undo.change),
+            match undo.path_and_action() {
+                (_, Some(undone)) => format!("undo {undone}"),
+                (_, None) => "undo the last action".into(),
+            },
             restore::undo(flags, undo),
         ),
         HistoryCommand::Merge(merge) => (
-            format!("merge {}", merge.branch),
+            merge
+                .named
+                .name()
+                .map_or("merge".into(), |branch| format!("merge {branch}")),
             restore::merge(flags, merge),
         ),
         HistoryCommand::Snapshot(command) => (

@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cli::{Global, Mount};
-use crate::output::{say, warn, with_path};
+use crate::output::{quoted, say, warn, with_path};
 use crate::{passphrase, servers, target};
 
 const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(120);
@@ -94,6 +94,11 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
                 "mount",
                 point.as_os_str().as_bytes(),
             ));
+        } else if crate::terminal::is_terminal() {
+            let point = quoted(point.as_os_str().as_bytes());
+            say(format!(
+                "Mounted at {point}. To see what happens there: annal log {point}"
+            ));
         }
     };
     let source = if let Some(existing) = named_mount(&mount.volume) {
@@ -147,6 +152,24 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     report(std::process::id(), daemon.warning());
     process::tell_systemd_ready();
     daemon.run();
+    Ok(())
+}
+
+/// Mounts a volume in the usual way, with a passphrase that is at hand.
+pub fn start_daemon(plan: &Plan, passphrase: &Passphrase, point: &Path) -> Result<()> {
+    let view = annal_api::MountView {
+        marker: Some(b"@@".into()),
+        ..Default::default()
+    };
+    let launch = Launch {
+        source: Source::Stored(plan.clone(), passphrase.clone()),
+        order: MountOrder {
+            point: point.into(),
+            view,
+        },
+    };
+    spawn(&launch)?;
+    crate::fstab::note_options(point, &[]);
     Ok(())
 }
 

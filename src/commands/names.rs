@@ -1,12 +1,16 @@
 //! `annal snapshot` and `annal branch`.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
 use annal_api::text::printable;
 use annal_api::{Result, commands as api};
 use annal_volume::{BranchInfo, SnapshotInfo};
 use serde_json::json;
 
 use crate::cli::{BranchCommand, Global, SnapshotCommand};
-use crate::output::{local_time, say, timestamp};
+use crate::output::{announce, local_time, quoted, say, timestamp};
 use crate::target::Target;
 
 pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
@@ -16,33 +20,54 @@ pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
                 show_snapshot(flags, snapshot)
             }),
         SnapshotCommand::Create { target, name } => {
-            let chosen = name.clone().unwrap_or_else(|| {
-                jiff::Timestamp::now()
-                    .strftime("snap-%Y%m%dT%H%M%S%.3fZ")
-                    .to_string()
-            });
-            Target::volume(flags, target)?.run(api::CreateSnapshot {
-                name: chosen.clone(),
+            let (typed, name) = match (target, name) {
+                (Some(word), None) if is_a_name(flags, word) => (".".as_ref(), word.to_str()),
+                (target, name) => (target.as_deref().unwrap_or(".".as_ref()), name.as_deref()),
+            };
+            let by_time = jiff::Timestamp::now()
+                .strftime("snap-%Y%m%dT%H%M%S%.3fZ")
+                .to_string();
+            let chosen = name.unwrap_or(&by_time);
+            let target = Target::volume(flags, typed)?;
+            target.run(api::CreateSnapshot {
+                name: chosen.into(),
             })?;
             match name {
                 _ if flags.json => say(json!({ "name": chosen })),
                 None => say(chosen),
                 Some(_) => {}
             }
+            let moment = quoted(&[&target.show(b"")[..], b"/.@@", chosen.as_bytes()].concat());
+            let next = if target.is_in_a_mount() {
+                format!("It is at {moment}")
+            } else {
+                format!("To get its files:\n  {} export {moment}", target.program())
+            };
+            announce(
+                flags,
+                &format!("Made the snapshot {}. {next}", quoted(chosen.as_bytes())),
+            );
             Ok(())
         }
         SnapshotCommand::Delete(named) => {
-            let target = Target::volume(flags, &named.target)?;
+            let target = Target::volume(flags, named.target())?;
+            let name = named.name()?;
             let proof = target.confirmed_proof(&format!(
-                "What only the snapshot {:?} keeps will be lost.",
-                named.name
+                "What only the snapshot {name:?} keeps will be lost."
             ))?;
-            target.run(api::DeleteSnapshot {
-                name: named.name.clone(),
-                proof,
-            })
+            target.run(api::DeleteSnapshot { name, proof })
         }
     }
+}
+
+/// Whether the only word after `snapshot create` is the snapshot's name. Anything that could be a
+/// volume or a path is taken for the target.
+fn is_a_name(flags: &Global, word: &OsStr) -> bool {
+    let could_be_a_place = word.as_bytes().contains(&b'/')
+        || flags.volume.as_deref() == Some(word)
+        || matches!(word.as_bytes(), b"." | b"..")
+        || (flags.volume.is_none() && Path::new(word).symlink_metadata().is_ok());
+    word.to_str().is_some() && !could_be_a_place
 }
 
 pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
@@ -50,26 +75,37 @@ pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
         BranchCommand::List(of) => Target::volume(flags, &of.target)?
             .ask(api::ListBranches, |branch| show_branch(flags, branch)),
         BranchCommand::Create { named, from, lasts } => {
-            Target::volume(flags, &named.target)?.run(api::CreateBranch {
-                name: named.name.clone(),
+            let name = named.name()?;
+            let target = Target::volume(flags, named.target())?;
+            target.run(api::CreateBranch {
+                name: name.clone(),
                 from: from.clone(),
                 lasts: *lasts,
             })?;
             if flags.json {
-                say(json!({ "name": named.name }));
+                say(json!({ "name": name }));
             }
+            let name = quoted(name.as_bytes());
+            let volume = match target.unmounted_volume() {
+                Some(location) => quoted(location.as_bytes()),
+                None => quoted(&target.show_whole(b"")),
+            };
+            announce(
+                flags,
+                &format!(
+                    "Made the branch {name}. To work on it, and then bring that in:\n  \
+                 annal mount --branch {name} {volume} DIR\n  annal merge {volume} {name}"
+                ),
+            );
             Ok(())
         }
         BranchCommand::Delete(named) => {
-            let target = Target::volume(flags, &named.target)?;
+            let target = Target::volume(flags, named.target())?;
+            let name = named.name()?;
             let proof = target.confirmed_proof(&format!(
-                "The changes on the branch {:?} that have not been merged will be lost.",
-                named.name
+                "The changes on the branch {name:?} that have not been merged will be lost."
             ))?;
-            target.run(api::DeleteBranch {
-                name: named.name.clone(),
-                proof,
-            })
+            target.run(api::DeleteBranch { name, proof })
         }
     }
 }

@@ -2,19 +2,22 @@
 
 use std::io::IsTerminal;
 
-use annal_api::commands::ChangeReply;
+use annal_api::commands::{ChangeReply, LogFilter, LogForm, LogReply};
 use annal_api::text::printable;
-use annal_api::{Result, commands as api};
+use annal_api::{Failure, Result, commands as api};
 use annal_daemon::Handle;
-use annal_volume::{Outcome, Selection};
+use annal_volume::{ActionId, Note, Outcome, Selection, Undone};
 use serde_json::{Value, json};
 
 use super::Answer;
 use crate::cli::{Global, Merge, Restore, Undo};
-use crate::notes::Listener;
-use crate::output::{confirm, quoted, say, warn};
+use crate::notes::{COUNTED, Listener, describe_counts};
+use crate::output::{ask, confirm, decline, quoted, say, warn};
 use crate::target::Target;
 use crate::units::count;
+
+/// Before it asks whether to undo an action.
+const ENTRIES_SHOWN: usize = 12;
 
 pub fn restore(flags: &Global, restore: &Restore) -> Result<Answer> {
     let (from, path) = Target::path(flags, &restore.source)?;
@@ -74,12 +77,12 @@ fn confirm_deletions(flags: &Global, target: &Target, rehearsal: api::Restore) -
 }
 
 pub fn merge(flags: &Global, merge: &Merge) -> Result<Answer> {
-    let (target, path) = Target::tree(flags, &merge.target)?;
+    let (target, path) = Target::tree(flags, merge.named.target())?;
     let selection = merge.times.apply(merge.selection.with(flags));
     let prefer = merge.prefer.map(Into::into);
     let command = api::Merge {
         path,
-        branch: merge.branch.clone(),
+        branch: merge.named.name()?,
         prefer,
         selection: selection.clone(),
     };
@@ -87,15 +90,110 @@ pub fn merge(flags: &Global, merge: &Merge) -> Result<Answer> {
 }
 
 pub fn undo(flags: &Global, undo: &Undo) -> Result<Answer> {
-    let (target, path) = Target::path(flags, &undo.path)?;
+    let (typed, undone) = undo.path_and_action();
+    let (target, path) = Target::path(flags, typed)?;
     let selection = undo.times.apply(undo.selection.with(flags));
-    let command = api::Undo {
-        path,
-        change: undo.change,
+    let command = |undone, selection| api::Undo {
+        path: path.clone(),
+        undone,
         prefer: undo.prefer.map(Into::into),
-        selection: selection.clone(),
+        selection,
     };
-    change_tree(flags, &target, command, &selection, Done::Undone)
+    let undone = match undone {
+        Some(undone) => undone,
+        None => {
+            let last = Undone::Action(show_last_action(flags, &target, &path)?);
+            if !flags.yes && !selection.dry_run {
+                let rehearsal = Selection {
+                    dry_run: true,
+                    ..selection.clone()
+                };
+                confirm_undo(flags, &target, command(last, rehearsal))?;
+            }
+            last
+        }
+    };
+    change_tree(
+        flags,
+        &target,
+        command(undone, selection.clone()),
+        &selection,
+        Done::Undone,
+    )
+}
+
+/// The user's own, below a path.
+fn show_last_action(flags: &Global, target: &Target, path: &[u8]) -> Result<ActionId> {
+    let log = api::Log {
+        path: path.to_vec(),
+        form: LogForm::Actions,
+        limit: Some(1),
+        filter: LogFilter {
+            is_own: true,
+            ..LogFilter::default()
+        },
+        ..api::Log::default()
+    };
+    let mut last = None;
+    target.ask(log, |reply| {
+        if let LogReply::Action(action) = reply {
+            if !flags.json {
+                super::log::show_action(flags, target, &action);
+            }
+            last = action.by.action;
+        }
+    })?;
+    last.ok_or_else(|| {
+        Failure::new(
+            "no action of yours there is recent enough to be undone",
+            "`annal log --actions` lists everyone's, and `annal restore PATH@@TIME` goes further back",
+        )
+    })
+}
+
+/// Shows what undoing would do, and asks. What has conflicts changes nothing, and needs no question.
+fn confirm_undo(flags: &Global, target: &Target, rehearsal: api::Undo) -> Result<()> {
+    let undone = rehearsal.undone;
+    let mut listener = Listener::new(flags, b".");
+    let mut differences = Vec::new();
+    let mut outcome = Outcome::default();
+    target.ask(rehearsal, |reply| match reply {
+        ChangeReply::Note(Note::Differs(difference)) => differences.push(difference),
+        ChangeReply::Outcome(last) => outcome = last,
+        _ => {}
+    })?;
+    if outcome.conflicts > 0 || differences.is_empty() {
+        return Ok(());
+    }
+    if !flags.json {
+        let counts = [
+            outcome.added,
+            outcome.modified,
+            outcome.deleted,
+            outcome.renamed,
+        ];
+        say(format!(
+            "To undo it would leave {}:",
+            describe_counts(counts)
+        ));
+        let is_gits = |path: &[u8]| path.split(|byte| *byte == b'/').any(|name| name == b".git");
+        differences.sort_by_key(|difference| is_gits(difference.path()));
+        let more = differences.len().saturating_sub(ENTRIES_SHOWN);
+        for difference in differences.into_iter().take(ENTRIES_SHOWN) {
+            listener.hear(Note::Differs(difference));
+        }
+        if more > 0 {
+            say(format!("and {more} more"));
+        }
+    }
+    match ask("Undo it?") {
+        Some(true) => Ok(()),
+        Some(false) => decline(),
+        None => Err(Failure::new(
+            format!("there is no terminal on which to ask whether {undone} is meant"),
+            "name the action, or pass --yes",
+        )),
+    }
 }
 
 /// The word that starts the report.
@@ -140,21 +238,16 @@ pub fn change_tree(
         ..
     } = outcome;
     let undo = undoing(flags, target, &outcome, keeps_times);
-    let counts = [
-        (added, "added"),
-        (modified, "modified"),
-        (deleted, "deleted"),
-        (renamed, "renamed"),
-    ];
-    let changes: Vec<String> = counts
-        .iter()
-        .filter(|(number, _)| *number > 0)
-        .map(|(number, what)| format!("{number} {what}"))
-        .collect();
+    let counts = [added, modified, deleted, renamed];
+    let changes = describe_counts(counts);
+    if !matches!(done, Done::Imported) {
+        crate::watchers::tell_of(target, &outcome);
+    }
     if flags.json {
         let mut object = json!({ "conflicts": conflicts, "unreadable": unreadable, "dry_run": dry_run, "undo": undo });
-        for (number, what) in counts.iter() {
-            object[what] = Value::from(*number);
+        object["action"] = json!(outcome.action.map(|id| id.to_string()));
+        for (number, what) in counts.into_iter().zip(COUNTED) {
+            object[what] = Value::from(number);
         }
         say(object);
     } else if conflicts > 0 {
@@ -172,11 +265,14 @@ pub fn change_tree(
             count(conflicts, "conflict")
         ));
     } else if changes.is_empty() {
-        warn("Nothing differs.");
+        warn(match done {
+            Done::Undone => "Nothing differs: it changed nothing there, or that is undone already.",
+            _ => "Nothing differs.",
+        });
     } else if dry_run {
-        warn(&format!("That would be {}.", changes.join(", ")));
+        warn(&format!("That would be {changes}."));
     } else {
-        say(format!("{done:?}: {}.", changes.join(", ")));
+        say(format!("{done:?}: {changes}."));
         if let Some(command) = &undo {
             say(format!("To undo it:\n  {command}"));
         }
@@ -194,7 +290,7 @@ fn undoing(
     outcome: &Outcome,
     keeps_times: bool,
 ) -> Option<String> {
-    let change = outcome.change?;
+    let action = outcome.action?;
     let mut words = vec!["annal".to_owned()];
     if let Some(volume) = target.unmounted_volume() {
         words.extend(["--volume".into(), quoted(volume.as_bytes())]);
@@ -205,7 +301,7 @@ fn undoing(
     words.extend([
         "undo".into(),
         quoted(&target.show_whole(&outcome.path)),
-        change.to_string(),
+        action.to_string(),
     ]);
     if keeps_times {
         words.push("--times".into());

@@ -1,21 +1,19 @@
 //! `annal status`.
 
-use crate::output::{local_minute, timestamp};
-use annal_api::text::describe_alarm;
-use annal_volume::Outlook;
-use serde_json::Value;
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use annal_api::commands::StatusReply;
-use annal_api::text::{printable, show_size};
-use annal_api::{MountPoint, Result, commands as api};
+use annal_api::text::{describe_alarm, printable, show_size};
+use annal_api::{MountPoint, Result, commands as api, mounts, stores, this_user};
 use annal_client::Report;
-use annal_volume::{Health, Status};
-use serde_json::json;
+use annal_volume::{Health, Outlook, Status};
+use serde_json::{Value, json};
 
 use crate::cli::Global;
-use crate::output::say;
+use crate::output::{local_minute, say, timestamp, warn, with_path};
 use crate::target::Target;
 use crate::units::count;
 
@@ -30,7 +28,63 @@ struct Facts {
     outlook: Option<Outlook>,
 }
 
+fn is_outside_any_volume() -> bool {
+    std::env::current_dir().is_ok_and(|here| {
+        let store = stores::connect(&here.to_string_lossy());
+        mounts::containing(&here).is_none() && annal_log::volume_id(&*store).is_err()
+    })
+}
+
+fn list_mounts(flags: &Global) -> Result<()> {
+    let points = BTreeSet::from_iter(mounts::points());
+    let is_own = |point: &PathBuf| {
+        mounts::containing(point)
+            .is_some_and(|mount| mount.point == *point && mount.uid == this_user().uid)
+    };
+    let own: Vec<PathBuf> = points.into_iter().filter(is_own).collect();
+    if own.is_empty() {
+        warn("You have nothing mounted. `annal adopt` and `annal mount --create` make a volume.");
+    }
+    for point in own {
+        let mut status = None;
+        let mut source = None;
+        let asked = Target::volume(flags, point.as_os_str()).and_then(|target| {
+            target.ask(api::ShowStatus, |reply| match reply {
+                StatusReply::Link(url, _) => source = Some(url),
+                StatusReply::Volume(own) => status = Some(own),
+                _ => {}
+            })
+        });
+        let store = status.as_ref().and_then(|status| status.stores.first());
+        let source = source.or(store.map(|store| store.location.clone()));
+        let health = status.as_ref().map(|status| status.health);
+        let problem = asked.err().map(|failure| failure.cause().to_owned());
+        let problem = problem.or(status.and_then(|status| status.problem));
+        let point = point.as_os_str().as_bytes();
+        if flags.json {
+            let object = json!({ "health": health, "problem": problem, "volume": source });
+            say(with_path(object, "mount", point));
+            continue;
+        }
+        let health = health.map_or("unknown".into(), |health| health.to_string());
+        let remarks = [source, problem]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(": ");
+        say(format!(
+            "{:<28}  {health:<9}  {}",
+            printable(point),
+            printable(remarks.as_bytes())
+        ));
+    }
+    Ok(())
+}
+
 pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
+    if target == "." && flags.volume.is_none() && is_outside_any_volume() {
+        return list_mounts(flags);
+    }
     let mut facts = Facts::default();
     let asked = Target::volume(flags, target)?.ask(api::ShowStatus, |reply| match reply {
         StatusReply::Daemon(daemon) => {

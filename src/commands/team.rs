@@ -10,7 +10,7 @@ use annal_wire::PublicKey;
 use serde_json::json;
 
 use crate::cli::{Audit, Global, GroupCommand, Limit, UserCommand};
-use crate::output::{local_time, say, timestamp, with_path};
+use crate::output::{local_time, say, show_program, timestamp, with_attribution, with_path};
 use crate::target::Target;
 
 fn change(flags: &Global, typed: &OsStr, change: TeamChange) -> Result<()> {
@@ -100,6 +100,7 @@ pub fn audit(flags: &Global, audit: &Audit) -> Result<()> {
         since: audit.since.clone(),
         limit: audit.limit,
     };
+    crate::terminal::use_pager();
     target.ask(command, |entry| show_entry(flags, &target, entry))
 }
 
@@ -145,6 +146,7 @@ fn show_entry(
     AuditEntry {
         time,
         user,
+        by,
         act,
         detail,
         path,
@@ -155,7 +157,10 @@ fn show_entry(
     let path = path.map_or(Vec::new(), |path| target.show_whole(&path));
     if flags.json {
         return say(with_path(
-            json!({ "time": timestamp(time).to_string(), "user": user, "op": act, "detail": detail, "result": result }),
+            with_attribution(
+                json!({ "time": timestamp(time).to_string(), "user": user, "op": act, "detail": detail, "result": result }),
+                &by,
+            ),
             "path",
             &path,
         ));
@@ -166,6 +171,10 @@ fn show_entry(
     } else {
         format!("{act} {detail}")
     };
-    let start = format!("{}  {user:<12}  {result:<7}  {act:<6}", local_time(time));
+    let program = show_program(by.program.as_deref());
+    let start = format!(
+        "{}  {user:<12}  {result:<7}  {program:<14}  {act:<6}",
+        local_time(time)
+    );
     say(format!("{}  {}", printable(start.as_bytes()), printable(&path)).trim_end());
 }

@@ -11,7 +11,7 @@ use annal_volume::Operation;
 use serde_json::json;
 
 use crate::cli::{Global, Top};
-use crate::output::{emit, local_time, say, timestamp, warn, with_path};
+use crate::output::{emit, local_time, say, show_program, timestamp, warn, with_path};
 use crate::target::Target;
 use crate::units::count;
 
@@ -34,8 +34,8 @@ pub fn trace(flags: &Global, typed: &OsStr) -> Result<()> {
     target.ask(api::Trace, |sample| {
         if !std::mem::replace(&mut has_begun, true) {
             say(format!(
-                "{:<29}  {:<8}  {:<9}  {:>9}  {:>9}  {:>8}  PATH",
-                "TIME", "USER", "OPERATION", "WORK ms", "WAIT ms", "BYTES"
+                "{:<29}  {:<8}  {:<14}  {:<9}  {:>9}  {:>9}  {:>8}  PATH",
+                "TIME", "USER", "PROGRAM", "OPERATION", "WORK ms", "WAIT ms", "BYTES"
             ));
         }
         match sample {
@@ -52,6 +52,7 @@ fn show_operation(
     Operation {
         time,
         user,
+        program,
         name,
         path,
         branch,
@@ -73,7 +74,7 @@ fn show_operation(
     });
     if flags.json {
         let object = json!({
-            "time": timestamp(time).to_string(), "user": user, "op": name, "branch": branch, "bytes": bytes,
+            "time": timestamp(time).to_string(), "user": user, "program": program, "op": name, "branch": branch, "bytes": bytes,
             "result": error.as_deref().unwrap_or("ok"), "errno": errno,
             "working_micros": working.as_micros() as u64, "waiting_micros": waiting.as_micros() as u64,
         });
@@ -83,8 +84,9 @@ fn show_operation(
         .filter(|bytes| *bytes > 0)
         .map_or(String::new(), |bytes| bytes.to_string());
     let start = format!(
-        "{}  {user:<8}  {name:<9}  {:>9}  {:>9}  {bytes:>8}  ",
+        "{}  {user:<8}  {:<14}  {name:<9}  {:>9}  {:>9}  {bytes:>8}  ",
         local_time(time),
+        show_program(program.as_deref()),
         millis(working),
         millis(waiting)
     );
@@ -124,10 +126,20 @@ pub fn top(flags: &Global, top: &Top) -> Result<()> {
 }
 
 fn show_loads(flags: &Global, target: &Target, period: Duration, loads: Vec<Load>) {
-    let row = |[user, calls, errors, read, written, working, waiting, path]: [&str; 8]| {
+    let row = |[
+        user,
+        program,
+        calls,
+        errors,
+        read,
+        written,
+        working,
+        waiting,
+        path,
+    ]: [&str; 9]| {
         printable(
             format!(
-                "{user:<12} {calls:>8} {errors:>6} {read:>10} {written:>10} {working:>10} \
+                "{user:<12} {program:<14} {calls:>8} {errors:>6} {read:>10} {written:>10} {working:>10} \
                  {waiting:>10}  {path}"
             )
             .as_bytes(),
@@ -148,11 +160,13 @@ fn show_loads(flags: &Global, target: &Target, period: Duration, loads: Vec<Load
     } else {
         heading
             + &row([
-                "USER", "CALLS", "ERRORS", "READ", "WRITTEN", "WORK ms", "WAIT ms", "PATH",
+                "USER", "PROGRAM", "CALLS", "ERRORS", "READ", "WRITTEN", "WORK ms", "WAIT ms",
+                "PATH",
             ])
     };
     for Load {
         user,
+        program,
         path,
         operations,
         errors,
@@ -166,7 +180,7 @@ fn show_loads(flags: &Global, target: &Target, period: Duration, loads: Vec<Load
         let path = path.map(|path| target.show_whole(&path));
         screen += &if flags.json {
             let object = json!({
-                "time": now.to_string(), "user": user, "path": null, "operations": operations, "errors": errors,
+                "time": now.to_string(), "user": user, "program": program, "path": null, "operations": operations, "errors": errors,
                 "read_bytes": read_bytes, "written_bytes": written_bytes,
                 "working_micros": working.as_micros() as u64, "waiting_micros": waiting.as_micros() as u64,
             });
@@ -179,6 +193,7 @@ fn show_loads(flags: &Global, target: &Target, period: Duration, loads: Vec<Load
             let path = path.map_or("(all)".into(), |path| printable(&path));
             row([
                 &user,
+                &show_program(program.as_deref()),
                 &operations.to_string(),
                 &errors.to_string(),
                 &sizes[0],

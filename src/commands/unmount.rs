@@ -3,6 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use annal_api::mounts::MountInfo;
 use annal_api::text::printable;
 use annal_api::{DaemonInfo, DaemonReply, Failure, Request, Result, mounts};
 use serde_json::json;
@@ -28,7 +29,21 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
             ));
         }
     };
-    let daemon = target::daemon_of(&mount);
+    let is_clean = unmount(&mount)?;
+    if flags.json {
+        say(with_path(
+            json!({ "clean": is_clean }),
+            "mount",
+            point.as_os_str().as_bytes(),
+        ));
+    }
+    Ok(())
+}
+
+/// Returns whether its daemon was there to store everything.
+pub fn unmount(mount: &MountInfo) -> Result<bool> {
+    let point = &mount.point;
+    let daemon = target::daemon_of(mount);
     match &daemon {
         Ok(daemon) => {
             let mut is_ending = false;
@@ -54,19 +69,12 @@ pub fn run(flags: &Global, dir: &Path) -> Result<()> {
         }
         Err(failure) if !mount.is_dead() => return Err(failure.clone()),
         Err(_) => {
-            annal_fuse::unmount(&point, true).map_err(|error| Failure::at(&point, error))?;
+            annal_fuse::unmount(point, true).map_err(|error| Failure::at(point, error))?;
             warn(
                 "warning: its daemon had ended, so changes from its last seconds that were not \
                  synced may be lost",
             );
         }
     }
-    if flags.json {
-        say(with_path(
-            json!({ "clean": daemon.is_ok() }),
-            "mount",
-            point.as_os_str().as_bytes(),
-        ));
-    }
-    Ok(())
+    Ok(daemon.is_ok())
 }

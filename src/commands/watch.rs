@@ -12,7 +12,7 @@ use annal_volume::FolderChange;
 use serde_json::json;
 
 use crate::cli::{Global, Watch};
-use crate::output::{local_time, say, timestamp, warn, with_path};
+use crate::output::{local_time, say, show_program, timestamp, warn, with_attribution, with_path};
 use crate::target::Target;
 
 /// When a cluster's volume is changing hands.
@@ -74,7 +74,7 @@ fn relative(path: &[u8]) -> &[u8] {
 }
 
 fn operation(change: &FolderChange) -> String {
-    format!("{:?}", change.action).to_lowercase()
+    format!("{:?}", change.kind).to_lowercase()
 }
 
 fn execute(command: &OsStr, target: &Target, watched: &[u8], change: &FolderChange, cursor: &str) {
@@ -92,6 +92,15 @@ fn execute(command: &OsStr, target: &Target, watched: &[u8], change: &FolderChan
         .env("ANNAL_PATH", OsStr::from_bytes(own))
         .env("ANNAL_FROM", OsStr::from_bytes(from))
         .env("ANNAL_USER", target.user_name(change.user))
+        .env(
+            "ANNAL_PROGRAM",
+            change
+                .by
+                .program
+                .as_deref()
+                .unwrap_or_default()
+                .replace('\0', ""),
+        )
         .env("ANNAL_CURSOR", cursor)
         .status();
     match ended {
@@ -115,7 +124,7 @@ fn show(flags: &Global, target: &Target, change: &FolderChange, cursor: &str) {
     if flags.json {
         let time = timestamp(change.time).to_string();
         let object = json!({ "cursor": cursor, "time": time, "op": action, "user": user, "moment": change.moment });
-        let mut object = with_path(object, "path", own);
+        let mut object = with_path(with_attribution(object, &change.by), "path", own);
         if let Some(from) = from {
             object = with_path(object, "from", from);
         }
@@ -125,8 +134,9 @@ fn show(flags: &Global, target: &Target, change: &FolderChange, cursor: &str) {
     let cursor = printable(cursor.as_bytes());
     let user = printable(user.as_bytes());
     let time = local_time(change.time);
+    let program = show_program(change.by.program.as_deref());
     say(format!(
-        "{cursor:<16}  {time}  {action:<6}  {user:<8}  {from}{}",
+        "{cursor:<16}  {time}  {action:<6}  {user:<8}  {program:<14}  {from}{}",
         printable(own)
     ));
 }

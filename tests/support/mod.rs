@@ -158,6 +158,11 @@ same() { [ "$1" = "$2" ] && [ -n "$2" ] || { printf 'got:      %s\nexpected: %s\
 fails() { local why=$1 said; shift; if said=$("$@" 2>&1); then echo "did not fail: $*" >&2; return 1; fi; grep -qi -- "$why" <<<"$said" || same "$said" "$why"; }
 exits() { local expected=$1 status=0; shift; "$@" || status=$?; same $status $expected; }
 now() { sleep 0.02; date -u +%FT%T.%NZ; sleep 0.02; }
+# Runs a command in a process group of its own, as a shell at a prompt does.
+typed() { setsid -w "$@"; }
+last_action() { annal log "${1:-.}" --actions -n1 --json | grep -oP '"action":"\Ka\d+'; }
+actions() { annal log --actions "$@" | cut -c39- | tr -s ' ' | paste -sd'|'; }
+on_terminal() { script -qec "$*" /dev/null | tr -d '\r'; }
 noise() { head -c "$1" /dev/urandom; }
 pid() { annal status "$1" --json | grep -oP '"pid":\K\d+'; }
 crash() { local p; p=$(pid "$1"); kill -9 "$p"; while [ -e /proc/$p/fd/0 ]; do sleep 0.02; done; }

@@ -114,7 +114,7 @@ impl From<LogError> for Failure {
                 "use another server; this one can still hold a copy, with `annal store add --copy`"
             }
             LogError::Unwritable(_) => {
-                "reconnect the missing stores, or mount with the flag that the cause names"
+                "reconnect the missing stores, or give `annal mount` the flag that the cause names"
             }
             LogError::Store {
                 cause: annal_store::Error::CannotLock,
@@ -136,16 +136,17 @@ impl From<LogError> for Failure {
                 "name it by a mount or its annal:// URL, or run `annal cluster remove` first"
             }
             LogError::Busy(_) => {
-                "unmount it there, or mount with --read-only; --take-over replaces that writer"
+                "unmount it there; or `annal mount --read-only` follows that writer, and `annal mount --take-over` replaces it"
             }
             LogError::Replaced => "unmount, and mount again once the other writer is done",
-            LogError::ReadOnly => "mount it without --read-only, with enough of its stores present",
+            LogError::ReadOnly => {
+                "use `annal mount` without `--read-only`, with enough of its stores present"
+            }
             LogError::RolledBack { .. } => {
-                "bring back the newer stores; if this older copy is what you want, mount with \
-                 --accept-rollback"
+                "bring back the newer stores; if this older copy is what you want, use `annal mount --accept-rollback`"
             }
             LogError::JournalGap(_) => {
-                "restore the stores from a copy, or mount with --accept-rollback to keep all \
+                "restore the stores from a copy, or use `annal mount --accept-rollback` to keep all \
                  that came before it"
             }
             LogError::Damaged(_) => {

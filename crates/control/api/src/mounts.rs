@@ -56,6 +56,12 @@ pub fn is_automount_point(point: &Path) -> bool {
     })
 }
 
+/// Where anything is mounted, in the order in which it was.
+pub fn points() -> Vec<PathBuf> {
+    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    lines(&table).map(|(point, _)| point).collect()
+}
+
 /// The annal mount that an absolute path is in.
 pub fn containing(path: &Path) -> Option<MountInfo> {
     find(&std::fs::read("/proc/self/mountinfo").ok()?, path)

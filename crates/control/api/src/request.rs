@@ -59,7 +59,7 @@ pub struct MountOrder {
 }
 
 /// What one mount shows, and to whom.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct MountView {
     pub read_only: bool,
     pub branch: Option<String>,

@@ -1,6 +1,5 @@
 //! The branches of a volume that is open for writing, and each one's lock.
 
-use crate::activity::{Act, Activity};
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
@@ -15,6 +14,8 @@ use annal_rows::{
 };
 
 use crate::Writer;
+use crate::actions::Actions;
+use crate::activity::{Act, Activity};
 use crate::open_files::OpenFile;
 
 /// Called with a branch before a command changes many of its files. What it returns is dropped
@@ -60,6 +61,7 @@ pub(crate) struct State {
     pub open: BTreeMap<Ino, OpenFile>,
     pub off_folders: OffFolders,
     pub activity: Activity,
+    pub actions: Actions,
 }
 
 impl Branches {

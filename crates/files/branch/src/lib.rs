@@ -4,6 +4,7 @@
 //! with other branches only to take a number and publish. One lock for the volume was rejected: a
 //! merge on one branch stopped every other.
 
+mod actions;
 mod activity;
 mod attributes;
 mod branches;

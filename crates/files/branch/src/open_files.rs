@@ -1,14 +1,14 @@
 //! Open files, and the versions that they become.
 
-use crate::activity::{Actor, Deed};
-use annal_rows::Seq;
 use std::time::Duration;
 
 use annal_content::StreamId;
 use annal_fs::{Errno, Kind, Open};
-use annal_rows::{Change, Event, Ino, Result, Save, Scope, Unsaved};
+use annal_rows::{Change, Event, Ino, Result, Save, Scope, Seq, Unsaved};
 
 use crate::Writer;
+use crate::actions::Author;
+use crate::activity::{Actor, Deed};
 
 /// With a tick each second, a file that keeps changing gets a version at most 5 s after its first
 /// change.
@@ -25,6 +25,8 @@ pub(crate) struct OpenFile {
     pub written_to: u64,
     pub unsaved: Option<Unsaved>,
     unsaved_since: Duration,
+    /// Who last changed it, or opened it to.
+    pub author: Option<Author>,
     /// Who began the version that is being written, and the last moment before that.
     pub origin: Option<(Actor, Seq)>,
     /// It goes when the last handle does.
@@ -70,7 +72,11 @@ impl Writer<'_> {
             // The close that ended the last save may still be on its way.
             self.settle(ino)?;
         }
-        self.add_handle(ino, how.writing);
+        let author = self.author().filter(|_| how.writing);
+        let file = self.add_handle(ino, how.writing);
+        if author.is_some() {
+            file.author = author;
+        }
         Ok(())
     }
 
@@ -108,8 +114,9 @@ impl Writer<'_> {
     }
 
     /// For after a transaction within a file.
-    pub(crate) fn note_unsaved(&mut self, ino: Ino, unsaved: Unsaved) {
+    pub(crate) fn note_unsaved(&mut self, ino: Ino, unsaved: Unsaved, author: Option<Author>) {
         let file = self.state.open.entry(ino).or_default();
+        file.author = author;
         if file.unsaved.replace(unsaved).is_none() {
             file.unsaved_since = self.db.env().steady();
         }
@@ -131,8 +138,15 @@ impl Writer<'_> {
         let unsaved = file.unsaved;
         let closed = file.handles == 0;
         let nameless = file.nameless;
-        if let Some(Unsaved { at, time, user }) = unsaved.filter(|_| !nameless) {
+        if let Some(Unsaved {
+            at,
+            time,
+            user,
+            action,
+        }) = unsaved.filter(|_| !nameless)
+        {
             let inode = self.transact(user, Scope::Settles(ino), |transaction| {
+                transaction.action = action;
                 let inode = transaction.inode(ino)?;
                 for name in transaction.view.names(ino, &inode) {
                     transaction.add_event(

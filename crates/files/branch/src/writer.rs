@@ -1,10 +1,13 @@
 //! The right to change one branch, and running a small transaction with it.
 
 use annal_env::sync::MutexGuard;
-use annal_fs::{Caller, Errno, Stale, WriteBehind};
-use annal_rows::{Database, Ino, Publication, Result, Scope, Transaction, Unsaved, View, declined};
+use annal_fs::{Caller, Errno, Program, Stale, WriteBehind};
+use annal_rows::{
+    ActionId, Database, Ino, Publication, Result, Scope, Transaction, Unsaved, View, declined,
+};
 
 use crate::Branch;
+use crate::actions::Author;
 use crate::branches::State;
 
 /// It holds its branch's lock.
@@ -20,6 +23,7 @@ pub struct Writer<'a> {
     is_acknowledged: bool,
     /// The number of the thread that has called, or 0, and its user.
     pub(crate) process: (u32, u32),
+    program: Option<Program>,
 }
 
 impl<'a> Writer<'a> {
@@ -33,12 +37,14 @@ impl<'a> Writer<'a> {
             write_behind: None,
             is_acknowledged: false,
             process: (0, 0),
+            program: None,
         }
     }
 
     /// Unless it `may_wait`, its reads fail where they need a store, up to its first transaction.
     pub(crate) fn act_for(&mut self, caller: &Caller, may_wait: bool) {
         self.write_behind = caller.write_behind;
+        self.program = caller.program.clone();
         self.process = (
             caller.pid,
             caller
@@ -48,6 +54,24 @@ impl<'a> Writer<'a> {
         if !may_wait {
             self.view = &self.branch.local_view;
         }
+    }
+
+    /// Who has called, unless it is not known with what.
+    pub(crate) fn author(&self) -> Option<Author> {
+        Some((self.process.1, self.program.clone()?))
+    }
+
+    /// What comes from a mapping has no process, and is put down to whoever last opened or wrote the
+    /// file.
+    fn author_of(&self, user: u32, scope: Scope) -> Option<Author> {
+        let of_file = || match scope {
+            Scope::Within(ino) => self.state.open.get(&ino)?.author.clone(),
+            _ => None,
+        };
+        let known = || self.author().or_else(of_file);
+        scope
+            .is_callers()
+            .then(|| known().unwrap_or((user, Program::default())))
     }
 
     /// Runs `change` as a transaction. If it fails or does nothing, nothing has changed.
@@ -65,6 +89,12 @@ impl<'a> Writer<'a> {
         if let Some(write_behind) = write_behind {
             transaction.shown_time = write_behind.time;
         }
+        let author = self.author_of(user, scope);
+        let action = author
+            .as_ref()
+            .map(|author| self.state.actions.next(self.db, author, transaction.time));
+        let action_id = action.as_ref().map_or(ActionId::NONE, |action| action.id);
+        transaction.action = action_id;
         let result = change(&mut transaction)?;
         if transaction.is_empty() {
             return Ok(result);
@@ -77,6 +107,7 @@ impl<'a> Writer<'a> {
         let stamp = self.db.publish(
             transaction,
             Publication {
+                action: action.as_ref(),
                 scope,
                 acknowledges: write_behind,
                 lapses_sessions,
@@ -86,6 +117,9 @@ impl<'a> Writer<'a> {
         // It has had an effect, and so can no longer start again.
         self.view = &self.branch.view;
         self.is_acknowledged |= write_behind.is_some();
+        if let Some(author) = &author {
+            self.state.actions.note(author, stamp);
+        }
         if moves_folder {
             self.state.off_folders.clear();
         }
@@ -96,7 +130,9 @@ impl<'a> Writer<'a> {
                     at: stamp.seq,
                     time: stamp.time,
                     user,
+                    action: action_id,
                 },
+                author,
             );
         }
         Ok(result)

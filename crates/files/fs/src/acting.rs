@@ -1,24 +1,44 @@
 //! Whom a thread is serving. Only a trace asks, so it is not worth an argument of every call.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
-thread_local!(static USER: Cell<Option<u32>> = const { Cell::new(None) });
+thread_local!(static REQUESTER: Cell<Option<Requester>> = const { Cell::new(None) });
 
-/// While it lasts, this thread's calls are a user's, or with `None` nobody's.
+#[derive(Clone)]
+pub struct Requester {
+    pub user: u32,
+    /// 0 if it is not of this machine.
+    pub thread: u32,
+    /// What another machine calls the program.
+    pub program: Option<Arc<str>>,
+}
+
+impl Requester {
+    pub fn elsewhere(user: u32) -> Self {
+        Self {
+            user,
+            thread: 0,
+            program: None,
+        }
+    }
+}
+
+/// While it lasts, this thread's calls are someone's, or with `None` nobody's.
 pub struct Acting {
-    pub before: Option<u32>,
+    pub before: Option<Requester>,
 }
 
 impl Acting {
-    pub fn new(user: Option<u32>) -> Self {
+    pub fn new(requester: Option<Requester>) -> Self {
         Self {
-            before: USER.replace(user),
+            before: REQUESTER.replace(requester),
         }
     }
 }
 
 impl Drop for Acting {
     fn drop(&mut self) {
-        USER.set(self.before);
+        REQUESTER.set(self.before.take());
     }
 }

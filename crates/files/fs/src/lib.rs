@@ -6,11 +6,13 @@
 
 mod acting;
 mod exchange;
+mod programs;
 mod sharing;
 mod types;
 
-pub use acting::Acting;
+pub use acting::{Acting, Requester};
 pub use exchange::*;
+pub use programs::{ACTION_PAUSE, Program, Programs, drop_older_half};
 pub use rustix::io::Errno;
 pub use sharing::*;
 pub use types::*;

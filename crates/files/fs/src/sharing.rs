@@ -79,6 +79,8 @@ pub struct Guest {
     pub user: Option<u32>,
     /// That user's groups, each with how many memberships away it is.
     pub groups: Vec<(u32, u32)>,
+    /// For a token, the author of what is changed with it.
+    pub share: Option<u32>,
     /// For a token that an admin issued.
     pub ignores_rules: bool,
     pub most: Rights,

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Guest, WriteBehind};
+use crate::{Guest, Program, WriteBehind};
 
 /// A file, folder or other node. It doubles as the inode number, so no two share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -43,6 +43,8 @@ pub struct Caller {
     pub gid: u32,
     /// 0 if it is not a process of this machine.
     pub pid: u32,
+    /// For a change, if it is known.
+    pub program: Option<Program>,
     /// If set, a volume's access rules decide what it may do, and not owners and modes.
     pub guest: Option<Arc<Guest>>,
     /// If set, the call repeats a change that a client has made in its cache.
@@ -65,6 +67,7 @@ impl Caller {
             uid,
             gid,
             pid,
+            program: None,
             guest: None,
             write_behind: None,
             groups: OnceLock::new(),

@@ -24,7 +24,10 @@ pub use lineage::{Lineages, Tracer};
 pub use moment::{Step, local_time, parse_instant, parse_steps};
 pub use namespace::{DOTS, FilesOptions, Namespace, Node, Subject, join_node, split_node};
 pub use notes::{Difference, Note, Notes, tell};
-pub use report::{Action, FolderChange, MAX_TEXT_BYTES, Patch, VersionInfo};
+pub use report::{
+    ActionInfo, ActionQuery, BlamedLine, ChangeKind, DiffOrder, Effect, FolderChange,
+    MAX_TEXT_BYTES, Patch, VersionInfo, hunks,
+};
 pub use resolve::{Question, Target};
 pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};
 

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use annal_fs::{Errno, Kind};
-use annal_rows::{Event, Ino, NOW, ROOT, Result, Save, Seq, View, path, unless};
+use annal_rows::{ActionId, Event, Ino, NOW, ROOT, Result, Save, Seq, View, path, unless};
 
 /// How many paths one question may lead to.
 const MAX_PATHS: usize = 200_000;
@@ -229,6 +229,7 @@ impl<'a> Tracer<'a> {
                 time,
                 user: 0,
                 skipped: 0,
+                action: ActionId::NONE,
             };
             lineage.push(
                 Version {

@@ -4,7 +4,7 @@ use annal_rows::{BranchId, Database, Seq, plain_words};
 use jiff::civil::{Date, DateTime, Time};
 use jiff::{Span, Timestamp, ZonedDateTime};
 
-pub const MOMENT_FORMS: &str = "a moment is like 2026-07-09, 9jul, yesterday, 2026-07-09T14:30, 14:30, 10m, 3d, v3, prev \
+pub const MOMENT_FORMS: &str = "a moment is like 2026-07-09, 9jul, yesterday, tuesday, 2026-07-09T14:30, 14:30, 10m, 3d, v3, prev \
      or latest, or the name of a snapshot or branch";
 
 const MAX_STEPS: usize = 32;
@@ -96,6 +96,18 @@ fn parse_step(word: &str, now: &ZonedDateTime) -> Step {
             .or_else(|| parse_time(text, now).map(Step::At))
             .unwrap_or_else(|| Step::Name(word.to_owned())),
     }
+}
+
+/// The last such day before today. It is only for a name that no snapshot or branch has, since those
+/// have always been free to be called `monday`.
+pub fn parse_weekday(name: &str, now: &ZonedDateTime) -> Option<Date> {
+    let name = plain_words(name);
+    let days = now.date().series(Span::new().days(-1)).skip(1);
+    days.take(7).find(|day| {
+        ["%A", "%a"]
+            .iter()
+            .any(|form| day.strftime(form).to_string().eq_ignore_ascii_case(&name))
+    })
 }
 
 /// The start of a day, where a step would give its end.

@@ -12,6 +12,17 @@ pub enum Difference {
     Renamed(Vec<u8>, Vec<u8>),
 }
 
+impl Difference {
+    /// For a rename, the new one.
+    pub fn path(&self) -> &[u8] {
+        let (Self::Added(path)
+        | Self::Modified(path)
+        | Self::Deleted(path)
+        | Self::Renamed(_, path)) = self;
+        path
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Note {
     Progress {

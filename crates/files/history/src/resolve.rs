@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use annal_fs::{Errno, Kind};
 use annal_rows::{
-    BranchId, BranchState, Error, Ino, NOW, ROOT, Result, Seq, View, declined, path, unless,
+    ActionId, BranchId, BranchState, Error, Ino, NOW, ROOT, Result, Seq, View, declined, path,
+    unless,
 };
 use jiff::Timestamp;
 
 use crate::lineage::{Lineage, Version};
-use crate::moment::{MOMENT_FORMS, parse_dawn};
+use crate::moment::{MOMENT_FORMS, parse_dawn, parse_weekday};
 use crate::{History, Lineages, Step, local_time, parse_steps};
 
 /// A file or folder at a moment.
@@ -104,14 +105,32 @@ impl History {
         })
     }
 
+    /// The date that a name stands for, if it is that of a day of the week and of nothing else.
+    pub(crate) fn weekday(&self, name: &str) -> Option<String> {
+        let date = parse_weekday(name, &local_time(&self.db))?;
+        let catalog = self.db.catalog();
+        let is_taken =
+            catalog.snapshot_named(name).is_some() || catalog.branch_named(name).is_some();
+        (!is_taken).then(|| date.to_string())
+    }
+
+    /// The end of the action that a name such as `a41` stands for, if nothing else has that name.
+    fn end_of_action(&self, name: &str) -> Option<Step> {
+        let id = ActionId::parse(name).filter(|_| self.db.catalog().require_free(name).is_ok())?;
+        Some(Step::Seq(self.db.action(id).ok()??.last, None))
+    }
+
     /// Like [`Self::end_of`], but a day counts from its start.
     pub fn start_of(&self, view: &View, text: &str) -> Result<annal_env::WallNanos> {
-        parse_dawn(text, &local_time(&self.db))
+        let date = self.weekday(text);
+        parse_dawn(date.as_deref().unwrap_or(text), &local_time(&self.db))
             .map_or_else(|| self.end_of(view, text), |dawn| Ok(nanos(dawn)))
     }
 
     /// When a moment that a command names was.
     pub fn end_of(&self, view: &View, text: &str) -> Result<annal_env::WallNanos> {
+        let date = self.weekday(text);
+        let text = date.as_deref().unwrap_or(text);
         if let Some([Step::At(time)]) =
             parse_steps(text.as_bytes(), &local_time(&self.db)).as_deref()
         {
@@ -183,6 +202,23 @@ impl Question<'_> {
         steps
             .iter()
             .try_fold(start, |(view, position), step| match step {
+                Step::Name(name) if let Some(date) = self.history.weekday(name) => {
+                    let steps = parse_steps(date.as_bytes(), &local_time(&self.history.db));
+                    let question = Question {
+                        view: &view,
+                        ..*self
+                    };
+                    let position = question.step(position, &steps.ok_or(Errno::NOENT)?[0])?;
+                    Ok((view, position))
+                }
+                Step::Name(name) if let Some(end) = self.history.end_of_action(name) => {
+                    let question = Question {
+                        view: &view,
+                        ..*self
+                    };
+                    let position = question.step(position, &end)?;
+                    Ok((view, position))
+                }
                 Step::Name(name) => {
                     let catalog = self.history.db.catalog();
                     let snapshot = catalog

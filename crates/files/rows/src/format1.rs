@@ -7,10 +7,14 @@
 use crate::catalog::Settings;
 use annal_env::WallNanos;
 use annal_log::codec::{decode, encode_exactly};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::ledger::{Counters, Unfinished};
-use crate::{BranchId, Database, Ino, MAIN, Policy, Roster, RowKey, Seq, Snapshot, Table, Unsaved};
+use crate::{
+    ActionId, BranchId, Database, Ino, MAIN, Policy, Roster, RowKey, Seq, Snapshot, Table, Unsaved,
+};
+
+type OldUnsaved = (Seq, WallNanos, u32);
 
 #[derive(Deserialize)]
 struct OldCounters {
@@ -18,7 +22,7 @@ struct OldCounters {
     time: WallNanos,
     last_ino: Ino,
     inodes: u64,
-    left_open: Vec<(BranchId, Ino, Option<Unsaved>)>,
+    left_open: Vec<(BranchId, Ino, Option<OldUnsaved>)>,
     /// There was at most one large transaction. Its number was one more than `seq`.
     staged: Option<BranchId>,
     any_off: bool,
@@ -43,7 +47,12 @@ pub(crate) fn counters(row: &[u8]) -> annal_log::Result<(Counters, u64)> {
         counters.unfinished.insert(
             (branch, ino),
             Unfinished {
-                unsaved,
+                unsaved: unsaved.map(|(at, time, user)| Unsaved {
+                    at,
+                    time,
+                    user,
+                    action: ActionId::NONE,
+                }),
                 is_nameless: false,
             },
         );
@@ -53,6 +62,11 @@ pub(crate) fn counters(row: &[u8]) -> annal_log::Result<(Counters, u64)> {
         counters.staged.insert(branch, counters.seq);
     }
     Ok((counters, old.inodes))
+}
+
+/// For the last field of a moment or an event. Those of format 1 end before it, and stay as they are.
+pub(crate) fn action_if_any<'a, D: Deserializer<'a>>(from: D) -> Result<ActionId, D::Error> {
+    Ok(ActionId::deserialize(from).unwrap_or(ActionId::NONE))
 }
 
 /// Every share saw all of the past or none, and no branch had an owner.

@@ -8,6 +8,8 @@ use crate::{BranchId, Ino, MAIN, Result, Seq, damaged};
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Table {
+    /// History only: an action's number.
+    Action = b'A',
     /// Present only, not versioned: the counters.
     Counters = b'C',
     /// Present only, not versioned: the alarm, the decoys, the imports, and how far saves reach.

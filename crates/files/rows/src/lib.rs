@@ -7,6 +7,7 @@
 //! path of nodes for each save.
 
 pub mod acl;
+mod actions;
 mod catalog;
 mod content;
 mod database;
@@ -37,6 +38,7 @@ mod values;
 mod view;
 mod watchers;
 
+pub use actions::{Action, ActionId, Attribution, OpenAction};
 pub use catalog::{
     Advance, Alarm, Authority, Base, BranchInfo, BranchRecord, BranchState, Catalog, CatalogEdit,
     Decoy, Discarded, Doubt, Group, HistoryOff, Hold, Kept, Pin, Point, Policy, Protection,

@@ -25,3 +25,28 @@ pub fn below<'a>(path: &'a [u8], folder: &[u8]) -> Option<&'a [u8]> {
 pub fn show(path: &[u8]) -> std::borrow::Cow<'_, str> {
     String::from_utf8_lossy(if path.is_empty() { b"/" } else { path })
 }
+
+/// The names under which editors keep a swap file, a lock or the last version.
+pub fn is_temporary(name: &[u8]) -> bool {
+    let starts = [
+        &b".#"[..],
+        b".~lock.",
+        b"~$",
+        b".goutputstream-",
+        b".fuse_hidden",
+        b".nfs0",
+    ];
+    let ends = [
+        &b"~"[..],
+        b".swp",
+        b".swo",
+        b".swx",
+        b".kate-swp",
+        b".crswap",
+        b"___jb_tmp___",
+        b"___jb_old___",
+    ];
+    starts.iter().any(|start| name.starts_with(start))
+        || ends.iter().any(|end| name.ends_with(end))
+        || matches!(name, [b'#', .., b'#'] | b"4913")
+}

@@ -15,8 +15,8 @@ use crate::ledger::Joinable;
 use crate::transaction::Prepared;
 use crate::view::born_at;
 use crate::{
-    CatalogEdit, Change, Database, Ino, Ledger, MAIN, Moment, NOW, Result, RowKey, Seq, Table,
-    Transaction, Unsaved, View,
+    ActionId, CatalogEdit, Change, Database, Ino, Ledger, MAIN, Moment, NOW, OpenAction, Result,
+    RowKey, Seq, Table, Transaction, Unsaved, View,
 };
 
 /// Changes to one open file that follow each other this closely are one moment. Without this, a
@@ -53,7 +53,9 @@ impl Scope {
 
 /// What goes with a small transaction.
 #[derive(Clone, Copy)]
-pub struct Publication {
+pub struct Publication<'a> {
+    /// The action that it adds to.
+    pub action: Option<&'a OpenAction>,
     pub scope: Scope,
     /// The client's change that it makes.
     pub acknowledges: Option<WriteBehind>,
@@ -95,7 +97,7 @@ impl Ledger {
             .filter(|last| last.moment.branch == moment.branch)?;
         let is_in_time = !is_set_back
             && moment.time - last.began < MOMENT_NANOS
-            && last.moment.user == moment.user;
+            && (last.moment.user, last.moment.action) == (moment.user, moment.action);
         let joins =
             scope == Scope::Settles(last.ino) || (scope == Scope::Within(last.ino) && is_in_time);
         (joins && !self.is_moment_closed()).then_some(last)
@@ -118,6 +120,7 @@ impl Database {
             view,
             time,
             user,
+            action,
             added_inodes,
             ..
         } = transaction;
@@ -142,8 +145,13 @@ impl Database {
                 branch,
                 user,
                 changes: Vec::new(),
+                action,
             };
-            Ok(self.number_and_write(ledger, batch, prepared, moment, how.scope))
+            let stamp = self.number_and_write(ledger, batch, prepared, moment, how.scope);
+            if let Some(action) = how.action {
+                ledger.extend_action(branch, action, stamp);
+            }
+            Ok(stamp)
         })?;
         Ok(stamp)
     }
@@ -182,6 +190,7 @@ impl Database {
             at: stamp.seq,
             time: stamp.time,
             user: own.user,
+            action: own.action,
         };
         let (began, mut moment) = match joined {
             Some(Joinable {
@@ -252,6 +261,7 @@ impl Database {
                     branch: view.branch(),
                     user,
                     changes: Vec::new(),
+                    action: ActionId::NONE,
                 },
             );
             stamp
@@ -350,6 +360,7 @@ impl Database {
                 time: self.read_ledger(|ledger| ledger.counters.time),
                 branch: view.branch(),
                 user: 0,
+                action: ActionId::NONE,
                 changes: Vec::new(),
             },
         };

@@ -44,6 +44,7 @@ pub(crate) struct Head {
     /// Of the newest moment.
     pub time: AtomicI64,
     pub last_ino: AtomicU64,
+    pub last_action: AtomicU64,
     /// Grows whenever versions may have been taken out of the past.
     pub rewrites: AtomicU64,
 }

@@ -14,8 +14,8 @@ use serde::Serialize;
 
 use crate::view::born_at;
 use crate::{
-    Change, Entry, Event, Ino, Inode, NOW, Name, Result, RowKey, Save, Seq, Stamp, Table, View,
-    split_born,
+    ActionId, Change, Entry, Event, Ino, Inode, NOW, Name, Result, RowKey, Save, Seq, Stamp, Table,
+    View, split_born,
 };
 
 /// Reads through `view` do not see the transaction's own changes. [`Self::inode`] does.
@@ -27,6 +27,7 @@ pub struct Transaction<'a> {
     /// What its files show as the time. A client decides that for its own changes.
     pub shown_time: Time,
     pub user: u32,
+    pub action: ActionId,
     pub changes: Vec<Change>,
     /// Less those that it removes.
     pub added_inodes: i64,
@@ -86,6 +87,7 @@ impl<'a> Transaction<'a> {
             time,
             shown_time: Time::from_nanos(time),
             user,
+            action: ActionId::NONE,
             changes: Vec::new(),
             added_inodes: 0,
             moves_folder: false,
@@ -156,6 +158,7 @@ impl<'a> Transaction<'a> {
             time: self.time,
             user: self.user,
             skipped: 0,
+            action: self.action,
         }
     }
 

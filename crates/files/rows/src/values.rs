@@ -3,9 +3,9 @@
 use annal_content::StreamId;
 use annal_env::WallNanos;
 use annal_fs::{Attributes, Kind, NodeId, Time};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{BranchId, Ino, Seq};
+use crate::{ActionId, BranchId, Ino, Seq};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inode {
@@ -207,6 +207,8 @@ pub struct Moment {
     pub branch: BranchId,
     pub user: u32,
     pub changes: Vec<Change>,
+    #[serde(deserialize_with = "crate::format1::action_if_any")]
+    pub action: ActionId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -250,6 +252,7 @@ impl Change {
 
 /// Something in the history of one name in one folder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub enum Event {
     Saved(Save),
     /// Renamed to here from `path`. Of the versions there, those from `since` on came with it.
@@ -263,6 +266,30 @@ pub enum Event {
     Left,
     /// Renamed to a name that may continue this one's history.
     Moved,
+}
+
+/// A save's action comes after all else.
+#[derive(Serialize, Deserialize)]
+struct StoredEvent(
+    #[serde(with = "Event")] Event,
+    #[serde(deserialize_with = "crate::format1::action_if_any")] ActionId,
+);
+
+impl Serialize for Event {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let action = self.save().map_or(ActionId::NONE, |save| save.action);
+        StoredEvent(self.clone(), action).serialize(to)
+    }
+}
+
+impl<'a> Deserialize<'a> for Event {
+    fn deserialize<D: Deserializer<'a>>(from: D) -> Result<Self, D::Error> {
+        let StoredEvent(mut event, action) = StoredEvent::deserialize(from)?;
+        if let Self::Saved(save) | Self::Arrived { save, .. } = &mut event {
+            save.action = action;
+        }
+        Ok(event)
+    }
 }
 
 impl Event {
@@ -287,4 +314,7 @@ pub struct Save {
     pub user: u32,
     /// How many versions just before it have been thinned. They keep their numbers.
     pub skipped: u64,
+    /// Its event stores it.
+    #[serde(skip)]
+    pub action: ActionId,
 }

@@ -126,6 +126,12 @@ impl View {
             .expect("the first is one")
     }
 
+    /// The branch whose transaction at this number it would see.
+    pub fn branch_at(&self, seq: Seq) -> Option<BranchId> {
+        let layer = self.layers.iter().rfind(|layer| layer.until >= seq)?;
+        Some(layer.branch)
+    }
+
     pub fn branch(&self) -> BranchId {
         self.layers[0].branch
     }

@@ -5,7 +5,7 @@ use annal_env::WallNanos;
 use annal_fs::{Caller, NodeId};
 use annal_history::split_node;
 use annal_log::codec::{decode, encode};
-use annal_rows::{BranchId, Ino, Result, RowKey, Table};
+use annal_rows::{Attribution, BranchId, Ino, Result, RowKey, Table};
 use serde::{Deserialize, Serialize};
 
 use crate::{Sharing, Team};
@@ -43,6 +43,8 @@ pub enum AuditResult {
 pub struct AuditEntry {
     pub time: WallNanos,
     pub user: u32,
+    /// For a change to files.
+    pub by: Attribution,
     pub act: String,
     /// The names and values that a command was given.
     pub detail: String,
@@ -181,6 +183,7 @@ impl Sharing<'_> {
                 if !accept(AuditEntry {
                     time,
                     user,
+                    by: Attribution::default(),
                     act,
                     detail,
                     path,
@@ -194,10 +197,11 @@ impl Sharing<'_> {
         };
         self.names.changes(caller, b"", &mut |change| {
             let time = change.time;
-            let act = format!("{:?}", change.action).to_lowercase();
+            let act = format!("{:?}", change.kind).to_lowercase();
             let entry = AuditEntry {
                 time,
                 user: change.user,
+                by: change.by,
                 act,
                 detail: String::new(),
                 path: Some(change.path),

@@ -146,6 +146,7 @@ impl Team {
         let issuer = roster.guest(share.issuer);
         let guest = Guest {
             ignores_rules: issuer.ignores_rules || share.issuer.is_none(),
+            share: Some(token.id),
             most: share.rights,
             root: share.root.node(),
             branch: share.branch.1.then_some(share.branch.0.0),

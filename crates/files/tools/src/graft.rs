@@ -66,13 +66,21 @@ impl Tools<'_> {
         if !graft.caller.is_root() || graft.guards_unkept {
             rehearse(&mut |_| true)?;
         }
-        let (outcome, change) = deferring(notes, |notes| {
+        let ((outcome, action), change) = deferring(notes, |notes| {
             self.branch_to_change()?
                 .large_transaction(graft.caller.uid, Need::Rows, |editor| {
-                    graft.run(self, &editor.before.clone(), Some(editor), selection, notes)
+                    let program = if graft.subject.is_some() {
+                        "annal restore"
+                    } else {
+                        "annal import"
+                    };
+                    let action = editor.make_action(program);
+                    let outcome =
+                        graft.run(self, &editor.before.clone(), Some(editor), selection, notes)?;
+                    Ok((outcome, action))
                 })
         })?;
-        Ok(outcome.made_by(change.filter(|_| is_undoable)))
+        Ok(outcome.made_by(change.filter(|_| is_undoable), action))
     }
 }
 

@@ -22,7 +22,7 @@ use annal_rows::{Database, Result};
 use annal_team::Team;
 
 pub use export::{Exported, FileData};
-pub use merge::Prefer;
+pub use merge::{Prefer, Undone};
 pub use naming::checked_name;
 pub use order::{Excludes, Outcome, Selection};
 pub use switching::switch_history;

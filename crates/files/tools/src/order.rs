@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use annal_history::{Difference, Notes};
 use annal_matcher::{Matcher, Syntax};
-use annal_rows::{Result, Seq, declined};
+use annal_rows::{ActionId, Result, Seq, declined};
 use serde::{Deserialize, Serialize};
 
 /// A large transaction holds up other writers, so it tells nothing until it has ended, and then at
@@ -49,12 +49,15 @@ pub struct Outcome {
     pub path: Vec<u8>,
     /// The number of the transaction, if there was one and it can be undone.
     pub change: Option<u64>,
+    /// The same as an action.
+    pub action: Option<ActionId>,
 }
 
 impl Outcome {
-    pub(crate) fn made_by(self, transaction: Option<Seq>) -> Self {
+    pub(crate) fn made_by(self, transaction: Option<Seq>, action: ActionId) -> Self {
         Self {
             change: transaction.map(u64::from),
+            action: transaction.map(|_| action),
             ..self
         }
     }
@@ -105,6 +108,12 @@ impl Excludes {
                 ))
             }
         }
+    }
+
+    /// Whether it covers a path, or a folder above that.
+    pub fn hides(&self, path: &[u8]) -> bool {
+        let ends = (0..=path.len()).filter(|end| path.get(*end).is_none_or(|byte| *byte == b'/'));
+        self.0.is_some() && ends.into_iter().any(|end| self.covers(&path[..end]))
     }
 
     /// The path is empty, or starts with a `/`.

@@ -23,21 +23,22 @@ use annal_rows::Database;
 pub use annal_branch::Quiesce;
 pub use annal_engine::{Health, Resources, Status, StoreChange};
 pub use annal_history::{
-    Action, Difference, Feed, FilesOptions, FolderChange, Namespace, Note, Notes, Patch, Piece,
-    Span, Text, TextInfo, Verdict, VersionInfo, parse_instant,
+    ActionInfo, ActionQuery, BlamedLine, ChangeKind, DiffOrder, Difference, Feed, FilesOptions,
+    FolderChange, MAX_TEXT_BYTES, Namespace, Note, Notes, Patch, Piece, Span, Text, TextInfo,
+    Verdict, VersionInfo, hunks, parse_instant,
 };
 pub use annal_reclaim::{
     Collected, Damage, Forecast, Forgotten, Holder, Remnant, Report, RuinedFile, Space, SpaceUse,
 };
 pub use annal_rows::{
-    Alarm, Authority, BranchId, BranchInfo, Error, Ino, Policy, Result, SessionRecord,
-    SnapshotInfo, TrashId, parse_size, parse_span,
+    ActionId, Alarm, Attribution, Authority, BranchId, BranchInfo, Error, Ino, Policy, Result,
+    SessionRecord, SnapshotInfo, TrashId, parse_size, parse_span,
 };
 pub use annal_team::{
     AuditEntry, AuditResult, AuditSubject, Explanation, GroupInfo, Principal, RuleInfo, ShareInfo,
     ShareOrder, Team, TeamChange, UserInfo,
 };
-pub use annal_tools::{Excludes, Exported, FileData, Outcome, Prefer, Selection};
+pub use annal_tools::{Excludes, Exported, FileData, Outcome, Prefer, Selection, Undone};
 pub use files::{Files, Forgetting};
 pub use outlook::{DecoyInfo, Outlook};
 pub use roles::{Followed, Follower, Writer};

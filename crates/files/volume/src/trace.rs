@@ -8,7 +8,7 @@ use std::time::Duration;
 use annal_env::WallNanos;
 use annal_env::sync::Mutex;
 use annal_env::sync::atomic::{AtomicBool, Ordering};
-use annal_fs::{Acting, Caller, Errno, Kind, NodeId};
+use annal_fs::{Acting, Caller, Errno, Kind, NodeId, Programs};
 use annal_history::{Node, split_node};
 use annal_rows::acl::{READ, SEARCH};
 use annal_rows::{NOW, View, path};
@@ -23,6 +23,7 @@ const CALLS_QUEUED: usize = 16_384;
 pub struct Operation {
     pub time: WallNanos,
     pub user: u32,
+    pub program: Option<Arc<str>>,
     pub name: String,
     /// From the root. What is in the past has its moment.
     pub path: Vec<u8>,
@@ -64,6 +65,7 @@ struct Queue {
 #[derive(Default)]
 pub(crate) struct Taps {
     is_any: AtomicBool,
+    programs: Programs,
     queues: Mutex<Vec<Weak<Mutex<Queue>>>>,
 }
 
@@ -113,15 +115,25 @@ impl Files {
             .then(|| Acting::new(None));
         let began = inner
             .as_ref()
-            .and_then(|inner| inner.before)
-            .map(|user| (user, env.wall(), env.steady(), env.thread_time()));
+            .and_then(|inner| inner.before.as_ref())
+            .map(|who| {
+                let own = || self.volume().taps.programs.of(who.thread)?.name;
+                (
+                    who.user,
+                    who.program.clone().or_else(own),
+                    env.wall(),
+                    env.steady(),
+                    env.thread_time(),
+                )
+            });
         let result = work();
-        if let Some((user, time, steady, thread_time)) = began {
+        if let Some((user, program, time, steady, thread_time)) = began {
             let working = env.thread_time() - thread_time;
             let outcome = result.as_ref().map_err(|errno| *errno).and_then(outcome);
             let operation = Operation {
                 time,
                 user,
+                program,
                 name: call.name.into(),
                 path: call.entry.to_vec(),
                 branch: None,

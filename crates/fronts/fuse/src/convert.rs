@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use annal_fs::{Attributes, Caller, Kind, NodeId, SetTime, Time};
+use annal_fs::{Attributes, Caller, Kind, NodeId, Requester, SetTime, Time};
 use fuser::{Errno, FileAttr, FileType, INodeNo, Request, TimeOrNow};
 
 /// What programs take as the best size for one read or write.
@@ -22,6 +22,14 @@ pub(crate) fn caller(request: &Request) -> Caller {
         request.gid().unwrap_or(u32::MAX),
         request.pid(),
     )
+}
+
+pub(crate) fn requester(request: &Request) -> Option<Requester> {
+    Some(Requester {
+        user: request.uid()?,
+        thread: request.pid(),
+        program: None,
+    })
 }
 
 const KINDS: [(Kind, FileType, u32); 7] = [

@@ -128,6 +128,7 @@ pub fn mount(
             lockers: Default::default(),
             races: races::Races::new(files.clone()),
             waiting: Arc::default(),
+            programs: Default::default(),
             syncs: Arc::default(),
             volatile: options.volatile,
             shared: options.shared,

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use annal_fs::Acting;
+use annal_fs::{Acting, Requester};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -53,7 +53,7 @@ struct State {
 /// Held while a request is served. Drop it after the reply.
 pub(crate) struct Turn<'a> {
     pool: &'a Pool,
-    user: Option<u32>,
+    requester: Option<Requester>,
     /// Whether its thread listens afterwards even if another does.
     stays: Cell<bool>,
     _acting: Acting,
@@ -73,7 +73,7 @@ impl Pool {
 
     pub fn serve(&self, request: &fuser::Request) -> Turn<'_> {
         let process = request.pid();
-        let user = request.uid();
+        let requester = crate::convert::requester(request);
         let mut state = self.state.lock();
         state.occupied += 1;
         state.requests += 1;
@@ -83,9 +83,9 @@ impl Pool {
         }
         Turn {
             pool: self,
-            user,
+            requester: requester.clone(),
             stays: Cell::new(false),
-            _acting: Acting::new(user),
+            _acting: Acting::new(requester),
         }
     }
 
@@ -133,9 +133,9 @@ impl Turn<'_> {
     /// `df` and `stat` are still served. The kernel has only one such request for each waiting
     /// process, and 64 of its own.
     pub fn may_wait(&self, work: impl FnOnce() + Send + 'static) {
-        let user = self.user;
+        let requester = self.requester.clone();
         let work = move || {
-            let _acting = Acting::new(user);
+            let _acting = Acting::new(requester);
             work()
         };
         if self.is_short_handed() {

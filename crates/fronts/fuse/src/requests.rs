@@ -11,8 +11,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, FLAGS_XATTR, FileSystem, Kind, Listed, Lookup, NewNode,
-    NodeId, Open, Rename, Result, Seek, Write, Xattr,
+    Allocate, AttributeChange, Attributes, Caller, FLAGS_XATTR, FileSystem, Kind, Listed, Lookup,
+    NewNode, NodeId, Open, Programs, Rename, Result, Seek, Write, Xattr,
 };
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, FopenFlags, Generation, INodeNo,
@@ -24,7 +24,9 @@ use fuser::{
 use parking_lot::Mutex;
 
 use crate::connection::Activity;
-use crate::convert::{attributes, bare, caller, errno, file_type, kind_of_mode, node, set_time};
+use crate::convert::{
+    attributes, bare, caller, errno, file_type, kind_of_mode, node, requester, set_time,
+};
 use crate::flags;
 use crate::locks::{Lockers, WHOLE_FILE, flock_owner, lock, send_lock};
 use crate::pool::Pool;
@@ -60,6 +62,7 @@ pub(crate) struct Adapter {
     pub last_handle: AtomicU64,
     pub lockers: Arc<Mutex<Lockers>>,
     pub races: Arc<Races>,
+    pub programs: Programs,
     /// Whether it was mounted with `suid`.
     pub honours_privileges: bool,
     /// The threads that have opened a file for writing and done nothing with it yet, oldest first.
@@ -125,6 +128,13 @@ impl Adapter {
         flags.set(FopenFlags::FOPEN_KEEP_CACHE, keep_cache);
         flags.set(FopenFlags::FOPEN_DIRECT_IO, bypasses_cache(opened));
         flags
+    }
+
+    /// The caller of a change, with its program.
+    fn changer(&self, request: &Request) -> Caller {
+        let mut caller = caller(request);
+        caller.program = self.programs.of(caller.pid);
+        caller
     }
 
     /// Every change but a write goes through here.
@@ -210,13 +220,15 @@ impl Adapter {
         reply: ReplyCreate,
     ) {
         let create = || match name.map(OsStr::as_bytes) {
-            Some(name) if opened & libc::O_EXCL == 0 => {
-                self.races
-                    .create_or_open(&caller(request), (node(parent), name), &new, opened)
-            }
+            Some(name) if opened & libc::O_EXCL == 0 => self.races.create_or_open(
+                &self.changer(request),
+                (node(parent), name),
+                &new,
+                opened,
+            ),
             name => self
                 .files
-                .create(&caller(request), node(parent), name, &new)
+                .create(&self.changer(request), node(parent), name, &new)
                 .map(|made| (made, true)),
         };
         answer!(self, request, reply, self.change(create), |(
@@ -248,7 +260,7 @@ impl Adapter {
     ) {
         let make = || {
             self.files
-                .make(&caller(request), node(parent), name.as_bytes(), &new)
+                .make(&self.changer(request), node(parent), name.as_bytes(), &new)
         };
         answer!(self, request, reply, self.change(make), |made| self
             .send_entry(reply, &made));
@@ -272,7 +284,7 @@ impl Adapter {
         };
         let sync = syncs::Sync {
             request: id,
-            user: request.uid(),
+            requester: requester(request),
             node: node(ino),
             point,
         };
@@ -440,7 +452,7 @@ impl fuser::Filesystem for Adapter {
                 ino,
                 self.change(|| {
                     self.files
-                        .set_attributes(&caller(request), node(ino), &change)
+                        .set_attributes(&self.changer(request), node(ino), &change)
                 }),
             )
         };
@@ -571,8 +583,12 @@ impl fuser::Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let link = || {
-            self.files
-                .link(&caller(request), node(ino), node(parent), name.as_bytes())
+            self.files.link(
+                &self.changer(request),
+                node(ino),
+                node(parent),
+                name.as_bytes(),
+            )
         };
         answer!(self, request, reply, self.change(link), |linked| self
             .send_entry(reply, &linked));
@@ -581,14 +597,14 @@ impl fuser::Filesystem for Adapter {
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.simply(request, reply, || {
             self.files
-                .unlink(&caller(request), node(parent), name.as_bytes())
+                .unlink(&self.changer(request), node(parent), name.as_bytes())
         });
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.simply(request, reply, || {
             self.files
-                .remove_folder(&caller(request), node(parent), name.as_bytes())
+                .remove_folder(&self.changer(request), node(parent), name.as_bytes())
         });
     }
 
@@ -613,7 +629,7 @@ impl fuser::Filesystem for Adapter {
         let from = (node(parent), name.as_bytes());
         let to = (node(new_parent), new_name.as_bytes());
         self.simply(request, reply, || {
-            self.files.rename(&caller(request), from, to, how?)
+            self.files.rename(&self.changer(request), from, to, how?)
         });
     }
 
@@ -636,7 +652,15 @@ impl fuser::Filesystem for Adapter {
             self.of_named(
                 request,
                 ino,
-                self.files.open(&caller(request), node(ino), how),
+                self.files.open(
+                    &if how.writing {
+                        self.changer(request)
+                    } else {
+                        caller(request)
+                    },
+                    node(ino),
+                    how,
+                ),
             )
         };
         answer!(self, request, reply, open(), |keep| {
@@ -828,7 +852,7 @@ impl fuser::Filesystem for Adapter {
             drop_privileges: flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
         let turn = self.pool.serve(request);
-        let caller = caller(request);
+        let caller = self.changer(request);
         // The kernel follows a synchronous write with an fsync only if the write went through its
         // cache.
         let syncs = opened & libc::O_DSYNC != 0 && !how.from_mapping && bypasses_cache(opened);
@@ -984,15 +1008,15 @@ impl fuser::Filesystem for Adapter {
         room: u32,
         reply: ReplyIoctl,
     ) {
-        let call = || flags::ioctl(&*self.files, &caller(request), node(ino), command, given);
+        let call = |caller| flags::ioctl(&*self.files, &caller, node(ino), command, given);
         answer!(
             self,
             request,
             reply,
             if flags::is_change(command) {
-                self.change(call)
+                self.change(|| call(self.changer(request)))
             } else {
-                call()
+                call(caller(request))
             },
             |answer| { reply.ioctl(0, &answer[..answer.len().min(room as usize)]) }
         );
@@ -1062,14 +1086,18 @@ impl fuser::Filesystem for Adapter {
         };
         self.simply(request, reply, || {
             self.files
-                .set_xattr(&caller(request), node(ino), name.as_bytes(), change)
+                .set_xattr(&self.changer(request), node(ino), name.as_bytes(), change)
         });
     }
 
     fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.simply(request, reply, || {
-            self.files
-                .set_xattr(&caller(request), node(ino), name.as_bytes(), Xattr::Remove)
+            self.files.set_xattr(
+                &self.changer(request),
+                node(ino),
+                name.as_bytes(),
+                Xattr::Remove,
+            )
         });
     }
 
@@ -1091,7 +1119,7 @@ impl fuser::Filesystem for Adapter {
         };
         self.simply(request, reply, || {
             self.files.allocate(
-                &caller(request),
+                &self.changer(request),
                 node(ino),
                 offset,
                 bytes,
@@ -1145,9 +1173,12 @@ impl fuser::Filesystem for Adapter {
             self,
             request,
             reply,
-            self.change(|| self
-                .files
-                .copy(&caller(request), from, to, bytes.min(MAX_COPY_BYTES))),
+            self.change(|| self.files.copy(
+                &self.changer(request),
+                from,
+                to,
+                bytes.min(MAX_COPY_BYTES)
+            )),
             |copied| reply.written(copied as u32)
         );
     }

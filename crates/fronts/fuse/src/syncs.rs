@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use annal_fs::{Acting, FileSystem, NodeId, SyncPoint};
+use annal_fs::{Acting, FileSystem, NodeId, Requester, SyncPoint};
 use fuser::RequestId;
 use parking_lot::Mutex;
 
@@ -15,7 +15,7 @@ use crate::waiting::Waiting;
 
 pub(crate) struct Sync {
     pub request: RequestId,
-    pub user: Option<u32>,
+    pub requester: Option<Requester>,
     pub node: NodeId,
     pub point: SyncPoint,
 }
@@ -35,7 +35,7 @@ impl Syncs {
 
     pub fn serve(&self, files: &dyn FileSystem, waiting: &Waiting) {
         while let Some(sync) = self.next() {
-            let _acting = Acting::new(sync.user);
+            let _acting = Acting::new(sync.requester);
             let synced = files.sync_node_to(sync.node, sync.point);
             waiting.answer(sync.request, synced.map(|()| &[][..]).map_err(errno));
         }

@@ -109,6 +109,12 @@ impl Drop for Opened {
 }
 
 impl Tree {
+    /// The same, for a front end whose changes are listed under this name.
+    pub fn used_by(mut self, program: &str) -> Self {
+        self.caller.program = Some(annal_fs::Program::new(0, program));
+        self
+    }
+
     /// For a node of the present, which needs no lookup, or one that has just been looked up.
     pub fn hold(&self, attributes: Attributes) -> Held {
         Held {

@@ -43,6 +43,7 @@ pub(crate) type Name<'a> = (NodeId, &'a [u8]);
 pub(crate) struct Stamp {
     pub time: Time,
     pub owner: Option<Owner>,
+    pub program: Option<annal_fs::Program>,
 }
 
 impl State {
@@ -186,17 +187,28 @@ impl State {
         Stamp {
             time: Time::from_nanos(self.env.wall()),
             owner: self.owner(caller, false),
+            program: caller.program.clone(),
         }
     }
 
     /// Queues a change that has been made in the cache.
-    pub fn submit(&mut self, Stamp { time, owner }: &Stamp, change: Change, also: &[NodeId]) {
+    pub fn submit(
+        &mut self,
+        Stamp {
+            time,
+            owner,
+            program,
+        }: &Stamp,
+        change: Change,
+        also: &[NodeId],
+    ) {
         let nodes = change.nodes();
         let number = self.queue.push(
             Numbered {
                 number: 0,
                 time: *time,
                 owner: owner.clone(),
+                program: program.clone(),
                 aside: None,
                 change,
             },
@@ -219,6 +231,7 @@ impl State {
                 number: 0,
                 time,
                 owner,
+                program: caller.program.clone(),
                 aside: None,
                 change,
             },

@@ -90,24 +90,24 @@ impl Queue {
     pub fn push(&mut self, mut new: Numbered, may_join: bool) -> u64 {
         let is_open =
             may_join && !self.awaited.contains_key(&self.last) && self.last > self.ever_sent;
-        if let Some((last, end)) = self
-            .items
-            .back_mut()
-            .filter(|(last, _)| is_open && last.aside.is_none() && last.owner == new.owner)
-            && let (
-                Change::Write {
-                    node,
-                    offset,
-                    how,
-                    bytes,
-                },
-                Change::Write {
-                    node: same,
-                    offset: next,
-                    how: like,
-                    bytes: more,
-                },
-            ) = (&mut last.change, &new.change)
+        if let Some((last, end)) = self.items.back_mut().filter(|(last, _)| {
+            is_open
+                && last.aside.is_none()
+                && (&last.owner, &last.program) == (&new.owner, &new.program)
+        }) && let (
+            Change::Write {
+                node,
+                offset,
+                how,
+                bytes,
+            },
+            Change::Write {
+                node: same,
+                offset: next,
+                how: like,
+                bytes: more,
+            },
+        ) = (&mut last.change, &new.change)
             && (*node, *offset + bytes.len() as u64, *how) == (*same, *next, *like)
             && bytes.len() + more.len() <= PIECE_BYTES
         {

@@ -202,6 +202,7 @@ impl State {
                 number: 0,
                 time: Time::from_nanos(self.env.wall()),
                 owner: None,
+                program: None,
                 aside: None,
                 change,
             },

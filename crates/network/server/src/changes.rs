@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use annal_fs::{Caller, Errno, FileSystem, Guest, NodeId, Result, Rights, WriteBehind};
+use annal_fs::{
+    Acting, Caller, Errno, FileSystem, Guest, NodeId, Requester, Result, Rights, WriteBehind,
+};
 use annal_volume::{Files, FilesOptions, Inspector, Principal, Volume};
 use annal_wire::{Change, Holding, Numbered, ToClient};
 
@@ -89,7 +91,6 @@ impl Connection {
         let served = &self.served;
         let session = &self.session;
         let mut stream = self.session.stream.lock();
-        let _acting = annal_fs::Acting::new(Some(principal.author));
         stream.is_halted &= !resumes;
         stream.lapsed_at = served
             .volume
@@ -234,6 +235,17 @@ impl Connection {
         let visitor = &self.session.visitor;
         let id = self.session.id;
         let mut caller = visitor.caller(principal, numbered.owner.as_ref());
+        caller.program = numbered
+            .program
+            .as_ref()
+            .map(|program| program.in_session(id));
+        let _acting = Acting::new(Some(Requester {
+            program: caller
+                .program
+                .as_ref()
+                .and_then(|program| program.name.clone()),
+            ..Requester::elsewhere(principal.author)
+        }));
         let time = annal_fs::Time {
             nanos: numbered.time.nanos % 1_000_000_000,
             ..numbered.time

@@ -148,7 +148,7 @@ impl Job {
         // Rights are read only once the answer is open, so that a recall which follows a change to
         // them covers it.
         let visitor = &connection.session.visitor;
-        let _acting = annal_fs::Acting::new(Some(visitor.author));
+        let _acting = annal_fs::Acting::new(Some(annal_fs::Requester::elsewhere(visitor.author)));
         let opened = Opening::new(connection);
         let principal = visitor
             .principal()

@@ -162,7 +162,7 @@ impl Visitor {
             let cause = "the token opens the past only from when it was issued";
             return Err(Refusal::denial(
                 cause,
-                "name a later moment, or ask for a token made with --history",
+                "name a later moment, or ask for a token from `annal share --history`",
             ));
         }
         if visitor

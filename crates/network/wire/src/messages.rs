@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use annal_fs::{
-    Allocate, AttributeChange, Attributes, Errno, Kind, Lock, NodeId, Rename, Rights, Seek, Time,
-    Usage, Write,
+    Allocate, AttributeChange, Attributes, Errno, Kind, Lock, NodeId, Program, Rename, Rights,
+    Seek, Time, Usage, Write,
 };
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -263,6 +263,8 @@ pub struct Numbered {
     pub number: u64,
     pub time: Time,
     pub owner: Option<Owner>,
+    /// What the client says has made it.
+    pub program: Option<Program>,
     /// If set, it goes to the branch for what could not be sent, which is named after this number.
     pub aside: Option<u64>,
     pub change: Change,

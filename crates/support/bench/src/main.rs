@@ -3,6 +3,7 @@
 //! It drives the built program from outside, as a user would. Timed tests were rejected: a figure
 //! means something only beside a peer's from the same minute.
 
+mod actions;
 mod backup;
 mod branches;
 mod chart;
@@ -88,6 +89,8 @@ enum Suite {
     /// Snapshots, branches, diffs and merges on a volume of a million files, beside one of a
     /// thousand
     History,
+    /// Listing and undoing actions among a million files and 100,000 actions
+    Actions,
     /// What a further mounted branch costs, and saves on one while another is restored
     Branches,
     /// Importing the tree, beside restic and borg
@@ -127,6 +130,7 @@ fn main() -> Result<()> {
         Suite::Saves => saves::run(&options),
         Suite::S3 => stores::s3(&options),
         Suite::History => history::run(&options),
+        Suite::Actions => actions::run(&options),
         Suite::Branches => branches::run(&options),
         Suite::Backup => backup::run(&options),
         Suite::Database => history::database(&options),

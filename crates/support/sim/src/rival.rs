@@ -50,6 +50,7 @@ impl Rival {
                     number: self.last_change,
                     time: Time::default(),
                     owner: None,
+                    program: None,
                     aside: None,
                     change,
                 };

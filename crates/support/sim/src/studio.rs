@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use annal_fs::Errno;
-use annal_volume::{Note, Outcome, Prefer, Selection, Volume};
+use annal_volume::{Note, Outcome, Prefer, Selection, Undone, Volume};
 
 use crate::{Driver, Model, Op, Script, Tree, World};
 
@@ -176,7 +176,7 @@ impl Studio {
         let Driver { files, caller, .. } = &self.branches[branch].driver;
         files.tools().undo(
             caller,
-            (b"", change),
+            (b"", Undone::Change(change)),
             None,
             &Selection::default(),
             &mut |_| true,

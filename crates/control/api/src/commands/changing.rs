@@ -3,7 +3,7 @@
 use super::Proof;
 use std::path::PathBuf;
 
-use annal_volume::{Note, Outcome, Prefer, Selection};
+use annal_volume::{Note, Outcome, Prefer, Selection, Undone};
 use serde::{Deserialize, Serialize};
 
 use crate::{Audit, Command, Concern, Needs, Permission, Reply, Spot, Viewer};
@@ -91,11 +91,11 @@ impl Command for Merge {
     }
 }
 
-/// Reverses what one transaction did below a path.
+/// Reverses what one action or transaction did below a path.
 #[derive(Serialize, Deserialize)]
 pub struct Undo {
     pub path: Vec<u8>,
-    pub change: u64,
+    pub undone: Undone,
     pub prefer: Option<Prefer>,
     pub selection: Selection,
 }
@@ -127,7 +127,10 @@ impl Command for Undo {
         unless_dry_run(
             &self.selection,
             Audit::Always {
-                detail: self.change.to_string(),
+                detail: match self.undone {
+                    Undone::Action(id) => id.to_string(),
+                    Undone::Change(number) => number.to_string(),
+                },
                 about,
             },
         )

@@ -132,6 +132,7 @@ impl Command for Top {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Load {
     pub user: u32,
+    pub program: Option<std::sync::Arc<str>>,
     pub path: Option<Vec<u8>>,
     pub operations: u64,
     pub errors: u64,

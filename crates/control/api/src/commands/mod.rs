@@ -30,6 +30,7 @@ pub use team::*;
 macro_rules! with_commands {
     ($then:ident) => {
         $then! {
+            Blame,
             ChangeStores,
             ChangeTeam,
             Check,

@@ -121,7 +121,7 @@ impl Shared {
             let busy = || {
                 Refusal::for_now(
                     format!("{} tokens are in use at once", self.most),
-                    "try again, or raise the server's --memory",
+                    "try again, or raise `annal serve --memory`",
                 )
             };
             let oldest = oldest.ok_or_else(busy)?.0.clone();

@@ -167,16 +167,16 @@ impl Gateways {
             let served = served.clone();
             let claim = claim.clone();
             let enter = move || {
-                resident::enter(&served, claim.clone(), resident::view(None), memory_bytes).map_err(
-                    |refusal| {
+                resident::enter(&served, claim.clone(), resident::view(None), memory_bytes)
+                    .map(|tree| tree.used_by("NFS or 9P"))
+                    .map_err(|refusal| {
                         served.note_stranger(&refusal);
                         if refusal.is_denial {
                             annal_fs::Errno::ACCESS
                         } else {
                             annal_fs::Errno::IO
                         }
-                    },
-                )
+                    })
             };
             Arc::new(Export::new(
                 name.clone(),

@@ -213,8 +213,8 @@ fn versions(entrance: &Entrance, path: Vec<u8>, lines: Lines) -> Result<()> {
     entrance.stream(
         Log {
             path,
-            deleted: false,
             limit: Some(MAX_VERSIONS),
+            ..Log::default()
         },
         |message| match message {
             Message::Notice(Notice::Name(user, name)) => names.insert(user, name).is_none(),
@@ -233,7 +233,7 @@ fn diff(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Result<()
         .map(|_| parameters.path("new").map(spot))
         .transpose()?;
     let mut bytes = 0;
-    entrance.ask(Diff { old: parameters.path("old")?, new, with_patches: true }, |reply| {
+    entrance.ask(Diff { old: parameters.path("old")?, new, exclude: Vec::new(), with_patches: true }, |reply| {
 let patch = match reply {
  DiffReply::Patch(patch) => patch,
  DiffReply::Note(note) => return left_out(&note).is_none_or(|text| lines(json!({ "left_out": text }))),
@@ -284,6 +284,7 @@ fn count_changes(entrance: &Entrance, old: Vec<u8>, new: Vec<u8>) -> usize {
     let diff = Diff {
         old: old.clone(),
         new: Some(spot(new.clone())),
+        exclude: Vec::new(),
         with_patches: false,
     };
     let compared = entrance.ask(diff, |reply| {
@@ -347,7 +348,7 @@ fn undo(entrance: &Entrance, path: Vec<u8>, parameters: &Parameters) -> Result<V
         entrance,
         Undo {
             path,
-            change: number,
+            undone: annal_volume::Undone::Change(number),
             prefer,
             selection: Selection::default(),
         },

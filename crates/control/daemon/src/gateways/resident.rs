@@ -24,7 +24,9 @@ impl Shortcuts for Client {
         let connection = self.connection.lock().clone();
         let connection = connection
             .filter(|connection| self.remote.is_same_on_server(node) && !connection.is_over())?;
-        let _acting = Acting::new(Some(connection.visitor().author));
+        let _acting = Acting::new(Some(annal_fs::Requester::elsewhere(
+            connection.visitor().author,
+        )));
         Some(connection.visitor().files.read(node, offset, out))
     }
 

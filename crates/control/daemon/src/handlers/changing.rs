@@ -63,7 +63,7 @@ impl Handle for Undo {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
         let Self {
             path,
-            change,
+            undone,
             prefer,
             selection,
         } = self;
@@ -71,7 +71,7 @@ impl Handle for Undo {
         report(replies, |notes| {
             Ok(files
                 .tools()
-                .undo(&context.caller, (&path, change), prefer, &selection, notes)?)
+                .undo(&context.caller, (&path, undone), prefer, &selection, notes)?)
         })
     }
 }

@@ -171,13 +171,19 @@ impl Handle for Top {
                 missed += dropped;
                 for operation in operations {
                     for key in [
-                        (operation.user, None),
-                        (operation.user, Some(operation.path.clone())),
+                        (operation.user, operation.program.clone(), None),
+                        (
+                            operation.user,
+                            operation.program.clone(),
+                            Some(operation.path.clone()),
+                        ),
                     ] {
-                        if key.1.is_none()
-                            || loads.len() < FILES_COUNTED
-                            || loads.contains_key(&key)
-                        {
+                        let room = if key.2.is_none() {
+                            2 * FILES_COUNTED
+                        } else {
+                            FILES_COUNTED
+                        };
+                        if loads.len() < room || loads.contains_key(&key) {
                             add_to(loads.entry(key).or_default(), &operation);
                         }
                     }
@@ -188,7 +194,12 @@ impl Handle for Top {
                 due = Instant::now().max(due + self.period);
                 let mut loads: Vec<Load> = loads
                     .drain()
-                    .map(|((user, path), load)| Load { user, path, ..load })
+                    .map(|((user, program, path), load)| Load {
+                        user,
+                        program,
+                        path,
+                        ..load
+                    })
                     .collect();
                 loads.sort_by_key(|load| {
                     (

@@ -7,6 +7,7 @@ mod grep;
 mod import;
 mod keys;
 mod live;
+mod log;
 mod looking;
 mod names;
 mod protection;

@@ -4,7 +4,7 @@ use annal_engine::Need;
 use annal_rows::{BranchId, BranchState, CatalogEdit, Pin, Result, RowKey, Stamp, View};
 
 use super::Editor;
-use crate::Branches;
+use crate::{Branch, Branches};
 
 impl Branches {
     /// Runs `work` on a hidden branch of the present, which is then deleted.
@@ -49,6 +49,24 @@ impl Branches {
             db.commit(|_, batch| batch.put_present(&key, None));
         }
         self.drop_branches(&[id])
+    }
+
+    /// Runs `work` on a hidden branch of a moment. Unlike a draft it has moments of its own, so it is
+    /// left to a collection.
+    pub fn with_scratch<T>(
+        &self,
+        start: &View,
+        work: impl FnOnce(&Branch) -> Result<T>,
+    ) -> Result<T> {
+        let id = self
+            .db
+            .edit_catalog(|catalog| catalog.add_branch(start, BranchState::Draft, (0, None)))?;
+        let result = work(&self.get(id));
+        self.db.edit_catalog(|catalog| {
+            catalog.delete_branch(id);
+            Ok(())
+        })?;
+        result
     }
 
     /// Makes a hidden base, which is `start` with what `work` does to it. `record` must pin it, and

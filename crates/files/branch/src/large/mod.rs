@@ -20,8 +20,8 @@ use annal_env::WallNanos;
 use annal_env::sync::atomic::Ordering;
 use annal_fs::Stale;
 use annal_rows::{
-    CatalogEdit, Change, Database, Ino, Ledger, Moment, Result, Seq, Stamp, Transaction, View,
-    require_wanted,
+    ActionId, CatalogEdit, Change, Database, Ino, Ledger, Moment, OpenAction, Result, Seq, Stamp,
+    Transaction, View, require_wanted,
 };
 
 use crate::{Branch, Branches, Writer};
@@ -46,6 +46,8 @@ pub struct Editor<'a> {
     stamp: Option<Stamp>,
     began: WallNanos,
     user: u32,
+    /// It has a row only if something changes.
+    action: Option<OpenAction>,
     need: Need,
     is_draft: bool,
     has_changes: bool,
@@ -70,6 +72,7 @@ impl<'a> Editor<'a> {
             stamp: None,
             began: branch.db.next_time(),
             user,
+            action: None,
             need,
             is_draft: false,
             has_changes: false,
@@ -97,6 +100,19 @@ impl<'a> Editor<'a> {
         self.stamp().seq
     }
 
+    /// Makes it an action, which `log` lists under this name. Call it before the first step.
+    pub fn make_action(&mut self, program: &str) -> ActionId {
+        self.action
+            .insert(self.db.begin_action(self.user, Some(program.into())))
+            .id
+    }
+
+    fn action_id(&self) -> ActionId {
+        self.action
+            .as_ref()
+            .map_or(ActionId::NONE, |action| action.id)
+    }
+
     pub fn has_changes(&self) -> bool {
         self.has_changes
     }
@@ -107,6 +123,7 @@ impl<'a> Editor<'a> {
         let stamp = self.stamp();
         let mut step = Transaction::step(&self.view, stamp, self.user);
         step.keeps_folders = self.is_draft;
+        step.action = self.action_id();
         let result = change(&mut step)?;
         if self.is_draft {
             step.drop_events();
@@ -135,6 +152,7 @@ impl<'a> Editor<'a> {
                 branch: self.branch.id(),
                 user: self.user,
                 changes,
+                action: self.action_id(),
             },
         );
         self.parts += 1;
@@ -148,6 +166,10 @@ impl<'a> Editor<'a> {
         // Even with no rows it takes a number, so that two merges are always in some order.
         let stamp = self.stamp();
         self.write_part(stamp);
+        if let Some(action) = self.action.as_ref().filter(|_| self.has_changes) {
+            self.db
+                .commit(|ledger, _| ledger.extend_action(self.branch.id(), action, stamp));
+        }
         let finish = self
             .finish
             .take()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use annal_fs::{Caller, Errno, Listed, NodeId};
+use annal_fs::{Caller, Errno, Kind, Listed, NodeId};
 use annal_rows::acl::{READ, SEARCH};
 use annal_rows::{Ino, NOW, Result, RowKey, Table, View, damaged, path, unless};
 use jiff::Timestamp;
@@ -13,6 +13,7 @@ use crate::resolve::Item;
 use crate::{Lineages, Target, Tracer};
 
 const NAMES_PER_PAGE: usize = 128;
+const MAX_EXTENSION_BYTES: usize = 24;
 /// The cookies of `.` and `..` come first.
 pub const DOTS: u64 = 2;
 
@@ -26,6 +27,31 @@ pub(super) fn version_name(version: &Version) -> String {
         version.number,
         time.strftime("%Y-%m-%dT%H%M%SZ")
     )
+}
+
+/// What follows that in a listing, so that a file manager knows what to open it with.
+pub(super) fn extension<'a>(version: &Version, path: &'a [u8]) -> &'a [u8] {
+    let name = path::split(path).map_or(path, |(_, name)| name);
+    let from_dot = |end: usize| {
+        name[..end]
+            .iter()
+            .rposition(|byte| *byte == b'.')
+            .filter(|dot| *dot > 0)
+    };
+    let Some(dot) = from_dot(name.len()).filter(|_| version.save.kind != Kind::Folder) else {
+        return b"";
+    };
+    let start = from_dot(dot)
+        .filter(|before| &name[*before..dot] == b".tar")
+        .unwrap_or(dot);
+    let is_plain = name[start..]
+        .iter()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"._+-".contains(byte));
+    if is_plain && name.len() - start <= MAX_EXTENSION_BYTES {
+        &name[start..]
+    } else {
+        b""
+    }
 }
 
 pub(super) fn version_number(name: &[u8]) -> Option<u64> {
@@ -75,7 +101,11 @@ impl Namespace {
                         .is_some();
                     if is_kept
                         && !offer(
-                            version_name(version).as_bytes(),
+                            &[
+                                version_name(version).as_bytes(),
+                                extension(version, &window.path),
+                            ]
+                            .concat(),
                             version.number + DOTS,
                             version.save.kind,
                         )

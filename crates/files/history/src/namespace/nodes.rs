@@ -5,7 +5,7 @@ use std::sync::Arc;
 use annal_fs::{Attributes, Caller, Errno, Kind, Lookup, MAX_NAME_BYTES, NodeId};
 use annal_rows::{Ino, Result, Seq, View, acl, path, unless};
 
-use super::listing::{version_name, version_number};
+use super::listing::{extension, version_name, version_number};
 use super::{Namespace, Window, join_node, split_node};
 use crate::{Question, Step, Target, local_time, parse_steps};
 
@@ -249,11 +249,9 @@ impl Namespace {
                 let number = version_number(name).ok_or(Errno::NOENT)?;
                 let question = self.question(view, &window.path);
                 let lineage = question.lineage(|lineage| lineage.last_number() >= number)?;
-                let listed = lineage
-                    .position(number)
-                    .map(|at| version_name(&lineage.versions[at]));
-                listed
-                    .filter(|listed| listed.as_bytes() == name)
+                let version = &lineage.versions[lineage.position(number).ok_or(Errno::NOENT)?];
+                let rest = name.strip_prefix(version_name(version).as_bytes());
+                rest.filter(|rest| rest.is_empty() || *rest == extension(version, &window.path))
                     .ok_or(Errno::NOENT)?;
                 (
                     window.path.clone(),

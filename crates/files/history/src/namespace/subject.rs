@@ -160,6 +160,10 @@ impl Namespace {
             .find(|step| matches!(step, Step::Name(name) if !is_known(name)))
         {
             _ if error != Errno::NOENT.into() => error,
+            Some(Step::Name(name)) if let Some(date) = self.history.weekday(name) => declined(
+                format!("it did not exist at the end of {date}"),
+                "`annal log PATH` shows when it changed",
+            ),
             Some(Step::Name(name)) => declined(
                 format!("{name:?} is not a moment, a snapshot or a branch"),
                 MOMENT_FORMS,

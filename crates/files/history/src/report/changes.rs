@@ -3,7 +3,9 @@
 use annal_env::WallNanos;
 use annal_fs::{Caller, Errno, Kind};
 use annal_rows::acl::{READ, SEARCH};
-use annal_rows::{Change, Error, Ino, Moment, Name, ROOT, Result, Seq, Table, View, path, unless};
+use annal_rows::{
+    Attribution, Change, Error, Ino, Moment, Name, ROOT, Result, Seq, Table, View, path, unless,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::Namespace;
@@ -16,7 +18,7 @@ const NAMES_DESCRIBED: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Action {
+pub enum ChangeKind {
     Save,
     Mkdir,
     Delete,
@@ -29,7 +31,8 @@ pub enum Action {
 pub struct FolderChange {
     pub time: WallNanos,
     pub user: u32,
-    pub action: Action,
+    pub by: Attribution,
+    pub kind: ChangeKind,
     pub path: Vec<u8>,
     /// For a rename.
     pub from: Option<Vec<u8>>,
@@ -142,9 +145,9 @@ impl Namespace {
         };
         let arrival = |ino: Ino| {
             Ok::<_, Error>(if after.inode(ino)?.kind == Kind::Folder {
-                Action::Mkdir
+                ChangeKind::Mkdir
             } else {
-                Action::Save
+                ChangeKind::Save
             })
         };
         let is_exchange = |from: &Name, to: &Name| {
@@ -154,28 +157,28 @@ impl Namespace {
             };
             Ok::<_, Error>(at(&after, from)?.is_some() && at(&after, from)? == at(&before, to)?)
         };
-        let (action, view, names, from) = match change {
-            Change::Linked(ino, name) if arrival(*ino)? == Action::Mkdir => {
-                (Action::Mkdir, &after, vec![name.clone()], None)
+        let (kind, view, names, from) = match change {
+            Change::Linked(ino, name) if arrival(*ino)? == ChangeKind::Mkdir => {
+                (ChangeKind::Mkdir, &after, vec![name.clone()], None)
             }
             // A file that was created open is told of when it is saved.
             Change::Linked(ino, name) if has_version(name)? && !self.saves_too(seq, *ino)? => {
-                (Action::Save, &after, vec![name.clone()], None)
+                (ChangeKind::Save, &after, vec![name.clone()], None)
             }
-            Change::Saved(ino) => (Action::Save, &after, names(*ino)?, None),
+            Change::Saved(ino) => (ChangeKind::Save, &after, names(*ino)?, None),
             // So are the attributes that it gets before that.
             Change::Attributes(ino)
                 if after.inode(*ino)?.written != seq
                     && (*ino == ROOT || after.has_events(&after.inode(*ino)?.home)?) =>
             {
-                (Action::Attr, &after, names(*ino)?, None)
+                (ChangeKind::Attr, &after, names(*ino)?, None)
             }
             Change::Unlinked(_, name)
                 if after
                     .get(after.tables.name_key(Table::Entry, name.folder, &name.name))?
                     .is_none() =>
             {
-                (Action::Delete, &before, vec![name.clone()], None)
+                (ChangeKind::Delete, &before, vec![name.clone()], None)
             }
             Change::Renamed { ino, .. } if Some(*ino) == folder.ino => return Ok(Vec::new()),
             // Half of an exchange replaces what had the name, which has not gone the way of a
@@ -184,7 +187,7 @@ impl Namespace {
                 (arrival(*ino)?, &after, vec![to.clone()], None)
             }
             Change::Renamed { from, to, .. } => {
-                (Action::Rename, &after, vec![to.clone()], Some(from))
+                (ChangeKind::Rename, &after, vec![to.clone()], Some(from))
             }
             _ => return Ok(Vec::new()),
         };
@@ -193,29 +196,29 @@ impl Namespace {
             let from = from
                 .map(|from| self.place(caller, folder, &before, from))
                 .transpose()?;
-            let (action, (is_inside, path), from) =
+            let (kind, (is_inside, path), from) =
                 match (self.place(caller, folder, view, &name)?, from) {
                     (Some((is_inside, to)), Some(Some((was_inside, from)))) => {
-                        (action, (is_inside || was_inside, to), Some(from))
+                        (kind, (is_inside || was_inside, to), Some(from))
                     }
                     // To whoever cannot see one end of a rename, it is an arrival or a deletion.
                     (Some(to), Some(None)) => (arrival(change.ino())?, to, None),
-                    (None, Some(Some(from))) => (Action::Delete, from, None),
-                    (Some(to), None) => (action, to, None),
+                    (None, Some(Some(from))) => (ChangeKind::Delete, from, None),
+                    (Some(to), None) => (kind, to, None),
                     (None, _) => continue,
                 };
             let time = moment.time;
             let user = moment.user;
-            let moment = self.spell_moment(&after);
             if is_inside {
                 described.push((
                     FolderChange {
                         time,
                         user,
-                        action,
+                        by: self.db.attribution(moment.action)?,
+                        kind,
                         path,
                         from,
-                        moment,
+                        moment: self.spell_moment(&after),
                     },
                     change.ino(),
                 ));
@@ -226,7 +229,7 @@ impl Namespace {
 
     /// Whether a name was inside a folder, and its path; or `None` if it is not to be shown. The
     /// folder may have had another path then, or another folder this one's.
-    fn place(
+    pub(super) fn place(
         &self,
         caller: &Caller,
         folder: &WatchedFolder,

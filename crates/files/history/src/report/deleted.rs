@@ -130,6 +130,7 @@ impl Namespace {
                                 kind: item.kind,
                                 size: item.view.named_inode(item.ino)?.size,
                                 user: version.save.user,
+                                by: self.db.attribution(version.save.action)?,
                                 // For now, only what follows the marker.
                                 path: Some(moment.into_bytes()),
                             };

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use annal_fs::{Caller, Errno, Kind};
-use annal_rows::{Body, Database, Error, Result, Seen, Side, unless};
+use annal_rows::{Body, Database, Error, Result, Seen, Side, declined, unless};
 use similar::TextDiff;
 
-use crate::{Comparison, Delta, Difference, Dirty, Namespace, Note, Notes, Subject, tell};
+use crate::{
+    Comparison, Delta, Difference, Dirty, Namespace, Note, Notes, Subject, VersionInfo, tell,
+};
 
 /// Larger files are only said to differ.
 pub const MAX_TEXT_BYTES: u64 = 16 << 20;
@@ -23,16 +25,115 @@ pub struct Patch {
     pub hunks: Option<Vec<u8>>,
 }
 
+impl Patch {
+    /// Whether both sides are there, and alike.
+    pub fn is_empty(&self) -> bool {
+        matches!(self.difference, Difference::Modified(_))
+            && self.remarks.is_empty()
+            && self.hunks.as_ref().is_some_and(Vec::is_empty)
+    }
+
+    /// How many lines it adds and removes, if it is of text.
+    pub fn line_counts(&self) -> Option<(u64, u64)> {
+        let lines = lines(self.hunks.as_ref()?);
+        let count = |sign| lines.iter().filter(|line| line.starts_with(sign)).count() as u64;
+        Some((count(b"+"), count(b"-")))
+    }
+}
+
+pub struct DiffOrder<'a> {
+    pub old: &'a [u8],
+    /// Without it, the old one as it is now.
+    pub new: Option<(&'a Namespace, &'a [u8])>,
+    /// It gets paths from the trees that are compared.
+    pub is_excluded: &'a dyn Fn(&[u8]) -> bool,
+}
+
+impl<'a> DiffOrder<'a> {
+    pub fn with_now(old: &'a [u8]) -> Self {
+        Self {
+            old,
+            new: None,
+            is_excluded: &|_| false,
+        }
+    }
+}
+
 type Patches<'a> = &'a mut dyn FnMut(Patch) -> bool;
 
+fn no_marker() -> Error {
+    declined(
+        "this mount has no names for moments",
+        "mount it without `--time-marker none`",
+    )
+}
+
 impl Namespace {
-    /// Compares a path with another, or else with itself now. The differences go to `patches` if
-    /// there is one.
+    /// A path with the marker and a moment after it.
+    pub fn with_moment(&self, path: &[u8], moment: &str) -> Result<Vec<u8>> {
+        let name = if path.is_empty() { b"/." } else { path };
+        Ok([
+            name,
+            self.marker().ok_or_else(no_marker)?,
+            moment.as_bytes(),
+        ]
+        .concat())
+    }
+
+    pub fn path_of_version(&self, version: &VersionInfo) -> Result<Vec<u8>> {
+        version.path.clone().ok_or_else(no_marker)
+    }
+
+    /// Whether a path names a file, and no moment.
+    pub fn is_present_file(&self, caller: &Caller, path: &[u8]) -> bool {
+        self.subject(caller, path)
+            .is_ok_and(|file| file.window.is_none() && !file.root.is_folder())
+    }
+
+    /// How one entry differs between two paths, either of which may lead nowhere. `None` if the
+    /// caller may not read one.
+    pub fn patch_between(
+        &self,
+        caller: &Caller,
+        path: &[u8],
+        [old, new]: [Option<&[u8]>; 2],
+    ) -> Result<Option<Patch>> {
+        let open = |path: Option<&[u8]>| -> Result<_> {
+            let Some(path) = path else {
+                return Ok(None);
+            };
+            if unless(Errno::NOENT, self.walk(caller, path))?.is_none() {
+                return Ok(None);
+            }
+            let subject = self.subject(caller, path)?;
+            subject.require_readable(caller, subject.root.ino, &subject.root.inode)?;
+            Ok(Some(subject))
+        };
+        let Some((old, new)) =
+            unless(Errno::ACCESS, open(old))?.zip(unless(Errno::ACCESS, open(new))?)
+        else {
+            return Ok(None);
+        };
+        let difference = match (&old, &new) {
+            (None, None) => return Ok(None),
+            (None, _) => Difference::Added(path.into()),
+            (_, None) => Difference::Deleted(path.into()),
+            _ => Difference::Modified(path.into()),
+        };
+        let sides =
+            [&old, &new].map(|subject| subject.as_ref().map(|subject| (subject, &subject.root)));
+        patch(&self.db, difference, sides).map(Some)
+    }
+
+    /// The differences go to `patches` if there is one.
     pub fn diff(
         &self,
         caller: &Caller,
-        old: &[u8],
-        new: Option<(&Namespace, &[u8])>,
+        DiffOrder {
+            old,
+            new,
+            is_excluded,
+        }: DiffOrder,
         mut patches: Option<Patches>,
         notes: Notes,
     ) -> Result<()> {
@@ -71,6 +172,9 @@ impl Namespace {
             Some(old.root.clone()),
             new_root,
             &mut |delta: &Delta| {
+                if is_excluded(&delta.path) {
+                    return Ok(false);
+                }
                 let sides = [(&old, &delta.old), (other, &delta.new)]
                     .map(|(subject, side)| side.as_ref().map(|side| (subject, side)));
                 for (subject, side) in sides.iter().flatten() {
@@ -179,18 +283,9 @@ fn patch(db: &Database, difference: Difference, sides: Sides) -> Result<Patch> {
         None | Some((Kind::Folder, _)) => Ok(Some(Vec::new())),
         Some(_) => seen.map_or(Ok(None), |seen| db.read_text(seen, MAX_TEXT_BYTES)),
     };
-    let hunks = text(seen[0])?.zip(text(seen[1])?).map(|(old, new)| {
-        let mut hunks = Vec::new();
-        let [old, new] = [&old, &new].map(|text| lines(text));
-        let diff = TextDiff::configure()
-            .timeout(SHORTEST_FOR)
-            .newline_terminated(true)
-            .diff_slices(&old, &new);
-        diff.unified_diff()
-            .to_writer(&mut hunks)
-            .expect("memory takes every write");
-        hunks
-    });
+    let hunks = text(seen[0])?
+        .zip(text(seen[1])?)
+        .map(|(old, new)| hunks(&old, &new));
     Ok(Patch {
         difference,
         remarks,
@@ -198,7 +293,25 @@ fn patch(db: &Database, difference: Difference, sides: Sides) -> Result<Patch> {
     })
 }
 
+/// Those of a unified diff.
+pub fn hunks(old: &[u8], new: &[u8]) -> Vec<u8> {
+    let mut hunks = Vec::new();
+    let [old, new] = [old, new].map(lines);
+    let diff = compare_lines(&old, &new);
+    diff.unified_diff()
+        .to_writer(&mut hunks)
+        .expect("memory takes every write");
+    hunks
+}
+
+pub(super) fn compare_lines<'a>(old: &[&'a [u8]], new: &[&'a [u8]]) -> TextDiff<'a, 'a, [u8]> {
+    TextDiff::configure()
+        .timeout(SHORTEST_FOR)
+        .newline_terminated(true)
+        .diff_slices(old, new)
+}
+
 /// Only a line feed ends a line, as for `patch`.
-fn lines(text: &[u8]) -> Vec<&[u8]> {
+pub(super) fn lines(text: &[u8]) -> Vec<&[u8]> {
     text.split_inclusive(|byte| *byte == b'\n').collect()
 }

@@ -3,7 +3,7 @@
 use annal_env::WallNanos;
 use annal_fs::{Caller, Errno, Kind};
 use annal_rows::acl::SEARCH;
-use annal_rows::{Error, Result, declined, path, unless};
+use annal_rows::{Attribution, Error, Result, declined, path, unless};
 
 use crate::namespace::Walk;
 use crate::{Lineages, Namespace, Step, local_time, parse_steps, split_node};
@@ -15,6 +15,7 @@ pub struct VersionInfo {
     pub kind: Kind,
     pub size: u64,
     pub user: u32,
+    pub by: Attribution,
     /// A path from the root that opens it, unless moments are switched off.
     pub path: Option<Vec<u8>>,
 }
@@ -164,6 +165,7 @@ impl Namespace {
                 kind: item.kind,
                 size,
                 user: version.save.user,
+                by: self.db.attribution(version.save.action)?,
                 path,
             });
         }

@@ -12,7 +12,7 @@ use annal_rows::{
 };
 
 use crate::report::WatchedFolder;
-use crate::{Action, Delta, FolderChange, Namespace, walk_tree};
+use crate::{ChangeKind, Delta, FolderChange, Namespace, walk_tree};
 
 /// The cursor from which what exists is told of again.
 const START: &str = "start";
@@ -264,7 +264,7 @@ impl Feed<'_> {
                 let described = self.describe(caller, &folder, (seq, &moment, change))?;
                 let last = described.len();
                 for (number, (mut told, ino)) in (1..).zip(described) {
-                    let brought = (told.action == Action::Mkdir
+                    let brought = (told.kind == ChangeKind::Mkdir
                         && matches!(change, Change::Renamed { .. }))
                     .then_some(ino);
                     for path in [Some(&mut told.path), told.from.as_mut()]
@@ -314,13 +314,15 @@ impl Feed<'_> {
         let at = |seq, path: &[u8]| {
             Ok::<_, Error>(unless(Errno::NODATA, self.base().at(seq).walk(path))?.flatten())
         };
-        let told = |action, path: &[u8], ino| {
+        let by = self.names.db.attribution(moment.action)?;
+        let told = |kind, path: &[u8], ino| {
             let moment_after = self.names.spell_moment(&self.base().at(seq));
             (
                 FolderChange {
                     time: moment.time,
                     user: moment.user,
-                    action,
+                    by: by.clone(),
+                    kind,
                     path: path.to_vec(),
                     from: None,
                     moment: moment_after,
@@ -346,31 +348,31 @@ impl Feed<'_> {
             match new {
                 Some(Entry { ino, kind, .. }) if is_above(seq, new)? => described.push(told(
                     if kind == Kind::Folder {
-                        Action::Mkdir
+                        ChangeKind::Mkdir
                     } else {
-                        Action::Save
+                        ChangeKind::Save
                     },
                     &self.path,
                     ino,
                 )),
                 None if is_above(seq - 1, old)? => {
-                    described.push(told(Action::Delete, &self.path, *ino))
+                    described.push(told(ChangeKind::Delete, &self.path, *ino))
                 }
                 _ => {}
             }
         }
         if let Some((
             FolderChange {
-                action: action @ (Action::Save | Action::Mkdir),
+                kind: kind @ (ChangeKind::Save | ChangeKind::Mkdir),
                 path,
                 ..
             },
             _,
         )) = described.first()
             && let Some(replaced) = at(seq - 1, path)?
-                .filter(|replaced| replaced.kind == Kind::Folder || *action == Action::Mkdir)
+                .filter(|replaced| replaced.kind == Kind::Folder || *kind == ChangeKind::Mkdir)
         {
-            described.insert(0, told(Action::Delete, path, replaced.ino));
+            described.insert(0, told(ChangeKind::Delete, path, replaced.ino));
         }
         Ok(described)
     }
@@ -428,15 +430,19 @@ impl Feed<'_> {
                     let (time, user, above) = arrival
                         .as_ref()
                         .map_or(own, |arrival| (arrival.time, arrival.user, &arrival.path));
-                    let action = if side.is_folder() {
-                        Action::Mkdir
+                    let kind = if side.is_folder() {
+                        ChangeKind::Mkdir
                     } else {
-                        Action::Save
+                        ChangeKind::Save
                     };
                     let next = FolderChange {
                         time,
                         user,
-                        action,
+                        by: arrival
+                            .as_ref()
+                            .map(|arrival| arrival.by.clone())
+                            .unwrap_or_default(),
+                        kind,
                         path: [above, &delta.path].concat(),
                         from: None,
                         moment: moment.clone(),

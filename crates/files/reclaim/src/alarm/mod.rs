@@ -14,13 +14,14 @@ use annal_branch::{Act, Branch, Branches, Deed};
 use annal_env::WallNanos;
 use annal_env::sync::Mutex;
 use annal_fs::Errno;
+use annal_rows::path::is_temporary;
 use annal_rows::{
     Alarm, Authority, BranchId, Database, Discarded, Error, Ino, Name, Reason, Result, Ruin,
     SECOND, Seq, Snapshot, TrashId, unless,
 };
 use annal_team::{AuditResult, Team};
 
-use crate::collect::{is_passed_over, is_temporary};
+use crate::collect::is_passed_over;
 use content::{Content, is_ruined};
 use pairs::{Pair, Recent};
 

@@ -33,7 +33,7 @@ use serde::{Deserialize, Serialize};
 pub use clock::retention_pause;
 pub use forecast::{Forecast, forecast};
 pub use retention::{aging_time, next_kept};
-pub use saves::{is_passed_over, is_temporary};
+pub use saves::is_passed_over;
 pub use thin::Lifetimes;
 
 /// A collection that nobody asked for waits this many times as long as the last one took, unless
@@ -347,6 +347,7 @@ impl Collector {
         }
         pass.thin_rows()?;
         pass.fold_moments()?;
+        pass.drop_old_actions()?;
         let left = self.sweep_content(how, progress)?;
 
         let is_gone = |id: &BranchId| pass.catalog.reach(*id).is_none();

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use annal_log::codec::{decode, encode};
-use annal_rows::{BranchId, Change, Ino, Moment, Result, RowKey, Seq, View, damaged};
+use annal_rows::{ActionId, BranchId, Change, Ino, Moment, Result, RowKey, Seq, View, damaged};
 
 use super::Pass;
 
@@ -12,6 +12,8 @@ use super::Pass;
 const ROWS_PER_FOLD: usize = 20_000;
 const ROWS_PER_COMMIT: usize = 256;
 const CHANGES_PER_PART: usize = 2048;
+/// Versions outlast moments, and say which program made them for as long as its action has a row.
+const ACTIONS_KEPT: u64 = 250_000;
 
 impl Pass<'_> {
     pub(super) fn fold_moments(&self) -> Result<()> {
@@ -29,6 +31,19 @@ impl Pass<'_> {
                 from = next;
             }
             after = seq;
+        }
+        Ok(())
+    }
+
+    pub(super) fn drop_old_actions(&self) -> Result<()> {
+        let last = ActionId(self.db.last_action().0.saturating_sub(ACTIONS_KEPT));
+        for row in self.db.actions(ActionId::NONE..=last) {
+            let (id, action) = row?;
+            if action.last > self.catalog.kept.horizon {
+                break;
+            }
+            self.db.amend_action(id, None);
+            self.db.pace(true)?;
         }
         Ok(())
     }
@@ -80,6 +95,7 @@ impl Pass<'_> {
             parts.extend(changes.chunks(CHANGES_PER_PART).map(|part| Moment {
                 branch,
                 changes: part.to_vec(),
+                action: ActionId::NONE,
                 ..own
             }));
         }

@@ -6,6 +6,7 @@
 use annal_env::WallNanos;
 use annal_fs::Errno;
 use annal_fs::Kind;
+use annal_rows::path::is_temporary;
 use annal_rows::{
     BranchId, BranchState, Catalog, Change, Ino, Inode, Kept, KeptSave, Name, Policy, Reason,
     Result, SECOND, SavedAt, View,
@@ -21,31 +22,6 @@ pub const SMALL_BYTES: u64 = 1 << 20;
 const TEMPORARY_NANOS: i128 = 5 * SECOND as i128;
 /// Each mark visits all of a file's names, so with more than this a version gets only one.
 const MOST_LINKS: u32 = 16;
-
-/// The names under which editors keep a swap file, a lock or the last version.
-pub fn is_temporary(name: &[u8]) -> bool {
-    let starts = [
-        &b".#"[..],
-        b".~lock.",
-        b"~$",
-        b".goutputstream-",
-        b".fuse_hidden",
-        b".nfs0",
-    ];
-    let ends = [
-        &b"~"[..],
-        b".swp",
-        b".swo",
-        b".swx",
-        b".kate-swp",
-        b".crswap",
-        b"___jb_tmp___",
-        b"___jb_old___",
-    ];
-    starts.iter().any(|start| name.starts_with(start))
-        || ends.iter().any(|end| name.ends_with(end))
-        || matches!(name, [b'#', .., b'#'] | b"4913")
-}
 
 /// Whether a folder is in a repository's own, or keeps no history.
 pub fn is_passed_over(view: &View, folder: Ino) -> Result<bool> {

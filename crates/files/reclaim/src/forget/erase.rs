@@ -7,8 +7,8 @@ use annal_history::Tracer;
 use annal_log::codec::{decode, encode};
 use annal_rows::NOW;
 use annal_rows::{
-    Body, BranchRecord, Change, Database, Entry, Error, Event, Ino, Inode, Moment, Name, ROOT,
-    Result, RowKey, Save, Seq, Side, Swept, Table, View, path,
+    Body, BranchRecord, Change, Database, Entry, Error, Event, Ino, Inode, Name, ROOT, Result,
+    RowKey, Save, Seq, Side, Swept, Table, View, path,
 };
 
 use super::scope::Erasure;
@@ -134,6 +134,7 @@ impl Collector {
 
     pub(super) fn erase(&self, scope: &Erasure, until: Until) -> Result<()> {
         self.record_stage(Some(&Stage::Erasing(scope.clone(), until.clone())))?;
+        self.unname_programs(scope)?;
         let eraser = Eraser {
             db: &self.db,
             branches: &self.branches,
@@ -155,7 +156,8 @@ impl Collector {
         for (stale, watcher) in stale {
             watcher.finish_erasure(stale);
         }
-        erased.and_then(|()| eraser.erase_changes())?;
+        erased?;
+        self.erase_traces(scope, &eraser.until)?;
         let branches: Vec<_> = self.db.catalog().branches.keys().copied().collect();
         for branch in branches {
             self.drop_erased_saves(branch, &scope.inodes)?;
@@ -422,36 +424,6 @@ impl Eraser<'_> {
                 });
                 db.pace(true)?;
             }
-        }
-        Ok(())
-    }
-
-    fn erase_changes(&self) -> Result<()> {
-        let history = &self.db.tables.history;
-        for row in history.sweep(&RowKey::new(Table::Moment), RowKey::prefix_bytes(0)) {
-            let row = row?;
-            let seq = Seq(RowKey(row.key.clone()).number_at(0));
-            let mut moment: Moment = decode(&row.value)?;
-            if seq > self.until.on(moment.branch) {
-                continue;
-            }
-            let is_named = |name: &Name| {
-                self.scope
-                    .has_name(name.folder, &name.name, seq.saturating_sub(1)..seq + 1)
-            };
-            let mut changed = false;
-            for change in moment
-                .changes
-                .iter_mut()
-                .filter(|change| self.has(change.ino()) || change.names().any(is_named))
-            {
-                changed |= std::mem::replace(change, Change::Touched(change.ino())) != *change;
-            }
-            if changed {
-                self.db
-                    .commit(|_, batch| batch.put_history(&row.key, Some(encode(&moment).into())));
-            }
-            self.db.pace(changed)?;
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ mod erase;
 
 mod older;
 mod scope;
+mod traces;
 
 use annal_rows::Database;
 use std::collections::BTreeMap;

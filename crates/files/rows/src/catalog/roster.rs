@@ -176,6 +176,7 @@ impl Roster {
             ignores_rules: user
                 .and_then(|user| self.users.get(&user))
                 .is_some_and(|user| user.is_admin),
+            share: None,
             most: Rights::ALL,
             root: NodeId::ROOT,
             branch: None,

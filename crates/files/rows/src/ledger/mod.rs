@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::transaction::Prepared;
 use crate::{
-    BranchId, Catalog, Ino, MAIN, Moment, NOW, ROOT, RowKey, Seq, Stamp, Table, Tables, format1,
+    Action, ActionId, BranchId, Catalog, Ino, MAIN, Moment, NOW, ROOT, RowKey, Seq, Stamp, Table,
+    Tables, format1,
 };
 
 pub use sessions::SessionRecord;
@@ -36,6 +37,7 @@ pub(crate) struct Counters {
     pub audited: [u64; 2],
     /// How often followers have had to recall what their clients know of the past.
     pub upheavals: u64,
+    pub last_action: ActionId,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +52,7 @@ pub struct Unsaved {
     pub at: Seq,
     pub time: WallNanos,
     pub user: u32,
+    pub action: ActionId,
 }
 
 pub struct Ledger {
@@ -64,6 +67,7 @@ pub struct Ledger {
     census: BTreeMap<BranchId, u64>,
     unsaved_census: BTreeSet<BranchId>,
     pub sessions: sessions::Sessions,
+    pub(crate) unsaved_actions: BTreeMap<ActionId, Action>,
     /// The newest transaction, if later changes to the same file may join it until it is closed.
     pub(crate) joinable: Option<Joinable>,
     /// How often a writer elsewhere has changed the rows.
@@ -87,6 +91,7 @@ impl Ledger {
             is_format_1: false,
             census: BTreeMap::new(),
             unsaved_census: BTreeSet::new(),
+            unsaved_actions: BTreeMap::new(),
             joinable: None,
             followed: 0,
         };
@@ -135,6 +140,10 @@ impl Ledger {
             .head
             .last_ino
             .store(counters.last_ino.0, Ordering::Relaxed);
+        shared
+            .head
+            .last_action
+            .store(counters.last_action.0, Ordering::Relaxed);
         shared.head.time.store(counters.time, Ordering::Relaxed);
         shared.head.closed.store(counters.seq.0, Ordering::Release);
         shared.head.newest.store(counters.seq.0, Ordering::Release);
@@ -280,6 +289,7 @@ impl annal_engine::Ledger for Ledger {
     fn save(&mut self, batch: &mut Batch) {
         assert!(!self.is_format_1, "a writer migrates before it flushes");
         self.sessions.save(batch);
+        self.save_actions(batch);
         for branch in std::mem::take(&mut self.unsaved_census) {
             batch.put_present(
                 &RowKey::new(Table::Census).number(branch),
@@ -288,6 +298,8 @@ impl annal_engine::Ledger for Ledger {
         }
         self.counters.any_off = self.tables.any_off();
         self.counters.last_ino = Ino(self.tables.shared.head.last_ino.load(Ordering::Relaxed));
+        self.counters.last_action =
+            ActionId(self.tables.shared.head.last_action.load(Ordering::Relaxed));
         if self.counters != self.saved {
             batch.put_present(
                 &RowKey::new(Table::Counters),

@@ -77,7 +77,9 @@ impl Merge<'_> {
         let mut text = None;
         let mut has_our_content =
             is_base(their_side)? || db.has_same_content(our_side, their_side)?;
-        if !has_our_content && !is_base(our_side)? {
+        let is_unedited =
+            || base_side.map_or(Ok(false), |base| self.means_the_same(base, our_side));
+        if !has_our_content && !is_unedited()? {
             let read = |side| db.read_text(side, MAX_TEXT_BYTES);
             match (
                 base_side.map_or(Ok(None), read)?,
@@ -86,6 +88,8 @@ impl Merge<'_> {
             ) {
                 (Some(base), Some(ours), Some(theirs)) => {
                     text = Some(self.merge_lines(&base, &ours, &theirs, &mut conflicts))
+                        .filter(|text| *text != ours);
+                    has_our_content = text.is_none();
                 }
                 _ => has_our_content = self.pick("content", (None, true, false), &mut conflicts),
             }

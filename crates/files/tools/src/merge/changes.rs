@@ -6,7 +6,8 @@ use annal_fs::{Errno, Kind};
 use annal_history::{Comparison, Delta, Dirty, Note, Notes, tell};
 use annal_rows::{Ino, Name, ROOT, Result, RowKey, Seq, Side, View, declined, path, unless};
 
-use super::Merge;
+use super::spans::Footprint;
+use super::{Merge, Prefer};
 use crate::Excludes;
 
 /// About what a changed entry costs while it is planned.
@@ -17,6 +18,8 @@ pub(super) struct Part {
     /// As the target has it. The other trees may have the same folder under another name.
     pub path: Vec<u8>,
     pub excludes: Excludes,
+    /// If set, the rest is what other actions did meanwhile.
+    pub only: Option<Footprint>,
 }
 
 impl Part {
@@ -24,6 +27,7 @@ impl Part {
         Self {
             path: Vec::new(),
             excludes: Excludes::default(),
+            only: None,
         }
     }
 }
@@ -36,6 +40,8 @@ pub(super) struct Changes {
     pub on_the_way: HashSet<Ino>,
     /// Whether something was left that a later merge could take.
     pub is_partial: bool,
+    /// Those that are no conflict of the entry itself.
+    pub conflicts: Vec<(Vec<u8>, String)>,
     /// The part's path on the branch.
     top: Vec<u8>,
 }
@@ -55,6 +61,7 @@ enum Choice {
     Leave(Option<&'static str>),
     /// No merge takes it.
     Skip(&'static str),
+    Conflict(&'static str),
 }
 
 impl Merge<'_> {
@@ -72,6 +79,25 @@ impl Merge<'_> {
             top: self.path_in(&self.theirs, &part.path)?,
             ..Changes::default()
         };
+        let ways = part
+            .only
+            .as_ref()
+            .map(|own| own.ways_in([&self.base, &self.theirs]))
+            .transpose()?;
+        let is_foreign = |delta: &Delta| {
+            part.only
+                .as_ref()
+                .zip(ways.as_ref())
+                .is_some_and(|(own, ways)| {
+                    !own.has(delta)
+                        && !delta
+                            .new
+                            .as_ref()
+                            .is_some_and(|new| ways.contains(&new.ino))
+                        && !(delta.sides().count() == 2
+                            && delta.sides().any(|side| ways.contains(&side.ino)))
+                })
+        };
         let dirty = Dirty::between(db, &self.base, &self.theirs, ROOT)?;
         let comparison = Comparison {
             db,
@@ -88,7 +114,11 @@ impl Merge<'_> {
                 if !delta.is_folder() && self.is_unchanged(delta)? {
                     return Ok(false);
                 }
-                let choice = self.choose(delta, part, &old_top, &changes.top)?;
+                let choice = if is_foreign(delta) {
+                    Choice::Leave(None)
+                } else {
+                    self.choose(delta, part, &old_top, &changes.top)?
+                };
                 changes.is_partial |= matches!(choice, Choice::Pass | Choice::Leave(_));
                 match choice {
                     Choice::Take
@@ -99,7 +129,7 @@ impl Merge<'_> {
                             format!("it would change more than {} entries", changes.deltas.len());
                         return Err(declined(
                             cause,
-                            "go one folder at a time, or mount with a larger --memory",
+                            "go one folder at a time, or raise `annal mount --memory`",
                         ));
                     }
                     Choice::Take => changes.deltas.push(delta.clone()),
@@ -113,6 +143,10 @@ impl Merge<'_> {
                         }
                     }
                     Choice::Leave(None) => return Ok(false),
+                    Choice::Conflict(reason) => {
+                        changes.conflicts.push((delta.path.clone(), reason.into()));
+                        return Ok(false);
+                    }
                     Choice::Leave(Some(reason)) | Choice::Skip(reason) => {
                         tell(
                             notes,
@@ -172,6 +206,10 @@ impl Merge<'_> {
         if inside.is_none() && !(leads_there && delta.is_folder()) {
             return Ok(Choice::Leave(None));
         }
+        let is_of_others = part.only.as_ref().is_some_and(|own| !own.has(delta));
+        if self.would_drop_an_object(delta)? || self.only_refreshes_an_index(delta)? {
+            return Ok(Choice::Leave(None));
+        }
         let ours = match &delta.old {
             Some(old) if old.is_folder() || !part.path.is_empty() => {
                 self.ours.linked_inode(old.ino)?
@@ -189,8 +227,10 @@ impl Merge<'_> {
         if delta.sides().any(|side| side.name.name == b".git") {
             if !self.is_undo {
                 return Ok(Choice::Skip("git's own files are not merged"));
-            } else if self.has_been_used_since(delta)? {
-                return Ok(Choice::Skip("git has worked in it since"));
+            } else if !part.excludes.covers(inside.unwrap_or_default())
+                && self.have_both_used(delta)?
+            {
+                return Ok(self.unless_ours_win("git has worked in it since, and its refs and index go back only as a whole; `git reflog` has the commits"));
             }
         }
         let Some(inside) = inside else {
@@ -235,7 +275,23 @@ impl Merge<'_> {
                 "it has since been moved out of this folder",
             )));
         }
-        Ok(Choice::Take)
+        if is_of_others {
+            return Ok(Choice::Pass);
+        }
+        let reason = "it is part of a database, of which the other side has changed another part";
+        Ok(if self.would_split_a_database(delta)? {
+            self.unless_ours_win(reason)
+        } else {
+            Choice::Take
+        })
+    }
+
+    /// For a part of something that cannot be taken whole.
+    fn unless_ours_win(&self, reason: &'static str) -> Choice {
+        match self.prefer {
+            Some(Prefer::Ours) => Choice::Skip(reason),
+            _ => Choice::Conflict(reason),
+        }
     }
 
     /// Whether the target has another file under the name of one of the base's, as after an
@@ -247,43 +303,6 @@ impl Merge<'_> {
         let there =
             Side::find(&self.ours, &old.name)?.filter(|there| there.inode.kind == old.inode.kind);
         Ok(there.is_some() && path::below(&self.ours.path_to(&old.name)?, within).is_some())
-    }
-
-    /// Whether the target has changed anything at or below an entry of the base. A repository's
-    /// files only make sense together, so an undo takes back all of its changes there or none.
-    fn has_been_used_since(&self, delta: &Delta) -> Result<bool> {
-        let Some(old) = &delta.old else {
-            return Ok(false);
-        };
-        let Some(inode) = self.ours.linked_inode(old.ino)? else {
-            return Ok(true);
-        };
-        let now = Side {
-            name: inode.home.clone(),
-            ino: old.ino,
-            inode,
-        };
-        let db = &**self.db;
-        let dirty = Dirty::between(db, &self.base, &self.ours, old.ino)?;
-        let mut differs = false;
-        let comparison = Comparison {
-            db,
-            old: &self.base,
-            new: &self.ours,
-            dirty,
-            roots: None,
-        };
-        comparison.walk(b"", Some(old.clone()), Some(now), &mut |inside: &Delta| {
-            differs = differs
-                || match (&inside.old, &inside.new) {
-                    (Some(old), Some(new)) => {
-                        !db.shares_content((&self.base, old), (&self.ours, new))?
-                    }
-                    _ => true,
-                };
-            Ok(!differs)
-        })?;
-        Ok(differs)
     }
 
     /// A file that was renamed and then saved by an editor looks like one deleted and another

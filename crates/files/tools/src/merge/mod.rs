@@ -7,7 +7,9 @@ mod blend;
 mod changes;
 mod plan;
 mod rights;
+mod spans;
 mod undo;
+mod wholes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,6 +23,8 @@ use annal_rows::{
     unless,
 };
 use serde::{Deserialize, Serialize};
+
+pub use self::undo::Undone;
 
 use self::changes::{Changes, Part};
 use self::plan::{Arrival, Plan, Planner};
@@ -65,6 +69,7 @@ impl Tools<'_> {
         let part = Part {
             path: path.to_vec(),
             excludes: Excludes::new(&selection.exclude)?,
+            only: None,
         };
         let _no_forgetting = db.erasing.read();
         self.names.require_present(path)?;
@@ -131,8 +136,9 @@ impl Tools<'_> {
         let branch = self.branch_to_change()?;
         let target = branch.id();
         merge.charge(self.team, part)?;
-        let ((outcome, changes), change) =
+        let ((outcome, changes, action), change) =
             branch.large_transaction(caller.uid, Need::Rows, |editor| {
+                let action = editor.make_action("annal merge");
                 let (outcome, changes) = merge.run(editor, part, notes)?;
                 if outcome.conflicts == 0 && !changes.is_partial {
                     let from = base.pin;
@@ -151,7 +157,7 @@ impl Tools<'_> {
                         }
                     }));
                 }
-                Ok((outcome, changes))
+                Ok((outcome, changes, action))
             })?;
         if outcome.conflicts == 0 && changes.is_partial {
             // The base gets just what the target got. After a crash here, the next merge finds that
@@ -188,7 +194,7 @@ impl Tools<'_> {
             // The branch may have been deleted meanwhile, and then needs no base.
             unless(Errno::STALE, annal_env::uninterruptible(derive))?;
         }
-        Ok(outcome.made_by(change))
+        Ok(outcome.made_by(change, action))
     }
 }
 
@@ -201,16 +207,30 @@ impl Merge<'_> {
             }
         }
         Err(declined(
-            format!("neither side has {}", path::show(path)),
-            "name the folder that is to get the changes",
+            format!(
+                "{} is not there, and was not before or after the change",
+                path::show(path)
+            ),
+            "name the file or folder that is to be changed",
         ))
     }
 
     /// Plans it, and tells of its conflicts.
     fn prepare(&self, part: &Part, notes: Notes) -> Result<(Outcome, Changes, Plan)> {
         let changes = self.their_changes(part, notes)?;
-        let plan = Planner::plan(self, &changes)?;
+        let mut plan = Planner::plan(self, &changes)?;
         self.require_rights(&plan)?;
+        if self.is_undo {
+            for (_, reason) in &mut plan.conflicts {
+                *reason = if reason.ends_with("lines") {
+                    "the same lines, or the next ones, have been changed again since"
+                } else {
+                    "it has been changed again since"
+                }
+                .into();
+            }
+        }
+        plan.conflicts.extend(changes.conflicts.iter().cloned());
         let conflicts = plan.conflicts.len() as u64;
         let mut outcome = Outcome {
             conflicts,
@@ -221,11 +241,6 @@ impl Merge<'_> {
             outcome.count(difference);
         }
         for (path, reason) in &plan.conflicts {
-            let reason = if self.is_undo {
-                "it has been changed again since"
-            } else {
-                reason
-            };
             tell(
                 notes,
                 Note::Conflict {

@@ -200,7 +200,7 @@ impl<'a> Planner<'a> {
     fn is_edited(&self, old: &Side, now: Seen) -> Result<bool> {
         let db = self.merge.db;
         let old = (&self.merge.base, old);
-        Ok(!db.has_same_attributes(old, now)? || !db.has_same_content(old, now)?)
+        Ok(!db.has_same_attributes(old, now)? || !self.merge.means_the_same(old, now)?)
     }
 
     fn decides_to_move(&mut self, at: usize, ours: &Side) -> Result<bool> {

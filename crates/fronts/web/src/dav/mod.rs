@@ -96,7 +96,7 @@ pub fn answer(shared: &Shared, door: &dyn Door, request: &mut Request) -> Result
     if url.path().trim_end_matches('/') == "/dav" && method == "PROPFIND" {
         return properties::above_volume(shared, door, request);
     }
-    let tree = door.tree();
+    let tree = door.tree().used_by("WebDAV");
     let mut call = Call {
         shared,
         door,

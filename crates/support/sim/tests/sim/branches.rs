@@ -73,8 +73,7 @@ fn check_diff(studio: &Studio, branch: &str, snapshot: &str) {
         .names()
         .diff(
             &driver.caller,
-            format!("/.@@{snapshot}").as_bytes(),
-            None,
+            annal_volume::DiffOrder::with_now(format!("/.@@{snapshot}").as_bytes()),
             None,
             &mut hear,
         )

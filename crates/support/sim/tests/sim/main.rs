@@ -1,6 +1,7 @@
 //! The real code on a simulated machine. These are modules of one program, which links once.
 
 mod access;
+mod actions;
 mod alarm;
 mod branches;
 mod budget;

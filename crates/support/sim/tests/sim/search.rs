@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use annal_fs::Kind;
 use annal_sim::{Driver, Model, Script, World, for_seeds};
-use annal_volume::{Action, FolderChange, Span, Text, Verdict};
+use annal_volume::{ChangeKind, FolderChange, Span, Text, Verdict};
 
 fn string(bytes: &[u8]) -> String {
     String::from_utf8(bytes.to_vec()).unwrap()
@@ -174,7 +174,7 @@ impl Mirror {
     fn hear(
         &mut self,
         FolderChange {
-            action, path, from, ..
+            kind, path, from, ..
         }: FolderChange,
     ) {
         let path = string(&path);
@@ -187,9 +187,9 @@ impl Mirror {
                 .map(|name| name[top.len()..].to_owned())
                 .collect::<Vec<_>>()
         };
-        let rests = match action {
-            Action::Delete => return drop(take(&path)),
-            Action::Rename => take(&from.unwrap()),
+        let rests = match kind {
+            ChangeKind::Delete => return drop(take(&path)),
+            ChangeKind::Rename => take(&from.unwrap()),
             _ => Vec::new(),
         };
         self.names.extend(

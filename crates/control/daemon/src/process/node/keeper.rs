@@ -258,7 +258,7 @@ impl Keeper {
             let room = node.room;
             let cause =
                 format!("the server {name} has room for {room} open volumes, and all are in use");
-            Refusal::passing(cause, "add a server, or raise --memory")
+            Refusal::passing(cause, "add a server, or raise `annal serve --memory`")
         });
         if let Some(refusal) = refusal.as_ref().filter(|_| self.writer.is_some()) {
             if !is_within(self.crowded, CROWDED_FOR) {
