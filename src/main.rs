@@ -26,6 +26,7 @@ fn main() -> ExitCode {
     stores::make_variables_absolute();
     let words = std::env::args_os();
     let answer = match std::env::args_os().next() {
+        Some(program) if annal_sandbox::is_init(&program) => return annal_sandbox::init(),
         Some(program) if fstab::is_helper(&program) => {
             fstab::run(words).map(|()| commands::Answer::Yes)
         }
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         Ok(commands::Answer::Yes) => ExitCode::SUCCESS,
         Ok(commands::Answer::No) => ExitCode::from(1),
         Ok(commands::Answer::Failed) => ExitCode::from(2),
+        Ok(commands::Answer::Status(status)) => ExitCode::from(status),
         Err(failure) => {
             output::warn(&failure.to_string());
             ExitCode::from(2)

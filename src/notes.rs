@@ -67,19 +67,40 @@ impl<'a> Listener<'a> {
                     }
                 }
             }
-            Note::Conflict { path, reason } if self.flags.json => say(with_path(
-                json!({ "conflict": reason }),
-                "path",
-                &self.relative(&path),
-            )),
-            Note::Conflict { path, reason } => say(format!(
-                "conflict: {}: {reason}",
-                printable(&self.relative(&path))
-            )),
+            Note::Conflict {
+                path,
+                reason,
+                lines,
+            } if self.flags.json => {
+                let object =
+                    with_path(json!({ "conflict": reason }), "path", &self.relative(&path));
+                say(if lines.is_empty() {
+                    object
+                } else {
+                    with_path(object, "lines", &lines)
+                });
+            }
+            Note::Conflict {
+                path,
+                reason,
+                lines,
+            } => {
+                say(format!(
+                    "conflict: {}: {reason}",
+                    printable(&self.relative(&path))
+                ));
+                for line in lines.split_inclusive(|byte| *byte == b'\n') {
+                    say(format!(
+                        "    {}",
+                        crate::patches::show_line(line.trim_ascii_end())
+                    ));
+                }
+            }
             Note::Skipped { path, reason } => {
                 warn(&format!(
-                    "skipped {}: {reason}",
-                    printable(&self.relative(&path))
+                    "skipped {}: {}",
+                    printable(&self.relative(&path)),
+                    printable(reason.as_bytes())
                 ));
             }
             Note::Unreadable { path, reason } => {

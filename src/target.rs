@@ -41,6 +41,12 @@ enum Place {
 }
 
 pub fn daemon_of(mount: &MountInfo) -> Result<Client> {
+    if mount.source == mounts::JOBS_SOURCE || annal_sandbox::is_inside() {
+        return Err(Failure::new(
+            "a job may not use annal's commands",
+            "run this outside the job",
+        ));
+    }
     let dead = || {
         Failure::new(
             format!("the daemon behind {} has ended", mount.point.display()),
@@ -213,6 +219,10 @@ impl<'a> Target<'a> {
             flags,
             folder.as_ref().map_or(typed, |folder| folder.as_os_str()),
         )
+    }
+
+    pub fn of_mount(flags: &'a Global, daemon: Client, mount: MountInfo) -> Self {
+        Self::new(flags, None, Place::Mounted(daemon, Some(mount)))
     }
 
     fn new(flags: &'a Global, location: Option<String>, place: Place) -> Self {

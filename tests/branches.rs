@@ -91,9 +91,9 @@ fn a_merge_follows_renames_and_saves() {
         mv mnt/p/netfilter mnt/nf; echo edited >work/p/netfilter/x_tables.h; mv work/p/fs.h work/p/netfilter/; rm -r work/p/usb
         echo 1 >work/repo/f; git -C work/repo add f; echo built >work/out/x; fails 'no such' stat mnt/nf/fs.h
         annal merge mnt work --dry-run | grep -x $'M\ttext'; [ -d mnt/p/usb ]
-        annal merge mnt work 2>said; grep 'skipped repo/.git' said; grep 'skipped out' said
+        annal merge mnt work
         same "$(sed -n '2p;20p' mnt/text | xargs) $(stat -c %a mnt/text) $(getfattr --only-values -n user.a mnt/text)" "two twenty 600 1"
-        same "$(cat mnt/nf/x_tables.h mnt/repo/f | xargs)" "edited 1"; [ -e mnt/nf/fs.h -a ! -e mnt/p/usb -a ! -e mnt/out/x -a ! -e mnt/repo/.git/index ]
+        same "$(cat mnt/nf/x_tables.h mnt/repo/f | xargs)" "edited 1"; [ -e mnt/nf/fs.h -a ! -e mnt/p/usb -a -e mnt/out/x -a -e mnt/repo/.git/index ]
 
         mv mnt/text mnt/story; sed -i 's/^25$/more/' work/text; annal merge mnt work; same "$(sed -n '2p;25p' mnt/story | xargs)" "two more"
         mv work/p/kd.h work/keys; sed -i '1i top' work/keys; echo end >>mnt/p/kd.h; annal merge mnt work; same "$(sed -n '1p;$p' mnt/keys | xargs)" "top end"

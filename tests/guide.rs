@@ -15,12 +15,16 @@ fn each_command_prints_what_the_guide_shows() {
     let script = steps
         .iter()
         .map(|(command, _)| format!("{command}\necho {NEXT}"));
-    std::fs::write(scratch.path("typed"), script.collect::<String>()).unwrap();
+    std::fs::write(
+        scratch.path("typed"),
+        format!("set -m\n{}", script.collect::<String>()),
+    )
+    .unwrap();
     // Some machines keep /dev/fuse for root, so this has one of its own.
     let printed = scratch.sh(&format!(r#"
         mkdir home dev; cp {PROGRAM} .; chown 65534 home; unset ANNAL_STATE_DIR ANNAL_CONFIG_DIR XDG_STATE_HOME XDG_CONFIG_HOME; export -f nobody
         HOME=$PWD/home PATH=$PWD:$PATH unshare -m bash -ec 'mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
-            trap "umount -lq home/work home/try || true" EXIT; nobody bash -em typed; echo end'"#));
+            trap "umount -lq home/work home/try || true" EXIT; nobody bash -e typed; echo end'"#));
     let printed: Vec<&str> = printed.split(NEXT).collect();
     assert!(steps.len() > 20 && printed.len() == steps.len() + 1);
     for ((command, shown), printed) in steps

@@ -18,6 +18,7 @@ mod format;
 mod grep;
 mod guide;
 mod install;
+mod jobs;
 mod keys;
 mod locks;
 mod mounting;
@@ -39,3 +40,5 @@ mod threads;
 mod trash;
 mod undo;
 mod webdav;
+
+mod wholes;

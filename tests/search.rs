@@ -115,7 +115,7 @@ fn trace_and_top_show_who_does_what() {
         mkdir -m 777 mnt/d; follow trace annal trace mnt --json; follow top annal top mnt --json --interval 200ms
         poke() {{ touch mnt/poke; }}; await poke trace poke; await poke top poke
         nobody dd if=/dev/zero of=mnt/d/f bs=5000 count=1 conv=fsync; [ ! -e mnt/none ]; await '/none",.*"result":"no such' trace; exits 1 rmdir mnt/d; await rmdir trace; await '"user":"nobody".*"written_bytes":5000' top
-        grep '"bytes":5000,.*"op":"write","path":"'$TOP'/mnt/d/f","program":"bash","result":"ok".*"user":"nobody"' trace
+        grep '"bytes":5000,.*"op":"write","path":"'$TOP'/mnt/d/f",.*"result":"ok".*"user":"nobody"' trace
         grep '"op":"sync".*"waiting_micros":[1-9]' trace; grep '"op":"rmdir".*"result":"directory not empty"' trace
         annal top mnt --count 1 --interval 100ms | grep 'WORK ms'"#));
     scratch.refused(

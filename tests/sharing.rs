@@ -40,7 +40,7 @@ fn rules_bind_the_present_the_past_branches_and_links() {
     assert_eq!(team.json("annal acl show admin/docs").len(), 4);
     team.until("annal audit admin --user guest | grep 'refused .* write .*admin/docs/f'");
     team.sh(
-        "annal audit admin --user DEV --since 1h | grep 'ok  *save .*admin/docs/f'; annal audit \
+        "annal audit admin --user DEV --since 1h | grep 'ok .* save .*admin/docs/f'; annal audit \
          admin | grep 'admin .*acl set devs rx --ceiling'",
     );
 }

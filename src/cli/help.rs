@@ -9,10 +9,10 @@ const GROUPS: [(&str, &str); 8] = [
     ("Start", "adopt init mount unmount status"),
     (
         "See what happened",
-        "log diff blame grep find where web watch",
+        "log diff blame bisect grep find where web watch",
     ),
     ("Go back", "undo restore snapshot trash alarm"),
-    ("Try something apart", "branch merge"),
+    ("Try something apart", "run review merge branch"),
     ("Back up, and keep it safe", "import export check store key"),
     ("Look after space", "du retain history quota forget gc"),
     (

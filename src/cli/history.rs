@@ -193,6 +193,18 @@ pub struct Diff {
     /// Either may be outside the volume [default: A as it is now]
     #[arg(value_name = "B")]
     pub new: Option<OsString>,
+    #[command(flatten)]
+    pub form: DiffForm,
+}
+
+impl DiffForm {
+    pub fn needs_patches(&self, flags: &super::Global) -> bool {
+        self.stat || (!self.name_status && !flags.json)
+    }
+}
+
+#[derive(Args)]
+pub struct DiffForm {
     /// Print only A, M, D or R, a tab, and the path
     #[arg(long, conflicts_with = "stat")]
     pub name_status: bool,
@@ -228,6 +240,9 @@ pub struct Merge {
     /// Settle conflicts in favour of the target (ours) or the branch (theirs)
     #[arg(long, value_name = "SIDE")]
     pub prefer: Option<Side>,
+    /// Write both sides of lines that conflict into the files, as git does
+    #[arg(long, conflicts_with = "prefer")]
+    pub markers: bool,
     #[command(flatten)]
     pub times: TimesFlag,
     #[command(flatten)]
@@ -246,6 +261,9 @@ pub struct Undo {
     /// Settle conflicts in favour of the later work (ours) or the undo (theirs)
     #[arg(long, value_name = "SIDE")]
     pub prefer: Option<Side>,
+    /// Write both sides of lines that conflict into the files, as git does
+    #[arg(long, conflicts_with = "prefer")]
+    pub markers: bool,
     #[command(flatten)]
     pub times: TimesFlag,
     #[command(flatten)]
@@ -360,7 +378,7 @@ impl SelectionFlags {
             exclude: self.exclude.clone(),
             dry_run: self.dry_run,
             is_confirmed: flags.yes,
-            keeps_times: false,
+            ..Selection::default()
         }
     }
 }

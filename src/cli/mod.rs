@@ -4,6 +4,7 @@ mod cluster;
 mod help;
 mod history;
 mod install;
+mod jobs;
 mod mount;
 mod protection;
 mod search;
@@ -20,6 +21,7 @@ pub use self::cluster::*;
 pub use self::help::command;
 pub use self::history::*;
 pub use self::install::*;
+pub use self::jobs::*;
 pub use self::mount::*;
 pub use self::protection::*;
 pub use self::search::*;
@@ -124,6 +126,8 @@ pub enum Command {
     Status(TargetArg),
     #[command(flatten)]
     History(HistoryCommand),
+    #[command(flatten)]
+    Job(JobCommand),
     /// List, restore or destroy what commands without the passphrase have deleted
     #[command(subcommand, after_help = "Example:\n  annal trash list ~/work")]
     Trash(TrashCommand),

@@ -77,6 +77,7 @@ impl ViewFlags {
             allow_other: self.allow_other,
             marker: (self.time_marker != "none").then(|| self.time_marker.clone().into_bytes()),
             mount_options: self.mount_options.clone(),
+            passphrase_file: None,
         }
     }
 }

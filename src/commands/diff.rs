@@ -21,7 +21,7 @@ pub fn run(flags: &Global, diff: &Diff) -> Result<Answer> {
         .map_or(&b"."[..], OsStrExt::as_bytes);
     let mut listener = Listener::new(flags, name);
     let mut statistics = Statistics::default();
-    let with_patches = diff.stat || (!diff.name_status && !flags.json);
+    let with_patches = diff.form.needs_patches(flags);
     let hear = |reply| match reply {
         DiffReply::Marker(None) => {}
         DiffReply::Marker(Some(marker)) => {
@@ -34,7 +34,7 @@ pub fn run(flags: &Global, diff: &Diff) -> Result<Answer> {
         DiffReply::Note(note) => listener.hear(note),
         DiffReply::Patch(patch) => {
             listener.has_differences = true;
-            if diff.stat {
+            if diff.form.stat {
                 statistics.add(flags, &listener, &patch);
             } else {
                 show_patch(flags, &listener, patch);
@@ -92,7 +92,7 @@ fn compare_in_volume(
     let command = api::Diff {
         old,
         new: new.map(|(other, path)| other.spot(path)),
-        exclude: diff.exclude.clone(),
+        exclude: diff.form.exclude.clone(),
         with_patches,
     };
     target.ask(command, hear)
@@ -104,7 +104,7 @@ fn compare_here(
     with_patches: bool,
     mut hear: impl FnMut(DiffReply),
 ) -> Result<()> {
-    let excludes = Excludes::new(&diff.exclude)?;
+    let excludes = Excludes::new(&diff.form.exclude)?;
     folders::compare(
         [Path::new(&diff.old), Path::new(new)],
         &excludes,

@@ -17,6 +17,8 @@ mod mount;
 mod names;
 
 mod restore;
+mod review;
+mod run;
 mod serve;
 mod service;
 mod space;
@@ -34,8 +36,8 @@ use annal_api::Failure;
 use annal_api::Result;
 
 use crate::cli::{
-    Cli, Command, Global, HistoryCommand, InstallCommand, SearchCommand, SharingCommand,
-    StoreCommand,
+    Cli, Command, Global, HistoryCommand, InstallCommand, JobCommand, SearchCommand,
+    SharingCommand, StoreCommand,
 };
 
 /// The outcome of a command that worked.
@@ -45,6 +47,8 @@ pub enum Answer {
     No,
     /// A part could not be done, and what the user wants to hear of that has been said.
     Failed,
+    /// That of a job's command.
+    Status(u8),
 }
 
 pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
@@ -103,6 +107,14 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
             yes(status::run(flags, &of.target)),
         ),
         Command::History(command) => run_history(flags, command),
+        Command::Job(JobCommand::Run(job)) => ("run the job".into(), run::run(flags, job)),
+        Command::Job(JobCommand::Review(branch)) => {
+            ("review the branch".into(), review::run(flags, branch))
+        }
+        Command::Job(JobCommand::Bisect(bisect)) => (
+            format!("bisect {}", bisect.good.display()),
+            yes(run::bisect::run(flags, bisect)),
+        ),
         Command::Trash(command) => ("manage the trash".into(), yes(trash::run(flags, command))),
         Command::Alarm(alarm) => ("manage the alarm".into(), yes(alarm::run(flags, alarm))),
         Command::Search(command) => run_search(flags, command),

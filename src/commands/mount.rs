@@ -46,12 +46,24 @@ enum Source {
 /// The daemon's one line of output: a warning, if there is one.
 type Started = Result<Option<String>>;
 
+fn passphrase_file(flags: &Global) -> Option<annal_api::MountPoint> {
+    flags
+        .passphrase_file
+        .as_ref()?
+        .canonicalize()
+        .ok()
+        .map(annal_api::MountPoint)
+}
+
 pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
     let point = mounts::resolve(&mount.dir).map_err(|error| Failure::at(&mount.dir, error))?;
     let state_root = state::root()?;
     let mut order = MountOrder {
         point: point.clone(),
-        view: mount.view.to_view(),
+        view: annal_api::MountView {
+            passphrase_file: passphrase_file(flags),
+            ..mount.view.to_view()
+        },
     };
     if flags.as_of.is_some() {
         let open = &mount.open;
@@ -156,9 +168,15 @@ pub fn run(flags: &Global, mount: &Mount) -> Result<()> {
 }
 
 /// Mounts a volume in the usual way, with a passphrase that is at hand.
-pub fn start_daemon(plan: &Plan, passphrase: &Passphrase, point: &Path) -> Result<()> {
+pub fn start_daemon(
+    flags: &Global,
+    plan: &Plan,
+    passphrase: &Passphrase,
+    point: &Path,
+) -> Result<()> {
     let view = annal_api::MountView {
         marker: Some(b"@@".into()),
+        passphrase_file: passphrase_file(flags),
         ..Default::default()
     };
     let launch = Launch {

@@ -72,8 +72,12 @@ fn is_a_name(flags: &Global, word: &OsStr) -> bool {
 
 pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
     match command {
-        BranchCommand::List(of) => Target::volume(flags, &of.target)?
-            .ask(api::ListBranches, |branch| show_branch(flags, branch)),
+        BranchCommand::List(of) => Target::volume(flags, &of.target)?.ask(
+            api::ListBranches {
+                counts_changes: true,
+            },
+            |branch| show_branch(flags, branch),
+        ),
         BranchCommand::Create { named, from, lasts } => {
             let name = named.name()?;
             let target = Target::volume(flags, named.target())?;
@@ -102,6 +106,13 @@ pub fn branch(flags: &Global, command: &BranchCommand) -> Result<()> {
         BranchCommand::Delete(named) => {
             let target = Target::volume(flags, named.target())?;
             let name = named.name()?;
+            // One that cannot be reviewed can still be deleted.
+            if let Ok(Some(summary)) = super::review::summary(&target, &name) {
+                announce(
+                    flags,
+                    &format!("The branch {name:?} has what is not merged: {summary}."),
+                );
+            }
             let proof = target.confirmed_proof(&format!(
                 "The changes on the branch {name:?} that have not been merged will be lost."
             ))?;
@@ -130,18 +141,26 @@ fn show_branch(
         time,
         expires,
         mounted,
+        unmerged,
     }: BranchInfo,
 ) {
     if flags.json {
         let expires = expires.map(|time| timestamp(time).to_string());
         return say(
-            json!({ "name": name, "time": timestamp(time).to_string(), "from": from, "expires": expires, "mounted": mounted }),
+            json!({ "name": name, "time": timestamp(time).to_string(), "from": from, "expires": expires, "mounted": mounted, "unmerged": unmerged }),
         );
     }
     let remarks = [
         from.map(|from| format!("from {from}")),
         expires.map(|time| format!("until {}", local_time(time))),
         mounted.then(|| "mounted".into()),
+        unmerged.map(|count| {
+            if count == 0 {
+                "all merged".into()
+            } else {
+                format!("{count} unmerged")
+            }
+        }),
     ];
     let line = format!(
         "{name:<24}  {}  {}",

@@ -78,7 +78,10 @@ fn confirm_deletions(flags: &Global, target: &Target, rehearsal: api::Restore) -
 
 pub fn merge(flags: &Global, merge: &Merge) -> Result<Answer> {
     let (target, path) = Target::tree(flags, merge.named.target())?;
-    let selection = merge.times.apply(merge.selection.with(flags));
+    let selection = Selection {
+        writes_markers: merge.markers,
+        ..merge.times.apply(merge.selection.with(flags))
+    };
     let prefer = merge.prefer.map(Into::into);
     let command = api::Merge {
         path,
@@ -92,7 +95,10 @@ pub fn merge(flags: &Global, merge: &Merge) -> Result<Answer> {
 pub fn undo(flags: &Global, undo: &Undo) -> Result<Answer> {
     let (typed, undone) = undo.path_and_action();
     let (target, path) = Target::path(flags, typed)?;
-    let selection = undo.times.apply(undo.selection.with(flags));
+    let selection = Selection {
+        writes_markers: undo.markers,
+        ..undo.times.apply(undo.selection.with(flags))
+    };
     let command = |undone, selection| api::Undo {
         path: path.clone(),
         undone,
@@ -213,6 +219,23 @@ pub fn change_tree(
     selection: &Selection,
     done: Done,
 ) -> Result<Answer> {
+    let outcome = change_and_report(flags, target, command, selection, done)?;
+    Ok(
+        if outcome.conflicts + outcome.marked + outcome.unreadable > 0 {
+            Answer::No
+        } else {
+            Answer::Yes
+        },
+    )
+}
+
+pub fn change_and_report(
+    flags: &Global,
+    target: &Target,
+    command: impl Handle<Reply = ChangeReply>,
+    selection: &Selection,
+    done: Done,
+) -> Result<Outcome> {
     let Selection {
         dry_run,
         keeps_times,
@@ -245,6 +268,8 @@ pub fn change_tree(
     }
     if flags.json {
         let mut object = json!({ "conflicts": conflicts, "unreadable": unreadable, "dry_run": dry_run, "undo": undo });
+        object["marked"] = json!(outcome.marked);
+        object["skipped"] = json!(outcome.skipped);
         object["action"] = json!(outcome.action.map(|id| id.to_string()));
         for (number, what) in counts.into_iter().zip(COUNTED) {
             object[what] = Value::from(number);
@@ -253,11 +278,11 @@ pub fn change_tree(
     } else if conflicts > 0 {
         let advice = match done {
             Done::Undone => {
-                "Add --prefer ours to keep the later changes there, or --prefer theirs to take \
-                 them back too."
+                "Add --prefer ours to keep the later changes there, --prefer theirs to take them \
+                 back too, or --markers to settle lines by hand."
             }
             Done::Restored | Done::Merged | Done::Imported => {
-                "Make the two sides agree, or add --prefer ours or --prefer theirs."
+                "Make the two sides agree, or merge with --prefer ours, --prefer theirs or, for lines, --markers."
             }
         };
         say(format!(
@@ -273,15 +298,17 @@ pub fn change_tree(
         warn(&format!("That would be {changes}."));
     } else {
         say(format!("{done:?}: {changes}."));
+        if outcome.marked > 0 {
+            say(format!(
+                "Settle what is between the markers in {}.",
+                count(outcome.marked, "file")
+            ));
+        }
         if let Some(command) = &undo {
             say(format!("To undo it:\n  {command}"));
         }
     }
-    Ok(if conflicts + unreadable > 0 {
-        Answer::No
-    } else {
-        Answer::Yes
-    })
+    Ok(outcome)
 }
 
 fn undoing(

@@ -1,6 +1,5 @@
 //! `annal status`.
 
-use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -36,12 +35,14 @@ fn is_outside_any_volume() -> bool {
 }
 
 fn list_mounts(flags: &Global) -> Result<()> {
-    let points = BTreeSet::from_iter(mounts::points());
-    let is_own = |point: &PathBuf| {
-        mounts::containing(point)
-            .is_some_and(|mount| mount.point == *point && mount.uid == this_user().uid)
+    let is_own = |mount: &mounts::MountInfo| {
+        mount.uid == this_user().uid && mount.source != mounts::JOBS_SOURCE
     };
-    let own: Vec<PathBuf> = points.into_iter().filter(is_own).collect();
+    let own: Vec<PathBuf> = mounts::all()
+        .into_iter()
+        .filter(is_own)
+        .map(|mount| mount.point)
+        .collect();
     if own.is_empty() {
         warn("You have nothing mounted. `annal adopt` and `annal mount --create` make a volume.");
     }

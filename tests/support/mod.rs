@@ -6,6 +6,7 @@ pub mod relay;
 pub mod servers;
 pub mod team;
 pub mod tree;
+pub mod user;
 
 use std::cell::RefCell;
 use std::ffi::OsStr;

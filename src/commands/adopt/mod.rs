@@ -180,7 +180,7 @@ impl Adoption<'_> {
     }
 
     fn mount_at(&self, passphrase: &Passphrase, point: &Path) -> Result<()> {
-        super::mount::start_daemon(&self.plan, passphrase, point)
+        super::mount::start_daemon(self.flags, &self.plan, passphrase, point)
     }
 
     fn unmount_beside(&self) -> Result<()> {

@@ -44,8 +44,8 @@ pub enum Permission<'a> {
     MemberAtRoot,
     /// The user of the served volume with this name.
     MemberNamed(&'a str),
-    /// Whoever's unsent changes are on this branch.
-    OwnerOfUnsent(&'a str),
+    /// Whoever's job made this branch, or whoever's unsent changes it has.
+    OwnerOfBranch(&'a str),
     AdminOnly,
 }
 

@@ -10,9 +10,13 @@ use zeroize::Zeroizing;
 
 use crate::{Failure, Result, state};
 
-fn file(name: &str) -> Result<PathBuf> {
+/// It has this user's key, and those of servers.
+pub fn folder() -> Result<PathBuf> {
     state::directory("ANNAL_CONFIG_DIR", "XDG_CONFIG_HOME", ".config")
-        .map(|folder| folder.join(name))
+}
+
+fn file(name: &str) -> Result<PathBuf> {
+    folder().map(|folder| folder.join(name))
 }
 
 /// Others see all of it or none. Unless it `replaces`, a file that is there stays.

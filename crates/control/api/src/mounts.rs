@@ -10,6 +10,9 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 
+/// The source of a mount that has the branches of jobs. It names no socket.
+pub const JOBS_SOURCE: &str = "job";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MountInfo {
     pub point: PathBuf,
@@ -60,6 +63,17 @@ pub fn is_automount_point(point: &Path) -> bool {
 pub fn points() -> Vec<PathBuf> {
     let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
     lines(&table).map(|(point, _)| point).collect()
+}
+
+/// Every annal mount that can be seen.
+pub fn all() -> Vec<MountInfo> {
+    let table = std::fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let own = lines(&table).filter(|(_, fields)| fields.contains(&annal_fuse::TYPE.as_bytes()));
+    let points = std::collections::BTreeSet::from_iter(own.map(|(point, _)| point));
+    points
+        .iter()
+        .filter_map(|point| find(&table, point).filter(|mount| mount.point == *point))
+        .collect()
 }
 
 /// The annal mount that an absolute path is in.

@@ -25,6 +25,11 @@ pub enum Request {
         through: Viewpoint,
         command: AnyCommand,
     },
+    /// Serves a branch to a job, until it is stopped or the caller ends.
+    StartJob(JobView),
+    /// It takes the folder that the start gave.
+    StopJob(MountPoint),
+    Secrets,
     /// The history browser, for as long as the command listens.
     Browse {
         through: Viewpoint,
@@ -38,6 +43,24 @@ pub struct WebOrder {
     /// What to call the volume.
     pub name: String,
     pub token: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct JobView {
+    pub branch: String,
+    /// Where the job sees it.
+    pub place: MountPoint,
+    pub has_history: bool,
+    /// The most bytes that it may write.
+    pub space: Option<u64>,
+}
+
+/// What a job must be kept from.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Secrets {
+    /// The files and folders that have a volume, or open it.
+    pub paths: Vec<MountPoint>,
+    pub is_in_a_bucket: bool,
 }
 
 /// Where and how to speak HTTP.
@@ -70,6 +93,8 @@ pub struct MountView {
     pub marker: Option<Vec<u8>>,
     /// Options of `mount` that are for the kernel.
     pub mount_options: Vec<String>,
+    /// Jobs must not read it.
+    pub passphrase_file: Option<MountPoint>,
 }
 
 /// From where a volume is seen.
@@ -97,6 +122,9 @@ pub enum DaemonReply {
     Link(String, annal_client::Report),
     /// The URL of the history browser.
     Browsing(String),
+    /// The folder that has the root of a job's branch.
+    Job(MountPoint),
+    Secrets(Secrets),
     /// It is still at work. This also finds out whether anyone is listening.
     Pause,
 }

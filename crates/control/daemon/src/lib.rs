@@ -10,6 +10,7 @@ mod context;
 pub mod gateways;
 mod handlers;
 mod health;
+mod jobs;
 mod permission;
 pub mod process;
 mod replies;
@@ -18,5 +19,6 @@ mod visitors;
 
 pub use answering::{Handle, answer};
 pub use context::Context;
+pub use jobs::clear_dead_mounts;
 pub use replies::Replies;
 pub use session::{OpenOptions, Plan, Session};

@@ -30,7 +30,7 @@ fn is_for_users_of_a_mount(permission: Permission) -> bool {
         Permission::Member
         | Permission::MemberAtRoot
         | Permission::MemberNamed(_)
-        | Permission::OwnerOfUnsent(_)
+        | Permission::OwnerOfBranch(_)
         | Permission::AdminOnly => false,
     }
 }
@@ -69,7 +69,7 @@ fn require_of_visitor(visitor: &Visitor, permission: Permission) -> Result<()> {
             "ask an admin for the right x there",
         ))
     };
-    let owner_of = |branch| visitor.files.volume().team().unsent_owner(branch);
+    let owner_of = |branch| visitor.files.volume().owner_of_branch(branch);
     match permission {
         Permission::Anyone => Ok(()),
         Permission::AnyoneWithPast if guest.sees_past => Ok(()),
@@ -83,8 +83,8 @@ fn require_of_visitor(visitor: &Visitor, permission: Permission) -> Result<()> {
         Permission::MemberNamed(name) if name.to_lowercase() == principal.name.to_lowercase() => {
             require_user()
         }
-        Permission::OwnerOfUnsent(branch) if owner_of(branch) == Some(principal.author) => Ok(()),
-        Permission::MemberNamed(_) | Permission::OwnerOfUnsent(_) | Permission::AdminOnly => {
+        Permission::OwnerOfBranch(branch) if owner_of(branch) == Some(principal.author) => Ok(()),
+        Permission::MemberNamed(_) | Permission::OwnerOfBranch(_) | Permission::AdminOnly => {
             only_an_admin()
         }
     }

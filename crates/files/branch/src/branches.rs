@@ -232,6 +232,12 @@ impl Branch {
         Ok(self.lock())
     }
 
+    /// Gives every open file's changes a version, unless a large transaction has done that.
+    pub fn settle(&self) -> Result<()> {
+        self.lock_unless_gated()
+            .map_or(Ok(()), |mut writer| writer.settle_everything())
+    }
+
     pub fn lock_unless_gated(&self) -> Option<Writer<'_>> {
         if self.is_gated() {
             return None;

@@ -33,6 +33,8 @@ pub enum Note {
     Conflict {
         path: Vec<u8>,
         reason: String,
+        /// The first of the lines that conflict, if it is about lines.
+        lines: Vec<u8>,
     },
     /// Left alone on purpose.
     Skipped {

@@ -64,9 +64,12 @@ pub(crate) fn counters(row: &[u8]) -> annal_log::Result<(Counters, u64)> {
     Ok((counters, old.inodes))
 }
 
-/// For the last field of a moment or an event. Those of format 1 end before it, and stay as they are.
-pub(crate) fn action_if_any<'a, D: Deserializer<'a>>(from: D) -> Result<ActionId, D::Error> {
-    Ok(ActionId::deserialize(from).unwrap_or(ActionId::NONE))
+/// For the last field of a moment, an event or a branch. Those of format 1 end before it, and stay as
+/// they are.
+pub(crate) fn last_field<'a, D: Deserializer<'a>, T: Deserialize<'a> + Default>(
+    from: D,
+) -> Result<T, D::Error> {
+    Ok(T::deserialize(from).unwrap_or_default())
 }
 
 /// Every share saw all of the past or none, and no branch had an owner.

@@ -41,9 +41,9 @@ mod watchers;
 pub use actions::{Action, ActionId, Attribution, OpenAction};
 pub use catalog::{
     Advance, Alarm, Authority, Base, BranchInfo, BranchRecord, BranchState, Catalog, CatalogEdit,
-    Decoy, Discarded, Doubt, Group, HistoryOff, Hold, Kept, Pin, Point, Policy, Protection,
-    Retention, Roster, Share, Snapshot, SnapshotInfo, TrashId, Trashed, User, compile_glob,
-    normal_name, periods_ended,
+    Decoy, Discarded, Doubt, Group, HistoryOff, Hold, JobRecord, Kept, Pin, Point, Policy,
+    Protection, Retention, Roster, Share, Snapshot, SnapshotInfo, Ticket, TrashId, Trashed, User,
+    compile_glob, normal_name, periods_ended,
 };
 pub use content::{Seen, Side};
 pub use database::Database;

@@ -207,7 +207,7 @@ pub struct Moment {
     pub branch: BranchId,
     pub user: u32,
     pub changes: Vec<Change>,
-    #[serde(deserialize_with = "crate::format1::action_if_any")]
+    #[serde(deserialize_with = "crate::format1::last_field")]
     pub action: ActionId,
 }
 
@@ -272,7 +272,7 @@ pub enum Event {
 #[derive(Serialize, Deserialize)]
 struct StoredEvent(
     #[serde(with = "Event")] Event,
-    #[serde(deserialize_with = "crate::format1::action_if_any")] ActionId,
+    #[serde(deserialize_with = "crate::format1::last_field")] ActionId,
 );
 
 impl Serialize for Event {

@@ -53,7 +53,11 @@ impl Watchers {
     }
 
     pub fn is_mounted(&self, branch: BranchId) -> bool {
-        self.on(branch).any(|entry| entry.is_mounted)
+        self.mounts_of(branch) > 0
+    }
+
+    pub fn mounts_of(&self, branch: BranchId) -> usize {
+        self.on(branch).filter(|entry| entry.is_mounted).count()
     }
 }
 

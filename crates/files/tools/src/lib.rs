@@ -8,6 +8,7 @@
 mod export;
 mod graft;
 mod import;
+mod jobs;
 mod merge;
 mod naming;
 mod order;
@@ -22,7 +23,8 @@ use annal_rows::{Database, Result};
 use annal_team::Team;
 
 pub use export::{Exported, FileData};
-pub use merge::{Prefer, Undone};
+pub use jobs::{JobOrder, JobStart};
+pub use merge::{Finding, Prefer, ReviewOrder, Undone};
 pub use naming::checked_name;
 pub use order::{Excludes, Outcome, Selection};
 pub use switching::switch_history;

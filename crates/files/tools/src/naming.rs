@@ -7,8 +7,8 @@ use annal_engine::Need;
 use annal_fs::{Caller, Errno, Kind};
 use annal_history::{Step, local_time, parse_steps};
 use annal_rows::{
-    BranchState, Change, Database, Entry, Error, Inode, MAIN, NOW, ROOT, Result, Seq, Side, View,
-    declined, normal_name,
+    BranchState, Change, Database, Entry, Error, Inode, JobRecord, MAIN, NOW, ROOT, Result, Seq,
+    Side, View, declined, normal_name,
 };
 
 use crate::Tools;
@@ -30,7 +30,8 @@ impl Tools<'_> {
         from: Option<&str>,
         lasts: Option<Duration>,
     ) -> Result<()> {
-        self.add_branch(caller, name, from, lasts, &self.db().erasing.read())
+        self.add_branch(caller, name, from, (lasts, None), &self.db().erasing.read())?;
+        self.db().sync()
     }
 
     /// For a client's changes that came too late. Gives `EAGAIN` while a path is being forgotten,
@@ -47,7 +48,7 @@ impl Tools<'_> {
                 &Caller::new(author, author, Vec::new()),
                 name,
                 from.as_deref(),
-                None,
+                (None, None),
                 &no_forgetting,
             )
         };
@@ -61,15 +62,17 @@ impl Tools<'_> {
         match add(from.filter(is_kept).map(|moment| format!("={moment}"))) {
             Err(Error::Declined { .. }) => add(None),
             added => added,
-        }
+        }?;
+        self.db().sync()
     }
 
-    fn add_branch(
+    /// It is durable with the next flush.
+    pub(crate) fn add_branch(
         &self,
         caller: &Caller,
         name: &str,
         from: Option<&str>,
-        lasts: Option<Duration>,
+        (lasts, job): (Option<Duration>, Option<JobRecord>),
         _no_forgetting: &annal_env::sync::RwLockReadGuard<()>,
     ) -> Result<()> {
         let db = self.db();
@@ -86,7 +89,7 @@ impl Tools<'_> {
             ));
         }
         let branches = self.branches()?;
-        branches.settle_all()?;
+        branches.get(from.branch()).settle()?;
         let (from, _held) = db.freeze(&from)?;
         let now = db.env().wall();
         let times = (
@@ -104,9 +107,10 @@ impl Tools<'_> {
         };
 
         let id = db.edit_catalog(|catalog| {
-            catalog
-                .require_free(&name)
-                .and_then(|()| catalog.add_branch(&from, state, times))
+            catalog.require_free(&name)?;
+            let id = catalog.add_branch(&from, state, times)?;
+            catalog.change_branch(id, |branch| branch.job = job);
+            Ok(id)
         })?;
         if from.may_have_gaps() {
             let closed = branches
@@ -124,7 +128,7 @@ impl Tools<'_> {
                 Ok(named)
             })??;
         }
-        db.sync()
+        Ok(())
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Selection {
     pub is_confirmed: bool,
     /// Otherwise a file whose content is replaced is dated now.
     pub keeps_times: bool,
+    /// Whether a merge or an undo writes both sides of lines that conflict, between markers.
+    pub writes_markers: bool,
 }
 
 /// Runs `work` with notes that wait until it has ended.
@@ -44,6 +46,10 @@ pub struct Outcome {
     pub renamed: u64,
     /// If there are any, nothing has changed.
     pub conflicts: u64,
+    /// The files that have been given markers.
+    pub marked: u64,
+    /// The things that a merge or an undo has named, and not taken.
+    pub skipped: u64,
     pub unreadable: u64,
     /// What was changed, from the volume's root.
     pub path: Vec<u8>,
@@ -62,7 +68,7 @@ impl Outcome {
         }
     }
 
-    pub(crate) fn count(&mut self, difference: &Difference) {
+    pub fn count(&mut self, difference: &Difference) {
         *match difference {
             Difference::Added(_) => &mut self.added,
             Difference::Modified(_) => &mut self.modified,

@@ -32,13 +32,16 @@ pub use annal_reclaim::{
 };
 pub use annal_rows::{
     ActionId, Alarm, Attribution, Authority, BranchId, BranchInfo, Error, Ino, Policy, Result,
-    SessionRecord, SnapshotInfo, TrashId, parse_size, parse_span,
+    SessionRecord, SnapshotInfo, Ticket, TrashId, parse_size, parse_span,
 };
 pub use annal_team::{
     AuditEntry, AuditResult, AuditSubject, Explanation, GroupInfo, Principal, RuleInfo, ShareInfo,
     ShareOrder, Team, TeamChange, UserInfo,
 };
-pub use annal_tools::{Excludes, Exported, FileData, Outcome, Prefer, Selection, Undone};
+pub use annal_tools::{
+    Excludes, Exported, FileData, Finding, JobOrder, JobStart, Outcome, Prefer, ReviewOrder,
+    Selection, Undone,
+};
 pub use files::{Files, Forgetting};
 pub use outlook::{DecoyInfo, Outlook};
 pub use roles::{Followed, Follower, Writer};
@@ -182,6 +185,13 @@ impl Volume {
     /// Oldest first.
     pub fn branches(&self) -> Result<Vec<BranchInfo>> {
         self.db.branches()
+    }
+
+    /// Who may merge and delete a branch without being an admin: whoever's job made it, or whoever's
+    /// unsent changes it has.
+    pub fn owner_of_branch(&self, name: &str) -> Option<u32> {
+        let of_job = self.db.job_of(name).and_then(|job| job.owner);
+        of_job.or_else(|| self.team.unsent_owner(name))
     }
 
     /// Reads and verifies everything. `progress` gets the bytes read and the bytes in all, and

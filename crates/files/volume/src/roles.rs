@@ -96,6 +96,18 @@ impl Writer {
         self.db.delete_branch(name, authority)
     }
 
+    pub fn leave_job(&self, branch: &str, has_succeeded: bool) -> Result<()> {
+        self.db.leave_job(branch, has_succeeded)
+    }
+
+    pub fn discard_job(
+        &self,
+        branch: &str,
+        ticket: Option<annal_rows::Ticket>,
+    ) -> Result<Option<TrashId>> {
+        self.db.discard_job(branch, ticket)
+    }
+
     /// Applies retention and frees space now.
     pub fn collect(&self, progress: Progress) -> Result<Collected> {
         self.look_for_damage()?;

@@ -21,7 +21,7 @@ pub fn run(options: &Options) -> Result<()> {
         instance.sh(&format!(
             "$ANNAL import files.tar mnt; rm files.tar; mkdir mnt/busy mnt/quiet
             for half in a b; do
-                setsid -w bash -mc 'for n in $(seq {}); do (echo $n >mnt/busy/$0$((n % 500))); done' $half &
+                setsid -w bash -c 'set -m; for n in $(seq {}); do (echo $n >mnt/busy/$0$((n % 500))); done' $half &
             done; wait",
             actions / 2
         ))?;

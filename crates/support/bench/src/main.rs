@@ -12,6 +12,7 @@ mod costs;
 mod fairness;
 mod gateways;
 mod history;
+mod jobs;
 mod network;
 mod programs;
 mod relay;
@@ -91,6 +92,8 @@ enum Suite {
     History,
     /// Listing and undoing actions among a million files and 100,000 actions
     Actions,
+    /// Jobs, beside bubblewrap, fuse-overlayfs and `git worktree`
+    Jobs,
     /// What a further mounted branch costs, and saves on one while another is restored
     Branches,
     /// Importing the tree, beside restic and borg
@@ -131,6 +134,7 @@ fn main() -> Result<()> {
         Suite::S3 => stores::s3(&options),
         Suite::History => history::run(&options),
         Suite::Actions => actions::run(&options),
+        Suite::Jobs => jobs::run(&options),
         Suite::Branches => branches::run(&options),
         Suite::Backup => backup::run(&options),
         Suite::Database => history::database(&options),

@@ -65,7 +65,7 @@ impl Command for Merge {
     }
 
     fn permission(&self) -> Permission<'_> {
-        Permission::OwnerOfUnsent(&self.branch)
+        Permission::OwnerOfBranch(&self.branch)
     }
 
     fn paths(&mut self) -> Vec<&mut Vec<u8>> {

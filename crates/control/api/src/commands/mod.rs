@@ -3,6 +3,7 @@
 
 mod access;
 mod changing;
+mod jobs;
 mod live;
 mod looking;
 mod names;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 pub use access::*;
 pub use changing::*;
+pub use jobs::*;
 pub use live::*;
 pub use looking::*;
 pub use names::*;
@@ -30,6 +32,7 @@ pub use team::*;
 macro_rules! with_commands {
     ($then:ident) => {
         $then! {
+            BeginJob,
             Blame,
             ChangeStores,
             ChangeTeam,
@@ -42,6 +45,7 @@ macro_rules! with_commands {
             DeleteSnapshot,
             Diff,
             EmptyTrash,
+            EndJob,
             EstimateForgetting,
             ExplainRights,
             Export,
@@ -65,6 +69,7 @@ macro_rules! with_commands {
             Merge,
             Restore,
             RestoreFromTrash,
+            Review,
             RevokeShare,
             SetDecoy,
             SetHistory,

@@ -97,7 +97,10 @@ impl Command for DeleteSnapshot {
 
 /// Oldest first.
 #[derive(Serialize, Deserialize)]
-pub struct ListBranches;
+pub struct ListBranches {
+    /// It takes a look at each.
+    pub counts_changes: bool,
+}
 
 impl Command for ListBranches {
     type Reply = BranchInfo;
@@ -169,7 +172,7 @@ impl Command for DeleteBranch {
     }
 
     fn permission(&self) -> Permission<'_> {
-        Permission::OwnerOfUnsent(&self.name)
+        Permission::OwnerOfBranch(&self.name)
     }
 
     fn paths(&mut self) -> Vec<&mut Vec<u8>> {

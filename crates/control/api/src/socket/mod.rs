@@ -31,6 +31,8 @@ const MAX_REQUEST_BYTES: u64 = 1 << 20;
 
 /// For each user, so that one cannot shut the others out.
 const MAX_CONNECTIONS: usize = 32;
+/// For the daemon's own user, who may start that many jobs at once.
+const MAX_OWN_CONNECTIONS: usize = 512;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 fn peer(stream: &UnixStream) -> io::Result<Caller> {
@@ -41,11 +43,12 @@ fn peer(stream: &UnixStream) -> io::Result<Caller> {
 }
 
 /// A daemon that answered when this was made.
+#[derive(Clone)]
 pub struct Client {
     socket: String,
     uid: u32,
     /// Unless it is in a pid namespace that cannot be seen from here.
-    process: Option<OwnedFd>,
+    process: Option<Arc<OwnedFd>>,
 }
 
 impl PartialEq for Client {
@@ -59,7 +62,7 @@ impl Client {
     pub fn find(socket: &str, uid: u32) -> Option<Self> {
         let stream = address::connect(socket).ok()?;
         let pid = Pid::from_raw(peer(&stream).ok()?.pid as i32);
-        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+        let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok().map(Arc::new));
         let client = Self {
             socket: socket.to_owned(),
             uid,
@@ -81,6 +84,11 @@ impl Client {
             };
             let _ = rustix::event::poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&timeout));
         }
+    }
+
+    /// It becomes readable when the daemon ends.
+    pub fn process(&self) -> Option<std::os::fd::BorrowedFd<'_>> {
+        self.process.as_ref().map(AsFd::as_fd)
     }
 
     /// For any request but a command.
@@ -184,16 +192,19 @@ fn accept(listener: UnixListener, handler: Arc<dyn Handler>) -> io::Result<()> {
             for stream in listener.incoming().flatten() {
                 let Ok(caller) = peer(&stream) else { continue };
                 connections.retain(|(_, thread)| !thread.is_finished());
+                let most = if caller.uid == this_user().uid {
+                    MAX_OWN_CONNECTIONS
+                } else {
+                    MAX_CONNECTIONS
+                };
                 if connections
                     .iter()
                     .filter(|(uid, _)| *uid == caller.uid)
                     .count()
-                    >= MAX_CONNECTIONS
+                    >= most
                 {
                     let refusal = Failure::new(
-                        format!(
-                            "{MAX_CONNECTIONS} of your commands are already running on this volume"
-                        ),
+                        format!("{most} of your commands are already running on this volume"),
                         "wait for one to finish",
                     );
                     Outbox::answer(&stream, |_| Err(refusal));
@@ -230,7 +241,14 @@ fn serve(stream: Arc<UnixStream>, caller: &Caller, handler: &dyn Handler) {
             "if annal was upgraded, unmount and mount again",
         )
     };
+    // A job has its user's number, and must not have their rights.
+    let is_trusted = caller.is_root() || caller.uid == this_user().uid;
+    let is_a_job = is_trusted && annal_sandbox::may_be_inside(caller.pid);
     Outbox::answer(&*stream, |outbox| match request.map_err(unknown)? {
+        _ if is_a_job => Err(Failure::new(
+            "a job may not use annal's commands",
+            "run this outside the job",
+        )),
         request @ Request::Ask { .. } => {
             while_connected(stream.clone(), || handler.handle(caller, request, outbox))
         }

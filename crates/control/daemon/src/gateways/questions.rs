@@ -382,7 +382,9 @@ fn kept(entrance: &Entrance) -> Result<Value> {
         .ok_or(annal_fs::Errno::IO)?;
     let describe = |name, time, from| json!({ "name": name, "time": millis(time), "from": from });
     let branches = entrance
-        .ask_all(ListBranches)?
+        .ask_all(ListBranches {
+            counts_changes: false,
+        })?
         .into_iter()
         .map(|own| describe(own.name, own.time, own.from));
     let snapshots = entrance

@@ -5,6 +5,7 @@ mod changing;
 mod export;
 mod grep;
 mod import;
+mod jobs;
 mod keys;
 mod live;
 mod log;

@@ -32,7 +32,18 @@ impl Handle for DeleteSnapshot {
 
 impl Handle for ListBranches {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
-        replies.send_all(context.volume.branches()?);
+        let files = context.files()?;
+        let caller = &context.caller;
+        for mut branch in context.volume.branches()? {
+            let is_own = caller.is_root()
+                || context.volume.owner_of_branch(&branch.name) == Some(context.author());
+            if self.counts_changes && is_own {
+                branch.unmerged = files.tools().count_unmerged(caller, &branch.name);
+            }
+            if !replies.send(branch) {
+                break;
+            }
+        }
         Ok(())
     }
 }

@@ -7,8 +7,8 @@ use annal_api::commands::{KeyOrder, ManageKeys};
 use annal_api::socket::Handler;
 use annal_api::state::VolumeState;
 use annal_api::{
-    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, MountOrder, Outbox, Request, Result,
-    Viewpoint, WebOrder, mounts, socket, stores,
+    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, JobView, MountOrder, MountPoint, Outbox,
+    Request, Result, Secrets, Viewpoint, WebOrder, mounts, socket, stores,
 };
 use annal_fs::Caller;
 use annal_fuse::Connection;
@@ -19,6 +19,7 @@ use super::{LET_GO_WITHIN, Mounted, mount_failure};
 use crate::answering::dispatch;
 use crate::context::not_an_admin;
 use crate::gateways::{Entrance, Tell};
+use crate::jobs::{Jobs, Opened};
 use crate::{Context, Plan, Session, gateways, health};
 
 pub struct Daemon {
@@ -27,6 +28,7 @@ pub struct Daemon {
     state_root: PathBuf,
     own_state: VolumeState,
     socket: String,
+    jobs: Arc<Jobs>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -55,6 +57,7 @@ impl Daemon {
             itself: itself.clone(),
             state_root: plan.state_root.clone(),
             own_state,
+            jobs: Jobs::new(&plan.state_root, session.volume.memory_bytes(), false),
             session,
             socket,
             state: Mutex::default(),
@@ -141,6 +144,12 @@ impl Daemon {
                 hint,
             ));
         }
+        if order.view.at.is_none() && !files.names().is_only_mount() {
+            return Err(Failure::new(
+                "a job is running on this branch",
+                "wait for it, or read the branch as PATH@@BRANCH",
+            ));
+        }
         let kernel = annal_fuse::mount(files.clone(), &order.point, options, move || {
             daemon.remove(&ended)
         })
@@ -188,6 +197,7 @@ impl Daemon {
         for mount in self.mounts() {
             mount.kernel.write_back();
         }
+        self.jobs.write_back();
     }
 
     fn sync(&self) -> Result<()> {
@@ -203,6 +213,9 @@ impl Daemon {
     fn unmount(&self, point: &Path) -> Result<()> {
         let Mount { files, kernel, .. } =
             self.mount_at(point).ok_or_else(super::not_the_original)?;
+        if self.mounts().len() == 1 {
+            self.jobs.require_none()?;
+        }
         // While the stores fail, the mount stays, since it is the only way to the changes that they
         // lack.
         self.sync()?;
@@ -230,6 +243,7 @@ impl Daemon {
         let stored = if self.is_in_use() {
             volume.sync()
         } else {
+            self.jobs.stop_all();
             volume.close()
         };
         let hint = if volume.log().is_writable() {
@@ -244,6 +258,61 @@ impl Daemon {
         let points = self.mounts().into_iter().map(|mount| mount.order.point);
         outbox.reply(DaemonReply::Daemon(DaemonInfo::of_this_process(points)));
         Ok(())
+    }
+
+    fn start_job(&self, runner: &Caller, view: JobView) -> Result<MountPoint> {
+        let volume = &self.session.volume;
+        let mounts = self.mounts();
+        let marker = mounts
+            .iter()
+            .find_map(|mount| mount.order.view.marker.clone());
+        let options = FilesOptions {
+            marker: marker.filter(|_| view.has_history),
+            branch: Some(view.branch),
+            mount_point: Some(view.place.0),
+            ..FilesOptions::default()
+        };
+        let files = Arc::new(Files::new(volume.clone(), options)?);
+        if !files.names().is_only_mount() {
+            return Err(Failure::new(
+                "the branch is mounted, or another job is running on it",
+                "choose another name",
+            ));
+        }
+        let opened = Opened {
+            files: files.clone(),
+            close: Box::new(move || {
+                files.detach();
+                Ok(())
+            }),
+        };
+        self.jobs.start(runner, opened, view.space).map(MountPoint)
+    }
+
+    fn secrets(&self) -> Secrets {
+        let locations: Vec<String> = self
+            .session
+            .volume
+            .log()
+            .stores()
+            .into_iter()
+            .map(|store| store.location)
+            .collect();
+        let (buckets, folders): (Vec<_>, Vec<_>) = locations
+            .iter()
+            .partition(|location| stores::is_remote(location.as_ref()));
+        let places = folders
+            .into_iter()
+            .map(PathBuf::from)
+            .chain([self.state_root.clone()]);
+        let passphrases = self
+            .mounts()
+            .into_iter()
+            .filter_map(|mount| mount.order.view.passphrase_file);
+        Secrets {
+            paths: places.map(MountPoint).chain(passphrases).collect(),
+            is_in_a_bucket: !buckets.is_empty(),
+        }
     }
 
     /// It shows what a mount shows, and ends with that.
@@ -362,6 +431,7 @@ impl Mounted for Daemon {
         self.changed.wait_while(&mut self.state.lock(), |state| {
             !state.mounts.is_empty() || !state.unmounting.is_empty()
         });
+        self.jobs.stop_all();
         super::close(&self.session.volume);
         if self.own_state.writer().as_ref() == Some(&self.socket) {
             self.own_state.clear_writer();
@@ -378,6 +448,9 @@ impl Handler for Daemon {
             Request::Mount(_)
             | Request::Unmount { .. }
             | Request::Browse { .. }
+            | Request::StartJob(_)
+            | Request::StopJob(_)
+            | Request::Secrets
             | Request::Hold
             | Request::Unmounted
                 if !is_admin =>
@@ -394,6 +467,15 @@ impl Handler for Daemon {
                 Ok(())
             }
             Request::Unmounted => self.store_the_rest(outbox),
+            Request::StartJob(view) => {
+                outbox.reply(DaemonReply::Job(self.start_job(caller, view)?));
+                Ok(())
+            }
+            Request::Secrets => {
+                outbox.reply(DaemonReply::Secrets(self.secrets()));
+                Ok(())
+            }
+            Request::StopJob(folder) => self.jobs.stop(&folder.0),
             Request::Browse { through, order } => {
                 self.browse(&through, &order, &mut |reply| outbox.reply(reply))
             }

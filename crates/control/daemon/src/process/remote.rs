@@ -8,8 +8,8 @@ use annal_api::commands::StatusReply;
 use annal_api::socket::Handler;
 use annal_api::state::VolumeState;
 use annal_api::{
-    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, MountOrder, Notice, Outbox, Request,
-    Result, identity, mounts, socket, this_user,
+    AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, JobView, MountOrder, MountPoint, Notice,
+    Outbox, Request, Result, Secrets, identity, mounts, socket, this_user,
 };
 use annal_client::{Address, DiskCache, Options, Remote};
 use annal_env::Env;
@@ -20,6 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{LET_GO_WITHIN, Mounted, mount_failure};
 use crate::context::not_an_admin;
+use crate::jobs::{Jobs, Opened};
+
+/// Each job has a session of its own, whose caches get this part of the mount's memory on top.
+const JOB_MEMORY_SHARE: usize = 8;
 
 /// Which served volume to mount, and how.
 #[derive(Serialize, Deserialize)]
@@ -39,6 +43,8 @@ pub struct Daemon {
     state_root: PathBuf,
     remote: Arc<Remote>,
     disk: Option<Arc<DiskCache>>,
+    timeout: Duration,
+    jobs: Arc<Jobs>,
     /// Set once it is mounted.
     kernel: OnceLock<Connection>,
     state: Mutex<State>,
@@ -87,6 +93,8 @@ impl Daemon {
             address,
             order,
             socket: socket::new_socket_name(),
+            jobs: Jobs::new(&plan.state_root, remote.memory_bytes(), true),
+            timeout: plan.timeout,
             state_root: plan.state_root,
             remote,
             disk,
@@ -186,7 +194,40 @@ impl Daemon {
         })
     }
 
+    fn start_job(&self, runner: &Caller, view: JobView) -> Result<MountPoint> {
+        let mut address = self.address.clone();
+        let marker = self.order.view.marker.clone().filter(|_| view.has_history);
+        address.view.branch = Some(view.branch);
+        address.view.marker = marker.clone().map(Into::into);
+        let user = this_user();
+        let remote = Remote::new(Options {
+            env: Env::system(),
+            memory_bytes: self.remote.memory_bytes() / JOB_MEMORY_SHARE,
+            disk: self.disk.clone(),
+            timeout: self.timeout,
+            marker,
+            shown_owner: (!address.view.numeric_owners).then_some((user.uid, user.gid)),
+            is_resident: false,
+        });
+        remote.dial(address)?;
+        let opened = Opened {
+            files: remote.clone(),
+            close: Box::new(move || {
+                let sent = remote.sync();
+                remote.leave();
+                sent.map_err(|errno| {
+                    Failure::new(
+                        format!("the server did not get all of the job's changes: {errno}"),
+                        "`annal review` shows what its branch has",
+                    )
+                })
+            }),
+        };
+        self.jobs.start(runner, opened, view.space).map(MountPoint)
+    }
+
     fn unmount(&self) -> Result<()> {
+        self.jobs.require_none()?;
         self.sync()?;
         self.state
             .lock()
@@ -239,6 +280,7 @@ impl Mounted for Daemon {
         self.changed.wait_while(&mut self.state.lock(), |state| {
             !state.has_ended || !state.unmounting.is_empty()
         });
+        self.jobs.stop_all();
         while let Err(failure) = self.send_all() {
             tracing::error!("cannot store the last changes: {}", failure.cause());
             std::thread::sleep(super::RETRY_CLOSE_EVERY);
@@ -301,6 +343,19 @@ impl Handler for Daemon {
                 }
                 self.refer_to_server(outbox)
             }
+            Request::StartJob(view) => {
+                outbox.reply(DaemonReply::Job(self.start_job(caller, view)?));
+                Ok(())
+            }
+            Request::Secrets => {
+                let paths = vec![MountPoint(self.state_root.clone())];
+                outbox.reply(DaemonReply::Secrets(Secrets {
+                    paths,
+                    is_in_a_bucket: false,
+                }));
+                Ok(())
+            }
+            Request::StopJob(folder) => self.jobs.stop(&folder.0),
             Request::Browse { .. } | Request::Mount(_) => self.refer_to_server(outbox),
         }
     }

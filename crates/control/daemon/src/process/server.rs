@@ -111,18 +111,22 @@ impl Handler for Offered {
         match request {
             Request::Hello => Ok(()),
             _ if !super::is_admin(caller) => Err(not_an_admin()),
-            Request::Mount(_) | Request::Unmount { .. } | Request::Hold | Request::Unmounted => {
-                Err(Failure::new(
-                    format!(
-                        "the volume is being served, by process {}",
-                        std::process::id()
-                    ),
-                    self.name.as_ref().map_or(
-                        "end `annal web` first, and run it on the mount".into(),
-                        |name| format!("mount it as annal://HOST:PORT/{name}"),
-                    ),
-                ))
-            }
+            Request::Mount(_)
+            | Request::StartJob(_)
+            | Request::StopJob(_)
+            | Request::Secrets
+            | Request::Unmount { .. }
+            | Request::Hold
+            | Request::Unmounted => Err(Failure::new(
+                format!(
+                    "the volume is being served, by process {}",
+                    std::process::id()
+                ),
+                self.name.as_ref().map_or(
+                    "end `annal web` first, and run it on the mount".into(),
+                    |name| format!("mount it as annal://HOST:PORT/{name}"),
+                ),
+            )),
             Request::Browse { through, order } => {
                 self.browse(&through, &order, &|| true, &mut |reply| outbox.reply(reply))
             }

@@ -151,6 +151,11 @@ impl Namespace {
         self.db.watchers.lock().remove(&watcher);
     }
 
+    /// Whether no other mount, client or job has its branch. Each has its own caches in a kernel.
+    pub fn is_only_mount(&self) -> bool {
+        self.db.watchers.lock().mounts_of(self.base.branch()) <= 1
+    }
+
     pub fn marker(&self) -> Option<&[u8]> {
         self.options.marker.as_deref()
     }

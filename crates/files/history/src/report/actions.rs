@@ -234,12 +234,17 @@ impl Lister<'_> {
     fn touched(&self, id: ActionId, action: &Action) -> Result<Touched> {
         let db = &self.names.db;
         let most = db.memory_bytes.max(64 << 20) / 8 / BYTES_PER_CHANGE;
+        let past_starts = self
+            .caller
+            .guest
+            .as_ref()
+            .map_or(0, |guest| guest.past_starts);
         let mut touched = Touched::default();
         for row in db.tables.moments(action.first) {
             let (seq, moment) = row?;
             if seq > action.last || self.folder.view.branch_at(seq) != Some(action.branch) {
                 break;
-            } else if moment.action != id {
+            } else if moment.action != id || seq.0 <= past_starts {
                 continue;
             } else if touched.names.len() + touched.inodes.len() > most {
                 touched.has_more = true;

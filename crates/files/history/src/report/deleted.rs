@@ -131,6 +131,7 @@ impl Namespace {
                                 size: item.view.named_inode(item.ino)?.size,
                                 user: version.save.user,
                                 by: self.db.attribution(version.save.action)?,
+                                moment: version.save.at.0,
                                 // For now, only what follows the marker.
                                 path: Some(moment.into_bytes()),
                             };

@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use annal_fs::{Caller, Errno, Kind};
-use annal_rows::{Body, Database, Error, Result, Seen, Side, declined, unless};
+use annal_rows::{Body, Database, Error, Result, Seen, declined, unless};
 use similar::TextDiff;
 
-use crate::{
-    Comparison, Delta, Difference, Dirty, Namespace, Note, Notes, Subject, VersionInfo, tell,
-};
+use crate::{Comparison, Delta, Difference, Dirty, Namespace, Note, Notes, VersionInfo, tell};
 
 /// Larger files are only said to differ.
 pub const MAX_TEXT_BYTES: u64 = 16 << 20;
@@ -120,8 +118,11 @@ impl Namespace {
             (_, None) => Difference::Deleted(path.into()),
             _ => Difference::Modified(path.into()),
         };
-        let sides =
-            [&old, &new].map(|subject| subject.as_ref().map(|subject| (subject, &subject.root)));
+        let sides = [&old, &new].map(|subject| {
+            subject
+                .as_ref()
+                .map(|subject| (&subject.view, &subject.root))
+        });
         patch(&self.db, difference, sides).map(Some)
     }
 
@@ -206,6 +207,7 @@ impl Namespace {
                         .map(|()| false);
                     }
                 }
+                let sides = sides.map(|side| side.map(|(subject, side)| (&subject.view, side)));
                 let Some(difference) = difference(db, delta, sides)? else {
                     return Ok(true);
                 };
@@ -223,37 +225,31 @@ impl Namespace {
     }
 }
 
-type Sides<'a> = [Option<(&'a Subject<'a>, &'a Side)>; 2];
+type Sides<'a> = [Option<Seen<'a>>; 2];
 
 /// Times are not compared. A folder that is added or deleted shows only in what it holds, unless it
 /// is empty.
-fn difference(db: &Database, delta: &Delta, sides: Sides) -> Result<Option<Difference>> {
+pub fn difference(db: &Database, delta: &Delta, sides: Sides) -> Result<Option<Difference>> {
     let path = delta.path.clone();
-    Ok(
-        match (
-            sides.map(|side| side.map(|(subject, side)| (&subject.view, side))),
-            &delta.moved_from,
-        ) {
-            (_, Some(from)) if *from != path => Some(Difference::Renamed(from.clone(), path)),
-            ([Some(old), Some(new)], _) => (!db.has_same_attributes(old, new)?
-                || !db.has_same_content(old, new)?)
-            .then_some(Difference::Modified(path)),
-            ([Some((view, side)), None] | [None, Some((view, side))], _)
-                if side.is_folder() && !db.page(view, side.ino, 0, 1)?.is_empty() =>
-            {
-                None
-            }
-            ([old, _], _) => Some(if old.is_some() {
-                Difference::Deleted(path)
-            } else {
-                Difference::Added(path)
-            }),
-        },
-    )
+    Ok(match (sides, &delta.moved_from) {
+        (_, Some(from)) if *from != path => Some(Difference::Renamed(from.clone(), path)),
+        ([Some(old), Some(new)], _) => (!db.has_same_attributes(old, new)?
+            || !db.has_same_content(old, new)?)
+        .then_some(Difference::Modified(path)),
+        ([Some((view, side)), None] | [None, Some((view, side))], _)
+            if side.is_folder() && !db.page(view, side.ino, 0, 1)?.is_empty() =>
+        {
+            None
+        }
+        ([old, _], _) => Some(if old.is_some() {
+            Difference::Deleted(path)
+        } else {
+            Difference::Added(path)
+        }),
+    })
 }
 
-fn patch(db: &Database, difference: Difference, sides: Sides) -> Result<Patch> {
-    let seen = sides.map(|side| side.map(|(subject, side)| (&subject.view, side)));
+pub fn patch(db: &Database, difference: Difference, seen: Sides) -> Result<Patch> {
     let mut remarks = Vec::new();
     if let [Some(old), Some(new)] = seen {
         let a = &old.1.inode;

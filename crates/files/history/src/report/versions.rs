@@ -16,6 +16,8 @@ pub struct VersionInfo {
     pub size: u64,
     pub user: u32,
     pub by: Attribution,
+    /// The transaction that made it.
+    pub moment: u64,
     /// A path from the root that opens it, unless moments are switched off.
     pub path: Option<Vec<u8>>,
 }
@@ -166,6 +168,7 @@ impl Namespace {
                 size,
                 user: version.save.user,
                 by: self.db.attribution(version.save.action)?,
+                moment: version.save.at.0,
                 path,
             });
         }

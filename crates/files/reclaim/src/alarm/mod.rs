@@ -97,7 +97,14 @@ impl Watchman {
                 continue;
             }
             let mut looks = HashMap::new();
-            for act in branch.take_acts() {
+            // A job is there to be let loose, and must not stop the volume's thinning.
+            let is_a_job = self
+                .db
+                .catalog()
+                .branches
+                .get(&branch.id())
+                .is_some_and(|own| own.job.as_ref().is_some_and(|job| job.ticket.is_some()));
+            for act in branch.take_acts().into_iter().filter(|_| !is_a_job) {
                 let recent = state.recent.entry(branch.id()).or_default();
                 let time = act.time;
                 let pair = recent.add(act);

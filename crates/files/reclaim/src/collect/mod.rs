@@ -42,6 +42,8 @@ pub use thin::Lifetimes;
 const REST_PER_WORK: u32 = 10;
 /// Growth by this much, and by a quarter, starts one early if some folder keeps no history.
 const GROWTH_BYTES: u64 = 256 << 20;
+/// So many deleted branches and snapshots slow each change to the catalog, as a sweep of jobs leaves.
+const MUCH_GARBAGE: u64 = 256;
 /// How many events a routine collection goes through at least, for each transaction since the last
 /// one.
 const EVENTS_PER_TRANSACTION: u64 = 2;
@@ -230,7 +232,8 @@ impl Collector {
             .try_into()
             .unwrap_or(WallNanos::MAX);
         let has_grown_by = |bytes| self.has_grown(last.stored_bytes, bytes);
-        let has_garbage = catalog.kept.unswept > 0 && waited >= 60 * SECOND;
+        let has_garbage = catalog.kept.unswept >= MUCH_GARBAGE
+            || (catalog.kept.unswept > 0 && waited >= 60 * SECOND);
         let may_have_garbage = catalog.kept.unswept > 0 || self.db.tables.any_off();
         let size = last.size();
         let growth = self

@@ -3,6 +3,7 @@
 //! All of it is in memory. It changes within a commit, together with its rows.
 
 mod bases;
+mod jobs;
 mod kept;
 mod names;
 mod policy;
@@ -24,6 +25,7 @@ use crate::{
 };
 
 pub use bases::{Advance, Base, Bases, Pin};
+pub use jobs::{JobRecord, Ticket};
 pub use kept::{Doubt, Hold, Kept, Pins, Point};
 pub use names::{BranchInfo, SnapshotInfo, normal_name};
 pub use policy::{Policy, periods_ended};
@@ -66,6 +68,8 @@ pub struct BranchRecord {
     /// For each other branch whose changes have reached it by a merge: up to which moment, and at
     /// which.
     pub merged: BTreeMap<BranchId, (Seq, Seq)>,
+    #[serde(deserialize_with = "format1::last_field")]
+    pub job: Option<JobRecord>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +134,7 @@ impl Catalog {
             created: 0,
             expires: None,
             merged: BTreeMap::new(),
+            job: None,
         };
         let mut branches = BTreeMap::from([(MAIN, main)]);
         let mut snapshots = BTreeMap::new();

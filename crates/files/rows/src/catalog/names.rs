@@ -30,6 +30,8 @@ pub struct BranchInfo {
     pub time: WallNanos,
     pub expires: Option<WallNanos>,
     pub mounted: bool,
+    /// How many entries it has changed that a merge would look at, if that is known.
+    pub unmerged: Option<u64>,
 }
 
 /// A name means the same however its accents were typed.
@@ -102,6 +104,7 @@ impl CatalogEdit<'_> {
                 created: times.0,
                 expires: times.1,
                 merged,
+                job: None,
             }),
         );
         Ok(id)
@@ -248,9 +251,19 @@ impl Database {
     }
 
     pub fn delete_branch(&self, name: &str, authority: Authority) -> Result<Option<TrashId>> {
+        let trashed = self.remove_branch(name, authority)?;
+        self.sync()?;
+        Ok(trashed)
+    }
+
+    pub(super) fn remove_branch(
+        &self,
+        name: &str,
+        authority: Authority,
+    ) -> Result<Option<TrashId>> {
         let in_a_week = self.in_a_week();
         let no_new_mount = self.watchers.lock();
-        let trashed = self.edit_catalog(|catalog| {
+        self.edit_catalog(|catalog| {
             let id = catalog.require_branch(name)?;
             if id == MAIN {
                 return Err(declined(
@@ -261,7 +274,7 @@ impl Database {
             if no_new_mount.has_branch(id) {
                 return Err(declined(
                     format!("the branch {name:?} is in use"),
-                    "unmount it first",
+                    "unmount it, or wait for its job to end",
                 ));
             }
             if authority == Authority::Passphrase {
@@ -277,10 +290,7 @@ impl Database {
                 Discarded::Branch(normal_name(name), id),
                 expires,
             )))
-        })?;
-        drop(no_new_mount);
-        self.sync()?;
-        Ok(trashed)
+        })
     }
 
     /// Deletes the branches that `is_over` picks, unless they are in use. Returns the names of
@@ -334,6 +344,7 @@ impl Database {
                 time: if *id == MAIN { founded } else { branch.created },
                 expires: branch.expires,
                 mounted: watchers.is_mounted(*id),
+                unmerged: None,
             })
         };
         Ok(catalog.branches.iter().filter_map(describe).collect())

@@ -30,7 +30,7 @@ impl Tools<'_> {
         let fork = self.db().hold_base(fork)?;
         let other = self.db().hold_base(other)?;
         let join = |editor: &mut Editor| {
-            self.carry_over(editor, &fork.view, &other.view, &Part::everything())
+            self.carry_over(editor, &fork.view, &other.view, &Part::default())
         };
         let (branch, seq) = other.pin;
         let record = move |catalog: &mut CatalogEdit, joined: Pin| {
@@ -55,14 +55,13 @@ impl Tools<'_> {
         part: &Part,
     ) -> Result<()> {
         let merge = Merge {
-            db: self.db(),
-            base: from.clone(),
-            ours: editor.before.clone(),
-            theirs: to.clone(),
             prefer: Some(Prefer::Ours),
-            keeps_times: true,
-            is_undo: false,
-            caller: None,
+            ..Merge::new(
+                self.db(),
+                from,
+                editor.before.clone(),
+                to.with_wholeness(true),
+            )
         };
         let changes = merge.their_changes(part, &mut |_| true)?;
         merge.carry_out(&Planner::plan(&merge, &changes)?, editor)

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use annal_branch::{Blueprint, Data, Editor, NewStream};
 use annal_fs::Kind;
 use annal_history::MAX_TEXT_BYTES;
-use annal_rows::{Ino, Inode, Name, Result, Rule, Side};
+use annal_rows::{Ino, Inode, Name, ROOT, Result, Rule, Side};
 use similar::{MergeResolution, TextMerge};
 
 use super::{Merge, Prefer};
@@ -28,6 +28,24 @@ pub(super) struct Blend {
     pub differs_from_ours: bool,
     /// What both sides changed, differently.
     pub conflicts: Vec<&'static str>,
+    /// The first of the lines that conflict, between markers.
+    pub excerpt: Vec<u8>,
+}
+
+const MAX_EXCERPT_BYTES: usize = 4096;
+
+/// Both sides of a conflict, as git writes them.
+fn between_markers([ours, theirs]: [&[u8]; 2]) -> Vec<u8> {
+    let has_crlf = [ours, theirs].iter().any(|lines| lines.ends_with(b"\r\n"));
+    let ending: &[u8] = if has_crlf { b"\r\n" } else { b"\n" };
+    let mut text = Vec::new();
+    for part in [b"<<<<<<< ours", ours, b"=======", theirs, b">>>>>>> theirs"] {
+        text.extend(part);
+        if !part.is_empty() && !part.ends_with(b"\n") {
+            text.extend(ending);
+        }
+    }
+    text
 }
 
 impl Merge<'_> {
@@ -52,7 +70,21 @@ impl Merge<'_> {
         }
     }
 
-    pub(super) fn blend(&self, Recipe { base, ours, theirs }: &Recipe) -> Result<Blend> {
+    pub(super) fn blend(&self, recipe: &Recipe) -> Result<Blend> {
+        let prefer = match &recipe.ours {
+            Some(ours) if ours.ino != ROOT => {
+                self.winner_at(&self.theirs.path_to(&recipe.theirs.name)?)
+            }
+            _ => self.prefer,
+        };
+        Merge {
+            prefer,
+            ..self.clone()
+        }
+        .blend_as_preferred(recipe)
+    }
+
+    fn blend_as_preferred(&self, Recipe { base, ours, theirs }: &Recipe) -> Result<Blend> {
         let db = self.db;
         let their_side = (&self.theirs, theirs);
         let mut blueprint = Blueprint::of(db, &self.theirs, theirs)?;
@@ -68,6 +100,7 @@ impl Merge<'_> {
                 has_our_content: false,
                 differs_from_ours: true,
                 conflicts: Vec::new(),
+                excerpt: Vec::new(),
             });
         };
         let our_side = (&self.ours, ours);
@@ -75,6 +108,7 @@ impl Merge<'_> {
         let mut conflicts = Vec::new();
         let is_base = |side| base_side.map_or(Ok(false), |base| db.has_same_content(base, side));
         let mut text = None;
+        let mut excerpt = Vec::new();
         let mut has_our_content =
             is_base(their_side)? || db.has_same_content(our_side, their_side)?;
         let is_unedited =
@@ -87,8 +121,11 @@ impl Merge<'_> {
                 read(their_side)?,
             ) {
                 (Some(base), Some(ours), Some(theirs)) => {
-                    text = Some(self.merge_lines(&base, &ours, &theirs, &mut conflicts))
-                        .filter(|text| *text != ours);
+                    let merged = self.merge_lines([&base, &ours, &theirs], &mut excerpt);
+                    if !excerpt.is_empty() && !self.writes_markers {
+                        conflicts.push("lines");
+                    }
+                    text = Some(merged).filter(|text| *text != ours);
                     has_our_content = text.is_none();
                 }
                 _ => has_our_content = self.pick("content", (None, true, false), &mut conflicts),
@@ -178,38 +215,34 @@ impl Merge<'_> {
             has_our_content,
             differs_from_ours,
             conflicts,
+            excerpt,
         })
     }
 
-    /// A preference settles only the lines that conflict.
-    fn merge_lines(
-        &self,
-        base: &[u8],
-        ours: &[u8],
-        theirs: &[u8],
-        conflicts: &mut Vec<&'static str>,
-    ) -> Vec<u8> {
+    /// A preference settles only the lines that conflict. Without one, they go in `excerpt` too.
+    fn merge_lines(&self, [base, ours, theirs]: [&[u8]; 3], excerpt: &mut Vec<u8>) -> Vec<u8> {
         let merge = TextMerge::from_lines(base, ours, theirs);
         let mut text = Vec::new();
         for region in merge.regions() {
-            let takes_ours = match region.resolution() {
-                MergeResolution::Conflict => self.pick("lines", (None, true, false), conflicts),
-                resolution => resolution != MergeResolution::Theirs,
-            };
-            if takes_ours {
-                text.extend(
-                    region
-                        .ours_range()
-                        .filter_map(|line| merge.ours_line(line))
-                        .flatten(),
-                )
-            } else {
-                text.extend(
-                    region
-                        .theirs_range()
-                        .filter_map(|line| merge.theirs_line(line))
-                        .flatten(),
-                )
+            let own = region.ours_range().filter_map(|line| merge.ours_line(line));
+            let other = region
+                .theirs_range()
+                .filter_map(|line| merge.theirs_line(line));
+            match (region.resolution(), self.prefer) {
+                (MergeResolution::Conflict, None) => {
+                    let sides = [
+                        own.collect::<Vec<_>>().concat(),
+                        other.collect::<Vec<_>>().concat(),
+                    ];
+                    let marked = between_markers([&sides[0], &sides[1]]);
+                    let place = format!("line {}:\n", region.ours_range().start + 1);
+                    let room = MAX_EXCERPT_BYTES - excerpt.len();
+                    excerpt.extend(place.as_bytes().iter().chain(&marked).take(room));
+                    text.extend(marked);
+                }
+                (MergeResolution::Theirs, _)
+                | (MergeResolution::Conflict, Some(Prefer::Theirs)) => text.extend(other.flatten()),
+                _ => text.extend(own.flatten()),
             }
         }
         text

@@ -3,33 +3,27 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use annal_fs::{Errno, Kind};
-use annal_history::{Comparison, Delta, Dirty, Note, Notes, tell};
+use annal_history::{Delta, Note, Notes, Visitor, tell};
 use annal_rows::{Ino, Name, ROOT, Result, RowKey, Seq, Side, View, declined, path, unless};
 
+use super::since::Since;
 use super::spans::Footprint;
-use super::{Merge, Prefer};
+use super::{Merge, Prefer, git};
 use crate::Excludes;
 
 /// About what a changed entry costs while it is planned.
 const BYTES_PER_CHANGE: usize = 1024;
 
-/// The part of the volume that is merged.
+/// The part of the volume that is merged. By default that is all of it.
+#[derive(Default)]
 pub(super) struct Part {
     /// As the target has it. The other trees may have the same folder under another name.
     pub path: Vec<u8>,
     pub excludes: Excludes,
     /// If set, the rest is what other actions did meanwhile.
     pub only: Option<Footprint>,
-}
-
-impl Part {
-    pub fn everything() -> Self {
-        Self {
-            path: Vec::new(),
-            excludes: Excludes::default(),
-            only: None,
-        }
-    }
+    /// The name under which a repository keeps the branch's refs, if it cannot take them.
+    pub branch: Option<String>,
 }
 
 #[derive(Default)]
@@ -38,8 +32,13 @@ pub(super) struct Changes {
     pub deltas: Vec<Delta>,
     /// The branch's folders that are among the deltas only because they lead to what is merged.
     pub on_the_way: HashSet<Ino>,
+    /// The branch's folders that take the place of the target's, with all that is in those.
+    pub replacing: HashSet<Ino>,
+    pub rescues: Vec<git::Rescue>,
     /// Whether something was left that a later merge could take.
     pub is_partial: bool,
+    /// How many things the user has been told are not taken.
+    pub skipped: u64,
     /// Those that are no conflict of the entry itself.
     pub conflicts: Vec<(Vec<u8>, String)>,
     /// The part's path on the branch.
@@ -53,20 +52,149 @@ impl Changes {
     }
 }
 
-enum Choice {
+#[derive(Clone, Copy)]
+pub(super) enum Choice {
     Take,
     /// A folder that stays as it is, although some of what is in it is taken.
     Pass,
+    /// A folder of which nothing is taken, but some things may have to be told.
+    Look,
     /// For a later merge. The reason is told unless it is plain.
     Leave(Option<&'static str>),
     /// No merge takes it.
     Skip(&'static str),
+    /// The same, and nobody misses it.
+    Ignore,
     Conflict(&'static str),
+}
+
+/// Walks from the base to the branch.
+pub(super) struct Gatherer<'a> {
+    pub merge: &'a Merge<'a>,
+    pub part: &'a Part,
+    pub ours: &'a Since<'a>,
+    pub theirs: &'a Since<'a>,
+    pub changes: Changes,
+    /// The last that was entered.
+    pub repository: Option<git::Repository>,
+    /// The path of the last folder without history that was taken.
+    pub whole: Option<Vec<u8>>,
+    /// The part's path in the base.
+    old_top: Vec<u8>,
+    /// The folders that lead to [`Part::only`].
+    ways: HashSet<Ino>,
+    notes: &'a mut dyn FnMut(Note) -> bool,
+}
+
+impl Gatherer<'_> {
+    pub fn take(&mut self, delta: Delta) -> Result<()> {
+        let count = self.changes.deltas.len();
+        if count >= self.merge.db.memory_bytes.max(64 << 20) / BYTES_PER_CHANGE {
+            return Err(declined(
+                format!("it would change more than {count} entries"),
+                "go one folder at a time, or raise `annal mount --memory`",
+            ));
+        }
+        self.changes.deltas.push(delta);
+        Ok(())
+    }
+
+    pub fn tell_skipped(&mut self, delta: &Delta, reason: String) -> Result<()> {
+        self.changes.skipped += 1;
+        let path = self.changes.shown(&delta.path);
+        tell(self.notes, Note::Skipped { path, reason })
+    }
+
+    /// Goes through what the branch has here as if the base had nothing.
+    pub fn add_anew(&mut self, delta: &Delta) -> Result<Choice> {
+        let comparison = self.theirs.comparison()?;
+        comparison.walk(&delta.path, None, delta.new.clone(), self)?;
+        Ok(Choice::Ignore)
+    }
+
+    /// Whether only other actions have changed it, and all that is in it.
+    fn is_foreign(&self, delta: &Delta) -> bool {
+        let is_on_the_way =
+            delta.new.is_some() && delta.sides().any(|side| self.ways.contains(&side.ino));
+        self.part
+            .only
+            .as_ref()
+            .is_some_and(|own| !own.has(delta) && !is_on_the_way)
+    }
+
+    fn is_unkept(&self, delta: &Delta) -> Result<bool> {
+        let Some(old) = delta.old.as_ref().filter(|old| old.is_folder()) else {
+            return Ok(delta.sides().any(|side| side.inode.history_off.is_some()));
+        };
+        let ours = self.merge.ours.linked_inode(old.ino)?;
+        let mut inodes = delta.sides().map(|side| &side.inode).chain(&ours);
+        Ok(inodes.any(|inode| inode.history_off.is_some()))
+    }
+
+    fn choose(&mut self, delta: &Delta) -> Result<Choice> {
+        let merge = self.merge;
+        if self.is_foreign(delta) {
+            return Ok(Choice::Leave(None));
+        }
+        let mut choice = merge.choose(delta, self.part, &self.old_top, &self.changes.top)?;
+        if matches!(choice, Choice::Take | Choice::Pass) && self.is_unkept(delta)? {
+            choice = match choice {
+                _ if merge.is_undo => Choice::Skip("its history is off"),
+                Choice::Take => self.choose_unkept(delta)?,
+                _ => Choice::Skip("its history is off, so it is merged only as a whole"),
+            };
+        }
+        let is_from_git = delta.moved_from.as_deref().is_some_and(git::is_own);
+        if !matches!(choice, Choice::Take | Choice::Pass)
+            || !(is_from_git || git::is_own(&delta.path))
+        {
+            Ok(choice)
+        } else if merge.is_undo {
+            self.choose_in_undo(delta, choice)
+        } else if delta.moved_from.is_some() && (delta.is_folder() || !is_from_git) {
+            Ok(Choice::Skip(
+                "it was moved into, out of or among git's own files",
+            ))
+        } else if is_from_git {
+            // To follow it would take a hook or the configuration away, or change it.
+            self.add_anew(delta)
+        } else {
+            self.choose_in_merge(delta, choice)
+        }
+    }
+}
+
+impl Visitor for Gatherer<'_> {
+    fn enter(&mut self, delta: &Delta) -> Result<bool> {
+        if !delta.is_folder() && self.merge.is_unchanged(delta)? {
+            return Ok(false);
+        }
+        let choice = self.choose(delta)?;
+        let changes = &mut self.changes;
+        changes.is_partial |= matches!(choice, Choice::Pass | Choice::Leave(_));
+        match (choice, &delta.new) {
+            (Choice::Take, _) => self.take(delta.clone())?,
+            (Choice::Pass, Some(new)) => {
+                changes.on_the_way.insert(new.ino);
+                changes.deltas.push(Delta {
+                    moved_from: None,
+                    ..delta.clone()
+                });
+            }
+            (Choice::Conflict(reason), _) => {
+                changes.conflicts.push((delta.path.clone(), reason.into()))
+            }
+            (Choice::Leave(Some(reason)) | Choice::Skip(reason), _) => {
+                self.tell_skipped(delta, reason.into())?
+            }
+            (Choice::Pass | Choice::Look | Choice::Leave(None) | Choice::Ignore, _) => {}
+        }
+        Ok(matches!(choice, Choice::Take | Choice::Pass | Choice::Look))
+    }
 }
 
 impl Merge<'_> {
     pub(super) fn their_changes(&self, part: &Part, notes: Notes) -> Result<Changes> {
-        let db = &**self.db;
         let root = |view: &View| -> Result<_> {
             Ok(Some(Side {
                 name: Name::default(),
@@ -74,93 +202,30 @@ impl Merge<'_> {
                 inode: view.inode(ROOT)?,
             }))
         };
-        let old_top = self.path_in(&self.base, &part.path)?;
-        let mut changes = Changes {
-            top: self.path_in(&self.theirs, &part.path)?,
-            ..Changes::default()
-        };
+        let [ours, theirs] = [&self.ours, &self.theirs].map(|view| Since::new(self, view));
         let ways = part
             .only
             .as_ref()
-            .map(|own| own.ways_in([&self.base, &self.theirs]))
-            .transpose()?;
-        let is_foreign = |delta: &Delta| {
-            part.only
-                .as_ref()
-                .zip(ways.as_ref())
-                .is_some_and(|(own, ways)| {
-                    !own.has(delta)
-                        && !delta
-                            .new
-                            .as_ref()
-                            .is_some_and(|new| ways.contains(&new.ino))
-                        && !(delta.sides().count() == 2
-                            && delta.sides().any(|side| ways.contains(&side.ino)))
-                })
-        };
-        let dirty = Dirty::between(db, &self.base, &self.theirs, ROOT)?;
-        let comparison = Comparison {
-            db,
-            old: &self.base,
-            new: &self.theirs,
-            dirty,
-            roots: Some((ROOT, ROOT)),
-        };
-        comparison.walk(
-            b"",
-            root(&self.base)?,
-            root(&self.theirs)?,
-            &mut |delta: &Delta| {
-                if !delta.is_folder() && self.is_unchanged(delta)? {
-                    return Ok(false);
-                }
-                let choice = if is_foreign(delta) {
-                    Choice::Leave(None)
-                } else {
-                    self.choose(delta, part, &old_top, &changes.top)?
-                };
-                changes.is_partial |= matches!(choice, Choice::Pass | Choice::Leave(_));
-                match choice {
-                    Choice::Take
-                        if changes.deltas.len()
-                            >= db.memory_bytes.max(64 << 20) / BYTES_PER_CHANGE =>
-                    {
-                        let cause =
-                            format!("it would change more than {} entries", changes.deltas.len());
-                        return Err(declined(
-                            cause,
-                            "go one folder at a time, or raise `annal mount --memory`",
-                        ));
-                    }
-                    Choice::Take => changes.deltas.push(delta.clone()),
-                    Choice::Pass => {
-                        if let Some(new) = &delta.new {
-                            changes.on_the_way.insert(new.ino);
-                            changes.deltas.push(Delta {
-                                moved_from: None,
-                                ..delta.clone()
-                            });
-                        }
-                    }
-                    Choice::Leave(None) => return Ok(false),
-                    Choice::Conflict(reason) => {
-                        changes.conflicts.push((delta.path.clone(), reason.into()));
-                        return Ok(false);
-                    }
-                    Choice::Leave(Some(reason)) | Choice::Skip(reason) => {
-                        tell(
-                            notes,
-                            Note::Skipped {
-                                path: changes.shown(&delta.path),
-                                reason: reason.into(),
-                            },
-                        )?;
-                        return Ok(false);
-                    }
-                }
-                Ok(true)
+            .map(|own| own.ways_in([&self.base, &self.theirs]));
+        let mut gatherer = Gatherer {
+            merge: self,
+            part,
+            ours: &ours,
+            theirs: &theirs,
+            changes: Changes {
+                top: self.path_in(&self.theirs, &part.path)?,
+                ..Changes::default()
             },
-        )?;
+            repository: None,
+            whole: None,
+            old_top: self.path_in(&self.base, &part.path)?,
+            ways: ways.transpose()?.unwrap_or_default(),
+            notes: &mut |note| notes(note),
+        };
+        theirs
+            .comparison()?
+            .walk(b"", root(&self.base)?, root(&self.theirs)?, &mut gatherer)?;
+        let mut changes = gatherer.changes;
         self.join_renames(&mut changes.deltas)?;
         Ok(changes)
     }
@@ -207,32 +272,10 @@ impl Merge<'_> {
             return Ok(Choice::Leave(None));
         }
         let is_of_others = part.only.as_ref().is_some_and(|own| !own.has(delta));
-        if self.would_drop_an_object(delta)? || self.only_refreshes_an_index(delta)? {
-            return Ok(Choice::Leave(None));
-        }
         let ours = match &delta.old {
-            Some(old) if old.is_folder() || !part.path.is_empty() => {
-                self.ours.linked_inode(old.ino)?
-            }
+            Some(old) if !part.path.is_empty() => self.ours.linked_inode(old.ino)?,
             _ => None,
         };
-        if delta
-            .sides()
-            .map(|side| &side.inode)
-            .chain(&ours)
-            .any(|inode| inode.history_off.is_some())
-        {
-            return Ok(Choice::Skip("its history is off"));
-        }
-        if delta.sides().any(|side| side.name.name == b".git") {
-            if !self.is_undo {
-                return Ok(Choice::Skip("git's own files are not merged"));
-            } else if !part.excludes.covers(inside.unwrap_or_default())
-                && self.have_both_used(delta)?
-            {
-                return Ok(self.unless_ours_win("git has worked in it since, and its refs and index go back only as a whole; `git reflog` has the commits"));
-            }
-        }
         let Some(inside) = inside else {
             // A new folder on the way is needed for what is in it.
             return Ok(match delta.old {
@@ -258,11 +301,12 @@ impl Merge<'_> {
                 "it was moved here from outside this folder",
             )));
         }
-        if part.excludes.covers(inside)
-            || came_from
-                .flatten()
-                .is_some_and(|from| part.excludes.covers(from))
-        {
+        // A repository is left out whole or not at all.
+        let is_excluded = |path: &[u8]| {
+            part.excludes.covers(path)
+                && !path::split(path).is_some_and(|(folder, _)| git::is_own(folder))
+        };
+        if is_excluded(inside) || came_from.flatten().is_some_and(is_excluded) {
             return Ok(Choice::Leave(Some("it is excluded")));
         }
         if let (Some(old), Some(ours)) = (&delta.old, &ours)
@@ -287,7 +331,7 @@ impl Merge<'_> {
     }
 
     /// For a part of something that cannot be taken whole.
-    fn unless_ours_win(&self, reason: &'static str) -> Choice {
+    pub(super) fn unless_ours_win(&self, reason: &'static str) -> Choice {
         match self.prefer {
             Some(Prefer::Ours) => Choice::Skip(reason),
             _ => Choice::Conflict(reason),

@@ -5,11 +5,15 @@
 mod base;
 mod blend;
 mod changes;
+mod databases;
+mod git;
 mod plan;
+mod review;
 mod rights;
+mod since;
 mod spans;
 mod undo;
-mod wholes;
+mod unkept;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,6 +28,7 @@ use annal_rows::{
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::review::{Finding, ReviewOrder};
 pub use self::undo::Undone;
 
 use self::changes::{Changes, Part};
@@ -49,6 +54,8 @@ struct Merge<'a> {
     prefer: Option<Prefer>,
     /// Otherwise a file whose content is replaced is dated now.
     keeps_times: bool,
+    /// Whether lines that conflict are both written, between markers.
+    writes_markers: bool,
     is_undo: bool,
     /// Set if it is for someone who is not an admin, and so must stay within their rights.
     caller: Option<&'a Caller>,
@@ -70,23 +77,11 @@ impl Tools<'_> {
             path: path.to_vec(),
             excludes: Excludes::new(&selection.exclude)?,
             only: None,
+            branch: Some(branch.into()),
         };
         let _no_forgetting = db.erasing.read();
         self.names.require_present(path)?;
-        let source = db.catalog().require_branch(branch)?;
-        let target = self.names.base.branch();
-        if source == target {
-            return Err(declined(
-                "a branch cannot be merged into itself",
-                "name a mount of the branch that is to receive it",
-            ));
-        }
-        if caller.guest.is_some() && !db.catalog().has_start_of(target, source) {
-            return Err(declined(
-                format!("{branch} comes from another branch, whose changes it would bring along"),
-                "merge it into the branch that you had mounted, or ask an admin",
-            ));
-        }
+        let (target, source) = self.sides_of_merge(caller, branch)?;
         let one_at_a_time = self
             .branches
             .map(|branches| branches.exclude_merges([target, source]));
@@ -94,14 +89,11 @@ impl Tools<'_> {
         let (theirs, _theirs_held) = db.freeze(&db.present_of(source))?;
         let (ours, _ours_held) = db.freeze(&self.names.base)?;
         let merge = Merge {
-            db,
-            base: base.view.clone(),
-            ours,
-            theirs,
             prefer,
             keeps_times: selection.keeps_times,
-            is_undo: false,
+            writes_markers: selection.writes_markers,
             caller: Some(caller).filter(|caller| !caller.is_root()),
+            ..Merge::new(db, &base.view, ours, theirs)
         };
         merge.require_found(path)?;
         if selection.dry_run {
@@ -125,6 +117,26 @@ impl Tools<'_> {
         })
     }
 
+    /// The target, and the branch that it is to get changes from.
+    fn sides_of_merge(&self, caller: &Caller, branch: &str) -> Result<(BranchId, BranchId)> {
+        let catalog = self.db().catalog();
+        let source = catalog.require_branch(branch)?;
+        let target = self.names.base.branch();
+        if source == target {
+            return Err(declined(
+                "a branch cannot be merged into itself",
+                "name a mount of the branch that is to receive it",
+            ));
+        }
+        if caller.guest.is_some() && !catalog.has_start_of(target, source) {
+            return Err(declined(
+                format!("{branch} comes from another branch, whose changes it would bring along"),
+                "merge it into the branch that you had mounted, or ask an admin",
+            ));
+        }
+        Ok((target, source))
+    }
+
     fn commit_merge(
         &self,
         caller: &Caller,
@@ -138,7 +150,10 @@ impl Tools<'_> {
         merge.charge(self.team, part)?;
         let ((outcome, changes, action), change) =
             branch.large_transaction(caller.uid, Need::Rows, |editor| {
-                let action = editor.make_action("annal merge");
+                let action = editor.make_action(&format!(
+                    "annal merge {}",
+                    part.branch.as_deref().unwrap_or_default()
+                ));
                 let (outcome, changes) = merge.run(editor, part, notes)?;
                 if outcome.conflicts == 0 && !changes.is_partial {
                     let from = base.pin;
@@ -198,7 +213,32 @@ impl Tools<'_> {
     }
 }
 
-impl Merge<'_> {
+impl<'a> Merge<'a> {
+    /// A base is pinned, and so has what lies where history is off.
+    fn new(db: &'a Arc<Database>, base: &View, ours: View, theirs: View) -> Self {
+        Self {
+            db,
+            base: base.with_wholeness(true),
+            ours,
+            theirs,
+            prefer: None,
+            keeps_times: true,
+            writes_markers: false,
+            is_undo: false,
+            caller: None,
+        }
+    }
+
+    /// Which side wins a conflict at one of the branch's paths. What is taken of a repository is
+    /// taken as it is.
+    fn winner_at(&self, path: &[u8]) -> Option<Prefer> {
+        if !self.is_undo && git::is_own(path) {
+            Some(Prefer::Theirs)
+        } else {
+            self.prefer
+        }
+    }
+
     /// A path that no side has is more likely a slip than a folder with nothing to merge.
     fn require_found(&self, path: &[u8]) -> Result<()> {
         for view in [&self.ours, &self.theirs, &self.base] {
@@ -234,18 +274,29 @@ impl Merge<'_> {
         let conflicts = plan.conflicts.len() as u64;
         let mut outcome = Outcome {
             conflicts,
+            marked: plan.marked.len() as u64,
+            skipped: changes.skipped,
             path: part.path.clone(),
             ..Outcome::default()
         };
         for difference in &plan.differences {
             outcome.count(difference);
         }
-        for (path, reason) in &plan.conflicts {
+        let marked = plan.marked.iter().filter(|_| conflicts == 0);
+        let marked = marked.map(|path| (path, "both sides' lines are in it, between markers"));
+        for (path, reason) in plan
+            .conflicts
+            .iter()
+            .map(|(path, reason)| (path, &reason[..]))
+            .chain(marked)
+        {
+            let lines = plan.excerpts.get(path).cloned().unwrap_or_default();
             tell(
                 notes,
                 Note::Conflict {
                     path: changes.shown(path),
                     reason: reason.into(),
+                    lines,
                 },
             )?;
         }
@@ -281,6 +332,9 @@ impl Merge<'_> {
         let (outcome, changes, plan) = merge.prepare(part, notes)?;
         if outcome.conflicts == 0 {
             merge.carry_out(&plan, editor)?;
+            for rescue in &changes.rescues {
+                merge.rescue(editor, rescue)?;
+            }
         }
         Ok((outcome, changes))
     }

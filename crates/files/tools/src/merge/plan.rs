@@ -10,11 +10,12 @@ use annal_fs::Kind;
 use annal_history::{Delta, Difference};
 use annal_rows::{Error, Ino, Inode, Name, ROOT, Result, Seen, Side};
 
-use super::blend::Recipe;
+use super::blend::{Blend, Recipe};
 use super::changes::Changes;
-use super::{Merge, Prefer};
+use super::{Merge, Prefer, git};
 
 const ENTRIES_PER_PAGE: usize = 1024;
+const MAX_EXCERPTS: usize = 100;
 
 pub(super) enum Arrival {
     Move(Name),
@@ -32,6 +33,10 @@ pub(super) struct Plan {
     pub updates: Vec<(Ino, Recipe)>,
     pub differences: Vec<Difference>,
     pub conflicts: Vec<(Vec<u8>, String)>,
+    /// For a file whose lines conflict, the first of those.
+    pub excerpts: HashMap<Vec<u8>, Vec<u8>>,
+    /// The files that get markers.
+    pub marked: Vec<Vec<u8>>,
 }
 
 /// What a round of planning has learnt, which the next starts from.
@@ -47,6 +52,7 @@ pub(super) struct Planner<'a> {
     merge: &'a Merge<'a>,
     deltas: &'a [Delta],
     on_the_way: &'a HashSet<Ino>,
+    replacing: &'a HashSet<Ino>,
     lessons: &'a mut Lessons,
     plan: Plan,
     /// From the base's folders to the target's.
@@ -75,6 +81,7 @@ impl<'a> Planner<'a> {
                 merge,
                 deltas: &changes.deltas,
                 on_the_way: &changes.on_the_way,
+                replacing: &changes.replacing,
                 lessons: &mut lessons,
                 plan: Plan::default(),
                 located: HashMap::from([(ROOT, Some(ROOT))]),
@@ -127,12 +134,13 @@ impl<'a> Planner<'a> {
 
     /// Returns whether the branch wins.
     fn contest(&mut self, delta: &Delta, reason: &str) -> bool {
-        if self.merge.prefer.is_none() {
+        let winner = self.merge.winner_at(&delta.path);
+        if winner.is_none() {
             self.plan
                 .conflicts
                 .push((delta.path.clone(), reason.into()));
         }
-        self.merge.prefer == Some(Prefer::Theirs)
+        winner == Some(Prefer::Theirs)
     }
 
     fn locate_folder(&mut self, folder: Ino) -> Result<Option<Ino>> {
@@ -319,8 +327,12 @@ impl<'a> Planner<'a> {
     /// Deletes something of the target's with all that is in it, unless part of that must stay.
     /// Returns whether it has.
     fn evict(&mut self, side: &Side) -> Result<bool> {
+        self.evict_also(side, false)
+    }
+
+    fn evict_also(&mut self, side: &Side, even_unkept: bool) -> Result<bool> {
         let is_protected = side.name.name == b".git"
-            || side.inode.history_off.is_some()
+            || (side.inode.history_off.is_some() && !even_unkept)
             || self.lessons.needed.contains(&side.ino)
             || self.updated.contains_key(&side.ino);
         if is_protected {
@@ -332,7 +344,8 @@ impl<'a> Planner<'a> {
         } else {
             Vec::new()
         } {
-            is_empty &= stacker::maybe_grow(128 << 10, 2 << 20, || self.evict(&inside))?;
+            is_empty &=
+                stacker::maybe_grow(128 << 10, 2 << 20, || self.evict_also(&inside, even_unkept))?;
         }
         if is_empty {
             self.free(&side.name);
@@ -495,7 +508,7 @@ impl<'a> Planner<'a> {
         // It is replaced here too, so that other names of the old file keep their content, and
         // later merges find it.
         let blend = self.merge.blend(&recipe)?;
-        self.note_conflicts(delta, &blend.conflicts);
+        self.note_conflicts(delta, &recipe, &blend)?;
         if blend.differs_from_ours {
             self.plan
                 .differences
@@ -508,13 +521,20 @@ impl<'a> Planner<'a> {
         self.create(name, recipe, is_theirs).map(drop)
     }
 
-    fn note_conflicts(&mut self, delta: &Delta, conflicts: &[&str]) {
-        if !conflicts.is_empty() {
-            self.plan.conflicts.push((
-                delta.path.clone(),
-                format!("both sides changed its {}", conflicts.join(" and ")),
-            ));
+    fn note_conflicts(&mut self, delta: &Delta, recipe: &Recipe, blend: &Blend) -> Result<()> {
+        let path = || delta.path.clone();
+        if !blend.conflicts.is_empty() {
+            let reason = format!("both sides changed its {}", blend.conflicts.join(" and "));
+            self.plan.conflicts.push((path(), reason));
         }
+        if blend.excerpt.is_empty() {
+            return Ok(());
+        } else if self.merge.writes_markers {
+            self.plan.marked.push(path());
+        } else if self.plan.excerpts.len() < MAX_EXCERPTS && self.merge.may_show(recipe)? {
+            self.plan.excerpts.insert(path(), blend.excerpt.clone());
+        }
+        Ok(())
     }
 
     fn update(&mut self, delta: &Delta, recipe: Recipe) -> Result<()> {
@@ -539,7 +559,7 @@ impl<'a> Planner<'a> {
             }
             return Ok(());
         }
-        self.note_conflicts(delta, &blend.conflicts);
+        self.note_conflicts(delta, &recipe, &blend)?;
         if blend.differs_from_ours {
             self.plan
                 .differences
@@ -561,6 +581,7 @@ impl<'a> Planner<'a> {
             ours: None,
             theirs: new.clone(),
         };
+        let replaces = self.replacing.contains(&new.ino);
         let ino = match self.occupant(&name)? {
             _ if self.taken.contains(&name) => {
                 if self.merge.prefer != Some(Prefer::Ours) {
@@ -574,6 +595,7 @@ impl<'a> Planner<'a> {
             Some(there)
                 if there.inode.kind == new.inode.kind
                     && there.inode.history_off.is_none()
+                    && !replaces
                     && !self.is_from_base(&there)? =>
             {
                 let ino = there.ino;
@@ -588,9 +610,9 @@ impl<'a> Planner<'a> {
             }
             Some(there)
                 if !self.contest(delta, "both sides put something else here")
-                    || !self.evict(&there)? =>
+                    || !self.evict_also(&there, replaces)? =>
             {
-                let is_left = self.merge.prefer == Some(Prefer::Theirs);
+                let is_left = self.merge.winner_at(&delta.path) == Some(Prefer::Theirs);
                 if is_left {
                     self.plan.conflicts.push((
                         delta.path.clone(),
@@ -631,7 +653,8 @@ impl<'a> Planner<'a> {
         let is_shared = may_share
             && theirs.inode.kind != Kind::Folder
             && (theirs.inode.has_other_names()
-                || base.as_ref().is_some_and(|base| base.has_other_names()));
+                || base.as_ref().is_some_and(|base| base.has_other_names()))
+            && (merge.is_undo || !self.would_link_into_git(theirs)?);
         let in_both = existing
             .clone()
             .filter(|inode| inode.links > 0)
@@ -681,6 +704,23 @@ impl<'a> Planner<'a> {
             .arrivals
             .push((name, Arrival::Create(ino, Box::new(recipe))));
         Ok(ino)
+    }
+
+    /// Such a link becomes a copy. A change to its other name would otherwise be one to a hook.
+    fn would_link_into_git(&self, theirs: &Side) -> Result<bool> {
+        let Merge {
+            ours,
+            theirs: branch,
+            ..
+        } = self.merge;
+        if let Some(inode) = ours.linked_inode(theirs.ino)? {
+            for name in ours.names(theirs.ino, &inode) {
+                if git::is_own(&ours.path_to(&name?)?) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(git::is_own(&branch.path_to(&theirs.name)?))
     }
 
     /// Whatever something arrives in must not be deleted. The next round then keeps the folders

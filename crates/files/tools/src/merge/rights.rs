@@ -62,6 +62,18 @@ impl Merge<'_> {
         Ok(())
     }
 
+    /// Whether the caller may be shown lines of both sides of a file.
+    pub(super) fn may_show(&self, Recipe { ours, theirs, .. }: &Recipe) -> Result<bool> {
+        let Some((caller, ours)) = self.caller.zip(ours.as_ref()) else {
+            return Ok(true);
+        };
+        let reads = self
+            .ours
+            .require_reach(caller, ours.ino, READ)
+            .and_then(|()| self.theirs.require_reach(caller, theirs.ino, READ));
+        Ok(unless(Errno::ACCESS, reads)?.is_some())
+    }
+
     /// What goes to another folder takes on the rights there. That must not let a guest read it, or
     /// come to own it.
     fn require_movable(&self, caller: &Caller, ino: Ino, folder: Ino) -> Result<()> {

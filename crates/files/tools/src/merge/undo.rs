@@ -67,7 +67,7 @@ impl Tools<'_> {
         let mut part = Part {
             path: path.to_vec(),
             excludes: Excludes::new(&selection.exclude)?,
-            only: None,
+            ..Part::default()
         };
         let _no_forgetting = db.erasing.read();
         self.names.require_present(path)?;
@@ -82,6 +82,7 @@ impl Tools<'_> {
             theirs: before,
             prefer,
             keeps_times: selection.keeps_times,
+            writes_markers: selection.writes_markers,
             is_undo: true,
             caller: Some(caller).filter(|caller| !caller.is_root()),
         };
@@ -136,6 +137,7 @@ impl Tools<'_> {
             base: after,
             theirs: before,
             keeps_times: true,
+            writes_markers: false,
             caller: None,
             ..whole.clone()
         };
@@ -146,6 +148,7 @@ impl Tools<'_> {
                     path: whole.path_in(&editor.before, &path)?,
                     excludes: part.excludes.clone(),
                     only: span.is_shared.then_some(span.own),
+                    branch: None,
                 };
                 Ok(merge.run(editor, &part, notes)?.0)
             })
@@ -329,7 +332,7 @@ impl Tools<'_> {
         let part = Part {
             path: undo.path_in(&current.view, &part.path)?,
             excludes: part.excludes.clone(),
-            only: None,
+            ..Part::default()
         };
         let take_out = |editor: &mut Editor| self.carry_over(editor, &to.view, &from.view, &part);
         let record = move |catalog: &mut CatalogEdit, base: Pin| {

@@ -1,0 +1,57 @@
+//! A folder without history in a merge, such as `node_modules` or a build's output. A mixture of two
+//! would be neither, so it is taken whole or not at all.
+
+use annal_history::Delta;
+use annal_rows::{Result, Side, View, path};
+
+use super::Prefer;
+use super::changes::{Choice, Gatherer};
+
+/// Whether a branch was made from a moment that had not kept what was in a folder. It then got an
+/// empty one, and the old one was left with its entries and no name.
+fn has_never_had(view: &View, old: &Side) -> Result<bool> {
+    let inode = view.find_inode(old.ino)?;
+    Ok(inode.is_some_and(|inode| inode.links == 0 && inode.size > 0))
+}
+
+impl Gatherer<'_> {
+    /// For a folder whose history is off on some side.
+    pub(super) fn choose_unkept(&mut self, delta: &Delta) -> Result<Choice> {
+        let merge = self.merge;
+        if self
+            .whole
+            .as_ref()
+            .is_some_and(|top| path::below(&delta.path, top).is_some())
+        {
+            return Ok(Choice::Take);
+        }
+        let (old, new) = (delta.old.as_ref(), delta.new.as_ref());
+        let ours = merge.counterpart(delta)?;
+        let lacks = |view| old.map_or(Ok(false), |old| has_never_had(view, old));
+        let has_gap = lacks(&merge.theirs)? || lacks(&merge.ours)?;
+        let is_unchanged = if has_gap {
+            new.is_none_or(|new| new.inode.size == 0)
+        } else {
+            !self.theirs.has_changed([old, new], |_| true)?
+        };
+        if (is_unchanged && (has_gap || delta.moved_from.is_none()))
+            || (new.is_none() && ours.is_none())
+        {
+            return Ok(Choice::Ignore);
+        }
+        if is_unchanged || !(has_gap || self.ours.has_changed([old, ours.as_ref()], |_| true)?) {
+            self.whole = Some(delta.path.clone());
+            return Ok(Choice::Take);
+        }
+        match new {
+            Some(new) if merge.prefer == Some(Prefer::Theirs) => {
+                self.whole = Some(delta.path.clone());
+                self.changes.replacing.insert(new.ino);
+                self.add_anew(delta)
+            }
+            _ => Ok(Choice::Skip(
+                "its history is off and the two sides differ, so the target's stays whole",
+            )),
+        }
+    }
+}
