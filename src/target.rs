@@ -270,6 +270,13 @@ impl<'a> Target<'a> {
         ))
     }
 
+    pub fn daemon(&self) -> Option<&Client> {
+        match &self.place {
+            Place::Mounted(client, _) => Some(client),
+            _ => None,
+        }
+    }
+
     /// For a number in a reply.
     pub fn user_name(&self, user: u32) -> String {
         self.names

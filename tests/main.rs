@@ -25,6 +25,7 @@ mod mounting;
 mod network;
 mod nfs;
 mod ninep;
+mod offline;
 mod past;
 mod s3;
 mod search;

@@ -196,6 +196,7 @@ fn bad_peers_are_refused_and_harm_no_one() {
             view: Attachment::default(),
             session: Some(session),
             expected: None,
+            purpose: annal_wire::Purpose::Files,
         };
         channel.sender.send(&encode(&hello)).unwrap();
         let greeting =

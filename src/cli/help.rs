@@ -5,7 +5,7 @@ use clap::builder::styling::Style;
 
 use super::Cli;
 
-const GROUPS: [(&str, &str); 8] = [
+const GROUPS: [(&str, &str); 9] = [
     ("Start", "adopt init mount unmount status"),
     (
         "See what happened",
@@ -17,8 +17,9 @@ const GROUPS: [(&str, &str); 8] = [
     ("Look after space", "du retain history quota forget gc"),
     (
         "Share with others",
-        "serve identity user group acl share audit cluster",
+        "serve invite join identity user group acl share audit cluster",
     ),
+    ("Work with no network", "pin sync"),
     (
         "Fit it into a system",
         "service trace top shell-init completions manual",

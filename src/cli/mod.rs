@@ -128,6 +128,8 @@ pub enum Command {
     History(HistoryCommand),
     #[command(flatten)]
     Job(JobCommand),
+    #[command(flatten)]
+    Offline(OfflineCommand),
     /// List, restore or destroy what commands without the passphrase have deleted
     #[command(subcommand, after_help = "Example:\n  annal trash list ~/work")]
     Trash(TrashCommand),

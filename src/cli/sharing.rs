@@ -23,6 +23,16 @@ pub enum SharingCommand {
              serve --cluster http://127.0.0.1:2379 --node n1 --listen 0.0.0.0:7447"
     )]
     Serve(Box<Serve>),
+    /// Print a code with which one person can join, and get a folder
+    #[command(after_help = "Example:\n  annal invite ~/team/docs design --rights rw")]
+    Invite(Invite),
+    /// Become a user with the code of an invitation, and mount the volume
+    #[command(after_help = "Example:\n  annal join annal-join-… ~/team")]
+    Join {
+        code: String,
+        /// A new or empty folder
+        dir: PathBuf,
+    },
     /// Say which volumes a cluster of servers offers, and see or change where they are
     #[command(after_help = "Example:\n  annal cluster status --cluster http://127.0.0.1:2379")]
     Cluster(Cluster),
@@ -60,7 +70,7 @@ pub enum SharingCommand {
 #[command(group = clap::ArgGroup::new("unproved").multiple(true))]
 #[command(group = clap::ArgGroup::new("ports").args(["listen", "http", "nfs", "ninep"]).multiple(true).required(true))]
 pub struct Serve {
-    /// The name that a volume has in URLs, and any one of its stores
+    /// The name that a volume has in URLs, and any one of its stores or a mount of it
     #[arg(required_unless_present_any = ["cluster", "node"], conflicts_with = "cluster", value_name = "NAME=VOLUME")]
     pub volumes: Vec<OsString>,
     /// Where to take mounts and commands
@@ -86,6 +96,51 @@ pub struct Serve {
     pub node: NodeFlags,
     #[command(flatten)]
     pub etcd: EtcdFlags,
+}
+
+#[derive(Subcommand)]
+pub enum OfflineCommand {
+    /// Keep a folder of a served volume on this machine, to work in with no server
+    #[command(
+        after_help = "Examples:\n  annal pin ~/team/docs\n  annal pin --list\n  annal pin ~/team/docs --remove"
+    )]
+    Pin(Pin),
+    /// Return once nothing is unsent or unfetched. It also happens by itself
+    #[command(
+        after_help = "It exits with 1 if there were conflicts.\n\nExample:\n  annal sync ~/team"
+    )]
+    Sync(TargetArg),
+}
+
+#[derive(Args)]
+pub struct Pin {
+    #[arg(default_value = ".")]
+    pub path: OsString,
+    /// List the pinned folders of its mount
+    #[arg(long)]
+    pub list: bool,
+    /// Leave the folder to the server again
+    #[arg(long, conflicts_with = "list")]
+    pub remove: bool,
+    /// Remove every pin of the mount, and drop what they have not sent
+    #[arg(long, requires = "remove")]
+    pub discard: bool,
+}
+
+#[derive(Args)]
+pub struct Invite {
+    /// A folder
+    pub path: OsString,
+    /// The name that they are to have as a user
+    pub name: String,
+    #[arg(long, default_value = "r", ignore_case = true)]
+    pub rights: Lent,
+    /// How long the code works. The rights do not end with it
+    #[arg(long = "for", value_name = "SPAN", default_value = "7d", value_parser = units::parse_span)]
+    pub lasts: Duration,
+    /// Where they reach the volume, if that is not as you do. On the server itself it is needed
+    #[arg(long, value_name = "annal://HOST:PORT/NAME")]
+    pub url: Option<String>,
 }
 
 #[derive(Args)]

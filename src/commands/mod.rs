@@ -10,12 +10,13 @@ mod exchange;
 mod find;
 mod grep;
 mod init;
+mod invite;
 mod key;
 mod log;
 mod manual;
 mod mount;
 mod names;
-
+mod pin;
 mod restore;
 mod review;
 mod run;
@@ -36,8 +37,8 @@ use annal_api::Failure;
 use annal_api::Result;
 
 use crate::cli::{
-    Cli, Command, Global, HistoryCommand, InstallCommand, JobCommand, SearchCommand,
-    SharingCommand, StoreCommand,
+    Cli, Command, Global, HistoryCommand, InstallCommand, JobCommand, OfflineCommand,
+    SearchCommand, SharingCommand, StoreCommand,
 };
 
 /// The outcome of a command that worked.
@@ -114,6 +115,21 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
         Command::Job(JobCommand::Bisect(bisect)) => (
             format!("bisect {}", bisect.good.display()),
             yes(run::bisect::run(flags, bisect)),
+        ),
+        Command::Offline(OfflineCommand::Pin(order)) => {
+            let verb = match (order.list, order.remove) {
+                (true, _) => "list the pins of",
+                (_, true) => "unpin",
+                _ => "pin",
+            };
+            (
+                format!("{verb} {}", order.path.display()),
+                yes(pin::run(flags, order)),
+            )
+        }
+        Command::Offline(OfflineCommand::Sync(of)) => (
+            format!("sync {}", of.target.display()),
+            pin::sync(flags, &of.target),
         ),
         Command::Trash(command) => ("manage the trash".into(), yes(trash::run(flags, command))),
         Command::Alarm(alarm) => ("manage the alarm".into(), yes(alarm::run(flags, alarm))),
@@ -275,6 +291,8 @@ fn run_sharing(flags: &Global, command: &SharingCommand) -> (&'static str, Resul
     match command {
         SharingCommand::Identity => ("find this user's key", serve::identity(flags)),
         SharingCommand::Serve(serve) => ("serve", serve::run(flags, serve)),
+        SharingCommand::Invite(order) => ("invite", invite::invite(flags, order)),
+        SharingCommand::Join { code, dir } => ("join", invite::join(flags, code, dir)),
         SharingCommand::Cluster(cluster) => ("manage the cluster", cluster::run(flags, cluster)),
         SharingCommand::Web(web) => ("serve the page", web::run(flags, web)),
         SharingCommand::User(command) => ("manage the users", team::user(flags, command)),

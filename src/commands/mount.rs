@@ -191,6 +191,31 @@ pub fn start_daemon(
     Ok(())
 }
 
+/// The same for a served volume. Returns the daemon's number.
+pub fn start_client(address: Address, point: &Path) -> Result<u32> {
+    let options = annal_daemon::OpenOptions::default();
+    let view = annal_api::MountView {
+        marker: address.view.marker.as_deref().cloned(),
+        ..Default::default()
+    };
+    let launch = Launch {
+        source: Source::Served(process::remote::Plan {
+            address,
+            state_root: state::root()?,
+            memory_bytes: options.memory,
+            cache_bytes: options.cache,
+            timeout: DEFAULT_TIMEOUT,
+        }),
+        order: MountOrder {
+            point: point.into(),
+            view,
+        },
+    };
+    let (pid, _) = spawn(&launch)?;
+    crate::fstab::note_options(point, &[]);
+    Ok(pid)
+}
+
 fn stored(flags: &Global, mount: &Mount, point: &Path) -> Result<Plan> {
     if mount.numeric_owners || mount.timeout.is_some() || flags.token.is_some() {
         return Err(Failure::new(
@@ -233,7 +258,7 @@ fn unlock_or_create(flags: &Global, mount: &Mount, plan: &Plan) -> Result<Passph
 }
 
 /// The mount that is named in place of a store. A folder inside one is a store of another volume.
-fn named_mount(typed: &OsStr) -> Option<MountInfo> {
+pub fn named_mount(typed: &OsStr) -> Option<MountInfo> {
     if stores::is_remote(typed) {
         return None;
     }
@@ -366,7 +391,7 @@ fn served(
 }
 
 /// Clears a mount whose daemon has died, and refuses a folder whose contents a mount would hide.
-fn check_point(point: &Path, may_be_missing: bool) -> Result<()> {
+pub fn check_point(point: &Path, may_be_missing: bool) -> Result<()> {
     while let Some(mount) = mounts::containing(point).filter(|mount| mount.point == point) {
         if target::daemon_of(&mount).is_ok() || !mount.is_dead() {
             return Err(Failure::new(

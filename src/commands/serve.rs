@@ -2,19 +2,23 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use annal_api::{Failure, Result, identity, remote};
+use annal_api::socket::Client;
+use annal_api::{DaemonReply, Failure, Request, Result, ServeOrder, identity, remote};
 use annal_daemon::gateways::Gateways;
 use annal_daemon::process::node::Node;
 use annal_daemon::process::server;
 use annal_daemon::process::server::Offered;
 use annal_daemon::{OpenOptions, Plan, gateways, process};
+use annal_wire::PublicKey;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::cli::{Global, Serve};
 use crate::output::{say, warn};
-use crate::passphrase;
+use crate::{passphrase, target};
 
 const LEAST_MEMORY_BYTES: u64 = 64 << 20;
 /// Of a cluster's server: for the program itself, and for stretching a passphrase.
@@ -30,6 +34,71 @@ pub fn identity(flags: &Global) -> Result<()> {
     Ok(())
 }
 
+fn name_and_place(typed: &OsStr) -> Result<(&str, &OsStr)> {
+    let bytes = typed.as_bytes();
+    let end = bytes.iter().position(|byte| *byte == b'=');
+    let name = end.and_then(|end| str::from_utf8(&bytes[..end]).ok());
+    let name = name
+        .filter(|name| remote::is_volume_name(name))
+        .ok_or_else(|| {
+            Failure::new(
+                format!("{} is not NAME=VOLUME", typed.display()),
+                "write team=/srv/vault; a name is up to 64 letters, digits and . _ -",
+            )
+        })?;
+    Ok((name, OsStr::from_bytes(&bytes[name.len() + 1..])))
+}
+
+/// The daemon that has a volume mounted here, which is named by that mount or by a store.
+fn daemon_with(place: &OsStr) -> Result<Option<Client>> {
+    if let Some(mount) = super::mount::named_mount(place) {
+        return target::daemon_of(&mount).map(Some);
+    }
+    let plan = Plan::with(place, true, &OpenOptions::default())?;
+    let daemon = target::writer_of(&plan).ok().flatten();
+    // A server's daemon refuses this.
+    Ok(daemon.filter(|daemon| daemon.request(&Request::Secrets, |_| true).is_ok()))
+}
+
+/// Has a mount's daemon serve its volume, until this process ends.
+fn serve_mounted(flags: &Global, serve: &Serve, name: &str, daemon: &Client) -> Result<()> {
+    let is_alone =
+        serve.volumes.len() == 1 && [&serve.http, &serve.nfs, &serve.ninep] == [&None; 3];
+    let listen = serve.listen.clone().filter(|_| is_alone).ok_or_else(|| {
+        Failure::new(
+            format!("{name} is mounted here, so it is served by itself, and only with --listen"),
+            "unmount it first, or give it an `annal serve` of its own",
+        )
+    })?;
+    let identity = identity::own()?;
+    let key = identity.public();
+    let is_stopped = std::sync::Arc::new(AtomicBool::new(false));
+    for signal in [SIGTERM, SIGINT, SIGHUP] {
+        let _ = signal_hook::flag::register(signal, is_stopped.clone());
+    }
+    let order = ServeOrder {
+        name: name.into(),
+        listen,
+        identity,
+    };
+    daemon.request(&Request::Serve(order), |reply| {
+        if let DaemonReply::Serving(address) = reply {
+            announce_url(flags, &format!("annal://{address}/{name}"), key);
+            process::tell_systemd_ready();
+        }
+        !is_stopped.load(Ordering::Relaxed)
+    })
+}
+
+fn announce_url(flags: &Global, url: &str, key: PublicKey) {
+    say(match (flags.json, remote::is_url(url.as_ref())) {
+        (true, true) => json!({ "url": url, "key": key.to_string() }).to_string(),
+        (true, false) => json!({ "url": url }).to_string(),
+        (false, true) => format!("Serving {url} with the key {key}"),
+        (false, false) => format!("Serving {url}"),
+    });
+}
+
 fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
     let memory = serve.open.memory / serve.volumes.len() as u64;
     if memory < LEAST_MEMORY_BYTES && serve.volumes.len() > 1 {
@@ -39,20 +108,8 @@ fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
         ));
     }
     let mut plans: Vec<(&str, Plan)> = Vec::new();
-    for typed in serve.volumes.iter().map(|typed| typed.as_bytes()) {
-        let name = typed
-            .iter()
-            .position(|byte| *byte == b'=')
-            .and_then(|end| str::from_utf8(&typed[..end]).ok());
-        let name = name
-            .filter(|name| remote::is_volume_name(name))
-            .ok_or_else(|| {
-                let cause = format!("{} is not NAME=VOLUME", String::from_utf8_lossy(typed));
-                Failure::new(
-                    cause,
-                    "write team=/srv/vault; a name is up to 64 letters, digits and . _ -",
-                )
-            })?;
+    for typed in &serve.volumes {
+        let (name, place) = name_and_place(typed)?;
         if plans.iter().any(|(other, _)| *other == name) {
             return Err(Failure::new(
                 format!("two volumes are named {name}"),
@@ -60,7 +117,7 @@ fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
             ));
         }
         let plan = Plan::with(
-            OsStr::from_bytes(&typed[name.len() + 1..]),
+            place,
             true,
             &OpenOptions {
                 memory,
@@ -176,6 +233,12 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
     if serve.volumes.is_empty() {
         return join(flags, serve);
     }
+    for typed in serve.volumes.iter().filter(|_| !serve.open.take_over) {
+        let (name, place) = name_and_place(typed)?;
+        if let Some(daemon) = daemon_with(place)? {
+            return serve_mounted(flags, serve, name, &daemon);
+        }
+    }
     let plans = plans(serve)?;
     let identity = identity::own()?;
     let mut volumes: Vec<std::sync::Arc<Offered>> = Vec::new();
@@ -236,12 +299,7 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
                 .iter()
                 .flat_map(|start| plans.iter().map(move |(name, _)| format!("{start}/{name}")));
             for url in urls.chain(site.map(|site| site + "/")) {
-                say(match (flags.json, remote::is_url(url.as_ref())) {
-                    (true, true) => json!({ "url": url, "key": key.to_string() }).to_string(),
-                    (true, false) => json!({ "url": url }).to_string(),
-                    (false, true) => format!("Serving {url} with the key {key}"),
-                    (false, false) => format!("Serving {url}"),
-                });
+                announce_url(flags, &url, key);
             }
         },
     )

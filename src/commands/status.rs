@@ -8,7 +8,8 @@ use annal_api::commands::StatusReply;
 use annal_api::text::{describe_alarm, printable, show_size};
 use annal_api::{MountPoint, Result, commands as api, mounts, stores, this_user};
 use annal_client::Report;
-use annal_volume::{Health, Outlook, Status};
+use annal_offline::PinsReport;
+use annal_volume::{ConflictInfo, Health, Outlook, Status};
 use serde_json::{Value, json};
 
 use crate::cli::Global;
@@ -25,6 +26,8 @@ struct Facts {
     link: Option<(String, Report)>,
     clients: Option<Vec<String>>,
     outlook: Option<Outlook>,
+    pins: Option<PinsReport>,
+    conflicts: Vec<ConflictInfo>,
 }
 
 fn is_outside_any_volume() -> bool {
@@ -87,7 +90,10 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
         return list_mounts(flags);
     }
     let mut facts = Facts::default();
-    let asked = Target::volume(flags, target)?.ask(api::ShowStatus, |reply| match reply {
+    let target = Target::volume(flags, target)?;
+    let asked = target.ask(api::ShowStatus, |reply| match reply {
+        StatusReply::Pins(pins) => facts.pins = Some(pins),
+        StatusReply::Conflict(conflict) => facts.conflicts.push(conflict),
         StatusReply::Daemon(daemon) => {
             facts.pid = Some(daemon.pid);
             facts.points = daemon.mounts;
@@ -100,6 +106,13 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
     // A remote mount has a status of its own, which matters most when its server is away.
     let (health, problem) = match (&facts.status, &facts.link, asked) {
         (_, None, Err(failure)) => return Err(failure),
+        _ if let Some(problem) = facts
+            .pins
+            .as_ref()
+            .and_then(|pins| problem_of(&target, pins)) =>
+        {
+            (Health::Degraded, Some(problem))
+        }
         (_, _, Err(failure)) => (Health::Degraded, Some(failure.cause().into())),
         (_, Some((_, link)), _) if !link.is_connected => (
             Health::Degraded,
@@ -125,16 +138,36 @@ pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
         + facts
             .link
             .as_ref()
-            .map_or(0, |(_, link)| link.pending_bytes);
+            .map_or(0, |(_, link)| link.pending_bytes)
+        + facts.pins.as_ref().map_or(0, |pins| pins.unsent_bytes);
     if flags.json {
-        show_json(&facts, (health, problem), pending_bytes)
+        show_json(&target, &facts, (health, problem), pending_bytes)
     } else {
-        show(&facts, (health, problem), pending_bytes)
+        show(&target, &facts, (health, problem), pending_bytes)
     }
     Ok(())
 }
 
-fn show_json(facts: &Facts, (health, problem): (Health, Option<String>), pending_bytes: u64) {
+fn problem_of(target: &Target, pins: &PinsReport) -> Option<String> {
+    match (&pins.refusal, &pins.blocked_by) {
+        (Some(refusal), _) => Some(format!("pinned folders are not synced: {}", refusal.cause)),
+        _ if !pins.is_connected => {
+            Some("the server cannot be reached, so only pinned folders can be used".into())
+        }
+        (_, Some(path)) => Some(format!(
+            "what others have changed in pinned folders waits until {} is closed here",
+            String::from_utf8_lossy(&target.show_whole(path))
+        )),
+        _ => None,
+    }
+}
+
+fn show_json(
+    target: &Target,
+    facts: &Facts,
+    (health, problem): (Health, Option<String>),
+    pending_bytes: u64,
+) {
     let mut object = facts
         .status
         .as_ref()
@@ -163,18 +196,37 @@ fn show_json(facts: &Facts, (health, problem): (Health, Option<String>), pending
         object["saves_trimmed_until"] = time(outlook.saves_trimmed_until);
         object["trash"] = json!(outlook.trashed);
     }
+    object["conflicts"] = facts
+        .conflicts
+        .iter()
+        .map(|conflict| super::pin::conflict_as_json(target, conflict))
+        .collect();
+    if let Some(pins) = &facts.pins {
+        let paths = pins.pins.iter().filter_map(|pin| pin.path.as_ref());
+        object["pins"] = paths
+            .map(|path| String::from_utf8_lossy(&target.show_whole(path)).into_owned())
+            .collect();
+    }
     if let Some(clients) = &facts.clients {
         object["clients"] = json!(clients);
     }
     if let Some((url, link)) = &facts.link {
         object["server"] = json!({ "url": url, "user": link.user, "connected": link.is_connected, "round_trips": link.round_trips, "round_trip_micros": link.round_trip_micros });
+        let of_pins = facts.pins.as_ref().and_then(|pins| pins.unsent_since);
+        let since = of_pins.into_iter().chain(link.pending_since).min();
+        object["unsent_since"] = json!(since.map(|time| timestamp(time).to_string()));
         object["unsent_branches"] = json!(link.unsent_branches);
         object["dropped_changes"] = json!(link.dropped_changes);
     }
     say(object);
 }
 
-fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_bytes: u64) {
+fn show(
+    target: &Target,
+    facts: &Facts,
+    (health, problem): (Health, Option<String>),
+    pending_bytes: u64,
+) {
     let line = |text: String| say(printable(text.as_bytes()));
     line(format!(
         "health   {health}{}",
@@ -204,10 +256,46 @@ fn show(facts: &Facts, (health, problem): (Health, Option<String>), pending_byte
         } else {
             String::new()
         };
-        line(format!("server   {url} as {}{distance}", link.user));
+        let user = if link.user.is_empty() {
+            String::new()
+        } else {
+            format!(" as {}", link.user)
+        };
+        line(format!("server   {url}{user}{distance}"));
+        if let Some(since) = link.pending_since {
+            say(format!(
+                "unsent   {}, since {}",
+                show_size(link.pending_bytes),
+                local_minute(since)
+            ));
+        }
         for loss in losses(link) {
             line(format!("unsent   {loss}"));
         }
+    }
+    if let Some(pins) = &facts.pins {
+        for pin in &pins.pins {
+            let path = pin
+                .path
+                .as_ref()
+                .map(|path| printable(&target.show_whole(path)));
+            say(format!(
+                "pinned   {}",
+                path.unwrap_or("a folder that is gone".into())
+            ));
+        }
+        if let Some(unsent) = super::pin::describe_unsent(pins) {
+            say(format!("unsent   {unsent}"));
+        }
+        if let Some(refusal) = &pins.refusal {
+            line(format!("hint     {}", super::pin::way_out(&refusal.hint)));
+        }
+    }
+    for conflict in &facts.conflicts {
+        say(format!(
+            "conflict {}",
+            super::pin::describe_conflict(target, conflict)
+        ));
     }
     for clients in facts.clients.iter() {
         line(format!(

@@ -122,12 +122,15 @@ fn show_user(
         groups,
     }: UserInfo,
 ) {
-    let key = PublicKey(key).to_string();
+    let key = Some(key)
+        .filter(|key| *key != [0; 32])
+        .map(|key| PublicKey(key).to_string());
     if flags.json {
         return say(
             json!({ "name": name, "key": key, "admin": is_admin, "quota_bytes": quota_bytes, "groups": groups }),
         );
     }
+    let key = key.unwrap_or("invited, and has not joined".into());
     let remarks = [
         is_admin.then(|| "admin".into()),
         quota_bytes.map(|bytes| format!("at most {}", show_size(bytes))),

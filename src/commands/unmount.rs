@@ -57,6 +57,13 @@ pub fn unmount(mount: &MountInfo) -> Result<bool> {
                             warn(&format!("warning: {}", printable(loss.as_bytes())));
                         }
                     }
+                    if let DaemonReply::Pins(pins) = &reply
+                        && let Some(unsent) = super::pin::describe_unsent(pins)
+                    {
+                        warn(&format!(
+                            "The next mount sends what the server lacks: {unsent}."
+                        ));
+                    }
                     if let DaemonReply::Daemon(DaemonInfo { mounts, .. }) = reply {
                         is_ending = mounts.is_empty();
                     }

@@ -171,7 +171,7 @@ nobody() { setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
 unproved() { env -u ANNAL_PASSPHRASE "$@"; }
 elsewhere() { ANNAL_STATE_DIR=$(mktemp -dp "$TOP") "$@"; }
 as() { local user=$1; shift; ANNAL_CONFIG_DIR=$TOP/$user-config ANNAL_STATE_DIR=$TOP/$user-state ANNAL_PASSPHRASE= "$@"; }
-enter() { mkdir -p "$1"; as "$1" annal mount "$URL" "$1" --server-key "$(annal identity)" "${@:2}"; }
+enter() { mkdir "$1" 2>/dev/null || true; as "$1" annal mount "$URL" "$1" --server-key "$(annal identity)" "${@:2}"; }
 join() { annal user add store "$1" "$(as "$1" annal identity)" "${@:2}"; enter "$1"; }
 cluster() { annal cluster "$@" --cluster "$ETCD"; }
 offer() { annal init s3://bucket/$1; for user in a b; do annal user add s3://bucket/$1 $user "$(as $user annal identity)" --admin; done; cluster add $1 s3://bucket/$1; }

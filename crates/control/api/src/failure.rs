@@ -46,6 +46,10 @@ impl Failure {
         Self { is_passing, ..self }
     }
 
+    pub fn hint(&self) -> &str {
+        &self.hint
+    }
+
     pub fn cause(&self) -> &str {
         &self.cause
     }

@@ -27,8 +27,8 @@ pub use failure::{Failure, Result};
 pub use message::{Message, Notice, Outbox, Sink};
 pub use reply::{Reply, Viewer};
 pub use request::{
-    DaemonInfo, DaemonReply, JobView, MountOrder, MountPoint, MountView, Request, Secrets, Site,
-    Spot, Viewpoint, WebOrder, path_bytes,
+    DaemonInfo, DaemonReply, JobView, MountOrder, MountPoint, MountView, PinOrder, Request,
+    Secrets, ServeOrder, Site, Spot, Viewpoint, WebOrder, path_bytes,
 };
 
 pub type Passphrase = annal_seal::Locked;

@@ -58,6 +58,7 @@ macro_rules! replies_for_the_root {
 
 replies_for_the_root!(
     (),
+    commands::Invited,
     BranchInfo,
     Collected,
     Explanation,

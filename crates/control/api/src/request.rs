@@ -30,11 +30,34 @@ pub enum Request {
     /// It takes the folder that the start gave.
     StopJob(MountPoint),
     Secrets,
+    /// For the daemon of a served volume's mount.
+    Pins(PinOrder),
+    /// Offers the volume of a local mount to other machines, for as long as the command listens.
+    Serve(ServeOrder),
     /// The history browser, for as long as the command listens.
     Browse {
         through: Viewpoint,
         order: WebOrder,
     },
+}
+
+/// Paths start at the volume's root.
+#[derive(Serialize, Deserialize)]
+pub enum PinOrder {
+    Add(Vec<u8>),
+    Remove {
+        path: Vec<u8>,
+        discards: bool,
+    },
+    /// Returns once nothing is unsent or unfetched.
+    Settle,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ServeOrder {
+    pub name: String,
+    pub listen: String,
+    pub identity: annal_wire::Identity,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -120,6 +143,16 @@ pub enum DaemonReply {
     Daemon(DaemonInfo),
     /// From the daemon of a remote mount: its URL, and how it is doing.
     Link(String, annal_client::Report),
+    Pins(annal_offline::PinsReport),
+    /// Of a pin or a sync. A total of 0 is not known.
+    Fetched {
+        done: u64,
+        total: u64,
+    },
+    /// How many conflicts there have been since the last sync.
+    Settled(u64),
+    /// The address that it listens at.
+    Serving(String),
     /// The URL of the history browser.
     Browsing(String),
     /// The folder that has the root of a job's branch.

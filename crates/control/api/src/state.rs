@@ -1,4 +1,5 @@
-//! The state directory: what this machine keeps about each volume. All of it can be lost.
+//! The state directory: what this machine keeps about each volume. All of it can be lost, but for
+//! what a client has not sent.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
@@ -72,6 +73,14 @@ impl VolumeState {
 
     pub fn cache_path(&self) -> PathBuf {
         self.0.join("cache")
+    }
+
+    pub fn journals_path(&self) -> PathBuf {
+        self.0.join("unsent")
+    }
+
+    pub fn pins_path(&self) -> PathBuf {
+        self.0.join("pins")
     }
 
     pub fn log_path(&self) -> PathBuf {

@@ -128,6 +128,17 @@ impl Plan {
         cluster: Option<[u8; 32]>,
         head_start: Option<HeadStart>,
     ) -> Result<Session> {
+        self.open_as(passphrase, &this_user(), cluster, head_start)
+    }
+
+    /// The root of a new volume belongs to `founder`.
+    pub(crate) fn open_as(
+        &self,
+        passphrase: &[u8],
+        founder: &annal_fs::Caller,
+        cluster: Option<[u8; 32]>,
+        head_start: Option<HeadStart>,
+    ) -> Result<Session> {
         let state = self.state()?;
         state.prepare()?;
         let owner = Owner {
@@ -179,7 +190,7 @@ impl Plan {
                     memory_bytes: self.options.memory as usize,
                     mirror,
                 },
-                &this_user(),
+                founder,
             )
         };
         // A writer elsewhere may merge away a part of the index that a reader was about to load.

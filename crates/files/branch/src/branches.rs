@@ -310,6 +310,15 @@ impl Branch {
         self.state.lock().open.keys().copied().collect()
     }
 
+    /// Whether a file is open for writing.
+    pub fn is_being_written(&self, ino: Ino) -> bool {
+        self.state
+            .lock()
+            .open
+            .get(&ino)
+            .is_some_and(OpenFile::is_written)
+    }
+
     /// The stream that an open file is writing, unless that would take waiting to find out.
     pub fn stream_of(&self, ino: Ino) -> Option<StreamId> {
         self.state.try_lock()?.open.get(&ino)?.stream

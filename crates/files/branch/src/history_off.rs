@@ -59,6 +59,10 @@ impl Writer<'_> {
             }
             _ => return,
         };
+        // A replica sends its history, so it needs all of it. Its server heeds the name.
+        if self.db.catalog().replication.origin.is_some() {
+            return;
+        }
         let _ = self
             .view
             .inode(ino)

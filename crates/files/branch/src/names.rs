@@ -36,6 +36,18 @@ impl Writer<'_> {
         open: bool,
     ) -> Result<(Ino, Inode)> {
         let ino = self.new_ino()?;
+        Ok((ino, self.make_as(ino, caller, (folder, name), new, open)?))
+    }
+
+    /// The same, with a number that nothing has.
+    pub fn make_as(
+        &mut self,
+        ino: Ino,
+        caller: &Caller,
+        (folder, name): (Ino, Option<&[u8]>),
+        new: &NewNode,
+        open: bool,
+    ) -> Result<Inode> {
         let home = Name::new(folder, name.unwrap_or_default());
         if new.target.len() > MAX_TARGET_BYTES {
             return Err(Errno::NAMETOOLONG.into());
@@ -76,7 +88,7 @@ impl Writer<'_> {
             file.nameless = name.is_none();
             file.origin = Some(origin);
         }
-        Ok((ino, inode))
+        Ok(inode)
     }
 
     pub fn link(&mut self, caller: &Caller, ino: Ino, name: &Name) -> Result<Inode> {

@@ -45,6 +45,10 @@ impl OpenFile {
     pub fn is_only_read(&self) -> bool {
         self.handles > 0 && self.writers == 0
     }
+
+    pub fn is_written(&self) -> bool {
+        self.writers > 0
+    }
 }
 
 impl Writer<'_> {

@@ -12,6 +12,10 @@ pub enum Table {
     Action = b'A',
     /// Present only, not versioned: the counters.
     Counters = b'C',
+    /// Present only, not versioned: what replicas and the volume have both changed.
+    Conflicts = b'F',
+    /// Present only, not versioned: in a replica, how it stands to its server.
+    Origin = b'O',
     /// Present only, not versioned: the alarm, the decoys, the imports, and how far saves reach.
     Protection = b'P',
     /// History only: the tag of a name whose file a program seems to have ruined.
@@ -50,6 +54,8 @@ pub enum Table {
     Session = b'n',
     /// Inode: a folder whose history is off.
     Off = b'o',
+    /// Present only, not versioned: a replica's number.
+    Replica = b'p',
     /// Present only, not versioned: a branch's number. It has the count of that branch's inodes.
     Census = b'q',
     /// History only: the first sequence number after the clock was set back.

@@ -40,10 +40,11 @@ mod watchers;
 
 pub use actions::{Action, ActionId, Attribution, OpenAction};
 pub use catalog::{
-    Advance, Alarm, Authority, Base, BranchInfo, BranchRecord, BranchState, Catalog, CatalogEdit,
-    Decoy, Discarded, Doubt, Group, HistoryOff, Hold, JobRecord, Kept, Pin, Point, Policy,
-    Protection, Retention, Roster, Share, Snapshot, SnapshotInfo, Ticket, TrashId, Trashed, User,
-    compile_glob, normal_name, periods_ended,
+    Advance, Alarm, Authority, BASE_KEPT_DAYS, Base, BranchInfo, BranchRecord, BranchState,
+    Catalog, CatalogEdit, Conflict, Decoy, Discarded, Diverted, Doubt, Extract, Group, HistoryOff,
+    Hold, Invitation, JobRecord, Kept, Origin, Pin, Point, Policy, Protection, ReplicaId,
+    ReplicaRecord, Retention, Roster, Share, Snapshot, SnapshotInfo, Ticket, TrashId, Trashed,
+    User, compile_glob, normal_name, periods_ended,
 };
 pub use content::{Seen, Side};
 pub use database::Database;

@@ -225,6 +225,12 @@ impl<'a> Judge<'a> {
         Ok((is_inside && place.is_reached).then_some(place.rights))
     }
 
+    /// By the view's own rules, whatever the present allows.
+    pub fn rights_then(&mut self, view: &View, ino: Ino) -> Result<Option<Rights>> {
+        let place = self.place(view, ino)?;
+        Ok(place.is_reached.then_some(place.rights))
+    }
+
     /// `None` if the guest may not even know that it is there.
     pub fn rights(&mut self, view: &View, ino: Ino) -> Result<Option<Rights>> {
         if self

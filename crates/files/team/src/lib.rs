@@ -5,6 +5,7 @@
 //! request needs a user's groups, and a volume has at most some thousands.
 
 mod audit;
+mod invitations;
 mod quota;
 mod rules;
 mod sessions;
@@ -249,7 +250,7 @@ impl Team {
         let user = roster
             .users
             .iter()
-            .find(|(_, user)| user.key == *key)
+            .find(|(_, user)| user.key == *key && *key != invitations::NO_KEY)
             .map(|(id, _)| *id);
         self.principal_in(roster, user, token)
     }

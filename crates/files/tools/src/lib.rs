@@ -24,7 +24,7 @@ use annal_team::Team;
 
 pub use export::{Exported, FileData};
 pub use jobs::{JobOrder, JobStart};
-pub use merge::{Finding, Prefer, ReviewOrder, Undone};
+pub use merge::{Finding, Prefer, Reconnected, Reconnection, ReviewOrder, Undone};
 pub use naming::checked_name;
 pub use order::{Excludes, Outcome, Selection};
 pub use switching::switch_history;

@@ -30,6 +30,7 @@ pub use annal_history::{
 pub use annal_reclaim::{
     Collected, Damage, Forecast, Forgotten, Holder, Remnant, Report, RuinedFile, Space, SpaceUse,
 };
+pub use annal_replica::ConflictInfo;
 pub use annal_rows::{
     ActionId, Alarm, Attribution, Authority, BranchId, BranchInfo, Error, Ino, Policy, Result,
     SessionRecord, SnapshotInfo, Ticket, TrashId, parse_size, parse_span,
@@ -192,6 +193,11 @@ impl Volume {
     pub fn owner_of_branch(&self, name: &str) -> Option<u32> {
         let of_job = self.db.job_of(name).and_then(|job| job.owner);
         of_job.or_else(|| self.team.unsent_owner(name))
+    }
+
+    /// What replicas and the volume have both changed, as far as the caller may read it.
+    pub fn conflicts(&self, caller: &Caller) -> Result<Vec<ConflictInfo>> {
+        annal_replica::standing_conflicts(&self.db, caller)
     }
 
     /// Reads and verifies everything. `progress` gets the bytes read and the bytes in all, and

@@ -79,6 +79,16 @@ impl Writer {
         self.branches.set_quiesce(quiesce);
     }
 
+    /// For one connection of a client's replica.
+    pub fn host_replica(&self) -> annal_replica::Host {
+        annal_replica::Host::new(self.branches.clone(), self.team.clone())
+    }
+
+    /// For a volume that is one itself, or is new and is to be.
+    pub fn as_replica(&self) -> Result<annal_replica::Replica> {
+        annal_replica::Replica::open(self.branches.clone())
+    }
+
     /// Returns what has gone in the trash, as do the other ways to shorten history.
     pub fn set_policy(&self, policy: Policy, authority: Authority) -> Result<Option<TrashId>> {
         self.db.set_policy(policy, authority)

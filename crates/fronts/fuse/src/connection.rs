@@ -64,6 +64,11 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// Returns whether the kernel can, which takes Linux 6.16.
+    pub fn drop_all_names(&self) -> bool {
+        self.kernel.inc_epoch().is_ok()
+    }
+
     /// Returns once every page that has been changed through a mapping has been written to the file
     /// system.
     ///

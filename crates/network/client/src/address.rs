@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use annal_wire::{
     Attachment, Channel, ConnectError, Greeting, Hello, Identity, MAX_HELLO_BYTES, MAX_SERVERS,
-    PublicKey, Refusal, VERSIONS, Welcome, decode, encode,
+    PublicKey, Purpose, Refusal, VERSIONS, Welcome, decode, encode,
 };
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,14 @@ impl Address {
 
     /// Without a session it is for a command. It waits for a volume that is changing hands.
     pub fn connect(&self, session: Option<u128>) -> Result<(Channel, Welcome), Refusal> {
+        self.connect_for(session, Purpose::Files)
+    }
+
+    pub fn connect_for(
+        &self,
+        session: Option<u128>,
+        purpose: Purpose,
+    ) -> Result<(Channel, Welcome), Refusal> {
         let volume = self.volume.clone();
         let token = self.token.clone();
         let view = self.view.clone();
@@ -72,6 +80,7 @@ impl Address {
             view,
             session,
             expected,
+            purpose,
         });
         let patience = |refusal: &Refusal| {
             if refusal.is_opening {
@@ -98,6 +107,11 @@ impl Address {
                 refused => return refused,
             }
         }
+    }
+
+    /// A server that has given the name to another volume then refuses.
+    pub(crate) fn expect(&self, volume: Option<[u8; 16]>) {
+        self.learnt().volume = volume;
     }
 
     /// As far as is known from a welcome.

@@ -16,6 +16,7 @@ use crate::state::State;
 /// An answer that keeps being of no use means that the two ends disagree.
 const MAX_ASKS: usize = 1000;
 const MAX_GROUPS_SENT: usize = 1024;
+const IMPATIENT_AFTER: Duration = Duration::from_secs(3);
 const RACE_LASTS: Duration = Duration::from_secs(1);
 
 pub(crate) enum Need {
@@ -311,6 +312,16 @@ impl<'a> Call<'a> {
             .cut_off_since
             .is_some_and(|since| env.uptime() > since + self.remote.timeout)
         {
+            return Err(Errno::IO);
+        }
+        let cut_off_until = self.cut_off_since.map(|since| since + IMPATIENT_AFTER);
+        let has_given_up = self
+            .state
+            .gives_up_at
+            .into_iter()
+            .chain(cut_off_until)
+            .any(|time| env.uptime() >= time);
+        if self.remote.is_impatient && has_given_up {
             return Err(Errno::IO);
         }
         self.state.queue.is_urgent = true;

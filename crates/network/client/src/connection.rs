@@ -58,6 +58,7 @@ impl Remote {
                 last_tag: state.link.last_tag,
                 ..Link::default()
             };
+            state.volume = Some(welcome.volume);
             state.user = welcome.user;
             state.is_admin = welcome.is_admin;
             state.read_only = welcome.read_only;
@@ -65,6 +66,7 @@ impl Remote {
             if welcome.applied.is_none() {
                 state.numbers = 0..0;
             }
+            state.queue.skip_to(welcome.applied.unwrap_or(0));
             state
                 .queue
                 .rewind(welcome.applied.unwrap_or(state.queue.applied));
@@ -146,7 +148,10 @@ impl Remote {
         let now = self.env.uptime();
         self.update(|state| {
             state.queue.tick(now);
-            state.parked.retry(&mut state.queue, now);
+            // Before the first welcome it is not known which numbers an earlier mount has used.
+            if state.link.number > 0 {
+                state.parked.retry(&mut state.queue, now);
+            }
             state.link.recalls.tick(now);
             state.contended.tick(now);
             if now >= state.link.leases_end && !std::mem::replace(&mut state.link.has_lapsed, true)

@@ -24,7 +24,16 @@ pub struct Line {
 impl Remote {
     /// Connects over the network. A link that has gone silent for a whole term is taken for cut.
     pub fn dial(self: &Arc<Self>, address: Address) -> Result<(), Refusal> {
-        self.stay_connected(move |session| {
+        self.stay_connected(Self::dialler(address))
+    }
+
+    /// The same, and it returns at once.
+    pub fn dial_in_background(self: &Arc<Self>, address: Address) {
+        self.keep_connected(Self::dialler(address), None);
+    }
+
+    fn dialler(address: Address) -> impl Fn(u128) -> Result<(Line, Welcome), Refusal> {
+        move |session| {
             let (mut channel, welcome) = address.connect(Some(session))?;
             let _ = channel.be_patient(Some(LEASE_TERM));
             let close = Box::new(channel.closer());
@@ -42,7 +51,7 @@ impl Remote {
                 },
                 welcome,
             ))
-        })
+        }
     }
 
     /// Connects with its session's number, and again whenever it must, until it leaves.
@@ -51,9 +60,18 @@ impl Remote {
         connect: impl Fn(u128) -> Result<(Line, Welcome), Refusal> + Send + 'static,
     ) -> Result<(), Refusal> {
         let (line, welcome) = connect(self.session)?;
+        let number = self.connected(welcome)?;
+        self.keep_connected(connect, Some((line, number)));
+        Ok(())
+    }
+
+    fn keep_connected(
+        self: &Arc<Self>,
+        connect: impl Fn(u128) -> Result<(Line, Welcome), Refusal> + Send + 'static,
+        first: Option<(Line, u64)>,
+    ) {
         let ticked = Arc::downgrade(self);
         let remote = self.clone();
-        let number = self.connected(welcome)?;
         std::thread::spawn(move || {
             while Weak::upgrade(&ticked)
                 .inspect(|remote| remote.tick())
@@ -63,7 +81,9 @@ impl Remote {
             }
         });
         std::thread::spawn(move || {
-            remote.carry(line, number);
+            if let Some((line, number)) = first {
+                remote.carry(line, number);
+            }
             let mut pause = RETRY_AFTER.0;
             loop {
                 std::thread::sleep(pause);
@@ -92,7 +112,6 @@ impl Remote {
                 };
             }
         });
-        Ok(())
     }
 
     /// Returns when the connection has ended.

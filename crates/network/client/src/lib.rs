@@ -4,7 +4,7 @@
 //! exclusive lease, and queued. Asking the server at each open and close, as NFS does, was
 //! rejected: at 50 ms it is the whole cost.
 //!
-//! Apart from `address` and `dial`, nothing here touches a socket, so a simulation can drive it.
+//! Only `address` and `dial` touch a socket, so a simulation can drive it.
 
 mod address;
 mod blocks;
@@ -24,6 +24,7 @@ mod content;
 mod dial;
 mod disk;
 mod files;
+mod journal;
 mod link;
 mod locks;
 mod names;
@@ -39,5 +40,6 @@ mod turns;
 pub use address::Address;
 pub use dial::Line;
 pub use disk::DiskCache;
+pub use journal::Journal;
 pub use options::Options;
 pub use remote::{Remote, Report};

@@ -61,6 +61,16 @@ impl Parked {
         self.bytes -= bytes;
     }
 
+    pub fn changes(&self) -> impl Iterator<Item = &Numbered> {
+        self.changes.iter()
+    }
+
+    /// For those of an earlier mount.
+    pub fn resume(&mut self, changes: Vec<Numbered>) {
+        self.bytes = changes.iter().map(|parked| parked.change.weight()).sum();
+        self.changes = changes.into();
+    }
+
     pub fn is_waiting(&self, queue: &Queue) -> bool {
         !self.changes.is_empty() || queue.applied < self.retried_until
     }

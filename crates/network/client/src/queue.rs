@@ -72,6 +72,30 @@ impl Queue {
         }
     }
 
+    pub fn first_pending(&self) -> Option<&Numbered> {
+        let mut changes = self.items.iter().map(|(numbered, _)| numbered);
+        changes.find(|numbered| numbered.change.nodes().next().is_some())
+    }
+
+    /// Starts from the changes of an earlier mount, which follow `durable`.
+    pub fn resume(&mut self, durable: u64, changes: Vec<Numbered>) {
+        self.last = durable;
+        self.note_durable(durable);
+        for numbered in changes {
+            self.push(numbered, false);
+        }
+        self.ever_sent = self.last;
+    }
+
+    /// That mount may have sent more than it had put on disk. The server would take new changes with
+    /// those numbers for the ones that it has made.
+    pub fn skip_to(&mut self, applied: u64) {
+        if applied > self.last {
+            self.note_durable(self.last);
+            self.resume(applied, Vec::new());
+        }
+    }
+
     pub fn is_full(&self) -> bool {
         let window = self
             .taken

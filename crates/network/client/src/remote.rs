@@ -12,6 +12,21 @@ use crate::Options;
 use crate::state::State;
 
 pub struct Remote {
+    core: Arc<Core>,
+    /// Its calls give up soon once the server is known to be away.
+    pub(crate) is_impatient: bool,
+}
+
+impl std::ops::Deref for Remote {
+    type Target = Core;
+
+    fn deref(&self) -> &Core {
+        &self.core
+    }
+}
+
+/// What the handles of one client share.
+pub struct Core {
     pub(crate) env: Env,
     pub(crate) timeout: Duration,
     pub(crate) session: u128,
@@ -33,6 +48,8 @@ pub struct Report {
     pub read_only: bool,
     /// Written, and not yet durable.
     pub pending_bytes: u64,
+    /// When the first of that was written, in nanoseconds since 1970.
+    pub pending_since: Option<i64>,
     /// Whether some changes stay here until the volume has room for them.
     pub awaits_room: bool,
     /// How often a call has waited for an answer.
@@ -47,15 +64,40 @@ pub struct Report {
 impl Remote {
     /// It does nothing until it is connected. Call [`Self::tick`] several times a second.
     pub fn new(options: Options) -> Arc<Self> {
-        Arc::new(Self {
+        let session = u128::from_le_bytes(options.env.random());
+        Self::in_session(options, session)
+    }
+
+    pub(crate) fn in_session(options: Options, session: u128) -> Arc<Self> {
+        let core = Arc::new(Core {
             env: options.env.clone(),
             timeout: options.timeout,
             memory_bytes: options.memory_bytes,
-            session: u128::from_le_bytes(options.env.random()),
+            session,
             state: Mutex::new(State::new(options)),
             changed: Condvar::new(),
             sendable: Condvar::new(),
+        });
+        Arc::new(Self {
+            core,
+            is_impatient: false,
         })
+    }
+
+    /// The same client, for the calls that must not hold up a pinned folder.
+    pub fn impatient(&self) -> Self {
+        Self {
+            core: self.core.clone(),
+            is_impatient: true,
+        }
+    }
+
+    /// Says after how long impatient calls give up, or with `None` that the server is there.
+    pub fn set_away(&self, patience: Option<Duration>) {
+        let gives_up_at = patience.map(|patience| self.env.uptime() + patience);
+        let mut state = self.state.lock();
+        state.gives_up_at = gives_up_at.map(|time| state.gives_up_at.unwrap_or(time).min(time));
+        self.changed.notify_all();
     }
 
     pub fn memory_bytes(&self) -> usize {
@@ -75,6 +117,12 @@ impl Remote {
             refusal: state.link.refusal.clone(),
             read_only: state.read_only,
             pending_bytes: state.queue.pending_bytes() + state.parked.bytes,
+            pending_since: state
+                .parked
+                .changes()
+                .next()
+                .or(state.queue.first_pending())
+                .map(|first| first.time.as_nanos() as i64),
             awaits_room: state.parked.is_waiting(&state.queue),
             round_trips: state.link.round_trips,
             round_trip_micros: state.link.round_trip.as_micros() as u64,

@@ -11,6 +11,31 @@ impl Remote {
         self.wait_until(|state| (state.queue.applied >= last).then_some(Ok(())))
     }
 
+    /// The same, and the server also knows which files have been opened and closed.
+    pub fn await_all_applied(&self) -> Result<()> {
+        let last = self.state.lock().queue.last;
+        self.wait_until(|state| (state.queue.applied >= last).then_some(Ok(())))
+    }
+
+    /// For a kernel that has read files without this client. It drops each one's pages when that is
+    /// next opened.
+    pub fn doubt_pages(&self) {
+        self.state.lock().ever_opened.add_all();
+    }
+
+    /// Opens what that kernel has open already, and has the server hold it.
+    pub fn take_over(&self, node: annal_fs::NodeId, writing: bool) -> Result<()> {
+        self.run(|state| {
+            // It may have no name any more.
+            if state.node(node, Rights::NONE)?.attributes.kind != annal_fs::Kind::Folder {
+                state.open.entry(node).or_default();
+            }
+            state.open(node, annal_fs::Open { writing })?;
+            state.hold_if_open(node);
+            Ok(())
+        })
+    }
+
     /// What this client may do with a node.
     pub fn rights(&self, node: annal_fs::NodeId) -> Result<Rights> {
         let reading = Rights::READ | Rights::PASS;

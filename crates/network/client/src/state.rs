@@ -28,6 +28,8 @@ pub(crate) struct State {
     pub marker: Option<Vec<u8>>,
     pub shown_owner: Option<(u32, u32)>,
     pub observer: Option<Arc<Observer>>,
+    /// Its identity, once that is known.
+    pub volume: Option<[u8; 16]>,
     pub user: String,
     pub is_admin: bool,
     pub read_only: bool,
@@ -60,6 +62,8 @@ pub(crate) struct State {
     pub walk: Walk,
     pub page: Page,
     pub losses: Losses,
+    /// For impatient calls.
+    pub gives_up_at: Option<Duration>,
 }
 
 /// The last part of a large folder that was fetched: the folder, the cookie that it follows, and
@@ -83,6 +87,10 @@ pub(crate) struct OpenFile {
 pub(crate) struct EverOpened(Vec<u64>);
 
 impl EverOpened {
+    pub fn add_all(&mut self) {
+        self.0.fill(u64::MAX);
+    }
+
     /// Returns whether it may have been there.
     pub fn add(&mut self, node: NodeId) -> bool {
         let word = (node.0 / 64) as usize % self.0.len();
@@ -129,6 +137,7 @@ impl State {
             marker,
             shown_owner,
             observer: None,
+            volume: None,
             user: String::new(),
             is_admin: false,
             read_only: false,
@@ -154,6 +163,7 @@ impl State {
             walk: Walk::default(),
             page: Default::default(),
             losses: Losses::default(),
+            gives_up_at: None,
         }
     }
 

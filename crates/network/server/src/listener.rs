@@ -11,7 +11,7 @@ use annal_env::sync::atomic::Ordering;
 use annal_fs::FileSystem;
 use annal_wire::{
     Channel, Greeting, Hello, Identity, LEASE_TERM, MAX_FRAME_TO_SERVER_BYTES, MAX_HELLO_BYTES,
-    Refusal, ToServer, VERSIONS, Welcome, decode, encode,
+    Purpose, Refusal, ToServer, VERSIONS, Welcome, decode, encode,
 };
 
 use crate::{Claim, Connection, Served, Visitor};
@@ -20,6 +20,9 @@ use crate::{Claim, Connection, Served, Visitor};
 const MAX_HANDSHAKES: usize = 256;
 const COMMANDS_PER_USER: usize = 16;
 const MAX_COMMANDS: usize = 128;
+/// One that has been cut off counts until it has been silent for a while.
+const REPLICAS_PER_USER: usize = 64;
+const MAX_REPLICAS: usize = 1024;
 /// A command's output may wait for someone at a pager, but not for ever, since it holds up
 /// `forget`.
 const COMMAND_STALLS_FOR: Duration = Duration::from_secs(600);
@@ -28,8 +31,8 @@ const CROWDED_BELOW_BYTES: usize = 2 << 20;
 const CHANGES_QUEUED: usize = 8;
 const STACK_BYTES: usize = 1 << 20;
 
-/// Answers a command, whose frames are the program's own.
-pub type Commands = Box<dyn Fn(&Arc<Served>, &Visitor, &mut Channel) + Send + Sync>;
+/// Answers a command or a replica, whose frames are the program's own.
+pub type Commands = Box<dyn Fn(&Arc<Served>, &Visitor, &Purpose, &mut Channel) + Send + Sync>;
 
 /// The volumes that a listener offers.
 pub trait Directory: Send + Sync {
@@ -57,6 +60,10 @@ pub struct Listener {
     handshakes: Mutex<VecDeque<Weak<TcpStream>>>,
     /// The user of each command that is running.
     running: Mutex<Vec<u32>>,
+    /// And of each replica that is connected.
+    replicas: Mutex<Vec<u32>>,
+    /// Every connection, or `None` once it has been stopped.
+    sockets: Mutex<Option<Vec<Weak<TcpStream>>>>,
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) {
@@ -83,11 +90,31 @@ impl Listener {
             tidy,
             handshakes: Mutex::default(),
             running: Mutex::default(),
+            replicas: Mutex::default(),
+            sockets: Mutex::new(Some(Vec::new())),
         })
+    }
+
+    /// Ends every connection, in a process that goes on. [`Self::run`] returns once its socket has
+    /// been shut down too.
+    pub fn stop(&self) {
+        for socket in self
+            .sockets
+            .lock()
+            .take()
+            .iter()
+            .flatten()
+            .filter_map(Weak::upgrade)
+        {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
 
     pub fn run(self: Arc<Self>, socket: &TcpListener) {
         for accepted in socket.incoming() {
+            if self.sockets.lock().is_none() {
+                return;
+            }
             // The process is out of descriptors, most likely.
             let Ok(socket) = accepted
                 .map(Arc::new)
@@ -95,6 +122,13 @@ impl Listener {
             else {
                 continue;
             };
+            match &mut *self.sockets.lock() {
+                Some(sockets) => {
+                    sockets.retain(|socket| socket.strong_count() > 0);
+                    sockets.push(Arc::downgrade(&socket));
+                }
+                None => return,
+            }
             let mut handshakes = self.handshakes.lock();
             handshakes.retain(|socket| socket.strong_count() > 0);
             if handshakes.len() >= MAX_HANDSHAKES
@@ -160,6 +194,9 @@ impl Listener {
         }
         let claim = Claim::Key(channel.peer, hello.token.clone());
         let refused = |refusal: &Refusal| served.note_stranger(refusal);
+        if let Purpose::Joining(secret) = &hello.purpose {
+            served.join(secret, channel.peer).inspect_err(refused)?;
+        }
         let let_in = |channel: &mut Channel, welcome, patience| {
             let welcome = Welcome {
                 servers: self.volumes.servers(),
@@ -184,17 +221,20 @@ impl Listener {
         served.require_serving()?;
         let visitor = Visitor::admit(&served.volume, claim, &hello.view).inspect_err(refused)?;
         let principal = visitor.principal()?;
-        let mut running = self.running.lock();
-        if running.len() >= MAX_COMMANDS
-            || running
-                .iter()
-                .filter(|user| **user == principal.author)
-                .count()
-                >= COMMANDS_PER_USER
-        {
+        let (all, what, for_each_user, in_all) = match hello.purpose {
+            Purpose::Replica => (
+                &self.replicas,
+                "machines with pinned folders",
+                REPLICAS_PER_USER,
+                MAX_REPLICAS,
+            ),
+            _ => (&self.running, "commands", COMMANDS_PER_USER, MAX_COMMANDS),
+        };
+        let mut running = all.lock();
+        let own = running.iter().filter(|user| **user == principal.author);
+        if running.len() >= in_all || own.count() >= for_each_user {
             let cause = format!(
-                "the server runs at most {COMMANDS_PER_USER} commands for a user, and \
-                 {MAX_COMMANDS} in all"
+                "the server takes at most {for_each_user} {what} for a user, and {in_all} in all"
             );
             return Err(Refusal::for_now(cause, "wait for one to finish"));
         }
@@ -215,10 +255,10 @@ impl Listener {
         };
         if let_in(channel, welcome, COMMAND_STALLS_FOR).is_ok() {
             served.commands.fetch_add(1, Ordering::Relaxed);
-            (self.commands)(served, &visitor, channel);
+            (self.commands)(served, &visitor, &hello.purpose, channel);
             served.commands.fetch_sub(1, Ordering::Relaxed);
         }
-        let mut running = self.running.lock();
+        let mut running = all.lock();
         if let Some(own) = running.iter().position(|user| *user == principal.author) {
             running.swap_remove(own);
         }

@@ -607,6 +607,19 @@ impl Served {
         self.dispatch();
     }
 
+    /// Makes the holder of a key the user whom an invitation is for.
+    pub(crate) fn join(
+        &self,
+        secret: &[u8; 16],
+        key: annal_wire::PublicKey,
+    ) -> Result<(), Refusal> {
+        self.require_serving()?;
+        self.volume
+            .team()
+            .join(secret, key.0)
+            .map_err(crate::visitor::refusal)
+    }
+
     /// Audits that someone was not let in, at most once a second.
     pub fn note_stranger(&self, refusal: &Refusal) {
         let second = self.env.steady().as_secs() + 1;

@@ -87,7 +87,7 @@ pub(crate) fn translate(root: NodeId, node: NodeId) -> NodeId {
     }
 }
 
-fn refusal(error: Error) -> Refusal {
+pub(crate) fn refusal(error: Error) -> Refusal {
     match error {
         Error::Declined { cause, hint } => Refusal::denial(cause, hint),
         error => Refusal::for_now(error, "see the server's log"),

@@ -5,6 +5,7 @@
 
 mod channel;
 mod identity;
+mod invitation;
 mod locks;
 mod messages;
 mod tls;
@@ -16,6 +17,7 @@ use serde::de::DeserializeOwned;
 
 pub use channel::{Channel, ConnectError, Receiver, Sender};
 pub use identity::{Identity, PublicKey};
+pub use invitation::Invitation;
 pub use locks::Locks;
 pub use messages::*;
 

@@ -26,6 +26,17 @@ pub struct Hello {
     pub session: Option<u128>,
     /// The identity of the volume that had this name when the client was last welcomed.
     pub expected: Option<[u8; 16]>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Purpose {
+    /// A mount, or a command.
+    Files,
+    /// Keeping pinned folders current.
+    Replica,
+    /// The same as the first, once this secret of an invitation has made its key a user.
+    Joining([u8; 16]),
 }
 
 /// What a client wants to see.

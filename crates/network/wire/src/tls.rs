@@ -26,7 +26,9 @@ const KEY_INFO: [u8; 12] = [
 ];
 
 pub(crate) fn key_in(info: &[u8]) -> Option<PublicKey> {
-    info.strip_prefix(&KEY_INFO)?.try_into().ok().map(PublicKey)
+    let key = info.strip_prefix(&KEY_INFO)?.try_into().ok()?;
+    // Anyone can sign with this one, and a server takes it to stand for none.
+    (key != [0; 32]).then_some(PublicKey(key))
 }
 
 #[derive(Debug)]

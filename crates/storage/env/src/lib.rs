@@ -185,6 +185,7 @@ struct SystemRandom;
 
 impl Random for SystemRandom {
     fn fill(&self, bytes: &mut [u8]) {
-        aws_lc_rs::rand::fill(bytes).expect("the system has a source of randomness");
+        // The generator of the TLS library takes 30 ms to seed, which every command would pay.
+        getrandom::fill(bytes).expect("the system has a source of randomness");
     }
 }

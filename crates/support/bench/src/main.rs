@@ -14,6 +14,7 @@ mod gateways;
 mod history;
 mod jobs;
 mod network;
+mod offline;
 mod programs;
 mod relay;
 mod saves;
@@ -94,6 +95,8 @@ enum Suite {
     Actions,
     /// Jobs, beside bubblewrap, fuse-overlayfs and `git worktree`
     Jobs,
+    /// Pinned folders beside Syncthing and Unison, and with no server beside a local mount
+    Offline,
     /// What a further mounted branch costs, and saves on one while another is restored
     Branches,
     /// Importing the tree, beside restic and borg
@@ -135,6 +138,7 @@ fn main() -> Result<()> {
         Suite::History => history::run(&options),
         Suite::Actions => actions::run(&options),
         Suite::Jobs => jobs::run(&options),
+        Suite::Offline => offline::run(&options),
         Suite::Branches => branches::run(&options),
         Suite::Backup => backup::run(&options),
         Suite::Database => history::database(&options),

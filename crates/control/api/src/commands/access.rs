@@ -191,3 +191,40 @@ impl Command for RevokeShare {
         Audit::IfItFails
     }
 }
+
+/// Makes a user who has rights on a folder, and no key yet.
+#[derive(Serialize, Deserialize)]
+pub struct Invite {
+    pub path: Vec<u8>,
+    pub name: String,
+    pub may_write: bool,
+    pub lasts: std::time::Duration,
+}
+
+impl Command for Invite {
+    type Reply = Invited;
+
+    fn name(&self) -> &'static str {
+        "invite"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::AdminOnly
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::IfItFails
+    }
+}
+
+/// The secret by which they join.
+#[derive(Serialize, Deserialize)]
+pub struct Invited(pub [u8; 16]);

@@ -54,6 +54,7 @@ macro_rules! with_commands {
             Forget,
             Grep,
             Import,
+            Invite,
             IssueToken,
             ListAudit,
             ListBranches,

@@ -39,6 +39,10 @@ pub enum StatusReply {
     Daemon(DaemonInfo),
     /// From the daemon of a remote mount: its URL, and how it is doing.
     Link(String, annal_client::Report),
+    /// From the same.
+    Pins(annal_offline::PinsReport),
+    /// Between a pinned folder and the volume.
+    Conflict(annal_volume::ConflictInfo),
     /// The users who have a served volume mounted.
     Clients(Vec<String>),
     Outlook(Outlook),
@@ -48,7 +52,8 @@ pub enum StatusReply {
 impl Reply for StatusReply {
     fn shown_to(self, viewer: &Viewer) -> Option<Self> {
         match self {
-            Self::Daemon(_) | Self::Link(..) => None,
+            Self::Daemon(_) | Self::Link(..) | Self::Pins(_) => None,
+            Self::Conflict(_) => viewer.is_user.then_some(self),
             Self::Clients(_) => viewer.is_user.then_some(self),
             Self::Outlook(mut outlook) => {
                 if let Some(alarm) = outlook.alarm.as_mut().filter(|_| !viewer.is_admin) {
@@ -62,7 +67,10 @@ impl Reply for StatusReply {
     }
 
     fn user(&self) -> Option<u32> {
-        None
+        match self {
+            Self::Conflict(conflict) => Some(conflict.user),
+            _ => None,
+        }
     }
 }
 

@@ -11,6 +11,7 @@ use annal_gate::Export;
 use annal_server::{Claim, Served, Visitor};
 
 pub use entrance::Entrance;
+pub(crate) use resident::connect_resident;
 
 mod entrance;
 mod hosts;

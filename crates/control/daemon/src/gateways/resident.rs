@@ -98,26 +98,37 @@ pub fn enter(
     memory_bytes: usize,
 ) -> Result<Tree, Refusal> {
     let client = Client::new(memory_bytes, true);
-    let served = served.clone();
     let last = client.connection.clone();
-    client.remote.stay_connected(move |session| {
+    connect_resident(&client.remote, served, claim, view, move |connection| {
+        *last.lock() = Some(connection)
+    })?;
+    Ok(client.into_tree())
+}
+
+/// `note` is given each connection.
+pub(crate) fn connect_resident(
+    remote: &Arc<Remote>,
+    served: &Arc<Served>,
+    claim: Claim,
+    view: Attachment,
+    note: impl Fn(Arc<Connection>) + Send + 'static,
+) -> Result<(), Refusal> {
+    let served = served.clone();
+    remote.stay_connected(move |session| {
         let (connection, welcome) = served.connect(&claim, &view, session)?;
         let [sending, receiving] = [connection.clone(), connection.clone()];
-        *last.lock() = Some(connection.clone());
+        note(connection.clone());
         let send = Box::new(move |frame: Vec<u8>| {
             sending.receive(&frame);
             !sending.is_over()
         });
-        Ok((
-            Line {
-                send,
-                receive: Box::new(move || receiving.next_frame(true)),
-                close: Box::new(move || connection.end()),
-            },
-            welcome,
-        ))
-    })?;
-    Ok(client.into_tree())
+        let line = Line {
+            send,
+            receive: Box::new(move || receiving.next_frame(true)),
+            close: Box::new(move || connection.end()),
+        };
+        Ok((line, welcome))
+    })
 }
 
 /// The same, for a server elsewhere.

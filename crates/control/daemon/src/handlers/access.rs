@@ -1,7 +1,8 @@
 //! Access rules and tokens.
 
 use annal_api::commands::{
-    ExplainRights, IssueToken, IssuedToken, ListRules, ListShares, RevokeShare, SetRule,
+    ExplainRights, Invite, Invited, IssueToken, IssuedToken, ListRules, ListShares, RevokeShare,
+    SetRule,
 };
 use annal_api::{Failure, Result};
 
@@ -84,6 +85,20 @@ impl Handle for RevokeShare {
         // This empties the caches of whoever used it. It is revoked even if the caller has been
         // removed meanwhile.
         drop(context.pause_clients());
+        Ok(())
+    }
+}
+
+impl Handle for Invite {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        let files = context.files()?;
+        let invited = (&self.path[..], &self.name[..]);
+        replies.send(Invited(files.sharing().invite(
+            &context.caller,
+            invited,
+            self.may_write,
+            self.lasts,
+        )?));
         Ok(())
     }
 }

@@ -19,6 +19,12 @@ impl Handle for ShowStatus {
         if let Some(served) = context.served {
             replies.send(StatusReply::Clients(served.clients()));
         }
+        // Damage that stops this must not hide the status that tells of it.
+        let conflicts = context
+            .volume
+            .conflicts(&context.caller)
+            .unwrap_or_default();
+        replies.send_all(conflicts.into_iter().map(StatusReply::Conflict));
         replies.send(StatusReply::Outlook(context.volume.outlook()));
         replies.send(StatusReply::Volume(context.volume.status()));
         Ok(())

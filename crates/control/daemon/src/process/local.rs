@@ -8,14 +8,16 @@ use annal_api::socket::Handler;
 use annal_api::state::VolumeState;
 use annal_api::{
     AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, JobView, MountOrder, MountPoint, Outbox,
-    Request, Result, Secrets, Viewpoint, WebOrder, mounts, socket, stores,
+    Request, Result, Secrets, ServeOrder, Viewpoint, WebOrder, mounts, socket, stores,
 };
-use annal_fs::Caller;
+use annal_fs::{Caller, FileSystem};
 use annal_fuse::Connection;
+use annal_server::Served;
 use annal_volume::{Files, FilesOptions};
 use parking_lot::{Condvar, Mutex};
 
-use super::{LET_GO_WITHIN, Mounted, mount_failure};
+use super::switch::Switch;
+use super::{LET_GO_WITHIN, Mounted, mount_failure, offering};
 use crate::answering::dispatch;
 use crate::context::not_an_admin;
 use crate::gateways::{Entrance, Tell};
@@ -37,6 +39,7 @@ pub struct Daemon {
 struct Mount {
     order: MountOrder,
     files: Arc<Files>,
+    switch: Arc<Switch>,
     kernel: Arc<Connection>,
 }
 
@@ -45,6 +48,18 @@ struct State {
     mounts: Vec<Mount>,
     /// Commands that are unmounting. Each gets its answer before the process ends.
     unmounting: Vec<std::thread::ThreadId>,
+    /// Set once the volume has been offered to other machines.
+    served: Option<Arc<Served>>,
+}
+
+/// Ends the session of a mount that has become a client.
+fn leave(mount: &Switch) {
+    if let Some(client) = mount.client() {
+        if let Err(errno) = client.drain() {
+            tracing::error!("the last changes of a mount were not made: {errno}");
+        }
+        client.leave();
+    }
 }
 
 impl Daemon {
@@ -150,13 +165,21 @@ impl Daemon {
                 "wait for it, or read the branch as PATH@@BRANCH",
             ));
         }
-        let kernel = annal_fuse::mount(files.clone(), &order.point, options, move || {
+        let switch = Switch::new(files.clone());
+        if let Some(served) = &state.served {
+            offering::make_client(served, &switch, &order.view)?;
+        }
+        let kernel = annal_fuse::mount(switch.clone(), &order.point, options, move || {
             daemon.remove(&ended)
         })
-        .map_err(|error| mount_failure(&order, error))?;
+        .map_err(|error| {
+            leave(&switch);
+            mount_failure(&order, error)
+        })?;
         state.mounts.push(Mount {
             order,
             files,
+            switch,
             kernel: Arc::new(kernel),
         });
         Ok(())
@@ -164,6 +187,13 @@ impl Daemon {
 
     fn remove(&self, files: &Arc<Files>) {
         files.detach();
+        for mount in self
+            .mounts()
+            .iter()
+            .filter(|mount| Arc::ptr_eq(&mount.files, files))
+        {
+            leave(&mount.switch);
+        }
         let mut state = self.state.lock();
         state
             .mounts
@@ -205,6 +235,13 @@ impl Daemon {
         let volume = &self.session.volume;
         // A writer that has been replaced can store nothing, and that must not keep it mounted.
         if volume.log().is_writable() {
+            for client in self
+                .mounts()
+                .iter()
+                .filter_map(|mount| mount.switch.client())
+            {
+                client.sync().map_err(annal_volume::Error::from)?;
+            }
             volume.sync()?;
         }
         Ok(())
@@ -243,7 +280,7 @@ impl Daemon {
         let stored = if self.is_in_use() {
             volume.sync()
         } else {
-            self.jobs.stop_all();
+            self.stop_others();
             volume.close()
         };
         let hint = if volume.log().is_writable() {
@@ -258,6 +295,51 @@ impl Daemon {
         let points = self.mounts().into_iter().map(|mount| mount.order.point);
         outbox.reply(DaemonReply::Daemon(DaemonInfo::of_this_process(points)));
         Ok(())
+    }
+
+    /// Ends the jobs, and sends the clients away.
+    fn stop_others(&self) {
+        self.jobs.stop_all();
+        if let Some(served) = self.served() {
+            served.close(super::server::LAST_CHANGES_WITHIN);
+        }
+    }
+
+    fn served(&self) -> Option<Arc<Served>> {
+        self.state.lock().served.clone()
+    }
+
+    fn serve(&self, order: ServeOrder, outbox: &mut Outbox) -> Result<()> {
+        let volume = &self.session.volume;
+        volume.writer()?;
+        // A mistake in the address must not cost the mount its speed.
+        drop(gateways::listen(&order.listen)?);
+        let mut state = self.state.lock();
+        if !state
+            .mounts
+            .iter()
+            .all(|mount| mount.kernel.drop_all_names())
+        {
+            return Err(Failure::new(
+                "before Linux 6.16 a local mount cannot be kept in step with clients",
+                "unmount it, serve its store, and mount the URL",
+            ));
+        }
+        let served = state
+            .served
+            .get_or_insert_with(|| offering::start(volume))
+            .clone();
+        for mount in &state.mounts {
+            offering::make_client(&served, &mount.switch, &mount.order.view)?;
+        }
+        drop(state);
+        offering::listen(
+            &served,
+            order,
+            &self.state_root,
+            || !self.mounts().is_empty(),
+            outbox,
+        )
     }
 
     fn start_job(&self, runner: &Caller, view: JobView) -> Result<MountPoint> {
@@ -346,12 +428,23 @@ impl Daemon {
                 |point| find(point).is_some(),
             )
         };
-        gateways::browse(
-            Entrance::local(&order.name, &self.session.volume, &self.state_root, options)?,
-            order,
-            &is_mounted,
-            tell,
-        )
+        let entrance = match self.served() {
+            Some(served) if options.at.is_none() && !options.read_only => {
+                let user = annal_api::this_user();
+                let claim = annal_server::Claim::Keeper(
+                    (user.uid, user.gid),
+                    crate::context::user_name(user.uid),
+                );
+                Entrance::served(
+                    &order.name,
+                    &served,
+                    &self.state_root,
+                    (claim, options.branch),
+                )?
+            }
+            _ => Entrance::local(&order.name, &self.session.volume, &self.state_root, options)?,
+        };
+        gateways::browse(entrance, order, &is_mounted, tell)
     }
 
     fn answer(
@@ -387,8 +480,10 @@ impl Daemon {
         } else {
             caller.clone()
         };
+        let served = self.served();
         let context = Context {
             mounts,
+            served: served.as_ref(),
             ..Context::new(&self.session.volume, caller, through, &self.state_root)
         };
         dispatch(&context, command, outbox)?;
@@ -431,7 +526,7 @@ impl Mounted for Daemon {
         self.changed.wait_while(&mut self.state.lock(), |state| {
             !state.mounts.is_empty() || !state.unmounting.is_empty()
         });
-        self.jobs.stop_all();
+        self.stop_others();
         super::close(&self.session.volume);
         if self.own_state.writer().as_ref() == Some(&self.socket) {
             self.own_state.clear_writer();
@@ -451,6 +546,7 @@ impl Handler for Daemon {
             | Request::StartJob(_)
             | Request::StopJob(_)
             | Request::Secrets
+            | Request::Serve(_)
             | Request::Hold
             | Request::Unmounted
                 if !is_admin =>
@@ -467,6 +563,11 @@ impl Handler for Daemon {
                 Ok(())
             }
             Request::Unmounted => self.store_the_rest(outbox),
+            Request::Serve(order) => self.serve(order, outbox),
+            Request::Pins(_) => Err(Failure::new(
+                "this machine has the volume's stores itself, and needs no server",
+                "folders are pinned in a mount of annal://HOST:PORT/NAME",
+            )),
             Request::StartJob(view) => {
                 outbox.reply(DaemonReply::Job(self.start_job(caller, view)?));
                 Ok(())

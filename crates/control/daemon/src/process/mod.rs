@@ -3,8 +3,11 @@
 
 pub mod local;
 pub mod node;
+mod offering;
 pub mod remote;
+mod replicas;
 pub mod server;
+mod switch;
 pub mod web;
 
 use std::os::linux::net::SocketAddrExt;

@@ -9,21 +9,27 @@ use annal_api::socket::Handler;
 use annal_api::state::VolumeState;
 use annal_api::{
     AnyCommand, Concern, DaemonInfo, DaemonReply, Failure, JobView, MountOrder, MountPoint, Notice,
-    Outbox, Request, Result, Secrets, identity, mounts, socket, this_user,
+    Outbox, PinOrder, Request, Result, Secrets, Viewpoint, identity, mounts, socket, this_user,
 };
-use annal_client::{Address, DiskCache, Options, Remote};
+use annal_client::{Address, DiskCache, Journal, Options, Remote};
 use annal_env::Env;
 use annal_fs::{Caller, Errno, FileSystem, NodeId};
 use annal_fuse::Connection;
+use annal_offline::Pins;
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::{LET_GO_WITHIN, Mounted, mount_failure};
+use crate::Context;
+use crate::answering::dispatch;
 use crate::context::not_an_admin;
 use crate::jobs::{Jobs, Opened};
 
 /// Each job has a session of its own, whose caches get this part of the mount's memory on top.
 const JOB_MEMORY_SHARE: usize = 8;
+
+/// With pinned folders, a mount waits no longer than this for its server.
+const CONTACT_WITHIN: Duration = Duration::from_secs(2);
 
 /// Which served volume to mount, and how.
 #[derive(Serialize, Deserialize)]
@@ -42,6 +48,8 @@ pub struct Daemon {
     socket: String,
     state_root: PathBuf,
     remote: Arc<Remote>,
+    journal: Arc<Journal>,
+    pins: Arc<Pins>,
     disk: Option<Arc<DiskCache>>,
     timeout: Duration,
     jobs: Arc<Jobs>,
@@ -78,7 +86,7 @@ impl Daemon {
             address.identity.seed(),
             env.clone(),
         );
-        let remote = Remote::new(Options {
+        let options = Options {
             env,
             memory_bytes: plan.memory_bytes as usize,
             disk: disk.clone(),
@@ -86,9 +94,24 @@ impl Daemon {
             marker: order.view.marker.clone(),
             shown_owner: (!address.view.numeric_owners).then_some((user.uid, user.gid)),
             is_resident: false,
-        });
-        remote.dial(address.clone())?;
-        identity::remember(&address.hosts, address.server_key);
+        };
+        let keeper = super::replicas::keeper(state.pins_path(), &address, plan.memory_bytes / 2);
+        let needs_server = !keeper.as_ref().is_ok_and(|keeper| keeper.exists());
+        let journal = Journal::open(&state.journals_path(), &address, needs_server, options);
+        let remote = journal.remote().clone();
+        let pins = Pins::new(
+            remote.clone(),
+            address.clone(),
+            keeper,
+            (user.uid, user.gid),
+        )?;
+        if pins.has_pins() {
+            remote.dial_in_background(address.clone());
+            pins.await_contact(CONTACT_WITHIN);
+        } else {
+            remote.dial(address.clone())?;
+            identity::remember(&address.hosts, address.server_key);
+        }
         let daemon = Arc::new(Self {
             address,
             order,
@@ -97,19 +120,23 @@ impl Daemon {
             timeout: plan.timeout,
             state_root: plan.state_root,
             remote,
+            journal,
+            pins,
             disk,
             kernel: OnceLock::new(),
             state: Mutex::default(),
             changed: Condvar::new(),
         });
-        daemon
-            .mount()
-            .inspect_err(|_| daemon.remote.leave())
-            .map(|()| daemon)
+        if let Err(failure) = daemon.mount() {
+            let _ = daemon.pins.close();
+            daemon.leave();
+            return Err(failure);
+        }
+        Ok(daemon)
     }
 
     fn mount(self: &Arc<Self>) -> Result<()> {
-        self.remote
+        self.pins
             .attributes(NodeId::ROOT)
             .map_err(|errno| self.failure(errno, "try again"))?;
         let source = self.socket.clone();
@@ -117,7 +144,8 @@ impl Daemon {
         let ended = self.clone();
         socket::listen(&source, &self.state_root, self.clone()).map_err(super::out_of_resources)?;
         super::on_signal(move || stopped.stop())?;
-        let read_only = self.remote.report().read_only;
+        // Pinned folders can be changed whatever the server can do just now.
+        let read_only = self.remote.report().read_only && !self.pins.has_pins();
         let allow_other = self.order.view.allow_other;
         let for_kernel = self.order.view.mount_options.clone();
         let options = annal_fuse::Options {
@@ -129,13 +157,21 @@ impl Daemon {
             for_kernel,
             threads: annal_fuse::threads_for(self.remote.memory_bytes()),
         };
-        let kernel =
-            annal_fuse::mount(self.remote.clone(), &self.order.point, options, move || {
-                ended.end()
-            })
-            .map_err(|error| mount_failure(&self.order, error))?;
+        let kernel = annal_fuse::mount(self.pins.clone(), &self.order.point, options, move || {
+            ended.end()
+        })
+        .map_err(|error| mount_failure(&self.order, error))?;
         self.kernel.get_or_init(|| kernel);
         Ok(())
+    }
+
+    /// With changes unsent, the session stays for the next mount.
+    fn leave(&self) {
+        let has_sent_all = self.remote.report().pending_bytes == 0;
+        self.journal.look();
+        if has_sent_all {
+            self.remote.leave();
+        }
     }
 
     fn kernel(&self) -> &Connection {
@@ -151,6 +187,7 @@ impl Daemon {
 
     fn sync(&self) -> Result<()> {
         self.kernel().write_back();
+        self.pins.store()?;
         self.send_all()
     }
 
@@ -246,6 +283,7 @@ impl Daemon {
 
     /// The server first gets what this mount has changed, so that whoever asks there finds it.
     fn refer_to_server(&self, outbox: &mut Outbox) -> Result<()> {
+        self.pins.await_push();
         self.remote
             .drain()
             .map_err(|errno| self.failure(errno, "try again once the server is back"))?;
@@ -253,22 +291,77 @@ impl Daemon {
         Ok(())
     }
 
+    fn ask(&self, caller: &Caller, command: AnyCommand, outbox: &mut Outbox) -> Result<()> {
+        if command.needs().concern == Concern::Content {
+            self.kernel().write_back();
+        }
+        let stand_in = self.pins.stand_in();
+        let Some((files, path)) = stand_in.zip(subject_offline(&command)) else {
+            return self.refer_to_server(outbox);
+        };
+        if !self.pins.holds(path) {
+            return self.refer_to_server(outbox);
+        }
+        let point = self.order.point.clone();
+        let through = Viewpoint::Mount(MountPoint(point.clone()));
+        let context = Context {
+            mounts: vec![(point, files.clone())],
+            ..Context::new(files.volume(), caller.as_admin(), through, &self.state_root)
+        };
+        dispatch(&context, command, outbox)
+    }
+
+    fn change_pins(&self, order: PinOrder, outbox: &mut Outbox) -> Result<()> {
+        self.kernel().write_back();
+        let progress = &mut |done, total| outbox.reply(DaemonReply::Fetched { done, total });
+        match order {
+            PinOrder::Add(path) => {
+                self.remote
+                    .drain()
+                    .map_err(|errno| self.failure(errno, "try again once the server is back"))?;
+                self.pins.pin(&path, progress)?
+            }
+            PinOrder::Remove { path, discards } => self.pins.unpin(&path, discards)?,
+            PinOrder::Settle => {
+                let conflicts = self.pins.settle(progress)?;
+                self.send_all()?;
+                outbox.reply(DaemonReply::Settled(conflicts));
+            }
+        }
+        Ok(())
+    }
+
     /// For after an unmount.
     fn send_the_rest(&self) -> Result<()> {
+        self.pins.store()?;
         self.send_all().map_err(|failure| {
             failure.during("it is unmounted, but its last changes were not stored")
         })?;
         match self.remote.report() {
             report if report.pending_bytes > 0 => Err(self
                 .failure(Errno::ACCESS, "")
-                .during("it is unmounted, and its last changes are lost")),
+                .during("it is unmounted, and its last changes wait for a mount that is let in")),
             _ => Ok(()),
         }
     }
 }
 
+/// The path of a command that the replica can answer in the server's place.
+fn subject_offline(command: &AnyCommand) -> Option<&[u8]> {
+    match command {
+        AnyCommand::Log(log) => Some(&log.path),
+        AnyCommand::Blame(blame) => Some(&blame.path),
+        AnyCommand::Diff(diff) => Some(&diff.old),
+        AnyCommand::Export(export) => Some(&export.path),
+        _ => None,
+    }
+}
+
 impl Mounted for Daemon {
     fn warning(&self) -> Option<String> {
+        if self.pins.stand_in().is_some() {
+            return Some("only the pinned folders can be used for now; see `annal status`".into());
+        }
         let is_unasked = self.remote.report().read_only
             && !self.order.view.read_only
             && self.order.view.at.is_none();
@@ -281,11 +374,15 @@ impl Mounted for Daemon {
             !state.has_ended || !state.unmounting.is_empty()
         });
         self.jobs.stop_all();
+        while let Err(refusal) = self.pins.close() {
+            tracing::error!("cannot store the last changes: {}", refusal.cause);
+            std::thread::sleep(super::RETRY_CLOSE_EVERY);
+        }
         while let Err(failure) = self.send_all() {
             tracing::error!("cannot store the last changes: {}", failure.cause());
             std::thread::sleep(super::RETRY_CLOSE_EVERY);
         }
-        self.remote.leave();
+        self.leave();
         if let Some(disk) = &self.disk {
             disk.flush();
         }
@@ -309,7 +406,14 @@ impl Handler for Daemon {
                     point.clone()
                 ])));
                 outbox.reply(StatusReply::Link(self.address.url(), self.remote.report()));
-                if is_admin && self.remote.report().is_connected {
+                let pins = self.pins.report()?.filter(|_| is_admin);
+                let is_away = pins
+                    .as_ref()
+                    .is_some_and(|pins| !pins.is_connected && pins.refusal.is_none());
+                if let Some(pins) = pins {
+                    outbox.reply(StatusReply::Pins(pins));
+                }
+                if is_admin && !is_away && self.remote.report().is_connected {
                     outbox.notice(Notice::Elsewhere(Box::new(self.address.clone())));
                 }
                 Ok(())
@@ -334,16 +438,20 @@ impl Handler for Daemon {
             Request::Unmount { .. } => {
                 self.unmount()?;
                 outbox.reply(DaemonReply::Link(self.address.url(), self.remote.report()));
+                if let Some(pins) = self.pins.report()? {
+                    outbox.reply(DaemonReply::Pins(pins));
+                }
                 outbox.reply(DaemonReply::Daemon(DaemonInfo::of_this_process([])));
                 Ok(())
             }
-            Request::Ask { command, .. } => {
-                if command.needs().concern == Concern::Content {
-                    self.kernel().write_back();
-                }
-                self.refer_to_server(outbox)
-            }
+            Request::Ask { command, .. } => self.ask(caller, command, outbox),
+            Request::Pins(order) => self.change_pins(order, outbox),
+            Request::Serve(_) => Err(Failure::new(
+                format!("it is a mount of {}", self.address.url()),
+                "serve a volume on the machine that has its stores",
+            )),
             Request::StartJob(view) => {
+                self.pins.await_push();
                 outbox.reply(DaemonReply::Job(self.start_job(caller, view)?));
                 Ok(())
             }

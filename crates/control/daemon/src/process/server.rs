@@ -10,8 +10,8 @@ use annal_api::socket::Handler;
 use annal_api::state::VolumeState;
 use annal_api::{Failure, Outbox, Request, Result, Viewpoint, WebOrder, socket, state, this_user};
 use annal_fs::Caller;
-use annal_server::{Claim, Directory, Listener, Served};
-use annal_wire::Identity;
+use annal_server::{Claim, Commands, Directory, Listener, Served};
+use annal_wire::{Identity, Purpose};
 
 use crate::answering::dispatch;
 use crate::context::{not_an_admin, user_name};
@@ -21,7 +21,7 @@ use crate::{Context, Plan, Session, gateways, health, visitors};
 pub(super) const TICK: Duration = Duration::from_millis(200);
 /// How long a server that is stopping waits for what its clients have written. They keep the rest
 /// for the next one.
-const LAST_CHANGES_WITHIN: Duration = Duration::from_secs(5);
+pub(super) const LAST_CHANGES_WITHIN: Duration = Duration::from_secs(5);
 
 /// Has the allocator give back what the calling thread no longer uses.
 pub type ReleaseMemory = fn();
@@ -115,6 +115,8 @@ impl Handler for Offered {
             | Request::StartJob(_)
             | Request::StopJob(_)
             | Request::Secrets
+            | Request::Pins(_)
+            | Request::Serve(_)
             | Request::Unmount { .. }
             | Request::Hold
             | Request::Unmounted => Err(Failure::new(
@@ -168,12 +170,17 @@ pub(super) fn listen(
     socket: TcpListener,
     state_root: PathBuf,
     release_memory: ReleaseMemory,
-) {
-    let commands = Box::new(move |served: &_, visitor: &_, channel: &mut _| {
-        visitors::serve(&state_root, served, visitor, channel)
+) -> Arc<Listener> {
+    let commands: Commands = Box::new(move |served, visitor, purpose, channel| match purpose {
+        Purpose::Replica => annal_offline::host(served, visitor, channel),
+        Purpose::Files | Purpose::Joining(_) => {
+            visitors::serve(&state_root, served, visitor, channel)
+        }
     });
     let listener = Listener::new(volumes, identity, commands, release_memory);
-    std::thread::spawn(move || listener.run(&socket));
+    let running = listener.clone();
+    std::thread::spawn(move || running.run(&socket));
+    listener
 }
 
 /// Returns once the process has been asked to end, and everything is in the stores.

@@ -168,6 +168,7 @@ impl Editor<'_> {
         let changes_content =
             !matches!(blueprint.data, Data::Unchanged) && blueprint.inode.kind == Kind::File;
         if changes_content
+            && !self.keeps_numbers
             && self
                 .branch
                 .state
@@ -349,7 +350,7 @@ impl Editor<'_> {
         self.unlink(&root.name)
     }
 
-    fn empty_folder(&mut self, folder: Ino) -> Result<()> {
+    pub fn empty_folder(&mut self, folder: Ino) -> Result<()> {
         let mut cookie = 0;
         loop {
             let page = self.db.page(&self.view, folder, cookie, ENTRIES_PER_PAGE)?;

@@ -78,20 +78,7 @@ impl Branches {
         work: impl FnOnce(&mut Editor) -> Result<()>,
         record: impl FnOnce(&mut CatalogEdit, Pin) + 'static,
     ) -> Result<Pin> {
-        let id = self.db.edit_catalog(|catalog| {
-            // Going on from the newest base of a hidden branch keeps repeated merges from nesting
-            // branches ever deeper.
-            let top = start.top();
-            let state = catalog
-                .branches
-                .get(&top.branch)
-                .map(|branch| &branch.state);
-            if state != Some(&BranchState::Base { newest: top.until }) {
-                return catalog.add_branch(start, BranchState::Draft, (0, None));
-            }
-            catalog.change_branch(top.branch, |branch| branch.state = BranchState::Draft);
-            Ok(top.branch)
-        })?;
+        let id = self.begin_base(start)?;
         let made = self.get(id).large_transaction(0, need, |editor| {
             work(editor)?;
             editor.finish = Some(Box::new(move |catalog, seq| {
@@ -103,13 +90,35 @@ impl Branches {
             Ok((id, editor.seq()))
         });
         if made.is_err() {
-            self.db.edit_catalog(|catalog| {
-                if !catalog.is_hidden_base(id) {
-                    catalog.delete_branch(id);
-                }
-                Ok(())
-            })?;
+            self.abandon_base(id)?;
         }
         Ok(made?.0)
+    }
+
+    /// A draft that starts at a moment, and is to become a hidden base. Going on from the newest base
+    /// of a hidden branch keeps repeated merges from nesting branches ever deeper.
+    pub fn begin_base(&self, start: &View) -> Result<BranchId> {
+        self.db.edit_catalog(|catalog| {
+            let top = start.top();
+            let state = catalog
+                .branches
+                .get(&top.branch)
+                .map(|branch| &branch.state);
+            if state != Some(&BranchState::Base { newest: top.until }) {
+                return catalog.add_branch(start, BranchState::Draft, (0, None));
+            }
+            catalog.change_branch(top.branch, |branch| branch.state = BranchState::Draft);
+            Ok(top.branch)
+        })
+    }
+
+    /// Does nothing if it has become one.
+    pub fn abandon_base(&self, id: BranchId) -> Result<()> {
+        self.db.edit_catalog(|catalog| {
+            if !catalog.is_hidden_base(id) {
+                catalog.delete_branch(id);
+            }
+            Ok(())
+        })
     }
 }

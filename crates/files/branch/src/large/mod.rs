@@ -58,6 +58,9 @@ pub struct Editor<'a> {
     /// Files that were being read, and the new inodes that have taken their names.
     replaced: HashMap<Ino, Ino>,
     added_inodes: i64,
+    /// Set where another volume knows the inodes by their numbers. None then gets a new one, and
+    /// those that it makes may be known to a kernel.
+    pub keeps_numbers: bool,
     /// A change to the catalog that takes effect together with it.
     pub finish: Option<Finish>,
 }
@@ -81,6 +84,7 @@ impl<'a> Editor<'a> {
             nameless: Vec::new(),
             replaced: HashMap::new(),
             added_inodes: 0,
+            keeps_numbers: false,
             finish: None,
         }
     }
@@ -105,6 +109,11 @@ impl<'a> Editor<'a> {
         self.action
             .insert(self.db.begin_action(self.user, Some(program.into())))
             .id
+    }
+
+    /// The same, for an action of several transactions.
+    pub fn continue_action(&mut self, action: OpenAction) {
+        self.action = Some(action);
     }
 
     fn action_id(&self) -> ActionId {
@@ -239,6 +248,11 @@ impl Branch {
             tracing::warn!("cannot take back a change yet: {error}");
         }
         drop(gate);
+        let last_ino = if editor.keeps_numbers {
+            Ino(u64::MAX)
+        } else {
+            last_ino
+        };
         self.shared
             .large_transactions
             .fetch_add(1, Ordering::Relaxed);

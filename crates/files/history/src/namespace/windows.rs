@@ -11,8 +11,9 @@ use annal_rows::{Database, Hold, INO_BITS, Ino, Result};
 
 use crate::Target;
 
-/// Node numbers stay below 2^63, which some programs need.
-const WINDOW_LIMIT: u32 = 1 << (63 - INO_BITS);
+/// Node numbers stay below 2^63, which some programs need. A mount with pinned folders takes one more
+/// bit, to tell its own past from the server's.
+const WINDOW_LIMIT: u32 = 1 << (62 - INO_BITS);
 /// A process that has left a folder alone this long, has nothing open in it and is not working in
 /// it, is done with it.
 const IDLE_AFTER: Duration = Duration::from_secs(1);

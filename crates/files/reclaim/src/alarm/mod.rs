@@ -104,7 +104,9 @@ impl Watchman {
                 .branches
                 .get(&branch.id())
                 .is_some_and(|own| own.job.as_ref().is_some_and(|job| job.ticket.is_some()));
-            for act in branch.take_acts().into_iter().filter(|_| !is_a_job) {
+            // Nobody could clear the alarm of a replica, or see it.
+            let is_judged = !is_a_job && self.db.catalog().replication.origin.is_none();
+            for act in branch.take_acts().into_iter().filter(|_| is_judged) {
                 let recent = state.recent.entry(branch.id()).or_default();
                 let time = act.time;
                 let pair = recent.add(act);

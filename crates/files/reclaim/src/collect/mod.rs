@@ -309,6 +309,9 @@ impl Collector {
             .trusted_time(clock)
             .filter(|_| catalog.pausing_alarm().is_none());
         drop(catalog);
+        if let Some(now) = now {
+            self.db.expire_replicas(now)?;
+        }
         for name in self.db.end_branches(|branch| {
             branch
                 .expires

@@ -51,6 +51,9 @@ pub fn next_kept(db: &Database, catalog: &Catalog, cut: Seq) -> Result<Kept> {
     let policy = &retention.spans;
     // The times of what came after a doubt began may yet be corrected.
     let newest = kept.doubt.map_or(newest, |doubt| doubt.after.min(newest));
+    // A replica has the only copy of the moments that it has not sent.
+    let origin = catalog.replication.origin.as_ref();
+    let newest = origin.map_or(newest, |origin| origin.sent.min(newest));
     let edge = now.saturating_sub(policy.all_nanos());
     let unbudgeted_edge = now.saturating_sub(retention.unbudgeted.all_nanos());
     // Most moments are the last of no period.

@@ -8,6 +8,7 @@ mod kept;
 mod names;
 mod policy;
 mod protection;
+mod replicas;
 mod roster;
 mod trash;
 
@@ -30,7 +31,10 @@ pub use kept::{Doubt, Hold, Kept, Pins, Point};
 pub use names::{BranchInfo, SnapshotInfo, normal_name};
 pub use policy::{Policy, periods_ended};
 pub use protection::{Alarm, Decoy, Protection};
-pub use roster::{Group, Roster, Share, User};
+pub use replicas::{
+    BASE_KEPT_DAYS, Conflict, Diverted, Extract, Origin, ReplicaId, ReplicaRecord, Replication,
+};
+pub use roster::{Group, Invitation, Roster, Share, User};
 pub use trash::{Authority, Discarded, HistoryOff, Retention, TrashId, Trashed};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +113,7 @@ pub struct Catalog {
     pub bases: Bases,
     pub trash: BTreeMap<TrashId, Trashed>,
     pub protection: Protection,
+    pub replication: Replication,
     pub pins: Pins,
     /// The moments of the snapshots that also have what lies where history is off.
     whole: BTreeSet<(BranchId, Seq)>,
@@ -197,6 +202,7 @@ impl Catalog {
         self.branches = branches;
         self.snapshots = snapshots;
         self.trash = trash;
+        self.replication = Replication::load(tables)?;
         self.derive();
         Ok(())
     }
@@ -236,6 +242,12 @@ impl Catalog {
         {
             bases.extend([advance.from, advance.to]);
         }
+        bases.extend(
+            self.replication
+                .replicas
+                .values()
+                .flat_map(ReplicaRecord::pins),
+        );
         self.add_forks(&mut bases);
 
         for base in &bases {

@@ -48,6 +48,14 @@ pub struct Roster {
     pub past_starts: BTreeMap<u32, (Seq, WallNanos)>,
     /// The user or share whose unsent changes each of these branches has.
     pub unsent_owners: BTreeMap<BranchId, u32>,
+    /// By user. One stays after its use, so that a second use is told that.
+    pub invitations: BTreeMap<u32, Invitation>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Invitation {
+    pub secret_hash: [u8; 32],
+    pub expires: WallNanos,
 }
 
 impl Roster {
@@ -73,6 +81,10 @@ impl Roster {
             .chain(self.groups.keys())
             .chain(members)
             .all(|id| self.names.contains_key(id))
+            && self
+                .invitations
+                .keys()
+                .all(|id| self.users.contains_key(id))
             && self
                 .names
                 .keys()
@@ -187,6 +199,7 @@ impl Roster {
 
     pub fn remove(&mut self, id: u32) {
         self.users.remove(&id);
+        self.invitations.remove(&id);
         self.groups.remove(&id);
         for group in self.groups.values_mut() {
             group.remove(&id);

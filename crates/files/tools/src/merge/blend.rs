@@ -49,6 +49,10 @@ fn between_markers([ours, theirs]: [&[u8]; 2]) -> Vec<u8> {
 }
 
 impl Merge<'_> {
+    fn keeps_both(&self) -> bool {
+        self.is_reconnection() && self.prefer == Some(Prefer::Ours)
+    }
+
     fn pick<T: PartialEq>(
         &self,
         what: &'static str,
@@ -60,7 +64,8 @@ impl Merge<'_> {
         } else if base.as_ref() == Some(&ours) {
             return theirs;
         }
-        if self.prefer.is_none() {
+        let loses_data = matches!(what, "content" | "extended attributes");
+        if self.prefer.is_none() || (self.keeps_both() && loses_data) {
             conflicts.push(what);
         }
         if self.prefer == Some(Prefer::Theirs) {
@@ -228,7 +233,10 @@ impl Merge<'_> {
             let other = region
                 .theirs_range()
                 .filter_map(|line| merge.theirs_line(line));
-            match (region.resolution(), self.prefer) {
+            match (
+                region.resolution(),
+                self.prefer.filter(|_| !self.keeps_both()),
+            ) {
                 (MergeResolution::Conflict, None) => {
                     let sides = [
                         own.collect::<Vec<_>>().concat(),

@@ -41,6 +41,8 @@ pub(super) struct Changes {
     pub skipped: u64,
     /// Those that are no conflict of the entry itself.
     pub conflicts: Vec<(Vec<u8>, String)>,
+    /// In a reconnection, what is not taken and why.
+    pub refused: Vec<(Delta, &'static str)>,
     /// The part's path on the branch.
     top: Vec<u8>,
 }
@@ -136,6 +138,9 @@ impl Gatherer<'_> {
         if self.is_foreign(delta) {
             return Ok(Choice::Leave(None));
         }
+        if merge.is_diverted(delta) {
+            return Ok(Choice::Skip("both sides changed it"));
+        }
         let mut choice = merge.choose(delta, self.part, &self.old_top, &self.changes.top)?;
         if matches!(choice, Choice::Take | Choice::Pass) && self.is_unkept(delta)? {
             choice = match choice {
@@ -151,6 +156,8 @@ impl Gatherer<'_> {
             Ok(choice)
         } else if merge.is_undo {
             self.choose_in_undo(delta, choice)
+        } else if merge.is_reconnection() {
+            self.choose_in_reconnection(delta, choice)
         } else if delta.moved_from.is_some() && (delta.is_folder() || !is_from_git) {
             Ok(Choice::Skip(
                 "it was moved into, out of or among git's own files",
@@ -183,6 +190,9 @@ impl Visitor for Gatherer<'_> {
             }
             (Choice::Conflict(reason), _) => {
                 changes.conflicts.push((delta.path.clone(), reason.into()))
+            }
+            (Choice::Skip(reason), _) if self.merge.is_reconnection() => {
+                changes.refused.push((delta.clone(), reason))
             }
             (Choice::Leave(Some(reason)) | Choice::Skip(reason), _) => {
                 self.tell_skipped(delta, reason.into())?

@@ -7,9 +7,16 @@ use annal_rows::{Name, Result, Side, View, unless};
 use super::{Merge, Prefer};
 
 /// SQLite's, which others have taken over.
-const JOURNAL_ENDINGS: [&[u8]; 2] = [b"-wal", b"-journal"];
+pub const JOURNAL_ENDINGS: [&[u8]; 2] = [b"-wal", b"-journal"];
 /// It only describes the WAL.
 const SHARED_MEMORY_ENDING: &[u8] = b"-shm";
+
+/// The name of the database that a file would belong to, or else its own.
+pub fn stem_of(name: &[u8]) -> &[u8] {
+    let mut endings = JOURNAL_ENDINGS.iter().chain([&SHARED_MEMORY_ENDING]);
+    let stem = endings.find_map(|ending| name.strip_suffix(*ending));
+    stem.unwrap_or(name)
+}
 
 impl Merge<'_> {
     /// Whether a file goes with another of which the target would keep its own changes.
@@ -18,9 +25,7 @@ impl Merge<'_> {
         if delta.is_folder() {
             return Ok(false);
         }
-        let mut endings = JOURNAL_ENDINGS.iter().chain([&SHARED_MEMORY_ENDING]);
-        let stem = endings.find_map(|ending| own.name.strip_suffix(*ending));
-        let stem = stem.unwrap_or(&own.name);
+        let stem = stem_of(&own.name);
         for ending in [&b""[..]].into_iter().chain(JOURNAL_ENDINGS) {
             let name = Name::new(own.folder, &[stem, ending].concat());
             if name == *own || !self.differ([&self.base, &self.ours], &name)? {

@@ -5,9 +5,11 @@
 mod base;
 mod blend;
 mod changes;
+mod copies;
 mod databases;
 mod git;
 mod plan;
+mod reconnection;
 mod review;
 mod rights;
 mod since;
@@ -23,11 +25,12 @@ use annal_engine::Need;
 use annal_fs::{Caller, Errno};
 use annal_history::{Difference, Note, Notes, tell};
 use annal_rows::{
-    Advance, Base, BranchId, CatalogEdit, Database, Event, Pin, Result, View, declined, path,
-    unless,
+    Advance, Base, BranchId, CatalogEdit, Database, Diverted, Event, Pin, Result, View, declined,
+    path, unless,
 };
 use serde::{Deserialize, Serialize};
 
+pub use self::reconnection::{Reconnected, Reconnection};
 pub use self::review::{Finding, ReviewOrder};
 pub use self::undo::Undone;
 
@@ -57,6 +60,9 @@ struct Merge<'a> {
     /// Whether lines that conflict are both written, between markers.
     writes_markers: bool,
     is_undo: bool,
+    /// Set if the branch is a replica's. No conflict then stops it: the target's side stays whole,
+    /// and the branch's is put beside it.
+    diverted: Option<&'a Diverted>,
     /// Set if it is for someone who is not an admin, and so must stay within their rights.
     caller: Option<&'a Caller>,
 }
@@ -225,8 +231,13 @@ impl<'a> Merge<'a> {
             keeps_times: true,
             writes_markers: false,
             is_undo: false,
+            diverted: None,
             caller: None,
         }
+    }
+
+    fn is_reconnection(&self) -> bool {
+        self.diverted.is_some()
     }
 
     /// Which side wins a conflict at one of the branch's paths. What is taken of a repository is

@@ -37,6 +37,8 @@ pub(super) struct Plan {
     pub excerpts: HashMap<Vec<u8>, Vec<u8>>,
     /// The files that get markers.
     pub marked: Vec<Vec<u8>>,
+    /// The branch's inodes whose content the target is to have.
+    pub brought: HashSet<Ino>,
 }
 
 /// What a round of planning has learnt, which the next starts from.
@@ -135,7 +137,7 @@ impl<'a> Planner<'a> {
     /// Returns whether the branch wins.
     fn contest(&mut self, delta: &Delta, reason: &str) -> bool {
         let winner = self.merge.winner_at(&delta.path);
-        if winner.is_none() {
+        if winner.is_none() || (self.merge.is_reconnection() && winner == Some(Prefer::Ours)) {
             self.plan
                 .conflicts
                 .push((delta.path.clone(), reason.into()));
@@ -509,6 +511,9 @@ impl<'a> Planner<'a> {
         // later merges find it.
         let blend = self.merge.blend(&recipe)?;
         self.note_conflicts(delta, &recipe, &blend)?;
+        if self.merge.is_reconnection() && !blend.conflicts.is_empty() {
+            return Ok(());
+        }
         if blend.differs_from_ours {
             self.plan
                 .differences
@@ -560,6 +565,10 @@ impl<'a> Planner<'a> {
             return Ok(());
         }
         self.note_conflicts(delta, &recipe, &blend)?;
+        if self.merge.is_reconnection() && !blend.conflicts.is_empty() {
+            return Ok(());
+        }
+        self.plan.brought.insert(recipe.theirs.ino);
         if blend.differs_from_ours {
             self.plan
                 .differences
@@ -654,7 +663,7 @@ impl<'a> Planner<'a> {
             && theirs.inode.kind != Kind::Folder
             && (theirs.inode.has_other_names()
                 || base.as_ref().is_some_and(|base| base.has_other_names()))
-            && (merge.is_undo || !self.would_link_into_git(theirs)?);
+            && (merge.is_undo || merge.is_reconnection() || !self.would_link_into_git(theirs)?);
         let in_both = existing
             .clone()
             .filter(|inode| inode.links > 0)
@@ -700,6 +709,7 @@ impl<'a> Planner<'a> {
         if theirs.is_folder() {
             self.parents.insert(ino, (name.folder, None));
         }
+        self.plan.brought.insert(theirs.ino);
         self.plan
             .arrivals
             .push((name, Arrival::Create(ino, Box::new(recipe))));

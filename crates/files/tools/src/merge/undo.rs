@@ -84,6 +84,7 @@ impl Tools<'_> {
             keeps_times: selection.keeps_times,
             writes_markers: selection.writes_markers,
             is_undo: true,
+            diverted: None,
             caller: Some(caller).filter(|caller| !caller.is_root()),
         };
         let finish = |merge: &Merge, part: &Part, notes: Notes| {

@@ -27,6 +27,11 @@ impl Gatherer<'_> {
         }
         let (old, new) = (delta.old.as_ref(), delta.new.as_ref());
         let ours = merge.counterpart(delta)?;
+        // A replica would lose even its dates to whatever is passed over.
+        if merge.is_reconnection() && !self.ours.has_changed([old, ours.as_ref()], |_| true)? {
+            self.whole = Some(delta.path.clone());
+            return Ok(Choice::Take);
+        }
         let lacks = |view| old.map_or(Ok(false), |old| has_never_had(view, old));
         let has_gap = lacks(&merge.theirs)? || lacks(&merge.ours)?;
         let is_unchanged = if has_gap {

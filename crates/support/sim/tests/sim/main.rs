@@ -16,6 +16,7 @@ mod merges;
 mod migration;
 mod model;
 mod network;
+mod offline;
 mod pace;
 mod search;
 mod stores;

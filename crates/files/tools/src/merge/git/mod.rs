@@ -38,6 +38,8 @@ enum Worked {
     OnlyForObjects,
     OnlyTheBranch,
     Both,
+    /// In a reconnection: the target has changed nothing at all in it.
+    Unopposed,
 }
 
 pub(super) fn is_top(delta: &Delta) -> bool {
@@ -95,13 +97,68 @@ impl Gatherer<'_> {
         })
     }
 
+    /// If it is inside the last `.git` that was entered: where that ends in its path, and who has
+    /// worked there.
+    fn within(&self, delta: &Delta) -> Option<(usize, Worked)> {
+        let repository = self.repository.as_ref()?;
+        let inside = path::below(&delta.path, &repository.path)?;
+        (!inside.is_empty()).then_some((repository.path.len(), repository.worked))
+    }
+
+    /// The same for a reconnection. Its user could have written hooks and configuration through any
+    /// mount, and would lose all that is not taken, down to the lock of a git that is running.
+    pub(super) fn choose_in_reconnection(
+        &mut self,
+        delta: &Delta,
+        usual: Choice,
+    ) -> Result<Choice> {
+        let choice = match self.within(delta) {
+            Some((_, Worked::Unopposed)) => usual,
+            Some((start, worked)) => {
+                let end = self.end_of_innermost(&delta.path, start)?;
+                let inside = &delta.path[end.unwrap_or(delta.path.len())..];
+                // An unfinished rebase makes sense only with its own HEAD.
+                let stands_alone = delta.new.is_none() || inside.starts_with(b"/hooks");
+                match layout::role_of(inside) {
+                    Role::Settings => usual,
+                    Role::Leftover | Role::Suspect if worked != Worked::Both || stands_alone => {
+                        usual
+                    }
+                    Role::Leftover | Role::Suspect => Choice::Ignore,
+                    _ => self.choose_inside(delta, start, worked, usual)?,
+                }
+            }
+            None if delta.is_folder() && is_top(delta) && is_own(&delta.path) => {
+                let ours = self.merge.counterpart(delta)?;
+                if !self
+                    .ours
+                    .has_changed([delta.old.as_ref(), ours.as_ref()], |_| true)?
+                {
+                    self.repository = Some(Repository {
+                        path: delta.path.clone(),
+                        on_target: Vec::new(),
+                        worked: Worked::Unopposed,
+                    });
+                    return Ok(usual);
+                }
+                match self.choose_repository(delta, usual)? {
+                    Choice::Look if ours.is_none() => Choice::Ignore,
+                    choice => choice,
+                }
+            }
+            None => usual,
+        };
+        // What is taken below a folder needs that to be among the changes.
+        Ok(match (choice, &delta.old, &delta.new) {
+            (Choice::Look, Some(_), Some(_)) => Choice::Pass,
+            (Choice::Look, None, _) => usual,
+            (choice, ..) => choice,
+        })
+    }
+
     /// The same for a merge.
     pub(super) fn choose_in_merge(&mut self, delta: &Delta, usual: Choice) -> Result<Choice> {
-        let within = self.repository.as_ref().and_then(|repository| {
-            let inside = path::below(&delta.path, &repository.path)?;
-            (!inside.is_empty()).then_some((repository.path.len(), repository.worked))
-        });
-        match within {
+        match self.within(delta) {
             Some((start, worked)) => self.choose_inside(delta, start, worked, usual),
             None if delta.is_folder() => self.choose_repository(delta, usual),
             None if delta.new.is_none() || self.says(delta, layout::is_harmless_pointer)? => {
@@ -185,7 +242,7 @@ impl Gatherer<'_> {
         };
         Ok(match (worked, ours) {
             (Worked::NotTheBranch, _) => Choice::Look,
-            (Worked::OnlyTheBranch | Worked::OnlyForObjects, _) => usual,
+            (Worked::OnlyTheBranch | Worked::OnlyForObjects | Worked::Unopposed, _) => usual,
             (Worked::Both, None) if merge.prefer == Some(Prefer::Theirs) => self.add_anew(delta)?,
             (Worked::Both, None) => merge.unless_ours_win("the target deleted the repository, and the branch has worked in it"),
             (Worked::Both, Some(_)) if has(b"reftable")? || is_shallower()? => merge.unless_ours_win(

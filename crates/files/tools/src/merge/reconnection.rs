@@ -1,0 +1,166 @@
+//! Merging one step of a replica's history. Nobody is there to be asked, so it always goes through.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use annal_branch::Editor;
+use annal_fs::{Caller, Errno};
+use annal_history::{Delta, local_time};
+use annal_rows::{Conflict, Database, Diverted, Ino, Result, View, path, unless};
+use annal_team::Team;
+
+use super::changes::{Changes, Part};
+use super::copies::Copier;
+use super::databases::stem_of;
+use super::plan::{Plan, Planner};
+use super::{Merge, Prefer};
+
+pub struct Reconnection<'a> {
+    pub db: &'a Arc<Database>,
+    pub team: &'a Team,
+    pub caller: &'a Caller,
+    pub user_name: &'a str,
+    /// What the replica had before the step, and after it.
+    pub base: &'a View,
+    pub theirs: &'a View,
+    pub diverted: &'a Diverted,
+}
+
+pub struct Reconnected {
+    pub conflicts: Vec<Conflict>,
+    pub diverted: Diverted,
+}
+
+impl Reconnection<'_> {
+    fn merge_into(&self, ours: View) -> Merge<'_> {
+        Merge {
+            prefer: Some(Prefer::Ours),
+            diverted: Some(self.diverted),
+            caller: Some(self.caller).filter(|caller| !caller.is_root()),
+            ..Merge::new(self.db, self.base, ours, self.theirs.clone())
+        }
+    }
+
+    fn label(&self) -> String {
+        format!("{}-{}", self.user_name, local_time(self.db).date())
+    }
+
+    /// Counts it against the user's quota. Call it before other writers are held up.
+    pub fn charge(&self, ours: View) -> Result<()> {
+        if self.team.quota_of(self.caller.uid).is_none() {
+            return Ok(());
+        }
+        self.merge_into(ours).charge(self.team, &Part::default())
+    }
+
+    /// It takes the rights that the same changes by hand would.
+    pub fn run(&self, editor: &mut Editor) -> Result<Reconnected> {
+        editor.keeps_numbers = true;
+        let merge = self.merge_into(editor.before.clone());
+        let part = Part {
+            branch: Some(self.label()),
+            ..Part::default()
+        };
+        let changes = merge.their_changes(&part, &mut |_| true)?;
+        let plan = Planner::plan(&merge, &changes)?;
+        merge.require_rights(&plan)?;
+        merge.carry_out(&plan, editor)?;
+
+        let mut conflicts = HashMap::new();
+        let mut note = |ino: Ino, is_copy, reason: &str| {
+            conflicts.entry(ino).or_insert_with(|| Conflict {
+                ino,
+                is_copy,
+                user: self.caller.uid,
+                time: self.db.env().wall(),
+                reason: reason.into(),
+            });
+        };
+        for rescue in &changes.rescues {
+            merge.rescue(editor, rescue)?;
+            let reason = format!(
+                "both sides worked in it; the later one's commits are under {}/",
+                rescue.folder
+            );
+            note(rescue.repository.ino, false, &reason);
+        }
+        let mut reasons: HashMap<&[u8], &str> = HashMap::new();
+        for (path, reason) in &plan.conflicts {
+            reasons.insert(path, reason);
+        }
+        for (delta, reason) in &changes.refused {
+            reasons.insert(&delta.path, reason);
+        }
+        let mut copier = Copier::new(&merge, self.team, editor, self.label());
+        for delta in merge.losers(&changes, &plan)? {
+            let reason = reasons.remove(&delta.path[..]);
+            if let Some((ino, is_renamed)) = copier.keep(delta)? {
+                note(ino, is_renamed, reason.unwrap_or("both sides changed it"));
+            }
+        }
+        let diverted = copier.finish();
+        let mut others: Vec<_> = reasons.into_iter().collect();
+        others.sort();
+        for (path, reason) in others {
+            note(nearest(&editor.view, path)?, false, reason);
+        }
+        let mut conflicts: Vec<Conflict> = conflicts.into_values().collect();
+        conflicts.sort_by_key(|conflict| conflict.ino);
+        Ok(Reconnected {
+            conflicts,
+            diverted,
+        })
+    }
+}
+
+/// What is at a path, or else the nearest folder above it.
+fn nearest(view: &View, mut path: &[u8]) -> Result<Ino> {
+    loop {
+        if let Some(entry) = unless(Errno::NODATA, view.walk(path))?.flatten() {
+            return Ok(entry.ino);
+        }
+        path = path::split(path).ok_or(Errno::NOENT)?.0;
+    }
+}
+
+impl Merge<'_> {
+    /// Whether an earlier step has lost a conflict under its name. The target's file there is then
+    /// another's, and must get none of these changes.
+    pub(super) fn is_diverted(&self, delta: &Delta) -> bool {
+        let Some(diverted) = self.diverted.filter(|diverted| !diverted.is_empty()) else {
+            return false;
+        };
+        delta.sides().any(|side| {
+            let has =
+                |name| diverted.contains_key(&(side.name.folder, self.db.tables.cookie(name)));
+            has(&side.name.name) || has(stem_of(&side.name.name))
+        })
+    }
+
+    /// All new content that the plan does not bring, for whatever reason. Going by the conflicts was
+    /// rejected: one can take others with it that nothing reports.
+    fn losers<'c>(&self, changes: &'c Changes, plan: &Plan) -> Result<Vec<&'c Delta>> {
+        let mut losers = Vec::new();
+        for delta in &changes.deltas {
+            let Some(new) = delta.new.as_ref().filter(|new| !new.is_folder()) else {
+                continue;
+            };
+            if plan.brought.contains(&new.ino) {
+                continue;
+            }
+            let is_unedited = match &delta.old {
+                Some(old) => {
+                    let sides = [(&self.base, old), (&self.theirs, new)];
+                    self.db.has_same_content(sides[0], sides[1])?
+                        && self.db.xattrs(sides[0])? == self.db.xattrs(sides[1])?
+                }
+                None => false,
+            };
+            if !is_unedited {
+                losers.push(delta);
+            }
+        }
+        losers.extend(changes.refused.iter().map(|(delta, _)| delta));
+        Ok(losers)
+    }
+}
