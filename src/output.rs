@@ -129,18 +129,18 @@ pub struct Progress(Option<ProgressBar>);
 impl Progress {
     /// A total of 0 is not known.
     pub fn set(&mut self, done: u64, total: u64) {
+        let style = |template| ProgressStyle::with_template(template).expect("a valid template");
         let bar = self.0.get_or_insert_with(|| {
-            let template = if total == 0 {
-                "{bytes}, {bytes_per_sec}"
-            } else {
-                "{bytes} of {total_bytes} {wide_bar} {eta}"
-            };
-            let style = ProgressStyle::with_template(template).expect("a valid template");
-            ProgressBar::new(0)
-                .with_style(style)
+            ProgressBar::no_length()
+                .with_style(style("{bytes}, {bytes_per_sec}"))
                 .with_finish(indicatif::ProgressFinish::AndClear)
         });
-        bar.set_length(total.max(done));
+        if total > 0 {
+            if bar.length().is_none() {
+                bar.set_style(style("{bytes} of {total_bytes} {wide_bar} {eta} left"));
+            }
+            bar.set_length(total.max(done));
+        }
         bar.set_position(done);
     }
 

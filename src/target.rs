@@ -9,10 +9,13 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use annal_api::commands::{KeyOrder, KeysReply, ManageKeys, Proof, ShowStatus, StatusReply};
 use annal_api::mounts::MountInfo;
 use annal_api::socket::Client;
+use annal_api::text::printable;
 use annal_api::{
     Failure, Message, MountPoint, Notice, Passphrase, Request, Result, Sink, Spot, Viewpoint,
     WebOrder, mounts, remote, stores, this_user,
@@ -25,6 +28,9 @@ use crate::notes::Listener;
 use crate::output::{Progress, emit};
 use crate::{passphrase, servers};
 
+const LEAST_PAUSE: Duration = Duration::from_secs(1);
+const MOST_PAUSE: Duration = Duration::from_secs(60);
+
 pub struct Target<'a> {
     flags: &'a Global,
     place: Place,
@@ -32,6 +38,10 @@ pub struct Target<'a> {
     location: Option<String>,
     passphrase: OnceCell<Passphrase>,
     names: RefCell<HashMap<u32, String>>,
+    /// How long to wait for a writer elsewhere.
+    patience: Duration,
+    /// A total for progress that comes without one, once it is known.
+    expected_bytes: Arc<AtomicU64>,
 }
 
 enum Place {
@@ -232,10 +242,23 @@ impl<'a> Target<'a> {
             place,
             passphrase: OnceCell::new(),
             names: RefCell::default(),
+            patience: Duration::ZERO,
+            expected_bytes: Arc::default(),
         }
     }
 
-    fn stored(flags: &'a Global, typed: &OsStr) -> Result<Self> {
+    pub fn waiting(self, patience: Option<Duration>) -> Self {
+        Self {
+            patience: patience.unwrap_or_default(),
+            ..self
+        }
+    }
+
+    pub fn expected_bytes(&self) -> Arc<AtomicU64> {
+        self.expected_bytes.clone()
+    }
+
+    pub fn stored(flags: &'a Global, typed: &OsStr) -> Result<Self> {
         if flags.as_of.is_some() {
             let options = OpenOptions {
                 as_of: flags.as_of,
@@ -261,7 +284,8 @@ impl<'a> Target<'a> {
                 Place::Served(address),
             ));
         }
-        let plan = Plan::new(stores::locate(typed)?, false)?;
+        let mut plan = Plan::new(stores::locate(typed)?, false)?;
+        plan.options.upload_limit = flags.limit_upload;
         let location = Some(plan.location.clone());
         Ok(Self::new(
             flags,
@@ -461,12 +485,6 @@ impl<'a> Target<'a> {
         command: C,
         mut accept: impl FnMut(C::Reply) -> bool,
     ) -> Result<()> {
-        if self.flags.as_of.is_some() && !self.opens_volume() {
-            return Err(Failure::new(
-                "--as-of is for a locked copy, and this is a mount",
-                "give the copy's s3:// location; a moment of a mount is PATH@@TIME",
-            ));
-        }
         let mut progress = Progress::default();
         let sink = &mut |message| {
             match message {
@@ -475,7 +493,12 @@ impl<'a> Target<'a> {
                     emit(&bytes);
                     progress.add(bytes.len() as u64);
                 }
-                Message::Notice(Notice::Progress { done, total }) => progress.set(done, total),
+                Message::Notice(Notice::Progress { done, total }) => {
+                    progress.set(
+                        done,
+                        total.max(self.expected_bytes.swap(0, Ordering::Relaxed)),
+                    );
+                }
                 Message::Notice(Notice::Name(user, name)) => {
                     self.names.borrow_mut().insert(user, name);
                 }
@@ -489,16 +512,57 @@ impl<'a> Target<'a> {
             }
             true
         };
+        self.converse(command, sink)
+    }
+
+    /// Hands every message to `sink`.
+    pub fn converse<C: Handle>(&self, command: C, sink: Sink<C::Reply>) -> Result<()> {
+        if self.flags.limit_upload.is_some() && !self.opens_volume() && command.needs().writes {
+            warn(
+                "warning: the volume is open in a mount or a server, whose own --limit-upload applies",
+            );
+        }
+        if self.flags.as_of.is_some() && !self.opens_volume() {
+            return Err(Failure::new(
+                "--as-of is for a locked copy, and this is a mount",
+                "give the copy's s3:// location; a moment of a mount is PATH@@TIME",
+            ));
+        }
         match &self.place {
             Place::Mounted(client, _) => client.ask(self.viewpoint(), command, sink),
             Place::Served(address) => remote::ask(address, command, sink),
             Place::Stored(plan) => {
-                let session = Plan {
+                let plan = Plan {
                     writing: command.needs().writes,
                     ..plan.clone()
+                };
+                self.answer_here(&plan, &self.open(&plan)?, command, sink)
+            }
+        }
+    }
+
+    fn open(&self, plan: &Plan) -> Result<Session> {
+        let passphrase = self.passphrase()?;
+        let began = Instant::now();
+        let mut has_told = false;
+        loop {
+            let left = self.patience.saturating_sub(began.elapsed());
+            match plan.open(&passphrase) {
+                Err(failure) if failure.is_busy && !left.is_zero() => {
+                    if !std::mem::replace(&mut has_told, true) {
+                        warn(&format!(
+                            "Waiting, since {}.",
+                            printable(failure.cause().as_bytes())
+                        ));
+                    }
+                    // Each attempt stretches the passphrase, and costs some requests.
+                    std::thread::sleep(
+                        (began.elapsed() / 4)
+                            .clamp(LEAST_PAUSE, MOST_PAUSE)
+                            .min(left),
+                    );
                 }
-                .open(&self.passphrase()?)?;
-                self.answer_here(plan, &session, command, sink)
+                opened => return opened,
             }
         }
     }
@@ -632,7 +696,7 @@ pub fn require_path(typed: &OsStr) -> Result<()> {
     }
 }
 
-fn from_root(path: &Path) -> Vec<u8> {
+pub fn from_root(path: &Path) -> Vec<u8> {
     let mut names = Vec::new();
     for component in path.components() {
         match component {

@@ -2,7 +2,7 @@
 
 use crate::support::Scratch;
 
-const AWKWARD: &str = r#"
+pub const AWKWARD: &str = r#"
     fill home; cd home; long=$(printf 'n%.0s' {1..200}); mkdir -p $long/$long empty; echo deep >$long/$long/$long
     echo 1 >$'new\nline'; echo 2 >$'\xff'; ln big second; ln -s $long/$long pointer; mkfifo pipe; mknod device c 300 70000; : >nothing
     for at in 1 5 6 9 20 30; do echo data | dd of=holes bs=1M seek=$at conv=notrunc status=none; done; truncate -s 9G holes
@@ -91,4 +91,75 @@ fn a_bad_source_changes_nothing() {
         mkfifo slow; annal import slow mnt/b & { head -c 600K whole.tar; crash mnt; } >slow; exits 2 wait $!
         annal mount store mnt; describe mnt | cmp - before; annal gc mnt; [ $(bytes store) -lt 100000 ]
         tar -cP $PWD/in/f | annal import - mnt/b; same "$(cat mnt/b/$PWD/in/f)" x"#);
+}
+
+#[test]
+fn caches_and_listed_patterns_are_left_out() {
+    let scratch = Scratch::new();
+    scratch.sh(r#"
+        annal init store; mkdir -p home/{cache,fake,piped,é,sub/build}; touch home/{a.o,keep,sub/b.o,'#note',sub/keep,cache/x}
+        echo 'Signature: 8a477f597d28d172789f06886806bc55' >home/cache/CACHEDIR.TAG; echo other >home/fake/CACHEDIR.TAG; mkfifo home/piped/CACHEDIR.TAG; ln -s cache home/link
+        printf '# built\n*.o\n\n~/sub/build/\né\n' >plain
+        { printf '\xef\xbb\xbf'; sed 's/$/ \r/' plain; } >windows; iconv -t UTF-16 plain >wide; tr '\n' '\r' <plain >mac
+        for list in plain windows wide mac; do
+            HOME=$PWD/home annal --volume store import home /$list --exclude-caches --exclude-from $list
+            same "$(annal --volume store ls /$list | xargs) $(annal --volume store ls /$list/sub)" '#note fake keep link piped sub keep'
+        done
+        iconv -t latin1 plain >latin; echo '!keep' >negated; tar -cf home.tar home"#);
+    for (flags, cause) in [
+        ("home /b --exclude-from latin", "not text in UTF-8"),
+        (
+            "home /b --exclude-from negated",
+            "only patterns to leave out",
+        ),
+        ("home /b --exclude-from absent", "No such file"),
+        ("home /b --exclude-from /dev/zero", "larger than 1 MiB"),
+        ("home.tar /b --exclude-caches", "is for a folder"),
+        ("home /b --limit-upload 500", "give a unit"),
+    ] {
+        scratch.refused(&format!("annal --volume store import {flags}"), cause);
+    }
+}
+
+#[test]
+fn each_backup_is_listed_for_as_long_as_its_moment_is_kept() {
+    Scratch::new().sh(r#"
+        annal init store; mkdir home etc; vault() { annal --volume store "$@"; }; listed() { vault log $1 --actions | grep -oP 'annal import +\K.*' | tr -s ' ' | paste -sd'|'; }
+        echo 1 | tee home/f >etc/f; sleep 0.1; vault import home /home; vault import etc /etc; vault snapshot create / first
+        vault import home /home --json | grep '"read_bytes":0,' | grep '"stored_bytes":0,'
+        for night in 2 3; do echo $night >home/f; vault import home /home; done
+        same "$(listed /home)" '1 modified|1 modified|no change|2 added'; same "$(listed / | tr '|' '\n' | wc -l)" 5
+        vault retain / all:1s --yes; sleep 2.2; vault gc /
+        same "$(listed /home)" '1 modified|no change|2 added'
+        # A longer policy must not find what has gone.
+        vault retain / all:1s,last:9 --yes; vault snapshot delete / first --yes; vault gc /
+        same "$(for moment in $(vault log /home --actions --json | grep -oP '"moment":"\K[^"]+'); do vault cat /home/f@@$moment; done | xargs)" '3 1 1'
+        vault check /"#);
+}
+
+#[test]
+fn an_import_waits_for_another_writer_if_told_to() {
+    Scratch::mounted().sh(r#"
+        mkdir home; echo 1 >home/f; fails 'has a writer' elsewhere annal --volume store import home /b
+        fails 'has a writer' elsewhere annal --volume store import home /b --wait=1s
+        elsewhere annal --volume store import home /b --wait 2>said & import=$!
+        until grep -qs Waiting said; do sleep 0.1; done; annal unmount mnt; wait $import; same "$(annal --volume store cat /b/f)" 1"#);
+}
+
+#[test]
+fn samples_take_turns_and_each_notices_a_missing_pack() {
+    Scratch::new().sh(r#"
+        annal init store; mkdir home; for night in 1 2 3 4 5 6 7 8; do noise 1M >home/$night; annal --volume store import home /b; done
+        annal check store --sample 10% | grep 'were not read'; pack=$(largest store/pack)
+        mv $pack aside; exits 1 annal check store --sample 1%; mv aside $pack
+        rot $pack; found=0; for run in 1 2 3 4; do annal check store --sample 25% || found=1; done; same $found 1
+        exits 1 annal check store --sample 25%; fails percentage annal check store --sample 10"#);
+}
+
+#[test]
+fn a_store_says_how_to_read_it() {
+    Scratch::new().sh(r#"
+        annal init store; mkdir home; echo 1 >home/f; annal --volume store import home /b; mkdir mnt
+        grep -oP '^    \Kannal.*?(?=   )' store/README.txt | sed 's/STORE/store/; s/to FOLDER/to out/; s/FOLDER/mnt/' >told
+        same $(wc -l <told) 6; . told; same "$(cat out/b/f mnt/b/f | xargs)" '1 1'; annal unmount mnt"#);
 }

@@ -1,10 +1,11 @@
 //! Stores in S3, against real servers.
 
+mod addresses;
 mod front;
 mod keys;
 mod trouble;
 
-use annal_store::{Cache, Contents, Error, Folder, ProfileFiles, Reading, S3, Store};
+use annal_store::{Cache, Contents, Error, Folder, ProfileFiles, README, Reading, S3, Store};
 
 use crate::support::Scratch;
 use crate::support::servers::Server;
@@ -38,22 +39,26 @@ fn conforms(store: &dyn Store) {
             Err(Error::NotFound)
         );
     }
-    let won: Vec<u8> = std::thread::scope(|scope| {
+    // Of writers that each put and then list, at most one sees no other.
+    let alone = std::thread::scope(|scope| {
+        let race = |racer| {
+            store.put(&format!("fence/{racer}"), &[b"bid"]).unwrap();
+            store.list("fence").unwrap().len()
+        };
         let racers: Vec<_> = (0..8)
-            .map(|racer| scope.spawn(move || store.create("fence/f", &[racer]).map(|()| racer)))
+            .map(|racer| scope.spawn(move || race(racer)))
             .collect();
         racers
             .into_iter()
-            .filter_map(|racer| {
-                racer
-                    .join()
-                    .unwrap()
-                    .inspect_err(|error| assert_eq!(*error, Error::Exists))
-                    .ok()
-            })
-            .collect()
+            .map(|racer| racer.join().unwrap())
+            .collect::<Vec<_>>()
     });
-    assert_eq!(store.get("fence/f").unwrap(), won);
+    assert!(!alone.contains(&0) && alone.iter().filter(|seen| **seen == 1).count() <= 1);
+    assert!(alone.contains(&8));
+    store.create("fence/f", b"new").unwrap();
+    assert_eq!(store.get("fence/f").unwrap(), b"new");
+    store.put(README, &[b"on no shelf"]).unwrap();
+    assert_eq!(store.get(README).unwrap(), b"on no shelf");
     // More than a page of a listing.
     let names: Vec<String> = (0..1100)
         .map(|number| format!("journal/{number:04}"))
@@ -99,10 +104,35 @@ fn a_folder_conforms() {
     conforms(&Folder::new(&Scratch::new().path("store")));
 }
 
-#[test]
-fn s3_conforms() {
+/// Runs each of these on MinIO, and on Garage, which ignores create-if-absent.
+macro_rules! on_each_server {
+    ($($test:ident),*) => {$(
+        mod $test {
+            #[test]
+            fn on_minio() {
+                super::$test(super::Server::minio);
+            }
+
+            #[test]
+            fn on_garage() {
+                super::$test(super::Server::garage);
+            }
+        }
+    )*};
+}
+
+on_each_server!(
+    s3_conforms,
+    a_volume_in_s3_has_one_writer_and_any_followers,
+    a_bucket_holds_a_share_or_a_copy,
+    of_writers_that_arrive_together_one_is_let_in
+);
+
+type Start = fn(&Scratch) -> Server;
+
+fn s3_conforms(start: Start) {
     let scratch = Scratch::new();
-    let server = Server::minio(&scratch);
+    let server = start(&scratch);
     let profile = format!(
         "[own]\naws_access_key_id={}\naws_secret_access_key={}\n",
         server.key, server.secret
@@ -120,10 +150,9 @@ fn s3_conforms() {
     ));
 }
 
-#[test]
-fn a_volume_in_s3_has_one_writer_and_any_followers() {
+fn a_volume_in_s3_has_one_writer_and_any_followers(start: Start) {
     let scratch = Scratch::new();
-    let _server = Server::minio(&scratch);
+    let _server = start(&scratch);
     scratch.sh(
         "mkdir expected other follower; fill expected 40M; annal mount --create s3://bucket/v \
          mnt; cp -a expected/. mnt; sync mnt",
@@ -183,21 +212,23 @@ fn each_fault_names_the_store_and_the_cause() {
     );
 }
 
-#[test]
-fn a_server_that_cannot_fence_holds_only_a_copy() {
+fn a_bucket_holds_a_share_or_a_copy(start: Start) {
     let scratch = Scratch::new();
-    let _server = Server::garage(&scratch);
-    scratch.refused(
-        "annal init s3://bucket/v",
-        "s3://bucket/v ignores create-if-absent",
-    );
-    scratch.sh("annal mount --create store mnt; fill mnt");
-    scratch.refused(
-        "annal store add mnt s3://bucket/v",
-        "ignores create-if-absent",
-    );
-    scratch.sh("annal store add mnt s3://bucket/v --copy; echo later >mnt/later; sums mnt >expected; annal unmount mnt; rm -r store
-        elsewhere annal mount s3://bucket/v mnt --read-only; sums mnt | cmp - expected; annal unmount mnt");
+    let _server = start(&scratch);
+    scratch.sh("annal mount --create store mnt; fill mnt; annal store add mnt s3://bucket/share --need 1; annal store add mnt s3://bucket/copy --copy
+        echo later >mnt/later; sums mnt >expected; annal unmount mnt; rm -r store
+        for bucket in share copy; do elsewhere annal mount s3://bucket/$bucket mnt --read-only; sums mnt | cmp - expected; annal unmount mnt; done");
+}
+
+fn of_writers_that_arrive_together_one_is_let_in(start: Start) {
+    let scratch = Scratch::new();
+    let _server = start(&scratch);
+    scratch.sh(r#"
+        annal init s3://bucket/v; mkdir a b c
+        for side in a b c; do elsewhere annal mount s3://bucket/v $side 2>$side.said & done; wait
+        same "$(findmnt -rno TARGET | grep -c "^$TOP/") $(cat ?.said | grep -c 'has a writer')" '1 2'
+        for side in a b c; do if mountpoint -q $side; then touch $side/f; annal unmount $side; fi; done
+        same "$(annal --volume s3://bucket/v ls /)" f; annal gc s3://bucket/v; annal check s3://bucket/v"#);
 }
 
 #[test]

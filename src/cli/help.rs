@@ -13,7 +13,10 @@ const GROUPS: [(&str, &str); 9] = [
     ),
     ("Go back", "undo restore snapshot trash alarm"),
     ("Try something apart", "run review merge branch"),
-    ("Back up, and keep it safe", "import export check store key"),
+    (
+        "Back up, and keep it safe",
+        "import export ls cat check store key",
+    ),
     ("Look after space", "du retain history quota forget gc"),
     (
         "Share with others",

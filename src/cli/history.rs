@@ -113,19 +113,6 @@ pub enum HistoryCommand {
         #[arg(long)]
         user: Option<String>,
     },
-    /// Make a folder mirror an outside folder or tar file, in one change
-    #[command(after_help = "Exits with 1 if something could not be read.\n\n\
-             Example:\n  annal --volume ~/vault import /home /backup")]
-    Import(Import),
-    /// Write a tar of what is below a path to standard output
-    #[command(after_help = "Example:\n  annal export site@@yesterday | gzip > site.tar.gz")]
-    Export {
-        path: OsString,
-        /// When to leave holes out, and not write them as zeros. busybox cannot unpack a file whose
-        /// holes are left out
-        #[arg(long, value_name = "WHEN", default_value = "auto")]
-        sparse: SparseFlag,
-    },
 }
 
 #[derive(Args)]
@@ -329,36 +316,6 @@ impl From<Side> for Prefer {
             Side::Theirs => Self::Theirs,
         }
     }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum SparseFlag {
-    /// If a file has more than 32 MiB of them
-    Auto,
-    Always,
-    Never,
-}
-
-impl From<SparseFlag> for annal_archive::Sparse {
-    fn from(flag: SparseFlag) -> Self {
-        match flag {
-            SparseFlag::Auto => Self::Auto,
-            SparseFlag::Always => Self::Always,
-            SparseFlag::Never => Self::Never,
-        }
-    }
-}
-
-#[derive(Args)]
-pub struct Import {
-    /// A folder, a tar file, which may be compressed, or - for a tar on standard input
-    pub source: OsString,
-    pub path: OsString,
-    /// Do not enter other file systems
-    #[arg(long)]
-    pub one_file_system: bool,
-    #[command(flatten)]
-    pub selection: SelectionFlags,
 }
 
 #[derive(Args)]

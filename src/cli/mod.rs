@@ -1,5 +1,6 @@
 //! The commands and their flags.
 
+mod backup;
 mod cluster;
 mod help;
 mod history;
@@ -17,6 +18,7 @@ use std::path::PathBuf;
 use annal_api::{Failure, Result};
 use clap::{Args, FromArgMatches, Parser, Subcommand};
 
+pub use self::backup::*;
 pub use self::cluster::*;
 pub use self::help::command;
 pub use self::history::*;
@@ -84,6 +86,9 @@ pub struct Global {
     /// Open a locked copy, read-only, as its bucket was at this time
     #[arg(long, global = true, value_name = "TIME", value_parser = parse_as_of)]
     pub as_of: Option<i64>,
+    /// Send at most this much a second to the volume's buckets, such as 2MB or 10Mbit
+    #[arg(long, global = true, value_name = "RATE", value_parser = crate::units::parse_rate)]
+    pub limit_upload: Option<std::num::NonZeroU64>,
     /// The key that the server at an annal:// URL must have, as `annal identity` prints it there.
     /// It is remembered
     #[arg(long, global = true, value_name = "KEY")]
@@ -127,6 +132,8 @@ pub enum Command {
     #[command(flatten)]
     History(HistoryCommand),
     #[command(flatten)]
+    Backup(BackupCommand),
+    #[command(flatten)]
     Job(JobCommand),
     #[command(flatten)]
     Offline(OfflineCommand),
@@ -148,6 +155,10 @@ pub enum Command {
         /// Write again whatever can be rebuilt
         #[arg(long)]
         repair: bool,
+        /// Read all of the index and this share of the content, such as 10%. Each run goes on
+        /// from where the last ended
+        #[arg(long, value_name = "SHARE", value_parser = crate::units::parse_share)]
+        sample: Option<f64>,
     },
     /// List, add, remove or replace a volume's stores
     #[command(subcommand, after_help = "Example:\n  annal store list ~/work")]

@@ -111,7 +111,7 @@ pub struct OpenFlags {
 }
 
 impl OpenFlags {
-    pub fn to_options(&self) -> OpenOptions {
+    pub fn to_options(&self, flags: &super::Global) -> OpenOptions {
         OpenOptions {
             memory: self.memory,
             cache: self.cache,
@@ -121,6 +121,7 @@ impl OpenFlags {
             on_health: self.on_health.clone(),
             accept_rollback: self.accept_rollback,
             as_of: None,
+            upload_limit: flags.limit_upload,
         }
     }
 }

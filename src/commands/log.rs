@@ -193,6 +193,9 @@ pub fn show_action(flags: &Global, target: &Target, action: &ActionInfo) {
         return say(with_attribution(object, &action.by));
     }
     let mut counts = describe_counts([added, modified, deleted, renamed]);
+    if counts.is_empty() {
+        counts += "no change";
+    }
     if action.has_more {
         counts += ", and more";
     }

@@ -6,13 +6,15 @@ mod alarm;
 mod check;
 mod cluster;
 mod diff;
-mod exchange;
+mod export;
 mod find;
 mod grep;
+mod import;
 mod init;
 mod invite;
 mod key;
 mod log;
+mod ls;
 mod manual;
 mod mount;
 mod names;
@@ -37,8 +39,8 @@ use annal_api::Failure;
 use annal_api::Result;
 
 use crate::cli::{
-    Cli, Command, Global, HistoryCommand, InstallCommand, JobCommand, OfflineCommand,
-    SearchCommand, SharingCommand, StoreCommand,
+    BackupCommand, Cli, Command, Global, HistoryCommand, InstallCommand, JobCommand,
+    OfflineCommand, SearchCommand, SharingCommand, StoreCommand,
 };
 
 /// The outcome of a command that worked.
@@ -87,10 +89,9 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
         }
         Command::Store(command) => ("change the stores".into(), yes(store::run(flags, command))),
         Command::Key(command) => ("manage the keys".into(), key::run(flags, command)),
-        Command::Install(InstallCommand::Service(command)) => (
-            "manage the service".into(),
-            yes(service::run(flags, command)),
-        ),
+        Command::Install(InstallCommand::Service(command)) => {
+            ("manage the service".into(), service::run(flags, command))
+        }
         Command::Install(InstallCommand::Manual { dir }) => {
             ("write the manual".into(), yes(manual::write_pages(dir)))
         }
@@ -108,6 +109,7 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
             yes(status::run(flags, &of.target)),
         ),
         Command::History(command) => run_history(flags, command),
+        Command::Backup(command) => run_backup(flags, command),
         Command::Job(JobCommand::Run(job)) => ("run the job".into(), run::run(flags, job)),
         Command::Job(JobCommand::Review(branch)) => {
             ("review the branch".into(), review::run(flags, branch))
@@ -138,9 +140,13 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
             let (what, result) = run_sharing(flags, command);
             (what.into(), yes(result))
         }
-        Command::Check { target: of, repair } => (
+        Command::Check {
+            target: of,
+            repair,
+            sample,
+        } => (
             format!("check {}", of.target.display()),
-            check::run(flags, &of.target, *repair),
+            check::run(flags, &of.target, *repair, *sample),
         ),
     };
     result.map_err(|failure| failure.during(format!("cannot {what}")))
@@ -251,14 +257,29 @@ fn run_history(flags: &Global, command: &HistoryCommand) -> (String, Result<Answ
             format!("measure {}", path.display()),
             yes(usage::run(flags, path, *why)),
         ),
-        HistoryCommand::Import(import) => (
+    }
+}
+
+fn run_backup(flags: &Global, command: &BackupCommand) -> (String, Result<Answer>) {
+    match command {
+        BackupCommand::Import(import) => (
             format!("import {}", import.source.display()),
-            exchange::import(flags, import),
+            import::run(flags, import),
         ),
-        HistoryCommand::Export { path, sparse } => (
+        BackupCommand::Export { path, to, sparse } => (
             format!("export {}", path.display()),
-            exchange::export(flags, path, (*sparse).into()),
+            match to {
+                Some(folder) => export::to_folder(flags, path, folder),
+                None => export::to_tar(flags, path, (*sparse).into()),
+            },
         ),
+        BackupCommand::Ls { path, long } => (
+            format!("list {}", path.display()),
+            ls::run(flags, path, *long),
+        ),
+        BackupCommand::Cat { path } => {
+            (format!("read {}", path.display()), export::cat(flags, path))
+        }
     }
 }
 

@@ -226,7 +226,7 @@ fn stored(flags: &Global, mount: &Mount, point: &Path) -> Result<Plan> {
     let writing = !mount.view.read_only && mount.view.at.is_none() && flags.as_of.is_none();
     let options = annal_daemon::OpenOptions {
         as_of: flags.as_of,
-        ..mount.open.to_options()
+        ..mount.open.to_options(flags)
     };
     let plan = Plan::with(&mount.volume, writing, &options)?;
     if stores::overlap(&plan.location, point) {

@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 
 use annal_api::commands::{ChangeReply, LogFilter, LogForm, LogReply};
-use annal_api::text::printable;
+use annal_api::text::{printable, show_size};
 use annal_api::{Failure, Result, commands as api};
 use annal_daemon::Handle;
 use annal_volume::{ActionId, Note, Outcome, Selection, Undone};
@@ -212,14 +212,14 @@ pub enum Done {
 }
 
 /// Asks for a change to a tree, and says what it did and how to undo that.
-pub fn change_tree(
+fn change_tree(
     flags: &Global,
     target: &Target,
     command: impl Handle<Reply = ChangeReply>,
     selection: &Selection,
     done: Done,
 ) -> Result<Answer> {
-    let outcome = change_and_report(flags, target, command, selection, done)?;
+    let outcome = change_and_report(flags, target, command, selection, done)?.outcome;
     Ok(
         if outcome.conflicts + outcome.marked + outcome.unreadable > 0 {
             Answer::No
@@ -229,13 +229,19 @@ pub fn change_tree(
     )
 }
 
+pub struct Changed {
+    pub outcome: Outcome,
+    /// Why the collection that follows an import has failed.
+    pub unfreed: Option<String>,
+}
+
 pub fn change_and_report(
     flags: &Global,
     target: &Target,
     command: impl Handle<Reply = ChangeReply>,
     selection: &Selection,
     done: Done,
-) -> Result<Outcome> {
+) -> Result<Changed> {
     let Selection {
         dry_run,
         keeps_times,
@@ -243,14 +249,18 @@ pub fn change_and_report(
     } = *selection;
     let mut listener = Listener::new(flags, b".");
     let mut outcome = Outcome::default();
+    let mut unfreed = None;
     target.ask(command, |reply| match reply {
         ChangeReply::Note(note) => listener.hear(note),
         ChangeReply::Outcome(last) => outcome = last,
-        ChangeReply::NothingFreed(cause) => warn(&format!(
+        ChangeReply::NothingFreed(cause) => unfreed = Some(cause),
+    })?;
+    if let Some(cause) = &unfreed {
+        warn(&format!(
             "warning: no space was freed: {}",
             printable(cause.as_bytes())
-        )),
-    })?;
+        ));
+    }
     let Outcome {
         added,
         modified,
@@ -270,6 +280,10 @@ pub fn change_and_report(
         let mut object = json!({ "conflicts": conflicts, "unreadable": unreadable, "dry_run": dry_run, "undo": undo });
         object["marked"] = json!(outcome.marked);
         object["skipped"] = json!(outcome.skipped);
+        if matches!(done, Done::Imported) {
+            object["read_bytes"] = json!(outcome.read_bytes);
+            object["stored_bytes"] = json!(outcome.stored_bytes);
+        }
         object["action"] = json!(outcome.action.map(|id| id.to_string()));
         for (number, what) in counts.into_iter().zip(COUNTED) {
             object[what] = Value::from(number);
@@ -298,6 +312,10 @@ pub fn change_and_report(
         warn(&format!("That would be {changes}."));
     } else {
         say(format!("{done:?}: {changes}."));
+        if outcome.stored_bytes >= 1 << 20 {
+            let [read, stored] = [outcome.read_bytes, outcome.stored_bytes].map(show_size);
+            say(format!("Read {read}, and stored {stored}."));
+        }
         if outcome.marked > 0 {
             say(format!(
                 "Settle what is between the markers in {}.",
@@ -308,7 +326,7 @@ pub fn change_and_report(
             say(format!("To undo it:\n  {command}"));
         }
     }
-    Ok(outcome)
+    Ok(Changed { outcome, unfreed })
 }
 
 fn undoing(

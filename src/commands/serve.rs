@@ -99,7 +99,7 @@ fn announce_url(flags: &Global, url: &str, key: PublicKey) {
     });
 }
 
-fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
+fn plans<'a>(flags: &Global, serve: &'a Serve) -> Result<Vec<(&'a str, Plan)>> {
     let memory = serve.open.memory / serve.volumes.len() as u64;
     if memory < LEAST_MEMORY_BYTES && serve.volumes.len() > 1 {
         return Err(Failure::new(
@@ -121,7 +121,7 @@ fn plans(serve: &Serve) -> Result<Vec<(&str, Plan)>> {
             true,
             &OpenOptions {
                 memory,
-                ..serve.open.to_options()
+                ..serve.open.to_options(flags)
             },
         )?;
         plan.state()?;
@@ -184,7 +184,7 @@ fn join(flags: &Global, serve: &Serve) -> Result<()> {
         options: OpenOptions {
             memory,
             cache: serve.open.cache / room,
-            ..serve.open.to_options()
+            ..serve.open.to_options(flags)
         },
         ..Plan::new(String::new(), false)?
     };
@@ -239,7 +239,7 @@ pub fn run(flags: &Global, serve: &Serve) -> Result<()> {
             return serve_mounted(flags, serve, name, &daemon);
         }
     }
-    let plans = plans(serve)?;
+    let plans = plans(flags, serve)?;
     let identity = identity::own()?;
     let mut volumes: Vec<std::sync::Arc<Offered>> = Vec::new();
     process::start_logging();

@@ -46,7 +46,7 @@ fn list_mounts(flags: &Global) -> Result<()> {
         .filter(is_own)
         .map(|mount| mount.point)
         .collect();
-    if own.is_empty() {
+    if own.is_empty() && super::service::last_runs().is_empty() {
         warn("You have nothing mounted. `annal adopt` and `annal mount --create` make a volume.");
     }
     for point in own {
@@ -85,9 +85,42 @@ fn list_mounts(flags: &Global) -> Result<()> {
     Ok(())
 }
 
+fn list_backups(flags: &Global) {
+    for (run, problem) in super::service::last_runs() {
+        if flags.json {
+            let succeeded = run.succeeded.map(|time| timestamp(time).to_string());
+            say(
+                json!({ "backup": run.source, "volume": run.volume, "succeeded": succeeded, "problem": problem }),
+            );
+            continue;
+        }
+        let last = match run.succeeded {
+            Some(time) => format!("last succeeded at {}", local_minute(time)),
+            None => "has not succeeded yet".into(),
+        };
+        let problem = problem.map_or(String::new(), |problem| format!("; {problem}"));
+        say(printable(
+            format!(
+                "The backup of {} to {} {last}{problem}.",
+                run.source, run.volume
+            )
+            .as_bytes(),
+        ));
+    }
+}
+
 pub fn run(flags: &Global, target: &OsStr) -> Result<()> {
     if target == "." && flags.volume.is_none() && is_outside_any_volume() {
-        return list_mounts(flags);
+        list_mounts(flags)?;
+        list_backups(flags);
+        return Ok(());
+    }
+    for (run, problem) in super::service::last_runs() {
+        if let Some(problem) = problem {
+            warn(&printable(
+                format!("warning: the backup of {}: {problem}", run.source).as_bytes(),
+            ));
+        }
     }
     let mut facts = Facts::default();
     let target = Target::volume(flags, target)?;

@@ -154,11 +154,18 @@ fn list(flags: &Global, status: &Status) {
 }
 
 pub fn warn_of_versions(location: &str) {
+    let rule = json!({ "Rules": [{
+        "ID": "annal",
+        "Status": "Enabled",
+        "Filter": { "Prefix": annal_store::S3Address::parse(location).unwrap_or_default().key_prefix() },
+        "NoncurrentVersionExpiration": { "NoncurrentDays": 7 },
+        "Expiration": { "ExpiredObjectDeleteMarker": true },
+    }] });
     crate::output::warn(&format!(
         "warning: the bucket of {} is versioned, so it keeps, and charges for, all that annal \
-         deletes, even by `forget` or `key destroy`; give it a lifecycle rule that expires old \
-         versions",
-        printable(location.as_bytes())
+         deletes, even by `forget` or `key destroy`; add this to its lifecycle rules:\n  {}",
+        printable(location.as_bytes()),
+        printable(rule.to_string().as_bytes())
     ));
 }
 

@@ -204,3 +204,28 @@ fn a_private_authority_is_trusted_and_plain_http_needs_none() {
         "is empty",
     );
 }
+
+/// The portal here is the test's own, by `AWS_ENDPOINT_URL`.
+#[test]
+fn keys_come_from_single_sign_on() {
+    let (scratch, front) = without_variables();
+    front.set(|head| {
+        if !head.starts_with("GET /federation/credentials?") {
+            return Act::Pass;
+        }
+        let asks = ["role_name=backup", "account_id=123", "x-amz-sso_bearer_token: signed-in"];
+        assert!(asks.iter().all(|part| head.contains(part)), "{head}");
+        let keys = r#"{"roleCredentials":{"accessKeyId":"tester","secretAccessKey":"tester-secret","sessionToken":"","expiration":4102444800000}}"#;
+        Act::Answer(200, keys.into())
+    });
+    write(
+        &scratch,
+        "config",
+        "[default]\nsso_session = work\nsso_account_id = 123\nsso_role_name = backup\n\
+         [sso-session work]\nsso_region = us-east-1\nsso_start_url = https://portal.invalid/start\n",
+    );
+    scratch.refused("annal init s3://bucket/v", "no usable credentials");
+    scratch.sh(r#"
+        mkdir -p .aws/sso/cache; echo '{"accessToken":"signed-in","expiresAt":"2100-01-01T00:00:00Z"}' >.aws/sso/cache/$(printf work | sha1sum | cut -c-40).json
+        annal init s3://bucket/v"#);
+}

@@ -105,7 +105,7 @@ fn a_refusal_is_named_by_its_cause() {
         (
             &["GET "],
             Act::Answer(400, region.into()),
-            "add ?region=eu-west-1",
+            "is in the region eu-west-1",
         ),
         (
             &["GET "],
@@ -126,11 +126,6 @@ fn a_refusal_is_named_by_its_cause() {
             &["PUT "],
             error(400, "InvalidArgument", "Storage class is required"),
             "Storage class is required",
-        ),
-        (
-            &["if-none-match"],
-            error(501, "NotImplemented", ""),
-            "cannot keep two writers apart",
         ),
     ] {
         front.in_turn(words, &vec![act; 100]);
@@ -178,7 +173,7 @@ fn a_bucket_with_object_lock_gets_checksums_and_its_versions_are_pointed_out() {
         }
     });
     scratch.sh(r#"
-        annal init s3://locked/v 2>said; grep 's3://locked/v is versioned' said
+        annal init s3://locked/v 2>said; grep 's3://locked/v is versioned' said; grep -F '"Filter":{"Prefix":"v/"}' said
         annal mount --create store mnt; noise 3M >mnt/f; annal store add mnt s3://locked/copy --copy 2>said; grep 'copy is versioned' said
         annal unmount mnt; annal check store"#);
 }

@@ -238,7 +238,10 @@ impl Adoption<'_> {
             source: ImportSource {
                 opened: Some(opened.map_err(failed)?),
                 path: self.dir.clone(),
-                one_file_system: false,
+                scope: annal_archive::Scope {
+                    one_file_system: false,
+                    excludes_caches: false,
+                },
             },
             proof: None,
             path,
@@ -309,7 +312,7 @@ impl Adoption<'_> {
             if let crate::cli::Command::Install(crate::cli::InstallCommand::Service(install)) =
                 crate::cli::parse(words)?.command
             {
-                return super::service::run(flags, &install);
+                return super::service::run(flags, &install).map(drop);
             }
         }
         let both = format!(

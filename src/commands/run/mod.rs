@@ -187,7 +187,7 @@ fn settle(flags: &Global, site: &Site, job: &Job, end: End, wanted: Fate) -> Res
                 selection: selection.clone(),
             };
             let merged = change_and_report(flags, &site.target(), merge, &selection, Done::Merged);
-            match merged {
+            match merged.map(|changed| changed.outcome) {
                 // What the merge has not brought is then in the trash for a week.
                 Ok(outcome) if outcome.conflicts == 0 => site.discard(job, outcome.skipped > 0)?,
                 Ok(_) => return leave().map(|()| Fate::Conflicts),

@@ -21,6 +21,9 @@ pub struct Failure {
     /// The volume's keys are destroyed, or too few of its stores are here.
     #[serde(skip)]
     pub only_remains: bool,
+    /// The volume has another writer.
+    #[serde(skip)]
+    pub is_busy: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Failure>;
@@ -33,6 +36,7 @@ impl Failure {
             hint: hint.to_string(),
             is_passing: false,
             only_remains: false,
+            is_busy: false,
         }
     }
 
@@ -114,9 +118,6 @@ impl From<LogError> for Failure {
                 "move that store aside, mount each side by itself, and copy across what you \
                  want to keep"
             }
-            LogError::NotExclusive(_) => {
-                "use another server; this one can still hold a copy, with `annal store add --copy`"
-            }
             LogError::Unwritable(_) => {
                 "reconnect the missing stores, or give `annal mount` the flag that the cause names"
             }
@@ -172,6 +173,7 @@ impl From<LogError> for Failure {
         let only_remains = matches!(error, LogError::Destroyed | LogError::TooFewStores { .. });
         Self {
             only_remains,
+            is_busy: matches!(error, LogError::Busy(_)),
             ..Self::new(error, hint)
         }
     }

@@ -121,7 +121,7 @@ pub fn read<T>(
     take(
         &mut FolderSource::new(
             opened.into(),
-            source.one_file_system,
+            source.scope,
             own.iter().filter_map(inside).collect(),
         )
         .map_err(failed)?,

@@ -114,3 +114,11 @@ impl VolumeState {
         let _ = std::fs::write(self.0.join("writer"), socket);
     }
 }
+
+/// Makes a folder of the state directory, and those above it, for this user alone.
+pub fn make_private(folder: &Path) -> std::io::Result<()> {
+    std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)
+}

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 
-use annal_store::{Cache, Folder, ProfileFiles, S3, S3Address, Store};
+use annal_store::{Cache, Folder, ProfileFiles, S3, S3Address, Store, Throttle};
 
 use crate::{Failure, Result, mounts};
 
@@ -34,12 +34,13 @@ pub fn locate(typed: &OsStr) -> Result<String> {
 
 /// Touches nothing.
 pub fn connect(location: &str) -> Arc<dyn Store> {
-    connect_with(location, false, || None)
+    connect_with(location, false, None, || None)
 }
 
 pub fn connect_with(
     location: &str,
     is_in_cluster: bool,
+    throttle: Option<Arc<Throttle>>,
     cache: impl FnOnce() -> Option<Arc<Cache>>,
 ) -> Arc<dyn Store> {
     if is_remote(location.as_ref()) {
@@ -47,6 +48,9 @@ pub fn connect_with(
         let store = S3::new(location, ProfileFiles::of_this_process(), cache());
         if is_in_cluster {
             store.forbid_patience();
+        }
+        if let Some(throttle) = throttle {
+            store.limit_uploads(throttle);
         }
         match lock {
             Some(span) => Arc::new(annal_store::Locked::new(

@@ -20,7 +20,7 @@ pub fn watch(volume: Weak<Volume>, command: String) {
             let id = volume.log().keys().volume().to_string();
             drop(volume);
             if let Some(new) = alarm.as_ref().filter(|_| alarm != last_alarm) {
-                run(&command, &id, "alarm", &describe_alarm(new));
+                run_health_command(&command, &id, "alarm", &describe_alarm(new));
             }
             last_alarm = alarm;
             let (health, problem) = if status.health == Health::Ok && status.is_nearly_full {
@@ -35,7 +35,7 @@ pub fn watch(volume: Weak<Volume>, command: String) {
                 )
             };
             if health != last_health {
-                run(&command, &id, &health, &problem);
+                run_health_command(&command, &id, &health, &problem);
             }
             last_health = health;
             std::thread::sleep(Duration::from_secs(1));
@@ -43,7 +43,8 @@ pub fn watch(volume: Weak<Volume>, command: String) {
     });
 }
 
-fn run(command: &str, volume: &str, health: &str, problem: &str) {
+/// Runs the command of `--on-health`.
+pub fn run_health_command(command: &str, volume: &str, health: &str, problem: &str) {
     let mut shell = Command::new("sh");
     shell
         .arg("-c")

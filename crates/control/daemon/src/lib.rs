@@ -19,6 +19,7 @@ mod visitors;
 
 pub use answering::{Handle, answer};
 pub use context::Context;
+pub use health::run_health_command;
 pub use jobs::clear_dead_mounts;
 pub use replies::Replies;
 pub use session::{OpenOptions, Plan, Session};

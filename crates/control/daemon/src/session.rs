@@ -2,6 +2,7 @@
 
 use annal_api::Failure;
 use annal_env::WallNanos;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use annal_api::state::VolumeState;
 use annal_api::{Result, state, stores, this_user};
 use annal_env::Env;
 use annal_log::{Connect, HeadStart, Log, Mode, Open, Owner};
-use annal_store::Cache;
+use annal_store::{Cache, Throttle};
 use annal_volume::{Resources, Volume};
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,8 @@ pub struct OpenOptions {
     pub accept_rollback: bool,
     /// The time as of which its bucket is read.
     pub as_of: Option<WallNanos>,
+    /// In bytes a second, for all its buckets together.
+    pub upload_limit: Option<NonZeroU64>,
 }
 
 impl Default for OpenOptions {
@@ -56,6 +59,7 @@ impl Default for OpenOptions {
             on_health: None,
             accept_rollback: false,
             as_of: None,
+            upload_limit: None,
         }
     }
 }
@@ -155,11 +159,12 @@ impl Plan {
             move || Cache::open(&path, bytes, env.clone())
         };
         let as_of = self.options.as_of;
+        let throttle = self.options.upload_limit.map(Throttle::new);
         let connect: Connect = Arc::new(move |location| {
             let cache = || Some(cache.get_or_init(&open_cache).clone());
             match as_of {
                 Some(time) => stores::connect_as_of(location, time, cache()),
-                None => stores::connect_with(location, cluster.is_some(), cache),
+                None => stores::connect_with(location, cluster.is_some(), throttle.clone(), cache),
             }
         });
         let mode = if self.writing {

@@ -4,6 +4,9 @@ use std::io;
 
 use crate::{Kind, Time};
 
+/// What a member counts as towards progress, beyond its size.
+pub const MEMBER_BYTES: u64 = 512;
+
 /// Extended attributes, as names and values in name order.
 pub type Xattrs = Vec<(Vec<u8>, Vec<u8>)>;
 

@@ -1,7 +1,8 @@
-//! Reading and verifying everything, while the volume is in use.
+//! Reading and verifying everything, or a sample of the content, while the volume is in use.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashSet};
+use std::ops::Range;
 
 use annal_content::{PackId, StreamId};
 use annal_engine::Object;
@@ -28,6 +29,30 @@ pub struct Report {
     pub damage: Vec<Damage>,
     /// Why not everything could be checked or named.
     pub incomplete: Option<String>,
+    /// Of the packs that a sample has passed over.
+    pub unread_bytes: u64,
+}
+
+/// A share of the packs, which are taken in the order of their age, and as a ring. Both numbers are
+/// parts of 1.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Sample {
+    pub start: f64,
+    pub share: f64,
+}
+
+impl Sample {
+    pub const ALL: Self = Self {
+        start: 0.0,
+        share: 1.0,
+    };
+
+    /// Whether it overlaps these bytes of a total.
+    fn touches(&self, bytes: Range<u64>, total: u64) -> bool {
+        let [from, to] = [bytes.start, bytes.end].map(|at| at as f64 / total as f64);
+        let overlaps = |start: f64| from < start + self.share && start < to;
+        self.share >= 1.0 || overlaps(self.start) || overlaps(self.start - 1.0)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -66,6 +91,7 @@ struct Checker<'a> {
 pub fn check(
     history: &History,
     repair: bool,
+    sample: Sample,
     progress: &mut dyn FnMut(u64, u64) -> bool,
 ) -> Result<Report> {
     let db = &*history.db;
@@ -107,7 +133,7 @@ pub fn check(
     checker.check_journal()?;
     // Damage to the index ends a scan, and must not be taken for the end of the rows.
     let scanned = checker
-        .check_objects(progress)
+        .check_objects(sample, progress)
         .and_then(|()| checker.check_rows());
     let named = checker.name_damage();
     checker.report.incomplete = unsynced
@@ -136,13 +162,50 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn check_objects(&mut self, progress: &mut dyn FnMut(u64, u64) -> bool) -> Result<()> {
+    /// Leaves out the packs that are not in the sample, unless a listing shows them to be missing or
+    /// of the wrong size.
+    fn choose_objects(&mut self, sample: Sample) -> Result<Vec<Object>> {
         let engine = &self.db.engine;
-        let total = engine.status().stored_bytes;
+        let mut objects = engine.objects().collect::<annal_log::Result<Vec<_>>>()?;
+        if sample.share >= 1.0 {
+            return Ok(objects);
+        }
+        let mut survey = engine.log.begin_survey();
+        survey.list()?;
+        let pack_bytes = |object: &Object| match object {
+            Object::Pack(row) => row.spread.stored_bytes(),
+            Object::Run(..) => 0,
+        };
+        let total = objects.iter().map(pack_bytes).sum();
+        let mut end = 0;
+        objects.retain(|object| {
+            let start = end;
+            end += pack_bytes(object);
+            let is_chosen = start == end
+                || sample.touches(start..end, total)
+                || engine.log.is_lacking(&survey, object.spread());
+            if !is_chosen {
+                self.report.unread_bytes += end - start;
+            }
+            is_chosen
+        });
+        Ok(objects)
+    }
+
+    fn check_objects(
+        &mut self,
+        sample: Sample,
+        progress: &mut dyn FnMut(u64, u64) -> bool,
+    ) -> Result<()> {
+        let engine = &self.db.engine;
         let _nothing_moves = engine.hold_objects();
         let (copies, _) = engine.log.inspect_copies();
-        for object in engine.objects() {
-            let object = object?;
+        let objects = self.choose_objects(sample)?;
+        let total = objects
+            .iter()
+            .map(|object| object.spread().stored_bytes())
+            .sum();
+        for object in objects {
             let inspection = engine.inspect(&object);
             if let (Object::Pack(row), None) = (&object, &inspection.object) {
                 self.doubtful_packs.insert(row.id);
@@ -297,5 +360,28 @@ impl Checker<'_> {
         } else {
             Err(damaged("more files are damaged than are named"))
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn samples_in_a_row_cover_every_pack_and_each_takes_few() {
+        let packs = || (0..100).map(|at| at * 10..at * 10 + 10);
+        let mut seen = HashSet::new();
+        for run in 0..10 {
+            let sample = Sample {
+                start: (0.555 + f64::from(run) / 10.0).fract(),
+                share: 0.1,
+            };
+            let chosen: Vec<_> = packs()
+                .filter(|pack| sample.touches(pack.clone(), 1000))
+                .collect();
+            assert_eq!(chosen.len(), 11);
+            seen.extend(chosen);
+        }
+        assert_eq!(seen.len(), 100);
     }
 }

@@ -14,7 +14,7 @@ mod usage;
 mod visited;
 
 pub use alarm::{RuinedFile, Watchman, ruined_files};
-pub use check::{Damage, Report, check};
+pub use check::{Damage, Report, Sample, check};
 pub use collect::{Collected, Collector, Forecast, aging_time, forecast, retention_pause};
 pub use forget::{Depth, Forgotten, Remnant, estimate_forgetting};
 pub use usage::{Holder, Space, SpaceUse, space_use};

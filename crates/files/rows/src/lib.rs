@@ -42,9 +42,9 @@ pub use actions::{Action, ActionId, Attribution, OpenAction};
 pub use catalog::{
     Advance, Alarm, Authority, BASE_KEPT_DAYS, Base, BranchInfo, BranchRecord, BranchState,
     Catalog, CatalogEdit, Conflict, Decoy, Discarded, Diverted, Doubt, Extract, Group, HistoryOff,
-    Hold, Invitation, JobRecord, Kept, Origin, Pin, Point, Policy, Protection, ReplicaId,
-    ReplicaRecord, Retention, Roster, Share, Snapshot, SnapshotInfo, Ticket, TrashId, Trashed,
-    User, compile_glob, normal_name, periods_ended,
+    Hold, ImportRun, Invitation, JobRecord, Kept, Origin, Pin, Point, Policy, Protection,
+    ReplicaId, ReplicaRecord, Retention, Roster, Share, Snapshot, SnapshotInfo, Ticket, TrashId,
+    Trashed, User, compile_glob, normal_name, periods_ended,
 };
 pub use content::{Seen, Side};
 pub use database::Database;

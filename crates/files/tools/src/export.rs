@@ -13,6 +13,8 @@ pub struct Exported<'a> {
     pub member: Member,
     pub xattrs: Xattrs,
     pub data: FileData<'a>,
+    /// The moment that it is from.
+    pub view: &'a View,
 }
 
 /// The content of an exported file.
@@ -46,6 +48,9 @@ impl Tools<'_> {
         let mut first_names = HashMap::new();
         let _reading = db.readers.add(&subject.view, subject.root.ino);
         drop(no_forgetting);
+        if subject.root.is_folder() {
+            db.engine.start_mirroring();
+        }
         let own_name = path::split(&subject.path)
             .filter(|_| !subject.root.is_folder())
             .map(|(_, name)| path::join(b"", name));
@@ -136,6 +141,7 @@ impl Tools<'_> {
                 let goes_on = accept(Exported {
                     member,
                     xattrs,
+                    view,
                     data: FileData {
                         db,
                         view,

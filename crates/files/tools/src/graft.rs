@@ -72,7 +72,7 @@ impl Tools<'_> {
                     let program = if graft.subject.is_some() {
                         "annal restore"
                     } else {
-                        "annal import"
+                        crate::backups::IMPORT
                     };
                     let action = editor.make_action(program);
                     let outcome =

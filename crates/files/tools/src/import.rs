@@ -1,12 +1,11 @@
 //! Making a folder mirror an outside tree. It is read into a draft, which is then grafted on.
 
-use annal_rows::{Authority, Seq, TrashId};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::ops::Range;
 
 use annal_branch::{Blueprint, Data, Editor, NewStream};
-use annal_fs::{Caller, Errno, Kind, MAX_FILE_BYTES, Member, MemberSource, Xattrs};
+use annal_fs::{Caller, Errno, Kind, MAX_FILE_BYTES, MEMBER_BYTES, Member, MemberSource, Xattrs};
 use annal_history::{MAX_PATH_BYTES, Note, Notes, tell};
 use annal_rows::acl::Acl;
 use annal_rows::{
@@ -20,8 +19,8 @@ use crate::{Excludes, Outcome, Selection, Tools};
 const BUFFER_BYTES: usize = 1 << 20;
 const FOLDERS_REMEMBERED: usize = 4096;
 const PROGRESS_EVERY_BYTES: u64 = 4 << 20;
-/// What a member counts as towards progress, beyond its content.
-const MEMBER_BYTES: u64 = 512;
+/// An import that is cut short after reading this much leaves what it stored for the next.
+const WORTH_RESUMING_BYTES: u64 = 4 << 20;
 /// Of the kinds of attributes that a volume cannot hold.
 const FOREIGN_XATTRS_TOLD: usize = 20;
 
@@ -58,6 +57,7 @@ impl Tools<'_> {
         let _no_forgetting = db.erasing.read();
         self.names.require_present(destination)?;
         self.require_undoable(destination, selection)?;
+        let packed_before = db.engine.content.new_bytes();
         self.branches()?
             .draft(&self.branch_to_change()?.view, |editor| {
                 let old_root = match editor.before.walk(destination)? {
@@ -78,9 +78,11 @@ impl Tools<'_> {
                     unchanged: HashMap::new(),
                     foreign_xattrs: BTreeSet::new(),
                     buffers: [0, 1].map(|_| vec![0; BUFFER_BYTES]),
-                    progress: (0, 0),
+                    destination,
+                    progress: Progress::default(),
                 };
                 let (root, unreadable) = importer.take_all()?;
+                let read_bytes = importer.progress.read_bytes;
                 let root = Side {
                     name: Name::default(),
                     ino: root,
@@ -97,31 +99,14 @@ impl Tools<'_> {
                     excludes: &excludes,
                     guards_unkept,
                 };
+                let outcome = self.graft(&graft, selection, notes)?;
                 Ok(Outcome {
                     unreadable,
-                    ..self.graft(&graft, selection, notes)?
+                    read_bytes,
+                    stored_bytes: db.engine.content.new_bytes() - packed_before,
+                    ..outcome
                 })
             })
-    }
-}
-
-impl Tools<'_> {
-    /// For after an import, so that `last:N` can keep it. Returns what has gone in the trash.
-    pub fn record_import(
-        &self,
-        destination: &[u8],
-        outcome: &Outcome,
-        authority: Authority,
-    ) -> Result<Option<TrashId>> {
-        let db = self.db();
-        let (present, _present_held) = db.freeze(&self.names.base)?;
-        let own = outcome.change.map(|seq| present.at(Seq(seq)));
-        // Its own moment can be gone already, if later changes have followed at once.
-        let held = own.as_ref().and_then(|own| db.hold(own).ok());
-        let view = own.filter(|_| held.is_some()).unwrap_or(present);
-        let trashed = db.record_import(&view, destination, authority)?;
-        db.sync()?;
-        Ok(trashed)
     }
 }
 
@@ -145,8 +130,16 @@ struct Importer<'a, 'e> {
     /// The names of the attributes that were left out.
     foreign_xattrs: BTreeSet<Vec<u8>>,
     buffers: [Vec<u8>; 2],
-    /// The bytes so far, and when they were last told.
-    progress: (u64, u64),
+    destination: &'a [u8],
+    progress: Progress,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// With the files that did not have to be read.
+    done_bytes: u64,
+    told_bytes: u64,
+    read_bytes: u64,
 }
 
 impl<'e> Importer<'_, 'e> {
@@ -183,6 +176,11 @@ impl<'e> Importer<'_, 'e> {
             {
                 continue;
             }
+            let size = found.as_ref().map_or(0, |member| member.size);
+            let done_after = self
+                .progress
+                .done_bytes
+                .saturating_add(size.saturating_add(MEMBER_BYTES));
             match found
                 .map_err(|(_, error)| Trouble::Source(error))
                 .and_then(|member| self.take(&member))
@@ -207,7 +205,7 @@ impl<'e> Importer<'_, 'e> {
                     )?;
                 }
             }
-            self.advance(MEMBER_BYTES)?;
+            self.advance_to(done_after)?;
         }
         if members + unreadable == 0 {
             return Err(declined(
@@ -218,19 +216,22 @@ impl<'e> Importer<'_, 'e> {
         Ok((self.roots.0, unreadable))
     }
 
-    fn advance(&mut self, bytes: u64) -> Result<()> {
-        self.progress.0 += bytes;
-        if self.progress.0 < self.progress.1 + PROGRESS_EVERY_BYTES {
+    fn advance_to(&mut self, done: u64) -> Result<()> {
+        self.progress.done_bytes = done;
+        if done - self.progress.told_bytes < PROGRESS_EVERY_BYTES {
             return Ok(());
         }
-        self.progress.1 = self.progress.0;
-        tell(
-            self.notes,
-            Note::Progress {
-                done: self.progress.0,
-                total: 0,
-            },
-        )
+        self.progress.told_bytes = done;
+        tell(self.notes, Note::Progress { done, total: 0 })
+    }
+
+    fn count_read(&mut self, bytes: u64) -> Result<()> {
+        let was_little = self.progress.read_bytes < WORTH_RESUMING_BYTES;
+        self.progress.read_bytes += bytes;
+        if was_little && self.progress.read_bytes >= WORTH_RESUMING_BYTES && !self.dry_run {
+            self.editor.db.begin_import(self.destination)?;
+        }
+        self.advance_to(self.progress.done_bytes.saturating_add(bytes))
     }
 
     /// Makes a folder that the source has not described. It stays as it was, if it was there
@@ -498,7 +499,7 @@ impl<'e> Importer<'_, 'e> {
             kept
         };
         let mut blueprint = self.blueprint(member)?;
-        let mut stream = NewStream::new(self.editor.db, member.size);
+        let mut stream = NewStream::new(self.editor.db, member.size).compressed_harder();
         if member.kind == Kind::File {
             let view = if old.is_some() {
                 self.editor.before.clone()
@@ -597,7 +598,7 @@ impl<'e> Importer<'_, 'e> {
             } else if like.is_none() && !self.dry_run {
                 stream.append(offset, &new[..bytes])?;
             }
-            self.advance(bytes as u64)?;
+            self.count_read(bytes as u64)?;
         }
         Ok(false)
     }

@@ -5,6 +5,7 @@
 //! interface was rejected: it would copy content that can be shared, and a crash could leave half
 //! of the job done.
 
+mod backups;
 mod export;
 mod graft;
 mod import;

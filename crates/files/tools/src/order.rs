@@ -51,6 +51,9 @@ pub struct Outcome {
     /// The things that a merge or an undo has named, and not taken.
     pub skipped: u64,
     pub unreadable: u64,
+    /// Of an import: the content that it had to read, and what was new of it, once compressed.
+    pub read_bytes: u64,
+    pub stored_bytes: u64,
     /// What was changed, from the volume's root.
     pub path: Vec<u8>,
     /// The number of the transaction, if there was one and it can be undone.

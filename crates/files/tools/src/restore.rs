@@ -23,7 +23,7 @@ impl Tools<'_> {
                  volume",
                 path::show(folder)
             ),
-            "to get files out of it, use `annal --volume VOLUME export PATH | tar -xp -C FOLDER`",
+            "to get files out of it, use `annal --volume VOLUME export PATH --to FOLDER`",
         ))
     }
 

@@ -28,7 +28,8 @@ pub use annal_history::{
     Verdict, VersionInfo, hunks, parse_instant,
 };
 pub use annal_reclaim::{
-    Collected, Damage, Forecast, Forgotten, Holder, Remnant, Report, RuinedFile, Space, SpaceUse,
+    Collected, Damage, Forecast, Forgotten, Holder, Remnant, Report, RuinedFile, Sample, Space,
+    SpaceUse,
 };
 pub use annal_replica::ConflictInfo;
 pub use annal_rows::{
@@ -207,7 +208,16 @@ impl Volume {
         repair: bool,
         progress: &mut dyn FnMut(u64, u64) -> bool,
     ) -> Result<Report> {
-        annal_reclaim::check(&self.history, repair, progress)
+        self.check_sample(repair, Sample::ALL, progress)
+    }
+
+    pub fn check_sample(
+        &self,
+        repair: bool,
+        sample: Sample,
+        progress: &mut dyn FnMut(u64, u64) -> bool,
+    ) -> Result<Report> {
+        annal_reclaim::check(&self.history, repair, sample, progress)
     }
 
     /// About what [`Writer::collect`] would free now, or after a policy was set with the

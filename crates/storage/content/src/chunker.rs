@@ -19,9 +19,17 @@ const SAMPLE_BYTES: usize = 2 << 10;
 /// A chunk up to this size is quick to decompress whole.
 const LEAST_PAGED_BYTES: usize = 16 << 10;
 
+/// How hard a stream is compressed. Each is a level of zstd.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effort {
+    Quick = 1,
+    Thorough = 3,
+}
+
 /// Consecutive bytes of a stream.
 pub(crate) struct Piece {
     pub stream: StreamId,
+    pub effort: Effort,
     pub offset: u64,
     pub bytes: Vec<u8>,
     /// How many of its writes did not follow the one before in the file.
@@ -200,7 +208,7 @@ impl Content {
         let mut row = Vec::new();
         let mut doubtful = false;
         let mut last_packed = None;
-        let mut compressor = self.take_compressor();
+        let mut compressor = self.take_compressor(job.piece.effort);
         for chunk in &chunks {
             let name = self.naming_key.hash(chunk);
             ChunkRef {
@@ -228,9 +236,12 @@ impl Content {
         }
     }
 
-    fn take_compressor(&self) -> Compressor {
+    fn take_compressor(&self, effort: Effort) -> Compressor {
         let idle = self.compressors.lock().pop();
-        idle.unwrap_or_else(Compressor::new)
+        let mut compressor = idle.unwrap_or_else(Compressor::new);
+        let level = zstd::zstd_safe::CParameter::CompressionLevel(effort as i32);
+        compressor.zstd.set_parameter(level).expect("a legal level");
+        compressor
     }
 
     /// In doubt, a chunk is stored again.

@@ -9,7 +9,7 @@ use annal_log::Result;
 use crate::chunker::{Job, PIECE_BYTES};
 use crate::pace::{BULK_BYTES, Pace};
 use crate::streams::Tail;
-use crate::{Content, StreamId};
+use crate::{Content, Effort, StreamId};
 
 /// Waking a worker costs more than a small file does, so jobs gather first.
 const WAKE_BYTES: usize = 1 << 20;
@@ -94,6 +94,10 @@ impl Intake {
 
 impl Content {
     pub fn begin_stream(&self) -> StreamId {
+        self.begin_stream_with(Effort::Quick)
+    }
+
+    pub fn begin_stream_with(&self, effort: Effort) -> StreamId {
         // A frontier must not come between a stream's getting its number and its being open.
         let mut count = self.stream_count.lock();
         *count += 1;
@@ -104,7 +108,7 @@ impl Content {
         self.streams
             .of(stream)
             .open
-            .insert(stream, Default::default());
+            .insert(stream, Tail::new(effort));
         stream
     }
 

@@ -29,6 +29,7 @@ use annal_log::{Log, Result};
 use annal_seal::Secret;
 
 pub use ahead::ReadaheadCounts;
+pub use chunker::Effort;
 pub use collect::{Collection, PackUse, Roots};
 pub use intake::{Frontier, Ticket};
 pub use packer::Cut;

@@ -22,6 +22,7 @@ use crate::{Content, Ticket};
 #[derive(Default)]
 pub(crate) struct Packer {
     pack_count: u32,
+    new_bytes: u64,
     open: Option<OpenPack>,
     /// How many threads are waiting for all spans of the open pack to be back. None is given out
     /// meanwhile.
@@ -130,6 +131,7 @@ impl Content {
         let segment = open.segment.clone();
         let mut span = open.take_span(name, coding, coded.len());
         let place = span.place;
+        packer.new_bytes += span.bytes.len() as u64;
         drop(holding);
 
         MutexGuard::unlocked(&mut packer, || place.seal(&segment, coded, &mut span.bytes));
@@ -345,6 +347,11 @@ impl Content {
             .put(TOTAL_KEY, Some(encode(&total).into()));
         self.caches.forget_pack(row.id);
         Ok(())
+    }
+
+    /// Of all the chunks that have been packed since the volume was opened.
+    pub fn new_bytes(&self) -> u64 {
+        self.packer.lock().new_bytes
     }
 
     /// The space that packs take in all stores together.

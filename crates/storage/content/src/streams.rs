@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use annal_env::sync::{Mutex, MutexGuard};
 
-use crate::StreamId;
 use crate::chunker::{Job, Piece};
+use crate::{Effort, StreamId};
 
 const SHARDS: usize = 16;
 
@@ -25,8 +25,8 @@ pub(crate) struct Shard {
     pieces: BTreeMap<(StreamId, u64), (Arc<Piece>, u8)>,
 }
 
-#[derive(Default)]
 pub(crate) struct Tail {
+    effort: Effort,
     offset: u64,
     pub bytes: Vec<u8>,
     pub jumps: usize,
@@ -34,6 +34,16 @@ pub(crate) struct Tail {
 }
 
 impl Tail {
+    pub fn new(effort: Effort) -> Self {
+        Self {
+            effort,
+            offset: 0,
+            bytes: Vec::new(),
+            jumps: 0,
+            previous: None,
+        }
+    }
+
     pub fn end(&self) -> u64 {
         self.offset + self.bytes.len() as u64
     }
@@ -85,6 +95,7 @@ impl Shard {
         let bytes = std::mem::take(&mut tail.bytes);
         let piece = Arc::new(Piece {
             stream,
+            effort: tail.effort,
             offset: tail.offset,
             bytes,
             jumps: std::mem::take(&mut tail.jumps),

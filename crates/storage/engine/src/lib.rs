@@ -125,6 +125,8 @@ pub struct Status {
     #[serde(rename = "nearly_full")]
     pub is_nearly_full: bool,
     pub need: usize,
+    /// How many stores a write must reach.
+    pub write_quorum: usize,
     pub stores: Vec<StoreStatus>,
     /// Why no history is being thinned.
     pub retention_paused: Option<String>,
@@ -302,6 +304,7 @@ impl<L: Ledger> Engine<L> {
             free_bytes,
             is_nearly_full: free_bytes.is_some() && self.is_nearly_full(),
             need: self.log.need(),
+            write_quorum: self.log.write_quorum(),
             stores,
             retention_paused: None,
             readahead: self.content.readahead_counts(),

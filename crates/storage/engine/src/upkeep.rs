@@ -14,8 +14,8 @@ use crate::{Engine, Ledger};
 const FLUSH_EVERY: Duration = Duration::from_millis(1900);
 const STORES_EVERY_TICKS: u64 = 3;
 /// For a follower, while nothing changes and nothing is read. Each look is two listings, which S3
-/// charges for.
-const IDLE_EVERY_TICKS: u64 = 30;
+/// charges for: at this rate, $0.29 a month.
+const IDLE_EVERY_TICKS: u64 = 90;
 const COPIES_EVERY_TICKS: u64 = 10;
 /// How long a survey that failed is left before it is tried again.
 const RETRY_TICKS: u64 = 15;
@@ -94,9 +94,8 @@ impl<L: Ledger> Engine<L> {
         }
     }
 
-    pub fn tick(self: &Arc<Self>) {
-        let ticks = self.chores.ticks.fetch_add(1, Ordering::Relaxed);
-        self.content.release_spare_memory();
+    /// Copies the index to this machine in the background, if it lacks any of it.
+    pub fn start_mirroring(self: &Arc<Self>) {
         if self.index.mirror_is_stale() {
             self.start(
                 |chores| &chores.compaction,
@@ -106,6 +105,12 @@ impl<L: Ledger> Engine<L> {
                 },
             );
         }
+    }
+
+    pub fn tick(self: &Arc<Self>) {
+        let ticks = self.chores.ticks.fetch_add(1, Ordering::Relaxed);
+        self.content.release_spare_memory();
+        self.start_mirroring();
         if self.log.is_follower() && (self.log.is_local() || self.should_follow(ticks)) {
             self.start(
                 |chores| &chores.stores,

@@ -18,10 +18,13 @@ impl Index {
     /// while [`Self::is_frozen`]. Writers go on meanwhile.
     pub fn checkpoint(&self, cut: u64) -> Result<()> {
         let mut levels = Vec::new();
-        let written = self
-            .trees
-            .iter()
-            .try_for_each(|tree| write_frozen(tree).map(|level| levels.push(level)));
+        let mut written = Ok(());
+        for level in self
+            .shelf
+            .overlapping(&self.trees, |tree| write_frozen(tree))
+        {
+            written = written.and(level.map(|level| levels.push(level)));
+        }
         if let Err(error) = written.and_then(|()| self.shelf.log.sync()) {
             for run in levels.iter().flatten() {
                 self.shelf.delete(run);
@@ -152,9 +155,11 @@ impl Index {
     pub fn delete_retired(&self) -> Result<()> {
         let mut retired = self.retired.lock();
         self.shelf.log.sync_and_trim()?; // From here on, no writer will look for them.
-        for run in retired.extract_if(.., |run| Arc::strong_count(run) == 1) {
-            self.shelf.delete(&run);
-        }
+        let unread: Vec<_> = retired
+            .extract_if(.., |run| Arc::strong_count(run) == 1)
+            .collect();
+        self.shelf
+            .overlapping(&unread, |run| self.shelf.delete(run));
         Ok(())
     }
 }

@@ -61,7 +61,10 @@ impl Index {
             manifest,
             suffixes,
         )
-        .inspect(|index| index.shelf.survey_mirror(&index.runs()))
+        .inspect(|index| {
+            index.shelf.survey_mirror(&index.runs());
+            index.shelf.prefetch(&index.runs());
+        })
     }
 
     fn on_shelf(shelf: Arc<shelf::RunShelf>, manifest: &[u8], suffixes: &[usize]) -> Result<Self> {

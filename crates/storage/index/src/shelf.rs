@@ -20,6 +20,14 @@ use crate::scan::Reach;
 /// worth keeping.
 const ONE_VISIT: Duration = Duration::from_secs(1);
 
+/// Of runs that are read from a distant store, written to it or deleted there.
+const RUNS_AT_ONCE: usize = 6;
+/// A run up to this size costs no more to fetch whole than one of its blocks.
+const SMALL_RUN_BYTES: u32 = 64 << 10;
+/// The most that a new machine fetches before its first lookup.
+const PREFETCHED_BYTES: u32 = 2 << 20;
+const PREFETCHED_RUNS: usize = 48;
+
 pub(crate) struct RunShelf {
     pub log: Arc<Log>,
     /// Sealed like the originals, so a damaged or stale copy fails to open and costs only time.
@@ -70,6 +78,19 @@ impl RunShelf {
             summaries: Cache::with_weighter(32, summary_bytes as u64, ByBytes),
             blocks: Cache::with_options(options, ByBytes, Default::default(), Default::default()),
         }
+    }
+
+    /// Works on several at a time, if each waits for round trips.
+    pub fn overlapping<I: Sync, T: Send>(
+        &self,
+        items: &[I],
+        work: impl Fn(&I) -> T + Sync,
+    ) -> Vec<T> {
+        if self.log.is_local() {
+            return items.iter().map(work).collect();
+        }
+        let at_once = |some: &[I]| self.log.env().map_in_parallel(some.iter().collect(), &work);
+        items.chunks(RUNS_AT_ONCE).flat_map(at_once).collect()
     }
 
     pub fn open(&self, info: RunInfo) -> Result<Arc<Run>> {
@@ -207,6 +228,51 @@ impl RunShelf {
         }
     }
 
+    /// Fetches in one round trip what the first lookups would fetch one after another.
+    pub fn prefetch(&self, runs: &[Arc<Run>]) {
+        let is_small = |run: &Run| run.info.spread.bytes <= SMALL_RUN_BYTES;
+        let bytes = |run: &Arc<Run>| {
+            let start = if is_small(run) {
+                0
+            } else {
+                run.info.summary_offset
+            };
+            run.info.spread.bytes.saturating_sub(start)
+        };
+        if self.is_at_hand()
+            || runs.len() > PREFETCHED_RUNS
+            || runs.iter().map(bytes).fold(0, u32::saturating_add) > PREFETCHED_BYTES
+        {
+            return;
+        }
+        self.log
+            .env()
+            .map_in_parallel(runs.iter().collect(), |run| {
+                if self.summary(run, Reach::Local).is_ok() {
+                    return;
+                }
+                // If this fails, whoever needs the run tries again and is told why.
+                if is_small(run) {
+                    let _ = self.copy_to_mirror(run);
+                } else {
+                    let _ = self.summary(run, Reach::Stores);
+                }
+            });
+    }
+
+    /// Fails only if the mirror does. What the stores cannot give is left for the next time.
+    fn copy_to_mirror(&self, run: &Run) -> annal_store::Result<()> {
+        let spread = &run.info.spread;
+        let mut object = vec![0; spread.bytes as usize];
+        match self
+            .log
+            .read_object(spread, 0, &mut object, &mut |bytes| run.is_authentic(bytes))
+        {
+            Ok(()) => self.mirror.put(&spread.id.name(), &[&object]),
+            Err(_) => Ok(()),
+        }
+    }
+
     pub fn refresh_mirror(&self, runs: impl Fn() -> Vec<Arc<Run>>, stop: &AtomicBool) {
         if !self.mirror_is_stale.swap(false, Ordering::Relaxed) {
             return;
@@ -223,19 +289,16 @@ impl RunShelf {
         {
             let _ = self.mirror.delete(&id.name());
         }
-        for run in runs
+        let lacking: Vec<_> = runs
             .iter()
-            .filter(|run| !held.contains(&run.info.spread.id) && !stop.load(Ordering::Relaxed))
+            .filter(|run| !held.contains(&run.info.spread.id))
+            .collect();
+        for some in lacking
+            .chunks(RUNS_AT_ONCE)
+            .take_while(|_| !stop.load(Ordering::Relaxed))
         {
-            let mut object = vec![0; run.info.spread.bytes as usize];
-            if self
-                .log
-                .read_object(&run.info.spread, 0, &mut object, &mut |bytes| {
-                    run.is_authentic(bytes)
-                })
-                .is_ok()
-                && let Err(cause) = self.mirror.put(&run.info.spread.id.name(), &[&object])
-            {
+            let copied = self.overlapping(some, |run| self.copy_to_mirror(run));
+            if let Some(cause) = copied.into_iter().find_map(|result| result.err()) {
                 return tracing::warn!(
                     "the index is read from the stores, as the state directory failed: {cause}"
                 );

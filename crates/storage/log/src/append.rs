@@ -12,6 +12,9 @@ use crate::record::{Head, Record, parse_object_name};
 use crate::recover::{Chain, Checkpoint, note_term};
 use crate::{Log, Result};
 
+/// From a store that is a round trip away.
+const DELETED_AT_ONCE: usize = 16;
+
 impl Log {
     /// Adds a record of changes. It is durable once [`Self::sync`] has succeeded, now or later.
     pub fn append(&self, body: &[u8]) -> Result<()> {
@@ -66,6 +69,7 @@ impl Log {
             .into_iter()
             .filter(|member| member.lane.lock().written >= cut)
             .collect();
+        let env = members.env.clone();
         members.on_each(past_the_cut, 1, move |member| {
             let needless =
                 |name: &str| parse_object_name(name).is_some_and(|position| position < keep_from);
@@ -73,12 +77,21 @@ impl Log {
                 .store
                 .list("journal")
                 .map_err(|cause| member.error(cause))?;
-            let mut names = listed
+            let names: Vec<_> = listed
                 .iter()
                 .map(|object| &object.name)
-                .filter(|name| needless(name));
+                .filter(|name| needless(name))
+                .collect();
+            let delete = |name: &String| member.store.delete(name);
             names
-                .try_for_each(|name| member.store.delete(name))
+                .chunks(DELETED_AT_ONCE)
+                .try_for_each(|some| match member.store.is_local() {
+                    true => some.iter().copied().try_for_each(delete),
+                    false => env
+                        .map_in_parallel(some.to_vec(), delete)
+                        .into_iter()
+                        .collect(),
+                })
                 .map_err(|cause| member.error(cause))
         });
         Ok(())

@@ -13,7 +13,7 @@ use crate::listing::prepare;
 use crate::members::Members;
 use crate::record::Head;
 use crate::shard::check_shape;
-use crate::{Error, Log, Result, Settings, fence};
+use crate::{Error, Log, Result, Settings};
 
 /// Whether a volume could be made in these stores. It changes nothing.
 pub fn check_fit(stores: &[Arc<dyn Store>], need: usize) -> Result<()> {
@@ -47,9 +47,6 @@ pub fn create(
     cost: Cost,
 ) -> Result<()> {
     check_fit(stores, need)?;
-    for store in stores.iter() {
-        fence::require_exclusive(&**store, env)?;
-    }
     let volume = VolumeId(env.random());
     let generations = vec![Secret::random(env)];
     let entries = (0..)

@@ -33,10 +33,6 @@ pub enum Error {
          stores do not"
     )]
     Diverged(String),
-    #[error(
-        "store {0} ignores create-if-absent or refuses it, so it cannot keep two writers apart"
-    )]
-    NotExclusive(String),
     #[error("the volume uses {0}, which this version of annal does not know")]
     Unsupported(String),
     #[error("the volume has a writer{}", .0.as_ref().map_or(String::new(), |owner| format!(": {owner}")))]
@@ -81,10 +77,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     pub(crate) fn store(store: &dyn annal_store::Store, cause: annal_store::Error) -> Self {
         let location = store.location().to_owned();
-        match cause {
-            annal_store::Error::CannotCreate => Self::NotExclusive(location),
-            cause => Self::Store { location, cause },
-        }
+        Self::Store { location, cause }
     }
 
     pub fn is_full(&self) -> bool {

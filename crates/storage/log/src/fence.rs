@@ -7,8 +7,9 @@
 //!
 //! Of two writers that join a store, each puts before it lists, so at least one sees the other. In
 //! different epochs, either the later ends the earlier or the earlier sees the later and stops. In
-//! one epoch, at most one sees no rival. None of this needs create-if-absent to be atomic, which on
-//! exFAT and on some servers it is not.
+//! one epoch, at most one sees no rival. All this asks of a store is that a listing or a read shows
+//! each write that has returned. Create-if-absent, where a store has it, also keeps out a writer of
+//! format 1, which makes no bid.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +30,8 @@ const LOCK_ATTEMPTS: usize = 40;
 /// In a store that has no lock which ends with its holder, a writer shows in this object that it is
 /// alive.
 const HEARTBEAT: &str = "fence/beat";
-const BEAT_EVERY: Duration = Duration::from_secs(20);
+/// Each costs a PUT and a GET, which at this rate come to $0.35 a month.
+const BEAT_EVERY: Duration = Duration::from_secs(40);
 const LAPSED_AFTER_NANOS: WallNanos = 90_000_000_000;
 const WATCHED_SECONDS: u64 = BEAT_EVERY.as_secs() + 10;
 /// In the state directory.
@@ -115,23 +117,6 @@ pub(crate) fn require_still_a_copy(copy: &Member) -> Result<()> {
         Ok(fences) if !fences.is_empty() => Err(Error::Diverged(copy.store.location().to_owned())),
         Ok(_) | Err(annal_store::Error::Gone) => Ok(()),
         Err(cause) => Err(copy.error(cause)),
-    }
-}
-
-/// Refuses a server that would let two writers create one fence.
-pub(crate) fn require_exclusive(store: &dyn Store, env: &Env) -> Result<()> {
-    if store.is_local() {
-        return Ok(());
-    }
-    let name = format!("fence/probe-{:x}", u64::from_le_bytes(env.random()));
-    let second = store
-        .put(&name, &[b"first"])
-        .and_then(|()| store.create(&name, b"second"));
-    let _ = store.delete(&name);
-    match second {
-        Err(StoreError::Exists) => Ok(()),
-        Err(cause) => Err(Error::store(store, cause)),
-        Ok(()) => Err(Error::NotExclusive(store.location().to_owned())),
     }
 }
 
@@ -351,12 +336,7 @@ impl Fence {
                 return Ok(false);
             }
             let has_rival = bids(&listed, self.epoch).any(|bid| *bid != self.bid_name());
-            let won = !has_rival
-                && match store.create(&name(self.epoch), &self.claim) {
-                    // This may be our own write, if its reply was lost.
-                    Err(StoreError::Exists) => store.get(&name(self.epoch))? == self.claim,
-                    result => result.map(|()| true)?,
-                };
+            let won = !has_rival && self.claim_fence(&**store, &listed)?;
             for (epoch, _) in earlier
                 .into_iter()
                 .filter(|(epoch, over)| *epoch < self.epoch && !over)
@@ -375,12 +355,23 @@ impl Fence {
             }
             Ok(won)
         };
-        let won = join().map_err(|cause| member.error(cause))?;
-        // The server behind a name can change, so it is tested at every mount.
-        if won && !store.is_local() && store.create(&name(self.epoch), &self.claim).is_ok() {
-            return Err(Error::NotExclusive(store.location().to_owned()));
+        join().map_err(|cause| member.error(cause))
+    }
+
+    /// Creates this epoch's fence, and returns whether it is this writer's.
+    fn claim_fence(&self, store: &dyn Store, listed: &[Listed]) -> annal_store::Result<bool> {
+        let name = name(self.epoch);
+        // Some servers would replace it.
+        let created = if listed.iter().any(|object| object.name == name) {
+            Err(StoreError::Exists)
+        } else {
+            store.create(&name, &self.claim)
+        };
+        match created {
+            // This may be our own write, if its reply was lost.
+            Err(StoreError::Exists) => Ok(store.get(&name)? == self.claim),
+            created => created.map(|()| true),
         }
-        Ok(won)
     }
 
     /// Call after a write. Success means that any later writer which reads this store will see that

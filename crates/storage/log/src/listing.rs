@@ -4,7 +4,7 @@
 //! shelves that decide which state is the newest therefore hold an object that sorts after all
 //! others.
 
-use annal_store::{Error, Listed, Result, Store};
+use annal_store::{Error, Listed, README, Result, Store};
 
 const SHELVES: [&str; 3] = ["label", "fence", "journal"];
 const ATTEMPTS: usize = 8;
@@ -22,7 +22,15 @@ pub(crate) fn prepare(store: &dyn Store) -> Result<()> {
             store.put(&last_name(shelf), &[b"end"])?;
         }
     }
-    Ok(())
+    describe(store)
+}
+
+/// Leaves a note for whoever finds the store. annal never reads it.
+pub(crate) fn describe(store: &dyn Store) -> Result<()> {
+    if store.exists(README)? {
+        return Ok(());
+    }
+    store.put(README, &[include_bytes!("store-readme.txt")])
 }
 
 pub(crate) fn list_whole(store: &dyn Store, shelf: &str) -> Result<Vec<Listed>> {

@@ -142,6 +142,11 @@ impl Log {
         }
     }
 
+    /// How many stores a write must reach.
+    pub fn write_quorum(&self) -> usize {
+        self.members().quorum()
+    }
+
     /// How many stores are enough to rebuild the volume.
     pub fn need(&self) -> usize {
         self.members().need

@@ -418,12 +418,8 @@ impl Members {
             .iter()
             .filter_map(|member| member.health.lock().away.clone())
             .collect();
-        let decisive = |error: &&Error| {
-            self.all.len() == 1
-                || matches!(error, Error::NotExclusive(_))
-                || error.is_full()
-                || **error == Error::Replaced
-        };
+        let decisive =
+            |error: &&Error| self.all.len() == 1 || error.is_full() || **error == Error::Replaced;
         causes.iter().find(decisive).cloned().unwrap_or_else(|| {
             let causes = causes
                 .iter()

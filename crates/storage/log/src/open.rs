@@ -10,6 +10,7 @@ use annal_store::Store;
 use crate::fence::{Claimant, Fence, require_still_a_copy};
 use crate::journal::Journal;
 use crate::label::{Label, Name, Role, Sealed, StoreEntry};
+use crate::listing::describe;
 use crate::log::Access;
 use crate::marker::Marker;
 use crate::members::{Member, Members};
@@ -149,6 +150,12 @@ impl Log {
         } = opening;
         if let Some(fence) = &fence {
             let has_new_features = label.public.claim_features();
+            if has_new_features {
+                members.on_each(members.up(), 1, |member| {
+                    let _the_volume_does_without = describe(&*member.store);
+                    Ok(())
+                });
+            }
             // A change that the last writer did not finish may be on a store that is away, or on
             // its way to one.
             if label.private.number == 0 || has_new_features || fence.follows_crash {

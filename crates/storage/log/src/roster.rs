@@ -13,7 +13,7 @@ use crate::members::{Member, Members};
 use crate::recover::{Chain, Scanner};
 use crate::roll_call::identify;
 use crate::shard::check_shape;
-use crate::{Error, Log, Result, fence};
+use crate::{Error, Log, Result};
 
 /// Unless told otherwise, a volume that could lose a store still can.
 fn need_for_rest(members: &Members, left: usize) -> usize {
@@ -164,9 +164,6 @@ impl Log {
                 Scanner::new(&self.keys).require_not_diverged(&member, &terms)?;
             }
             None => require_vacant(&*store)?,
-        }
-        if role == Role::Member {
-            fence::require_exclusive(&*store, &self.env)?;
         }
         store.measure_locks().map_err(|cause| member.error(cause))?;
         let cleared = prepare(&*store).and_then(|()| {

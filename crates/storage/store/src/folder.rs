@@ -358,7 +358,7 @@ fn write_parts(file: &dyn File, mut offset: u64, parts: &[&[u8]]) -> io::Result<
 }
 
 fn shelf_of(name: &str) -> &str {
-    name.split('/').next().unwrap_or(name)
+    name.split_once('/').map_or("", |(shelf, _)| shelf)
 }
 
 fn is_full(error: &io::Error) -> bool {

@@ -12,11 +12,14 @@ mod versions;
 
 pub use cache::Cache;
 pub use folder::Folder;
-pub use s3::{ProfileFiles, S3, S3Address};
+pub use s3::{ProfileFiles, S3, S3Address, Throttle};
 pub use versions::{AsOf, LockState, Locked, Version, Versions, split_lock, with_lock};
 
 /// The first part of every object's name.
 pub const SHELVES: [&str; 5] = ["label", "fence", "journal", "pack", "run"];
+
+/// The one object that is on no shelf. It tells whoever finds a store what that is.
+pub const README: &str = "README.txt";
 
 /// No object is larger, so a reader may refuse to load one that is.
 pub const MAX_OBJECT_BYTES: u64 = 1 << 30;
@@ -112,8 +115,8 @@ pub trait Store: Send + Sync {
     /// Writes an object, whole or not at all, in place of any other of that name.
     fn put(&self, name: &str, parts: &[&[u8]]) -> Result<()>;
 
-    /// Like `put`, but fails with [`Error::Exists`] if the name is taken. Of two calls that race,
-    /// some servers and file systems let both succeed.
+    /// Like `put`, but fails with [`Error::Exists`] if the name is taken. Some servers replace the
+    /// object all the same, and on some file systems two calls that race both succeed.
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()>;
 
     /// Whether it can append and lock, and calls cost no money.

@@ -13,13 +13,24 @@ use rustix::io::Errno;
 /// The most that Linux allows for a list of names, or for a value.
 const XATTR_BYTES: usize = 64 << 10;
 
+/// How a `CACHEDIR.TAG` starts.
+const CACHE_SIGNATURE: &[u8; 43] = b"Signature: 8a477f597d28d172789f06886806bc55";
+
+/// Which folders are read.
+#[derive(Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Scope {
+    pub one_file_system: bool,
+    /// Whether those that are tagged as caches are treated as absent.
+    pub excludes_caches: bool,
+}
+
 pub struct FolderSource {
     /// The folders that lead to the current member. The first holds only the root, as `.`.
     levels: Vec<Level>,
     current: Option<Current>,
     /// Paths that are treated as absent, and not even examined.
     avoided: Vec<Vec<u8>>,
-    one_file_system: bool,
+    scope: Scope,
     device: u64,
     first_names: HashMap<(u64, u64), Vec<u8>>,
     scratch: Vec<u8>,
@@ -43,7 +54,7 @@ struct Current {
 
 impl FolderSource {
     /// `avoided` are paths like `/a/b` from the root.
-    pub fn new(root: OwnedFd, one_file_system: bool, avoided: Vec<Vec<u8>>) -> io::Result<Self> {
+    pub fn new(root: OwnedFd, scope: Scope, avoided: Vec<Vec<u8>>) -> io::Result<Self> {
         let device = fs::fstat(&root)?.st_dev;
         let levels = vec![Level {
             folder: root,
@@ -55,7 +66,7 @@ impl FolderSource {
             levels,
             current: None,
             avoided,
-            one_file_system,
+            scope,
             device,
             first_names: HashMap::new(),
             scratch: vec![0; XATTR_BYTES],
@@ -115,6 +126,23 @@ impl FolderSource {
             position: (0, 0),
         });
         Ok(member)
+    }
+
+    /// In doubt it is not, and is backed up.
+    fn is_cache(&self, parent: &OwnedFd, name: &[u8]) -> bool {
+        let start_of_tag = || {
+            let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let folder = fs::openat(parent, name, flags | OFlags::PATH, Mode::empty()).ok()?;
+            if self.scope.one_file_system && fs::fstat(&folder).ok()?.st_dev != self.device {
+                return None;
+            }
+            let flags = flags | OFlags::NONBLOCK | OFlags::NOCTTY;
+            let tag = fs::openat(&folder, "CACHEDIR.TAG", flags, Mode::empty()).ok()?;
+            let mut start = [0; CACHE_SIGNATURE.len()];
+            rustix::io::pread(&tag, &mut start, 0).ok()?;
+            Some(start)
+        };
+        start_of_tag().as_ref() == Some(CACHE_SIGNATURE)
     }
 
     /// For a file or a folder.
@@ -207,7 +235,7 @@ impl MemberSource for FolderSource {
     }
 
     fn names(&mut self) -> io::Result<&[Vec<u8>]> {
-        if self.one_file_system
+        if self.scope.one_file_system
             && self
                 .current
                 .as_ref()
@@ -218,9 +246,6 @@ impl MemberSource for FolderSource {
         let current = self.open()?.0;
         let folder = current.opened.take().expect("it was opened");
         let path = current.path.clone();
-        let entries =
-            fs::Dir::read_from(&folder)?.map(|entry| Ok(entry?.file_name().to_bytes().to_vec()));
-        let mut names: Vec<Vec<u8>> = entries.collect::<io::Result<_>>()?;
         let is_avoided = |name: &[u8]| {
             self.avoided.iter().any(|avoided| {
                 avoided
@@ -229,7 +254,19 @@ impl MemberSource for FolderSource {
                     == Some(name)
             })
         };
-        names.retain(|name| name != b"." && name != b".." && !is_avoided(name));
+        let mut names = Vec::new();
+        for entry in fs::Dir::read_from(&folder)? {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if name == b"." || name == b".." || is_avoided(name) {
+                continue;
+            }
+            let may_be_folder =
+                matches!(entry.file_type(), FileType::Directory | FileType::Unknown);
+            if !(self.scope.excludes_caches && may_be_folder && self.is_cache(&folder, name)) {
+                names.push(name.to_vec());
+            }
+        }
         names.sort();
         self.current = None;
         self.levels.push(Level {

@@ -1,4 +1,4 @@
-//! Trees outside a volume: reading a folder or a tar, and writing a tar.
+//! Trees outside a volume: reading and writing a folder or a tar.
 //!
 //! What GNU tar reads is read. What is written is read alike by GNU tar, bsdtar and busybox.
 //!
@@ -11,6 +11,7 @@ mod attributes;
 mod compression;
 mod dump;
 mod folder;
+mod folder_writer;
 mod header;
 mod pax;
 mod sparse;
@@ -19,7 +20,8 @@ mod tar_writer;
 
 use std::io;
 
-pub use folder::FolderSource;
+pub use folder::{FolderSource, Scope};
+pub use folder_writer::{FolderWriter, Position};
 pub use tar_reader::TarSource;
 pub use tar_writer::{Sparse, TarWriter};
 

@@ -99,7 +99,7 @@ enum Suite {
     Offline,
     /// What a further mounted branch costs, and saves on one while another is restored
     Branches,
-    /// Importing the tree, beside restic and borg
+    /// Backing the tree up and restoring it, beside restic and borg. Needs `minio` on the PATH
     Backup,
     /// The size of a volume while SQLite writes to it for ten minutes, with history kept for 30 s
     Database,

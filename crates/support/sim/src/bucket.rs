@@ -8,16 +8,25 @@ use annal_store::{Contents, Error, Folder, Listed, Lock, Reading, Result, Space,
 
 use crate::Life;
 
+/// In nanodollars. A LIST costs what a PUT does.
+const PUT: u64 = 5000;
+const GET: u64 = 400;
+
 pub(crate) struct Bucket {
     pub folder: Folder,
     pub life: Arc<Life>,
-    /// See [`crate::SimDisk::is_racy`].
+    /// Whether it ignores create-if-absent, as Garage and Google Cloud Storage do.
     pub is_racy: bool,
 }
 
 impl Bucket {
+    fn charge(&self, price: u64) {
+        self.life.nanodollars.fetch_add(price, Relaxed);
+    }
+
     /// An object that can be seen is durable, however its write ended.
     fn atomically(&self, write: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.charge(PUT);
         self.folder.exists("label/reachable")?;
         self.life.undisturbed(write)?;
         self.folder.exists("label/reply").map(drop)
@@ -62,13 +71,10 @@ impl Store for Bucket {
 
     /// A client that retries a write whose reply was lost is told that the object exists.
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        if !self.is_racy {
-            self.atomically(|| self.folder.create(name, bytes))?;
-        } else if self.exists(name)? {
-            return Err(Error::Exists);
-        } else {
-            self.put(name, &[bytes])?;
+        if self.is_racy {
+            return self.put(name, &[bytes]);
         }
+        self.atomically(|| self.folder.create(name, bytes))?;
         if self.life.rng.one_in(4) {
             Err(Error::Exists)
         } else {
@@ -85,10 +91,12 @@ impl Store for Bucket {
     }
 
     fn get(&self, name: &str) -> Result<Vec<u8>> {
+        self.charge(GET);
         self.folder.get(name)
     }
 
     fn read_at(&self, name: &str, offset: u64, buffer: &mut [u8], how: Reading) -> Result<()> {
+        self.charge(GET);
         self.folder.distrust(name);
         self.folder.read_at(name, offset, buffer, how)
     }
@@ -96,10 +104,12 @@ impl Store for Bucket {
     fn distrust(&self, _: &str) {}
 
     fn exists(&self, name: &str) -> Result<bool> {
+        self.charge(GET);
         self.folder.exists(name)
     }
 
     fn list(&self, shelf: &str) -> Result<Vec<Listed>> {
+        self.charge(PUT);
         let mut listed = self.folder.list(shelf)?;
         let rng = &self.life.rng;
         if self.life.failures.load(Relaxed) > 0 && rng.one_in(3) {

@@ -53,6 +53,8 @@ pub struct Life {
     pub(crate) rng: Rng,
     calls: AtomicU64,
     pub bytes_read: AtomicU64,
+    /// What its requests to buckets would cost at AWS.
+    pub nanodollars: AtomicU64,
     dead: AtomicBool,
     /// How many calls in a thousand fail.
     pub failures: AtomicU32,
@@ -70,6 +72,7 @@ impl Life {
             bytes_read: 0.into(),
             dead: false.into(),
             failures: 0.into(),
+            nanodollars: 0.into(),
             unreachable: Mutex::default(),
             interruption: Mutex::default(),
         })

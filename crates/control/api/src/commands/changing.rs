@@ -188,7 +188,7 @@ pub struct ImportSource {
     /// Its own path, by which the volume's mounts and stores inside it are left out.
     #[serde(with = "crate::path_bytes")]
     pub path: PathBuf,
-    pub one_file_system: bool,
+    pub scope: annal_archive::Scope,
 }
 
 fn unless_dry_run(selection: &Selection, audit: Audit) -> Audit {

@@ -1,6 +1,5 @@
 //! Commands that look at what is at a path, or was.
 
-use annal_archive::Sparse;
 use annal_volume::{
     ActionId, ActionInfo, BlamedLine, Difference, FolderChange, Note, Patch, VersionInfo,
 };
@@ -207,36 +206,5 @@ impl Reply for DiffReply {
 
     fn user(&self) -> Option<u32> {
         None
-    }
-}
-
-/// A tar of what is below a path. It comes as [`crate::Message::Output`].
-#[derive(Serialize, Deserialize)]
-pub struct Export {
-    pub path: Vec<u8>,
-    pub sparse: Sparse,
-}
-
-impl Command for Export {
-    type Reply = Note;
-
-    fn name(&self) -> &'static str {
-        "export"
-    }
-
-    fn permission(&self) -> Permission<'_> {
-        Permission::Anyone
-    }
-
-    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
-        vec![&mut self.path]
-    }
-
-    fn needs(&self) -> Needs {
-        Needs::to_read(Concern::Content)
-    }
-
-    fn audit(&self) -> Audit {
-        Audit::Never
     }
 }

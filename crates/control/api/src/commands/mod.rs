@@ -8,6 +8,7 @@ mod live;
 mod looking;
 mod names;
 mod protection;
+mod reading;
 mod search;
 mod space;
 mod stores;
@@ -22,6 +23,7 @@ pub use live::*;
 pub use looking::*;
 pub use names::*;
 pub use protection::*;
+pub use reading::*;
 pub use search::*;
 pub use space::*;
 pub use stores::*;
@@ -34,6 +36,7 @@ macro_rules! with_commands {
         $then! {
             BeginJob,
             Blame,
+            Cat,
             ChangeStores,
             ChangeTeam,
             Check,
@@ -49,6 +52,7 @@ macro_rules! with_commands {
             EstimateForgetting,
             ExplainRights,
             Export,
+            Extract,
             Find,
             ForecastPolicy,
             Forget,
@@ -56,6 +60,7 @@ macro_rules! with_commands {
             Import,
             Invite,
             IssueToken,
+            List,
             ListAudit,
             ListBranches,
             ListGroups,

@@ -78,6 +78,7 @@ impl Reply for StatusReply {
 #[derive(Serialize, Deserialize)]
 pub struct Check {
     pub repair: bool,
+    pub sample: annal_volume::Sample,
 }
 
 impl Command for Check {

@@ -40,10 +40,12 @@ impl Handle for Import {
             None => import_from_here(context, &files, &self, notes),
         };
         let imported = report(replies, |notes| {
+            let began = context.volume.log().env().wall();
             let outcome = import(notes)?;
             if !self.selection.dry_run {
                 let trashed = files.tools().record_import(
-                    &self.path,
+                    &context.caller,
+                    began,
                     &outcome,
                     context.authority(&self.proof),
                 )?;

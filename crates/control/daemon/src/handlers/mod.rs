@@ -12,6 +12,7 @@ mod log;
 mod looking;
 mod names;
 mod protection;
+mod reading;
 mod search;
 mod space;
 mod stores;

@@ -33,9 +33,12 @@ impl Handle for ShowStatus {
 
 impl Handle for Check {
     fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
-        let report = context.volume.check(self.repair, &mut |done, total| {
-            replies.progress(done, total)
-        })?;
+        let report =
+            context
+                .volume
+                .check_sample(self.repair, self.sample, &mut |done, total| {
+                    replies.progress(done, total)
+                })?;
         replies.send(report);
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Content that is stored before any row refers to it.
 
-use annal_content::StreamId;
+use annal_content::{Effort, StreamId};
 use annal_engine::Need;
 use annal_rows::{Body, Database, Extent, INLINE_BYTES, Inode, Placed, Result};
 
@@ -15,6 +15,7 @@ pub struct NewStream<'a> {
     /// All of a file that is small enough to be kept in its inode.
     inline: Option<Vec<u8>>,
     pub extents: Vec<Placed>,
+    effort: Effort,
 }
 
 impl<'a> NewStream<'a> {
@@ -25,7 +26,14 @@ impl<'a> NewStream<'a> {
             id: None,
             inline: (size <= INLINE_BYTES).then(Vec::new),
             extents: Vec::new(),
+            effort: Effort::Quick,
         }
+    }
+
+    /// For content that no program waits to write, and that is kept for long.
+    pub fn compressed_harder(mut self) -> Self {
+        self.effort = Effort::Thorough;
+        self
     }
 
     /// Offsets must rise, and stay within the size.
@@ -38,7 +46,9 @@ impl<'a> NewStream<'a> {
         let engine = &self.db.engine;
         for part in bytes.chunks(APPENDED_BYTES) {
             engine.admit_step(Need::Content(part.len()))?;
-            let stream = *self.id.get_or_insert_with(|| engine.content.begin_stream());
+            let stream = *self
+                .id
+                .get_or_insert_with(|| engine.content.begin_stream_with(self.effort));
             let extent = Extent {
                 stream,
                 offset: engine.content.append(stream, part),

@@ -10,8 +10,8 @@ use std::ops::RangeInclusive;
 use annal_env::WallNanos;
 use annal_fs::{Caller, Errno};
 use annal_rows::{
-    Action, ActionId, Attribution, Change, Ino, Name, ROOT, Result, RowKey, Seq, Table, View, path,
-    require_wanted, unless,
+    Action, ActionId, Attribution, Change, ImportRun, Ino, Name, ROOT, Result, RowKey, Seq, Table,
+    View, path, require_wanted, unless,
 };
 use serde::{Deserialize, Serialize};
 
@@ -128,22 +128,41 @@ impl Namespace {
                 .collect::<Result<_>>()?,
             places: HashMap::new(),
         };
+        // An import's counts are of all that it did, which only an admin may know.
+        let imports: BTreeMap<ActionId, (ImportRun, Seq)> = db
+            .catalog()
+            .imports()
+            .filter(|_| caller.is_root())
+            .map(|(run, seq)| (run.id, (run.clone(), seq)))
+            .collect();
         let mut last = db.last_action().min(*query.ids.end());
         while last > ActionId::NONE && last >= *query.ids.start() {
             require_wanted()?;
             let first =
                 ActionId(last.0.saturating_sub(ACTIONS_PER_PAGE) + 1).max(*query.ids.start());
-            let page = db.actions(first..=last).collect::<Result<Vec<_>>>()?;
+            let mut page = db
+                .actions(first..=last)
+                .collect::<Result<BTreeMap<_, _>>>()?;
+            for (id, (run, _)) in imports.range(first..=last) {
+                page.entry(*id).or_insert_with(|| run.action.clone());
+            }
             for (id, action) in page.into_iter().rev() {
                 if view.branch_at(action.first) != Some(action.branch)
                     || !(query.is_wanted)(&action)
                 {
                     continue;
                 }
-                let Some(_held) = unless(Errno::STALE, self.hold_action(&view, &action))? else {
-                    continue;
+                let held = unless(Errno::STALE, self.hold_action(&view, &action))?;
+                let mut described = match held {
+                    Some(_) => lister.describe(id, action)?,
+                    None => None,
                 };
-                if let Some((info, effects)) = lister.describe(id, action)?
+                if let (None, Some((run, seq))) = (&described, imports.get(&id)) {
+                    described = lister
+                        .describe_import(run, *seq)?
+                        .map(|info| (info, Vec::new()));
+                }
+                if let Some((info, effects)) = described
                     && !accept(info, &view, effects)?
                 {
                     return Ok(());
@@ -229,6 +248,43 @@ impl Lister<'_> {
             } += 1;
         }
         Ok(Some((info, effects)))
+    }
+
+    /// For a backup of this folder or of one below it, which changed nothing or whose changes can
+    /// no longer be told.
+    fn describe_import(&self, run: &ImportRun, seq: Seq) -> Result<Option<ActionInfo>> {
+        let now = self.folder.view;
+        if seq > now.until() || run.folder == Ino::NONE {
+            return Ok(None);
+        }
+        let then = now.at(seq);
+        let Some(_held) = unless(Errno::STALE, self.names.db.hold(&then))? else {
+            return Ok(None);
+        };
+        let Some(path) = unless(Errno::NOENT, then.path_of(run.folder))? else {
+            return Ok(None);
+        };
+        let below = path::below(&path, self.folder.path);
+        let is_inside = below.is_some_and(|below| !(self.query.is_excluded)(below));
+        if !is_inside && self.folder.ino != Some(run.folder) {
+            return Ok(None);
+        }
+        Ok(Some(ActionInfo {
+            by: Attribution {
+                action: Some(run.id),
+                program: run.action.program.clone(),
+            },
+            user: run.action.user,
+            began: run.action.began,
+            time: run.action.ended,
+            moment: self.names.spell_moment(&then),
+            added: run.added,
+            modified: run.modified,
+            deleted: run.deleted,
+            renamed: 0,
+            has_more: false,
+            sole: None,
+        }))
     }
 
     fn touched(&self, id: ActionId, action: &Action) -> Result<Touched> {

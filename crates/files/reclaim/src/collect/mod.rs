@@ -191,10 +191,9 @@ impl Collector {
         self.last.lock().began_with = Some(used_before);
         let result = self.apply_retention().and_then(|()| {
             let has_unkept = self.db.tables.any_off() && self.db.newest() != self.last.lock().seq;
-            let has_garbage = has_unkept
-                || self.db.engine.can_resume_reclaiming()
-                || self.db.catalog().kept.unswept > 0;
-            if has_garbage {
+            let has_garbage = has_unkept || self.db.catalog().kept.unswept > 0;
+            // A sweep would take what an import that was cut short has stored.
+            if (has_garbage && !self.db.awaits_import()) || self.db.engine.can_resume_reclaiming() {
                 self.sweep(Thoroughness::Routine, &mut |_, _| {}).map(drop)
             } else {
                 Ok(())

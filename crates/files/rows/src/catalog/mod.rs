@@ -3,6 +3,7 @@
 //! All of it is in memory. It changes within a commit, together with its rows.
 
 mod bases;
+mod imports;
 mod jobs;
 mod kept;
 mod names;
@@ -26,6 +27,7 @@ use crate::{
 };
 
 pub use bases::{Advance, Base, Bases, Pin};
+pub use imports::ImportRun;
 pub use jobs::{JobRecord, Ticket};
 pub use kept::{Doubt, Hold, Kept, Pins, Point};
 pub use names::{BranchInfo, SnapshotInfo, normal_name};

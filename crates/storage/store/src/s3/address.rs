@@ -1,4 +1,4 @@
-//! `s3://bucket/prefix?endpoint=…&profile=…&region=…&credentials=instance`.
+//! `s3://bucket/prefix`, and the options after its `?`.
 
 use object_store::path::Path;
 
@@ -13,13 +13,39 @@ pub struct S3Address {
     pub(super) region: Option<String>,
     /// Only then may the machine's metadata service be asked.
     pub(super) from_instance: bool,
+    /// Whether the bucket is named in the host, and not in the path.
+    pub(super) is_virtual_host: Option<bool>,
+    /// For packs. The other objects are small, or soon replaced.
+    pub(super) storage_class: Option<String>,
 }
 
 fn invalid(cause: impl ToString) -> Error {
     Error::Failed(cause.to_string())
 }
 
+fn storage_class(typed: &str) -> Result<String> {
+    let class = typed.trim().to_uppercase().replace('-', "_");
+    let is_name = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+    if ["GLACIER", "DEEP_ARCHIVE"].contains(&class.as_str()) {
+        Err(invalid(format!(
+            "what is in {class} cannot be read until it is restored; GLACIER_IR can"
+        )))
+    } else if class.is_empty() || !class.bytes().all(is_name) {
+        Err(invalid(format!(
+            "{typed:?} is not the name of a storage class"
+        )))
+    } else {
+        Ok(class)
+    }
+}
+
 impl S3Address {
+    pub(super) fn storage_class_of(&self, name: &str) -> Option<&str> {
+        self.storage_class
+            .as_deref()
+            .filter(|_| name.starts_with("pack/"))
+    }
+
     pub fn parse(location: &str) -> Result<Self> {
         let url = url::Url::parse(location).map_err(invalid)?;
         if !url.username().is_empty() || url.password().is_some() || url.port().is_some() {
@@ -47,15 +73,28 @@ impl S3Address {
                 ("profile", _) => address.profile = Some(value.into()),
                 ("region", _) => address.region = Some(value.into()),
                 ("credentials", "instance") => address.from_instance = true,
+                ("addressing", "virtual" | "path") => {
+                    address.is_virtual_host = Some(value == "virtual");
+                }
+                ("storage-class", _) => address.storage_class = Some(storage_class(&value)?),
                 _ => {
                     return Err(invalid(format!(
-                        "{name}={value} is not one of endpoint=, profile=, region= and \
+                        "{name}={value} is not one of endpoint=, profile=, region=, \
+                         storage-class=, addressing=virtual, addressing=path and \
                          credentials=instance"
                     )));
                 }
             }
         }
         Ok(address)
+    }
+
+    /// What the keys of its objects start with.
+    pub fn key_prefix(&self) -> String {
+        match self.prefix.as_ref() {
+            "" => String::new(),
+            prefix => format!("{prefix}/"),
+        }
     }
 
     /// Whether the two name the same objects, or one's are among the other's.
@@ -89,6 +128,9 @@ mod tests {
             "s3://host:9000/b",
             "s3://b/v?colour=red",
             "s3://b/a//c",
+            "s3://b/v?storage-class=deep-archive",
+            "s3://b/v?storage-class=a%0Ab",
+            "s3://b/v?addressing=dns",
         ] {
             assert!(S3Address::parse(text).is_err(), "{text}");
         }

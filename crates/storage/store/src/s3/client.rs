@@ -1,30 +1,29 @@
 //! A bucket as it is reached with the keys of the moment, and calls that outlast passing trouble.
 
-use bytes::Bytes;
-use object_store::aws::{AwsAuthorizer, AwsCredential};
-use object_store::client::HttpRequest;
-use reqwest::header::HeaderMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use aws_credential_types::Credentials;
-use object_store::RetryConfig;
-use object_store::aws::{AmazonS3, AmazonS3Builder, Checksum};
+use bytes::Bytes;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AwsAuthorizer, AwsCredential, Checksum};
+use object_store::client::HttpRequest;
 use parking_lot::Mutex;
+use reqwest::header::HeaderMap;
 use tracing::subscriber::NoSubscriber;
 
-use super::credentials::Sources;
-use super::http::{self, Transport};
 use super::outage::{Attempts, Outage};
 use super::profile::Profile;
 use super::refusal::{Refusal, Remedy};
-use super::{ProfileFiles, S3Address};
+use super::server::Server;
+use super::{ProfileFiles, S3Address, Throttle};
 use crate::{Error, Result};
 
 /// Keys are renewed this long before they end, or halfway through a shorter life.
 const RENEW_AHEAD: Duration = Duration::from_secs(300);
 const RENEW_AT_MOST_EVERY: Duration = Duration::from_secs(5);
+/// One for the region, and one for the form of the address.
+const MAX_CORRECTIONS: usize = 2;
 
 static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
@@ -39,6 +38,8 @@ static RUNTIME: LazyLock<tokio::runtime::Runtime> = LazyLock::new(|| {
 pub(super) struct Client {
     pub address: S3Address,
     pub outage: Outage,
+    /// It counts only if it is set before the first call.
+    pub throttle: OnceLock<Arc<Throttle>>,
     files: ProfileFiles,
     session: Mutex<Option<Arc<Session>>>,
     /// Held while keys are looked for.
@@ -46,16 +47,6 @@ pub(super) struct Client {
     /// Only a bucket that has asked gets checksums: hashing every byte again halves the speed, and
     /// some servers refuse the header.
     wants_checksums: AtomicBool,
-}
-
-/// The server. It is settled once, so that a change to a profile cannot move a store that is in
-/// use.
-struct Server {
-    builder: AmazonS3Builder,
-    sources: Sources,
-    /// For the requests that the library does not make.
-    transport: Transport,
-    bucket_url: String,
 }
 
 /// A server and one set of keys.
@@ -72,6 +63,7 @@ impl Client {
         Self {
             address,
             outage: Outage::default(),
+            throttle: OnceLock::new(),
             files,
             session: Mutex::default(),
             renewing: Mutex::default(),
@@ -100,14 +92,13 @@ impl Client {
     pub fn send(&self, build: impl Fn(&str) -> Result<HttpRequest>) -> Result<(HeaderMap, Bytes)> {
         self.persist(async |session, _| {
             let server = &session.server;
-            let mut request = build(&server.bucket_url).map_err(Refusal::lasting)?;
+            let mut request = build(&server.bucket_url()).map_err(Refusal::lasting)?;
             let keys = AwsCredential {
                 key_id: session.keys.access_key_id().into(),
                 secret_key: session.keys.secret_access_key().into(),
                 token: session.keys.session_token().map(Into::into),
             };
-            let signer =
-                AwsAuthorizer::new(&keys, "s3", &server.sources.region).with_sign_payload(false);
+            let signer = AwsAuthorizer::new(&keys, "s3", &server.region).with_sign_payload(false);
             signer
                 .try_authorize(&mut request, None)
                 .map_err(|error| Refusal::within(&error))?;
@@ -131,6 +122,7 @@ impl Client {
     ) -> Result<T> {
         let mut attempts = Attempts::default();
         let mut has_tried_other_keys = false;
+        let mut corrections = 0;
         loop {
             let session = self.session()?;
             let has_checksum = self.wants_checksums.load(Ordering::Relaxed);
@@ -141,6 +133,15 @@ impl Client {
                 }
                 Err(refusal) => refusal,
             };
+            let correction = refusal.correction.as_ref();
+            if corrections < MAX_CORRECTIONS
+                && let Some(server) = correction.and_then(|it| session.server.corrected(it))
+            {
+                corrections += 1;
+                let corrected = Session::new(Arc::new(server), session.keys.clone())?;
+                *self.session.lock() = Some(Arc::new(corrected));
+                continue;
+            }
             match refusal.remedy {
                 Remedy::None if refusal.is_an_answer() => self.outage.end(),
                 Remedy::AddChecksum if !has_checksum => {
@@ -214,79 +215,14 @@ impl Client {
         let profile = Profile::read(&self.address, &self.files).await?;
         let server = match old {
             Some(old) => old.server.clone(),
-            None => Arc::new(Server::new(&self.address, &profile)?),
+            None => Arc::new(Server::new(
+                &self.address,
+                &profile,
+                self.throttle.get().cloned(),
+            )?),
         };
         let keys = server.sources.find(&self.address, &profile).await?;
         Ok((server, keys))
-    }
-}
-
-impl Server {
-    fn new(address: &S3Address, profile: &Profile) -> Result<Self> {
-        let region = address
-            .region
-            .clone()
-            .or_else(|| profile.region())
-            .unwrap_or("us-east-1".into());
-        if !region
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
-        {
-            return Err(Error::Failed(format!(
-                "{region:?} is not the name of a region"
-            )));
-        }
-        let endpoint = match address.endpoint.clone().or_else(|| profile.endpoint()) {
-            None => None,
-            Some(text) => match url::Url::parse(&text) {
-                Ok(url) if ["http", "https"].contains(&url.scheme()) => Some(url),
-                _ => {
-                    return Err(Error::Failed(
-                        "the endpoint must start with https:// or http://".into(),
-                    ));
-                }
-            },
-        };
-        let authorities = match profile
-            .ca_bundle()
-            .map(|bundle| http::read_authorities(&bundle))
-        {
-            Some(Ok(authorities)) => authorities,
-            Some(Err(error)) if endpoint.as_ref().is_none_or(|url| url.scheme() == "https") => {
-                return Err(error);
-            }
-            _ => Vec::new(),
-        };
-        let remote = http::client(&authorities)?;
-        let direct = http::direct_client(&authorities)?;
-        let transport = Transport::new(remote.clone());
-        let mut builder = AmazonS3Builder::new()
-            .with_bucket_name(&address.bucket)
-            .with_region(&region)
-            .with_http_connector(transport.clone())
-            .with_retry(RetryConfig {
-                max_retries: 0,
-                ..RetryConfig::default()
-            })
-            // Every byte is authenticated when it is read, and hashing it again here would halve
-            // the speed.
-            .with_unsigned_payload(true)
-            .with_disable_bulk_delete(true);
-        let mut server_url = format!("https://s3.{region}.amazonaws.com");
-        if let Some(endpoint) = endpoint {
-            server_url = endpoint.as_str().trim_end_matches('/').to_owned();
-            builder = builder.with_endpoint(&server_url);
-        }
-        Ok(Self {
-            builder,
-            transport,
-            bucket_url: format!("{server_url}/{}", address.bucket),
-            sources: Sources {
-                remote,
-                direct,
-                region,
-            },
-        })
     }
 }
 
@@ -294,8 +230,7 @@ impl Session {
     fn new(server: Arc<Server>, keys: Credentials) -> Result<Self> {
         // With keys given, the library looks for none of its own.
         let mut builder = server
-            .builder
-            .clone()
+            .builder()
             .with_access_key_id(keys.access_key_id())
             .with_secret_access_key(keys.secret_access_key());
         if let Some(token) = keys.session_token() {

@@ -31,6 +31,7 @@ use crate::{Error, Result};
 const FOUND_WITHIN: Duration = Duration::from_secs(60);
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub(super) struct Sources {
     /// For STS and single sign-on.
     pub remote: reqwest::Client,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 use http_body_util::BodyExt;
 use object_store::ClientOptions;
 use object_store::client::{
@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use reqwest::header::IF_NONE_MATCH;
 use reqwest::{Certificate, ClientBuilder, Method};
 
+use super::Throttle;
 use super::refusal::{Purpose, Refusal, Remedy, deepest_cause};
 use crate::{Error, MAX_OBJECT_BYTES, Result};
 
@@ -81,15 +82,17 @@ pub(super) struct Transport {
     /// It doubles when a request is lost and shrinks as others are answered, so a server that is
     /// only slow gets time.
     silence: Arc<Mutex<Duration>>,
+    throttle: Option<Arc<Throttle>>,
 }
 
 /// When a byte last moved.
 type Progress = Arc<Mutex<Instant>>;
 
 impl Transport {
-    pub fn new(client: reqwest::Client) -> Self {
+    pub fn new(client: reqwest::Client, throttle: Option<Arc<Throttle>>) -> Self {
         Self {
             client,
+            throttle,
             silence: Arc::new(Mutex::new(SHORTEST_SILENCE)),
         }
     }
@@ -132,11 +135,18 @@ impl Transport {
             .request(head.method, head.uri.to_string())
             .headers(head.headers);
         if body.content_length() > 0 {
+            let piece_bytes = match &self.throttle {
+                Some(throttle) => throttle.turn_bytes().min(PIECE_BYTES),
+                None => PIECE_BYTES,
+            };
+            let throttle = self.throttle.clone();
             let progress = progress.clone();
-            let pieces = body.into_data_stream().map_ok(into_pieces).try_flatten();
-            request = request.body(reqwest::Body::wrap_stream(
-                pieces.inspect(move |_| *progress.lock() = Instant::now()),
-            ));
+            let pieces = body
+                .into_data_stream()
+                .map_ok(move |bytes| into_pieces(bytes, piece_bytes))
+                .try_flatten()
+                .and_then(move |piece| await_turn(piece, throttle.clone(), progress.clone()));
+            request = request.body(reqwest::Body::wrap_stream(pieces));
         }
         let mut reply = request
             .send()
@@ -193,11 +203,27 @@ fn purpose_of(request: &HttpRequest) -> Purpose {
 
 fn into_pieces(
     bytes: Bytes,
+    piece_bytes: usize,
 ) -> impl futures_util::Stream<Item = std::result::Result<Bytes, HttpError>> {
-    let starts = (0..bytes.len()).step_by(PIECE_BYTES);
+    let starts = (0..bytes.len()).step_by(piece_bytes);
     futures_util::stream::iter(
-        starts.map(move |start| Ok(bytes.slice(start..bytes.len().min(start + PIECE_BYTES)))),
+        starts.map(move |start| Ok(bytes.slice(start..bytes.len().min(start + piece_bytes)))),
     )
+}
+
+async fn await_turn(
+    piece: Bytes,
+    throttle: Option<Arc<Throttle>>,
+    progress: Progress,
+) -> std::result::Result<Bytes, HttpError> {
+    let now = Instant::now();
+    let turn = throttle.map_or(now, |throttle| throttle.reserve(piece.len(), now).max(now));
+    // The wait is ours, and no silence of the server's.
+    *progress.lock() = turn;
+    if turn > now {
+        tokio::time::sleep_until(turn.into()).await;
+    }
+    Ok(piece)
 }
 
 #[async_trait::async_trait]

@@ -12,6 +12,8 @@ mod http;
 mod outage;
 mod profile;
 mod refusal;
+mod server;
+mod throttle;
 mod versions;
 
 use std::ops::Range;
@@ -22,13 +24,16 @@ use bytes::Bytes;
 use client::Client;
 use object_store::list::{PaginatedListOptions, PaginatedListStore};
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use object_store::{
+    Attribute, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutOptions, PutPayload,
+};
 
 use crate::cache::{Origin, read_through};
 use crate::{Cache, Contents, Error, Listed, Lock, Reading, Result, Space, Store};
 
 pub use address::S3Address;
 pub use profile::ProfileFiles;
+pub use throttle::Throttle;
 
 /// The empty objects that some providers' consoles put in a new folder.
 const PLACEHOLDERS: [&str; 2] = [".bzEmpty", ".emptyFolderPlaceholder"];
@@ -62,6 +67,13 @@ impl S3 {
         self.may_be_patient.store(false, Ordering::Relaxed);
     }
 
+    /// Call it before the store is used.
+    pub fn limit_uploads(&self, throttle: Arc<Throttle>) {
+        if let Ok(client) = &self.client {
+            client.throttle.get_or_init(|| throttle);
+        }
+    }
+
     fn client(&self) -> Result<&Client> {
         self.client.as_ref().map_err(Error::clone)
     }
@@ -82,9 +94,16 @@ impl S3 {
             .iter()
             .map(|part| Bytes::copy_from_slice(part))
             .collect();
-        let written = self.client()?.call(async |bucket| {
+        let client = self.client()?;
+        let mut options = PutOptions::from(mode);
+        if let Some(class) = client.address.storage_class_of(name) {
+            options
+                .attributes
+                .insert(Attribute::StorageClass, class.to_owned().into());
+        }
+        let written = client.call(async |bucket| {
             bucket
-                .put_opts(&path, payload.clone(), mode.clone().into())
+                .put_opts(&path, payload.clone(), options.clone())
                 .await
         })?;
         // A bucket whose versioning is suspended gives every object the version "null".
@@ -165,7 +184,10 @@ impl Store for S3 {
     }
 
     fn create(&self, name: &str, bytes: &[u8]) -> Result<()> {
-        self.write(name, &[bytes], PutMode::Create)
+        match self.write(name, &[bytes], PutMode::Create) {
+            Err(Error::CannotCreate) => self.put(name, &[bytes]),
+            created => created,
+        }
     }
 
     fn is_local(&self) -> bool {

@@ -129,6 +129,20 @@ impl Profile {
             .map(|(endpoint, _)| endpoint.into_owned())
     }
 
+    /// From `addressing_style`, which is indented below `s3 =`.
+    pub fn wants_virtual_host(&self) -> Option<bool> {
+        let mut settings = self
+            .get("s3")?
+            .lines()
+            .filter_map(|line| line.split_once('='));
+        let (_, style) = settings.find(|(key, _)| key.trim() == "addressing_style")?;
+        match style.trim() {
+            "virtual" => Some(true),
+            "path" => Some(false),
+            _ => None,
+        }
+    }
+
     /// Whom the machine trusts is no matter of one provider, so the variable also serves a profile
     /// that names no bundle.
     pub fn ca_bundle(&self) -> Option<PathBuf> {

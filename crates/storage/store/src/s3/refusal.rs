@@ -26,6 +26,14 @@ pub(super) enum Remedy {
 pub(super) struct Refusal {
     pub error: Error,
     pub remedy: Remedy,
+    pub correction: Option<Correction>,
+}
+
+/// How a server says that a bucket is to be reached.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Correction {
+    Region(String),
+    VirtualHost,
 }
 
 /// What a request was for, where that changes the meaning of a status.
@@ -71,6 +79,14 @@ impl Refusal {
         Self {
             error: Error::Failed(cause.into()),
             remedy,
+            correction: None,
+        }
+    }
+
+    fn with_correction(self, correction: Correction) -> Self {
+        Self {
+            correction: Some(correction),
+            ..self
         }
     }
 
@@ -78,6 +94,7 @@ impl Refusal {
         Self {
             error,
             remedy: Remedy::None,
+            correction: None,
         }
     }
 
@@ -140,16 +157,17 @@ impl Refusal {
             let header = headers
                 .get("x-amz-bucket-region")
                 .and_then(|region| region.to_str().ok());
-            let cause = match header
-                .map_or_else(|| element(body, "Region"), shorten)
-                .as_str()
-            {
-                "" => format!("the bucket is in another region, which ?region= names ({said})"),
-                region => format!(
-                    "the bucket is in the region {region}; add ?region={region}, or set AWS_REGION"
-                ),
-            };
-            Self::new(cause, Remedy::None)
+            let region = header.map_or_else(|| element(body, "Region"), shorten);
+            // It becomes part of a host's name.
+            let is_name = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'-';
+            if region.is_empty() || !region.bytes().all(is_name) {
+                let cause =
+                    format!("the bucket is in another region, which ?region= names ({said})");
+                return Self::new(cause, Remedy::None);
+            }
+            let cause =
+                format!("the bucket is in the region {region}, which ?endpoint= must serve");
+            Self::new(cause, Remedy::None).with_correction(Correction::Region(region))
         };
         match (status.as_u16(), code.as_str()) {
             (_, "NoSuchBucket") => Self::new("the bucket does not exist", Remedy::None),
@@ -189,6 +207,10 @@ impl Refusal {
                 if mentions("region") || body.contains("<Region>") =>
             {
                 wrong_region()
+            }
+            // Alibaba's and Tencent's.
+            (_, "SecondLevelDomainForbidden" | "PathStyleDomainForbidden") => {
+                Self::new(said, Remedy::None).with_correction(Correction::VirtualHost)
             }
             (301 | 307, _) if headers.contains_key("x-amz-bucket-region") => wrong_region(),
             (

@@ -136,28 +136,26 @@ impl Versions for S3 {
     }
 
     fn put_locked(&self, name: &str, parts: &[&[u8]], until: WallNanos) -> Result<()> {
-        let headers = &[
+        let mut headers = vec![
             ("x-amz-object-lock-mode", "COMPLIANCE".into()),
             ("x-amz-object-lock-retain-until-date", show(until)),
         ];
+        if let Some(class) = self.client()?.address.storage_class_of(name) {
+            headers.push(("x-amz-storage-class", class.to_owned()));
+        }
         let body = parts.concat().into();
         self.send(Request {
             method: Method::PUT,
             object: Some(name),
             query: &[],
-            headers,
+            headers: &headers,
             body,
         })
         .map(drop)
     }
 
     fn versions(&self, prefix: &str) -> Result<Vec<Version>> {
-        let root = &self.client()?.address.prefix;
-        let root = if root.as_ref().is_empty() {
-            String::new()
-        } else {
-            format!("{root}/")
-        };
+        let root = self.client()?.address.key_prefix();
         let prefix = format!("{root}{prefix}");
         let mut versions = Vec::new();
         let mut after: Option<(String, String)> = None;

@@ -866,3 +866,24 @@ fn salvaging_a_damaged_journal_keeps_what_was_checkpointed_before() {
     });
     assert!(salvages.into_inner() > 0 || std::env::var("ANNAL_SEED").is_ok());
 }
+
+#[test]
+fn an_idle_writer_and_an_idle_reader_each_cost_under_fifty_cents_a_month() {
+    const HOUR: usize = 3600;
+    let disk = Arc::new(SimDisk::default());
+    disk.is_bucket.store(true, Relaxed);
+    let world = World::with_disks(1, vec![disk], 1, 1);
+    let mut writer = world.mount();
+    assert!(acknowledges(&mut writer, "/f"));
+    let reader = world
+        .elsewhere()
+        .open(&world.life(), 0, Mode::Read)
+        .unwrap();
+    for process in [&writer, &reader] {
+        world.idle(process, HOUR);
+        process.life.nanodollars.store(0, Relaxed);
+        world.idle(process, 6 * HOUR);
+        let cents = process.life.nanodollars.load(Relaxed) * 4 * 31 / 10_000_000;
+        assert!((10..50).contains(&cents), "{cents}");
+    }
+}
