@@ -8,7 +8,8 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use annal_api::{Failure, Result};
-use annal_volume::{Difference, Excludes, MAX_TEXT_BYTES, Patch, hunks};
+use annal_document::Format;
+use annal_volume::{Difference, Excludes, Patch};
 
 const COMPARED_BYTES: usize = 128 << 10;
 
@@ -111,7 +112,7 @@ impl Entry {
     /// They are of one kind.
     fn has_content_of(&self, other: &Self) -> Result<bool> {
         if self.found.is_symlink() {
-            return Ok(self.text()? == other.text()?);
+            return Ok(self.content(0)? == other.content(0)?);
         } else if !self.found.is_file() {
             return Ok(self.found.rdev() == other.found.rdev());
         } else if self.found.len() != other.found.len() {
@@ -135,17 +136,16 @@ impl Entry {
         }
     }
 
-    fn text(&self) -> Result<Option<Vec<u8>>> {
+    fn content(&self, max_bytes: u64) -> Result<Option<Vec<u8>>> {
         if self.found.is_symlink() {
             let target = self.path.read_link().map_err(self.failed())?;
             return Ok(Some(
                 [b"-> ", target.as_os_str().as_bytes(), b"\n"].concat(),
             ));
-        } else if !self.found.is_file() || self.found.len() > MAX_TEXT_BYTES {
+        } else if !self.found.is_file() || self.found.len() > max_bytes {
             return Ok(self.found.is_dir().then(Vec::new));
         }
-        let bytes = std::fs::read(&self.path).map_err(self.failed())?;
-        Ok(Some(bytes).filter(|bytes| !bytes.contains(&0)))
+        std::fs::read(&self.path).map(Some).map_err(self.failed())
     }
 }
 
@@ -157,14 +157,20 @@ impl Unlike {
         {
             remarks.push(format!("mode {:04o} -> {:04o}", old.mode(), new.mode()));
         }
+        if self.has_same_content {
+            return Ok(Patch::remarking(self.difference, remarks));
+        }
+        let mut entries = self.sides.iter().flatten();
+        let format = entries.find_map(|entry| Format::of_name(entry.path.as_os_str().as_bytes()));
         let [old, new] = self.sides.map(|side| match side {
-            Some(entry) if !self.has_same_content => entry.text(),
-            _ => Ok(Some(Vec::new())),
+            Some(entry) => entry.content(Patch::max_bytes(format)),
+            None => Ok(Some(Vec::new())),
         });
-        Ok(Patch {
-            difference: self.difference,
+        Ok(Patch::between(
+            self.difference,
             remarks,
-            hunks: old?.zip(new?).map(|(old, new)| hunks(&old, &new)),
-        })
+            format,
+            [old?, new?],
+        ))
     }
 }

@@ -27,6 +27,9 @@ fn main() -> ExitCode {
     let words = std::env::args_os();
     let answer = match std::env::args_os().next() {
         Some(program) if annal_sandbox::is_init(&program) => return annal_sandbox::init(),
+        Some(program) if annal_document::is_reader(&program) => {
+            return annal_document::read_standard_input();
+        }
         Some(program) if fstab::is_helper(&program) => {
             fstab::run(words).map(|()| commands::Answer::Yes)
         }

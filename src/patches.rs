@@ -24,7 +24,7 @@ pub fn show_line(line: &[u8]) -> String {
 fn as_json(listener: &Listener, patch: &Patch) -> serde_json::Value {
     let (status, from, path) = listener.parts(&patch.difference);
     let (added, removed) = patch.line_counts().unzip();
-    let object = json!({ "status": status, "added_lines": added, "removed_lines": removed });
+    let object = json!({ "status": status, "added_lines": added, "removed_lines": removed, "document": patch.is_of_document });
     let object = with_path(object, "path", &path);
     match from {
         Some(from) => with_path(object, "from", &from),
@@ -62,17 +62,24 @@ pub fn show_patch(flags: &Global, listener: &Listener, patch: Patch) {
     let Some(hunks) = patch.hunks else {
         return say(format!("Binary files {old} and {new} differ"));
     };
-    if !is_bare {
+    // `patch` must not take a document's text for the file's own.
+    let margin = if patch.is_of_document { "| " } else { "" };
+    if patch.is_of_document {
+        say(paint(
+            Style::Heading,
+            format!("The text of {old} and {new} differs:"),
+        ));
+    } else if !is_bare {
         // The tab tells `patch` where a name with spaces ends.
         let end = |name: &str| if name.contains(' ') { "\t" } else { "" };
         say(paint(Style::Heading, format!("--- {old}{}", end(old))));
         say(paint(Style::Heading, format!("+++ {new}{}", end(new))));
     }
-    if !is_terminal() {
+    if !is_terminal() && !patch.is_of_document {
         return emit(&hunks);
     }
     for line in hunks.split_inclusive(|byte| *byte == b'\n') {
-        let shown = show_line(line.strip_suffix(b"\n").unwrap_or(line));
+        let shown = margin.to_owned() + &show_line(line.strip_suffix(b"\n").unwrap_or(line));
         say(match line[0] {
             b'+' => paint(Style::Added, shown),
             b'-' => paint(Style::Removed, shown),

@@ -1,12 +1,30 @@
 //! The history browser, in Chromium.
 
+mod changes;
+mod connection;
+mod documents;
+mod files;
+mod looking;
+
 use crate::support::Scratch;
 use crate::support::browser::Browser;
-use crate::support::team::Team;
+use crate::support::team::{Server, Team};
 
 const ENTER: &str = "\u{e007}";
 const END: &str = "\u{e010}";
 const NAMES: &str = "td.name a";
+
+const NOTICE: &str = ".notice p";
+
+/// The user's own page for the mount at `mnt`, at this view.
+fn own_page<'a>(scratch: &'a Scratch, hash: &str) -> (Browser<'a>, Server) {
+    let (server, urls) = scratch.serve("web mnt", 1);
+    let browser = Browser::new(scratch);
+    browser.open(&urls[0]);
+    browser.shows("h1", "mnt");
+    browser.go(hash);
+    (browser, server)
+}
 
 const PROJECT: &str = r#"
     cd work; mkdir -p field-notes maps src
@@ -85,10 +103,8 @@ fn a_deleted_file_is_found_despite_a_typo_compared_and_restored() {
 
     browser.click("//a[.='Volume']");
     browser.shows(".light", "ok|ok|ok|ok");
-    browser.shows(NAMES, "main|new-probe|spring");
     scratch.sh("mv disk-c unplugged; date >work/README.md; sync work");
     browser.shows(".light", "degraded|ok|ok|not answering");
-    browser.click("//button[@aria-label='Close']");
     browser.look_at("volume");
     browser.click("//a[.='spring']");
     browser.click("//a[.='Compare with now']");
@@ -130,6 +146,7 @@ fn the_timeline_shows_the_tree_as_it_was_and_files_come_and_go() {
     browser.shows(NAMES, "first");
     browser.look_at("moment");
     browser.click("//button[.='Restore this folder']");
+    browser.answer("Restore");
     team.until("same \"$(ls admin)\" first");
     browser.shows(".notice button:not(.plain)", "Undo");
     team.sh("touch admin/later");
@@ -155,7 +172,6 @@ fn the_timeline_shows_the_tree_as_it_was_and_files_come_and_go() {
     browser.until("document.querySelector('img.media')?.naturalWidth === 480");
     browser.look_at("picture");
     team.sh("annal share revoke admin $TOKEN");
-    browser.click("//a[.='Files']");
     browser.shows(".sign-in strong", "The token has been revoked.");
     assert_eq!(browser.errors(), [""; 0]);
 }
@@ -236,9 +252,10 @@ fn the_page_keeps_its_place_its_token_and_its_word() {
             team.path("fine").display()
         ),
     );
+    browser.shows("#uploads h2", "Uploaded 1 file, 1 failed");
     browser.shows(
-        ".notice p",
-        "Uploaded 1 file, and left out 1.|taken: Something that is not a file has that name.",
+        "#uploads strong",
+        "Something that is not a file has that name.",
     );
     browser.click("//button[.='Sign out']");
     browser.shows("h1", "Sign in");

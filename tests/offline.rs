@@ -1,6 +1,7 @@
 //! Pinned folders with and without their server, invitations, and serving a mounted volume.
 
 use crate::support::Scratch;
+use crate::support::browser::Browser;
 use crate::support::relay::Links;
 use crate::support::team::Team;
 
@@ -109,8 +110,16 @@ fn a_conflict_shows_to_both_and_a_repository_keeps_every_commit() {
             as $side annal status $side | grep -q '^conflict .*/p/f.conflict-far-'
             git -C $side/p fsck --strict; same "$(git -C $side/p log --all --format=%s | sort | xargs)" "admin base far"
             same "$(git -C $side/p remote)" origin; git -C $side/p/clone status >/dev/null
-        done
-        rm admin/p/f.conflict-*; as far annal sync far; as far annal status far >said; exits 1 grep f.conflict said"#,
+        done"#,
+    );
+    let (_server, urls) = team.serve("web store", 1);
+    let browser = Browser::new(team);
+    browser.open(&urls[0]);
+    browser.click("//a[.='Volume']");
+    browser.click("//section[h2='Conflicts from offline work']//a[contains(., 'f.conflict-far-')]");
+    browser.shows(".code td", "far");
+    team.sh(
+        r#"rm admin/p/f.conflict-*; as far annal sync far; as far annal status far >said; exits 1 grep f.conflict said"#,
     );
 }
 

@@ -136,6 +136,14 @@ impl Door for OpenDoor {
         false
     }
 
+    fn reach(&self) -> annal_web::Reach {
+        annal_web::Reach::User
+    }
+
+    fn may_share(&self) -> bool {
+        false
+    }
+
     fn answer(&self, _: &str, _: &Parameters, _: Sink) -> Result<(), Problem> {
         Ok(())
     }

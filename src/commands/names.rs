@@ -41,7 +41,10 @@ pub fn snapshot(flags: &Global, command: &SnapshotCommand) -> Result<()> {
             let next = if target.is_in_a_mount() {
                 format!("It is at {moment}")
             } else {
-                format!("To get its files:\n  {} export {moment} --to DIR", target.program())
+                format!(
+                    "To get its files:\n  {} export {moment} --to DIR",
+                    target.program()
+                )
             };
             announce(
                 flags,

@@ -54,8 +54,11 @@ impl<'a> Browser<'a> {
             flags.push("--no-sandbox");
         }
         let options = json!({ "args": flags, "prefs": { "download.default_directory": scratch.path("downloads") } });
-        let wanted =
-            json!({ "goog:chromeOptions": options, "goog:loggingPrefs": { "browser": "SEVERE" } });
+        let wanted = json!({
+            "goog:chromeOptions": options, "goog:loggingPrefs": { "browser": "SEVERE" },
+            // The tests sign their own certificates.
+            "acceptInsecureCerts": true,
+        });
         let session = browser
             .send("", json!({ "capabilities": { "alwaysMatch": wanted } }))
             .unwrap();
@@ -207,6 +210,50 @@ impl<'a> Browser<'a> {
         });
     }
 
+    pub fn double_click(&self, xpath: &str) {
+        self.with_element(xpath, |element, _| {
+            let button = |kind| json!({ "type": kind, "button": 0 });
+            let steps = [
+                json!({ "type": "pointerMove", "origin": element, "x": 0, "y": 0 }),
+                button("pointerDown"),
+                button("pointerUp"),
+                json!({ "type": "pause", "duration": 200 }),
+                button("pointerDown"),
+                button("pointerUp"),
+            ];
+            self.send(
+                "/actions",
+                json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": steps }] }),
+            )
+        });
+    }
+
+    /// Presses the dialog's button that has this label.
+    #[track_caller]
+    pub fn answer(&self, label: &str) {
+        self.click(&format!("//dialog//button[.='{label}']"));
+    }
+
+    /// Goes to another view of the open page.
+    pub fn go(&self, hash: &str) {
+        self.run(&format!("location.hash = {}", json!(hash)));
+    }
+
+    /// In bytes a second. With -1, there is no limit.
+    pub fn limit_upload(&self, rate: i64) {
+        self.devtools("Network.enable", json!({}));
+        let link = json!({ "offline": false, "latency": 0, "downloadThroughput": -1, "uploadThroughput": rate });
+        self.devtools("Network.emulateNetworkConditions", link);
+    }
+
+    /// Prints a web page to a PDF.
+    pub fn print(&self, html: &str, path: &str) {
+        self.open(&format!("data:text/html;charset=utf-8,{html}"));
+        let printed = self.send("/print", json!({})).unwrap();
+        std::fs::write(self.scratch.path("printed"), printed.as_str().unwrap()).unwrap();
+        self.scratch.sh(&format!("base64 -d printed >{path}"));
+    }
+
     pub fn resize(&self, width: u32, height: u32) {
         self.devtools(
             "Emulation.setDeviceMetricsOverride",
@@ -217,7 +264,12 @@ impl<'a> Browser<'a> {
     /// Requires that the view fits a phone as well as a desk.
     #[track_caller]
     pub fn look_at(&self, name: &str) {
-        for (width, scheme) in [(390, "dark"), (1180, "dark"), (1180, "light")] {
+        for (width, scheme) in [
+            (390, "light"),
+            (390, "dark"),
+            (1180, "dark"),
+            (1180, "light"),
+        ] {
             self.resize(width, 760);
             self.devtools(
                 "Emulation.setEmulatedMedia",

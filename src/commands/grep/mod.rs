@@ -267,6 +267,7 @@ pub fn run(flags: &Global, grep: &Grep) -> Result<Answer> {
     };
     let globs = |globs: &[OsString]| globs.iter().map(|glob| glob.as_bytes().to_vec()).collect();
     let mut order = GrepOrder {
+        reads_documents: false,
         pattern,
         history: grep.history.then(|| Span {
             since: grep.since.clone(),
@@ -284,6 +285,7 @@ pub fn run(flags: &Global, grep: &Grep) -> Result<Answer> {
             .unwrap_or(u64::MAX)
             .min(if needs_one { 1 } else { u64::MAX }),
     };
+    order.reads_documents = order.history.is_some() && !order.is_text;
     let (place, has_several) = if grep.history || flags.volume.is_some() {
         if shown.files_without_match || !grep.exclude_dir.is_empty() {
             return Err(Failure::new(

@@ -42,6 +42,8 @@ pub enum Permission<'a> {
     Member,
     /// The same, if they may enter the root.
     MemberAtRoot,
+    /// A user of the served volume, or the holder of a token.
+    MemberOrToken,
     /// The user of the served volume with this name.
     MemberNamed(&'a str),
     /// Whoever's job made this branch, or whoever's unsent changes it has.

@@ -76,7 +76,6 @@ replies_for_the_root!(
     commands::Freeable,
     commands::Measured,
     commands::TrashEntry,
-    commands::IssuedToken,
     commands::KeysReply,
     commands::Limits,
     commands::Switched,

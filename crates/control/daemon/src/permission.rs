@@ -29,6 +29,7 @@ fn is_for_users_of_a_mount(permission: Permission) -> bool {
         | Permission::WholeVolume => true,
         Permission::Member
         | Permission::MemberAtRoot
+        | Permission::MemberOrToken
         | Permission::MemberNamed(_)
         | Permission::OwnerOfBranch(_)
         | Permission::AdminOnly => false,
@@ -77,7 +78,8 @@ fn require_of_visitor(visitor: &Visitor, permission: Permission) -> Result<()> {
             "the token does not open the past",
             "ask for one that does",
         )),
-        Permission::AnyUser | Permission::Member => require_user(),
+        Permission::MemberOrToken if principal.share.is_some() => Ok(()),
+        Permission::AnyUser | Permission::Member | Permission::MemberOrToken => require_user(),
         Permission::WholeVolume if principal.share.is_some() && opens_all(guest) => require_entry(),
         Permission::WholeVolume | Permission::MemberAtRoot => require_entry().and(require_user()),
         Permission::MemberNamed(name) if name.to_lowercase() == principal.name.to_lowercase() => {
@@ -91,7 +93,7 @@ fn require_of_visitor(visitor: &Visitor, permission: Permission) -> Result<()> {
 }
 
 /// Whether a token is for the whole volume, with its past and its branches.
-fn opens_all(guest: &Guest) -> bool {
+pub(crate) fn opens_all(guest: &Guest) -> bool {
     guest.root == NodeId::ROOT && guest.sees_past && guest.branch.is_none()
 }
 

@@ -26,7 +26,7 @@ pub use namespace::{DOTS, FilesOptions, Namespace, Node, Subject, join_node, spl
 pub use notes::{Difference, Note, Notes, tell};
 pub use report::{
     ActionInfo, ActionQuery, BlamedLine, ChangeKind, DiffOrder, Effect, FolderChange,
-    MAX_TEXT_BYTES, Patch, VersionInfo, difference, hunks, patch,
+    MAX_TEXT_BYTES, Patch, VersionInfo, difference, patch,
 };
 pub use resolve::{Question, Target};
 pub use search::{Feed, Piece, Span, Text, TextInfo, Verdict};

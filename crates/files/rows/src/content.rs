@@ -109,14 +109,20 @@ impl Database {
         )
     }
 
-    /// All of a file that is text and no larger than `limit`.
-    pub fn read_text(&self, (view, side): Seen, limit: u64) -> Result<Option<Vec<u8>>> {
+    /// `None` unless it is a file of at most this size.
+    pub fn read_whole(&self, (view, side): Seen, limit: u64) -> Result<Option<Vec<u8>>> {
         if side.inode.kind != Kind::File || side.inode.size > limit {
             return Ok(None);
         }
         let mut bytes = vec![0; side.inode.size as usize];
         self.read_at(view, side.ino, 0, &mut bytes)?;
-        Ok(Some(bytes).filter(|bytes| memchr::memchr(0, bytes).is_none()))
+        Ok(Some(bytes))
+    }
+
+    /// The same, if it has no zero byte.
+    pub fn read_text(&self, seen: Seen, limit: u64) -> Result<Option<Vec<u8>>> {
+        let bytes = self.read_whole(seen, limit)?;
+        Ok(bytes.filter(|bytes| memchr::memchr(0, bytes).is_none()))
     }
 
     pub fn xattrs(&self, (view, side): Seen) -> Result<Xattrs> {

@@ -16,6 +16,7 @@ use crate::{Sharing, Team};
 
 const PREFIX: &str = "annal-share-";
 const SHARES_PER_ISSUER: usize = 1000;
+const SHARES_PER_TOKEN: usize = 100;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ShareOrder {
@@ -167,6 +168,11 @@ impl Team {
         ))
     }
 
+    /// Whether it was made with another token.
+    pub fn is_link(&self, share: u32) -> bool {
+        self.roster().parents.contains_key(&share)
+    }
+
     /// An admin sees all that have not expired, and a user their own.
     pub fn shares(&self, caller: &Caller) -> Result<Vec<ShareInfo>> {
         let roster = self.roster();
@@ -238,9 +244,35 @@ impl Team {
                     "`annal share list` shows their numbers",
                 )
             })?;
+            roster
+                .shares
+                .retain(|own, _| roster.parents.get(own) != Some(&id));
             Ok(((), format!("share revoke {}", id - Roster::STRANGER)))
         })
     }
+}
+
+/// The share of a token whose holder wants to share a part of it.
+fn lender_of(roster: &Roster, id: u32) -> Result<&Share> {
+    let hint = "ask whoever gave you the token";
+    if roster.parents.contains_key(&id) {
+        return Err(declined("a link cannot be used to make another", hint));
+    } else if roster
+        .parents
+        .values()
+        .filter(|parent| **parent == id)
+        .count()
+        >= SHARES_PER_TOKEN
+    {
+        return Err(declined(
+            format!("{SHARES_PER_TOKEN} links have been made with this token"),
+            hint,
+        ));
+    }
+    roster
+        .shares
+        .get(&id)
+        .ok_or_else(|| declined("the token has been revoked", hint))
 }
 
 impl Sharing<'_> {
@@ -286,7 +318,20 @@ impl Sharing<'_> {
             roster
                 .past_starts
                 .retain(|id, _| roster.shares.contains_key(id));
-            let issuer = roster.names.contains_key(&caller.uid).then_some(caller.uid);
+            roster
+                .parents
+                .retain(|id, _| roster.shares.contains_key(id));
+            let lender = caller.guest.as_ref().and_then(|guest| guest.share);
+            let (issuer, expires) = match lender {
+                Some(lender) => {
+                    let parent = lender_of(roster, lender)?;
+                    (parent.issuer, expires.min(parent.expires))
+                }
+                None => (
+                    roster.names.contains_key(&caller.uid).then_some(caller.uid),
+                    expires,
+                ),
+            };
             if issuer.is_some_and(|issuer| !roster.users.contains_key(&issuer)) {
                 return Err(declined("your user has been removed", "ask an admin"));
             }
@@ -303,6 +348,7 @@ impl Sharing<'_> {
                 ));
             }
             let id = roster.new_id()?;
+            roster.parents.extend(lender.map(|lender| (id, lender)));
             let branch = (
                 self.names.base.branch(),
                 order.branch.is_some() || !sees_all,

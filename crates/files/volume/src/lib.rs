@@ -25,7 +25,7 @@ pub use annal_engine::{Health, Resources, Status, StoreChange};
 pub use annal_history::{
     ActionInfo, ActionQuery, BlamedLine, ChangeKind, DiffOrder, Difference, Feed, FilesOptions,
     FolderChange, MAX_TEXT_BYTES, Namespace, Note, Notes, Patch, Piece, Span, Text, TextInfo,
-    Verdict, VersionInfo, hunks, parse_instant,
+    Verdict, VersionInfo, parse_instant,
 };
 pub use annal_reclaim::{
     Collected, Damage, Forecast, Forgotten, Holder, Remnant, Report, RuinedFile, Sample, Space,

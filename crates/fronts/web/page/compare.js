@@ -1,12 +1,13 @@
 // Differences, side by side.
 
-import { leftOut } from "./actions.js";
 import { ask, seenAt } from "./api.js";
-import { make, remark } from "./dom.js";
+import { banner, make, remark } from "./dom.js";
 import { momentName, shown } from "./format.js";
+import { leftOut } from "./notices.js";
+import { formOf, picture } from "./preview.js";
 import { link, trail } from "./route.js";
 
-/** @typedef {{status: string, path: string, from: string | null, remarks: string[], hunks: string | null, is_cut?: boolean, left_out?: string}} Patch */
+/** @typedef {{status: string, path: string, from: string | null, remarks: string[], hunks: string | null, is_of_document: boolean, is_cut?: boolean, left_out?: string}} Patch */
 /** @typedef {{number: number, text: string}} Line */
 
 /**
@@ -85,7 +86,8 @@ function describe(patch, titles) {
   for (const row of rowsOf(patch.hunks ?? "")) body.append(row);
   return [
     ...patch.remarks.map((text) => remark(text)),
-    patch.hunks === null && remark("The content differs, and is not UTF-8 text or is too large to compare."),
+    patch.hunks === null && !patch.is_of_document && remark("It is not text, or is too large to compare."),
+    patch.hunks && patch.is_of_document && remark("This compares its text, without layout or pictures."),
     patch.hunks && make("table", { class: "code sides" }, columns, head, body),
   ];
 }
@@ -103,6 +105,43 @@ export async function compareFiles([old, later], titles, signal) {
 }
 
 /**
+ * @param {string[]} titles
+ * @param {import("./dom.js").Child[][]} sides
+ * @returns {HTMLElement}
+ */
+export function sideBySide(titles, sides) {
+  const figure = (/** @type {import("./dom.js").Child[]} */ children, /** @type {number} */ index) =>
+    make("figure", {}, make("figcaption", {}, titles[index]), ...children);
+  return make("div", { class: "pair" }, ...sides.map(figure));
+}
+
+/**
+ * A card for each entry that differs.
+ * @param {Patch[]} patches
+ * @param {[string, string]} titles
+ * @param {(path: string) => string} linkTo
+ * @param {((patch: Patch) => [string, string]) | undefined} sourcesOf With it, pictures are shown.
+ * @returns {import("./dom.js").Child[]}
+ */
+export function patchCards(patches, titles, linkTo, sourcesOf = undefined) {
+  const card = (/** @type {Patch} */ patch) => {
+    if (patch.is_cut) return make("section", { class: "card" }, ...describe(patch, titles));
+    const name = make("a", { href: linkTo(patch.path) }, make("bdi", {}, shown(patch.path.slice(1)) || "."));
+    const status = patch.from ? `renamed from ${shown(patch.from.slice(1))}` : patch.status;
+    const pictures = patch.hunks === null && formOf(patch.path) === "picture" ? sourcesOf?.(patch) : undefined;
+    const absent = ["added", "deleted"].indexOf(patch.status);
+    const sides = pictures?.map((source, index) => [index !== absent && picture(source)]);
+    return make(
+      "section",
+      { class: "card patch" },
+      make("h2", {}, name, make("span", { class: "tag" }, status)),
+      ...(sides ? [sideBySide(titles, sides)] : describe(patch, titles)),
+    );
+  };
+  return [leftOut(patches), ...patches.filter((patch) => !patch.left_out).map(card)];
+}
+
+/**
  * @param {import("./route.js").Visit} visit
  * @returns {Promise<import("./dom.js").Child[]>}
  */
@@ -111,23 +150,16 @@ export async function compareView(visit) {
   const at = options.get("at") ?? "";
   /** @type {Patch[]} */
   const patches = await ask("diff", { old: seenAt(path, at) }, visit.signal);
-  const card = (/** @type {Patch} */ patch) => {
-    const name = make(
-      "a",
-      { href: link(path + patch.path) },
-      make("bdi", {}, shown(patch.path?.slice(1) ?? "") || "."),
-    );
-    const status = patch.from ? `renamed from ${shown(patch.from.slice(1))}` : patch.status;
-    const title = !patch.is_cut && make("h2", {}, name, make("span", { class: "tag" }, status));
-    return make("section", { class: "card" }, title, ...describe(patch, [momentName(at), "Now"]));
-  };
   const back = make("a", { class: "button", href: link(path, { at }) }, "Back to the folder");
-  const banner = make(
-    "div",
-    { class: "banner row" },
-    make("span", {}, `What has changed since ${momentName(at)}.`),
-    back,
-  );
-  const cards = patches.filter((patch) => !patch.left_out).map(card);
-  return [trail(visit, { at }), banner, leftOut(patches), ...cards, patches.length === 0 && remark("Nothing has.")];
+  return [
+    trail(visit, { at }),
+    banner(`What has changed since ${momentName(at)}.`, back),
+    ...patchCards(
+      patches,
+      [momentName(at), "Now"],
+      (own) => link(path + own),
+      (patch) => [seenAt(path + (patch.from ?? patch.path), at), path + patch.path],
+    ),
+    patches.length === 0 && remark("Nothing has."),
+  ];
 }

@@ -20,25 +20,39 @@ export function make(tag, attributes = {}, ...children) {
       element.setAttribute(name, value === true ? "" : String(value));
     }
   }
-  fill(element, children);
+  for (const child of children) {
+    if (child) element.append(child);
+  }
   return element;
 }
 
 /**
- * Replaces an element's children. If one had the focus, its successor with the same `data-key` gets it.
- * @param {Element} element
+ * Replaces an element's children. The focus passes to the successor with the same `data-key`, or else to the element
+ * itself, and the scroll position to the one with the same `data-scroll`.
+ * @param {HTMLElement} element
  * @param {Child[]} children
  * @returns {void}
  */
 export function fill(element, children) {
-  const focused = element.contains(document.activeElement) && document.activeElement?.getAttribute("data-key");
+  const hadFocus = element.contains(document.activeElement);
+  const key = document.activeElement?.getAttribute("data-key") ?? "";
+  const scrolled = [...element.querySelectorAll("[data-scroll]")].map((old) => ({
+    name: old.getAttribute("data-scroll") ?? "",
+    left: old.scrollLeft,
+    top: old.scrollTop,
+  }));
   const fragment = document.createDocumentFragment();
   for (const child of children) {
     if (child) fragment.append(child);
   }
   element.replaceChildren(fragment);
-  const successor = focused && element.querySelector(`[data-key="${CSS.escape(focused)}"]`);
-  if (successor instanceof HTMLElement) successor.focus({ preventScroll: true });
+  for (const { name, left, top } of scrolled) {
+    element.querySelector(`[data-scroll="${CSS.escape(name)}"]`)?.scrollTo(left, top);
+  }
+  if (!hadFocus) return;
+  const successor = element.querySelector(`[data-key="${CSS.escape(key)}"]`);
+  if (!successor && element.tabIndex < 0) element.tabIndex = -1;
+  (successor instanceof HTMLElement ? successor : element).focus({ preventScroll: true });
 }
 
 const SHAPES = {
@@ -47,6 +61,11 @@ const SHAPES = {
   Symlink: "M3 13v-2a4 4 0 0 1 4-4h6M10 4l3 3-3 3",
   download: "M8 2.5v8M4.5 7.5 8 11l3.5-3.5M3 13.5h10",
   upload: "M8 11V3M4.5 6 8 2.5 11.5 6M3 13.5h10",
+  add: "M8 3v10M3 8h10",
+  less: "M3 8h10",
+  previous: "M10 3 5 8l5 5",
+  next: "m6 3 5 5-5 5",
+  share: "M6.5 9.5l3-3M7 4.5l1.2-1.2a3.2 3.2 0 0 1 4.5 4.5L11.5 9M9 11.5l-1.2 1.2a3.2 3.2 0 0 1-4.5-4.5L4.5 7",
   restore: "M2.5 3v3.5H6M2.8 6.3A5.4 5.4 0 1 1 3 10.2",
 };
 
@@ -85,4 +104,30 @@ export function menu(label, choices, chosen, choose) {
   const select = make("select", { "aria-label": label, "data-key": label }, ...options);
   select.addEventListener("change", () => choose(select.value));
   return select;
+}
+
+/**
+ * @param {string} text
+ * @param {Child[]} tools
+ * @returns {HTMLElement}
+ */
+export function banner(text, ...tools) {
+  return make("div", { class: "banner row" }, make("span", {}, text), make("div", { class: "tools" }, ...tools));
+}
+
+/**
+ * A phone shows only the first two columns.
+ * @param {string} title
+ * @param {string[]} columns
+ * @param {Child[][]} rows
+ * @param {string} ifNone
+ * @returns {HTMLElement}
+ */
+export function table(title, columns, rows, ifNone) {
+  const kind = (/** @type {number} */ at) => (at === 0 ? "name" : at > 1 && "when");
+  const head = make("tr", {}, ...columns.map((column, at) => make("th", { scope: "col", class: kind(at) }, column)));
+  const body = rows.map((cells) => make("tr", {}, ...cells.map((cell, at) => make("td", { class: kind(at) }, cell))));
+  const content =
+    rows.length > 0 ? make("table", {}, make("thead", {}, head), make("tbody", {}, ...body)) : remark(ifNone);
+  return make("section", { class: "card" }, title && make("h2", {}, title), content);
 }

@@ -66,3 +66,14 @@ export function momentName(moment) {
   const millis = millisOf(moment);
   return millis ? instant(millis) : `“${moment}”`;
 }
+
+/**
+ * @param {number} millis
+ * @returns {string} As a `datetime-local` field wants it.
+ */
+export function localText(millis) {
+  return new Date(millis - new Date(millis).getTimezoneOffset() * 60_000).toJSON()?.slice(0, 19) ?? "";
+}
+
+/** Sorts names as a file manager does. */
+export const inOrder = new Intl.Collator(undefined, { numeric: true }).compare;

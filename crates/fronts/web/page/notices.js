@@ -1,10 +1,10 @@
-// Downloading, uploading and restoring, and the notices that tell how they went.
+// Telling how something went, and asking before it is done.
 
-import { ask, contentUrl, LOST, Refusal, token } from "./api.js";
-import { fill, icon, make } from "./dom.js";
-import { count, lastName, shown, size } from "./format.js";
+import { Refusal } from "./api.js";
+import { make } from "./dom.js";
+import { count } from "./format.js";
 
-/** @typedef {{changes: number, path: string, change: number | null, conflicts: number, left_out: string | null}} Outcome */
+/** @typedef {import("./dom.js").Child} Child */
 
 /**
  * @param {unknown} error
@@ -29,136 +29,106 @@ export function leftOut(lines) {
   );
 }
 
-/**
- * It takes the place of the last, and stays until it is closed.
- * @param {import("./dom.js").Child[]} children
- * @returns {void}
- */
-function notify(...children) {
-  const notice = make("div", { class: "notice" }, ...children);
-  notice.append(make("button", { class: "plain", "aria-label": "Close", click: () => notice.remove() }, "✕"));
-  fill(document.getElementById("notices") ?? document.body, [notice]);
+/** @returns {void} */
+export function keepFocus() {
+  if (document.activeElement === document.body) document.getElementById("view")?.focus({ preventScroll: true });
 }
 
 /**
- * @param {() => Promise<void>} work
+ * A notice stays until it is closed or another takes its place.
+ * @param {string} replaced Selects those.
+ * @param {string} kind
+ * @param {Child[]} children
+ * @returns {void}
+ */
+function post(replaced, kind, children) {
+  const notice = make("div", { class: `notice ${kind}` }, ...children);
+  const close = () => {
+    notice.remove();
+    keepFocus();
+  };
+  const button = make("button", { class: "plain", "aria-label": "Close", click: close }, "✕");
+  notice.append(button);
+  const old = [...document.querySelectorAll(replaced)];
+  const hadFocus = old.some((other) => other.contains(document.activeElement));
+  for (const other of old) other.remove();
+  document.getElementById("notices")?.append(notice);
+  if (hadFocus) button.focus();
+}
+
+/**
+ * Tells of a change, in place of all notices.
+ * @param {Child[]} children
+ * @returns {void}
+ */
+export function report(...children) {
+  post(".notice", "done", children);
+}
+
+/**
+ * Tells why nothing has changed. The last change's Undo stays.
+ * @param {Child[]} children
+ * @returns {void}
+ */
+export function mention(...children) {
+  post(".notice.aside", "aside", children);
+}
+
+let isActing = false;
+
+/**
+ * Makes a change, unless one is under way.
+ * @param {() => Promise<unknown>} work
  * @returns {Promise<void>}
  */
-async function change(work) {
-  await work().catch((error) => notify(trouble(error)));
+export async function act(work) {
+  if (isActing) return;
+  isActing = true;
+  document.body.classList.add("acting");
+  await work().catch((error) => mention(trouble(error)));
+  isActing = false;
+  document.body.classList.remove("acting");
   dispatchEvent(new Event("changed"));
 }
 
 /**
- * @param {import("./api.js").About} about
- * @param {string} source
- * @param {string} path
- * @returns {Promise<void>}
+ * Shows a dialog. Enter in a field makes the first choice.
+ * @param {Child[]} title
+ * @param {Child[]} body
+ * @param {string[]} choices
+ * @returns {Promise<string | undefined>} The one that was made.
  */
-async function restore(about, source, path) {
-  const name = make("bdi", {}, shown(lastName(path)) || about.volume);
-  /** @type {Outcome[]} */
-  const [outcome] = await ask("restore", { source, destination: path }, null);
-  if (!outcome?.changes) return notify(make("p", {}, name, " is like that already."), outcome && leftOut([outcome]));
-  /** @param {Record<string, string>} how */
-  const undo = async (how) => {
-    /** @type {Outcome[]} */
-    const [undone] = await ask("undo", { path: outcome.path, change: String(outcome.change), ...how }, null);
-    if (!undone?.conflicts) return notify(make("p", {}, "Undone."), undone && leftOut([undone]));
-    notify(
-      make("p", {}, name, " has changed since. Undoing takes that back too, and leaves it in the history."),
-      make("button", { click: () => change(() => undo({ anyway: "1" })) }, "Undo anyway"),
-    );
-  };
-  const button = outcome.change !== null && make("button", { click: () => change(() => undo({})) }, "Undo");
-  notify(
-    make("p", {}, "Restored ", name, outcome.changes > 1 ? `: ${count(outcome.changes, "change")}.` : "."),
-    leftOut([outcome]),
-    button,
+export function choose(title, body, choices) {
+  const buttons = choices.map((value) => make("button", { class: choices.length === 1 && "primary", value }, value));
+  const cancel = make(
+    "button",
+    { type: "button", click: () => dialog.close("") },
+    choices.length > 0 ? "Cancel" : "Close",
   );
-  if (button) button.focus();
-}
-
-/**
- * @param {import("./api.js").About} about
- * @param {string} source
- * @param {string} path
- * @param {string} label
- * @returns {HTMLElement | false}
- */
-export function restoreButton(about, source, path, label = "Restore") {
-  const click = () => change(() => restore(about, source, path));
-  const attributes = {
-    class: "restore",
-    "data-key": `restore ${source}`,
-    "aria-label": `${label}: ${shown(path) || "/"}`,
-    click,
-  };
-  return about.writable && make("button", attributes, icon("restore"), make("span", {}, label));
-}
-
-/**
- * @param {string} source
- * @param {string} name
- * @param {boolean} isFolder
- * @returns {HTMLElement}
- */
-export function downloadLink(source, name, isFolder) {
-  const download = isFolder ? `${name}.tar` : name;
-  const attributes = {
-    class: "button download",
-    href: contentUrl(source),
-    download,
-    "aria-label": `Download ${download}`,
-  };
-  return make("a", { ...attributes, "data-key": `download ${source}` }, icon("download"), make("span", {}, "Download"));
-}
-
-/**
- * `fetch` cannot tell how far it has come.
- * @param {string} url
- * @param {File} file
- * @param {HTMLProgressElement} progress
- * @returns {Promise<void>}
- */
-function put(url, file, progress) {
-  return new Promise((resolve, reject) => {
-    const request = new XMLHttpRequest();
-    request.open("PUT", url);
-    request.responseType = "json";
-    request.setRequestHeader("Authorization", `Bearer ${token()}`);
-    request.setRequestHeader("X-OC-Mtime", `${Math.floor(file.lastModified / 1000)}`);
-    request.upload.addEventListener("progress", (event) => progress.setAttribute("value", `${event.loaded}`));
-    request.addEventListener("loadend", () => {
-      const cut = { cause: `it is a folder, or ${LOST.cause}`, hint: "send files only" };
-      if ([201, 204].includes(request.status)) resolve();
-      else reject(new Refusal(request.response?.error ?? cut, request.status));
+  /** @type {HTMLDialogElement} */
+  const dialog = make(
+    "dialog",
+    { class: "card", "aria-labelledby": "question" },
+    make(
+      "form",
+      { method: "dialog" },
+      make("h2", { id: "question" }, ...title),
+      make("div", { class: "stack" }, ...body),
+      make("div", { class: "tools" }, ...buttons, cancel),
+    ),
+  );
+  const closed = new AbortController();
+  addEventListener("hashchange", () => dialog.close(""), { signal: closed.signal });
+  document.body.append(dialog);
+  dialog.showModal();
+  // A key that is still held down must not agree to anything.
+  (dialog.querySelector("input") ?? cancel).focus();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => {
+      closed.abort();
+      dialog.remove();
+      keepFocus();
+      resolve(dialog.returnValue || undefined);
     });
-    request.send(file);
-  });
-}
-
-/**
- * @param {import("./api.js").About} about
- * @param {string} folder
- * @param {File[]} files
- * @returns {Promise<void>}
- */
-export function upload(about, folder, files) {
-  return change(async () => {
-    /** @type {HTMLElement[]} */
-    const failures = [];
-    for (const file of files) {
-      const progress = make("progress", { max: file.size, value: 0 });
-      notify(make("p", {}, "Uploading ", make("bdi", {}, file.name), ` (${size(file.size)})`), progress);
-      await put(`dav/${about.volume}${folder}/${encodeURIComponent(file.name)}`, file, progress).catch((error) =>
-        failures.push(
-          make("p", { class: "trouble" }, make("bdi", {}, file.name), ": ", make("strong", {}, error.message)),
-        ),
-      );
-    }
-    const rest = failures.length > 0 ? `, and left out ${failures.length}` : "";
-    const summary = make("p", {}, `Uploaded ${count(files.length - failures.length, "file")}${rest}.`);
-    notify(make("div", {}, summary, ...failures));
   });
 }

@@ -1,10 +1,14 @@
-// The address of each view: `#/PATH?…` for a file or folder, `#search?…` and `#volume`.
+// The address of each view: `#/PATH?…` for a file or folder, `#search?…`, `#branches?…` and `#volume`.
 
 import { make } from "./dom.js";
 import { shown } from "./format.js";
 
 /** @typedef {{view: string, path: string, options: URLSearchParams}} Route */
-/** @typedef {{about: import("./api.js").About, route: Route, signal: AbortSignal}} Visit */
+/** @typedef {Record<string, string | number | false | null | undefined>} Options Those that are empty are left out. */
+/**
+ * `branch` is the moment in the address, if that is a branch and so not a part of the past.
+ * @typedef {{about: import("./api.js").About, route: Route, branch: string, signal: AbortSignal}} Visit
+ */
 
 /** @returns {Route} */
 export function current() {
@@ -16,7 +20,7 @@ export function current() {
 
 /**
  * @param {string} place A path, or the name of a view.
- * @param {Record<string, string | number | false | null | undefined>} options
+ * @param {Options} options
  * @returns {string}
  */
 export function link(place, options = {}) {
@@ -28,7 +32,7 @@ export function link(place, options = {}) {
 
 /**
  * @param {Visit} visit
- * @param {Record<string, string | false>} options For the folders above.
+ * @param {Options} options For the folders above.
  * @returns {HTMLElement}
  */
 export function trail({ about, route }, options) {

@@ -1,13 +1,13 @@
 // Searching names and contents, through history and despite typos.
 
-import { leftOut, trouble } from "./actions.js";
 import { follow } from "./api.js";
 import { fill, make, menu, remark } from "./dom.js";
 import { count, instant, shown } from "./format.js";
+import { leftOut, trouble } from "./notices.js";
 import { link } from "./route.js";
 
 /** @typedef {{path: string, is_gone: boolean, is_cut?: boolean, left_out?: string}} Name */
-/** @typedef {{path: string, is_gone: boolean, version: number | null, time: number | null, lines: {number: number, parts: string[]}[], is_cut?: boolean, left_out?: string}} Text */
+/** @typedef {{path: string, is_gone: boolean, version: number | null, time: number | null, older: number, lines: {number: number, parts: string[]}[], is_cut?: boolean, left_out?: string}} Text */
 
 const CUT = "There are more. Type more of it, or allow fewer typos.";
 
@@ -24,24 +24,20 @@ function named({ path, is_gone }, href) {
 }
 
 /**
- * Each file is shown once, by its newest version that matches. Those with the most come first, and so an editor's
- * temporary files last.
+ * Each file is shown by its newest version that matches. Those with the most come first, and so an editor's temporary
+ * files last.
  * @param {Text[]} texts
  * @returns {HTMLElement[]}
  */
 function byFile(texts) {
-  /** @type {Map<string, Text[]>} */
-  const files = new Map();
-  for (const text of texts) files.set(text.path, [...(files.get(text.path) ?? []), text]);
-  const ranked = [...files.values()].sort((a, b) => b.length - a.length);
-  return ranked.map((versions) => {
-    const newest = versions.reduce((a, b) => ((b.version ?? 0) > (a.version ?? 0) ? b : a));
+  const ranked = texts.toSorted((a, b) => b.older - a.older);
+  return ranked.map((newest) => {
     const href = (/** @type {number | undefined} */ line) => link(newest.path, { v: newest.version, line });
     const rows = newest.lines.map(({ number, parts }) => {
       const marked = parts.map((part, index) => (index % 2 === 1 ? make("mark", {}, part) : part));
       return make("tr", {}, make("th", {}, make("a", { href: href(number) }, `${number}`)), make("td", {}, ...marked));
     });
-    const older = versions.length > 1 ? `, and ${count(versions.length - 1, "older one")}` : "";
+    const older = newest.older > 0 ? `, and ${count(newest.older, "older one")}` : "";
     const when =
       newest.time !== null &&
       make("span", { class: "faint" }, `version ${newest.version} of ${instant(newest.time)}${older}`);

@@ -6,7 +6,7 @@ use annal_fs::{Attributes, Kind, NodeId};
 use serde_json::{Value, json};
 
 use crate::message::{Parameters, Reply, Request, Result, encode_path};
-use crate::{Door, dav};
+use crate::{Door, dav, reading};
 
 const MAX_ENTRIES: usize = 20_000;
 const LINES: &str = "application/x-ndjson";
@@ -15,6 +15,9 @@ pub fn answer(door: Arc<dyn Door>, question: &str, parameters: Parameters) -> Re
     let lines = match question {
         "about" => vec![about(&*door)?],
         "stat" | "list" => list(&*door, &parameters.path("path")?, question == "list")?,
+        "lines" => vec![reading::lines(&door.tree(), &parameters)?],
+        "markdown" => vec![reading::markdown(&door.tree(), &parameters)?],
+        "table" => vec![reading::table(&door.tree(), &parameters)?],
         _ => {
             let question = question.to_owned();
             return Ok(Reply::new(200).stream(LINES, move |sink| {
@@ -46,6 +49,8 @@ fn about(door: &dyn Door) -> Result<Value> {
     Ok(json!({
         "volume": door.volume(),
         "user": door.user(),
+        "reach": format!("{:?}", door.reach()).to_lowercase(),
+        "may_share": door.may_share(),
         "writable": !door.is_read_only(),
         "sees_past": tree.find(NodeId::ROOT, b".@@all").is_ok_and(|all| all.is_some()),
         "born": millis(tree.root()?.attributes.born),

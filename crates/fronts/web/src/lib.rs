@@ -12,6 +12,7 @@ mod guard;
 mod http;
 mod message;
 mod page;
+mod reading;
 mod routes;
 mod tls;
 
@@ -35,6 +36,17 @@ pub trait Host: Send + Sync {
     fn health(&self) -> (String, bool);
 }
 
+/// How much there is to ask about. Each refusal is in the audit, so the page asks for no more.
+#[derive(Clone, Copy, Debug)]
+pub enum Reach {
+    /// A token for a folder, or one without all of the past.
+    Folder,
+    /// A token for the whole volume, its past and its branches.
+    Volume,
+    /// A user's own page.
+    User,
+}
+
 /// What a token opens.
 pub trait Door: Send + Sync {
     fn volume(&self) -> &str;
@@ -50,7 +62,12 @@ pub trait Door: Send + Sync {
 
     fn is_read_only(&self) -> bool;
 
+    fn reach(&self) -> Reach;
+
+    /// Only a served volume has tokens, and a link cannot make another.
+    fn may_share(&self) -> bool;
+
     /// What the file system interface cannot tell. `tar` and `metrics` are answered in their own
-    /// formats, and the other questions with lines of JSON. Only `restore` changes anything.
+    /// formats, and the other questions with lines of JSON. Only those that start with `do/` change anything.
     fn answer(&self, question: &str, parameters: &Parameters, sink: Sink) -> Result<(), Problem>;
 }

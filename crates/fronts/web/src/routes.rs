@@ -85,7 +85,14 @@ impl Site {
                 Ok(Reply::new(if is_well { 200 } else { 503 }).whole("text/plain", word + "\n"))
             }
             "metrics" if is_get => self.metrics(&*admit(guard::token(request))?),
-            "api" if request.method() == if rest == "restore" { "POST" } else { "GET" } => {
+            "api"
+                if request.method()
+                    == if rest.starts_with("do/") {
+                        "POST"
+                    } else {
+                        "GET"
+                    } =>
+            {
                 browse::answer(admit(guard::token(request))?, rest, parameters)
             }
             "raw" if is_get => browse::content(

@@ -4,7 +4,7 @@ use annal_fs::Rights;
 use annal_volume::{Explanation, RuleInfo, ShareInfo, ShareOrder};
 use serde::{Deserialize, Serialize};
 
-use crate::{Audit, Command, Concern, Needs, Permission};
+use crate::{Audit, Command, Concern, Needs, Permission, Reply, Viewer};
 
 #[derive(Serialize, Deserialize)]
 pub struct SetRule {
@@ -133,6 +133,49 @@ impl Command for IssueToken {
 pub struct IssuedToken {
     pub id: u32,
     pub token: String,
+}
+
+/// A token for a link to a folder as it is now. The holder of a token may ask too, and gets one that
+/// opens no more than theirs and ends with it.
+#[derive(Serialize, Deserialize)]
+pub struct IssueLink {
+    pub path: Vec<u8>,
+    pub may_write: bool,
+    pub lasts: std::time::Duration,
+}
+
+impl Command for IssueLink {
+    type Reply = IssuedToken;
+
+    fn name(&self) -> &'static str {
+        "share"
+    }
+
+    fn permission(&self) -> Permission<'_> {
+        Permission::MemberOrToken
+    }
+
+    fn paths(&mut self) -> Vec<&mut Vec<u8>> {
+        vec![&mut self.path]
+    }
+
+    fn needs(&self) -> Needs {
+        Needs::to_write(Concern::Names)
+    }
+
+    fn audit(&self) -> Audit {
+        Audit::IfItFails
+    }
+}
+
+impl Reply for IssuedToken {
+    fn shown_to(self, _: &Viewer) -> Option<Self> {
+        Some(self)
+    }
+
+    fn user(&self) -> Option<u32> {
+        None
+    }
 }
 
 #[derive(Serialize, Deserialize)]

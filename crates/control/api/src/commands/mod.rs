@@ -59,6 +59,7 @@ macro_rules! with_commands {
             Grep,
             Import,
             Invite,
+            IssueLink,
             IssueToken,
             List,
             ListAudit,

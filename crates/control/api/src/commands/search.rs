@@ -52,6 +52,8 @@ pub struct GrepOrder {
     pub before: usize,
     pub after: usize,
     pub is_text: bool,
+    /// Whether a document stands for its text.
+    pub reads_documents: bool,
     /// How many records to select in one file.
     pub most: u64,
 }

@@ -9,7 +9,7 @@ use annal_fs::Stale;
 use annal_gate::{Shortcuts, Tree};
 use annal_server::{Claim, Served, Visitor};
 use annal_volume::{Files, FilesOptions, Volume};
-use annal_web::{Door, Parameters, Problem, Sink};
+use annal_web::{Door, Parameters, Problem, Reach, Sink};
 
 use super::{questions, resident};
 use crate::context::user_name;
@@ -206,6 +206,36 @@ impl Door for Entrance {
 
     fn is_read_only(&self) -> bool {
         self.is_read_only
+    }
+
+    fn may_share(&self) -> bool {
+        match &self.route {
+            Route::Local { .. } => false,
+            Route::Remote(_) => true,
+            Route::Served {
+                served, visitor, ..
+            } => {
+                let share = visitor
+                    .principal()
+                    .ok()
+                    .and_then(|own| own.caller.guest.as_ref()?.share);
+                !share.is_some_and(|share| served.volume.team().is_link(share))
+            }
+        }
+    }
+
+    fn reach(&self) -> Reach {
+        let Some(visitor) = self.visitor() else {
+            return Reach::User;
+        };
+        let principal = visitor.principal().ok();
+        match principal
+            .as_ref()
+            .and_then(|principal| principal.caller.guest.as_ref())
+        {
+            Some(guest) if crate::permission::opens_all(guest) => Reach::Volume,
+            _ => Reach::Folder,
+        }
     }
 
     fn answer(

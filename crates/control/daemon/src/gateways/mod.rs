@@ -18,7 +18,6 @@ mod hosts;
 mod metrics;
 mod questions;
 mod resident;
-mod search;
 
 pub fn listen(address: &str) -> Result<TcpListener> {
     TcpListener::bind(address).map_err(|error| {

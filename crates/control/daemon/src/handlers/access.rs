@@ -1,8 +1,8 @@
 //! Access rules and tokens.
 
 use annal_api::commands::{
-    ExplainRights, Invite, Invited, IssueToken, IssuedToken, ListRules, ListShares, RevokeShare,
-    SetRule,
+    ExplainRights, Invite, Invited, IssueLink, IssueToken, IssuedToken, ListRules, ListShares,
+    RevokeShare, SetRule,
 };
 use annal_api::{Failure, Result};
 
@@ -66,6 +66,20 @@ impl Handle for IssueToken {
                 .share(&context.caller, &self.path, &self.order)?;
         replies.send(IssuedToken { id, token });
         Ok(())
+    }
+}
+
+impl Handle for IssueLink {
+    fn handle(self, context: &Context, replies: &Replies<Self::Reply>) -> Result<()> {
+        let order = annal_volume::ShareOrder {
+            may_write: self.may_write,
+            lasts: self.lasts,
+            branch: None,
+            sees_past: false,
+            sees_earlier: false,
+        };
+        let path = self.path;
+        IssueToken { path, order }.handle(context, replies)
     }
 }
 

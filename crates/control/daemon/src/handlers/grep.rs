@@ -13,6 +13,7 @@ use std::time::Duration;
 use annal_api::commands::{Grep, GrepOrder, GrepReply, Line};
 use annal_api::patterns::Names;
 use annal_api::{Failure, Result, patterns};
+use annal_document::Format;
 use annal_matcher::{Digest, Event, Flow, Record, Search, Source, Stop, Summary};
 use annal_volume::{Files, Note, Piece, Text};
 use parking_lot::Mutex;
@@ -95,6 +96,8 @@ struct Job {
     is_repeat: bool,
     /// Scanned in place of the text.
     summary: Option<Arc<Summary>>,
+    /// If its name is that of a document that is to be read as one.
+    format: Option<Format>,
 }
 
 /// What has been read of a file whose versions each add to the one before.
@@ -106,6 +109,7 @@ struct Growing {
 
 struct Scanner<'a> {
     search: Search<'a>,
+    reads_documents: bool,
     memos: Cache<u128, (Memo, usize), ByBytes>,
     digests: Cache<u128, Arc<Digest>, ByBytes>,
     replies: mpsc::SyncSender<GrepReply>,
@@ -115,6 +119,23 @@ fn read_piece(text: &Text, piece: Piece) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; piece.bytes];
     text.read(piece, &mut bytes).map_err(io::Error::other)?;
     Ok(bytes)
+}
+
+/// `None` if it is no whole document, as when it was caught half written.
+fn text_of_document(text: &Arc<Text>, format: Format) -> io::Result<Option<String>> {
+    let mut document = Vec::new();
+    for piece in text.pieces() {
+        document.extend(read_piece(text, piece.map_err(io::Error::other)?)?);
+        if document.len() >= 4 && !format.fits(&document) {
+            return Ok(None);
+        } else if text.size() > annal_document::MAX_BYTES {
+            return Err(io::Error::other(annal_document::Error::TooLarge));
+        }
+    }
+    match format.fits(&document).then(|| format.text_of(&document)) {
+        None | Some(Err(annal_document::Error::Damaged)) => Ok(None),
+        Some(read) => read.map(Some).map_err(io::Error::other),
+    }
 }
 
 /// A text, with a digest in place of each piece if it is large.
@@ -162,11 +183,12 @@ impl<'a> Scanner<'a> {
     fn job(&self, text: Text, growing: &mut Option<Growing>) -> Job {
         let text = Arc::new(text);
         let before = growing.take().unwrap_or_default();
-        if text.continues && self.search.can_digest(b"") {
+        let format = Format::of_name(&text.name).filter(|_| self.reads_documents);
+        if text.continues && format.is_none() && self.search.can_digest(b"") {
             *growing = self.extend(before, &text);
         }
         let Some(Growing { summary, .. }) = growing else {
-            return self.job_for_whole(text);
+            return self.job_for_whole(text, format);
         };
         let summary = Some(Arc::new(summary.clone()));
         Job {
@@ -175,6 +197,7 @@ impl<'a> Scanner<'a> {
             memo: Memo::default(),
             is_repeat: false,
             summary,
+            format,
         }
     }
 
@@ -213,8 +236,9 @@ impl<'a> Scanner<'a> {
         self.digests.get_or_insert_with(&piece.identity, make)
     }
 
-    fn job_for_whole(&self, text: Arc<Text>) -> Job {
+    fn job_for_whole(&self, text: Arc<Text>, format: Option<Format>) -> Job {
         let mut hasher = xxhash_rust::xxh3::Xxh3Default::new();
+        hasher.update(&[format.map_or(u8::MAX, |format| format as u8)]);
         // If it is damaged, reading it will say so.
         let is_whole = text
             .pieces()
@@ -233,6 +257,7 @@ impl<'a> Scanner<'a> {
             memo,
             is_repeat,
             summary: None,
+            format,
         }
     }
 
@@ -241,6 +266,11 @@ impl<'a> Scanner<'a> {
             return Ok(Source::Reader(Box::new(Cursor::new(
                 summary.text().to_vec(),
             ))));
+        }
+        if let Some(format) = job.format.filter(|_| !job.is_repeat)
+            && let Some(text) = text_of_document(&job.text, format)?
+        {
+            return Ok(Source::Reader(Box::new(Cursor::new(text))));
         }
         let text = job.text.clone();
         let digests = job.text.size() >= DIGESTED_FROM_BYTES && self.search.can_digest(b"");
@@ -415,6 +445,7 @@ fn grep(
     let digests = Cache::with_weighter(share / 512, share as u64, ByBytes);
     let scanner = Arc::new(Scanner {
         search,
+        reads_documents: order.reads_documents,
         memos,
         digests,
         replies: sender,

@@ -138,10 +138,9 @@ impl Listing<'_, '_> {
     /// One that cannot be read says so, and the list goes on.
     fn patch_if_wanted(&self, path: &[u8], sides: [Option<&[u8]>; 2]) -> Option<LogReply> {
         let patch = self.log.with_patches.then(|| self.patch(path, sides))?;
-        let unread = |error: annal_volume::Error| Patch {
-            difference: Difference::Modified(path.into()),
-            remarks: vec![format!("it cannot be read: {error}")],
-            hunks: Some(Vec::new()),
+        let unread = |error: annal_volume::Error| {
+            let remarks = vec![format!("it cannot be read: {error}")];
+            Patch::remarking(Difference::Modified(path.into()), remarks)
         };
         patch
             .unwrap_or_else(|error| Some(unread(error)))

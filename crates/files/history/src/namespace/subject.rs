@@ -10,7 +10,7 @@ use annal_rows::{
 
 use super::{Namespace, Node, Window};
 use crate::moment::MOMENT_FORMS;
-use crate::{Step, local_time, parse_steps};
+use crate::{Lineages, Step, local_time, parse_steps};
 
 /// The nodes on a path, which are let go when this is dropped.
 pub struct Walk<'a> {
@@ -143,14 +143,25 @@ impl Namespace {
         unless(Errno::NOENT, self.subject(caller, path))
     }
 
+    /// Whether something has or had just this path, so that a marker in it names no moment.
+    pub fn is_own_name(&self, path: &[u8]) -> Result<bool> {
+        Ok(self.base.walk(path)?.is_some() || !self.base.lineage(path)?.versions.is_empty())
+    }
+
     /// Says more, if a path with a moment in it was not found.
     pub fn explain(&self, path: &[u8], error: Error) -> Error {
         let db = &self.db;
         let now = local_time(&self.db);
-        let moments = path::names(path).filter_map(|name| self.split_moment(name));
-        let steps: Vec<_> = moments
-            .flat_map(|(_, text)| parse_steps(text, &now).unwrap_or_default())
-            .collect();
+        let mut steps = Vec::new();
+        let mut reached = Vec::new();
+        for name in path::names(path) {
+            reached = path::join(&reached, name);
+            if let Some((_, text)) = self.split_moment(name)
+                && self.is_own_name(&reached) != Ok(true)
+            {
+                steps.extend(parse_steps(text, &now).unwrap_or_default());
+            }
+        }
         let is_known = |name: &str| {
             let catalog = db.catalog();
             catalog.snapshot_named(name).is_some() || catalog.branch_named(name).is_some()
@@ -192,7 +203,7 @@ impl Namespace {
         let mut reached = Vec::new();
         for name in path::names(path) {
             reached = path::join(&reached, name);
-            if self.split_moment(name).is_some() && self.base.walk(&reached)?.is_none() {
+            if self.split_moment(name).is_some() && !self.is_own_name(&reached)? {
                 return Err(declined(
                     format!(
                         "{} is in the past, which cannot be changed",

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use annal_document::Format;
 use annal_fs::{Caller, Errno, Kind};
 use annal_rows::{Body, Database, Error, Result, Seen, declined, unless};
 use similar::TextDiff;
@@ -21,9 +22,77 @@ pub struct Patch {
     pub remarks: Vec<String>,
     /// The hunks of a unified diff, or `None` if the content differs and is not text.
     pub hunks: Option<Vec<u8>>,
+    /// Whether they are of a document's text, and so cannot be applied to the file.
+    pub is_of_document: bool,
 }
 
 impl Patch {
+    /// For an entry that differs in no line.
+    pub fn remarking(difference: Difference, remarks: Vec<String>) -> Self {
+        Self {
+            difference,
+            remarks,
+            hunks: Some(Vec::new()),
+            is_of_document: false,
+        }
+    }
+
+    /// For content that differs. A side is `None` if it has none, or too much to compare. `format`
+    /// is what its name suggests.
+    pub fn between(
+        difference: Difference,
+        mut remarks: Vec<String>,
+        format: Option<Format>,
+        sides: [Option<Vec<u8>>; 2],
+    ) -> Self {
+        let is_document = |format: &Format| sides.iter().flatten().any(|bytes| format.fits(bytes));
+        let format = format.filter(is_document);
+        let is_text = |bytes: &Vec<u8>| {
+            bytes.len() as u64 <= MAX_TEXT_BYTES && memchr::memchr(0, bytes).is_none()
+        };
+        let hunks = match (format, sides) {
+            (Some(format), [Some(old), Some(new)]) => {
+                let text_of = |bytes: Vec<u8>| match bytes.is_empty() {
+                    true => Ok(String::new()),
+                    false => format.text_of(&bytes),
+                };
+                match text_of(old).and_then(|old| Ok((old, text_of(new)?))) {
+                    Ok((old, new)) if old != new => Some(hunks(old.as_bytes(), new.as_bytes())),
+                    Ok((text, _)) => {
+                        remarks.push(
+                            if text.is_empty() {
+                                "it has no text"
+                            } else {
+                                "its text is the same"
+                            }
+                            .into(),
+                        );
+                        None
+                    }
+                    Err(error) => {
+                        remarks.push(format!("its text cannot be read: {error}"));
+                        None
+                    }
+                }
+            }
+            (None, [Some(old), Some(new)]) if is_text(&old) && is_text(&new) => {
+                Some(hunks(&old, &new))
+            }
+            _ => None,
+        };
+        Self {
+            difference,
+            remarks,
+            hunks,
+            is_of_document: format.is_some(),
+        }
+    }
+
+    /// The most that a side of [`Self::between`] is worth reading.
+    pub fn max_bytes(format: Option<Format>) -> u64 {
+        format.map_or(MAX_TEXT_BYTES, |_| annal_document::MAX_BYTES)
+    }
+
     /// Whether both sides are there, and alike.
     pub fn is_empty(&self) -> bool {
         matches!(self.difference, Difference::Modified(_))
@@ -264,33 +333,33 @@ pub fn patch(db: &Database, difference: Difference, seen: Sides) -> Result<Patch
             remarks.push("extended attributes differ".into());
         }
         if db.has_same_content(old, new)? {
-            return Ok(Patch {
-                difference,
-                remarks,
-                hunks: Some(Vec::new()),
-            });
+            return Ok(Patch::remarking(difference, remarks));
         }
     }
-    let text = |seen: Option<Seen>| match seen.map(|(_, side)| (side.inode.kind, &side.inode.body))
-    {
-        Some((Kind::Symlink, Body::Inline(target))) => {
-            Ok(Some([b"-> ", &target[..], b"\n"].concat()))
+    let names = seen.iter().flatten().map(|(_, side)| &side.name.name[..]);
+    let format = names.chain([difference.path()]).find_map(Format::of_name);
+    let content = |seen: Option<Seen>| {
+        let Some((view, side)) = seen else {
+            return Ok(Some(Vec::new()));
+        };
+        match (side.inode.kind, &side.inode.body) {
+            (Kind::Symlink, Body::Inline(target)) => {
+                Ok(Some([b"-> ", &target[..], b"\n"].concat()))
+            }
+            (Kind::Folder, _) => Ok(Some(Vec::new())),
+            _ => db.read_whole((view, side), Patch::max_bytes(format)),
         }
-        None | Some((Kind::Folder, _)) => Ok(Some(Vec::new())),
-        Some(_) => seen.map_or(Ok(None), |seen| db.read_text(seen, MAX_TEXT_BYTES)),
     };
-    let hunks = text(seen[0])?
-        .zip(text(seen[1])?)
-        .map(|(old, new)| hunks(&old, &new));
-    Ok(Patch {
+    Ok(Patch::between(
         difference,
         remarks,
-        hunks,
-    })
+        format,
+        [content(seen[0])?, content(seen[1])?],
+    ))
 }
 
 /// Those of a unified diff.
-pub fn hunks(old: &[u8], new: &[u8]) -> Vec<u8> {
+fn hunks(old: &[u8], new: &[u8]) -> Vec<u8> {
     let mut hunks = Vec::new();
     let [old, new] = [old, new].map(lines);
     let diff = compare_lines(&old, &new);

@@ -10,5 +10,5 @@ mod versions;
 pub use actions::{ActionInfo, ActionQuery, Effect};
 pub use blame::BlamedLine;
 pub use changes::{ChangeKind, FolderChange, WatchedFolder};
-pub use diff::{DiffOrder, MAX_TEXT_BYTES, Patch, difference, hunks, patch};
+pub use diff::{DiffOrder, MAX_TEXT_BYTES, Patch, difference, patch};
 pub use versions::VersionInfo;

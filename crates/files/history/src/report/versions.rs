@@ -51,7 +51,7 @@ impl Namespace {
                 parse_steps(moment, &local_time(&self.db)).as_deref()
             && name != b"."
             && self.base.walk(folder)?.is_some()
-            && self.base.walk(path)?.is_none()
+            && !self.is_own_name(path)?
         {
             let marker = self.options.marker.as_deref().unwrap_or_default();
             return self

@@ -50,6 +50,8 @@ pub struct Roster {
     pub unsent_owners: BTreeMap<BranchId, u32>,
     /// By user. One stays after its use, so that a second use is told that.
     pub invitations: BTreeMap<u32, Invitation>,
+    /// For each share that the holder of a token has made: that token's share, with which it ends.
+    pub parents: BTreeMap<u32, u32>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -157,11 +157,7 @@ impl Merge<'_> {
             };
             let remarks = vec!["its refs, HEAD or staged content differ".into()];
             return tell(if with_patches {
-                Finding::Patch(Patch {
-                    difference,
-                    remarks,
-                    hunks: Some(Vec::new()),
-                })
+                Finding::Patch(Patch::remarking(difference, remarks))
             } else {
                 Finding::Note(Note::Differs(difference))
             });

@@ -183,7 +183,12 @@ pub fn transfer(call: &mut Call) -> Result<Reply> {
             .ok_or_else(|| Problem::malformed("it names no destination"))?,
     )?;
     let _turn = call.take_turn(&destination);
-    let held = call.target()?;
+    // The page lists links too, and moves them.
+    let held = if moves {
+        tree.walk(&call.path)?
+    } else {
+        call.target()?
+    };
     let source = held.attributes;
     let depth = (moves || source.kind != Kind::Folder || call.is_deep()?).then_some(0);
     let overwrites = match request.header("overwrite") {

@@ -1,4 +1,4 @@
-//! The page's searches. What is typed is plain text in any case, and a result links to a name and
+//! The page's searches. What is typed is plain text, in any case and with any accents, and a result links to a name and
 //! not to a moment.
 
 use annal_api::commands::{Find, Found, Grep, GrepOrder, GrepReply, Line};
@@ -8,27 +8,57 @@ use annal_matcher::{Matcher, Syntax};
 use annal_volume::Note;
 use annal_web::{Parameters, encode_path};
 use serde_json::{Value, json};
+use unicode_normalization::UnicodeNormalization;
 
-use super::Entrance;
-use super::questions::{Lines, Result, left_out, millis};
+use super::{Entrance, Lines, Result, left_out, millis};
 
 const MAX_NAMES: usize = 200;
-const MAX_TEXTS: usize = 1000;
+const MAX_FILES: usize = 200;
+/// More than this is taken to have been pasted, and is looked for as it is.
+const MAX_LOOSE_LETTERS: usize = 32;
 const LINES_PER_TEXT: u64 = 3;
 /// Of a long line, on each side of its first match.
 const CONTEXT_BYTES: usize = 160;
 
+/// A pattern for a letter with any accent, or for another sign as it is.
+fn loosely(sign: char) -> String {
+    let base = |letter: char| letter.nfd().flat_map(char::to_lowercase).next();
+    match base(sign).filter(char::is_ascii_alphabetic) {
+        Some(plain) => {
+            let latin = ('\u{c0}'..='\u{24f}').chain('\u{1e00}'..='\u{1eff}');
+            let accented =
+                latin.filter(|other| other.is_lowercase() && base(*other) == Some(plain));
+            format!("[{plain}{}]", accented.collect::<String>())
+        }
+        None if sign.is_ascii_punctuation() => format!("\\{sign}"),
+        None => sign.into(),
+    }
+}
+
 /// The pattern, and whether to search the past too.
 fn wanted(parameters: &Parameters) -> Result<(annal_matcher::Query, bool)> {
-    let patterns =
-        patterns::in_each_form(vec![parameters.text("words").unwrap_or_default().into()]);
-    let pattern = annal_matcher::Query {
-        patterns,
+    let words = parameters.text("words").unwrap_or_default();
+    let mut pattern = annal_matcher::Query {
+        patterns: patterns::in_each_form(vec![words.clone().into()]),
         syntax: Syntax::Literal,
         ignores_case: true,
         errors: parameters.number("typos")?,
         ..Default::default()
     };
+    if words.chars().count() <= MAX_LOOSE_LETTERS {
+        let mut forms: Vec<Vec<String>> = vec![words.nfc().map(loosely).collect()];
+        if !words.is_ascii() {
+            forms.push(words.nfd().map(loosely).collect());
+        }
+        // Two letters in the wrong order are one typo to a person, and two to the matcher.
+        for at in (1..forms[0].len()).filter(|_| pattern.errors == 1) {
+            let mut swapped = forms[0].clone();
+            swapped.swap(at - 1, at);
+            forms.push(swapped);
+        }
+        pattern.patterns = forms.iter().map(|form| form.concat().into()).collect();
+        pattern.syntax = Syntax::Full;
+    }
     Ok((pattern, parameters.number::<u8>("history")? > 0))
 }
 
@@ -108,9 +138,12 @@ fn excerpt(matcher: &Matcher, line: &Line) -> Value {
     json!({ "number": line.number, "parts": parts })
 }
 
+/// A line for each file, by its newest version that matches.
 pub fn grep(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Result<()> {
     let (pattern, history) = wanted(parameters)?;
-    let mut offer = limited(lines, MAX_TEXTS);
+    let mut offer = limited(lines, MAX_FILES);
+    // A file's versions come together, oldest first.
+    let mut newest: Option<Value> = None;
     let mut excerpts = Vec::new();
     let matcher = patterns::compile(&pattern)?;
     let history = history.then(Default::default);
@@ -124,6 +157,7 @@ pub fn grep(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Resul
         before: 0,
         after: 0,
         is_text: false,
+        reads_documents: true,
         most: LINES_PER_TEXT,
     };
     entrance.ask(
@@ -154,7 +188,16 @@ pub fn grep(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Resul
             text["version"] = json!(of.version.map(|(number, _)| number));
             text["time"] = json!(of.version.map(|(_, time)| millis(time)));
             text["lines"] = std::mem::take(&mut excerpts).into();
-            offer(text)
+            let before = newest.take_if(|before| before["path"] != text["path"]);
+            let older = newest.as_ref().and_then(|own| own["older"].as_u64());
+            text["older"] = older.map_or(0, |older| older + 1).into();
+            let is_wanted = before.is_none_or(&mut offer);
+            newest = is_wanted.then_some(text);
+            is_wanted
         },
-    )
+    )?;
+    if let Some(last) = newest {
+        offer(last);
+    }
+    Ok(())
 }
