@@ -162,15 +162,12 @@ impl Unlike {
         }
         let mut entries = self.sides.iter().flatten();
         let format = entries.find_map(|entry| Format::of_name(entry.path.as_os_str().as_bytes()));
-        let [old, new] = self.sides.map(|side| match side {
-            Some(entry) => entry.content(Patch::max_bytes(format)),
-            None => Ok(Some(Vec::new())),
-        });
-        Ok(Patch::between(
-            self.difference,
-            remarks,
-            format,
-            [old?, new?],
-        ))
+        Patch::between(self.difference, remarks, format, |max_bytes| {
+            let [old, new] = self.sides.map(|side| match side {
+                Some(entry) => entry.content(max_bytes),
+                None => Ok(Some(Vec::new())),
+            });
+            Ok([old?, new?])
+        })
     }
 }

@@ -21,11 +21,19 @@ use std::process::ExitCode;
 
 use annal_api::stores;
 
+/// The rescue build can reach only the commands that read, so the linker drops the rest.
+const IS_RESCUE: bool = cfg!(feature = "rescue");
+
 fn main() -> ExitCode {
     secrecy::protect_process();
     stores::make_variables_absolute();
     let words = std::env::args_os();
     let answer = match std::env::args_os().next() {
+        _ if IS_RESCUE => {
+            allocator::use_small_pages();
+            allocator::return_memory_at_once();
+            cli::parse_for_rescue(words.collect()).and_then(commands::rescue)
+        }
         Some(program) if annal_sandbox::is_init(&program) => return annal_sandbox::init(),
         Some(program) if annal_document::is_reader(&program) => {
             return annal_document::read_standard_input();

@@ -28,6 +28,8 @@ use crate::notes::Listener;
 use crate::output::{Progress, emit};
 use crate::{passphrase, servers};
 
+/// It leaves room for the program itself within 64 MiB.
+const RESCUE_MEMORY_BYTES: u64 = 48 << 20;
 const LEAST_PAUSE: Duration = Duration::from_secs(1);
 const MOST_PAUSE: Duration = Duration::from_secs(60);
 
@@ -532,10 +534,11 @@ impl<'a> Target<'a> {
             Place::Mounted(client, _) => client.ask(self.viewpoint(), command, sink),
             Place::Served(address) => remote::ask(address, command, sink),
             Place::Stored(plan) => {
-                let plan = Plan {
-                    writing: command.needs().writes,
-                    ..plan.clone()
-                };
+                let mut plan = plan.clone();
+                plan.writing = command.needs().writes;
+                if crate::IS_RESCUE {
+                    plan.options.memory = RESCUE_MEMORY_BYTES;
+                }
                 self.answer_here(&plan, &self.open(&plan)?, command, sink)
             }
         }

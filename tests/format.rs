@@ -17,7 +17,7 @@ fn is_within(then: &str, now: &str) -> bool {
     }
 }
 
-fn opens_whole(name: &str, stores: &[&str], need: usize) {
+fn opens_whole(name: &str, stores: &[&str], need: usize) -> Scratch {
     let scratch = Scratch::new();
     scratch
         .variables
@@ -64,6 +64,7 @@ fn opens_whole(name: &str, stores: &[&str], need: usize) {
         scratch.sh(&format!("{through_token} export / | tar -xO old")),
         "kept"
     );
+    scratch
 }
 
 #[test]
@@ -79,4 +80,26 @@ fn version_1_in_two_of_three_after_a_crash() {
 #[test]
 fn version_1_in_three_of_five() {
     opens_whole("v1/3-of-5", &["a", "b", "c", "d", "e"], 3);
+}
+
+fn keeps_actions_jobs_and_trash(scratch: &Scratch) {
+    scratch.sh(r#"
+        annal mount a mnt; cd mnt; annal trash restore . doomed; cmp acted acted@@doomed
+        annal merge job; same "$(cat result)" 'from a job'
+        annal undo . $(annal log --actions --program perl | cut -d' ' -f1); same "$(xargs <acted)" 'a b c'"#);
+}
+
+#[test]
+fn version_2_in_one_folder() {
+    keeps_actions_jobs_and_trash(&opens_whole("v2/1-of-1", &["a"], 1));
+}
+
+#[test]
+fn version_2_in_two_of_three_after_a_crash() {
+    keeps_actions_jobs_and_trash(&opens_whole("v2/2-of-3", &["a", "b", "c"], 2));
+}
+
+#[test]
+fn version_2_in_three_of_five() {
+    keeps_actions_jobs_and_trash(&opens_whole("v2/3-of-5", &["a", "b", "c", "d", "e"], 3));
 }

@@ -186,3 +186,10 @@ fn through_a_server_a_user_runs_and_keeps_only_their_own_jobs() {
         job ann two 'echo 2 >open/g' --keep; as ann annal merge ann one; same "$(cat bob/open/? | xargs)" '1 2'
         job ann three 'touch open/h' --discard; same "$(annal branch list admin | cut -d' ' -f1 | xargs)" 'main one'"#);
 }
+
+#[test]
+fn unmounting_after_a_crash_leaves_no_mount_of_a_job() {
+    crate::support::Scratch::mounted().sh(
+        "(cd mnt; annal run --discard -- true); crash mnt; annal unmount mnt; silent ls state/jobs",
+    );
+}

@@ -178,3 +178,40 @@ fn status_warns_before_it_is_full_and_is_not_ok_once_it_is() {
         "{status}"
     );
 }
+
+#[test]
+fn a_detour_through_a_policy_with_no_budget_takes_no_save() {
+    Scratch::mounted().sh(r#"
+        annal retain mnt all:1s,saves:1y,budget:10% --yes; for n in $(seq 8); do noise 500K >mnt/f; done; sleep 2; annal gc mnt
+        unproved annal retain mnt all:forever; unproved annal retain mnt all:1s,budget:1MiB --yes; unproved annal gc mnt
+        same "$(ls mnt/f@@ | wc -l)" 8"#);
+}
+
+#[test]
+fn restoring_everything_twice_does_not_bring_back_the_policy_that_did_the_harm() {
+    Scratch::mounted().sh(r#"
+        own=$(annal retain mnt); annal snapshot create mnt safe
+        unproved annal retain mnt all:1s,budget:1MiB --yes; unproved annal trash restore mnt
+        unproved annal snapshot delete mnt safe; unproved annal trash restore mnt
+        ls mnt/.@@safe; same "$(annal retain mnt)" "$own""#);
+}
+
+#[test]
+fn what_is_moved_where_history_is_off_keeps_its_last_save() {
+    Scratch::mounted().sh(r#"
+        cd mnt; annal retain . all:1s,saves:1y --yes; mkdir cache a b; echo 'Signature: 8a477f597d28d172789f06886806bc55' >cache/CACHEDIR.TAG
+        for name in one a/f b/f; do echo kept >$name; done; sleep 6
+        mv one a b cache; rm -r cache/one cache/a; touch cache/b; echo other >cache/b/f; sleep 2; annal gc .
+        same "$(cat one@@v1 .@@all/{a,b}/f@@v1 | xargs)" "kept kept kept""#);
+}
+
+#[test]
+fn the_branch_of_a_killed_job_is_watched_once_it_is_mounted() {
+    let scratch = Scratch::mounted();
+    scratch.sh(r#"
+        cd mnt; annal run --name job -- sh -c 'touch decoy; echo ready; sleep 60' >../said & run=$!; cd ..
+        until grep -q ready said; do sleep 0.1; done; kill -9 $run; mkdir side
+        until annal mount --branch job mnt side; do sleep 0.2; done
+        annal alarm side --decoy side/decoy; echo x >side/decoy"#);
+    scratch.until("annal status mnt | grep -q ^alarm");
+}

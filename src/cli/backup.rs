@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand, ValueEnum};
 
+use super::TargetArg;
 use crate::units;
 
 #[derive(Subcommand)]
@@ -14,6 +15,13 @@ pub enum BackupCommand {
     #[command(after_help = "Exits with 1 if something could not be read.\n\n\
              Example:\n  annal --volume ~/vault import /home /backup --exclude-caches")]
     Import(Import),
+    #[command(flatten)]
+    Read(ReadCommand),
+}
+
+/// All that the rescue build has.
+#[derive(Subcommand)]
+pub enum ReadCommand {
     /// Write what is below a path to a folder, or as a tar to standard output
     #[command(
         after_help = "Exits with 1 if something could not be read or written.\n\n\
@@ -42,6 +50,19 @@ pub enum BackupCommand {
     /// Print a file. With --volume it needs no mount
     #[command(after_help = "Example:\n  annal --volume ~/vault cat /backup/notes.txt@@yesterday")]
     Cat { path: OsString },
+    /// Read and verify everything, and name the files that damage affects
+    #[command(after_help = "Exits with 1 if damage remains.\n\nExample:\n  annal check ~/work")]
+    Check {
+        #[command(flatten)]
+        target: TargetArg,
+        /// Write again whatever can be rebuilt
+        #[arg(long)]
+        repair: bool,
+        /// Read all of the index and this share of the content, such as 10%. Each run goes on
+        /// from where the last ended
+        #[arg(long, value_name = "SHARE", value_parser = units::parse_share)]
+        sample: Option<f64>,
+    },
 }
 
 #[derive(Args)]

@@ -51,6 +51,17 @@ pub struct Cli {
     pub command: Command,
 }
 
+/// Reads and checks annal's volumes, with little memory and nothing installed.
+#[derive(Parser)]
+#[command(name = "annal-rescue", version)]
+#[command(after_help = "Example:\n  annal-rescue --volume /mnt/usb/vault export / --to restored")]
+pub struct RescueCli {
+    #[command(flatten)]
+    pub global: Global,
+    #[command(subcommand)]
+    pub command: ReadCommand,
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "General options")]
 pub struct Global {
@@ -147,19 +158,6 @@ pub enum Command {
     Alarm(Alarm),
     #[command(flatten)]
     Search(SearchCommand),
-    /// Read and verify everything, and name the files that damage affects
-    #[command(after_help = "Exits with 1 if damage remains.\n\nExample:\n  annal check ~/work")]
-    Check {
-        #[command(flatten)]
-        target: TargetArg,
-        /// Write again whatever can be rebuilt
-        #[arg(long)]
-        repair: bool,
-        /// Read all of the index and this share of the content, such as 10%. Each run goes on
-        /// from where the last ended
-        #[arg(long, value_name = "SHARE", value_parser = crate::units::parse_share)]
-        sample: Option<f64>,
-    },
     /// List, add, remove or replace a volume's stores
     #[command(subcommand, after_help = "Example:\n  annal store list ~/work")]
     Store(StoreCommand),
@@ -184,9 +182,17 @@ pub struct TargetArg {
 
 /// Ends the program if help or the version is asked for.
 pub fn parse(words: Vec<OsString>) -> Result<Cli> {
+    parse_by(command(), words)
+}
+
+pub fn parse_for_rescue(words: Vec<OsString>) -> Result<RescueCli> {
+    parse_by(<RescueCli as clap::CommandFactory>::command(), words)
+}
+
+fn parse_by<T: FromArgMatches>(command: clap::Command, words: Vec<OsString>) -> Result<T> {
     use clap::error::ErrorKind::*;
-    let matches = command().try_get_matches_from(spell_out_errors(words));
-    let error = match matches.and_then(|matches| Cli::from_arg_matches(&matches)) {
+    let matches = command.try_get_matches_from(spell_out_errors(words));
+    let error = match matches.and_then(|matches| T::from_arg_matches(&matches)) {
         Ok(cli) => return Ok(cli),
         Err(error)
             if matches!(

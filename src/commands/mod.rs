@@ -40,7 +40,7 @@ use annal_api::Result;
 
 use crate::cli::{
     BackupCommand, Cli, Command, Global, HistoryCommand, InstallCommand, JobCommand,
-    OfflineCommand, SearchCommand, SharingCommand, StoreCommand,
+    OfflineCommand, ReadCommand, RescueCli, SearchCommand, SharingCommand, StoreCommand,
 };
 
 /// The outcome of a command that worked.
@@ -140,14 +140,6 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
             let (what, result) = run_sharing(flags, command);
             (what.into(), yes(result))
         }
-        Command::Check {
-            target: of,
-            repair,
-            sample,
-        } => (
-            format!("check {}", of.target.display()),
-            check::run(flags, &of.target, *repair, *sample),
-        ),
     };
     result.map_err(|failure| failure.during(format!("cannot {what}")))
 }
@@ -266,20 +258,37 @@ fn run_backup(flags: &Global, command: &BackupCommand) -> (String, Result<Answer
             format!("import {}", import.source.display()),
             import::run(flags, import),
         ),
-        BackupCommand::Export { path, to, sparse } => (
+        BackupCommand::Read(command) => run_reading(flags, command),
+    }
+}
+
+pub fn rescue(RescueCli { global, command }: RescueCli) -> Result<Answer> {
+    let (what, result) = run_reading(&global, &command);
+    result.map_err(|failure| failure.during(format!("cannot {what}")))
+}
+
+fn run_reading(flags: &Global, command: &ReadCommand) -> (String, Result<Answer>) {
+    match command {
+        ReadCommand::Check {
+            target: of,
+            repair,
+            sample,
+        } => (
+            format!("check {}", of.target.display()),
+            check::run(flags, &of.target, *repair, *sample),
+        ),
+        ReadCommand::Export { path, to, sparse } => (
             format!("export {}", path.display()),
             match to {
                 Some(folder) => export::to_folder(flags, path, folder),
                 None => export::to_tar(flags, path, (*sparse).into()),
             },
         ),
-        BackupCommand::Ls { path, long } => (
+        ReadCommand::Ls { path, long } => (
             format!("list {}", path.display()),
             ls::run(flags, path, *long),
         ),
-        BackupCommand::Cat { path } => {
-            (format!("read {}", path.display()), export::cat(flags, path))
-        }
+        ReadCommand::Cat { path } => (format!("read {}", path.display()), export::cat(flags, path)),
     }
 }
 

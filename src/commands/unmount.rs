@@ -77,6 +77,7 @@ pub fn unmount(mount: &MountInfo) -> Result<bool> {
         Err(failure) if !mount.is_dead() => return Err(failure.clone()),
         Err(_) => {
             annal_fuse::unmount(point, true).map_err(|error| Failure::at(point, error))?;
+            annal_daemon::clear_dead_mounts(&annal_api::state::root()?);
             warn(
                 "warning: its daemon had ended, so changes from its last seconds that were not \
                  synced may be lost",

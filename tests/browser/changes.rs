@@ -109,12 +109,19 @@ fn a_job_is_reviewed_alone_and_merged_or_discarded() {
     browser.shows(".patch h2", "addedadded|bothmodified");
     browser.shows(".conflict bdi", "both");
     browser.look_at("review");
+    scratch.sh("cd mnt; annal run --name agent -- sh -c 'echo unseen >added'");
+    browser.click("//button[.='Merge']");
+    browser.shows(
+        ".notice strong",
+        "Nothing was done, because it has changed since your review.",
+    );
+    browser.shows("td.ins", "unseen|theirs");
     browser.click("//button[.='Merge']");
     browser.answer("Take the branch’s");
     browser.shows("dialog li", "both|added");
     browser.answer("Merge");
     browser.shows(NOTICE, "Merged agent: 2 changes.");
-    scratch.sh(r#"same "$(cat mnt/{added,both,own} | xargs)" "new theirs later""#);
+    scratch.sh(r#"same "$(cat mnt/{added,both,own} | xargs)" "unseen theirs later""#);
 
     browser.click("//a[.='junk']");
     browser.click("//button[.='Discard']");
@@ -155,4 +162,17 @@ fn the_volume_tells_of_the_alarm_of_space_and_of_the_stores_that_it_lacks() {
     scratch.sh("mv away-b disk-b; mv away-c disk-c");
     browser.shows(".shortage", "");
     assert_eq!(browser.errors(), [""; 0]);
+}
+
+#[test]
+fn the_page_of_a_read_only_mount_changes_nothing() {
+    let scratch = Scratch::mounted();
+    scratch.sh("annal branch create mnt a; annal branch create mnt b; mkdir ro; annal mount --branch a --read-only mnt ro");
+    let (_server, urls) = scratch.serve("web ro", 1);
+    let (site, token) = urls[0].split_once("#/?token=").unwrap();
+    let answer = scratch.sh(&format!(
+        "curl -sS -X POST -u any:{token} '{site}api/do/discard?branch=b'"
+    ));
+    assert!(answer.contains("this page is read-only"), "{answer}");
+    scratch.sh("ls mnt/.@@b");
 }

@@ -62,6 +62,7 @@ fn a_hostile_document_stays_text_or_is_refused() {
         office mnt/deep.odt "$(printf '<a>%.0s' {{1..200000}})$(printf '</a>%.0s' {{1..200000}})"
         office mnt/bomb.docx small; mkdir word; head -c 700M /dev/zero >word/document.xml; zip -q1 - word/document.xml >bomb; rm -r word
         cat bomb >mnt/bomb.docx; annal diff mnt/bomb.docx@@prev >said || true; grep -q 'its text cannot be read' said
+        fails 'damaged or has a password' annal grep --history Total mnt/cut.docx
         printf '%s\n' '<script>attacked=1</script>' '' '[a](javascript:attacked=1) <img src=x onerror=attacked=1>' \
             '![b](https://tracker.example/pixel) [c](data:text/html,x)' >mnt/a.md
         printf '>%.0s' {{1..100000}} >mnt/deep.md; echo 'a,"<img src=x onerror=attacked=1>"' >mnt/a.csv"#

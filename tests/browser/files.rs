@@ -155,6 +155,14 @@ fn a_link_opens_one_folder_and_ends_with_the_token_that_made_it() {
     browser.shows("main button, main input", "");
     scratch.sh("touch admin/box/photos/b");
     browser.shows(NAMES, "a.tar.gz|b");
+    // What has left the token's folder is beyond its links too.
+    scratch.sh("mv admin/box/photos admin; touch admin/photos/secret");
+    browser.run("location.reload()");
+    browser.until("document.querySelector('main .trouble, main .remark') !== null");
+    browser.shows(NAMES, "");
+    scratch.sh("mv admin/photos admin/box");
+    browser.run("location.reload()");
+    browser.shows(NAMES, "a.tar.gz|b|secret");
     scratch.sh("annal share revoke admin $(cat token)");
     browser.shows("h1", "Sign in");
     assert_eq!(browser.errors(), [""; 0]);

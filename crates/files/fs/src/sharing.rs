@@ -86,6 +86,8 @@ pub struct Guest {
     pub most: Rights,
     /// Nothing outside this can be reached.
     pub root: NodeId,
+    /// Nor while the root is outside this, which for a link is the root of the token that made it.
+    pub bound: NodeId,
     /// If set, nothing on another branch can be.
     pub branch: Option<u32>,
     pub sees_past: bool,

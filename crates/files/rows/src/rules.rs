@@ -73,7 +73,9 @@ struct Place {
     ceiling: Rights,
     /// Whether each folder on the way may be passed.
     is_reached: bool,
-    /// Whether it is at or below the guest's root.
+    /// Whether it is at or below the guest's bound.
+    is_in_bound: bool,
+    /// Whether it is at or below the guest's root, and that within the bound.
     is_inside: bool,
     rights: Rights,
 }
@@ -82,6 +84,7 @@ const ABOVE_ROOT: Place = Place {
     granted: Rights::NONE,
     ceiling: Rights::ALL,
     is_reached: true,
+    is_in_bound: false,
     is_inside: false,
     rights: Rights::PASS,
 };
@@ -102,9 +105,11 @@ impl<'a> Judge<'a> {
 
     fn enter(&self, view: &View, above: Place, ino: Ino, inode: &Inode) -> Result<Place> {
         let guest = self.guest;
-        let is_inside = above.is_inside || ino == Ino(self.guest.root.0);
+        let is_in_bound = above.is_in_bound || ino == Ino(guest.bound.0);
+        let is_inside = above.is_inside || (is_in_bound && ino == Ino(guest.root.0));
         if guest.ignores_rules {
             return Ok(Place {
+                is_in_bound,
                 is_inside,
                 rights: Rights::ALL,
                 ..above
@@ -129,6 +134,7 @@ impl<'a> Judge<'a> {
             granted,
             ceiling,
             is_reached,
+            is_in_bound,
             is_inside,
             rights,
         })

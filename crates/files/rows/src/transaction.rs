@@ -245,7 +245,8 @@ impl Prepared {
             unkept_since,
         } in self.rows
         {
-            let kept_until = unkept_since.map_or(NOW, |since| pinned.max(since - 1));
+            // What the change that turned it off wrote tells a collection which saves that ended.
+            let kept_until = unkept_since.map_or(NOW, |since| pinned.max(since));
             // No moment sees a row that is born and dies in one transaction.
             if let Some((born, old)) = old
                 && born < seq

@@ -144,12 +144,18 @@ impl Team {
             .filter(|share| share.salt_hash == token.salt_hash(self));
         let share = share.ok_or_else(|| declined("the token has been revoked", hint))?;
         let branch = self.db.catalog().name_of(share.branch.0);
+        let parent = match roster.parents.get(&token.id) {
+            Some(parent) => roster.shares.get(parent),
+            None => Some(share),
+        };
+        let parent = parent.ok_or_else(|| declined("the token has been revoked", hint))?;
         let issuer = roster.guest(share.issuer);
         let guest = Guest {
             ignores_rules: issuer.ignores_rules || share.issuer.is_none(),
             share: Some(token.id),
             most: share.rights,
             root: share.root.node(),
+            bound: parent.root.node(),
             branch: share.branch.1.then_some(share.branch.0.0),
             sees_past: share.sees_past,
             past_starts: roster

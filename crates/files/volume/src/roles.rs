@@ -110,6 +110,14 @@ impl Writer {
         self.db.leave_job(branch, has_succeeded)
     }
 
+    /// For a branch that gets other work than its first job's, which may have been killed.
+    pub fn void_ticket(&self, branch: &str) -> Result<()> {
+        match self.db.job_of(branch) {
+            Some(job) if job.ticket.is_some() => self.db.leave_job(branch, false),
+            _ => Ok(()),
+        }
+    }
+
     pub fn discard_job(
         &self,
         branch: &str,

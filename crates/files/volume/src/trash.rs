@@ -90,6 +90,24 @@ impl Volume {
             .transpose()
     }
 
+    /// Whether it is a policy that keeps nothing which the present one does not.
+    pub fn would_only_shorten(&self, id: TrashId) -> bool {
+        let capacity = self.db.engine.capacity();
+        let catalog = self.db.catalog();
+        let bytes = capacity.under(catalog.settings.quota_bytes);
+        let present = catalog.settings.policy.for_capacity(bytes);
+        catalog
+            .trash
+            .get(&id)
+            .is_some_and(|trashed| match &trashed.what {
+                Discarded::Policy(policy) => {
+                    let policy = policy.for_capacity(bytes);
+                    policy.is_shorter_than(&present) && !present.is_shorter_than(&policy)
+                }
+                _ => false,
+            })
+    }
+
     /// All that has a name, or with `#12`, that number. Oldest first, and never none.
     pub fn find_in_trash(&self, name: &str) -> Result<Vec<TrashInfo>> {
         let name = normal_name(name);

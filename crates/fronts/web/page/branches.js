@@ -1,6 +1,6 @@
 // Branches and jobs: what one has changed, and merging or discarding it.
 
-import { ask, every } from "./api.js";
+import { ask, every, Refusal } from "./api.js";
 import { merge, planOf, stepsOf } from "./changes.js";
 import { patchCards } from "./compare.js";
 import { banner, fill, make, remark, table } from "./dom.js";
@@ -33,14 +33,18 @@ async function discard(name) {
  */
 async function review({ about, signal }, name) {
   const branch = encodeURIComponent(name);
+  const plan = about.writable && (await planOf("do/merge", { branch }, signal).catch(trouble));
   /** @type {(import("./compare.js").Patch & {commit?: string, subject?: string})[]} */
   const lines = await ask("review", { branch }, signal);
-  const plan = about.writable && (await planOf("do/merge", { branch }, signal).catch(trouble));
   const conflicts = plan instanceof HTMLElement ? plan : plan && stepsOf(plan, "conflict", "in conflict");
   const [commits, patches] = [lines.filter((line) => line.commit), lines.filter((line) => !line.commit)];
   const button = (/** @type {string} */ label, /** @type {(name: string) => Promise<boolean>} */ work) => {
-    const click = () => act(async () => (await work(name)) && location.assign(link("branches")));
-    return about.writable && make("button", { class: work === merge && "primary", click }, label);
+    const showAgain = (/** @type {unknown} */ error) => {
+      if (error instanceof Refusal && error.status === 409) dispatchEvent(new Event("hashchange"));
+      throw error;
+    };
+    const click = () => act(async () => (await work(name).catch(showAgain)) && location.assign(link("branches")));
+    return about.writable && make("button", { class: label === "Merge" && "primary", click }, label);
   };
   const files = make("a", { class: "button", href: link("", { at: name }) }, "Browse its files");
   const commitRows = commits.map(({ subject, commit }) => [
@@ -49,7 +53,12 @@ async function review({ about, signal }, name) {
   ]);
   return [
     make("h1", {}, make("bdi", {}, name)),
-    banner("What this branch has changed.", files, button("Discard", discard), button("Merge", merge)),
+    banner(
+      "What this branch has changed.",
+      files,
+      button("Discard", discard),
+      plan && "plan" in plan && button("Merge", () => merge(name, plan.plan)),
+    ),
     conflicts && make("section", { class: "card padded" }, conflicts),
     commits.length > 0 && table("Commits", ["Subject", "Commit"], commitRows, ""),
     ...patchCards(patches, ["Before", name], (path) => link(path, { at: name })),

@@ -1,6 +1,6 @@
 // Restoring, undoing and merging. The server first says what it would do, and then does just that or nothing.
 
-import { ask, lastMoment, seenAt } from "./api.js";
+import { ask, lastMoment, Refusal, seenAt } from "./api.js";
 import { icon, make } from "./dom.js";
 import { count, lastName, shown } from "./format.js";
 import { act, choose, leftOut, mention, report } from "./notices.js";
@@ -9,8 +9,9 @@ import { act, choose, leftOut, mention, report } from "./notices.js";
 /** @typedef {"deleted" | "modified" | "renamed" | "added" | "conflict"} Status */
 /** @typedef {{status?: Status, path?: string, from?: string | null, reason?: string, lines?: string, left_out?: string}} Step */
 /** @typedef {Record<Status, number> & {plan: string, root: string, action: string | null, steps: Step[]}} Plan */
-/** @typedef {{question: string, parameters: import("./api.js").Parameters, title: Child[], verb: string, asksAlways: boolean, sides?: [string, string]}} Proposal */
+/** @typedef {{question: string, parameters: import("./api.js").Parameters, title: Child[], verb: string, asksAlways: boolean, sides?: [string, string], reviewed?: string}} Proposal */
 
+const STALE = { cause: "nothing was done, because it has changed since your review", hint: "look at it again" };
 /** @type {[Status, string][]} */
 const HEADINGS = [
   ["deleted", "will be deleted"],
@@ -69,12 +70,17 @@ export function stepsOf(plan, status, heading) {
 }
 
 /**
- * `sides` are the choices in a conflict: to keep what is there, and to take the other.
+ * `sides` are the choices in a conflict: to keep what is there, and to take the other. `reviewed` is the plan from when
+ * the user was shown the content.
  * @param {Proposal} proposal
  * @returns {Promise<Plan | undefined>} What was done. Nothing if the user thought better of it.
  */
-async function propose({ question, parameters, title, verb, asksAlways, sides = ["", ""] }) {
+async function propose({ question, parameters, title, verb, asksAlways, sides = ["", ""], reviewed }) {
   let plan = await planOf(question, parameters, null);
+  const requireReviewed = (/** @type {Plan} */ own) => {
+    if (reviewed !== undefined && own.plan !== reviewed) throw new Refusal(STALE, 409);
+  };
+  requireReviewed(plan);
   /** @type {string | undefined} */
   let prefer;
   if (plan.conflict > 0) {
@@ -82,6 +88,7 @@ async function propose({ question, parameters, title, verb, asksAlways, sides = 
     if (!side) return undefined;
     prefer = side === sides[0] ? "ours" : "theirs";
     plan = await planOf(question, { ...parameters, prefer }, null);
+    if (reviewed !== undefined) requireReviewed(await planOf(question, parameters, null));
   }
   if (total(plan) > 0 && (asksAlways || prefer)) {
     const lists = HEADINGS.map(([status, heading]) => stepsOf(plan, status, heading));
@@ -132,15 +139,17 @@ export function undo(path, action, name, asksAlways) {
 
 /**
  * @param {string} branch
+ * @param {string} reviewed
  * @returns {Promise<boolean>} Whether it was done.
  */
-export async function merge(branch) {
+export async function merge(branch, reviewed) {
   const name = () => make("bdi", {}, branch);
   const done = await propose({
     question: "do/merge",
     parameters: { branch: encodeURIComponent(branch) },
     title: ["Merge ", name(), "?"],
     verb: "Merge",
+    reviewed,
     asksAlways: true,
     sides: ["Keep what is here", "Take the branch’s"],
   });

@@ -6,7 +6,7 @@ use annal_fs::{Attributes, Kind, NodeId};
 use serde_json::{Value, json};
 
 use crate::message::{Parameters, Reply, Request, Result, encode_path};
-use crate::{Door, dav, reading};
+use crate::{Door, dav};
 
 const MAX_ENTRIES: usize = 20_000;
 const LINES: &str = "application/x-ndjson";
@@ -15,9 +15,6 @@ pub fn answer(door: Arc<dyn Door>, question: &str, parameters: Parameters) -> Re
     let lines = match question {
         "about" => vec![about(&*door)?],
         "stat" | "list" => list(&*door, &parameters.path("path")?, question == "list")?,
-        "lines" => vec![reading::lines(&door.tree(), &parameters)?],
-        "markdown" => vec![reading::markdown(&door.tree(), &parameters)?],
-        "table" => vec![reading::table(&door.tree(), &parameters)?],
         _ => {
             let question = question.to_owned();
             return Ok(Reply::new(200).stream(LINES, move |sink| {

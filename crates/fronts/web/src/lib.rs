@@ -22,6 +22,7 @@ use annal_gate::Tree;
 
 pub use http::{Options, Running, start};
 pub use message::{Parameters, Problem, encode_path};
+pub use reading::read_as;
 pub use tls::Tls;
 
 /// Takes each part of an answer, and returns whether more is wanted.

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use annal_document::Format;
+use annal_document::{Format, Reader};
 use annal_fs::{Errno, Kind};
 use annal_gate::{Held, Opened, Tree};
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -20,6 +20,15 @@ const MAX_ROWS: usize = 2000;
 const MAX_COLUMNS: usize = 200;
 /// Of Markdown's elements.
 const MAX_DEPTH: usize = 64;
+
+/// `form` is `lines`, `markdown` or `table`.
+pub fn read_as(form: &str, tree: &Tree, parameters: &Parameters) -> Result<Value> {
+    match form {
+        "markdown" => markdown(tree, parameters),
+        "table" => table(tree, parameters),
+        _ => lines(tree, parameters),
+    }
+}
 
 struct File {
     opened: Opened,
@@ -79,8 +88,8 @@ impl File {
         Ok((String::from_utf8_lossy(&bytes).into(), has_more))
     }
 
-    /// `None` if it is no document.
-    fn text_of_document(&mut self, name: &[u8]) -> Result<Option<String>> {
+    /// `None` if it is no document. The turn is to be held for as long as the text.
+    fn text_of_document(&mut self, name: &[u8]) -> Result<Option<(String, Reader)>> {
         let mut start = [0; 4];
         self.opened.read(0, &mut start)?;
         let Some(format) = Format::of_name(name).filter(|format| format.fits(&start)) else {
@@ -96,20 +105,24 @@ impl File {
         if self.held.attributes.size > annal_document::MAX_BYTES {
             return Err(refused(annal_document::Error::TooLarge));
         }
+        let reader = Reader::await_turn();
         let mut document = Vec::new();
         self.take(annal_document::MAX_BYTES)
             .read_to_end(&mut document)
             .map_err(failed)?;
-        format.text_of(&document).map(Some).map_err(refused)
+        Ok(Some((
+            reader.text_of(format, &document).map_err(refused)?,
+            reader,
+        )))
     }
 }
 
 /// Some lines, from the one numbered `from`. There are none if it is not text.
-pub fn lines(tree: &Tree, parameters: &Parameters) -> Result<Value> {
+fn lines(tree: &Tree, parameters: &Parameters) -> Result<Value> {
     let mut file = File::open(tree, parameters)?;
     let document = file.text_of_document(&parameters.path("name")?)?;
     let text: Box<dyn Read> = match &document {
-        Some(text) => Box::new(text.as_bytes()),
+        Some((text, _)) => Box::new(text.as_bytes()),
         None => Box::new(file.decoded()),
     };
     let mut text = BufReader::with_capacity(64 << 10, text.take(MAX_SKIPPED_BYTES));
@@ -169,7 +182,7 @@ fn element(tag: Tag) -> Value {
 }
 
 /// A flat list: a string is text, an object opens an element, and `null` closes the last one.
-pub fn markdown(tree: &Tree, parameters: &Parameters) -> Result<Value> {
+fn markdown(tree: &Tree, parameters: &Parameters) -> Result<Value> {
     let (text, has_more) = File::open(tree, parameters)?.start()?;
     let options = Options::ENABLE_TABLES
         | Options::ENABLE_STRIKETHROUGH
@@ -204,7 +217,7 @@ pub fn markdown(tree: &Tree, parameters: &Parameters) -> Result<Value> {
     Ok(json!({ "parts": parts, "has_more": has_more }))
 }
 
-pub fn table(tree: &Tree, parameters: &Parameters) -> Result<Value> {
+fn table(tree: &Tree, parameters: &Parameters) -> Result<Value> {
     let (text, mut has_more) = File::open(tree, parameters)?.start()?;
     let records = |delimiter: u8| {
         let mut reader = csv::ReaderBuilder::new();

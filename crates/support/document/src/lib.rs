@@ -77,20 +77,33 @@ impl Format {
             .into_iter()
             .find(|format| *name == *format!("{format:?}"))
     }
+}
 
-    /// A line for each paragraph, or for each row of a sheet. The program's `main` must hand over to
-    /// [`read_standard_input`] if [`is_reader`] says so.
-    pub fn text_of(self, document: &[u8]) -> Result<String, Error> {
-        if document.len() as u64 > MAX_BYTES {
-            return Err(Error::TooLarge);
-        }
+/// One of the few turns to read a document. Taken before the bytes are, it bounds their memory too.
+pub struct Reader(());
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        *READERS.lock() -= 1;
+        READER_ENDED.notify_one();
+    }
+}
+
+impl Reader {
+    pub fn await_turn() -> Self {
         let mut readers = READERS.lock();
         READER_ENDED.wait_while(&mut readers, |readers| *readers >= READERS_AT_ONCE);
         *readers += 1;
-        drop(readers);
-        let read = self.ask_child(document);
-        *READERS.lock() -= 1;
-        READER_ENDED.notify_one();
+        Self(())
+    }
+
+    /// A line for each paragraph, or for each row of a sheet. The program's `main` must hand over
+    /// to [`read_standard_input`] if [`is_reader`] says so.
+    pub fn text_of(&self, format: Format, document: &[u8]) -> Result<String, Error> {
+        if document.len() as u64 > MAX_BYTES {
+            return Err(Error::TooLarge);
+        }
+        let read = Self::ask_child(format, document);
         match read.map_err(|error| Error::Failed(error.to_string()))? {
             (Some(0), text) if text.len() <= MAX_TEXT_BYTES => {
                 Ok(String::from_utf8_lossy(&text).into())
@@ -101,13 +114,13 @@ impl Format {
     }
 
     /// Its status, and what it has printed.
-    fn ask_child(self, document: &[u8]) -> std::io::Result<(Option<i32>, Vec<u8>)> {
+    fn ask_child(format: Format, document: &[u8]) -> std::io::Result<(Option<i32>, Vec<u8>)> {
         let mut input = File::from(rustix::fs::memfd_create("document", MemfdFlags::CLOEXEC)?);
         input.write_all(document)?;
         input.rewind()?;
         let mut child = Command::new("/proc/self/exe")
             .arg0(READER)
-            .arg(format!("{self:?}"))
+            .arg(format!("{format:?}"))
             .env_clear()
             // Otherwise the allocator starts by reserving more than the limit.
             .env("MIMALLOC_ARENA_RESERVE", "32MiB")

@@ -121,8 +121,9 @@ fn read_piece(text: &Text, piece: Piece) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// `None` if it is no whole document, as when it was caught half written.
+/// `None` if it has only the name of one.
 fn text_of_document(text: &Arc<Text>, format: Format) -> io::Result<Option<String>> {
+    let reader = annal_document::Reader::await_turn();
     let mut document = Vec::new();
     for piece in text.pieces() {
         document.extend(read_piece(text, piece.map_err(io::Error::other)?)?);
@@ -132,10 +133,10 @@ fn text_of_document(text: &Arc<Text>, format: Format) -> io::Result<Option<Strin
             return Err(io::Error::other(annal_document::Error::TooLarge));
         }
     }
-    match format.fits(&document).then(|| format.text_of(&document)) {
-        None | Some(Err(annal_document::Error::Damaged)) => Ok(None),
-        Some(read) => read.map(Some).map_err(io::Error::other),
-    }
+    let read = format
+        .fits(&document)
+        .then(|| reader.text_of(format, &document));
+    read.transpose().map_err(io::Error::other)
 }
 
 /// A text, with a digest in place of each piece if it is large.

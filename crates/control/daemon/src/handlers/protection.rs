@@ -59,6 +59,10 @@ impl Handle for RestoreFromTrash {
         let authority = context.authority(&self.proof);
         let mut result = Ok(());
         for info in found {
+            // A policy that a restore has displaced may be the one that did the harm.
+            if self.name.is_none() && volume.would_only_shorten(info.id) {
+                continue;
+            }
             // Clients queue changes by the quota that they know of.
             let _paused = (info.kind == TrashKind::Quota)
                 .then(|| context.pause_clients())

@@ -120,6 +120,12 @@ impl Daemon {
                 ..FilesOptions::default()
             },
         )?);
+        if let Some(branch) = &order.view.branch
+            && !read_only
+            && files.names().is_only_mount()
+        {
+            volume.writer()?.void_ticket(branch)?;
+        }
         let options = annal_fuse::Options {
             source: self.socket.clone(),
             read_only,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use annal_document::Format;
+use annal_document::{Format, Reader};
 use annal_fs::{Caller, Errno, Kind};
 use annal_rows::{Body, Database, Error, Result, Seen, declined, unless};
 use similar::TextDiff;
@@ -37,24 +37,26 @@ impl Patch {
         }
     }
 
-    /// For content that differs. A side is `None` if it has none, or too much to compare. `format`
-    /// is what its name suggests.
-    pub fn between(
+    /// For content that differs. `format` is what its name suggests. `read` gives each side that has
+    /// content of at most a size.
+    pub fn between<E>(
         difference: Difference,
         mut remarks: Vec<String>,
         format: Option<Format>,
-        sides: [Option<Vec<u8>>; 2],
-    ) -> Self {
+        read: impl FnOnce(u64) -> std::result::Result<[Option<Vec<u8>>; 2], E>,
+    ) -> std::result::Result<Self, E> {
+        let reader = format.map(|_| Reader::await_turn());
+        let sides = read(format.map_or(MAX_TEXT_BYTES, |_| annal_document::MAX_BYTES))?;
         let is_document = |format: &Format| sides.iter().flatten().any(|bytes| format.fits(bytes));
         let format = format.filter(is_document);
         let is_text = |bytes: &Vec<u8>| {
             bytes.len() as u64 <= MAX_TEXT_BYTES && memchr::memchr(0, bytes).is_none()
         };
-        let hunks = match (format, sides) {
-            (Some(format), [Some(old), Some(new)]) => {
+        let hunks = match (format.zip(reader), sides) {
+            (Some((format, reader)), [Some(old), Some(new)]) => {
                 let text_of = |bytes: Vec<u8>| match bytes.is_empty() {
                     true => Ok(String::new()),
-                    false => format.text_of(&bytes),
+                    false => reader.text_of(format, &bytes),
                 };
                 match text_of(old).and_then(|old| Ok((old, text_of(new)?))) {
                     Ok((old, new)) if old != new => Some(hunks(old.as_bytes(), new.as_bytes())),
@@ -80,17 +82,12 @@ impl Patch {
             }
             _ => None,
         };
-        Self {
+        Ok(Self {
             difference,
             remarks,
             hunks,
             is_of_document: format.is_some(),
-        }
-    }
-
-    /// The most that a side of [`Self::between`] is worth reading.
-    pub fn max_bytes(format: Option<Format>) -> u64 {
-        format.map_or(MAX_TEXT_BYTES, |_| annal_document::MAX_BYTES)
+        })
     }
 
     /// Whether both sides are there, and alike.
@@ -338,7 +335,7 @@ pub fn patch(db: &Database, difference: Difference, seen: Sides) -> Result<Patch
     }
     let names = seen.iter().flatten().map(|(_, side)| &side.name.name[..]);
     let format = names.chain([difference.path()]).find_map(Format::of_name);
-    let content = |seen: Option<Seen>| {
+    let content = |seen: Option<Seen>, max_bytes| {
         let Some((view, side)) = seen else {
             return Ok(Some(Vec::new()));
         };
@@ -347,15 +344,12 @@ pub fn patch(db: &Database, difference: Difference, seen: Sides) -> Result<Patch
                 Ok(Some([b"-> ", &target[..], b"\n"].concat()))
             }
             (Kind::Folder, _) => Ok(Some(Vec::new())),
-            _ => db.read_whole((view, side), Patch::max_bytes(format)),
+            _ => db.read_whole((view, side), max_bytes),
         }
     };
-    Ok(Patch::between(
-        difference,
-        remarks,
-        format,
-        [content(seen[0])?, content(seen[1])?],
-    ))
+    Patch::between(difference, remarks, format, |max_bytes| {
+        Ok([content(seen[0], max_bytes)?, content(seen[1], max_bytes)?])
+    })
 }
 
 /// Those of a unified diff.

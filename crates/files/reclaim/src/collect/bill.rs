@@ -173,14 +173,11 @@ impl Bill {
 
     /// `None` if the budget does not cover it.
     pub fn group_of(&self, at: SavedAt, save: &KeptSave) -> Option<Group> {
+        let age = self.now.saturating_sub(save.ended);
         let pool = match save.reason {
             Reason::LastGood => return None,
-            Reason::Saves
-                if self.now.saturating_sub(save.ended) < self.unbudgeted.saves_nanos() =>
-            {
-                return None;
-            }
-            Reason::Saves if self.now.saturating_sub(save.ended) > WEEK => Pool::Settled,
+            _ if age < save.reason.span(&self.unbudgeted) => return None,
+            Reason::Saves if age > WEEK => Pool::Settled,
             Reason::Saves => Pool::Recent,
             Reason::Grace => Pool::Grace,
         };

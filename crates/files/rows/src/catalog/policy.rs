@@ -123,6 +123,14 @@ impl Policy {
             || self.last < other.last
     }
 
+    /// The same, with its budget as a size.
+    pub fn for_capacity(&self, capacity_bytes: u64) -> Self {
+        Self {
+            budget: self.budget_bytes(capacity_bytes).map(Budget::Bytes),
+            ..self.clone()
+        }
+    }
+
     /// Lengthens each of its spans to that of `other`.
     pub(crate) fn lengthen(&mut self, other: &Self) {
         for (own, other) in self.tiers.iter_mut().zip(other.tiers) {

@@ -193,6 +193,7 @@ impl Roster {
             share: None,
             most: Rights::ALL,
             root: NodeId::ROOT,
+            bound: NodeId::ROOT,
             branch: None,
             sees_past: true,
             past_starts: 0,

@@ -3,13 +3,13 @@
 //! Each is asked for twice. Without `plan`, it only lists what it would do, and ends with a digest of
 //! that. With that digest as `plan`, it is done, unless it would by now do something else.
 
-use annal_api::commands::{ChangeReply, Merge, Restore, Undo};
+use annal_api::commands::{ChangeReply, LogReply, Merge, Restore, Undo};
 use annal_volume::{Note, Outcome, Prefer, Selection, Undone};
 use annal_web::{Parameters, Problem, encode_path};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::past::action_named;
+use super::past::{action_named, actions_below};
 use super::{Entrance, Lines, Result, describe, left_out, required, spot};
 use crate::Handle;
 
@@ -28,7 +28,7 @@ pub fn restore(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Re
     required(parameters, "destination")?;
     let source = parameters.path("source")?;
     let destination = parameters.path("destination")?;
-    change(entrance, parameters, lines, |selection| Restore {
+    change(entrance, parameters, lines, "", |selection| Restore {
         source: spot(source.clone()),
         destination: Some(destination.clone()),
         needs_folder: false,
@@ -39,7 +39,7 @@ pub fn restore(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Re
 pub fn undo(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Result<()> {
     let path = parameters.path("path")?;
     let undone = Undone::Action(action_named(parameters)?);
-    change(entrance, parameters, lines, |selection| Undo {
+    change(entrance, parameters, lines, "", |selection| Undo {
         path: path.clone(),
         undone,
         prefer: preference(parameters),
@@ -49,7 +49,15 @@ pub fn undo(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Resul
 
 pub fn merge(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Result<()> {
     let branch = required(parameters, "branch")?;
-    change(entrance, parameters, lines, |selection| Merge {
+    // A job that is still running could put other content under the names that were reviewed.
+    let mut state = String::new();
+    entrance.ask(actions_below(format!("/.@@{branch}").into(), 1), |reply| {
+        if let LogReply::Action(last) = reply {
+            state = last.time.to_string();
+        }
+        true
+    })?;
+    change(entrance, parameters, lines, &state, |selection| Merge {
         path: Vec::new(),
         branch: branch.clone(),
         prefer: preference(parameters),
@@ -57,10 +65,12 @@ pub fn merge(entrance: &Entrance, parameters: &Parameters, lines: Lines) -> Resu
     })
 }
 
+/// `state` stands for whatever else must be as it was for the plan to hold.
 fn change<C: Handle<Reply = ChangeReply>>(
     entrance: &Entrance,
     parameters: &Parameters,
     lines: Lines,
+    state: &str,
     command: impl Fn(Selection) -> C,
 ) -> Result<()> {
     let rehearsal = command(Selection {
@@ -68,18 +78,18 @@ fn change<C: Handle<Reply = ChangeReply>>(
         ..Selection::default()
     });
     let Some(agreed) = parameters.text("plan") else {
-        let summary = run(entrance, rehearsal, lines)?;
+        let summary = run(entrance, state, rehearsal, lines)?;
         lines(summary);
         return Ok(());
     };
-    if run(entrance, rehearsal, &mut |_| true)?["plan"] != agreed {
+    if run(entrance, state, rehearsal, &mut |_| true)?["plan"] != agreed {
         return Err(Problem::new(
             409,
             "nothing was done, because the files have changed since you were shown them",
             "try again",
         ));
     }
-    let summary = run(entrance, command(Selection::default()), lines)?;
+    let summary = run(entrance, state, command(Selection::default()), lines)?;
     lines(summary);
     Ok(())
 }
@@ -87,11 +97,13 @@ fn change<C: Handle<Reply = ChangeReply>>(
 /// Passes on what it tells, and returns the summary.
 fn run(
     entrance: &Entrance,
+    state: &str,
     command: impl Handle<Reply = ChangeReply>,
     lines: Lines,
 ) -> Result<Value> {
     let mut outcome = Outcome::default();
     let mut digest = Xxh3Default::new();
+    digest.update(state.as_bytes());
     let mut counts = std::collections::HashMap::<String, usize>::new();
     entrance.ask(command, |reply| {
         let line = match reply {

@@ -133,6 +133,17 @@ pub fn answer(
         sink(metrics::describe(entrance.volume(), &entrance.status()?, free_bytes).into());
         return Ok(());
     }
+    let lines = &mut |line: Value| sink(format!("{line}\n").into());
+    if matches!(question, "lines" | "markdown" | "table") {
+        lines(annal_web::read_as(question, &entrance.tree, parameters)?);
+        return Ok(());
+    } else if question.starts_with("do/") && question != "do/share" && entrance.is_read_only() {
+        return Err(Problem::new(
+            403,
+            "this page is read-only",
+            "open one that may write",
+        ));
+    }
     let answer = match question {
         "versions" => past::versions,
         "diff" => past::diff,
@@ -166,9 +177,7 @@ pub fn answer(
             ));
         }
     };
-    answer(entrance, parameters, &mut |line| {
-        sink(format!("{line}\n").into())
-    })
+    answer(entrance, parameters, lines)
 }
 
 /// It also gives a line every few seconds while nothing changes.
