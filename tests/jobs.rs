@@ -193,3 +193,12 @@ fn unmounting_after_a_crash_leaves_no_mount_of_a_job() {
         "(cd mnt; annal run --discard -- true); crash mnt; annal unmount mnt; silent ls state/jobs",
     );
 }
+
+#[test]
+fn a_job_does_not_wait_for_the_server_of_another_mount() {
+    crate::support::team::Team::new().sh(
+        r#"annal mount --create own mnt; trap 'kill -CONT $SERVER' EXIT; kill -STOP $SERVER
+        until [ $(health admin) = degraded ]; do sleep 0.5; done; sleep 10
+        cd mnt; same "$(timeout -s KILL 60 annal run --discard -- echo ran)" ran"#,
+    );
+}

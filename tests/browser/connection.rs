@@ -27,6 +27,7 @@ fn the_page_says_that_the_server_is_gone_and_goes_on_when_it_is_back() {
 
     team.stop("TERM");
     browser.until(IS_LOST);
+    browser.run("dispatchEvent(new Event('changed'))");
     browser.look_at("lost");
     browser.click("//a[@download='f']");
     browser.shows(".aside p:first-child", "f was not downloaded.");

@@ -5,7 +5,7 @@ import { merge, planOf, stepsOf } from "./changes.js";
 import { patchCards } from "./compare.js";
 import { banner, fill, make, remark, table } from "./dom.js";
 import { count, instant } from "./format.js";
-import { act, choose, report, trouble } from "./notices.js";
+import { act, choose, report, showTrouble, trouble } from "./notices.js";
 import { link } from "./route.js";
 
 /** @typedef {{name: string, from: string | null, time: number, expires: number | null, is_in_use: boolean, unmerged: number | null}} Branch */
@@ -103,7 +103,7 @@ export async function branchesView(visit) {
   const refresh = () =>
     load().catch((error) => {
       drawn = "";
-      fill(body, [trouble(error)]);
+      showTrouble(body, error);
     });
   await refresh();
   addEventListener("changed", refresh, { signal });

@@ -5,7 +5,7 @@ import { restoreButton } from "./changes.js";
 import { compareFiles, sideBySide } from "./compare.js";
 import { fill, make, menu, remark } from "./dom.js";
 import { instant, lastName, momentName, shown, size } from "./format.js";
-import { trouble } from "./notices.js";
+import { showTrouble, trouble } from "./notices.js";
 import { formOf, preview } from "./preview.js";
 import { link, trail } from "./route.js";
 import { downloadLink } from "./transfers.js";
@@ -166,7 +166,7 @@ export async function fileView(visit) {
   const refresh = () =>
     load().catch((error) => {
       drawn = "";
-      fill(content, [trouble(error)]);
+      showTrouble(content, error);
     });
   fill(head, [trail(visit, { at })]);
   await refresh();

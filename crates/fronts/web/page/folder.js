@@ -1,6 +1,6 @@
 // A folder, now or at a moment.
 
-import { lastMoment, look, seenAt, watch } from "./api.js";
+import { isCutOff, lastMoment, look, seenAt, watch } from "./api.js";
 import { restoreButton } from "./changes.js";
 import { banner, fill, icon, make, remark } from "./dom.js";
 import { count, inOrder, instant, lastName, millisOf, momentName, shown, size } from "./format.js";
@@ -205,7 +205,7 @@ export async function folderView(visit) {
     drawHead();
     drawTables();
   };
-  let drawn = "";
+  let [drawn, place] = ["", ""];
   const load = async () => {
     loading.abort();
     loading = new AbortController();
@@ -217,10 +217,10 @@ export async function folderView(visit) {
       // Drawing it again would take a button from under a click.
       const key = JSON.stringify([listing, kept()]);
       if (key !== drawn) draw();
-      drawn = key;
+      [drawn, place] = [key, location.hash];
     } catch (error) {
-      if (stop.aborted) return;
-      drawn = "";
+      if (stop.aborted || (isCutOff(error) && place === location.hash)) return;
+      [drawn, place] = ["", ""];
       fill(head, [trail(visit, kept())]);
       fill(notes, []);
       fill(tables, [make("section", { class: "card" }, trouble(error))]);

@@ -1,7 +1,7 @@
 // Telling how something went, and asking before it is done.
 
-import { Refusal } from "./api.js";
-import { make } from "./dom.js";
+import { isCutOff, Refusal } from "./api.js";
+import { fill, make } from "./dom.js";
 import { count } from "./format.js";
 
 /** @typedef {import("./dom.js").Child} Child */
@@ -13,6 +13,16 @@ import { count } from "./format.js";
 export function trouble(error) {
   const cause = make("strong", {}, error instanceof Error ? error.message : String(error));
   return make("p", { class: "trouble", role: "alert" }, cause, " ", error instanceof Refusal && error.hint);
+}
+
+/**
+ * For a refresh that has failed. If the server is gone, what is on show stays, under the banner that says so.
+ * @param {HTMLElement} element
+ * @param {unknown} error
+ * @returns {void}
+ */
+export function showTrouble(element, error) {
+  if (!isCutOff(error) || element.childElementCount === 0) fill(element, [trouble(error)]);
 }
 
 /**

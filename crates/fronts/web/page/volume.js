@@ -3,7 +3,7 @@
 import { ask, every } from "./api.js";
 import { fill, make, remark, table } from "./dom.js";
 import { count, instant, shown, size } from "./format.js";
-import { act, choose, report, trouble } from "./notices.js";
+import { act, choose, report, showTrouble } from "./notices.js";
 import { link } from "./route.js";
 
 /** @typedef {import("./dom.js").Child} Child */
@@ -219,7 +219,7 @@ export async function volumeView({ about, signal }) {
   const refresh = () =>
     load().catch((error) => {
       drawn = "";
-      fill(health, [trouble(error)]);
+      showTrouble(health, error);
     });
 
   // These walk the whole volume, so they are not asked for again until the page has changed something.

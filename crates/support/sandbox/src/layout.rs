@@ -96,6 +96,14 @@ fn is_mounted_between(order: &Order, outer: &Path, inner: &Path) -> bool {
         .any(|point| inner.starts_with(point) && !outer.starts_with(point))
 }
 
+/// It does not ask a mount's daemon, which may be waiting for its server.
+fn is_folder(path: &Path) -> rustix::io::Result<bool> {
+    use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
+    let found = rustix::fs::statx(CWD, path, flags, StatxFlags::TYPE)?;
+    Ok(FileType::from_raw_mode(found.stx_mode.into()).is_dir())
+}
+
 fn named_sockets() -> Vec<PathBuf> {
     let table = std::fs::read("/proc/net/unix").unwrap_or_default();
     let named = |line: &[u8]| {
@@ -168,9 +176,9 @@ impl Builder<'_> {
                 let own = path
                     .strip_prefix(&order.place)
                     .map(|inside| order.files.join(inside));
-                match own.as_deref().unwrap_or(path).symlink_metadata() {
-                    Ok(found) if found.is_dir() => self.add("--tmpfs", &[path]),
-                    Ok(_) => self.add("--ro-bind", &["/dev/null".as_ref(), path]),
+                match is_folder(own.as_deref().unwrap_or(path)) {
+                    Ok(true) => self.add("--tmpfs", &[path]),
+                    Ok(false) => self.add("--ro-bind", &["/dev/null".as_ref(), path]),
                     // What this user cannot reach, the command cannot either.
                     Err(_) => {}
                 }

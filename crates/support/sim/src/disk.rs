@@ -357,7 +357,7 @@ impl Disk for Port {
     }
 
     fn exists(&self, path: &str) -> io::Result<bool> {
-        self.call(|platter| Ok(platter.names.contains_key(path) || platter.folders.contains(path)))
+        self.call(|platter| Ok(platter.names.contains_key(path) || platter.require(path).is_ok()))
     }
 
     fn open(&self, path: &str, access: Access) -> io::Result<Arc<dyn File>> {

@@ -575,9 +575,9 @@ fn an_idle_follower_looks_less_often_and_still_sees_a_change() {
     };
     assert!(looks_in(10) >= 3);
     looks_in(100);
-    assert_eq!(looks_in(120), 4);
+    assert_eq!(looks_in(360), 4);
     assert!(acknowledges(&mut world.mount(), "/f"));
-    world.idle(&follower, 30);
+    world.idle(&follower, 90);
     assert_eq!(follower.driver.read("/f").unwrap(), b"synced");
 }
 
