@@ -66,7 +66,9 @@ pub fn run(flags: &Global, run: &Run, site: &Site) -> Result<Answer> {
         }
     };
     std::thread::scope(|scope| {
-        (0..run.jobs.get().min(values.len())).for_each(|_| _ = scope.spawn(work))
+        for _ in 0..run.jobs.get().min(values.len()) {
+            scope.spawn(work);
+        }
     });
     let mut results = results.into_inner().expect("nothing panics with it");
     results.sort_by_key(|(at, _)| *at);

@@ -41,7 +41,8 @@ impl Feeder {
         let (reader, mut writer) = io::pipe()?;
         let start = file.stream_position()?;
         let is_stopped = Arc::new(AtomicBool::new(false));
-        let (source, stop) = (file.try_clone()?, is_stopped.clone());
+        let source = file.try_clone()?;
+        let stop = is_stopped.clone();
         let thread = std::thread::spawn(move || {
             let mut bytes = vec![0; 64 << 10];
             let mut copied = 0;

@@ -234,7 +234,9 @@ impl Jobs {
     /// See [`Connection::write_back`].
     pub fn write_back(&self) {
         let kernel = self.mount.lock().as_ref().map(|mount| mount.kernel.clone());
-        kernel.inspect(|kernel| kernel.write_back());
+        if let Some(kernel) = kernel {
+            kernel.write_back();
+        }
     }
 
     /// For when the daemon ends.

@@ -100,7 +100,8 @@ impl Tree {
         table.slots.insert(job.slot, (job.clone(), 0));
         table.jobs.insert(name.into(), job.clone());
         drop(table);
-        let (tree, own) = (Arc::downgrade(self), Arc::downgrade(&job));
+        let tree = Arc::downgrade(self);
+        let own = Arc::downgrade(&job);
         job.files.observe(Box::new(move |stale, origin| {
             if let Some((tree, job)) = tree.upgrade().zip(own.upgrade()) {
                 let _it_has_no_such_node = tree.report(&job, stale, origin);

@@ -171,10 +171,8 @@ impl Merge<'_> {
             })?;
             Ok(String::from_utf8_lossy(&text.unwrap_or_default()).into())
         };
-        let (old, new) = (
-            read(&self.base, &delta.old)?,
-            read(&self.theirs, &delta.new)?,
-        );
+        let old = read(&self.base, &delta.old)?;
+        let new = read(&self.theirs, &delta.new)?;
         let known: std::collections::HashSet<&str> = old.lines().collect();
         for line in new.lines().filter(|line| !known.contains(line)) {
             if let Some((id, message)) = line.split(' ').nth(1).zip(line.split_once('\t'))

@@ -25,7 +25,8 @@ impl Gatherer<'_> {
         {
             return Ok(Choice::Take);
         }
-        let (old, new) = (delta.old.as_ref(), delta.new.as_ref());
+        let old = delta.old.as_ref();
+        let new = delta.new.as_ref();
         let ours = merge.counterpart(delta)?;
         // A replica would lose even its dates to whatever is passed over.
         if merge.is_reconnection() && !self.ours.has_changed([old, ours.as_ref()], |_| true)? {
