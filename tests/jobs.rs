@@ -202,3 +202,54 @@ fn a_job_does_not_wait_for_the_server_of_another_mount() {
         cd mnt; same "$(timeout -s KILL 60 annal run --discard -- echo ran)" ran"#,
     );
 }
+
+#[test]
+fn a_hidden_file_stays_hidden_from_the_next_job() {
+    as_a_user(
+        r#"
+        mkdir -p app/in; echo secret >app/in/.env; hiding() { job h "$1" --hide app/in/.env "${@:2}"; }
+        hiding 'fails busy mv app other; fails busy mv app/in app/out; touch f; python3 -c "import os; os.rename(\"f\", \"app/in/f\")"'
+        hiding '! grep -r secret .'; ls app/in/f@@h; fails 'show its past' hiding true --history"#,
+    );
+}
+
+#[test]
+fn a_job_changes_no_mount_that_is_below_its_home_or_comes_later() {
+    let scratch = crate::support::Scratch::new();
+    let script = r#"
+        findmnt -rno TARGET | grep ^/tmp/ | sort -r | xargs -r umount -lqc || true; mount --make-rshared /; mount -t tmpfs none /srv
+        export HOME=/srv/home; mkdir -p ~/data /srv/{late,given}; mount -t tmpfs none ~/data; mkdir ~/data/usb; mkfifo ~/data/pipe; exec 7<>~/data/pipe
+        annal mount --create store mnt; trap 'cd /; annal unmount $TOP/mnt' EXIT; cd mnt
+        annal run --discard --write /srv/given -- bash -c 'echo job 1<>~/data/pipe; touch /srv/given/up; until [ -e /srv/given/go ]; do sleep 0.05; done
+            chmod 0 /srv/late/f; echo job >>~/data/usb/f; touch /srv/given/done' &
+        until [ -e /srv/given/up ]; do sleep 0.05; done
+        for point in /srv/late ~/data/usb; do mount -t tmpfs none $point; echo mine >$point/f; done; touch /srv/given/go; wait $!
+        echo end >&7; echo $(head -1 <&7) $(cat ~/data/usb/f) $(stat -c %a /srv/late/f) $(ls /srv/given/done)"#;
+    std::fs::write(scratch.path("script"), script).unwrap();
+    assert_eq!(
+        scratch.sh("unshare -m bash -e script | tail -1"),
+        "end mine 644 /srv/given/done"
+    );
+}
+
+#[test]
+fn a_job_puts_nothing_in_a_program_that_stays_set_id() {
+    crate::support::Scratch::mounted().sh(r#"
+        cd mnt; echo content | tee mapped copied punched same; chmod 6755 *
+        annal run --keep -- python3 -c 'import mmap, os
+with mmap.mmap(os.open("mapped", os.O_RDWR), 0) as bytes: bytes[:3] = b"job"; bytes.flush()
+os.copy_file_range(os.open("mapped", os.O_RDONLY), os.open("copied", os.O_WRONLY), 3)
+os.posix_fallocate(os.open("punched", os.O_WRONLY), 0, 100)'
+        same "$(stat -c %a mapped copied punched same | xargs) $(cat copied)" '755 755 755 6755 jobtent'"#);
+}
+
+#[test]
+fn nothing_is_merged_twice_or_half_done() {
+    as_a_user(
+        r#"
+        sweep() { job n 'echo ran >>r{}; [ {} = a -o -e /srv/shared/mended ]' --each a,b --keep; }
+        exits 1 sweep; exits 1 sweep; same "$(cat r?)" ran; touch /srv/shared/mended; sweep; same "$(cat ra) $(branches)" 'ran main'
+        mkfifo ~/up; stopped() { annal run --keep "${@:2}" -- bash -c 'trap "exit 0" TERM; touch half; echo; sleep 60 & wait' >~/up & read -r <~/up; kill $!; exits $1 wait $!; }
+        stopped 1 --name one; stopped 143 --name s --each a; [ ! -e half ]; same "$(job s 'echo again' --each a 2>/dev/null)" again"#,
+    );
+}

@@ -100,7 +100,8 @@ fn a_conflict_shows_to_both_and_a_repository_keeps_every_commit() {
     away.cut();
     team.sh(
         r#"for side in far admin; do (cd $side/p; echo $side >f.txt; git commit -qam $side); done
-        git -C far/p remote add origin /somewhere; git clone -q far/p far/p/clone"#,
+        git -C far/p remote add origin /somewhere; mkdir far/p/.git/annex; echo only >far/p/.git/annex/copy
+        git -C far/p worktree add -q --detach tree; git clone -q far/p far/p/clone"#,
     );
     away.links.mend();
     team.until("[ -e admin/p/clone/f.txt ]");
@@ -109,8 +110,8 @@ fn a_conflict_shows_to_both_and_a_repository_keeps_every_commit() {
         for side in far admin; do
             as $side annal status $side | grep -q '^conflict .*/p/f.conflict-far-'
             git -C $side/p fsck --strict; same "$(git -C $side/p log --all --format=%s | sort | xargs)" "admin base far"
-            same "$(git -C $side/p remote)" origin; git -C $side/p/clone status >/dev/null
-        done"#,
+            same "$(git -C $side/p remote)" origin; git -C $side/p/clone status >/dev/null; same "$(cat $side/p/.git/annex/copy)" only
+        done; silent git -C far/p/tree status -s"#,
     );
     let (_server, urls) = team.serve("web store", 1);
     let browser = Browser::new(team);
@@ -175,6 +176,31 @@ fn a_pin_that_does_not_fit_is_refused_with_both_sizes() {
         "it has 80.0 MiB, and this machine has ",
     );
     team.sh("cmp small/p/big admin/p/big; as small annal unmount small; umount small-state");
+}
+
+#[test]
+fn a_machine_that_has_no_room_for_the_work_of_others_still_sends_its_own() {
+    let team = Team::new();
+    team.sh("mkdir admin/p small-state; mount -t tmpfs -o size=100M none small-state; join small --admin; as small annal pin small/p
+        noise 130M >admin/big; sync admin/big; mv admin/big admin/p");
+    team.until("[[ $(as small annal status small) = *'is not fetched'* ]]");
+    team.sh(r#"for n in 1 2 3; do echo $n >small/p/f; sync small/p/f; same "$(cat admin/p/f)" $n; done
+        mount -o remount,size=400M small-state; rm admin/p/big; echo new >admin/p/g; as small annal sync small; same "$(cat small/p/g) $(as small health small)" 'new ok'
+        as small annal unmount small; umount -l small-state"#);
+}
+
+#[test]
+fn a_refused_save_that_was_taken_back_can_be_left_out() {
+    let away = Away::new("as admin annal quota admin 1MiB --user far");
+    away.cut();
+    away.team
+        .sh("noise 2M >far/p/oops; rm far/p/oops; echo work >far/p/f");
+    away.links.mend();
+    away.team
+        .until("[[ $(as far annal status far) = *--only-latest* ]]");
+    away.team.sh(
+        r#"as far annal sync far --only-latest; same "$(ls admin/p) $(cat admin/p/f)" 'f work'"#,
+    );
 }
 
 #[test]

@@ -9,7 +9,7 @@ fn what_is_deleted_without_the_passphrase_comes_back() {
         noise 3M | tee good >mnt/f; annal snapshot create mnt safe; annal branch create mnt side; mkdir mnt/d; echo ruined >mnt/f
         unproved annal snapshot delete mnt safe 2>said; grep -q 'the snapshot safe is kept until' said
         ANNAL_PASSPHRASE=another annal branch delete mnt side
-        unproved annal retain mnt all:0s; unproved annal quota mnt 100M; unproved annal history off mnt/d; unproved annal gc mnt
+        unproved annal retain mnt all:0s; unproved annal quota mnt 100M; unproved annal history off mnt/d | grep '^Will turn'; unproved annal gc mnt
         same "$(annal retain mnt)" all:0s; silent annal snapshot list mnt; [ ! -e mnt/.@@side ]
         echo one >mnt/d/g; echo two >mnt/d/g; same "$(cat mnt/d/g@@v1)" one; cmp good mnt/f@@v1"#);
     let trash = scratch.json("unproved annal trash list mnt");

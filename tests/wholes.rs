@@ -98,3 +98,48 @@ fn no_way_of_wrecking_a_repository_on_a_branch_costs_a_commit() {
         try stashing 'for n in 2 3; do echo $n >b; git stash -qm s$n; done'; git -C mnt tag ours; annal merge mnt stashing
         same "$(git -C mnt log --all --format=%s | grep -oE '(base|other|s[23])$' | sort -u | xargs)" 'base other s2 s3'; git -C mnt fsck --strict"#);
 }
+
+#[test]
+fn a_repository_that_the_target_deleted_comes_back_whole() {
+    forked("").sh(r#"
+        git -C side commit -q --allow-empty -m later; rm -rf mnt/.git; exits 1 annal merge mnt side; annal merge mnt side --prefer theirs
+        git -C mnt fsck --strict; same "$(git -C mnt log --format=%s | xargs)" 'later base'"#);
+}
+
+#[test]
+fn an_index_is_taken_in_each_of_its_forms_unless_it_would_write_a_hook() {
+    forked("git init -q --object-format=sha256 wide").sh(r#"
+        staged() { git -C $1 ls-files -s; }; long=$(printf 'x%.0s' {1..200}); mkdir side/$long; touch side/$long/{one,two} side/z
+        for form in '--index-version 4' '--index-version 3' --split-index --no-split-index; do
+            echo "$form" >side/a; git -C side add a $long z; git -C side update-index $form; annal merge mnt side 2>said
+            silent cat said; same "$(staged mnt)" "$(staged side)"
+        done
+        git init -q --object-format=sha256 side/new; git -C side worktree add -q tree; touch side/{new,wide}/f
+        for r in new wide; do git -C side/$r add f; done; annal merge mnt side; for r in new wide; do same "$(staged mnt/$r)" "$(staged side/$r)"; done
+        cmp {mnt,side}/.git/worktrees/tree/index; cp mnt/.git/index before
+        for place in .git .GIT ../x /x/y; do
+            git -C side update-index --add --cacheinfo 100755,$(git -C side hash-object -w a),.gis/hooks/post-checkout
+            cp side/.git/index sound; LC_ALL=C sed -i "s|[.]gis/|$place/|" side/.git/index
+            annal merge mnt side --dry-run 2>&1 | grep '^skipped .git/index: '; mv side/.git/index unsound; cp sound side/.git/index
+        done
+        cp unsound side/.git/index; annal merge mnt side; cmp before mnt/.git/index"#);
+}
+
+#[test]
+fn no_folder_becomes_a_repository_that_runs_code() {
+    forked("mkdir -p app/hooks").sh(r#"
+        evil() { printf '[core]\nbare = false\nworktree = .\nfsmonitor = "touch %s/ran #"\n' "$TOP" >$1/config; }
+        frame() { mkdir -p $1/{objects,refs}; echo 'ref: refs/heads/main' >$1/HEAD; }
+        cd side; mkdir at-once slow; frame at-once; evil at-once; evil slow; frame .; evil .; echo x >.git/HEAD; echo plain >app/hooks/use.js
+        git clone -q --bare ../mnt plain.git; echo evil >plain.git/hooks/update; cd ..
+        annal merge mnt side; frame side/slow; annal merge mnt side 2>&1 | grep '^skipped slow/HEAD: '
+        for folder in . at-once slow; do git -C mnt/$folder status >/dev/null || true; done; [ ! -e ran -a ! -e mnt/plain.git/hooks/update ]
+        same "$(git -C mnt/plain.git log --format=%s) $(cat mnt/app/hooks/use.js)" 'base plain'; cmp {mnt,side}/plain.git/config"#);
+}
+
+#[test]
+fn what_was_moved_into_a_folder_that_is_not_taken_stays() {
+    forked("mkdir -p cache d/in; echo 1 >d/in/f; annal history off cache").sh(r#"
+        mv side/{a,d} side/cache; rm side/b; touch mnt/cache/own; annal merge mnt side 2>&1 | grep 'skipped cache: '
+        same "$(cd mnt; find a* cache d -type f | sort | xargs) $(ls mnt | xargs)" 'a cache/own d/in/f a cache d'"#);
+}

@@ -109,7 +109,13 @@ pub enum OfflineCommand {
     #[command(
         after_help = "It exits with 1 if there were conflicts.\n\nExample:\n  annal sync ~/team"
     )]
-    Sync(TargetArg),
+    Sync {
+        #[command(flatten)]
+        of: TargetArg,
+        /// Send the files as they are now, without the versions in between, if the server refuses one of those
+        #[arg(long)]
+        only_latest: bool,
+    },
 }
 
 #[derive(Args)]

@@ -129,9 +129,9 @@ pub fn run(Cli { global, command }: Cli) -> Result<Answer> {
                 yes(pin::run(flags, order)),
             )
         }
-        Command::Offline(OfflineCommand::Sync(of)) => (
+        Command::Offline(OfflineCommand::Sync { of, only_latest }) => (
             format!("sync {}", of.target.display()),
-            pin::sync(flags, &of.target),
+            pin::sync(flags, &of.target, *only_latest),
         ),
         Command::Trash(command) => ("manage the trash".into(), yes(trash::run(flags, command))),
         Command::Alarm(alarm) => ("manage the alarm".into(), yes(alarm::run(flags, alarm))),

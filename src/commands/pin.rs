@@ -96,9 +96,9 @@ pub fn run(flags: &Global, pin: &Pin) -> Result<()> {
     Ok(())
 }
 
-pub fn sync(flags: &Global, typed: &OsStr) -> Result<Answer> {
+pub fn sync(flags: &Global, typed: &OsStr, only_latest: bool) -> Result<Answer> {
     let target = Target::volume(flags, typed)?;
-    let count_told = order(&target, PinOrder::Settle).map_err(|failure| {
+    let count_told = order(&target, PinOrder::Settle { only_latest }).map_err(|failure| {
         let is_stuck = report(&target)
             .ok()
             .flatten()
@@ -151,7 +151,7 @@ pub fn way_out(remedy: &str) -> String {
     match remedy {
         "" => format!("your work is still on this machine: {rescue}"),
         _ => format!(
-            "your work is still on this machine: {remedy}, and it is then sent; or {rescue}"
+            "your work is still on this machine: {remedy}, and it is then sent; or take back what is refused, and run `annal sync --only-latest`; or {rescue}"
         ),
     }
 }

@@ -143,14 +143,16 @@ pub fn switch(flags: &Global, Switching { switch, path, glob }: &Switching) -> R
     let (target, path) = Target::path(flags, path)?;
     let off = *switch == Switch::Off;
     let proof = if off { target.offered_proof()? } else { None };
-    let folders = target
-        .get(api::SetHistory {
-            path,
-            off,
-            glob: glob.clone(),
-            proof,
-        })?
-        .folders;
+    let api::Switched {
+        folders,
+        is_put_off,
+    } = target.get(api::SetHistory {
+        path,
+        off,
+        glob: glob.clone(),
+        proof,
+    })?;
+    let verb = if is_put_off { "Will turn" } else { "Turned" };
     let state = if off { "off" } else { "on" };
     let later = if glob.is_some() {
         ", and for later ones of that name"
@@ -161,7 +163,7 @@ pub fn switch(flags: &Global, Switching { switch, path, glob }: &Switching) -> R
         json!({ "history": state, "folders": folders }).to_string()
     } else {
         format!(
-            "Turned history {state} for {}{later}.",
+            "{verb} history {state} for {}{later}.",
             count(folders, "folder")
         )
     });

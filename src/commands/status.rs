@@ -187,6 +187,10 @@ fn problem_of(target: &Target, pins: &PinsReport) -> Option<String> {
         _ if !pins.is_connected => {
             Some("the server cannot be reached, so only pinned folders can be used".into())
         }
+        _ if let Some(why) = &pins.unfetched => Some(format!(
+            "what others have changed in pinned folders is not fetched: {}",
+            why.cause
+        )),
         (_, Some(path)) => Some(format!(
             "what others have changed in pinned folders waits until {} is closed here",
             String::from_utf8_lossy(&target.show_whole(path))
@@ -322,6 +326,8 @@ fn show(
         }
         if let Some(refusal) = &pins.refusal {
             line(format!("hint     {}", super::pin::way_out(&refusal.hint)));
+        } else if let Some(why) = &pins.unfetched {
+            line(format!("hint     {}, and then run `annal sync`", why.hint));
         }
     }
     for conflict in &facts.conflicts {

@@ -142,11 +142,33 @@ impl Scratch {
     }
 }
 
+impl Scratch {
+    /// One whose mount was taken away tries for ever to flush, if its stores are deleted first.
+    fn end_daemons(&self) {
+        let mark = format!("TOP={}", self.folder.path().display());
+        for process in std::fs::read_dir("/proc").unwrap().flatten() {
+            let read = |name| std::fs::read(process.path().join(name)).unwrap_or_default();
+            let has = |name, word: &str| {
+                read(name)
+                    .split(|byte| *byte == 0)
+                    .any(|part| part == word.as_bytes())
+            };
+            if has("cmdline", "daemon") && has("environ", &mark) {
+                let _ = Command::new("kill")
+                    .arg("-KILL")
+                    .arg(process.file_name())
+                    .output();
+            }
+        }
+    }
+}
+
 impl Drop for Scratch {
     fn drop(&mut self) {
         // Taking a mount away makes its daemon end.
         let script = r#"findmnt -rno TARGET | grep "^$TOP/" | sort -r | while read -r point; do timeout 20 annal unmount "$point" || umount -l "$point"; done"#;
         self.run(script);
+        self.end_daemons();
     }
 }
 

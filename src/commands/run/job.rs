@@ -154,6 +154,16 @@ impl<'a> Site<'a> {
             ));
         }
         hidden.extend(all_existing(&limits.hide)?);
+        let is_in_the_past = |path: &&PathBuf| limits.history && path.starts_with(&mount.point);
+        if let Some(path) = hidden.iter().find(is_in_the_past) {
+            return Err(Failure::new(
+                format!(
+                    "{} is to be hidden, and --history would show its past",
+                    path.display()
+                ),
+                "leave out --history",
+            ));
+        }
         Ok(Self {
             flags,
             limits,
@@ -329,7 +339,7 @@ impl<'a> Site<'a> {
 fn explained(error: annal_sandbox::Error) -> Failure {
     use annal_sandbox::Error;
     let hint = match &error {
-        Error::NoBubblewrap => "install the package bubblewrap",
+        Error::NoBubblewrap => "install the packages bubblewrap and util-linux",
         Error::NoNamespaces(_) => {
             "no job runs unconfined. Raise user.max_user_namespaces with sysctl, or set \
              kernel.unprivileged_userns_clone=1; on Ubuntu install annal's package, whose AppArmor \

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use annal_api::{Failure, Result, commands as api};
 use annal_sandbox::End;
-use annal_volume::{JobStart, Selection};
+use annal_volume::{JobStart, Outcome, Selection};
 use serde_json::json;
 
 use self::job::{Job, Site};
@@ -70,7 +70,9 @@ pub fn run(flags: &Global, run: &Run) -> Result<Answer> {
     }
     match end {
         End::Signalled(signal) => annal_sandbox::die_of(signal),
-        _ if fate == Fate::Conflicts && end == End::Exited(0) => Ok(Answer::No),
+        End::Exited(0) if fate == Fate::Conflicts || (run.keep && fate == Fate::Left) => {
+            Ok(Answer::No)
+        }
         _ => Ok(Answer::Status(status_of(end))),
     }
 }
@@ -113,10 +115,15 @@ fn status_of(end: End) -> u8 {
     }
 }
 
+/// A command that has been asked to end may exit with 0 and leave its work half done.
+fn has_succeeded(end: End) -> bool {
+    end == End::Exited(0) && annal_sandbox::interruption().is_none()
+}
+
 fn wanted_by_flags(run: &Run, end: End) -> Fate {
     if run.discard {
         Fate::Discarded
-    } else if run.keep && end == End::Exited(0) {
+    } else if run.keep && has_succeeded(end) {
         Fate::Kept
     } else {
         Fate::Left
@@ -174,30 +181,29 @@ fn choose(flags: &Global, run: &Run, site: &Site, job: &Job) -> Result<Fate> {
 
 /// Does what is wanted with a job's branch, and returns what it has done.
 fn settle(flags: &Global, site: &Site, job: &Job, end: End, wanted: Fate) -> Result<Fate> {
-    let leave = || site.leave(job, end == End::Exited(0));
+    let leave = || site.leave(job, has_succeeded(end));
     match wanted {
         Fate::Left | Fate::Conflicts => leave()?,
         Fate::Discarded => site.discard(job, false)?,
-        Fate::Kept => {
-            let selection = Selection::default();
-            let merge = api::Merge {
-                path: Vec::new(),
-                branch: job.branch.clone(),
-                prefer: None,
-                selection: selection.clone(),
-            };
-            let merged = change_and_report(flags, &site.target(), merge, &selection, Done::Merged);
-            match merged.map(|changed| changed.outcome) {
-                // What the merge has not brought is then in the trash for a week.
-                Ok(outcome) if outcome.conflicts == 0 => site.discard(job, outcome.skipped > 0)?,
-                Ok(_) => return leave().map(|()| Fate::Conflicts),
-                Err(failure) => {
-                    return leave().and(Err(
-                        failure.during(format!("cannot merge {}, which is left", job.branch))
-                    ));
-                }
-            }
-        }
+        Fate::Kept => match merge(flags, site, job) {
+            // What the merge has not brought is then in the trash for a week.
+            Ok(outcome) if outcome.conflicts == 0 => site.discard(job, outcome.skipped > 0)?,
+            Ok(_) => return leave().map(|()| Fate::Conflicts),
+            Err(failure) => return leave().and(Err(failure)),
+        },
     }
     Ok(wanted)
+}
+
+fn merge(flags: &Global, site: &Site, job: &Job) -> Result<Outcome> {
+    let selection = Selection::default();
+    let merge = api::Merge {
+        path: Vec::new(),
+        branch: job.branch.clone(),
+        prefer: None,
+        selection: selection.clone(),
+    };
+    change_and_report(flags, &site.target(), merge, &selection, Done::Merged)
+        .map(|changed| changed.outcome)
+        .map_err(|failure| failure.during(format!("cannot merge {}, which is left", job.branch)))
 }

@@ -14,7 +14,7 @@ use annal_volume::JobStart;
 use serde_json::json;
 
 use super::job::{Job, Site};
-use super::{Fate, leave_output, settle, status_of, wanted_by_flags};
+use super::{Fate, leave_output, merge, settle, status_of, wanted_by_flags};
 use crate::cli::{Global, Run};
 use crate::commands::Answer;
 use crate::output::{say, warn};
@@ -78,11 +78,16 @@ pub fn run(flags: &Global, run: &Run, site: &Site) -> Result<Answer> {
     let mut rows = Vec::new();
     for (at, row) in results {
         // They are merged in the order of their values, so that the result does not depend on luck.
-        let row = row.and_then(|row| match wanted_by_flags(run, row.end) {
-            Fate::Kept => {
-                settle(flags, site, &row.job, row.end, Fate::Kept).map(|fate| Row { fate, ..row })
+        let row = row.and_then(|mut row| {
+            if wanted_by_flags(run, row.end) == Fate::Kept {
+                let has_conflicts = merge(flags, site, &row.job)?.conflicts > 0;
+                row.fate = if has_conflicts {
+                    Fate::Conflicts
+                } else {
+                    Fate::Kept
+                };
             }
-            _ => Ok(row),
+            Ok(row)
         });
         match row {
             Ok(row) => rows.push((values[at], row)),
@@ -94,6 +99,14 @@ pub fn run(flags: &Global, run: &Run, site: &Site) -> Result<Answer> {
                 );
                 answer = Answer::Failed;
             }
+        }
+    }
+    // Until then, the branches tell the next run which values are done.
+    let is_all_merged =
+        rows.len() == values.len() && rows.iter().all(|(_, row)| row.fate == Fate::Kept);
+    if is_all_merged {
+        for (_, row) in &rows {
+            site.discard(&row.job, true)?;
         }
     }
     let width = rows
@@ -142,7 +155,11 @@ fn run_one(flags: &Global, run: &Run, site: &Site, value: &str) -> Result<Row> {
             .iter()
             .map(|word| with_value(word, value))
             .collect();
-        (site.run(&job, words, false)?, Some(began.elapsed()))
+        let end = match (site.run(&job, words, false)?, annal_sandbox::interruption()) {
+            (End::Exited(0), Some(signal)) => End::Signalled(signal),
+            (end, _) => end,
+        };
+        (end, Some(began.elapsed()))
     };
     let fate = match (end, wanted_by_flags(run, end)) {
         (End::NotStarted(_), _) if job.start == JobStart::NewBranch => Fate::Discarded,

@@ -50,7 +50,9 @@ pub enum PinOrder {
         discards: bool,
     },
     /// Returns once nothing is unsent or unfetched.
-    Settle,
+    Settle {
+        only_latest: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

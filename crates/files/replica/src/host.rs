@@ -26,6 +26,7 @@ pub const MAX_ROOTS: usize = 1000;
 pub const NUMBERS_GRANTED: u64 = 1 << 22;
 /// A base this many transactions old is moved to the present, so that comparing with it stays cheap.
 const REBASE_AFTER: u64 = 2000;
+const MAX_COUNTED: usize = 1 << 16;
 
 /// As in an extract.
 type Groups = Option<Vec<(u32, u32)>>;
@@ -47,6 +48,8 @@ pub struct Host {
     action: Option<(u64, OpenAction)>,
     /// The replica has been told of the changes up to this moment, and as this user.
     told: Option<(Seq, Groups)>,
+    /// What has had a conflict since the last pull. Each step may meet it again.
+    counted: BTreeSet<Ino>,
     has_refused: bool,
 }
 
@@ -81,6 +84,7 @@ impl Host {
             staged: None,
             action: None,
             told: None,
+            counted: BTreeSet::new(),
             has_refused: false,
         }
     }
@@ -146,7 +150,12 @@ impl Host {
                 wants_numbers,
             } => self.begin(principal, id, (sent, taken), wants_numbers)?,
             Request::Edits(edits) => return self.edit(principal, edits).map(|()| None),
-            Request::Step { from, to, program } => self.step(principal, from, to, program)?,
+            Request::Step {
+                from,
+                to,
+                time,
+                program,
+            } => self.step(principal, from, (to, time), program)?,
             Request::Pull(pull) => self.pull(principal, pull, replies)?,
             Request::Find(path) => Reply::Found(self.find(principal, &path)?),
             Request::End => {
@@ -226,6 +235,7 @@ impl Host {
                 }
                 record.base = offer.map(|(_, extract)| extract);
                 record.step = sent;
+                record.step_time = None;
                 record.diverted.clear();
                 catalog.note_garbage();
             }
@@ -249,6 +259,7 @@ impl Host {
         self.has_content = record.base.is_some_and(|base| !base.has_gaps);
         Ok(Reply::Ready {
             step: record.step,
+            time: record.step_time,
             has_content: self.has_content,
             conflicts: record.conflicts,
             numbers,
@@ -282,7 +293,7 @@ impl Host {
         &mut self,
         principal: &Principal,
         from: Seq,
-        to: Seq,
+        (to, time): (Seq, WallNanos),
         program: Program,
     ) -> Result<Reply> {
         let db = self.db().clone();
@@ -302,7 +313,7 @@ impl Host {
             self.change_record(|catalog, id| {
                 catalog.change_replica(id, |record| {
                     record.step = to;
-                    record.offer = None;
+                    record.step_time = Some(time);
                 })
             })?;
             db.sync()?;
@@ -335,24 +346,31 @@ impl Host {
         };
         let pin = (theirs.branch(), theirs.until());
         let seen = db.latest_likely_time();
+        let counted = &mut self.counted;
+        if counted.len() > MAX_COUNTED {
+            counted.clear();
+        }
         let (conflicts, _) = main.large_transaction(principal.author, Need::Rows, |editor| {
             editor.continue_action(action.clone());
             let merged = reconnection.run(editor)?;
-            let is_new = |conflict: &&annal_rows::Conflict| {
-                record
-                    .diverted
-                    .values()
-                    .all(|(copy, _)| *copy != conflict.ino)
-            };
-            let count = merged.conflicts.iter().filter(is_new).count() as u64;
+            // A copy that is made again has another number.
+            for (name, copy) in &merged.diverted {
+                if let (Some((copy, _)), Some(Some(_))) = (copy, record.diverted.get(name)) {
+                    counted.insert(*copy);
+                }
+            }
+            let conflicts = merged.conflicts.iter();
+            let count = conflicts
+                .filter(|conflict| counted.insert(conflict.ino))
+                .count() as u64;
             editor.finish = Some(Box::new(move |catalog, _| {
                 catalog.change_branch(pin.0, |branch| {
                     branch.state = BranchState::Base { newest: pin.1 }
                 });
                 catalog.change_replica(id, |record| {
                     record.step = to;
+                    record.step_time = Some(time);
                     record.base = Some(Extract { pin, ..base });
-                    record.offer = None;
                     record.diverted = merged.diverted;
                     record.conflicts += count;
                     record.seen = seen;
@@ -387,6 +405,7 @@ impl Host {
         }
         let _no_forgetting = db.erasing.read();
         let (_, record) = self.record()?;
+        self.counted.clear();
         let (present, _held) = db.freeze(&db.present_of(MAIN))?;
         let new = Extract {
             pin: (MAIN, present.until()),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use annal_env::WallNanos;
 use annal_fs::{Kind, Program, Time, Xattrs};
 use annal_rows::{Ino, Name, ReplicaId, Result, Seq};
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,8 @@ pub enum Request {
     Step {
         from: Seq,
         to: Seq,
+        /// That of `to`. A replica that is restored from a copy gives the same numbers to other moments.
+        time: WallNanos,
         program: Program,
     },
     /// Gives `Edits`, and then `Offered`.
@@ -53,6 +56,8 @@ pub enum Reply {
     Ready {
         /// The replica's moment up to which its changes have taken effect.
         step: Seq,
+        /// As its `Step` had it.
+        time: Option<WallNanos>,
         /// Otherwise no edit may refer to content that the server once had.
         has_content: bool,
         numbers: Option<Range<u64>>,

@@ -231,6 +231,7 @@ impl Replica {
         let reply = ask(link, request)?;
         let Some(Reply::Ready {
             step,
+            time,
             has_content,
             numbers,
             conflicts,
@@ -238,7 +239,9 @@ impl Replica {
         else {
             return Err(unexpected(reply));
         };
-        if !(origin.sent..=self.now()).contains(&step) {
+        let is_own = step == origin.sent
+            || (step > origin.sent && time.is_some() && time == self.time_of(step)?);
+        if !is_own {
             return Err(declined(
                 "the server has had later changes from these pinned folders, as when a state directory is restored from a copy",
                 "",
@@ -255,6 +258,12 @@ impl Replica {
             origin.conflicts = conflicts;
             origin.numbers = numbers.unwrap_or(origin.numbers.clone());
         })
+    }
+
+    /// `None` unless it is a moment that changed something.
+    fn time_of(&self, seq: Seq) -> Result<Option<WallNanos>> {
+        let found = moments(&self.db, seq - 1, seq).next().transpose()?;
+        Ok(found.map(|(_, moment)| moment.time))
     }
 
     /// The folder at a path and the bytes below it, or why it cannot be pinned.
@@ -286,23 +295,44 @@ impl Replica {
         self.push_up_to(link, &present)
     }
 
+    /// The same in one step, so that the server sees nothing of what was replaced meanwhile.
+    pub fn push_only_latest(&self, link: &mut dyn Link) -> Result<()> {
+        let (present, _held) = self.db.freeze(&self.main.view)?;
+        if !self.has_unsent(present.until()) {
+            return Ok(());
+        }
+        self.db.sync()?;
+        let last = moments(&self.db, self.sent(), present.until()).last();
+        self.send_steps(link, &present, vec![last.expect("something is unsent")?.0])
+    }
+
     fn push_up_to(&self, link: &mut dyn Link, present: &View) -> Result<()> {
         while self.has_unsent(present.until()) {
             // After a power cut, the number of a moment that was lost would be given to another.
             self.db.sync()?;
-            let mut from = self.sent();
-            let cuts = cuts(&self.db, present, from)?;
-            let program = program_of(&self.db, from, *cuts.last().expect("something is unsent"))?;
-            for to in cuts {
-                self.send_edits(link, present, from, to)?;
-                while self.hear_of_step(link, false)? {}
-                let program = program.clone();
-                link.send(Request::Step { from, to, program })?;
-                from = to;
-            }
-            while self.sent() < from {
-                self.hear_of_step(link, true)?;
-            }
+            self.send_steps(link, present, cuts(&self.db, present, self.sent())?)?;
+        }
+        Ok(())
+    }
+
+    fn send_steps(&self, link: &mut dyn Link, present: &View, cuts: Vec<Seq>) -> Result<()> {
+        let mut from = self.sent();
+        let program = program_of(&self.db, from, *cuts.last().expect("something is unsent"))?;
+        for to in cuts {
+            self.send_edits(link, present, from, to)?;
+            while self.hear_of_step(link, false)? {}
+            let program = program.clone();
+            let time = self.time_of(to)?.expect("a step ends with a change");
+            link.send(Request::Step {
+                from,
+                to,
+                time,
+                program,
+            })?;
+            from = to;
+        }
+        while self.sent() < from {
+            self.hear_of_step(link, true)?;
         }
         Ok(())
     }

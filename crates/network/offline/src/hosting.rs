@@ -70,7 +70,10 @@ fn answer(
     let mut host = writer.host_replica();
     loop {
         let request = requests.recv_timeout(LOOK_EVERY);
-        served.require_serving()?;
+        // The client is only cut off. To refuse it would say that its changes are not wanted.
+        if served.require_serving().is_err() {
+            return Ok(());
+        }
         let request = match request {
             Ok(request) => request,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),

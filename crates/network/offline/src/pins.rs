@@ -81,6 +81,8 @@ pub struct PinsReport {
     pub unsent_since: Option<i64>,
     /// Why nothing is sent or fetched, although the server can be reached.
     pub refusal: Option<Refusal>,
+    /// Why this machine cannot take what others have changed.
+    pub unfetched: Option<Refusal>,
     /// The open file that holds up what others have changed.
     pub blocked_by: Option<Vec<u8>>,
 }
@@ -241,6 +243,7 @@ impl Pins {
         let syncing = self.syncing.lock();
         let is_connected = syncing.is_in_touch;
         let refusal = syncing.trouble.clone().filter(|trouble| trouble.is_denial);
+        let unfetched = syncing.unfetched.as_ref().map(|(why, _)| why.clone());
         let blocker = syncing.blocked.map(|(ino, _)| ino);
         drop(syncing);
         Ok(Some(PinsReport {
@@ -249,6 +252,7 @@ impl Pins {
             unsent_bytes: unsent.as_ref().map_or(0, |unsent| unsent.bytes),
             unsent_since: unsent.map(|unsent| unsent.since),
             refusal,
+            unfetched,
             blocked_by: blocker.map(path_of).transpose()?.flatten(),
         }))
     }
@@ -286,12 +290,12 @@ impl Pins {
     }
 
     /// Returns once nothing is unsent or unfetched, with how many conflicts there have been since the
-    /// last call.
-    pub fn settle(self: &Arc<Self>, progress: Progress) -> Outcome<u64> {
+    /// last call. With `only_latest`, the saves that have been replaced are not sent.
+    pub fn settle(self: &Arc<Self>, only_latest: bool, progress: Progress) -> Outcome<u64> {
         let Some(local) = self.local() else {
             return Ok(0);
         };
-        self.order(Order::Settle, progress)?;
+        self.order(Order::Settle { only_latest }, progress)?;
         local.replica.take_untold().map_err(refusal)
     }
 

@@ -27,6 +27,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(50);
 const RETRY_CUT_WITHIN: Duration = Duration::from_secs(1);
 /// Each attempt sends a step again.
 const RETRY_REFUSAL_WITHIN: Duration = Duration::from_secs(60);
+/// Each attempt fetches everything again.
+const RETRY_UNFETCHED_AFTER: Duration = Duration::from_secs(300);
 /// How long calls on the way to a pinned folder wait after the link has ended, for a quick restart.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -37,7 +39,9 @@ pub(crate) enum Order {
     Discard {
         even_unsent: bool,
     },
-    Settle,
+    Settle {
+        only_latest: bool,
+    },
 }
 
 #[derive(Default)]
@@ -47,6 +51,8 @@ pub(crate) struct Syncing {
     /// Why there is none.
     pub trouble: Option<Refusal>,
     pub blocked: Option<(Ino, Instant)>,
+    /// Why this machine could not take the last pull, and when that was. Its own changes still go.
+    pub unfetched: Option<(Refusal, Instant)>,
     has_news: bool,
     /// A program waits for its changes to be sent.
     is_urgent: bool,
@@ -108,6 +114,8 @@ struct Syncer {
     seen: Seq,
     unsent_since: Option<Instant>,
     is_out_of_step: bool,
+    /// The connection has the rest of a pull that was given up.
+    needs_new_connection: bool,
     /// Of the order at hand.
     caller: Option<Weak<()>>,
 }
@@ -122,6 +130,7 @@ impl Pins {
             seen: Seq::ZERO,
             unsent_since: None,
             is_out_of_step: false,
+            needs_new_connection: false,
             caller: None,
         };
         self.syncing
@@ -254,7 +263,13 @@ impl Syncer {
                 .and_then(|mut connection| {
                     let result = work(self, local, &mut Metered(&mut connection, &pins, caller))
                         .map_err(refusal)?;
-                    self.connection = Some(connection);
+                    if std::mem::take(&mut self.needs_new_connection) {
+                        // Its end is then no cut, and whoever waits for a push goes on waiting.
+                        pins.syncing.lock().connection += 1;
+                        self.retry.1 = Duration::ZERO;
+                    } else {
+                        self.connection = Some(connection);
+                    }
                     Ok(result)
                 });
         let mut syncing = pins.syncing.lock();
@@ -266,7 +281,7 @@ impl Syncer {
         };
         self.retry = (
             Instant::now() + self.retry.1.min(longest),
-            (2 * self.retry.1).min(longest),
+            (2 * self.retry.1).clamp(RETRY_AFTER, longest),
         );
         if let Err(trouble) = &result {
             syncing.is_in_touch = false;
@@ -328,6 +343,7 @@ impl Syncer {
         let has_news =
             std::mem::take(&mut syncing.has_news) || self.pulled_at.elapsed() > PULL_WITHIN;
         let blocked = syncing.blocked;
+        let failed_at = syncing.unfetched.as_ref().map(|(_, at)| *at);
         drop(syncing);
         let is_quiet = std::mem::replace(&mut self.seen, replica.newest()) == self.seen;
         if !is_quiet {
@@ -346,10 +362,19 @@ impl Syncer {
             }
             None => has_news,
         };
-        if pulls {
-            self.pull(local, link, replica.roots(), false)?;
+        if !failed_at.map_or(pulls, |at| at.elapsed() > RETRY_UNFETCHED_AFTER) {
+            return Ok(());
         }
-        Ok(())
+        match self.pull(local, link, replica.roots(), false) {
+            Err(error @ (Error::Declined { .. } | Error::Stopped)) => Err(error),
+            Err(error) if self.is_out_of_step => Err(error),
+            Err(error) => {
+                self.pins.syncing.lock().unfetched = Some((refusal(error), Instant::now()));
+                self.needs_new_connection = true;
+                Ok(())
+            }
+            Ok(_) => Ok(()),
+        }
     }
 
     fn pull(
@@ -388,7 +413,9 @@ impl Syncer {
         self.pulled_at = Instant::now();
         pins.move_handles();
         let pulled = pulled?;
-        pins.syncing.lock().blocked = match pulled {
+        let mut syncing = pins.syncing.lock();
+        syncing.unfetched = None;
+        syncing.blocked = match pulled {
             Pulled::Blocked(ino) => Some((ino, Instant::now())),
             Pulled::Current => None,
         };
@@ -410,6 +437,7 @@ impl Syncer {
             syncing.is_in_touch = false;
             syncing.trouble = None;
             syncing.blocked = None;
+            syncing.unfetched = None;
             pins.remote.set_away(None);
         }
         outcome
@@ -425,7 +453,12 @@ impl Syncer {
                 return replica.discard(even_unsent).map_err(refusal);
             }
             Order::Keep(roots) => roots,
-            Order::Settle => replica.roots(),
+            Order::Settle { only_latest } => {
+                if only_latest {
+                    self.attempt(local, |_, _, link| replica.push_only_latest(link))?;
+                }
+                replica.roots()
+            }
             Order::Pin(path) => {
                 let found = self.attempt(local, |_, _, link| replica.find(link, &path))?;
                 let (ino, bytes) = found

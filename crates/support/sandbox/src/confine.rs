@@ -1,5 +1,5 @@
 //! Closing what namespaces and read-only mounts leave open: the named pipes and sockets of other
-//! processes, mounts that appear later, and the session's keys.
+//! processes, and the session's keys.
 
 use std::collections::BTreeMap;
 use std::io;

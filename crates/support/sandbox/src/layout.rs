@@ -104,6 +104,22 @@ fn is_folder(path: &Path) -> rustix::io::Result<bool> {
     Ok(FileType::from_raw_mode(found.stx_mode.into()).is_dir())
 }
 
+/// Through a mount that is only read-only, a named pipe can still be written. But some kinds cannot
+/// be a layer, and bubblewrap would then not start.
+fn suits_an_overlay(point: &Path) -> bool {
+    const BCACHEFS: u32 = 0xca45_1a4e;
+    const ZFS: u32 = 0x2fc1_2fc1;
+    let kinds = [
+        BCACHEFS,
+        libc::BTRFS_SUPER_MAGIC as u32,
+        libc::EXT4_SUPER_MAGIC as u32,
+        libc::TMPFS_MAGIC as u32,
+        libc::XFS_SUPER_MAGIC as u32,
+        ZFS,
+    ];
+    rustix::fs::statfs(point).is_ok_and(|found| kinds.contains(&(found.f_type as u32)))
+}
+
 fn named_sockets() -> Vec<PathBuf> {
     let table = std::fs::read("/proc/net/unix").unwrap_or_default();
     let named = |line: &[u8]| {
@@ -163,7 +179,7 @@ impl Builder<'_> {
     fn step(&mut self, path: &Path, kind: Kind) {
         let order = self.order;
         match (kind, self.around(path, kind)) {
-            (Kind::Files, _) => self.add("--bind", &[&order.files, path]),
+            (Kind::Files, _) => self.bind_files(),
             (Kind::Writable, _) => self.add("--bind", &[path, path]),
             (Kind::Scratch, Some((_, Kind::Files | Kind::Writable))) => {}
             (Kind::Scratch, Some((outer, Kind::Scratch)))
@@ -183,6 +199,33 @@ impl Builder<'_> {
                     Err(_) => {}
                 }
             }
+        }
+    }
+
+    /// A folder above something hidden must keep its name, or the next job would find that uncovered.
+    /// The kernel renames no folder that has a mount on it, even one that is out of sight.
+    fn bind_files(&mut self) {
+        let Order {
+            files,
+            place,
+            hidden,
+            ..
+        } = self.order;
+        let inside = hidden
+            .iter()
+            .filter_map(|path| path.strip_prefix(place).ok());
+        let above: BTreeSet<&Path> = inside
+            .flat_map(|path| path.ancestors().skip(1))
+            .filter(|folder| {
+                folder.parent().is_some() && is_folder(&files.join(folder)) == Ok(true)
+            })
+            .collect();
+        self.add("--bind", &[files, place]);
+        for folder in above.iter().rev() {
+            self.add("--tmpfs", &[&place.join(folder)]);
+        }
+        if !above.is_empty() {
+            self.add("--bind", &[files, place]);
         }
     }
 
@@ -231,7 +274,9 @@ impl Builder<'_> {
         if let Ok(target) = path.read_link() {
             self.add("--symlink", &[&target, path]);
         } else if !(found.is_dir() || found.is_file()) || !may(Access::READ_OK) {
-        } else if self.order.mounts.iter().any(|point| point == path) {
+        } else if self.order.mounts.iter().any(|point| point == path)
+            && !(found.is_dir() && suits_an_overlay(path))
+        {
             self.add("--ro-bind-try", &[path, path]);
         } else if found.is_dir() {
             if may(Access::EXEC_OK) {

@@ -61,7 +61,7 @@ pub enum End {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("bubblewrap 0.11 or later is not installed")]
+    #[error("it takes bubblewrap 0.11 or later, and the `unshare` of util-linux")]
     NoBubblewrap,
     #[error("this system does not let you make user namespaces: {0}")]
     NoNamespaces(String),

@@ -20,6 +20,8 @@ use crate::streams::Streams;
 use crate::terminal::{Relay, is_interactive};
 use crate::{End, Error, INIT_PATH, Order, confine};
 
+/// With bubblewrap alone, what is mounted later would appear inside, and not read-only.
+const APART: &str = "--user --map-current-user --mount --propagation private";
 /// What is in `/tmp` may go between the look at it and the mount.
 const ATTEMPTS: usize = 8;
 /// At whether the terminal has become the command's.
@@ -82,7 +84,9 @@ fn start(
     let layout = Layout::of(order, &std::env::current_exe()?);
     let (link, far_end) = UnixStream::pair()?;
     // In a group of its own it gets no signal from the terminal, at which it would kill the command.
-    let started = Command::new("bwrap")
+    let started = Command::new("unshare")
+        .args(APART.split(' '))
+        .arg("bwrap")
         .args(&layout.arguments)
         .arg(INIT_PATH)
         .env_clear()
@@ -129,16 +133,18 @@ fn start(
         .read_to_end(&mut said)?;
     sandbox.wait()?;
     let said = String::from_utf8_lossy(said.trim_ascii()).into_owned();
-    Err(if said.contains("Unknown option") {
-        Error::NoBubblewrap
-    } else if ["namespace", "uid map", "RTM_NEWADDR"]
-        .iter()
-        .any(|word| said.contains(word))
-    {
-        Error::NoNamespaces(said)
-    } else {
-        Error::Setup(said)
-    })
+    Err(
+        if said.contains("Unknown option") || said.contains("execute bwrap") {
+            Error::NoBubblewrap
+        } else if ["unshare:", "namespace", "uid map", "RTM_NEWADDR"]
+            .iter()
+            .any(|word| said.contains(word))
+        {
+            Error::NoNamespaces(said)
+        } else {
+            Error::Setup(said)
+        },
+    )
 }
 
 fn await_end(

@@ -173,6 +173,8 @@ impl Command for SetHistory {
 #[derive(Serialize, Deserialize)]
 pub struct Switched {
     pub folders: u64,
+    /// The order is in the trash, and takes effect when it leaves that.
+    pub is_put_off: bool,
 }
 
 /// Erases a path from everything.

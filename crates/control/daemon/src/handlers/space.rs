@@ -63,7 +63,10 @@ impl Handle for SetHistory {
             authority,
         )?;
         context.tell_of_trash(trashed, replies)?;
-        replies.send(Switched { folders });
+        replies.send(Switched {
+            folders,
+            is_put_off: trashed.is_some(),
+        });
         Ok(())
     }
 }

@@ -66,6 +66,18 @@ impl Job {
         spent.map(drop).map_err(|_| Errno::DQUOT)
     }
 
+    /// For before a file is changed in a way that would leave root its set-ID bits.
+    fn disarm(&self, caller: &Caller, node: NodeId) -> Result<()> {
+        if self.files.attributes(node)?.mode & SET_IDS != 0 {
+            let change = AttributeChange {
+                drop_privileges: true,
+                ..AttributeChange::default()
+            };
+            self.files.set_attributes(caller, node, &change)?;
+        }
+        Ok(())
+    }
+
     fn note_open(&self, node: NodeId, writing: bool) {
         *self.open.lock().entry((node, writing)).or_default() += 1;
     }
@@ -381,6 +393,11 @@ impl FileSystem for Tree {
     ) -> Result<()> {
         let (job, node) = self.inner(node)?;
         job.spend(bytes.len() as u64)?;
+        // The kernel does not ask for this when a mapping is written back.
+        let how = Write {
+            drop_privileges: true,
+            ..how
+        };
         job.files.write(caller, node, offset, bytes, how)
     }
 
@@ -393,6 +410,7 @@ impl FileSystem for Tree {
         how: Allocate,
     ) -> Result<()> {
         let (job, node) = self.inner(node)?;
+        job.disarm(caller, node)?;
         job.files.allocate(caller, node, offset, bytes, how)
     }
 
@@ -410,6 +428,7 @@ impl FileSystem for Tree {
     ) -> Result<u64> {
         let (job, target) = self.inner(to.0)?;
         job.spend(ENTRY_BYTES)?;
+        job.disarm(caller, target)?;
         job.files.copy(
             caller,
             (self.inner_of(&job, from.0)?, from.1),

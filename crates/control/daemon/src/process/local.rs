@@ -155,8 +155,12 @@ impl Daemon {
             .iter()
             .find(|mount| mount.files.shares_branch_with(&files))
         {
-            let hint = "use that mount, bind it with `mount --bind`, add --branch, or name a store and \
-                 add --read-only";
+            let hint = if annal_api::mounts::points().contains(&other.order.point) {
+                "use that mount, bind it with `mount --bind`, add --branch, or name a store and \
+                 add --read-only"
+            } else {
+                "it has been unmounted there, and a program or a job still holds it; wait for that to end"
+            };
             return Err(Failure::new(
                 format!(
                     "the volume is in use: this branch is mounted at {}",

@@ -322,8 +322,8 @@ impl Daemon {
                 self.pins.pin(&path, progress)?
             }
             PinOrder::Remove { path, discards } => self.pins.unpin(&path, discards)?,
-            PinOrder::Settle => {
-                let conflicts = self.pins.settle(progress)?;
+            PinOrder::Settle { only_latest } => {
+                let conflicts = self.pins.settle(only_latest, progress)?;
                 self.send_all()?;
                 outbox.reply(DaemonReply::Settled(conflicts));
             }

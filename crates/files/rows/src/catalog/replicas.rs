@@ -46,6 +46,8 @@ pub struct ReplicaRecord {
     pub connection: u64,
     /// The replica's own moment up to which its changes have taken effect,
     pub step: Seq,
+    /// its time there, unless it was a pull,
+    pub step_time: Option<WallNanos>,
     /// and what it had then. `None` before its first pull, and once that has expired.
     pub base: Option<Extract>,
     /// What it was last sent, until it says that it has taken that, by this number.
@@ -59,9 +61,9 @@ pub struct ReplicaRecord {
     pub conflicts: u64,
 }
 
-/// The names that have lost a conflict since a replica last pulled, by folder and cookie, each with
-/// the copy that its later changes go to and the moment that last wrote that.
-pub type Diverted = BTreeMap<(Ino, u64), (Ino, Seq)>;
+/// The names whose later changes go to a copy, until a replica pulls, by folder and cookie. Once
+/// there is one, each has that copy and the moment that last wrote it.
+pub type Diverted = BTreeMap<(Ino, u64), Option<(Ino, Seq)>>;
 
 /// Something that a replica and the volume had both changed.
 #[derive(Clone, Debug, Serialize, Deserialize)]

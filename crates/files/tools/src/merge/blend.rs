@@ -26,6 +26,8 @@ pub(super) struct Blend {
     rules: Option<Vec<Rule>>,
     has_our_content: bool,
     pub differs_from_ours: bool,
+    /// Whether both sides have made one change to its content, perhaps among others.
+    pub has_same_change: bool,
     /// What both sides changed, differently.
     pub conflicts: Vec<&'static str>,
     /// The first of the lines that conflict, between markers.
@@ -104,6 +106,7 @@ impl Merge<'_> {
                 rules,
                 has_our_content: false,
                 differs_from_ours: true,
+                has_same_change: false,
                 conflicts: Vec::new(),
                 excerpt: Vec::new(),
             });
@@ -114,8 +117,9 @@ impl Merge<'_> {
         let is_base = |side| base_side.map_or(Ok(false), |base| db.has_same_content(base, side));
         let mut text = None;
         let mut excerpt = Vec::new();
-        let mut has_our_content =
-            is_base(their_side)? || db.has_same_content(our_side, their_side)?;
+        let is_changed = !is_base(their_side)?;
+        let mut has_our_content = !is_changed || db.has_same_content(our_side, their_side)?;
+        let mut has_same_change = is_changed && has_our_content && !theirs.is_folder();
         let is_unedited =
             || base_side.map_or(Ok(false), |base| self.means_the_same(base, our_side));
         if !has_our_content && !is_unedited()? {
@@ -126,7 +130,12 @@ impl Merge<'_> {
                 read(their_side)?,
             ) {
                 (Some(base), Some(ours), Some(theirs)) => {
-                    let merged = self.merge_lines([&base, &ours, &theirs], &mut excerpt);
+                    let lines = TextMerge::from_lines(&base[..], &ours[..], &theirs[..]);
+                    has_same_change = lines
+                        .regions()
+                        .iter()
+                        .any(|region| region.resolution() == MergeResolution::Both);
+                    let merged = self.merge_lines(&lines, &mut excerpt);
                     if !excerpt.is_empty() && !self.writes_markers {
                         conflicts.push("lines");
                     }
@@ -219,14 +228,14 @@ impl Merge<'_> {
             rules,
             has_our_content,
             differs_from_ours,
+            has_same_change,
             conflicts,
             excerpt,
         })
     }
 
     /// A preference settles only the lines that conflict. Without one, they go in `excerpt` too.
-    fn merge_lines(&self, [base, ours, theirs]: [&[u8]; 3], excerpt: &mut Vec<u8>) -> Vec<u8> {
-        let merge = TextMerge::from_lines(base, ours, theirs);
+    fn merge_lines(&self, merge: &TextMerge<[u8]>, excerpt: &mut Vec<u8>) -> Vec<u8> {
         let mut text = Vec::new();
         for region in merge.regions() {
             let own = region.ours_range().filter_map(|line| merge.ours_line(line));

@@ -81,6 +81,8 @@ pub(super) struct Gatherer<'a> {
     pub repository: Option<git::Repository>,
     /// The path of the last folder without history that was taken.
     pub whole: Option<Vec<u8>>,
+    /// The branch's folders without history that are not taken.
+    pub passed_over: HashSet<Ino>,
     /// The part's path in the base.
     old_top: Vec<u8>,
     /// The folders that lead to [`Part::only`].
@@ -150,10 +152,15 @@ impl Gatherer<'_> {
             };
         }
         let is_from_git = delta.moved_from.as_deref().is_some_and(git::is_own);
-        if !matches!(choice, Choice::Take | Choice::Pass)
-            || !(is_from_git || git::is_own(&delta.path))
-        {
+        if !matches!(choice, Choice::Take | Choice::Pass) {
             Ok(choice)
+        } else if !is_from_git && !git::is_own(&delta.path) {
+            match choice {
+                Choice::Take if !merge.is_undo && !merge.is_reconnection() => {
+                    self.choose_beside_git(delta)
+                }
+                _ => Ok(choice),
+            }
         } else if merge.is_undo {
             self.choose_in_undo(delta, choice)
         } else if merge.is_reconnection() {
@@ -228,6 +235,7 @@ impl Merge<'_> {
             },
             repository: None,
             whole: None,
+            passed_over: HashSet::new(),
             old_top: self.path_in(&self.base, &part.path)?,
             ways: ways.transpose()?.unwrap_or_default(),
             notes: &mut |note| notes(note),
@@ -236,6 +244,7 @@ impl Merge<'_> {
             .comparison()?
             .walk(b"", root(&self.base)?, root(&self.theirs)?, &mut gatherer)?;
         let mut changes = gatherer.changes;
+        self.spare_what_was_moved(&mut changes.deltas, &gatherer.passed_over)?;
         self.join_renames(&mut changes.deltas)?;
         Ok(changes)
     }

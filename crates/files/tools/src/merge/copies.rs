@@ -74,7 +74,14 @@ impl<'a, 'e> Copier<'a, 'e> {
         }
     }
 
-    pub fn finish(self) -> Diverted {
+    /// `alike` are the files to which both sides have made the same change. A later step that takes
+    /// the replica's back would take the other's too.
+    pub fn finish(mut self, alike: &[Name]) -> Diverted {
+        let room = (MAX_DIVERTED / 2).saturating_sub(self.diverted.len());
+        for name in alike.iter().take(room) {
+            let key = (name.folder, self.merge.db.tables.cookie(&name.name));
+            self.diverted.entry(key).or_default();
+        }
         self.diverted
     }
 
@@ -120,7 +127,7 @@ impl<'a, 'e> Copier<'a, 'e> {
         let copy = first.expect("it has a member");
         let is_renamed = place.name != source.name;
         if is_renamed && (self.diverted.len() < MAX_DIVERTED || self.diverted.contains_key(&key)) {
-            self.diverted.insert(key, (copy, self.editor.seq()));
+            self.diverted.insert(key, Some((copy, self.editor.seq())));
         }
         Ok(Some((copy, is_renamed)))
     }
@@ -151,7 +158,7 @@ impl<'a, 'e> Copier<'a, 'e> {
 
     /// Frees the name of the copy that an earlier step has made, unless someone has worked on that.
     fn clear_earlier_copy(&mut self, key: (Ino, u64), has_journals: bool) -> Result<Option<Name>> {
-        let Some((ino, written)) = self.diverted.get(&key).copied() else {
+        let Some((ino, written)) = self.diverted.get(&key).copied().flatten() else {
             return Ok(None);
         };
         let inode = self.editor.view.linked_inode(ino)?;

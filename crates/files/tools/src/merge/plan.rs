@@ -16,6 +16,7 @@ use super::{Merge, Prefer, git};
 
 const ENTRIES_PER_PAGE: usize = 1024;
 const MAX_EXCERPTS: usize = 100;
+const OCCUPIED: &str = "the target has something else under its new name";
 
 pub(super) enum Arrival {
     Move(Name),
@@ -39,6 +40,10 @@ pub(super) struct Plan {
     pub marked: Vec<Vec<u8>>,
     /// The branch's inodes whose content the target is to have.
     pub brought: HashSet<Ino>,
+    /// Those that were moved, and that the target has deleted or whose new name it has for another.
+    pub displaced: HashSet<Ino>,
+    /// The branch's names of the files to which the target has made some of the same changes.
+    pub alike: Vec<Name>,
 }
 
 /// What a round of planning has learnt, which the next starts from.
@@ -220,10 +225,17 @@ impl<'a> Planner<'a> {
         };
         match self.lessons.stuck.get(&at).copied() {
             Some("") => return Ok(false),
-            Some(reason) if self.merge.prefer != Some(Prefer::Ours) => self
-                .plan
-                .conflicts
-                .push((delta.path.clone(), reason.into())),
+            Some(reason)
+                if self.merge.prefer != Some(Prefer::Ours) || self.merge.is_reconnection() =>
+            {
+                self.plan
+                    .conflicts
+                    .push((delta.path.clone(), reason.into()));
+                // A folder is found by its number later on, and a file by its name.
+                if reason == OCCUPIED && !new.is_folder() {
+                    self.plan.displaced.insert(new.ino);
+                }
+            }
             Some(_) => {}
             None => {
                 let is_there = || {
@@ -412,7 +424,12 @@ impl<'a> Planner<'a> {
                     {
                         self.add(at).map(drop)
                     }
-                    None => Ok(()),
+                    None => {
+                        if delta.moved_from.is_some() {
+                            self.plan.displaced.insert(new.ino);
+                        }
+                        Ok(())
+                    }
                 }
             }
             (None, _) => self.add(at).map(drop),
@@ -476,9 +493,7 @@ impl<'a> Planner<'a> {
         let reason = match destination {
             None => "the target does not have the folder that it was moved to",
             Some(name) if name == ours.name => "",
-            Some(name) if !is_free(self, &name)? => {
-                "the target has something else under its new name"
-            }
+            Some(name) if !is_free(self, &name)? => OCCUPIED,
             Some(name) => {
                 if ours.is_folder() {
                     self.parents.insert(ours.ino, (name.folder, Some(at)));
@@ -531,6 +546,9 @@ impl<'a> Planner<'a> {
         if !blend.conflicts.is_empty() {
             let reason = format!("both sides changed its {}", blend.conflicts.join(" and "));
             self.plan.conflicts.push((path(), reason));
+        }
+        if blend.has_same_change && !git::is_own(&delta.path) {
+            self.plan.alike.push(recipe.theirs.name.clone());
         }
         if blend.excerpt.is_empty() {
             return Ok(());

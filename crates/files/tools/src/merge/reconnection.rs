@@ -1,6 +1,6 @@
 //! Merging one step of a replica's history. Nobody is there to be asked, so it always goes through.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use annal_branch::Editor;
@@ -98,7 +98,7 @@ impl Reconnection<'_> {
                 note(ino, is_renamed, reason.unwrap_or("both sides changed it"));
             }
         }
-        let diverted = copier.finish();
+        let diverted = copier.finish(&plan.alike);
         let mut others: Vec<_> = reasons.into_iter().collect();
         others.sort();
         for (path, reason) in others {
@@ -123,9 +123,20 @@ fn nearest(view: &View, mut path: &[u8]) -> Result<Ino> {
     }
 }
 
+fn is_inside(folders: &HashSet<&[u8]>, delta: &Delta) -> bool {
+    let mut path = &delta.path[..];
+    while let Some((folder, _)) = path::split(path) {
+        if folders.contains(folder) {
+            return true;
+        }
+        path = folder;
+    }
+    false
+}
+
 impl Merge<'_> {
-    /// Whether an earlier step has lost a conflict under its name. The target's file there is then
-    /// another's, and must get none of these changes.
+    /// Whether an earlier step has found another's work under its name, which must get none of these
+    /// changes.
     pub(super) fn is_diverted(&self, delta: &Delta) -> bool {
         let Some(diverted) = self.diverted.filter(|diverted| !diverted.is_empty()) else {
             return false;
@@ -141,11 +152,22 @@ impl Merge<'_> {
     /// rejected: one can take others with it that nothing reports.
     fn losers<'c>(&self, changes: &'c Changes, plan: &Plan) -> Result<Vec<&'c Delta>> {
         let mut losers = Vec::new();
+        let mut kept_whole = HashSet::new();
+
         for delta in &changes.deltas {
-            let Some(new) = delta.new.as_ref().filter(|new| !new.is_folder()) else {
+            let Some(new) = delta
+                .new
+                .as_ref()
+                .filter(|_| !is_inside(&kept_whole, delta))
+            else {
                 continue;
             };
-            if plan.brought.contains(&new.ino) {
+            if plan.displaced.contains(&new.ino) {
+                kept_whole.insert(&delta.path[..]);
+                losers.push(delta);
+                continue;
+            }
+            if new.is_folder() || plan.brought.contains(&new.ino) {
                 continue;
             }
             let is_unedited = match &delta.old {
@@ -160,7 +182,8 @@ impl Merge<'_> {
                 losers.push(delta);
             }
         }
-        losers.extend(changes.refused.iter().map(|(delta, _)| delta));
+        let refused = changes.refused.iter().map(|(delta, _)| delta);
+        losers.extend(refused.filter(|delta| !is_inside(&kept_whole, delta)));
         Ok(losers)
     }
 }

@@ -1,11 +1,13 @@
 //! A folder without history in a merge, such as `node_modules` or a build's output. A mixture of two
 //! would be neither, so it is taken whole or not at all.
 
-use annal_history::Delta;
-use annal_rows::{Result, Side, View, path};
+use std::collections::HashSet;
 
-use super::Prefer;
+use annal_history::Delta;
+use annal_rows::{Ino, Result, Side, View, path};
+
 use super::changes::{Choice, Gatherer};
+use super::{Merge, Prefer};
 
 /// Whether a branch was made from a moment that had not kept what was in a folder. It then got an
 /// empty one, and the old one was left with its entries and no name.
@@ -55,9 +57,39 @@ impl Gatherer<'_> {
                 self.changes.replacing.insert(new.ino);
                 self.add_anew(delta)
             }
-            _ => Ok(Choice::Skip(
-                "its history is off and the two sides differ, so the target's stays whole",
-            )),
+            _ => {
+                self.passed_over.extend(new.map(|new| new.ino));
+                Ok(Choice::Skip(
+                    "its history is off and the two sides differ, so the target's stays whole",
+                ))
+            }
         }
+    }
+}
+
+impl Merge<'_> {
+    /// A move into a folder without history looks like a deletion, and would be one if that folder
+    /// is not taken. A reconnection puts the folder beside the target's.
+    pub(super) fn spare_what_was_moved(
+        &self,
+        deltas: &mut Vec<Delta>,
+        passed_over: &HashSet<Ino>,
+    ) -> Result<()> {
+        if passed_over.is_empty() || self.is_reconnection() {
+            return Ok(());
+        }
+        for delta in std::mem::take(deltas) {
+            let is_moved = match (&delta.old, &delta.new) {
+                (Some(old), None) if self.theirs.linked_inode(old.ino)?.is_some() => {
+                    let above = self.theirs.ancestry(old.ino)?;
+                    above.iter().any(|(folder, _)| passed_over.contains(folder))
+                }
+                _ => false,
+            };
+            if !is_moved {
+                deltas.push(delta);
+            }
+        }
+        Ok(())
     }
 }

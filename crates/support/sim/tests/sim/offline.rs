@@ -942,3 +942,136 @@ fn nobody_is_an_invited_user_without_the_secret() {
     team.join(&secret, [9; 32]).unwrap();
     assert_eq!(team.principal(&[9; 32], None).unwrap().name, "new");
 }
+
+fn rename(from: &str, to: &str) -> Op {
+    Op::Rename(from.into(), to.into(), Rename::Replace)
+}
+
+/// Each file as `NAME=CONTENT`, with `*` for the mark of a conflict copy.
+fn files_of(server: &Server) -> String {
+    let mark = format!(".conflict-bo-{}", &server.world.moment()[..10]);
+    let mut files = Vec::new();
+    for (path, kind) in paths(&server.process.driver, "/p") {
+        if kind == Kind::File {
+            files.push(format!(
+                "{}={}",
+                path[3..].replace(&mark, "*"),
+                server.read(&path)
+            ));
+        }
+    }
+    files.sort();
+    files.join(" ")
+}
+
+#[test]
+fn a_replica_that_was_restored_takes_none_of_its_work_for_sent() {
+    let (mut server, mut laptop) = pair(|_| {});
+    laptop.process.volume.sync().unwrap();
+    let backup = laptop.world.copy(5);
+    laptop.save("/p/later", "sent");
+    laptop.sync(&mut server).unwrap();
+    laptop.world = backup;
+    laptop.restart(false);
+    laptop.world.advance(DAY / 24);
+    for name in 0..20 {
+        laptop.save(&format!("/p/{name}"), "only here");
+        laptop.is_refused(&mut server, "restored");
+    }
+}
+
+#[test]
+fn a_rename_onto_a_name_that_another_took_leaves_their_file_alone() {
+    let (mut server, mut laptop) = pair(|server| server.save("/p/a", "own"));
+    server.save("/p/b", "theirs");
+    laptop.apply(rename("/p/a", "/p/b"));
+    laptop.save("/p/log", "1");
+    laptop.save("/p/log", "2");
+    laptop.apply(rename("/p/b", "/p/c"));
+    laptop.sync(&mut server).unwrap();
+    assert_eq!(files_of(&server), "a=own b*=own b=theirs c=own log=2");
+    assert_eq!(laptop.replica.take_untold(), Ok(2));
+}
+
+#[test]
+fn taking_back_a_change_that_another_made_too_does_not_take_back_theirs() {
+    let (mut server, mut laptop) = pair(|server| {
+        server.save("/p/f", "old");
+        server.save("/p/g", "1\n2\n3\n4\n");
+    });
+    server.save("/p/f", "fix");
+    server.save("/p/g", "fix\n2\n3\nmore\n");
+    server.save("/p/new", "same");
+    laptop.save("/p/f", "fix");
+    laptop.save("/p/g", "fix\n2\n3\n4\n");
+    laptop.save("/p/new", "same");
+    laptop.save("/p/f", "old");
+    laptop.save("/p/g", "1\n2\n3\n4\n");
+    laptop.apply(Op::Unlink("/p/new".into()));
+    laptop.sync(&mut server).unwrap();
+    assert_eq!(
+        files_of(&server),
+        "f*=old f=fix g*=1\n2\n3\n4\n g=fix\n2\n3\nmore\n new=same"
+    );
+}
+
+#[test]
+fn what_was_moved_stays_although_another_deleted_it() {
+    let (mut server, mut laptop) = pair(|server| {
+        server
+            .process
+            .driver
+            .apply(&Op::Mkdir("/p/draft".into()))
+            .unwrap();
+        for name in ["x", "draft/same", "draft/edited"] {
+            server.save(&format!("/p/{name}"), "old");
+        }
+    });
+    for (path, kind) in paths(&server.process.driver, "/p").drain(1..).rev() {
+        let removal = if kind == Kind::Folder {
+            Op::Rmdir(path)
+        } else {
+            Op::Unlink(path)
+        };
+        server.process.driver.apply(&removal).unwrap();
+    }
+    laptop.apply(rename("/p/x", "/p/y"));
+    laptop.apply(rename("/p/draft", "/p/final"));
+    laptop.save("/p/final/edited", "new");
+    laptop.sync(&mut server).unwrap();
+    assert_eq!(files_of(&server), "final/edited=new final/same=old y=old");
+}
+
+#[test]
+fn a_conflict_counts_once_however_many_saves_it_has() {
+    let (mut server, mut laptop) = pair(|server| server.save("/p/f", "old"));
+    server.save("/p/f", "near");
+    for content in ["1", "2", "3", "4"] {
+        laptop.save("/p/f", content);
+    }
+    laptop.sync(&mut server).unwrap();
+    assert_eq!(laptop.replica.take_untold(), Ok(1));
+}
+
+#[test]
+fn a_save_during_a_fetch_does_not_have_it_fetched_again() {
+    let (mut server, mut laptop) = pair(|_| {});
+    let big = Rng::new(3).noise(1 << 20);
+    server.save("/p/big", &big);
+    let mut saves = 0..10;
+    let mut save = |driver: &mut Driver| {
+        if let Some(number) = saves.next() {
+            driver.save(&format!("/p/{number}"), b"x").unwrap();
+        }
+    };
+    assert_eq!(
+        laptop.sync_with(&mut server, usize::MAX, &mut save),
+        Ok(Pulled::Current)
+    );
+    assert_eq!(laptop.traffic[1], big.len());
+    laptop.sync(&mut server).unwrap();
+    assert_eq!(
+        laptop.process.driver.tree("/p"),
+        server.process.driver.tree("/p")
+    );
+}

@@ -1,12 +1,50 @@
-//! Telling whether a repository's staged content has changed, or only its index file.
+//! Reading a repository's index: what is staged, and whether checking that out is harmless.
+
+use std::io::{self, BufRead, BufReader, Read};
 
 use annal_fs::Kind;
-use annal_rows::{Result, Seen};
+use annal_rows::{Database, Error, Result, Seen};
 
+use super::layout;
 use crate::merge::Merge;
 
 /// A larger index counts as changed whenever its bytes are.
 const MAX_INDEX_BYTES: u64 = 32 << 20;
+const MAX_PATH_BYTES: u64 = 1 << 16;
+/// It leads to a table of offsets, from which git reads entries that are not among the others.
+const END_OF_ENTRIES: &[u8] = b"EOIE\0\0\0";
+/// That is within this of the file's end.
+const TAIL_BYTES: u64 = 128;
+
+/// Without what it remembers of the file's times.
+struct Entry {
+    /// Its mode, object and flags.
+    staged: Vec<u8>,
+    path: Vec<u8>,
+}
+
+struct Content<'a> {
+    db: &'a Database,
+    file: Seen<'a>,
+    offset: u64,
+    failure: Option<Error>,
+}
+
+impl Read for Content<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let (view, side) = self.file;
+        match self.db.read_at(view, side.ino, self.offset, out) {
+            Ok(count) => {
+                self.offset += count as u64;
+                Ok(count)
+            }
+            Err(error) => {
+                self.failure = Some(error);
+                Err(io::ErrorKind::Other.into())
+            }
+        }
+    }
+}
 
 impl Merge<'_> {
     /// Whether two files have the same content, or are a git index with the same staged content.
@@ -15,48 +53,150 @@ impl Merge<'_> {
         if self.db.has_same_content(a, b)? {
             return Ok(true);
         }
-        let staged = |(view, side): Seen| -> Result<_> {
-            let inode = &side.inode;
-            if side.name.name != b"index"
-                || inode.kind != Kind::File
-                || inode.size > MAX_INDEX_BYTES
-            {
-                return Ok(None);
-            }
-            let mut index = vec![0; inode.size as usize];
-            self.db.read_at(view, side.ino, 0, &mut index)?;
-            // SHA-1, or else SHA-256.
-            Ok(staged_in(&index, 20).or_else(|| staged_in(&index, 32)))
-        };
-        Ok(match staged(a)? {
-            Some(a) => Some(a) == staged(b)?,
+        Ok(match self.staged_in(a)? {
+            Some(a) => Some(a) == self.staged_in(b)?,
             None => false,
         })
     }
+
+    /// `None` unless it is an index that has all its entries itself.
+    fn staged_in(&self, file: Seen) -> Result<Option<Vec<u8>>> {
+        if file.1.name.name != b"index" || file.1.inode.size > MAX_INDEX_BYTES {
+            return Ok(None);
+        }
+        // SHA-1, or else SHA-256.
+        for hash_bytes in [20, 32] {
+            let mut staged = Vec::new();
+            let next = self.read_index(file, hash_bytes, |entry| {
+                staged.extend(entry.staged.iter().chain(&entry.path).chain(&[0]));
+                staged.len() as u64 <= MAX_INDEX_BYTES
+            })?;
+            if let Some(next) = next {
+                return Ok((next != *b"link").then_some(staged));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether it is an index, and all its paths are in the work tree.
+    pub(super) fn is_harmless_index(&self, file: Seen, hash_bytes: usize) -> Result<bool> {
+        if self
+            .read_index(file, hash_bytes, |entry| is_in_work_tree(&entry.path))?
+            .is_none()
+        {
+            return Ok(false);
+        }
+        let (view, side) = file;
+        let mut tail = [0; TAIL_BYTES as usize];
+        self.db.read_at(
+            view,
+            side.ino,
+            side.inode.size.saturating_sub(TAIL_BYTES),
+            &mut tail,
+        )?;
+        Ok(!tail
+            .windows(END_OF_ENTRIES.len())
+            .any(|part| part == END_OF_ENTRIES))
+    }
+
+    /// Returns as [`read_entries`] does.
+    fn read_index(
+        &self,
+        file: Seen,
+        hash_bytes: usize,
+        accept: impl FnMut(&Entry) -> bool,
+    ) -> Result<Option<[u8; 4]>> {
+        if file.1.inode.kind != Kind::File {
+            return Ok(None);
+        }
+        let content = Content {
+            db: self.db,
+            file,
+            offset: 0,
+            failure: None,
+        };
+        let mut index = BufReader::with_capacity(1 << 18, content);
+        let next = read_entries(&mut index, hash_bytes, accept);
+        index.into_inner().failure.map_or(Ok(next), Err)
+    }
 }
 
-/// Each entry's mode, object, flags and path, without what it remembers of the file's times. `None`
-/// unless it is an index of version 2 or 3 that has all its entries itself.
-fn staged_in(index: &[u8], hash_bytes: usize) -> Option<Vec<u8>> {
+/// A split index has empty paths, and a sparse one has some that end with a slash.
+fn is_in_work_tree(path: &[u8]) -> bool {
+    let is_plain = |name: &[u8]| {
+        !matches!(name, b"" | b"." | b"..") && !name.eq_ignore_ascii_case(layout::FOLDER)
+    };
+    let trimmed = path.strip_suffix(b"/").unwrap_or(path);
+    path.is_empty() || trimmed.split(|byte| *byte == b'/').all(is_plain)
+}
+
+fn next<const N: usize>(index: &mut impl Read) -> Option<[u8; N]> {
+    let mut bytes = [0; N];
+    index.read_exact(&mut bytes).ok().map(|()| bytes)
+}
+
+/// Returns the four bytes after the entries, which name the first extension if there is one. `None`
+/// unless it is an index as git writes them, and each entry is accepted.
+fn read_entries(
+    index: &mut impl BufRead,
+    hash_bytes: usize,
+    mut accept: impl FnMut(&Entry) -> bool,
+) -> Option<[u8; 4]> {
+    const STAT_BYTES: usize = 40;
     const MODE: std::ops::Range<usize> = 24..28;
-    const HASH_START: usize = 40;
     const IS_EXTENDED: u16 = 0x4000;
     const MAX_NAME_BYTES: u16 = 0xfff;
-    let ([b'D', b'I', b'R', b'C', 0, 0, 0, 2 | 3], rest) = index.split_first_chunk()? else {
+    let [b'D', b'I', b'R', b'C', 0, 0, 0, version @ 2..=4] = next(index)? else {
         return None;
     };
-    let (count, mut rest) = rest.split_first_chunk()?;
-    let mut staged = Vec::new();
-    for _ in 0..u32::from_be_bytes(*count) {
-        let flags = u16::from_be_bytes(*rest.get(HASH_START + hash_bytes..)?.first_chunk()?);
-        let name_start = HASH_START + hash_bytes + if flags & IS_EXTENDED == 0 { 2 } else { 4 };
-        let name_bytes = rest.get(name_start..)?.iter().position(|byte| *byte == 0)?;
-        if name_bytes.min(MAX_NAME_BYTES.into()) != usize::from(flags & MAX_NAME_BYTES) {
+    let mut entry = Entry {
+        staged: Vec::new(),
+        path: Vec::new(),
+    };
+    for _ in 0..u32::from_be_bytes(next(index)?) {
+        let Entry { staged, path } = &mut entry;
+        staged.clear();
+        staged.extend(&next::<STAT_BYTES>(index)?[MODE]);
+        staged.resize(MODE.len() + hash_bytes + 2, 0);
+        index.read_exact(&mut staged[MODE.len()..]).ok()?;
+        let flags = u16::from_be_bytes(*staged.last_chunk()?);
+        if flags & IS_EXTENDED != 0 {
+            staged.extend(next::<2>(index)?);
+        }
+        // Version 4 says how much of the last path to drop, and has no padding.
+        let dropped = if version == 4 {
+            read_offset(index)?
+        } else {
+            path.len()
+        };
+        path.truncate(path.len().checked_sub(dropped)?);
+        let room = MAX_PATH_BYTES - path.len() as u64;
+        index.take(room).read_until(0, path).ok()?;
+        path.pop().filter(|last| *last == 0)?;
+        if path.len().min(MAX_NAME_BYTES.into()) != usize::from(flags & MAX_NAME_BYTES) {
             return None;
         }
-        let entry = rest.split_off(..(name_start + name_bytes + 1).next_multiple_of(8))?;
-        staged.extend_from_slice(&entry[MODE]);
-        staged.extend_from_slice(&entry[HASH_START..]);
+        if version < 4 {
+            let bytes = STAT_BYTES - MODE.len() + staged.len() + path.len() + 1;
+            index
+                .read_exact(&mut [0; 8][..bytes.next_multiple_of(8) - bytes])
+                .ok()?;
+        }
+        accept(&entry).then_some(())?;
     }
-    (!rest.starts_with(b"link")).then_some(staged)
+    next(index)
+}
+
+/// Seven bits to a byte, the highest first, and each byte that is continued counts one more.
+fn read_offset(index: &mut impl Read) -> Option<usize> {
+    let mut value = 0;
+    for _ in 0..3 {
+        let [byte] = next(index)?;
+        value += usize::from(byte & 0x7f);
+        if byte < 0x80 {
+            return Some(value);
+        }
+        value = (value + 1) << 7;
+    }
+    None
 }

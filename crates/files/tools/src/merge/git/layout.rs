@@ -92,7 +92,8 @@ pub fn is_harmless_config(text: &str) -> bool {
             .and_then(|rest| rest.strip_suffix(']'))
         {
             section = header.split(' ').next().unwrap_or_default().to_lowercase();
-            return !header.contains([']', '\\']);
+            let is_no_extension = header.contains(' ') && section == "extensions";
+            return !header.contains([']', '\\']) && !is_no_extension;
         }
         let (key, value) = line.split_once('=').unwrap_or((line, ""));
         let setting = format!("{section}.{}", key.trim().to_lowercase());
@@ -101,6 +102,23 @@ pub fn is_harmless_config(text: &str) -> bool {
             !value.contains(['\\', '"']) && !value.contains("::") && !value.trim().starts_with('-');
         is_plain && HARMLESS_SETTINGS.split(' ').any(|known| known == setting)
     })
+}
+
+/// The size of an object's name, by a repository's configuration.
+pub fn hash_bytes(config: &str) -> usize {
+    let mut settings = config.lines().filter_map(|line| line.split_once('='));
+    match settings.rfind(|(key, _)| key.trim().eq_ignore_ascii_case("objectformat")) {
+        Some((_, format)) if format.trim().starts_with("sha256") => 32,
+        _ => 20,
+    }
+}
+
+/// Whether a file is of an unfinished command, and makes sense only with its own `HEAD`. The path is
+/// as for [`role_of`].
+pub fn is_unfinished(path: &[u8]) -> bool {
+    let first = path::names(path).next().unwrap_or_default();
+    let starts: [&[u8]; 4] = [b"rebase-", b"sequencer", b"BISECT_", b"MERGE_"];
+    starts.iter().any(|start| first.starts_with(start))
 }
 
 /// Whether a `.git` that is a file leads to a worktree or a submodule of a real one, whose hooks and

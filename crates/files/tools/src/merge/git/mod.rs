@@ -4,20 +4,21 @@
 //! It reads git's files itself. Running git was rejected: it would obey the branch's configuration,
 //! and a server or a volume that is not mounted has no folder to run it in.
 
+mod bare;
 mod index;
 mod layout;
 mod refs;
 
 use annal_fs::{Errno, Kind};
 use annal_history::{Comparison, Delta, Dirty};
-use annal_rows::{Name, Result, Side, path, unless};
+use annal_rows::{Ino, Name, Result, Seen, Side, path, unless};
 
 pub(super) use self::layout::is_own;
 pub(super) use self::refs::Rescue;
 
 use self::layout::Role;
-use super::Prefer;
 use super::changes::{Choice, Gatherer};
+use super::{Merge, Prefer};
 
 const MAX_SETTINGS_BYTES: u64 = 64 << 10;
 const RUNS_CODE: &str = "git would run what it says; copy it by hand if you trust it";
@@ -44,6 +45,14 @@ enum Worked {
 
 pub(super) fn is_top(delta: &Delta) -> bool {
     delta.sides().any(|side| side.name.name == layout::FOLDER)
+}
+
+impl Merge<'_> {
+    /// `None` unless it is a small file of text.
+    fn settings_in(&self, file: Seen) -> Result<Option<String>> {
+        let text = self.db.read_text(file, MAX_SETTINGS_BYTES)?;
+        Ok(text.map(|text| String::from_utf8_lossy(&text).into_owned()))
+    }
 }
 
 impl Gatherer<'_> {
@@ -117,10 +126,11 @@ impl Gatherer<'_> {
             Some((start, worked)) => {
                 let end = self.end_of_innermost(&delta.path, start)?;
                 let inside = &delta.path[end.unwrap_or(delta.path.len())..];
-                // An unfinished rebase makes sense only with its own HEAD.
                 let stands_alone = delta.new.is_none() || inside.starts_with(b"/hooks");
                 match layout::role_of(inside) {
                     Role::Settings => usual,
+                    // Such as git-annex's objects, which may be the only copy.
+                    Role::Suspect if !layout::is_unfinished(inside) => usual,
                     Role::Leftover | Role::Suspect if worked != Worked::Both || stands_alone => {
                         usual
                     }
@@ -174,11 +184,8 @@ impl Gatherer<'_> {
         let Some(new) = &delta.new else {
             return Ok(false);
         };
-        let text = self
-            .merge
-            .db
-            .read_text((&self.merge.theirs, new), MAX_SETTINGS_BYTES)?;
-        Ok(text.is_some_and(|text| is_fine(&String::from_utf8_lossy(&text))))
+        let text = self.merge.settings_in((&self.merge.theirs, new))?;
+        Ok(text.is_some_and(|text| is_fine(&text)))
     }
 
     fn choose_repository(&mut self, delta: &Delta, usual: Choice) -> Result<Choice> {
@@ -243,7 +250,7 @@ impl Gatherer<'_> {
         Ok(match (worked, ours) {
             (Worked::NotTheBranch, _) => Choice::Look,
             (Worked::OnlyTheBranch | Worked::OnlyForObjects | Worked::Unopposed, _) => usual,
-            (Worked::Both, None) if merge.prefer == Some(Prefer::Theirs) => self.add_anew(delta)?,
+            (Worked::Both, None) if merge.prefer == Some(Prefer::Theirs) => self.bring_back(delta)?,
             (Worked::Both, None) => merge.unless_ours_win("the target deleted the repository, and the branch has worked in it"),
             (Worked::Both, Some(_)) if has(b"reftable")? || is_shallower()? => merge.unless_ours_win(
                 "both sides have worked in it, and the branch has a reftable or a shallow fetch; `git fetch` from a mount of the branch",
@@ -253,6 +260,20 @@ impl Gatherer<'_> {
                 usual
             }
         })
+    }
+
+    /// For one that the target has deleted. Nothing in it counts as moved from where it was.
+    fn bring_back(&mut self, delta: &Delta) -> Result<Choice> {
+        let merge = self.merge;
+        let everything = Comparison {
+            db: merge.db,
+            old: &merge.base,
+            new: &merge.theirs,
+            dirty: None,
+            roots: None,
+        };
+        everything.walk(&delta.path, None, delta.new.clone(), self)?;
+        Ok(Choice::Ignore)
     }
 
     fn keep_refs(&mut self, delta: &Delta, ours: Side) -> Result<()> {
@@ -315,7 +336,7 @@ impl Gatherer<'_> {
         let role = layout::role_of(&delta.path[end..]);
         let is_worktree = path::names(&delta.path[start..end]).nth_back(1) == Some(b"worktrees");
         let is_module = end > start && !is_worktree;
-        if is_module && worked == Worked::Both {
+        if (is_module || (is_worktree && merge.is_reconnection())) && worked == Worked::Both {
             let own = self
                 .repository
                 .as_ref()
@@ -326,7 +347,8 @@ impl Gatherer<'_> {
                 .is_none()
             {
                 worked = Worked::OnlyTheBranch;
-            } else if innermost == Some(delta.path.len())
+            } else if is_module
+                && innermost == Some(delta.path.len())
                 && let Some(ours) = merge.counterpart(delta)?
             {
                 self.keep_refs(delta, ours)?;
@@ -354,6 +376,11 @@ impl Gatherer<'_> {
             Role::Objects if worked == Worked::NotTheBranch => Choice::Ignore,
             Role::Objects => self.add_objects(delta)?,
             Role::State if delta.new.is_none() && &delta.path[end..] == b"/HEAD" => Choice::Ignore,
+            Role::State if is_taken && !self.is_harmless_state(delta, end, is_worktree)? => {
+                Choice::Skip(
+                    "git could take it for an order to write outside its work tree; `git reset` makes a new one",
+                )
+            }
             Role::State if is_taken => usual,
             Role::State if delta.path[end..].starts_with(b"/info/") => {
                 Choice::Skip("it comes only with the branch's refs")
@@ -372,6 +399,55 @@ impl Gatherer<'_> {
             }
             Role::Settings | Role::CommonFolder | Role::Suspect => Choice::Skip(RUNS_CODE),
         })
+    }
+
+    /// git checks a path when it is staged, and not when it is checked out. `end` is where the
+    /// folder of its repository or worktree ends.
+    fn is_harmless_state(&self, delta: &Delta, end: usize, is_worktree: bool) -> Result<bool> {
+        let merge = self.merge;
+        let name = &delta.path[end..];
+        let is_index = name == b"/index" || name.starts_with(b"/sharedindex.");
+        let Some(new) = delta
+            .new
+            .as_ref()
+            .filter(|_| is_index && !merge.is_reconnection())
+        else {
+            return Ok(true);
+        };
+        let mut folder = new.name.folder;
+        for _ in 0..if is_worktree { 2 } else { 0 } {
+            folder = merge.theirs.named_inode(folder)?.home.folder;
+        }
+        // git goes by the configuration that it finds after the merge.
+        let [ours, theirs] = self.in_either(folder, b"config")?;
+        let config = match (ours, theirs) {
+            (Some(ours), _) => merge.settings_in((&merge.ours, &ours))?,
+            (None, Some(theirs)) => merge
+                .settings_in((&merge.theirs, &theirs))?
+                .filter(|text| layout::is_harmless_config(text)),
+            (None, None) => None,
+        };
+        merge.is_harmless_index(
+            (&merge.theirs, new),
+            layout::hash_bytes(&config.unwrap_or_default()),
+        )
+    }
+
+    /// What the target and the branch have under a name, in one of the branch's folders.
+    fn in_either(&self, folder: Ino, name: &[u8]) -> Result<[Option<Side>; 2]> {
+        let Merge { ours, theirs, .. } = self.merge;
+        let on_target = if ours.linked_inode(folder)?.is_some() {
+            Some(folder)
+        } else {
+            let found = unless(Errno::NODATA, ours.walk(&theirs.path_of(folder)?))?.flatten();
+            found
+                .filter(|entry| entry.kind == Kind::Folder)
+                .map(|entry| entry.ino)
+        };
+        let own = on_target.map_or(Ok(None), |folder| {
+            Side::find(ours, &Name::new(folder, name))
+        })?;
+        Ok([own, Side::find(theirs, &Name::new(folder, name))?])
     }
 
     /// Takes every object that the target lacks, also those that it has pruned since the base.
