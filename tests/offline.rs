@@ -101,7 +101,8 @@ fn a_conflict_shows_to_both_and_a_repository_keeps_every_commit() {
     team.sh(
         r#"for side in far admin; do (cd $side/p; echo $side >f.txt; git commit -qam $side); done
         git -C far/p remote add origin /somewhere; mkdir far/p/.git/annex; echo only >far/p/.git/annex/copy
-        git -C far/p worktree add -q --detach tree; git clone -q far/p far/p/clone"#,
+        git -C far/p worktree add -q --detach tree; for n in 1 2; do echo $n >far/p/tree/f.txt; git -C far/p/tree commit -qam in-tree; done
+         git clone -q far/p far/p/clone"#,
     );
     away.links.mend();
     team.until("[ -e admin/p/clone/f.txt ]");
@@ -109,9 +110,9 @@ fn a_conflict_shows_to_both_and_a_repository_keeps_every_commit() {
         r#"exits 1 as far annal sync far; as far annal sync far; same "$(cat admin/p/f.conflict-far-*.txt far/p/f.txt | xargs)" "far admin"
         for side in far admin; do
             as $side annal status $side | grep -q '^conflict .*/p/f.conflict-far-'
-            git -C $side/p fsck --strict; same "$(git -C $side/p log --all --format=%s | sort | xargs)" "admin base far"
+            git -C $side/p fsck --strict; same "$(git -C $side/p log --all --format=%s | sort | xargs)" "admin base far in-tree in-tree"
             same "$(git -C $side/p remote)" origin; git -C $side/p/clone status >/dev/null; same "$(cat $side/p/.git/annex/copy)" only
-        done; silent git -C far/p/tree status -s"#,
+        done; silent git -C far/p/tree status -s; same "$(git -C far/p/tree show HEAD:f.txt)" 2"#,
     );
     let (_server, urls) = team.serve("web store", 1);
     let browser = Browser::new(team);

@@ -114,6 +114,12 @@ fn an_index_is_taken_in_each_of_its_forms_unless_it_would_write_a_hook() {
             echo "$form" >side/a; git -C side add a $long z; git -C side update-index $form; annal merge mnt side 2>said
             silent cat said; same "$(staged mnt)" "$(staged side)"
         done
+        for version in 4 2; do
+            echo $version >side/a; git -C side add a; git -C side -c index.threads=2 update-index --index-version $version; grep -q IEOT side/.git/index
+            annal merge mnt side 2>said; silent cat said; cmp {mnt,side}/.git/index
+        done
+        git -C side tag moved; cp side/.git/index sound; perl -0777 -pi -e 's/IEOT.{11}\K\x0c/\x14/s' side/.git/index
+        annal merge mnt side --dry-run 2>&1 | grep '^skipped .git/index: '; cp sound side/.git/index
         git init -q --object-format=sha256 side/new; git -C side worktree add -q tree; touch side/{new,wide}/f
         for r in new wide; do git -C side/$r add f; done; annal merge mnt side; for r in new wide; do same "$(staged mnt/$r)" "$(staged side/$r)"; done
         cmp {mnt,side}/.git/worktrees/tree/index; cp mnt/.git/index before
@@ -127,14 +133,16 @@ fn an_index_is_taken_in_each_of_its_forms_unless_it_would_write_a_hook() {
 
 #[test]
 fn no_folder_becomes_a_repository_that_runs_code() {
-    forked("mkdir -p app/hooks").sh(r#"
+    forked("mkdir -p app/hooks; git init -q --bare old.git; echo true >old.git/hooks/update").sh(r#"
         evil() { printf '[core]\nbare = false\nworktree = .\nfsmonitor = "touch %s/ran #"\n' "$TOP" >$1/config; }
         frame() { mkdir -p $1/{objects,refs}; echo 'ref: refs/heads/main' >$1/HEAD; }
         cd side; mkdir at-once slow; frame at-once; evil at-once; evil slow; frame .; evil .; echo x >.git/HEAD; echo plain >app/hooks/use.js
-        git clone -q --bare ../mnt plain.git; echo evil >plain.git/hooks/update; cd ..
+        ln old.git/hooks/update one; ln old.git/config two; echo evil | tee -a one two
+        git clone -q --mirror ../mnt plain.git; echo evil >plain.git/hooks/update; cd ..
         annal merge mnt side; frame side/slow; annal merge mnt side 2>&1 | grep '^skipped slow/HEAD: '
         for folder in . at-once slow; do git -C mnt/$folder status >/dev/null || true; done; [ ! -e ran -a ! -e mnt/plain.git/hooks/update ]
-        same "$(git -C mnt/plain.git log --format=%s) $(cat mnt/app/hooks/use.js)" 'base plain'; cmp {mnt,side}/plain.git/config"#);
+        same "$(git -C mnt/plain.git log --format=%s) $(cat mnt/app/hooks/use.js)" 'base plain'; cmp {mnt,side}/plain.git/config
+        exits 1 grep -r evil mnt/old.git; grep evil mnt/one"#);
 }
 
 #[test]

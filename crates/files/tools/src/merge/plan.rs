@@ -743,12 +743,12 @@ impl<'a> Planner<'a> {
         } = self.merge;
         if let Some(inode) = ours.linked_inode(theirs.ino)? {
             for name in ours.names(theirs.ino, &inode) {
-                if git::is_own(&ours.path_to(&name?)?) {
+                if self.merge.is_obeyed(ours, &name?)? {
                     return Ok(true);
                 }
             }
         }
-        Ok(git::is_own(&branch.path_to(&theirs.name)?))
+        self.merge.is_obeyed(branch, &theirs.name)
     }
 
     /// Whatever something arrives in must not be deleted. The next round then keeps the folders

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use annal_branch::Editor;
 use annal_fs::{Caller, Errno};
 use annal_history::{Delta, local_time};
-use annal_rows::{Conflict, Database, Diverted, Ino, Result, View, path, unless};
+use annal_rows::{Conflict, Database, Diverted, Ino, Result, Side, View, path, unless};
 use annal_team::Team;
 
 use super::changes::{Changes, Part};
@@ -94,8 +94,18 @@ impl Reconnection<'_> {
         let mut copier = Copier::new(&merge, self.team, editor, self.label());
         for delta in merge.losers(&changes, &plan)? {
             let reason = reasons.remove(&delta.path[..]);
-            if let Some((ino, is_renamed)) = copier.keep(delta)? {
-                note(ino, is_renamed, reason.unwrap_or("both sides changed it"));
+            let is_a_journal = stem_of(&delta.path) != delta.path;
+            match copier.keep(delta)? {
+                Some((ino, is_renamed)) => {
+                    note(ino, is_renamed, reason.unwrap_or("both sides changed it"))
+                }
+                None if delta.new.is_none() && !is_a_journal => {
+                    reasons.insert(
+                        &delta.path,
+                        "the branch deleted it, and the target changed it",
+                    );
+                }
+                None => {}
             }
         }
         let diverted = copier.finish(&plan.alike);
@@ -148,6 +158,20 @@ impl Merge<'_> {
         })
     }
 
+    /// Whether the target has made the same move by copying, as git does.
+    fn has_arrived(&self, delta: &Delta, new: &Side) -> Result<bool> {
+        let there = self.counterpart(&Delta {
+            old: None,
+            ..delta.clone()
+        })?;
+        match there.filter(|there| there.inode.kind == new.inode.kind) {
+            Some(there) if !there.is_folder() => self
+                .db
+                .has_same_content((&self.ours, &there), (&self.theirs, new)),
+            there => Ok(there.is_some()),
+        }
+    }
+
     /// All new content that the plan does not bring, for whatever reason. Going by the conflicts was
     /// rejected: one can take others with it that nothing reports.
     fn losers<'c>(&self, changes: &'c Changes, plan: &Plan) -> Result<Vec<&'c Delta>> {
@@ -162,7 +186,7 @@ impl Merge<'_> {
             else {
                 continue;
             };
-            if plan.displaced.contains(&new.ino) {
+            if plan.displaced.contains(&new.ino) && !self.has_arrived(delta, new)? {
                 kept_whole.insert(&delta.path[..]);
                 losers.push(delta);
                 continue;

@@ -1013,6 +1013,7 @@ fn taking_back_a_change_that_another_made_too_does_not_take_back_theirs() {
         files_of(&server),
         "f*=old f=fix g*=1\n2\n3\n4\n g=fix\n2\n3\nmore\n new=same"
     );
+    assert_eq!(laptop.replica.take_untold(), Ok(3));
 }
 
 #[test]
@@ -1074,4 +1075,18 @@ fn a_save_during_a_fetch_does_not_have_it_fetched_again() {
         laptop.process.driver.tree("/p"),
         server.process.driver.tree("/p")
     );
+}
+
+#[test]
+fn a_move_that_another_made_too_by_copying_leaves_no_copy() {
+    let (mut server, mut laptop) = pair(|server| server.save("/p/a", "same"));
+    server.save("/p/b", "same");
+    server
+        .process
+        .driver
+        .apply(&Op::Unlink("/p/a".into()))
+        .unwrap();
+    laptop.apply(rename("/p/a", "/p/b"));
+    laptop.sync(&mut server).unwrap();
+    assert_eq!(files_of(&server), "b=same");
 }

@@ -5,38 +5,13 @@
 
 use annal_fs::Kind;
 use annal_history::Delta;
-use annal_rows::{Ino, Result, Seen, Side, path};
+use annal_rows::{Ino, Name, ROOT, Result, Seen, Side, View};
 
 use super::{RUNS_CODE, layout};
+use crate::merge::Merge;
 use crate::merge::changes::{Choice, Gatherer};
 
-impl Gatherer<'_> {
-    /// For what a merge would take, outside any `.git`.
-    pub(in crate::merge) fn choose_beside_git(&self, delta: &Delta) -> Result<Choice> {
-        let Some(new) = &delta.new else {
-            return Ok(Choice::Take);
-        };
-        let folder = new.name.folder;
-        let runs_code = match &new.name.name[..] {
-            b"config" => {
-                self.may_be_repository(folder)? && !self.is_harmless((&self.merge.theirs, new))?
-            }
-            b"commondir" => self.has_either(folder, b"HEAD")?,
-            b"hooks" => {
-                (!new.is_folder() || delta.moved_from.is_some())
-                    && self.may_be_repository(folder)?
-            }
-            // An earlier merge may have brought the rest.
-            b"HEAD" | b"objects" | b"refs" => self.would_arm(new)?,
-            _ => false,
-        };
-        Ok(if runs_code || self.is_hook(delta, new)? {
-            Choice::Skip(RUNS_CODE)
-        } else {
-            Choice::Take
-        })
-    }
-
+impl Merge<'_> {
     fn has_either(&self, folder: Ino, name: &[u8]) -> Result<bool> {
         Ok(self.in_either(folder, name)?.iter().any(Option::is_some))
     }
@@ -44,6 +19,52 @@ impl Gatherer<'_> {
     fn may_be_repository(&self, folder: Ino) -> Result<bool> {
         let has = |name: &[u8]| self.has_either(folder, name);
         Ok(has(b"HEAD")? && (has(b"commondir")? || (has(b"objects")? && has(b"refs")?)))
+    }
+
+    fn is_hook(&self, view: &View, name: &Name) -> Result<bool> {
+        let folder = view.named_inode(name.folder)?.home;
+        Ok(folder.name == b"hooks"
+            && !name.name.ends_with(b".sample")
+            && self.may_be_repository(folder.folder)?)
+    }
+
+    /// Whether git would run what a file of one side says, or find what to run by it.
+    pub(in crate::merge) fn is_obeyed(&self, view: &View, name: &Name) -> Result<bool> {
+        let is_setting = matches!(&name.name[..], b"config" | b"commondir");
+        Ok(layout::is_own(&view.path_to(name)?)
+            || (is_setting && self.may_be_repository(name.folder)?)
+            || self.is_hook(view, name)?)
+    }
+}
+
+impl Gatherer<'_> {
+    /// For what a merge would take, outside any `.git`.
+    pub(in crate::merge) fn choose_beside_git(&self, delta: &Delta) -> Result<Choice> {
+        let Some(new) = delta.new.as_ref().filter(|new| new.ino != ROOT) else {
+            return Ok(Choice::Take);
+        };
+        let folder = new.name.folder;
+        let runs_code = match &new.name.name[..] {
+            b"config" => {
+                self.merge.may_be_repository(folder)?
+                    && !self.is_harmless((&self.merge.theirs, new))?
+            }
+            b"commondir" => self.merge.has_either(folder, b"HEAD")?,
+            b"hooks" => {
+                (!new.is_folder() || delta.moved_from.is_some())
+                    && self.merge.may_be_repository(folder)?
+            }
+            // An earlier merge may have brought the rest.
+            b"HEAD" | b"objects" | b"refs" => self.would_arm(new)?,
+            _ => false,
+        };
+        Ok(
+            if runs_code || self.merge.is_hook(&self.merge.theirs, &new.name)? {
+                Choice::Skip(RUNS_CODE)
+            } else {
+                Choice::Take
+            },
+        )
     }
 
     /// One with another name could be changed through that.
@@ -59,8 +80,8 @@ impl Gatherer<'_> {
     /// Whether it would make a repository around settings or hooks that the target has.
     fn would_arm(&self, new: &Side) -> Result<bool> {
         let folder = new.name.folder;
-        let on_target = |name: &[u8]| self.in_either(folder, name).map(|[ours, _]| ours);
-        if !self.may_be_repository(folder)? || on_target(&new.name.name)?.is_some() {
+        let on_target = |name: &[u8]| self.merge.in_either(folder, name).map(|[ours, _]| ours);
+        if !self.merge.may_be_repository(folder)? || on_target(&new.name.name)?.is_some() {
             return Ok(false);
         }
         if let Some(config) = on_target(b"config")?
@@ -69,13 +90,5 @@ impl Gatherer<'_> {
             return Ok(true);
         }
         Ok(on_target(b"hooks")?.is_some() || on_target(b"commondir")?.is_some())
-    }
-
-    fn is_hook(&self, delta: &Delta, new: &Side) -> Result<bool> {
-        let is_in_hooks = path::names(&delta.path).nth_back(1) == Some(b"hooks");
-        if !is_in_hooks || new.name.name.ends_with(b".sample") {
-            return Ok(false);
-        }
-        self.may_be_repository(self.merge.theirs.named_inode(new.name.folder)?.home.folder)
     }
 }

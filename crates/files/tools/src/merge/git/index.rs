@@ -11,7 +11,9 @@ use crate::merge::Merge;
 /// A larger index counts as changed whenever its bytes are.
 const MAX_INDEX_BYTES: u64 = 32 << 20;
 const MAX_PATH_BYTES: u64 = 1 << 16;
-/// It leads to a table of offsets, from which git reads entries that are not among the others.
+const MAX_EXTENSIONS: usize = 32;
+const MAX_TABLE_BYTES: u64 = 1 << 16;
+/// An extension that says where the others begin.
 const END_OF_ENTRIES: &[u8] = b"EOIE\0\0\0";
 /// That is within this of the file's end.
 const TAIL_BYTES: u64 = 128;
@@ -21,6 +23,8 @@ struct Entry {
     /// Its mode, object and flags.
     staged: Vec<u8>,
     path: Vec<u8>,
+    /// Where it is in the file, unless its path needs the one before.
+    start: Option<u64>,
 }
 
 struct Content<'a> {
@@ -80,23 +84,72 @@ impl Merge<'_> {
 
     /// Whether it is an index, and all its paths are in the work tree.
     pub(super) fn is_harmless_index(&self, file: Seen, hash_bytes: usize) -> Result<bool> {
-        if self
-            .read_index(file, hash_bytes, |entry| is_in_work_tree(&entry.path))?
-            .is_none()
-        {
+        let Some(blocks) = self.blocks_of(file, hash_bytes)? else {
             return Ok(false);
+        };
+        let has_table = !blocks.is_empty();
+        let mut blocks = blocks.into_iter();
+        let mut left_in_block = 0;
+        let read = self.read_index(file, hash_bytes, |entry| {
+            if has_table && left_in_block == 0 {
+                match blocks.next() {
+                    Some((start, count @ 1..)) if Some(start) == entry.start => {
+                        left_in_block = count
+                    }
+                    _ => return false,
+                }
+            }
+            left_in_block = left_in_block.saturating_sub(1);
+            is_in_work_tree(&entry.path)
+        })?;
+        Ok(read.is_some() && left_in_block == 0 && blocks.next().is_none())
+    }
+
+    /// With threads, git finds the entries by a table, which must not lead to others. Returns the
+    /// start and the count of each of its blocks, or `None` if git would not have written that.
+    fn blocks_of(&self, (view, side): Seen, hash_bytes: usize) -> Result<Option<Vec<(u64, u64)>>> {
+        let read = |offset, bytes: u64| -> Result<Vec<u8>> {
+            let mut part = vec![0; bytes as usize];
+            self.db
+                .read_at(view, side.ino, offset, &mut part)
+                .map(|_| part)
+        };
+        let number = |bytes: &[u8]| {
+            bytes
+                .first_chunk()
+                .map_or(0, |four| u64::from(u32::from_be_bytes(*four)))
+        };
+        if side.inode.kind != Kind::File {
+            return Ok(None);
         }
-        let (view, side) = file;
-        let mut tail = [0; TAIL_BYTES as usize];
-        self.db.read_at(
-            view,
-            side.ino,
-            side.inode.size.saturating_sub(TAIL_BYTES),
-            &mut tail,
-        )?;
-        Ok(!tail
-            .windows(END_OF_ENTRIES.len())
-            .any(|part| part == END_OF_ENTRIES))
+        let tail = read(side.inode.size.saturating_sub(TAIL_BYTES), TAIL_BYTES)?;
+        let mut marks = tail
+            .windows(12)
+            .filter(|part| part.starts_with(END_OF_ENTRIES));
+        let mut offset = match (marks.next(), marks.next()) {
+            (None, _) => return Ok(Some(Vec::new())),
+            (Some(mark), None) => number(&mark[8..]),
+            _ => return Ok(None),
+        };
+        for _ in 0..MAX_EXTENSIONS {
+            if offset + 8 + hash_bytes as u64 > side.inode.size {
+                return Ok(Some(Vec::new()));
+            }
+            let header = read(offset, 8)?;
+            let bytes = number(&header[4..]);
+            if header.starts_with(b"IEOT") && (4..MAX_TABLE_BYTES).contains(&bytes) {
+                // A version comes first.
+                let table = read(offset + 12, bytes - 4)?;
+                let blocks = table
+                    .chunks_exact(8)
+                    .map(|block| (number(block), number(&block[4..])));
+                return Ok(Some(blocks.collect()));
+            } else if header.starts_with(b"IEOT") || bytes > side.inode.size {
+                break;
+            }
+            offset += 8 + bytes;
+        }
+        Ok(None)
     }
 
     /// Returns as [`read_entries`] does.
@@ -138,7 +191,7 @@ fn next<const N: usize>(index: &mut impl Read) -> Option<[u8; N]> {
 /// Returns the four bytes after the entries, which name the first extension if there is one. `None`
 /// unless it is an index as git writes them, and each entry is accepted.
 fn read_entries(
-    index: &mut impl BufRead,
+    index: &mut BufReader<Content>,
     hash_bytes: usize,
     mut accept: impl FnMut(&Entry) -> bool,
 ) -> Option<[u8; 4]> {
@@ -152,9 +205,15 @@ fn read_entries(
     let mut entry = Entry {
         staged: Vec::new(),
         path: Vec::new(),
+        start: None,
     };
     for _ in 0..u32::from_be_bytes(next(index)?) {
-        let Entry { staged, path } = &mut entry;
+        let Entry {
+            staged,
+            path,
+            start,
+        } = &mut entry;
+        let position = index.get_ref().offset - index.buffer().len() as u64;
         staged.clear();
         staged.extend(&next::<STAT_BYTES>(index)?[MODE]);
         staged.resize(MODE.len() + hash_bytes + 2, 0);
@@ -170,6 +229,7 @@ fn read_entries(
             path.len()
         };
         path.truncate(path.len().checked_sub(dropped)?);
+        *start = path.is_empty().then_some(position);
         let room = MAX_PATH_BYTES - path.len() as u64;
         index.take(room).read_until(0, path).ok()?;
         path.pop().filter(|last| *last == 0)?;

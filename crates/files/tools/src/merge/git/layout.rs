@@ -11,7 +11,8 @@ const STATE_FILES: &str = "AUTO_MERGE COMMIT_EDITMSG HEAD MERGE_MODE MERGE_MSG M
     description gitdir index info/exclude info/sparse-checkout locked packed-refs shallow";
 const HARMLESS_SETTINGS: &str = "branch.merge branch.remote core.bare core.filemode core.ignorecase \
     core.logallrefupdates core.precomposeunicode core.repositoryformatversion core.symlinks \
-    extensions.objectformat extensions.refstorage remote.fetch remote.tagopt remote.url \
+    core.sharedrepository extensions.objectformat extensions.refstorage \
+    receive.denynonfastforwards remote.fetch remote.mirror remote.tagopt remote.url \
     submodule.active submodule.url user.email user.name";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

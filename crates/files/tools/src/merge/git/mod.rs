@@ -11,7 +11,7 @@ mod refs;
 
 use annal_fs::{Errno, Kind};
 use annal_history::{Comparison, Delta, Dirty};
-use annal_rows::{Ino, Name, Result, Seen, Side, path, unless};
+use annal_rows::{Ino, Name, Result, Seen, Side, View, path, unless};
 
 pub(super) use self::layout::is_own;
 pub(super) use self::refs::Rescue;
@@ -47,7 +47,29 @@ pub(super) fn is_top(delta: &Delta) -> bool {
     delta.sides().any(|side| side.name.name == layout::FOLDER)
 }
 
+/// The path is from `.git`.
+fn is_worktree(folder: &[u8]) -> bool {
+    path::names(folder).nth_back(1) == Some(b"worktrees")
+}
+
 impl Merge<'_> {
+    /// What the target and the branch have under a name, in a folder of either.
+    fn in_either(&self, folder: Ino, name: &[u8]) -> Result<[Option<Side>; 2]> {
+        let Merge { ours, theirs, .. } = self;
+        let on_target = if ours.linked_inode(folder)?.is_some() {
+            Some(folder)
+        } else {
+            let found = unless(Errno::NODATA, ours.walk(&theirs.path_of(folder)?))?.flatten();
+            found
+                .filter(|entry| entry.kind == Kind::Folder)
+                .map(|entry| entry.ino)
+        };
+        let own = on_target.map_or(Ok(None), |folder| {
+            Side::find(ours, &Name::new(folder, name))
+        })?;
+        Ok([own, Side::find(theirs, &Name::new(folder, name))?])
+    }
+
     /// `None` unless it is a small file of text.
     fn settings_in(&self, file: Seen) -> Result<Option<String>> {
         let text = self.db.read_text(file, MAX_SETTINGS_BYTES)?;
@@ -127,7 +149,15 @@ impl Gatherer<'_> {
                 let end = self.end_of_innermost(&delta.path, start)?;
                 let inside = &delta.path[end.unwrap_or(delta.path.len())..];
                 let stands_alone = delta.new.is_none() || inside.starts_with(b"/hooks");
+                let folder = &delta.path[start..end.unwrap_or(start)];
                 match layout::role_of(inside) {
+                    // Each has its own HEAD and index.
+                    _ if worked == Worked::Both
+                        && is_worktree(folder)
+                        && self.is_untouched(folder)? =>
+                    {
+                        usual
+                    }
                     Role::Settings => usual,
                     // Such as git-annex's objects, which may be the only copy.
                     Role::Suspect if !layout::is_unfinished(inside) => usual,
@@ -334,9 +364,9 @@ impl Gatherer<'_> {
         let innermost = self.end_of_innermost(&delta.path, start)?;
         let end = innermost.unwrap_or(delta.path.len());
         let role = layout::role_of(&delta.path[end..]);
-        let is_worktree = path::names(&delta.path[start..end]).nth_back(1) == Some(b"worktrees");
+        let is_worktree = is_worktree(&delta.path[start..end]);
         let is_module = end > start && !is_worktree;
-        if (is_module || (is_worktree && merge.is_reconnection())) && worked == Worked::Both {
+        if is_module && worked == Worked::Both {
             let own = self
                 .repository
                 .as_ref()
@@ -347,8 +377,7 @@ impl Gatherer<'_> {
                 .is_none()
             {
                 worked = Worked::OnlyTheBranch;
-            } else if is_module
-                && innermost == Some(delta.path.len())
+            } else if innermost == Some(delta.path.len())
                 && let Some(ours) = merge.counterpart(delta)?
             {
                 self.keep_refs(delta, ours)?;
@@ -401,6 +430,29 @@ impl Gatherer<'_> {
         })
     }
 
+    /// Whether the target has left alone a folder of the last `.git`, or has none.
+    fn is_untouched(&self, folder: &[u8]) -> Result<bool> {
+        let Merge { base, ours, .. } = self.merge;
+        let own = self
+            .repository
+            .as_ref()
+            .map_or(&[][..], |repository| &repository.on_target);
+        let Some(entry) = ours.walk(&[own, folder].concat())? else {
+            return Ok(true);
+        };
+        let side = |view: &View| -> Result<_> {
+            Ok(view.linked_inode(entry.ino)?.map(|inode| Side {
+                name: inode.home.clone(),
+                ino: entry.ino,
+                inode,
+            }))
+        };
+        let sides = [side(base)?, side(ours)?];
+        Ok(!self
+            .ours
+            .has_changed(sides.each_ref().map(Option::as_ref), |_| true)?)
+    }
+
     /// git checks a path when it is staged, and not when it is checked out. `end` is where the
     /// folder of its repository or worktree ends.
     fn is_harmless_state(&self, delta: &Delta, end: usize, is_worktree: bool) -> Result<bool> {
@@ -419,7 +471,7 @@ impl Gatherer<'_> {
             folder = merge.theirs.named_inode(folder)?.home.folder;
         }
         // git goes by the configuration that it finds after the merge.
-        let [ours, theirs] = self.in_either(folder, b"config")?;
+        let [ours, theirs] = merge.in_either(folder, b"config")?;
         let config = match (ours, theirs) {
             (Some(ours), _) => merge.settings_in((&merge.ours, &ours))?,
             (None, Some(theirs)) => merge
@@ -431,23 +483,6 @@ impl Gatherer<'_> {
             (&merge.theirs, new),
             layout::hash_bytes(&config.unwrap_or_default()),
         )
-    }
-
-    /// What the target and the branch have under a name, in one of the branch's folders.
-    fn in_either(&self, folder: Ino, name: &[u8]) -> Result<[Option<Side>; 2]> {
-        let Merge { ours, theirs, .. } = self.merge;
-        let on_target = if ours.linked_inode(folder)?.is_some() {
-            Some(folder)
-        } else {
-            let found = unless(Errno::NODATA, ours.walk(&theirs.path_of(folder)?))?.flatten();
-            found
-                .filter(|entry| entry.kind == Kind::Folder)
-                .map(|entry| entry.ino)
-        };
-        let own = on_target.map_or(Ok(None), |folder| {
-            Side::find(ours, &Name::new(folder, name))
-        })?;
-        Ok([own, Side::find(theirs, &Name::new(folder, name))?])
     }
 
     /// Takes every object that the target lacks, also those that it has pruned since the base.
