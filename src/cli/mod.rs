@@ -182,7 +182,7 @@ pub struct TargetArg {
 
 /// Ends the program if help or the version is asked for.
 pub fn parse(words: Vec<OsString>) -> Result<Cli> {
-    parse_by(command(), words)
+    parse_by(command(), spell_out_errors(words))
 }
 
 pub fn parse_for_rescue(words: Vec<OsString>) -> Result<RescueCli> {
@@ -191,7 +191,7 @@ pub fn parse_for_rescue(words: Vec<OsString>) -> Result<RescueCli> {
 
 fn parse_by<T: FromArgMatches>(command: clap::Command, words: Vec<OsString>) -> Result<T> {
     use clap::error::ErrorKind::*;
-    let matches = command.try_get_matches_from(spell_out_errors(words));
+    let matches = command.try_get_matches_from(words);
     let error = match matches.and_then(|matches| T::from_arg_matches(&matches)) {
         Ok(cli) => return Ok(cli),
         Err(error)
