@@ -46,8 +46,9 @@ pub struct Host {
     staged: Option<(Base, Extract)>,
     /// That of the last step, and the replica's number for it.
     action: Option<(u64, OpenAction)>,
-    /// The replica has been told of the changes up to this moment, and as this user.
-    told: Option<(Seq, Groups)>,
+    /// The replica has been told of the changes up to this moment, as this user, and of this many
+    /// forgettings.
+    told: Option<(Seq, Groups, u64)>,
     /// What has had a conflict since the last pull. Each step may meet it again.
     counted: BTreeSet<Ino>,
     has_refused: bool,
@@ -95,7 +96,7 @@ impl Host {
 
     /// Whether a pull might find something. It says so once for each pull.
     pub fn has_news(&mut self, principal: &Principal) -> bool {
-        let Some((told, groups)) = self.told.take() else {
+        let Some((told, groups, forgettings)) = self.told.take() else {
             return false;
         };
         let db = self.db();
@@ -105,9 +106,16 @@ impl Host {
             db.end_of(&db.present_of(MAIN))
         };
         let has_news = groups != groups_of(principal)
+            || self.forgettings() != Some(forgettings)
             || (newest > told && moments(db, told, newest).next().is_some());
-        self.told = (!has_news).then_some((newest, groups));
+        self.told = (!has_news).then_some((newest, groups, forgettings));
         has_news
+    }
+
+    fn forgettings(&self) -> Option<u64> {
+        let (id, _) = self.begun?;
+        let catalog = self.db().catalog();
+        Some(catalog.replication.replicas.get(&id)?.forgettings)
     }
 
     pub fn hear(&mut self, principal: &Principal, request: Request, replies: Replies) {
@@ -413,7 +421,8 @@ impl Host {
             groups: groups_of(principal),
             has_gaps: false,
         };
-        self.told = Some((present.until(), new.groups.clone()));
+        let forgettings = record.forgettings;
+        self.told = Some((present.until(), new.groups.clone(), forgettings));
         let known = record.base.filter(|base| !base.has_gaps && !pull.is_afresh);
         let is_afresh = known.is_none();
         let old = known.unwrap_or(Extract {
@@ -475,7 +484,10 @@ impl Host {
                     catalog.note_garbage();
                 })?;
             }
-            return Ok(Reply::Offered(None));
+            return Ok(Reply::Offered {
+                number: None,
+                forgettings,
+            });
         }
         let number = u64::from_le_bytes(db.env().random());
         self.change_record(|catalog, id| {
@@ -486,7 +498,10 @@ impl Host {
         let mut offered = db.hold_base(new.pin)?;
         offered.view = offered.view.with_wholeness(true);
         self.staged = Some((offered, new));
-        Ok(Reply::Offered(Some(number)))
+        Ok(Reply::Offered {
+            number: Some(number),
+            forgettings,
+        })
     }
 
     fn find(

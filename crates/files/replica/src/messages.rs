@@ -70,8 +70,12 @@ pub enum Reply {
         conflicts: u64,
     },
     Edits(Vec<Edit>),
-    /// `None` if there was no difference.
-    Offered(Option<u64>),
+    Offered {
+        /// `None` if there was no difference.
+        number: Option<u64>,
+        /// It grows whenever the replica's own past may have something that has been forgotten.
+        forgettings: u64,
+    },
     /// A folder and the bytes in the files below it, or why it cannot be pinned.
     Found(std::result::Result<(Ino, u64), String>),
     Ended,

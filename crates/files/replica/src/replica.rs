@@ -60,6 +60,7 @@ pub struct Replica {
 /// What the server has offered, on a hidden branch.
 struct Stage {
     number: u64,
+    forgettings: u64,
     /// What had been sent by then.
     start: View,
     view: View,
@@ -93,6 +94,8 @@ impl Replica {
                 numbers: 0..0,
                 conflicts: 0,
                 told: 0,
+                forgettings: 0,
+                past_begins: Seq::ZERO,
             };
             db.edit_catalog(|catalog| {
                 catalog.set_origin(origin);
@@ -422,7 +425,17 @@ impl Replica {
         work: impl FnOnce(&mut dyn Link, &Stage) -> Result<Pulled>,
     ) -> Result<Pulled> {
         let first = ask(link, Request::Pull(pull.clone()))?;
-        if let Some(Reply::Offered(None)) = first {
+        if let Some(Reply::Offered {
+            number: None,
+            forgettings,
+        }) = first
+        {
+            if forgettings != self.origin().forgettings {
+                self.db.edit_catalog(|catalog| {
+                    catalog.note_forgettings(forgettings);
+                    Ok(())
+                })?;
+            }
             return Ok(Pulled::Current);
         }
         let start = match self.sent() {
@@ -431,25 +444,30 @@ impl Replica {
         };
         let (start, _held) = self.db.freeze(&start)?;
         self.branches.with_scratch(&start, |scratch| {
-            let (number, _) = scratch.large_transaction(0, Need::Rows, |editor| {
-                let mut download = Download::new(&self.db, editor, earlier);
-                let mut reply = first;
-                while let Some(Reply::Edits(edits)) = reply {
-                    for edit in edits {
-                        download.apply(edit)?;
+            let ((number, forgettings), _) =
+                scratch.large_transaction(0, Need::Rows, |editor| {
+                    let mut download = Download::new(&self.db, editor, earlier);
+                    let mut reply = first;
+                    while let Some(Reply::Edits(edits)) = reply {
+                        for edit in edits {
+                            download.apply(edit)?;
+                        }
+                        reply = link.receive(true)?;
                     }
-                    reply = link.receive(true)?;
-                }
-                match reply {
-                    Some(Reply::Offered(Some(number))) => download.finish().map(|()| number),
-                    other => Err(unexpected(other)),
-                }
-            })?;
+                    match reply {
+                        Some(Reply::Offered {
+                            number: Some(number),
+                            forgettings,
+                        }) => download.finish().map(|()| (number, forgettings)),
+                        other => Err(unexpected(other)),
+                    }
+                })?;
             let (view, _held) = self.db.freeze(&scratch.view)?;
             work(
                 link,
                 &Stage {
                     number,
+                    forgettings,
                     start: start.clone(),
                     view,
                 },
@@ -500,6 +518,7 @@ impl Replica {
         differ.run(false)?;
         download.finish()?;
         let number = stage.number;
+        let forgettings = stage.forgettings;
         let roots = roots.clone();
         editor.finish = Some(Box::new(move |catalog, seq| {
             catalog.change_origin(|origin| {
@@ -507,6 +526,7 @@ impl Replica {
                 origin.taken = Some(number);
                 origin.roots = roots;
             });
+            catalog.note_forgettings(forgettings);
         }));
         Ok(Pulled::Current)
     }

@@ -54,15 +54,19 @@ pub fn next_kept(db: &Database, catalog: &Catalog, cut: Seq) -> Result<Kept> {
     // A replica has the only copy of the moments that it has not sent.
     let origin = catalog.replication.origin.as_ref();
     let newest = origin.map_or(newest, |origin| origin.sent.min(newest));
+    let past_begins = origin.map_or(Seq::ZERO, |origin| origin.past_begins);
     let edge = now.saturating_sub(policy.all_nanos());
     let unbudgeted_edge = now.saturating_sub(retention.unbudgeted.all_nanos());
     // Most moments are the last of no period.
-    let keeps =
-        |point: &Point| point.ends & !Point::TAKEN_EARLY != 0 && catalog.keeps_point(point, now);
+    let keeps = |point: &Point| {
+        point.ends & !Point::TAKEN_EARLY != 0
+            && point.seq >= past_begins
+            && catalog.keeps_point(point, now)
+    };
     let zone = TimeZone::system();
     for row in aged_moments(db, &catalog.kept) {
         let (seq, Moment { time, .. }) = row?;
-        let is_early = time > edge;
+        let is_early = time > edge && seq > past_begins;
         if seq > newest || (is_early && (seq > cut || time > unbudgeted_edge)) {
             break;
         }

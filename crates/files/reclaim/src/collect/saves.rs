@@ -155,7 +155,9 @@ impl Collector {
         };
         let policy = catalog.retention().spans;
         let is_wanted = |ended: WallNanos| now.saturating_sub(ended) < Reason::Saves.span(&policy);
-        if !is_wanted(next.horizon_time) {
+        // A replica's server has them, and may be told to forget them.
+        let is_a_replica = catalog.replication.origin.is_some();
+        if is_a_replica || !is_wanted(next.horizon_time) {
             return Ok(next.horizon_time);
         }
         for row in aged_moments(db, &catalog.kept) {

@@ -153,7 +153,7 @@ impl Collector {
         }
         let inodes: Vec<Ino> = scope.inodes.union(&scope.spared).copied().collect();
         self.db.readers.require_none_with(&inodes, self.db.env())?;
-        self.db.expect_gaps_in_replicas(&scope.inodes)?;
+        self.db.warn_replicas_of_forgetting(&scope.inodes)?;
         let stores = self.db.log().stores().into_iter();
         let locked = stores
             .filter(|store| store.lock.is_some())

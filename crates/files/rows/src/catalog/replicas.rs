@@ -59,6 +59,8 @@ pub struct ReplicaRecord {
     pub diverted: Diverted,
     /// How many it has had.
     pub conflicts: u64,
+    /// How often something has been forgotten in the volume since it began.
+    pub forgettings: u64,
 }
 
 /// The names whose later changes go to a copy, until a replica pulls, by folder and cookie. Once
@@ -89,6 +91,10 @@ pub struct Origin {
     /// How many it has had, and how many of those `annal sync` has told of.
     pub conflicts: u64,
     pub told: u64,
+    /// As the server last counted them.
+    pub forgettings: u64,
+    /// No earlier moment is kept, since it may have what the server has forgotten.
+    pub past_begins: Seq,
 }
 
 impl ReplicaRecord {
@@ -164,6 +170,18 @@ impl CatalogEdit<'_> {
         self.catalog.replication.origin = Some(origin);
     }
 
+    /// Only in a replica whose moment `sent` is as the server was after that many.
+    pub fn note_forgettings(&mut self, count: u64) {
+        let origin = self.replication.origin.as_ref();
+        if origin.is_some_and(|origin| origin.forgettings != count) {
+            self.change_origin(|origin| {
+                origin.forgettings = count;
+                origin.past_begins = origin.sent;
+            });
+            self.note_garbage();
+        }
+    }
+
     /// Only in a replica.
     pub fn change_origin(&mut self, change: impl FnOnce(&mut Origin)) {
         let mut origin = self.replication.origin.clone().expect("it is a replica");
@@ -196,25 +214,27 @@ impl Database {
         })
     }
 
-    /// For before the past of some inodes is erased.
-    pub fn expect_gaps_in_replicas(&self, inodes: &BTreeSet<Ino>) -> Result<()> {
+    /// For before the past of some inodes is erased. Any replica may have had them, also one whose
+    /// base does not.
+    pub fn warn_replicas_of_forgetting(&self, inodes: &BTreeSet<Ino>) -> Result<()> {
         let mut affected = Vec::new();
         let replicas = self.catalog().replication.replicas.clone();
         for (id, mut record) in replicas {
+            let mut has_gaps = false;
             for extract in record.extracts() {
-                if self.has_any_of(extract, inodes)? {
-                    affected.push(id);
-                }
+                has_gaps |= self.has_any_of(extract, inodes)?;
             }
+            affected.push((id, has_gaps));
         }
         if affected.is_empty() {
             return Ok(());
         }
         self.edit_catalog(|catalog| {
-            for id in affected {
+            for (id, has_gaps) in affected {
                 catalog.change_replica(id, |record| {
+                    record.forgettings += 1;
                     for extract in record.extracts() {
-                        extract.has_gaps = true;
+                        extract.has_gaps |= has_gaps;
                     }
                 });
             }

@@ -840,6 +840,40 @@ fn forgetting_reaches_a_replica_and_spoils_none_of_its_work() {
 }
 
 #[test]
+fn a_replica_lets_go_of_its_past_after_a_forgetting_but_not_of_unsent_work() {
+    for is_deleted_first in [false, true] {
+        let (mut server, mut laptop) = pair(|server| server.save("/p/secret", "key"));
+        laptop.world.advance(DAY / 12);
+        if is_deleted_first {
+            laptop.apply(Op::Unlink("/p/secret".into()));
+        }
+        laptop.save("/p/notes", "sent");
+        laptop.sync(&mut server).unwrap();
+        let past = |laptop: &Laptop, path| laptop.process.driver.read(path).ok();
+        assert_eq!(past(&laptop, "/p/secret@@v1").unwrap(), b"key");
+
+        let files = &server.process.driver.files;
+        let what = Forgetting::Everything;
+        files
+            .erase(&root(), b"/p/secret", &what, &mut |_, _| {})
+            .unwrap();
+        laptop.sync(&mut server).unwrap();
+        laptop.save("/p/notes", "first draft");
+        laptop.save("/p/notes", "second draft");
+        laptop.process.volume.sync().unwrap();
+        laptop.restart(true);
+        laptop.world.advance(Duration::from_secs(61));
+        let writer = laptop.process.volume.writer().unwrap();
+        writer.collect_if_due().unwrap();
+        assert_eq!(past(&laptop, "/p/secret@@v1"), None);
+
+        laptop.sync(&mut server).unwrap();
+        assert_eq!(server.read("/p/notes@@v2"), "first draft");
+        assert_eq!(server.read("/p/notes"), "second draft");
+    }
+}
+
+#[test]
 fn a_file_that_is_being_written_is_not_replaced_and_a_new_folder_keeps_its_number() {
     let (mut server, mut laptop) = pair(|server| {
         server.save("/p/log", "old");
